@@ -1,0 +1,1 @@
+"""Layouts, the operator registry and dispatch: everything that the front ends share."""

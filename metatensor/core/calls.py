@@ -1,0 +1,77 @@
+"""Running a rule once and keeping its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..symbolic import Term
+from ..symbolic.scope import Decider
+from .checks import Effects, effects
+from .forms import parameter_names
+from .graph import Call
+from .layout import Layout
+from .operators import Operator, Returns
+from .trees import layouts_in, map_leaves
+
+GENERAL, ONE_NEW, ONE_VIEW = range(3)
+
+
+def named_arguments(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    names = parameter_names(operator.rule)
+    for position, arg in enumerate(args):
+        yield names[position] if position < len(names) else f"argument {position}", arg
+    yield from kwargs.items()
+
+
+def resolve(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], decider: Decider) -> Call:
+    """Apply the operator's rule to arguments that have layouts in place of tensors."""
+    call = Call()
+    call.operator, call.args, call.kwargs = operator, args, kwargs
+    declared = Effects()
+    token = effects.set(declared)
+    try:
+        given_args, given_kwargs = _simplified((args, kwargs), decider)
+        call.result = _simplified(operator.rule(*given_args, **given_kwargs), decider)
+    finally:
+        effects.reset(token)
+    call.scratch, call.binds, call.computed = declared.scratch, tuple(declared.binds), None
+    call.layouts = tuple(layouts_in(call.result))
+    if operator.base is not None:
+        plain = {name: arg for name, arg in given_kwargs.items() if name != "out"}
+        root = operator.base.base or operator.base
+        call.computed = call.result if call.binds else root.rule(*given_args, **plain)
+    _find_roles(call)
+    return call
+
+
+def _simplified(tree: Any, decider: Decider) -> Any:
+    def simplify(leaf: Any) -> Any:
+        if type(leaf) is Layout:
+            return leaf.map_sizes(decider.simplify)
+        return decider.simplify(leaf) if isinstance(leaf, Term) else leaf
+
+    return map_leaves(simplify, tree) if decider.rewrites_sizes else tree
+
+
+def _find_roles(call: Call) -> None:
+    operator, returns = call.operator, call.operator.returns
+    call.written = call.targets = ()
+    if operator.mutates:
+        arguments = named_arguments(operator, call.args, call.kwargs)
+        owners = [name for name, arg in arguments for _ in layouts_in(arg)]
+        call.written = tuple(index for index, name in enumerate(owners) if name in operator.mutates)
+        call.targets = tuple(index for index, name in enumerate(owners) if name == "out")
+    if returns is not Returns.OUT:
+        call.targets = (0,) if returns in (Returns.SELF, Returns.REBOUND) else ()
+    is_special = (
+        operator.random or operator.uninitialized or operator.ignores_first or operator.unchecked_layout
+    )
+    call.path, call.nbytes = GENERAL, 0
+    if type(call.result) is Layout and not (is_special or call.written or call.binds):
+        if returns is Returns.NEW:
+            call.path, call.nbytes = ONE_NEW, call.result.storage_bytes
+        elif returns is Returns.VIEW:
+            call.path = ONE_VIEW

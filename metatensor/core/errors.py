@@ -1,0 +1,104 @@
+"""Errors. Each also derives from the built-in that eager code raises in its place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..symbolic import MetaTensorError, UndecidedError
+
+if TYPE_CHECKING:
+    from .places import Place
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    spec: str
+    origin: str = ""
+
+
+class OperatorError(MetaTensorError):
+    """An operator refused its arguments. A rule gives the reason; dispatch adds the rest."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.operator: str | None = None
+        self.operands: tuple[Operand, ...] = ()
+        self.place: Place | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.operator}: {self.reason}" if self.operator else self.reason]
+        if self.place is not None and (where := self.place.with_source()):
+            lines.append(f"  {where}")
+        name_width = max([len(each.name) for each in self.operands], default=0)
+        spec_width = max([len(each.spec) for each in self.operands], default=0)
+        for each in self.operands:
+            lines.append(f"  {each.name:{name_width}}  {each.spec:{spec_width}}    {each.origin}".rstrip())
+        return "\n".join(lines)
+
+
+class ShapeError(OperatorError, RuntimeError):
+    """Sizes or strides do not fit the operator."""
+
+
+class DTypeError(OperatorError, RuntimeError):
+    """Element types do not fit the operator or each other."""
+
+
+class UnsupportedDTypeError(DTypeError, NotImplementedError):
+    """The operator has no kernel for this element type."""
+
+
+class DeviceError(OperatorError, RuntimeError):
+    """Operands lie on different devices."""
+
+
+class ArgumentError(OperatorError, RuntimeError):
+    """An argument other than a tensor is out of bounds, or tensors overlap."""
+
+
+class NotSupportedError(ArgumentError, NotImplementedError):
+    """Eager PyTorch does not implement this combination of arguments."""
+
+
+class OutOfRangeError(OperatorError, IndexError):
+    """An axis or an index does not exist."""
+
+
+class ArgumentValueError(OperatorError, ValueError):
+    """An argument is wrong where eager code raises `ValueError`."""
+
+
+class ArgumentTypeError(OperatorError, TypeError):
+    """An argument is wrong where eager code raises `TypeError`."""
+
+
+class UnsupportedOpError(OperatorError, NotImplementedError):
+    """No rule is registered for an operator. This says nothing against the model."""
+
+    @classmethod
+    def of(cls, name: str) -> UnsupportedOpError:
+        return cls(
+            f"there is no rule for the operator {name}. Add one with the decorator "
+            f'@metatensor.rule("{name}"); docs/adding-operators.md shows how'
+        )
+
+
+class NeedsNumbersError(UndecidedError):
+    """This path can be followed only with some sizes as plain numbers. The tracer tries again with them."""
+
+    def __init__(self, sizes: dict[str, int], pins: bool = False) -> None:
+        super().__init__("some code on this path needs plain numbers where it got symbolic ones")
+        self.sizes = sizes
+        # Whether other sizes would take the same path, if only they could be followed.
+        self.pins = pins
+
+
+class RunError(MetaTensorError, RuntimeError):
+    """A program cannot run on these inputs, weights or executor."""
+
+
+class SizeError(MetaTensorError, ValueError):
+    """The sizes asked about are missing, unknown, or outside what a trace covers."""

@@ -1,0 +1,134 @@
+"""Putting a rule's refusal in the user's terms."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import sys
+from collections.abc import Sequence
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from .calls import named_arguments
+from .errors import Operand, OperatorError
+from .graph import Node, Record, Value
+from .layout import Layout
+from .operators import Operator, Returns
+from .places import USER, Place, Scope, classify, user_frame
+from .trees import layouts_in
+
+_MAX_OPERANDS = 8
+_SYNTAX = {ast.MatMult: "matmul", ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+# Composite functions reach these operators with their operands reshaped, transposed or copied.
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
+_REARRANGEMENTS = ("clone", "_to_copy")
+
+
+def add_context(
+    error: OperatorError,
+    operator: Operator,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    inputs: Sequence[Value],
+    tape: Sequence[Record],
+    scope: Scope | None,
+) -> None:
+    if error.operator is not None:
+        return
+    caller = _caller(sys._getframe(1))
+    frame = user_frame(caller) or caller
+    names = [
+        name if type(arg) is Layout else f"{name}[{position}]"
+        for name, arg in named_arguments(operator, args, kwargs)
+        for position in range(len(layouts_in(arg)))
+    ]
+    error.operator = operator.name.partition(".")[0]
+    error.place = (
+        Place(scope=scope) if frame is None else Place(frame.f_code.co_filename, frame.f_lineno, scope)
+    )
+    if error.operator in _PRODUCTS and caller is not None and (called := called_name(caller)):
+        inputs = [_as_passed(value, tape, frame, scope) for value in inputs]
+        if called == "linear" and len(inputs) > 1:
+            error.operator, names, inputs = called, ["input", "weight"], inputs[-2:]
+            given, expected = inputs[0].layout.shape[-1], inputs[1].layout.shape[-1]
+            if "inner sizes" in error.reason:
+                error.reason = f"the input has {given} features, the weight expects {expected}"
+        elif called in ("matmul", "einsum", "tensordot", "scaled_dot_product_attention"):
+            error.operator = called
+    shown = list(zip(names, inputs))[:_MAX_OPERANDS]
+    error.operands = tuple(Operand(name, repr(value.layout), _origin(value, tape)) for name, value in shown)
+
+
+def _caller(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame outside this package: the user's, or a framework's."""
+    while frame is not None and classify(frame) != USER:
+        if frame.f_globals.get("_IS_TRACE_BOUNDARY"):
+            return None
+        if not str(frame.f_globals.get("__name__")).startswith(("metatensor.", "torch._")):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def called_name(frame: FrameType) -> str | None:
+    """The function or operator that a frame is calling, as its source spells it."""
+    code = frame.f_code
+    position = next(islice(code.co_positions(), frame.f_lasti // 2, None), None)
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except (SyntaxError, ValueError):
+        return None
+    for node in ast.walk(tree):
+        if (
+            isinstance(node, ast.Call | ast.BinOp)
+            and position
+            and (node.end_lineno, node.end_col_offset) == position[1::2]
+        ):
+            if isinstance(node, ast.BinOp):
+                return _SYNTAX.get(type(node.op))
+            return getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+    return None
+
+
+def _maker(value: Value, tape: Sequence[Record]) -> Node | None:
+    for record in reversed(tape):
+        if value in record[2] and value not in record[1]:
+            return Node(*record)
+    return None
+
+
+def _as_passed(value: Value, tape: Sequence[Record], frame: FrameType | None, scope: Scope | None) -> Value:
+    """Undo what the failing function itself did to an operand before it reached the operator."""
+    is_users = frame is not None and classify(frame) == USER
+    site = (frame.f_code, frame.f_lasti, scope) if frame is not None and is_users else (None, 0, scope)
+    while (node := _maker(value, tape)) is not None and node[4:] == site:
+        operator = node.call.operator
+        if operator.returns is not Returns.VIEW and operator.name not in _REARRANGEMENTS:
+            break
+        value = node.inputs[0]
+    return value
+
+
+def _origin(value: Value, tape: Sequence[Record]) -> str:
+    """The last call that gave the operand its shape or dtype."""
+    while (node := _maker(value, tape)) is not None:
+        layout = value.layout
+        same = [each for each in node.inputs if repr(each.layout) == repr(layout)]
+        if not same:
+            return _describe(node, layout)
+        value = same[0]
+    return ""
+
+
+def _describe(node: Node, layout: Layout) -> str:
+    name = node.call.operator.name.partition(".")[0].lstrip("_").removeprefix("unsafe_")
+    origin = (
+        f"from {name} at {node.place.position}" if node.place.position else f"from {name} in {node.place}"
+    )
+    if name == "view" and layout.shape:
+        merged = node.inputs[0].layout.shape[layout.ndim - 1 :]
+        size = layout.shape[-1]
+        if len(merged) > 1 and (Layout(merged, merged, layout.dtype, layout.device).numel == size) is True:
+            return f"{size} = {'*'.join(f'({each})' if ' ' in repr(each) else repr(each) for each in merged)}, {origin}"
+    return origin

@@ -1,0 +1,60 @@
+"""The parts of in-place and `out=` calls that depend on storages, which rules do not see."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..symbolic import all_of, any_of, negate
+from .checks import known, require
+from .errors import ArgumentError, ShapeError
+from .graph import Call, Handle, Lease, Storage, Value
+from .layout import Layout
+from .operators import Returns
+from .strides import is_dense
+
+
+def check_overlap(call: Call, inputs: Sequence[Value]) -> None:
+    """Refuse to write to a tensor that partly overlaps an input. Like eager, look at dense tensors only."""
+    if not call.targets:
+        return
+    for target in [inputs[index] for index in call.targets]:
+        for other in inputs:
+            if other.storage is target.storage and other.layout is not target.layout:
+                _require_apart(target.layout, other.layout)
+
+
+def _require_apart(target: Layout, other: Layout) -> None:
+    if not (is_dense(target) and is_dense(other)):
+        return
+    start, other_start = target.offset * target.dtype.itemsize, other.offset * other.dtype.itemsize
+    end, other_end = start + target.nbytes, other_start + other.nbytes
+    same_order = target.ndim == other.ndim and all_of(a == b for a, b in zip(target.strides, other.strides))
+    identical = all_of([start == other_start, end == other_end, same_order])
+    crossing = all_of([start < other_end, other_start < end, end > start, other_end > other_start])
+    reason = "an input partly overlaps the tensor that is written to; clone it first"
+    require(any_of([identical, negate(crossing)]), reason, error=ArgumentError)
+
+
+def returned_handles(call: Call, handles: Sequence[Handle]) -> list[Handle]:
+    """The handles of the arguments that a call returns, after any change of layout or storage."""
+    returned = []
+    for index, layout in zip(call.targets, call.layouts):
+        handle = handles[-1 if call.operator.returns is Returns.REBOUND else index]
+        old, storage = handle.value.layout, handle.value.storage
+        if layout is old or (call.operator.base and call.operator.returns is Returns.SELF):
+            returned.append(handle)
+        elif call.operator.unchecked_layout or known(layout.storage_bytes <= old.storage_bytes) or layout.storage_bytes <= storage.nbytes:
+            returned.append(Handle(Value(layout, storage), handle.lease or handle))
+        else:
+            # Growing moves the tensor to a new storage, which starts with the old one's bytes.
+            returned.append(Lease(Value(layout, Storage(layout.storage_bytes, storage.tape)), None))
+    return returned
+
+
+def check_inside_storage(call: Call, inputs: Sequence[Value]) -> None:
+    storage = inputs[-1 if call.operator.returns is Returns.REBOUND else 0].storage
+    is_view = call.operator.returns is not Returns.NEW or call.computed is None
+    for layout in call.layouts if is_view else [call.computed]:
+        needed = layout.storage_bytes
+        reason = "the view reaches {} bytes into a storage of {}"
+        require(needed <= storage.nbytes, reason, needed, storage.nbytes, error=ShapeError)

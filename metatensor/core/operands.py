@@ -1,0 +1,104 @@
+"""Checks that most rules share: axes, broadcasting, and agreement of dtypes and devices."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from ..symbolic import Size, any_of, where
+from ..symbolic.scope import current
+from .checks import branch, known, require
+from .devices import CPU, Device
+from .dtypes import DType
+from .errors import ArgumentError, DeviceError, DTypeError, OutOfRangeError, UnsupportedDTypeError
+from .layout import Layout, Shape
+
+
+def axis_of(dim: int, ndim: int) -> int:
+    """A possibly negative axis, counted from the front. A 0-d tensor accepts 0 and -1."""
+    count = max(ndim, 1)
+    if not -count <= dim < count:
+        raise OutOfRangeError(f"axis {dim} is out of range: it must be from {-count} to {count - 1}")
+    return int(dim) % count
+
+
+def axes_of(dims: Iterable[int], ndim: int) -> list[int]:
+    axes = [axis_of(dim, ndim) for dim in dims]
+    require(len(set(axes)) == len(axes), "an axis is named twice in {}", axes, error=ArgumentError)
+    return axes
+
+
+def valid_shape(sizes: Iterable[Size]) -> Shape:
+    shape = tuple(sizes)
+    for size in shape:
+        require(size >= 0, "a size cannot be negative, but {} has {}", list(shape), size)
+    return shape
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
+    result: list[Size] = []
+    for shape in shapes:
+        result[:0] = [1] * (len(shape) - len(result))
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            result[axis] = _broadcast_sizes(result[axis], size, axis)
+    return tuple(result)
+
+
+def _broadcast_sizes(left: Size, right: Size, axis: int) -> Size:
+    if left is right or known(right == 1):
+        return left
+    if known(left == 1):
+        return right
+    reason = "sizes {} and {} do not broadcast at axis {}"
+    equal = left == right
+    if not known(equal):
+        require(any_of([equal, left == 1, right == 1]), reason, left, right, axis)
+        if not current().records and not known(equal):
+            return where(left == 1, right, left) if not known(right != 1) else right
+        if (
+            not known(equal)
+            and not (known(left != 1) and known(right != 1))
+            and not branch(equal, prefer=True)
+        ):
+            return right if left == 1 else left
+    return right if isinstance(right, int) else left
+
+
+def require_expandable(source: Sequence[Size], target: Sequence[Size], what: str = "the operand") -> None:
+    """`source` must broadcast to `target` without enlarging it."""
+    reason = "{} has shape {}, which does not broadcast to {}"
+    require(len(source) <= len(target), reason, what, list(source), list(target))
+    for size, wanted in zip(reversed(source), reversed(target)):
+        require(any_of([size == wanted, size == 1]), reason, what, list(source), list(target))
+        if current().records and not known(size == 1):
+            branch(size == wanted, prefer=True)
+
+
+def require_shape(layout: Layout, shape: Sequence[Size], what: str) -> None:
+    reason = "{} has shape {}, but must have {}"
+    require(layout.ndim == len(shape), reason, what, list(layout.shape), list(shape))
+    for size, wanted in zip(layout.shape, shape):
+        require(size == wanted, reason, what, list(layout.shape), list(shape))
+
+
+def same_dtype(*operands: Layout | None) -> DType:
+    found = list(dict.fromkeys(each.dtype for each in operands if each is not None))
+    if len(found) > 1:
+        raise DTypeError(f"the operands must have one dtype, but have {' and '.join(found)}")
+    return found[0]
+
+
+def same_device(*operands: object, cpu_scalars: bool = False) -> Device:
+    """The operands' device. With `cpu_scalars`, a 0-d CPU tensor goes with any."""
+    layouts = [each for each in operands if isinstance(each, Layout)]
+    placed = [each for each in layouts if not (cpu_scalars and not each.shape and each.device == CPU)]
+    found = list(dict.fromkeys(each.device for each in placed))
+    if len(found) > 1:
+        raise DeviceError(f"the operands must be on one device, but are on {' and '.join(found)}")
+    return found[0] if found else CPU
+
+
+def require_dtype(dtype: DType, supported: Collection[DType]) -> DType:
+    """Refuse a dtype for which eager has no kernel."""
+    if dtype not in supported:
+        raise UnsupportedDTypeError(f"there is no kernel for {dtype}")
+    return dtype

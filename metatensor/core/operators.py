@@ -1,0 +1,141 @@
+"""The registry: one `Operator` for each ATen overload, and one rule for each operator."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+from .errors import UnsupportedOpError
+
+Rule = Callable[..., Any]
+RuleT = TypeVar("RuleT", bound=Rule)
+ENTRY_POINT_GROUP = "metatensor.rules"
+
+
+class Returns(Enum):
+    """What the tensors in a rule's result are."""
+
+    NEW = "new tensors"
+    VIEW = "views of the first tensor"
+    SELF = "the first tensor itself, with the layout that the rule gives"
+    REBOUND = "the first tensor itself, now over the last tensor's storage"
+    OUT = "the tensors passed as `out`"
+    NUMBER = "a Python number, which the rule describes as a 0-d tensor"
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    rule: Rule
+    returns: Returns = Returns.NEW
+    # The rule's parameters whose tensors are written to.
+    mutates: tuple[str, ...] = ()
+    # The functional operator or the view that an in-place, `out=` or `_copy` form derives from.
+    base: Operator | None = None
+    # The result is not a function of the arguments.
+    random: bool = False
+    # The result's elements are left as the allocator found them.
+    uninitialized: bool = False
+    # The first tensor's elements are not read: only its layout counts, or it is overwritten.
+    ignores_first: bool = False
+    # A derived form may store the result in a tensor of another dtype.
+    casts: bool = False
+    # The result's layout is the caller's choice, so it is checked against the storage.
+    unchecked_layout: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_operators: dict[str, Operator] = {}
+_loading = threading.RLock()
+_loaded: set[str] = set()
+
+
+def register(operator: Operator) -> Operator:
+    """Add an operator. A later registration of a name replaces the earlier one."""
+    _load("built-in", _import_built_in)
+    _operators[operator.name] = operator
+    return operator
+
+
+def rule(
+    *names: str,
+    view: bool = False,
+    inplace: bool = False,
+    out: bool | str = False,
+    copy: bool = False,
+    **traits: Any,
+) -> Callable[[RuleT], RuleT]:
+    """Register a function from layouts to layouts as the rule of the named operators.
+
+    `view` says that the results are views of the first tensor. `inplace`, `out` and `copy` also register
+    `name_`, `name.out` (or the name given) and `name_copy`. `traits` are fields of `Operator`.
+    """
+    from . import forms
+
+    def decorate(function: RuleT) -> RuleT:
+        for name in names:
+            base = register(Operator(canonical_name(name), function, **{"returns": kind, **traits}))
+            if inplace:
+                register(forms.inplace_form(base))
+            if out:
+                register(forms.out_form(base, out if isinstance(out, str) else None))
+            if copy:
+                register(forms.copy_form(base))
+        return function
+
+    kind = Returns.VIEW if view else Returns.NEW
+    return decorate
+
+
+def canonical_name(name: str) -> str:
+    """`aten::add.Tensor` as `add.Tensor`, and `aten.relu.default` as `relu`."""
+    return name.removeprefix("aten::").removeprefix("aten.").removesuffix(".default")
+
+
+def find(name: str) -> Operator | None:
+    _load("built-in", _import_built_in)
+    if name not in _operators:
+        _load("installed", _import_installed)
+    return _operators.get(name)
+
+
+def operator(name: str) -> Operator:
+    found = _operators.get(name) or find(name)
+    if found is None:
+        raise UnsupportedOpError.of(name)
+    return found
+
+
+def all_operators(installed: bool = True) -> list[Operator]:
+    _load("built-in", _import_built_in)
+    if installed:
+        _load("installed", _import_installed)
+    return sorted(_operators.values(), key=lambda each: each.name)
+
+
+def _load(what: str, importer: Callable[[], None]) -> None:
+    with _loading:
+        if what not in _loaded:
+            _loaded.add(what)
+            try:
+                importer()
+            except BaseException:
+                _loaded.discard(what)
+                raise
+
+
+def _import_built_in() -> None:
+    importlib.import_module("metatensor.rules")
+
+
+def _import_installed() -> None:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        entry.load()

@@ -1,0 +1,110 @@
+"""Where in the user's program something happened: the source line and the module path."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_FRAMEWORKS = frozenset(["metatensor", "torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard"])
+_KNOWN_FILES_LIMIT = 4096
+
+LIBRARY, USER, BOUNDARY = range(3)
+# What kind of code each file holds. By file name, because hashing a code object is slow.
+file_kinds: dict[str, int] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """One module of a model."""
+
+    path: str
+    type_name: str
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.type_name})" if self.path else self.type_name
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str | None = None
+    line: int | None = None
+    scope: Scope | None = None
+
+    @property
+    def position(self) -> str:
+        return "" if self.file is None else f"{short_path(self.file)}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip() if self.file and self.line else ""
+
+    def __str__(self) -> str:
+        return ", ".join(str(part) for part in (self.scope, self.position) if part)
+
+    def with_source(self) -> str:
+        return f"{'in' if self.scope else 'at'} {self}    {self.source}".rstrip() if str(self) else ""
+
+
+def short_path(file: str) -> str:
+    """Relative to the package's root or the working folder, where it lies in one."""
+    _, marker, inside = file.rpartition("site-packages" + os.sep)
+    return inside if marker else file.removeprefix(os.getcwd() + os.sep)
+
+
+def classify(frame: FrameType) -> int:
+    file = frame.f_code.co_filename
+    if file not in file_kinds:
+        if len(file_kinds) > _KNOWN_FILES_LIMIT:
+            file_kinds.clear()
+        module = str(frame.f_globals.get("__name__"))
+        is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
+        is_library = is_standard or file.startswith(_PACKAGE) or module.partition(".")[0] in _FRAMEWORKS
+        # Above the tracer lies the caller of `trace`, who is no part of the model.
+        file_kinds[file] = (
+            BOUNDARY if frame.f_globals.get("_IS_TRACE_BOUNDARY") else LIBRARY if is_library else USER
+        )
+    return file_kinds.get(file, LIBRARY)
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame at or above `frame` that is the user's code."""
+    while frame is not None:
+        kind = file_kinds.get(frame.f_code.co_filename)
+        if kind is None:
+            kind = classify(frame)
+        if kind:
+            return frame if kind == USER else None
+        frame = frame.f_back
+    return None
+
+
+def here(scope: Scope | None) -> Place:
+    frame = user_frame(sys._getframe(1))
+    return Place(scope=scope) if frame is None else Place(frame.f_code.co_filename, frame.f_lineno, scope)
+
+
+def place_of_error(error: BaseException) -> Place:
+    """The innermost line of the user's code that an exception came through."""
+    scope = getattr(error, "_metatensor_scope", None)
+    passed = list(traceback.walk_tb(error.__traceback__))
+    own = [each for each in passed if classify(each[0]) == USER] or passed[-1:]
+    return Place(own[-1][0].f_code.co_filename, own[-1][1], scope) if own else Place(scope=scope)
+
+
+def place_of(code: CodeType | None, offset: int, scope: Scope | None) -> Place:
+    """The place of an instruction. Dispatch keeps the offset, since finding its line costs time."""
+    return Place(scope=scope) if code is None else Place(code.co_filename, _line_at(code, offset), scope)
+
+
+@lru_cache(4096)
+def _line_at(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
+    return next(lines, code.co_firstlineno)

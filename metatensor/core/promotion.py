@@ -1,0 +1,81 @@
+"""PyTorch's type promotion."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import TypeAlias
+
+from ..symbolic import Cond, Expr, Real
+from . import dtypes
+from .dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, default_dtype
+from .errors import DTypeError
+from .layout import Layout
+
+Scalar: TypeAlias = bool | int | float | complex | Expr | Real | Cond
+Operand: TypeAlias = Layout | Scalar
+
+_UNPROMOTABLE = (*dtypes.FLOAT8, dtypes.uint16, dtypes.uint32, dtypes.uint64)
+
+
+def promote_types(left: DType, right: DType) -> DType:
+    if left is right:
+        return left
+    low, high = sorted((left, right), key=lambda dtype: (dtype.category, dtype.itemsize))
+    wide_unsigned_meets_float = (
+        low.category == INTEGER and high.category == FLOAT and high not in dtypes.FLOAT8
+    )
+    if (low in _UNPROMOTABLE or high in _UNPROMOTABLE) and not wide_unsigned_meets_float:
+        raise DTypeError(f"{left} and {right} have no common type")
+    if high.category == COMPLEX and low.category == FLOAT:
+        return promote_types(low, high.to_real()).to_complex()
+    if low.category == high.category and low.itemsize == high.itemsize:
+        return dtypes.float32 if low.category == FLOAT else dtypes.int16
+    return high
+
+
+def scalar_category(value: Scalar) -> int:
+    if isinstance(value, bool | Cond):
+        return BOOL
+    if isinstance(value, int | Expr):
+        return INTEGER
+    return COMPLEX if isinstance(value, complex) else FLOAT
+
+
+def scalar_dtype(value: Scalar) -> DType:
+    """The dtype of a tensor made from a Python number."""
+    category = scalar_category(value)
+    if category < FLOAT:
+        return dtypes.bool_ if category == BOOL else dtypes.int64
+    return default_dtype() if category == FLOAT else default_dtype().to_complex()
+
+
+def result_type(*operands: Operand) -> DType:
+    """Tensors with axes decide; 0-d tensors and then Python numbers can only raise the category."""
+    tiers = (
+        [each.dtype for each in operands if isinstance(each, Layout) and each.shape],
+        [each.dtype for each in operands if isinstance(each, Layout) and not each.shape],
+        [scalar_dtype(each) for each in operands if not isinstance(each, Layout)],
+    )
+    return reduce(_combine, [reduce(promote_types, tier) for tier in reversed(tiers) if tier])
+
+
+def _combine(weaker: DType, stronger: DType) -> DType:
+    if stronger.category == COMPLEX:
+        return stronger
+    if weaker.category == COMPLEX:
+        return stronger.to_complex() if stronger.category == FLOAT else weaker
+    if stronger.category == FLOAT:
+        return stronger
+    return (
+        promote_types(stronger, weaker) if stronger.category == BOOL or weaker.category == FLOAT else stronger
+    )
+
+
+def can_cast(source: DType, target: DType) -> bool:
+    """Whether a result may be written to a tensor of another dtype."""
+    return source.category <= target.category
+
+
+def to_inexact(dtype: DType) -> DType:
+    """Integers and bools become the default float."""
+    return dtype if dtype.is_inexact else default_dtype()

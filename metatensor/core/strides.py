@@ -1,0 +1,184 @@
+"""Questions about strides, and the strides that eager PyTorch gives to new tensors.
+
+Where the answer differs at size 0 or 1, these functions take the general side as a layout choice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cmp_to_key
+
+from ..symbolic import Size, Truth, all_of, any_of, if_nonempty, substitute, symbols_of
+from .checks import choose, known, require
+from .dtypes import DType
+from .errors import ArgumentError
+from .layout import Layout, Shape, dense_strides
+
+CONTIGUOUS, PRESERVE = "contiguous_format", "preserve_format"
+CHANNELS_LAST, CHANNELS_LAST_3D = "channels_last", "channels_last_3d"
+_CHANNELS_LAST_RANKS = {CHANNELS_LAST: 4, CHANNELS_LAST_3D: 5}
+# Stands in for "a typical size" where two strides have no fixed order.
+_TYPICAL_SIZE = 1 << 16
+
+
+def is_one(size: Size) -> bool:
+    return size == 1 if isinstance(size, int) else choose(size == 1, False)
+
+
+def is_empty(layout: Layout) -> bool:
+    return choose(any_of([size == 0 for size in layout.shape]), False)
+
+
+def strides_equal(left: Size, right: Size) -> Truth:
+    """For strides and sizes of tensors that have elements."""
+    if isinstance(left, int) and isinstance(right, int):
+        return left == right
+    return if_nonempty(left) == if_nonempty(right)
+
+
+def compare_sizes(left: Size, right: Size) -> int:
+    """-1, 0 or 1 as `left` is smaller, equal or larger in general."""
+    gap = (
+        left - right
+        if isinstance(left, int) and isinstance(right, int)
+        else if_nonempty(left) - if_nonempty(right)
+    )
+    if isinstance(gap, int):
+        return (gap > 0) - (gap < 0)
+    if known(gap >= 0) or known(gap <= 0):
+        return known(gap >= 0) - known(gap <= 0)
+    typical = substitute(gap, {each.name: _TYPICAL_SIZE for each in symbols_of(gap)})
+    return 1 if choose(gap > 0, typical > 0) else -1
+
+
+def format_order(ndim: int, memory_format: str | None) -> Sequence[int]:
+    """The axes from outermost to innermost."""
+    if memory_format in (None, CONTIGUOUS):
+        return range(ndim)
+    require(memory_format in _CHANNELS_LAST_RANKS, "cannot lay out as {}", memory_format, error=ArgumentError)
+    rank = _CHANNELS_LAST_RANKS[str(memory_format)]
+    require(ndim == rank, "{} needs {} axes, not {}", memory_format, rank, ndim, error=ArgumentError)
+    return (0, *range(2, ndim), 1)
+
+
+def _is_packed(layout: Layout, innermost_first: Iterable[int]) -> bool:
+    expected: Size = 1
+    conditions = []
+    for axis in innermost_first:
+        size = layout.shape[axis]
+        fits = strides_equal(layout.strides[axis], expected)
+        if fits is not True:
+            conditions.append(any_of([size == 1, fits]))
+        expected = expected * size
+    return not conditions or choose(all_of(conditions), False)
+
+
+def is_contiguous(layout: Layout, memory_format: str | None = None) -> bool:
+    if memory_format in _CHANNELS_LAST_RANKS:
+        has_rank = layout.ndim == _CHANNELS_LAST_RANKS[str(memory_format)]
+        return has_rank and _is_packed(layout, reversed(format_order(layout.ndim, memory_format)))
+    return _is_packed(layout, reversed(range(layout.ndim))) or is_empty(layout)
+
+
+def is_dense(layout: Layout) -> bool:
+    """Whether the elements fill their span of storage once each, in any order of axes."""
+    if _is_packed(layout, reversed(range(layout.ndim))):
+        return True
+    by_stride = cmp_to_key(lambda a, b: compare_sizes(layout.strides[a], layout.strides[b]))
+    axes = [axis for axis, size in enumerate(layout.shape) if not known(size == 1)]
+    return _is_packed(layout, sorted(axes, key=by_stride)) or is_empty(layout)
+
+
+def suggest_format(layout: Layout) -> str:
+    """Channels-last if the strides rise in that order, gaps or not. Ambiguous layouts are contiguous."""
+    if layout.ndim not in (4, 5) or known(layout.strides[1] == 0):
+        return CONTIGUOUS
+    shape, strides = layout.shape, layout.strides
+    floor = strides[1]
+    for axis in (1, *range(layout.ndim - 1, 1, -1), 0):
+        if known(shape[axis] == 0) or compare_sizes(strides[axis], floor) < 0:
+            return CONTIGUOUS
+        if axis == 0 and compare_sizes(floor, strides[1]) == 0:
+            return CONTIGUOUS
+        floor = strides[axis] * shape[axis]
+    return CHANNELS_LAST if layout.ndim == 4 else CHANNELS_LAST_3D
+
+
+def memory_order(shape: Sequence[Size], operand_strides: Sequence[Sequence[Size]]) -> list[int]:
+    """The axes from outermost to innermost, as the first operand with an opinion has them."""
+
+    def verdict(inner: int, outer: int) -> int:
+        for strides in operand_strides:
+            if known(strides[inner] == 0) or known(strides[outer] == 0):
+                continue
+            order = compare_sizes(strides[inner], strides[outer])
+            if order or compare_sizes(shape[inner], shape[outer]) > 0:
+                return order or 1
+        return 0
+
+    return _insertion_sorted(list(reversed(range(len(shape)))), verdict)[::-1]
+
+
+def _insertion_sorted(axes: list[int], verdict: Callable[[int, int], int]) -> list[int]:
+    """The verdicts are no total order, so the result depends on this very algorithm."""
+    for start in range(1, len(axes)):
+        position = start
+        for earlier in reversed(range(start)):
+            order = verdict(axes[earlier], axes[position])
+            if order < 0:
+                break
+            if order > 0:
+                axes[earlier], axes[position] = axes[position], axes[earlier]
+                position = earlier
+    return axes
+
+
+def broadcast_strides(layout: Layout, shape: Sequence[Size]) -> Shape:
+    """The strides of `layout` read at a shape that it broadcasts to."""
+    missing = len(shape) - layout.ndim
+    pairs = zip(layout.shape, layout.strides, shape[missing:])
+    own = [0 if known(size == 1) and not known(target == 1) else stride for size, stride, target in pairs]
+    return (*[0] * missing, *own)
+
+
+def elementwise_strides(shape: Shape, operands: Sequence[Layout]) -> Shape:
+    """The strides of a pointwise result. A Python scalar counts as a 0-d operand."""
+    if len(shape) < 2:
+        return (1,) * len(shape)
+    if all(each.ndim == len(shape) and all(map(_same, each.shape, shape)) for each in operands):
+        for memory_format in CONTIGUOUS, CHANNELS_LAST:
+            if all(is_contiguous(each, memory_format) for each in operands):
+                return dense_strides(shape, format_order(len(shape), memory_format))
+        first = operands[0]
+        if all(all(map(_same, each.strides, first.strides)) for each in operands) and is_dense(first):
+            return first.strides
+    strides: list[Size] = [0] * len(shape)
+    order = memory_order(shape, [broadcast_strides(each, shape) for each in operands])
+    if order == sorted(order) or not any(known(size == 0) for size in shape):
+        return dense_strides(shape, order)
+    step: Size = 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def _same(left: Size, right: Size) -> bool:
+    return left is right or known(left == right)
+
+
+def like(layout: Layout, dtype: DType | None = None, memory_format: str | None = PRESERVE) -> Layout:
+    """A new tensor of the same shape, as `empty_like` lays it out."""
+    shape = layout.shape
+    if memory_format not in (None, PRESERVE):
+        strides = dense_strides(shape, format_order(layout.ndim, memory_format))
+    elif is_dense(layout):
+        strides = layout.strides
+    else:
+        strides = dense_strides(shape, memory_order(shape, [layout.strides]))
+    return Layout(shape, strides, dtype or layout.dtype, layout.device)
+
+
+def self_overlaps(layout: Layout) -> Truth:
+    """The overlap that eager refuses to write to: an axis longer than 1 with stride 0."""
+    repeats = [size > 1 for size, stride in zip(layout.shape, layout.strides) if known(stride == 0)]
+    return all_of([any_of(repeats), *[size > 0 for size in layout.shape]]) if repeats else False

@@ -1,0 +1,37 @@
+"""The nested tuples and lists in which rules take and return layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .layout import Layout
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    kind = type(tree)
+    if kind is list or kind is tuple:
+        return kind([map_leaves(function, item) for item in tree])
+    if kind is dict:
+        return {name: map_leaves(function, item) for name, item in tree.items()}
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def map_layouts(function: Callable[[Layout], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if type(leaf) is Layout else leaf, tree)
+
+
+def layouts_in(tree: Any) -> list[Layout]:
+    return [tree] if type(tree) is Layout else [leaf for leaf in leaves(tree) if type(leaf) is Layout]
+
+
+def with_tensors(tree: Any, tensors: list[Any]) -> Any:
+    """`tree` with its layouts replaced by `tensors`, in order."""
+    remaining = iter(tensors)
+    return map_layouts(lambda _: next(remaining), tree)

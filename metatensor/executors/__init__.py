@@ -1,0 +1,1 @@
+"""Computing real values for a recorded program."""

@@ -1,0 +1,86 @@
+"""Matching the arrays of a run to a program's inputs, and reading the sizes off them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core.dtypes import as_dtype
+from ..core.errors import RunError
+from ..program.program import Given, Program
+from ..program.structure import join
+from ..symbolic import Dim, Substitution, Truth, symbols_of
+from ..symbolic.witness import NoWitness, find_witness
+
+
+def match_inputs(program: Program, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> dict[Given, Any]:
+    inputs = {each.name: each for each in program.inputs}
+    positional = [array for _, array in _flattened("", arrays)]
+    expected = f"the inputs are: {', '.join(inputs) or 'none'}"
+    if len(positional) > len(inputs):
+        raise RunError(f"{len(positional)} arrays are too many; {expected}")
+    matched = dict(zip(inputs.values(), positional))
+    for name, array in _flattened("", by_name):
+        if name not in inputs:
+            raise RunError(f"there is no input named {name!r}; {expected}")
+        if inputs[name] in matched:
+            raise RunError(f"the input {name} is given twice")
+        matched[inputs[name]] = array
+    if missing := [name for name, each in inputs.items() if each not in matched]:
+        raise RunError(f"no array for {', '.join(missing)}; {expected}")
+    return matched
+
+
+def _flattened(path: str, tree: Any) -> list[tuple[str, Any]]:
+    """Arrays may come nested as the traced arguments were."""
+    if isinstance(tree, Mapping):
+        items = list(tree.items())
+    elif isinstance(tree, list | tuple):
+        items = list(zip(getattr(tree, "_fields", range(len(tree))), tree))
+    elif hasattr(tree, "__dataclass_fields__"):
+        items = [(name, getattr(tree, name)) for name in tree.__dataclass_fields__]
+    else:
+        return [(path, tree)] if hasattr(tree, "shape") and hasattr(tree, "dtype") else []
+    return [found for name, item in items for found in _flattened(join(path, name), item)]
+
+
+def require_dtype_and_rank(given: Given, array: Any) -> None:
+    layout = given.value.layout
+    dtype = getattr(array.dtype, "name", array.dtype)
+    if len(array.shape) != layout.ndim or as_dtype(dtype) is not layout.dtype:
+        raise RunError(f"{given.name} must be {layout}, but is {as_dtype(dtype)}{list(array.shape)}")
+
+
+def bind_sizes(program: Program, arrays: Mapping[Given, Any]) -> dict[str, int]:
+    axes = []
+    for given, array in arrays.items():
+        require_dtype_and_rank(given, array)
+        axes += [(given, *pair) for pair in enumerate(zip(given.value.layout.shape, array.shape))]
+    sizes: dict[str, int] = {}
+    for _, _, (size, actual) in axes:
+        if isinstance(size, Dim):
+            sizes.setdefault(size.name, int(actual))
+    _solve_formulas(program, [size == actual for _, _, (size, actual) in axes], sizes)
+    at_sizes = Substitution(sizes)
+    for given, axis, (size, actual) in axes:
+        if (expected := at_sizes(size)) != actual:
+            formula = f"{size} = {expected}" if symbols_of(size) else size
+            raise RunError(f"axis {axis} of {given.name} must be {formula}, but is {actual}")
+    return sizes
+
+
+def _solve_formulas(program: Program, equations: list[Truth], sizes: dict[str, int]) -> None:
+    """Find the sizes that no axis shows by itself, such as `n` from an axis of `2*n + 1`."""
+    for name in program.size_names:
+        if name in sizes:
+            continue
+        # A size that a branch fixed may have left the inputs altogether.
+        tests = [*equations, *[each.test for each in program.size_conditions]]
+        tests = [test for test in tests if name in {each.name for each in symbols_of(test)}]
+        found = find_witness(tests, program.symbols, sizes, fixed=sizes)
+        if isinstance(found, NoWitness):
+            raise RunError(f"no value of {name} fits the shapes of the inputs")
+        other = find_witness([*tests, Dim(name, min=0) != found[name]], program.symbols, sizes, fixed=sizes)
+        if other is not NoWitness.IMPOSSIBLE:
+            raise RunError(f"the shapes of the inputs do not determine {name}")
+        sizes[name] = found[name]

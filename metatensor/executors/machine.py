@@ -1,0 +1,180 @@
+"""Carrying out recorded calls: each output is allocated from its rule's layout, and a kernel fills it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core.devices import CPU
+from ..core.dtypes import uint8
+from ..core.errors import RunError
+from ..core.graph import Call, Node, Storage, Value
+from ..core.layout import Layout, contiguous
+from ..core.operators import Operator, Returns
+from ..core.trees import leaves, map_layouts, map_leaves, with_tensors
+from ..symbolic import Dim, Substitution, Term
+from .protocol import Executor, Kernel
+
+
+def needs_kernel(operator: Operator) -> bool:
+    """Whether the operator computes anything beyond a layout or a copy."""
+    if operator.base is not None:
+        return needs_kernel(operator.base)
+    only_relays = operator.returns in (Returns.SELF, Returns.REBOUND) and not operator.mutates
+    return not (operator.returns is Returns.VIEW or only_relays or operator.uninitialized)
+
+
+def kernel_for(executor: Executor, operator: Operator) -> Kernel | None:
+    own = executor.kernel(operator.name)
+    return own if own is not None or operator.base is None else kernel_for(executor, operator.base)
+
+
+def can_run(executor: Executor, operator: Operator) -> bool:
+    return not needs_kernel(operator) or kernel_for(executor, operator) is not None
+
+
+class Machine:
+    """The buffers and bound sizes of one run."""
+
+    def __init__(self, executor: Executor, sizes: Mapping[str, Any]) -> None:
+        self.executor = executor
+        self.sizes = dict(sizes)
+        self.buffers: dict[Storage, Any] = {}
+        self.evaluate = Substitution(self.sizes)
+        self._layouts: dict[Layout, Layout] = {}
+        self._arguments: dict[Call, Any] = {}
+
+    def concrete(self, layout: Layout) -> Layout:
+        if layout not in self._layouts:
+            self._layouts[layout] = layout.map_sizes(self.evaluate)
+        return self._layouts[layout]
+
+    def load(self, storage: Storage, private: bool) -> None:
+        """Bring in a constant. A private one is copied, so that writes do not reach its owner."""
+        assert storage.source is not None
+        data = storage.source()
+        layout = contiguous([len(data)], uint8, CPU)
+        self.store(Value(layout, storage), self.executor.as_array(data), private)
+
+    def store(self, value: Value, array: Any, private: bool = False) -> bool:
+        """Make `array` the contents of a tensor. True if the tensor now shares its memory."""
+        layout = self.concrete(value.layout)
+        fills_storage = value.storage not in self.buffers and layout.nbytes >= self.evaluate(
+            value.storage.nbytes
+        )
+        buffer = self.executor.borrow(array, layout) if fills_storage and not private else None
+        if buffer is not None:
+            self.buffers[value.storage] = buffer
+        else:
+            self._write(value, array)
+        return buffer is not None
+
+    def raw(self, value: Value) -> Any:
+        layout, storage = self.concrete(value.layout), value.storage
+        if storage not in self.buffers:
+            self.buffers[storage] = self.executor.allocate(self.evaluate(storage.nbytes), layout.device)
+        return self.executor.view(self.buffers[storage], layout)
+
+    def read(self, value: Value) -> Any:
+        array, layout = self.raw(value), value.layout
+        return self.executor.flipped(array, layout.conj, layout.neg) if layout.conj or layout.neg else array
+
+    def _write(self, value: Value, array: Any) -> None:
+        if value.layout.conj or value.layout.neg:
+            array = self.executor.flipped(array, value.layout.conj, value.layout.neg)
+        self.executor.copy(self.raw(value), array)
+
+    def step(self, node: Node) -> None:
+        call, operator = node.call, node.call.operator
+        if needs_kernel(operator):
+            try:
+                self._compute(node)
+            except (ArithmeticError, IndexError, ValueError) as error:
+                raise RunError(
+                    f"{operator.name} failed: {error}\n  {node.place.with_source()}".rstrip()
+                ) from error
+        elif operator.base is not None:
+            for view, target in zip(leaves(call.computed), node.outputs):
+                self._write(target, self.read(Value(view, node.inputs[0].storage)))
+        elif operator.returns is Returns.SELF and node.outputs[0].storage is not node.inputs[0].storage:
+            old, new = node.inputs[0].storage, node.outputs[0].storage
+            kept = contiguous([self.evaluate(old.nbytes)], uint8, call.layouts[0].device)
+            self._write(Value(kept, new), self.raw(Value(kept, old)))
+
+    def _compute(self, node: Node) -> None:
+        call, operator = node.call, node.call.operator
+        own = self.executor.kernel(operator.name)
+        kernel = own or kernel_for(self.executor, operator)
+        if kernel is None:
+            raise RunError(f"the {self.executor.name} executor has no kernel for {operator.name}")
+        arrays = [self.read(value) for value in node.inputs]
+        args, kwargs = with_tensors(self._plain_arguments(call), arrays)
+        kwargs.pop("out", None)
+        if call.binds and operator.returns is not Returns.NUMBER:
+            self._bind_results(node, kernel(None, *args, **kwargs))
+            return
+        targets = [
+            self.read(each) if each.layout.conj or each.layout.neg else self.raw(each)
+            for each in node.outputs
+        ]
+        if operator.returns is Returns.SELF:
+            targets = arrays[:1]
+        outs = targets
+        if own is None and not _may_write_directly(kernel, node):
+            outs = leaves(map_layouts(self._temporary, call.computed))
+        returned = kernel(with_tensors(call.result, outs), *args, **kwargs)
+        results = outs if returned is None else _tensor_results(call.result, returned)
+        for target, result in zip(targets, results, strict=True):
+            if result is not target:
+                self.executor.copy(target, result)
+        changed = [
+            *zip(node.outputs, targets),
+            *[(node.inputs[i], arrays[i]) for i in call.written if i not in call.targets],
+        ]
+        for value, array in changed:
+            if value.layout.conj or value.layout.neg:
+                self._write(value, array)
+        if call.binds:
+            number = targets[0].item()
+            self.sizes[call.binds[0].name] = int(number) if isinstance(number, bool) else number
+
+    def _plain_arguments(self, call: Call) -> Any:
+        if call not in self._arguments:
+            self._arguments[call] = map_leaves(
+                lambda leaf: self.evaluate(leaf) if isinstance(leaf, Term) else leaf, (call.args, call.kwargs)
+            )
+        return self._arguments[call]
+
+    def _temporary(self, layout: Layout) -> Any:
+        layout = self.concrete(layout)
+        return self.executor.view(self.executor.allocate(int(layout.storage_bytes), layout.device), layout)
+
+    def _bind_results(self, node: Node, returned: Any) -> None:
+        results = _tensor_results(node.call.result, returned)
+        for value, result in zip(node.outputs, results, strict=True):
+            for size, actual in zip(value.layout.shape, result.shape):
+                if isinstance(size, Dim) and size.symbol in node.call.binds:
+                    self.sizes[size.name] = actual
+        for value, result in zip(node.outputs, results):
+            self._write(value, result)
+
+
+def _tensor_results(result: Any, returned: Any) -> Sequence[Any]:
+    """What a kernel returned for each tensor of the rule's result."""
+    if type(result) is Layout:
+        return [returned]
+    if result is None:
+        return []
+    return [each for part, got in zip(result, returned, strict=True) for each in _tensor_results(part, got)]
+
+
+def _may_write_directly(kernel: Kernel, node: Node) -> bool:
+    """Whether a functional kernel can fill the tensor that a derived form writes to."""
+    call = node.call
+    if [each.dtype for each in leaves(call.computed) if each] != [each.dtype for each in call.layouts]:
+        return False
+    read = [value for index, value in enumerate(node.inputs) if index not in call.targets]
+    if any(value.storage is target.storage for value in read for target in node.outputs):
+        return False
+    reads_target = call.operator.returns is Returns.SELF and not call.operator.ignores_first
+    return not reads_target or getattr(kernel, "elementwise", False)

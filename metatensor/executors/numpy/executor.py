@@ -1,0 +1,87 @@
+"""Buffers are flat arrays of bytes, and tensors are strided NumPy views of them."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ...core.layout import Layout
+from ...program.arrays import to_numpy
+from ..protocol import Executor, Kernel
+from .registry import KERNELS, Array, generator, numpy_dtype
+
+
+@cache
+def _load_kernels() -> None:
+    package = importlib.import_module(__name__.rpartition(".")[0])
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+class NumpyExecutor(Executor):
+    name = "numpy"
+
+    def kernel(self, operator: str) -> Kernel | None:
+        _load_kernels()
+        return KERNELS.get(operator)
+
+    def allocate(self, nbytes: int, device: str) -> Array:
+        return np.empty(nbytes, np.uint8)
+
+    def view(self, buffer: Array, layout: Layout) -> Array:
+        dtype, shape = numpy_dtype(layout.dtype), [int(size) for size in layout.shape]
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        strides = [int(stride) * dtype.itemsize for stride in layout.strides]
+        # NumPy refuses a layout that reaches outside the buffer.
+        return np.ndarray(shape, dtype, buffer, int(layout.offset) * dtype.itemsize, strides)
+
+    def as_array(self, data: Any) -> Array:
+        array: Array = to_numpy(data)
+        return array
+
+    def borrow(self, array: Array, layout: Layout) -> Array | None:
+        axes = zip(array.shape, array.strides, layout.strides)
+        same_strides = all(size == 1 or step == stride * array.itemsize for size, step, stride in axes)
+        is_plain = layout.offset == 0 and not layout.conj and not layout.neg and array.flags.aligned
+        if not (same_strides and is_plain and array.size and array.dtype == numpy_dtype(layout.dtype)):
+            return None
+        if layout.storage_bytes != array.nbytes:
+            return None
+        return as_strided(array.view(f"V{array.itemsize}"), (array.size,), (array.itemsize,)).view(np.uint8)
+
+    def copy(self, target: Array, source: Any) -> None:
+        if np.iscomplexobj(source) and not target.dtype.name.startswith(("complex", "bool")):
+            source = np.real(source)
+        np.copyto(target, np.asarray(source), casting="unsafe")
+
+    def flipped(self, array: Array, conj: bool, neg: bool) -> Array:
+        array = np.conj(array) if conj else array
+        return np.asarray(np.negative(array) if neg else array)
+
+    @contextmanager
+    def running(self, seed: int | None) -> Iterator[None]:
+        token = generator.set(np.random.default_rng(seed))
+        try:
+            # Overflow and invalid operations give inf and NaN in silence, as in eager PyTorch.
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            generator.reset(token)
+
+
+def as_buffer(array: Array, layout: Layout) -> Array:
+    """The bytes of a storage that holds `array` at `layout`."""
+    executor = NumpyExecutor()
+    buffer = executor.borrow(array, layout)
+    if buffer is None:
+        buffer = np.zeros(int(layout.storage_bytes), np.uint8)
+        executor.copy(executor.view(buffer, layout), array)
+    return buffer

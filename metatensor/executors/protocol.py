@@ -1,0 +1,79 @@
+"""What an executor provides. It assumes nothing of NumPy: buffers and arrays are the executor's own."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ..core.errors import RunError
+from ..core.frontend import late
+from ..core.layout import Layout
+
+Kernel = Callable[..., Any]
+ENTRY_POINT_GROUP = "metatensor.executors"
+_BUILT_IN = {"numpy": "metatensor.executors.numpy.executor:NumpyExecutor"}
+
+
+class Executor(ABC):
+    """Layouts that reach an executor have plain integers in them."""
+
+    name: str
+
+    @abstractmethod
+    def kernel(self, operator: str) -> Kernel | None:
+        """The kernel of an operator, called as `kernel(out, *args, **kwargs)` with arrays for tensors.
+
+        `out` has the structure of the rule's result. The kernel fills it and returns None, or returns
+        values that are copied into it. Where values decide a size, `out` is None and the kernel returns its
+        results. Views need no kernel, and in-place, `out=` and `_copy` forms fall back on their base.
+        """
+
+    @abstractmethod
+    def allocate(self, nbytes: int, device: str) -> Any:
+        """A buffer."""
+
+    @abstractmethod
+    def view(self, buffer: Any, layout: Layout) -> Any:
+        """An array over a buffer."""
+
+    @abstractmethod
+    def as_array(self, data: Any) -> Any:
+        """A caller's array, a NumPy one included, as one of this executor's. It shares memory if it can."""
+
+    @abstractmethod
+    def borrow(self, array: Any, layout: Layout) -> Any | None:
+        """The array's own memory as a buffer, if it is laid out as `layout` says."""
+
+    @abstractmethod
+    def copy(self, target: Any, source: Any) -> None:
+        """Fill `target` from `source`, broadcasting and casting."""
+
+    @abstractmethod
+    def flipped(self, array: Any, conj: bool, neg: bool) -> Any:
+        """A conjugated or negated copy."""
+
+    def running(self, seed: int | None) -> AbstractContextManager[object]:
+        """Whatever must be in force during a run."""
+        return nullcontext()
+
+
+def executor_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return list(dict.fromkeys([*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]))
+
+
+def find_executor(choice: str | Executor) -> Executor:
+    if isinstance(choice, Executor):
+        return choice
+    if choice in _BUILT_IN:
+        built_in: Executor = late(_BUILT_IN[choice])()
+        return built_in
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=str(choice)):
+        installed: Executor = entry.load()()
+        return installed
+    raise RunError(f"there is no executor named {choice!r}; the choices are: {', '.join(executor_names())}")

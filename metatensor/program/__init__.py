@@ -1,0 +1,1 @@
+"""The recorded program and the tracer that makes it."""

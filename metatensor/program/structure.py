@@ -1,0 +1,150 @@
+"""Copying users' own containers and objects with the tensors in them replaced."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+from ..symbolic import Term
+
+KEEP = object()
+Leaf = Callable[[Any, str], Any]
+
+_ATOMS = frozenset([int, float, bool, complex, str, bytes, type(None), range, slice])
+_OPAQUE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    Enum,
+    logging.Logger,
+    Term,
+    str,
+)
+_MAX_DEPTH = 48
+
+
+class Rebuilder:
+    """Maps a structure. Whatever holds no leaf is shared with the original, and sharing within it is kept.
+
+    `leaf` gets each object with its path, and returns the replacement or `KEEP`. No constructor is called.
+    """
+
+    def __init__(self, leaf: Leaf) -> None:
+        self._leaf = leaf
+        # The original is kept beside its copy so that its `id` is not reused.
+        self.done: dict[int, tuple[Any, Any]] = {}
+        self._depth = 0
+
+    def __call__(self, item: Any, path: str = "") -> Any:
+        if type(item) in _ATOMS:
+            return item
+        if (seen := self.done.get(id(item))) is not None:
+            return seen[1]
+        replaced = self._leaf(item, path)
+        if replaced is not KEEP:
+            return replaced
+        if isinstance(item, _OPAQUE) or self._depth > _MAX_DEPTH:
+            return item
+        self.done[id(item)] = item, item
+        self._depth += 1
+        try:
+            rebuilt = self._rebuild(item, path)
+        finally:
+            self._depth -= 1
+        self.done[id(item)] = item, rebuilt
+        return rebuilt
+
+    def _rebuild(self, item: Any, path: str) -> Any:
+        if isinstance(item, types.MethodType):
+            owner = self.done.get(id(item.__self__), (None, item.__self__))[1]
+            return item if owner is item.__self__ else types.MethodType(item.__func__, owner)
+        if isinstance(item, functools.partial):
+            parts = (item.func, item.args, item.keywords)
+            function, args, keywords = rebuilt = self(parts, path)
+            return item if rebuilt is parts else functools.partial(function, *args, **keywords)
+        if isinstance(item, tuple | list | deque):
+            return self._sequence(item, path)
+        pairs = list(item.items()) if isinstance(item, dict) else []
+        new_pairs = [(self(key, path), self(value, join(path, key))) for key, value in pairs]
+        state = state_of(item)
+        new_state = {
+            name: self._attribute(name, value, pairs, new_pairs, path) for name, value in state.items()
+        }
+        same_pairs = all(a is b for old, new in zip(pairs, new_pairs) for a, b in zip(old, new))
+        if same_pairs and all(new_state[name] is value for name, value in state.items()):
+            return item
+        return assemble(item, new_state, new_pairs)
+
+    def _attribute(self, name: str, value: Any, pairs: list[Any], new_pairs: list[Any], path: str) -> Any:
+        # Some mappings, such as model outputs, repeat their items as attributes.
+        for (key, old), (_, new) in zip(pairs, new_pairs):
+            if old is value and isinstance(key, str) and key == name:
+                return new
+        return self(value, join(path, name))
+
+    def _sequence(self, item: Any, path: str) -> Any:
+        names = getattr(item, "_fields", None) or range(len(item))
+        items = [self(each, join(path, name)) for name, each in zip(names, item)]
+        if all(old is new for old, new in zip(item, items)):
+            return item
+        if hasattr(item, "_make"):
+            return item._make(items)
+        if isinstance(item, deque):
+            return deque(items, item.maxlen)
+        return tuple(items) if type(item).__name__ == "Size" else type(item)(items)
+
+
+def join(path: str, name: object) -> str:
+    label = name if isinstance(name, str | int) else "item"
+    return f"{path}.{label}" if path else str(label)
+
+
+def state_of(item: Any) -> dict[str, Any]:
+    """An object's attributes, slots included."""
+    state = dict(getattr(item, "__dict__", ())) if type(item).__dictoffset__ else {}
+    for cls in type(item).__mro__:
+        slots = vars(cls).get("__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__") and hasattr(item, name):
+                state[name] = getattr(item, name)
+    return state
+
+
+def assemble(like: Any, state: dict[str, Any], pairs: list[tuple[Any, Any]]) -> Any:
+    """An object of the same class as `like`, with these attributes and items."""
+    cls: Any = type(like)
+    made = cls.__new__(cls) if isinstance(like, dict | types.SimpleNamespace) else object.__new__(cls)
+    if isinstance(like, defaultdict):
+        made.default_factory = like.default_factory
+    for key, value in pairs:
+        (OrderedDict if isinstance(like, OrderedDict) else dict).__setitem__(made, key, value)
+    for name, value in state.items():
+        if name in getattr(like, "__dict__", ()):
+            vars(made)[name] = value
+        else:
+            object.__setattr__(made, name, value)
+    return made
+
+
+def map_instances(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    return Rebuilder(lambda item, _: function(item) if isinstance(item, kind) else KEEP)(tree)
+
+
+def instances(kind: Any, tree: Any, skip: Any = ()) -> dict[str, Any]:
+    """The instances of `kind` in a structure, by path. Instances of `skip` are not looked into."""
+    found: dict[str, Any] = {}
+
+    def collect(item: Any, path: str) -> Any:
+        if isinstance(item, kind):
+            found[path] = item
+            return item
+        return item if isinstance(item, skip) else KEEP
+
+    Rebuilder(collect)(tree)
+    return found

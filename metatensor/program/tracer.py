@@ -1,0 +1,98 @@
+"""`trace`: choose the front end, run the function, and try again where a guess led to an error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import NeedsNumbersError, UnsupportedOpError
+from ..core.frontend import late
+from ..core.places import place_of_error
+from ..symbolic import Cond, Kind, Steering, UndecidedError, negate
+from ..symbolic.witness import NoWitness, find_witness
+from .program import Program
+from .structure import instances
+from .tracing import Attempt, Fixing, Tracing
+
+FRONTEND_ATTRIBUTE = "__metatensor_tracing__"
+_META = "metatensor.tensor.tracing:MetaTracing"
+_TORCH = "metatensor.torch.tracing:TorchTracing"
+_MAX_ATTEMPTS = 8
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A function with its arguments, which can be traced any number of times."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def attempt(self, steering: Steering | None = None, fixed: Mapping[str, int] | None = None) -> Attempt:
+        fixings = [Fixing(name, size) for name, size in (fixed or {}).items()]
+        while True:
+            tracing: Tracing = late(self._frontend())(steering, fixings)
+            attempt = tracing.attempt(self.function, self.args, self.kwargs)
+            attempt.program.retrace = self.trace
+            error = attempt.error
+            if not isinstance(error, NeedsNumbersError):
+                return attempt
+            done = {each.name for each in fixings}
+            kind, place = Kind.PIN if error.pins else Kind.BRANCH, place_of_error(error.__cause__ or error)
+            more = [Fixing(name, size, kind, place) for name, size in error.sizes.items() if name not in done]
+            if not more:
+                return attempt
+            fixings += more
+
+    def trace(self, fixed: Mapping[str, int] | None = None) -> Program:
+        """A path on which the function returns. If none is found soon, the first error is raised."""
+        first = self.attempt(None, fixed)
+        if first.error is None:
+            return first.program
+        pending = [(first, 0)]
+        budget = _MAX_ATTEMPTS
+        while pending and budget and not isinstance(first.error, UnsupportedOpError | UndecidedError):
+            failed, start = pending.pop(0)
+            for index in reversed(range(start, len(failed.program.conditions))):
+                steering = _other_side(failed, index) if budget else None
+                if steering is not None:
+                    budget -= 1
+                    other = self.attempt(steering, fixed)
+                    if other.error is None:
+                        return other.program
+                    pending.append((other, index + 1))
+        raise first.error
+
+    def _frontend(self) -> str:
+        marked: str | None = getattr(self.function, FRONTEND_ATTRIBUTE, None)
+        if marked is not None:
+            return marked
+        torch = sys.modules.get("torch")
+        if torch is None:
+            return _META
+        everything = (self.function, getattr(self.function, "__self__", None), self.args, self.kwargs)
+        return _TORCH if instances((torch.nn.Module, torch.Tensor), everything) else _META
+
+
+def _other_side(attempt: Attempt, index: int) -> Steering | None:
+    """Steering that repeats a path up to a branch and turns the other way there."""
+    program = attempt.program
+    condition = program.conditions[index]
+    names = {each.name for each in condition.test.symbols}
+    if condition.kind not in (Kind.BRANCH, Kind.VALUE) or names & attempt.computed:
+        return None
+    opposite = negate(condition.test)
+    assert isinstance(opposite, Cond)
+    tests = [*[each.test for each in program.conditions[:index]], opposite]
+    witness = find_witness(tests, program.symbols, program.witness)
+    return None if isinstance(witness, NoWitness) else Steering(witness, tests)
+
+
+def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
+    """Run `function` once on tensors without data, and return what it did.
+
+    Tensors among the arguments are the program's inputs; other values pass through.
+    """
+    return Subject(function, args, kwargs).trace()

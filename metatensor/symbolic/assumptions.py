@@ -1,0 +1,222 @@
+"""The conditions that one trace assumes, and the witness that it follows through branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import count
+from typing import Any
+
+from .conditions import Cond, Truth, negate
+from .errors import UndecidedError
+from .facts import Facts
+from .scope import Decider, numeric_range
+from .sizes import Size, admits, merge_symbols, of_atom
+from .substitution import Substitution, satisfies, symbols_of
+from .term import Symbol, Term, symbol
+from .witness import SOLVER_SECONDS, NoWitness, Witness, default_value, find_witness
+
+
+class Kind(Enum):
+    REQUIREMENT = "requirement"
+    BRANCH = "size branch"
+    PIN = "pinned size"
+    LAYOUT = "layout choice"
+    VALUE = "value branch"
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """Something that a trace took to be true. `place` is whatever the tracer says of where it happened."""
+
+    kind: Kind
+    test: Cond
+    place: Any = None
+    reason: str = ""
+
+    @property
+    def reads_values(self) -> bool:
+        return any(each.from_data for each in self.test.symbols)
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Where a trace should go: the sizes to start from, and conditions that its witness must keep."""
+
+    witness: Mapping[str, Any] = field(default_factory=dict)
+    conditions: Sequence[Cond] = ()
+    solver_seconds: float = SOLVER_SECONDS
+
+
+class Assumptions(Decider):
+    """Answers undecided conditions from a witness, and records each answer once."""
+
+    records = True
+
+    def __init__(self, locate: Callable[[], Any], steering: Steering | None = None) -> None:
+        super().__init__()
+        self.conditions: list[Condition] = []
+        self.layout_choices: dict[Cond, None] = {}
+        self.symbols: dict[str, Symbol] = {}
+        self.value_ranges: dict[str, tuple[Size | None, Size | None]] = {}
+        self.facts = Facts()
+        self.steering = steering or Steering()
+        self.witness: Witness = {}
+        # Symbols whose value was given or computed. Only a requirement may move them.
+        self.anchored: set[str] = set()
+        self.computed: set[str] = set()
+        self._locate = locate
+        self._value_names = (f"u{index}" for index in count())
+        self._at_witness = Substitution(self.witness)
+
+    def declare(self, symbols: Iterable[Symbol], examples: Mapping[str, int] | None = None) -> None:
+        for name, declared in merge_symbols(symbols).items():
+            if name in self.symbols:
+                continue
+            self.symbols[name] = declared
+            example = (examples or {}).get(name, declared.example)
+            if example is not None and admits(declared, example):
+                self.anchored.add(name)
+            else:
+                example = default_value(declared, self.witness.values())
+            self.witness[name] = self.steering.witness.get(name, example)
+
+    def evaluate(self, term: Any) -> Any:
+        """The value of a term at the witness."""
+        self._meet(term)
+        return self._at_witness(term)
+
+    @property
+    def rewrites_sizes(self) -> bool:
+        return self.facts.rewrites_sizes
+
+    def decide(self, condition: Truth) -> bool | None:
+        return self.facts.decide(condition)
+
+    def simplify(self, term: Any) -> Any:
+        return self.facts.simplify(term)
+
+    def require(self, condition: Truth, reason: str) -> bool:
+        test = self.facts.reduce(condition)
+        if isinstance(test, bool):
+            return test
+        self._meet(test)
+        if not satisfies(self._at_witness, test):
+            outcome = self._move(test, self.anchored, seconds=0)
+            if isinstance(outcome, NoWitness):
+                outcome = self._move(test, (), self.steering.solver_seconds)
+            if outcome is NoWitness.UNKNOWN:
+                raise UndecidedError(f"could not find sizes with `{test}`: {outcome.value}")
+            if outcome is NoWitness.IMPOSSIBLE:
+                # Only the steering may be in the way, so the sizes that do meet it are another path.
+                self.assume(Kind.BRANCH, negate(test), reason)
+                return False
+        self.assume(Kind.REQUIREMENT, condition, reason)
+        return True
+
+    def branch(self, condition: Truth, prefer: bool | None = None) -> bool:
+        known = self.facts.decide(condition)
+        if known is not None:
+            return known
+        test = self.facts.reduce(condition)
+        assert isinstance(test, Cond)
+        self._meet(test)
+        taken = satisfies(self._at_witness, test)
+        if test in self.steering.conditions or negate(test) in self.steering.conditions:
+            steered = test in self.steering.conditions
+            if steered != taken:
+                self._move(test if steered else negate(test), (), self.steering.solver_seconds)
+            taken = steered
+        else:
+            # An equality that holds at the witness is a coincidence more often than the general case.
+            wanted = {"eq": False, "ne": True}.get(test.kind, taken) if prefer is None else prefer
+            if wanted != taken:
+                seconds = self.steering.solver_seconds if prefer is not None else 0
+                moved = self._move(test if wanted else negate(test), self.anchored, seconds)
+                taken = taken if isinstance(moved, NoWitness) else wanted
+        self.assume(Kind.BRANCH, condition if taken else negate(condition))
+        return taken
+
+    def choose(self, condition: Truth, default: bool) -> bool:
+        known = self.facts.decide(condition)
+        if known is not None:
+            return known
+        general = condition if default else negate(condition)
+        if isinstance(general, Cond):
+            self.layout_choices[general] = None
+        return default
+
+    def pin(self, term: Term) -> int | float:
+        value: int | float = self.evaluate(term)
+        self.assume(Kind.PIN, term == value)
+        return value
+
+    def new_symbol(self, low: Size | None, high: Size | None) -> Symbol:
+        name = next(name for name in self._value_names if name not in self.symbols)
+        made = self.symbols[name] = symbol(name, *numeric_range(low, high), from_data=True)
+        self.value_ranges[name] = low, high
+        guess = default_value(made, self.witness.values())
+        if high is not None:
+            guess = min(guess, self.evaluate(high))
+            self.facts.add(of_atom(made) <= high)
+        if low is not None:
+            guess = max(guess, self.evaluate(low))
+            self.facts.add(of_atom(made) >= low)
+        self.witness[name] = guess
+        return made
+
+    def observe(self, name: str, value: float, computed: bool) -> None:
+        """Set a new symbol's value at the witness: what was computed, or else a guess."""
+        self.witness[name] = value
+        self._at_witness = Substitution(self.witness)
+        self.anchored.add(name)
+        if computed:
+            self.computed.add(name)
+
+    def assume(self, kind: Kind, condition: Truth, reason: str = "", place: Any = None) -> None:
+        test = self.facts.reduce(condition)
+        if isinstance(test, Cond):
+            on_values = kind is not Kind.REQUIREMENT and any(each.from_data for each in test.symbols)
+            self.conditions.append(
+                Condition(Kind.VALUE if on_values else kind, test, place or self._locate(), reason)
+            )
+            self.facts.add(condition)
+
+    def _meet(self, term: object) -> None:
+        """Declare the symbols that no input has, such as a size that the function closes over."""
+        unseen = [each for each in symbols_of(term) if each.name not in self.symbols]
+        self.declare(sorted(unseen, key=lambda each: each.name))
+
+    def _value_limits(self) -> Iterable[Truth]:
+        for name, (low, high) in self.value_ranges.items():
+            value = of_atom(self.symbols[name])
+            yield low is None or value >= low
+            yield high is None or value <= high
+
+    def _move(self, goal: Truth, fixed: Iterable[str], seconds: float) -> Witness | NoWitness:
+        """Look for a witness that meets `goal` and has taken every turn that this one took."""
+        kept = [each.test for each in self.conditions]
+        kept += [
+            test
+            for test in self.steering.conditions
+            if all(each.name in self.symbols for each in test.symbols)
+        ]
+        related = _connected(goal, [*kept, *self._value_limits()])
+        found = find_witness([goal, *related], self.symbols, self.witness, set(fixed), seconds)
+        if not isinstance(found, NoWitness):
+            self.witness = found
+            self._at_witness = Substitution(found)
+        return found
+
+
+def _connected(goal: Truth, conditions: Sequence[Truth]) -> list[Truth]:
+    """The conditions that share symbols with the goal, directly or through each other."""
+    names = {each.name for each in symbols_of(goal)}
+    waiting = [(test, {each.name for each in symbols_of(test)}) for test in conditions]
+    related: list[Truth] = []
+    while touching := [(test, own) for test, own in waiting if own & names]:
+        waiting = [(test, own) for test, own in waiting if not own & names]
+        related += [test for test, _ in touching]
+        names = names.union(*[own for _, own in touching])
+    return related

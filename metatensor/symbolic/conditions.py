@@ -1,0 +1,195 @@
+"""Conditions on sizes. One that the declared ranges settle is a plain `bool`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+
+from . import division, scope
+from .bounds import atom_bounds, bounds, common_divisor, extremum_parts, linear_in
+from .sizes import Size, atoms_of, of_atom, polynomial, product, split_constant, terms_of
+from .term import MEMO_SIZE, Atom, Term, make
+
+
+class Cond(Term):
+    """A condition that holds for some sizes and not for others. Using it in an `if` records a branch.
+
+    Kinds: `eq`, `ne` and `ge` compare one size with 0; `and` and `or` join conditions; `real_*` compare two
+    floats, and `not` denies such a comparison (NaN has no opposite one).
+    """
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return scope.current().branch(self)
+
+    def __and__(self, other: Truth) -> Truth:
+        return all_of([self, other])
+
+    def __or__(self, other: Truth) -> Truth:
+        return any_of([self, other])
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __invert__(self) -> Truth:
+        return negate(self)
+
+
+Truth = bool | Cond
+
+
+@lru_cache(MEMO_SIZE)
+def compare(kind: str, left: Size, right: Size) -> Truth:
+    if kind in ("eq", "ne"):
+        equal = is_zero(left - right)
+        return equal if kind == "eq" else negate(equal)
+    gap = left - right if kind in ("ge", "gt") else right - left
+    return is_nonnegative(gap - 1 if kind in ("gt", "lt") else gap)
+
+
+def negate(condition: Truth) -> Truth:
+    """`not` without a branch."""
+    return not condition if isinstance(condition, bool) else _negate(condition)
+
+
+@lru_cache(MEMO_SIZE)
+def _negate(condition: Cond) -> Truth:
+    kind, args = condition.kind, condition.args
+    if kind in ("eq", "ne"):
+        return make(Cond, "ne" if kind == "eq" else "eq", args)
+    if kind == "ge":
+        return is_nonnegative(-args[0] - 1)
+    if kind in ("and", "or"):
+        return _join("or" if kind == "and" else "and", map(negate, args))
+    return args[0] if kind == "not" else make(Cond, "not", (condition,))
+
+
+def all_of(conditions: Iterable[Truth]) -> Truth:
+    """`all` without a branch."""
+    return _join("and", conditions)
+
+
+def any_of(conditions: Iterable[Truth]) -> Truth:
+    """`any` without a branch."""
+    return _join("or", conditions)
+
+
+def conjuncts(condition: Truth) -> tuple[Truth, ...]:
+    if isinstance(condition, bool):
+        return () if condition else (False,)
+    return condition.args if condition.kind == "and" else (condition,)
+
+
+def _join(kind: str, conditions: Iterable[Truth]) -> Truth:
+    decisive = kind == "or"
+    parts: dict[Cond, None] = {}
+    for condition in conditions:
+        if isinstance(condition, Cond):
+            parts.update(dict.fromkeys(condition.args if condition.kind == kind else [condition]))
+        elif bool(condition) == decisive:
+            return decisive
+    if len(parts) < 2:
+        return next(iter(parts), not decisive)
+    if any(part.kind not in ("and", "or") and negate(part) in parts for part in parts):
+        return decisive
+    return make(Cond, kind, tuple(sorted(parts, key=lambda part: part.digest)))
+
+
+def _without_positive_factors(size: Size) -> Size:
+    for atom in atoms_of(size):
+        while atom_bounds(atom)[0] >= 1 and all(atom in monomial for monomial, _ in terms_of(size)):
+            size = division.floordiv(size, of_atom(atom))
+    return size
+
+
+def _lone_compound(size: Size) -> tuple[Atom, int, Size] | None:
+    """The atom, slope and rest, if `size` has one compound atom and a constant slope in it."""
+    compound = [atom for atom in atoms_of(size) if atom.args]
+    parts = linear_in(size, compound[0]) if len(compound) == 1 else None
+    return (compound[0], parts[0], parts[1]) if parts and isinstance(parts[0], int) else None
+
+
+@lru_cache(MEMO_SIZE)
+def is_nonnegative(size: Size) -> Truth:
+    size = _without_positive_factors(size)
+    low, high = bounds(size)
+    if low >= 0 or high < 0:
+        return low >= 0
+    terms, constant = split_constant(size)
+    shared = math.gcd(*[factor for _, factor in terms])
+    if shared > 1:
+        return is_nonnegative(
+            polynomial((each, factor // shared) for each, factor in terms) + constant // shared
+        )
+    if (lone := _lone_compound(size)) is not None:
+        atom, slope, rest = lone
+        if atom.kind == "floordiv" and isinstance(bottom := atom.args[1], int) and abs(slope) == 1:
+            return is_nonnegative(slope * atom.args[0] + bottom * rest + (bottom - 1 if slope < 0 else 0))
+        if (extremum := extremum_parts(atom)) is not None:
+            join = all_of if (extremum[0] == "min") == (slope > 0) else any_of
+            return join(is_nonnegative(slope * case + rest) for case in extremum[1])
+    return make(Cond, "ge", (size,))
+
+
+@lru_cache(MEMO_SIZE)
+def is_zero(size: Size) -> Truth:
+    size = _without_positive_factors(size)
+    low, high = bounds(size)
+    if low > 0 or high < 0 or low == high:
+        return low == high == 0
+    terms, constant = split_constant(size)
+    if constant % common_divisor(terms):
+        return False
+    shared = math.gcd(*[factor for _, factor in terms]) * (1 if terms[0][1] > 0 else -1)
+    if shared != 1:
+        return is_zero(division.floordiv(size, shared))
+    atoms = atoms_of(size)
+    if len(atoms) > 1:
+        if len(terms) == 1 and constant == 0:
+            return any_of(is_zero(of_atom(atom)) for atom in atoms)
+        if low == 0 and all(factor > 0 for _, factor in terms) and all(atom_bounds(a)[0] >= 1 for a in atoms):
+            return all_of(is_zero(of_atom(atom) - int(atom_bounds(atom)[0])) for atom in atoms)
+    for rewrite in (_as_divisibility, _as_extremum_case):
+        if (simpler := rewrite(size)) is not None:
+            return simpler
+    return make(Cond, "eq", (size,))
+
+
+def _as_divisibility(size: Size) -> Truth | None:
+    """`h*w == 4*(h//2)*(w//2)` says that both divisions are exact."""
+
+    def is_quotient(atom: Atom) -> bool:
+        return atom.kind == "floordiv" and bounds(atom.args[1])[0] >= 1
+
+    for monomial, factor in terms_of(size):
+        quotients = [atom for atom in monomial if is_quotient(atom)]
+        others = [atom for atom in monomial if not is_quotient(atom)]
+        if not quotients or any(atom_bounds(atom)[0] < 1 for atom in others):
+            continue
+        # With several quotients, each must be able to make the product fall short.
+        if len(quotients) > 1 and any(bounds(atom.args[0])[0] < 1 for atom in quotients):
+            continue
+        rest = size - polynomial([(monomial, factor)])
+        exact = factor * product(map(of_atom, others)) * product(atom.args[0] for atom in quotients)
+        gap = exact + rest * product(atom.args[1] for atom in quotients)
+        if isinstance(gap, int) and gap == 0:
+            return all_of(is_zero(division.mod(*atom.args)) for atom in quotients)
+    return None
+
+
+def _as_extremum_case(size: Size) -> Truth | None:
+    """`min(n, 5) == n` says `n <= 5`."""
+    lone = _lone_compound(size)
+    extremum = None if lone is None else extremum_parts(lone[0])
+    if lone is None or extremum is None:
+        return None
+    (kind, cases), (_, slope, rest) = extremum, lone
+    sign = 1 if kind == "max" else -1
+    wins = [all_of(is_nonnegative(sign * (case - other)) for other in cases) for case in cases]
+    fits = [is_zero(slope * case + rest) for case in cases]
+    for won, fit in zip(wins, fits):
+        if fit is True:
+            return won
+    return any_of(all_of(pair) for pair in zip(wins, fits))

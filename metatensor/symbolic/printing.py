@@ -1,0 +1,83 @@
+"""Terms as a person would write them, in Python's syntax."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any
+
+from .conditions import Cond
+from .sizes import Expr, Monomial, Size, as_atom, polynomial, split_constant, terms_of
+from .term import Atom, Symbol, Term
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "pow": "**", "floordiv": "//"}
+_RELATIONS = {"eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}
+
+
+def show(term: Any) -> str:
+    if not isinstance(term, Term):
+        return repr(term)
+    if isinstance(term, Symbol):
+        return term.name
+    if isinstance(term, Expr):
+        return _show_polynomial(term)
+    if isinstance(term, Cond):
+        return _show_condition(term)
+    if term.kind in _INFIX:
+        return f" {_INFIX[term.kind]} ".join(map(_show_operand, term.args))
+    if term.kind == "where":
+        condition, then, otherwise = map(show, term.args)
+        return f"({then} if {condition} else {otherwise})"
+    if term.kind == "value":
+        return show(term.args[0])
+    if term.kind == "extent":
+        return f"max({show(term.args[0])}, 1)"
+    return f"{term.kind}({', '.join(map(show, term.args))})"
+
+
+def _show_operand(term: Any) -> str:
+    inner = as_atom(term) if isinstance(term, Expr) else term
+    is_plain = inner is not None and not (isinstance(inner, Term) and inner.kind in _INFIX)
+    return show(term) if is_plain else f"({show(term)})"
+
+
+def _show_power(atom: Atom, power: int) -> str:
+    return _show_operand(atom) + (f"**{power}" if power > 1 else "")
+
+
+def _show_term(monomial: Monomial, factor: int) -> str:
+    if factor == 1 and len(monomial) == 1:
+        return show(monomial[0])
+    powers = [_show_power(atom, len(list(copies))) for atom, copies in groupby(monomial)]
+    return "*".join(powers if factor == 1 and powers else [str(factor), *powers])
+
+
+def _show_polynomial(size: Expr) -> str:
+    terms = sorted(size.terms, key=lambda term: term[1] < 0)
+    (monomial, factor), *others = terms
+    if factor == -1 and len(monomial) == 1:
+        text = "-" + _show_operand(monomial[0])
+    else:
+        text = ("-" if factor < 0 else "") + _show_term(monomial, abs(factor))
+    return text + "".join(f" {'-' if k < 0 else '+'} {_show_term(each, abs(k))}" for each, k in others)
+
+
+def sides(condition: Cond) -> tuple[Size, str, Size]:
+    """A comparison with 0 rearranged so that no term is negative and the constant stands on the right."""
+    size, sign = condition.args[0], _RELATIONS[condition.kind]
+    if all(factor < 0 for _, factor in split_constant(size)[0]):
+        size, sign = -size, "<=" if sign == ">=" else sign
+    left = polynomial(term for term in terms_of(size) if term[0] and term[1] > 0)
+    return left, sign, left - size
+
+
+def _show_condition(condition: Cond) -> str:
+    kind, args = condition.kind, condition.args
+    if kind in ("and", "or"):
+        parts = [f"({show(part)})" if part.kind in ("and", "or") else show(part) for part in args]
+        return f" {kind} ".join(sorted(parts))
+    if kind == "not":
+        return f"not ({show(args[0])})"
+    if kind.startswith("real_"):
+        return f"{show(args[0])} {_RELATIONS[kind.removeprefix('real_')]} {show(args[1])}"
+    left, sign, right = sides(condition)
+    return f"{show(left)} {sign} {show(right)}"

@@ -1,0 +1,218 @@
+"""Floats computed from sizes or read from tensors, such as `seq ** -0.5`.
+
+They are kept as written, never rearranged, so that evaluating one rounds exactly as Python would have.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from . import conditions, division, scope
+from .bounds import bounds
+from .sizes import Expr, Size
+from .term import Symbol, Term, make
+
+_MATH = "sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "float": float,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "mod": operator.mod,
+    "pow": operator.pow,
+    "neg": operator.neg,
+    "abs": abs,
+    "min": min,
+    "max": max,
+    **{name: getattr(math, name) for name in _MATH},
+}
+ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "trunc": math.trunc,
+    "round": round,
+}
+# A product with a constant of so few bits is exact in a float, for any size that fits in memory.
+_EXACT_RATIO_LIMIT = 1 << 12
+
+
+class Real(Term):
+    """A symbolic float. Kind `value` wraps a symbol that a tensor's value decides."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __array_ufunc__ = None
+
+    def is_nonnegative(self) -> bool:
+        signs = [_is_nonnegative(arg) for arg in self.args]
+        if self.kind in ("float", "add", "mul", "div", "min"):
+            return all(signs)
+        return self.kind in ("sqrt", "exp", "abs") or (self.kind in ("pow", "max") and signs[0])
+
+    def __add__(self, other: object) -> Any:
+        return binary("add", self, other)
+
+    def __mul__(self, other: object) -> Any:
+        return binary("mul", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: object) -> Any:
+        return binary("sub", self, other)
+
+    def __rsub__(self, other: object) -> Any:
+        return binary("sub", other, self)
+
+    def __truediv__(self, other: object) -> Any:
+        return binary("div", self, other)
+
+    def __rtruediv__(self, other: object) -> Any:
+        return binary("div", other, self)
+
+    def __pow__(self, other: object) -> Any:
+        return binary("pow", self, other)
+
+    def __rpow__(self, other: object) -> Any:
+        return binary("pow", other, self)
+
+    def __neg__(self) -> Any:
+        return apply("neg", self)
+
+    def __abs__(self) -> Any:
+        return apply("abs", self)
+
+    def __eq__(self, other: object) -> Any:
+        return compare("eq", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return compare("ne", self, other)
+
+    def __ge__(self, other: object) -> Any:
+        return compare("ge", self, other)
+
+    def __gt__(self, other: object) -> Any:
+        return compare("gt", self, other)
+
+    def __le__(self, other: object) -> Any:
+        return compare("le", self, other)
+
+    def __lt__(self, other: object) -> Any:
+        return compare("lt", self, other)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __float__(self) -> float:
+        return float(scope.current().pin(self))
+
+    def __int__(self) -> int:
+        return int(rounded("trunc", self))
+
+    def __floor__(self) -> Size:
+        return rounded("floor", self)
+
+    def __ceil__(self) -> Size:
+        return rounded("ceil", self)
+
+    def __trunc__(self) -> Size:
+        return rounded("trunc", self)
+
+    def __round__(self, digits: int | None = None) -> Size | float:
+        return rounded("round", self) if digits is None else round(float(self), digits)
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+
+def _is_nonnegative(value: object) -> bool:
+    if isinstance(value, Real):
+        return value.is_nonnegative()
+    if isinstance(value, Expr):
+        return bounds(value)[0] >= 0
+    return isinstance(value, int | float) and value >= 0
+
+
+def _operand(value: object) -> Any:
+    if isinstance(value, Expr | Real):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return None
+
+
+def of_symbol(unknown: Symbol) -> Real:
+    return make(Real, "value", (unknown,))
+
+
+def apply(kind: str, *args: Any) -> Any:
+    if not any(isinstance(arg, Term) for arg in args):
+        return FUNCTIONS[kind](*args)
+    return args[0] if kind == "float" and isinstance(args[0], Real) else make(Real, kind, args)
+
+
+def binary(kind: str, left: object, right: object) -> Any:
+    left, right = _operand(left), _operand(right)
+    return NotImplemented if left is None or right is None else apply(kind, left, right)
+
+
+def _exact_ratio(value: object) -> tuple[Size, int] | None:
+    """A size and a power of two whose ratio is exactly `value`."""
+    if isinstance(value, int | Expr):
+        return value, 1
+    if isinstance(value, float) and math.isfinite(value):
+        ratio = value.as_integer_ratio()
+        return ratio if ratio[1] == 1 or max(map(abs, ratio)) <= _EXACT_RATIO_LIMIT else None
+    if not isinstance(value, Real) or value.kind not in ("float", "add", "sub", "mul"):
+        return None
+    first, second = _exact_ratio(value.args[0]), _exact_ratio(value.args[-1])
+    if first is None or second is None or value.kind == "float":
+        return first if second else None
+    (a, b), (c, d) = first, second
+    return (a * c if value.kind == "mul" else FUNCTIONS[value.kind](a * d, c * b)), b * d
+
+
+def _ratio(value: object) -> tuple[Size, Size] | None:
+    """As `_exact_ratio`, with one last division: its rounding cannot cross an integer."""
+    if isinstance(value, Real) and value.kind == "div":
+        first, second = map(_exact_ratio, value.args)
+        if first is None or second is None or bounds(second[0])[0] < 1:
+            return None
+        return first[0] * second[1], first[1] * second[0]
+    return _exact_ratio(value)
+
+
+def rounded(kind: str, value: Any) -> Size:
+    if not isinstance(value, Real):
+        return value if isinstance(value, Expr) else ROUNDINGS[kind](value)
+    if (ratio := _ratio(value)) is not None:
+        top, bottom = ratio
+        if kind == "ceil":
+            return division.floordiv(top + bottom - 1, bottom)
+        is_whole = isinstance(bottom, int) and bottom == 1
+        if kind == "floor" or is_whole or (kind == "trunc" and bounds(top)[0] >= 0):
+            return division.floordiv(top, bottom)
+    return division.compound(kind, value)
+
+
+def compare(kind: str, left: object, right: object) -> Any:
+    left, right = _operand(left), _operand(right)
+    if left is None or right is None:
+        return NotImplemented
+    if not isinstance(left, Term) and not isinstance(right, Term):
+        return getattr(operator, kind)(left, right)
+    if kind in ("le", "lt"):
+        return compare("ge" if kind == "le" else "gt", right, left)
+    if kind == "ne":
+        return conditions.negate(compare("eq", left, right))
+    first, second = _ratio(left), _ratio(right)
+    if first is not None and second is not None:
+        return conditions.compare(kind, first[0] * second[1], second[0] * first[1])
+    if kind == "ge" and _is_nonnegative(left) and isinstance(right, int | float) and right <= 0:
+        return True
+    return make(conditions.Cond, "real_" + kind, (left, right))

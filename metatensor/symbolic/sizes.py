@@ -1,0 +1,345 @@
+"""Symbolic sizes: polynomials with integer coefficients over atoms, always in normal form."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, overload
+
+from .errors import SpecError
+from .term import MEMO_SIZE, Atom, Bound, Symbol, Term, intern, symbol
+
+if TYPE_CHECKING:
+    from .conditions import Truth
+    from .reals import Real
+
+Monomial = tuple[Atom, ...]
+Terms = tuple[tuple[Monomial, int], ...]
+
+
+class Expr(Term):
+    """An integer that depends on named sizes. It computes and compares like an `int`."""
+
+    __slots__ = ("range", "terms")
+
+    terms: Terms
+    range: tuple[Bound, Bound] | None
+
+    __hash__ = object.__hash__
+    # Makes NumPy scalars defer to the reflected methods instead of pinning the size.
+    __array_ufunc__ = None
+
+    @overload
+    def __add__(self, other: Size) -> Size: ...
+    @overload
+    def __add__(self, other: float) -> Any: ...
+    def __add__(self, other: Any) -> Any:
+        size = _as_size(other)
+        return reals.binary("add", self, other) if size is None else add(self, size)
+
+    @overload
+    def __mul__(self, other: Size) -> Size: ...
+    @overload
+    def __mul__(self, other: float) -> Any: ...
+    def __mul__(self, other: Any) -> Any:
+        size = _as_size(other)
+        return reals.binary("mul", self, other) if size is None else multiply(self, size)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return multiply(self, -1)
+
+    def __pos__(self) -> Size:
+        return self
+
+    def __abs__(self) -> Size:
+        return division.maximum(self, -self)
+
+    def __sub__(self, other: Size) -> Size:
+        size = _as_size(other)
+        return reals.binary("sub", self, other) if size is None else add(self, -size)  # type: ignore[no-any-return]
+
+    def __rsub__(self, other: Size) -> Size:
+        size = _as_size(other)
+        return reals.binary("sub", other, self) if size is None else add(-self, size)  # type: ignore[no-any-return]
+
+    def __floordiv__(self, other: Size) -> Size:
+        size = _as_size(other)
+        return NotImplemented if size is None else division.floordiv(self, _divisor(size))
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        size = _as_size(other)
+        return NotImplemented if size is None else division.floordiv(size, _divisor(self))
+
+    def __mod__(self, other: Size) -> Size:
+        size = _as_size(other)
+        return NotImplemented if size is None else division.mod(self, _divisor(size))
+
+    def __rmod__(self, other: Size) -> Size:
+        size = _as_size(other)
+        return NotImplemented if size is None else division.mod(size, _divisor(self))
+
+    def __divmod__(self, other: Size) -> tuple[Size, Size]:
+        return self // other, self % other
+
+    def __truediv__(self, other: Size | float | Real) -> Any:
+        return reals.binary("div", self, other)
+
+    def __rtruediv__(self, other: Size | float | Real) -> Any:
+        return reals.binary("div", other, self)
+
+    def __pow__(self, other: Size | float) -> Any:
+        if isinstance(other, int) and other >= 0:
+            return product([self] * other)
+        return reals.binary("pow", self, other)
+
+    def __rpow__(self, other: Size | float) -> Any:
+        if isinstance(other, int) and self >= 0:
+            return other ** int(self)
+        return reals.binary("pow", other, self)
+
+    def __eq__(self, other: object) -> Truth:  # type: ignore[override]
+        return True if other is self else _compare("eq", self, other)
+
+    def __ne__(self, other: object) -> Truth:  # type: ignore[override]
+        return _compare("ne", self, other)
+
+    def __ge__(self, other: Size | float) -> Truth:
+        return _compare("ge", self, other)
+
+    def __gt__(self, other: Size | float) -> Truth:
+        return _compare("gt", self, other)
+
+    def __le__(self, other: Size | float) -> Truth:
+        return _compare("le", self, other)
+
+    def __lt__(self, other: Size | float) -> Truth:
+        return _compare("lt", self, other)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> int:
+        return int(scope.current().pin(self))
+
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __floor__(self) -> Size:
+        return self
+
+    __ceil__ = __trunc__ = __floor__
+
+    def __round__(self, digits: None = None) -> Size:
+        return self
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+
+Size = int | Expr
+
+
+class Dim(Expr):
+    """A named size: any integer from `min` to `max` that is a multiple of `multiple_of`.
+
+    One name is one size. Where two declarations of a name meet, both hold. A trace follows `example`
+    through branches.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls, name: str, min: int = 1, max: int | None = None, multiple_of: int = 1, example: int | None = None
+    ) -> Dim:
+        if not isinstance(name, str) or not name.isidentifier():
+            raise SpecError(f"a size's name is a word such as 'batch', not {name!r}")
+        for label, number in ("min", min), ("max", max), ("multiple_of", multiple_of), ("example", example):
+            if number is not None and not isinstance(_as_size(number), int):
+                raise SpecError(f"{label} of {name} must be an integer, not {number!r}")
+        if min < 0 or multiple_of < 1:
+            raise SpecError(f"{name} needs min >= 0 and multiple_of >= 1")
+        high = math.inf if max is None else int(max)
+        declared = declare(name, int(min), high, int(multiple_of), None if example is None else int(example))
+        if example is not None and not admits(declared, example):
+            raise SpecError(f"the example {example} lies outside what is declared for {name}")
+        made = of_atom(declared)
+        assert isinstance(made, Dim)
+        return made
+
+    @property
+    def symbol(self) -> Symbol:
+        (only,) = self.symbols
+        return only
+
+    @property
+    def name(self) -> str:
+        return self.symbol.name
+
+
+def dims(names: str) -> Any:
+    """A `Dim` for each name in a string such as "batch seq": a tuple, or the `Dim` itself for one name."""
+    made = tuple(Dim(name) for name in names.replace(",", " ").split())
+    if not made:
+        raise SpecError("dims needs at least one name, as in dims('batch seq')")
+    return made[0] if len(made) == 1 else made
+
+
+def declare(
+    name: str, low: Bound, high: Bound, multiple: int = 1, example: int | None = None, from_data: bool = False
+) -> Symbol:
+    """A symbol whose range ends on multiples."""
+    low = low + -low % multiple if isinstance(low, int) else low
+    high = high - high % multiple if isinstance(high, int) else high
+    if low > high:
+        raise SpecError(f"no integer meets what is declared for {name}")
+    return symbol(name, low, high, multiple, example, from_data)
+
+
+def admits(declared: Symbol, value: int) -> bool:
+    return declared.low <= value <= declared.high and value % declared.multiple == 0
+
+
+def merge_symbols(symbols: Iterable[Symbol]) -> dict[str, Symbol]:
+    """One symbol for each name, with everything that was declared under that name."""
+    merged: dict[str, Symbol] = {}
+    for new in symbols:
+        old = merged.setdefault(new.name, new)
+        if old is not new:
+            examples = [example for example in (old.example, new.example) if example is not None]
+            merged[new.name] = declare(
+                new.name,
+                max(old.low, new.low),
+                min(old.high, new.high),
+                math.lcm(old.multiple, new.multiple),
+                min(examples, default=None),
+                old.from_data,
+            )
+    return merged
+
+
+def _as_size(value: object) -> Size | None:
+    if type(value) is int or isinstance(value, Expr):
+        return value
+    if isinstance(value, int) or getattr(getattr(value, "dtype", None), "kind", None) in ("i", "u"):
+        return None if getattr(value, "ndim", 0) else operator.index(value)  # type: ignore[arg-type]
+    return None
+
+
+def _divisor(size: Size) -> Size:
+    if not scope.current().require(size != 0, "division by zero"):
+        raise ZeroDivisionError("integer division or modulo by zero")
+    return size
+
+
+def _compare(kind: str, left: Expr, right: object) -> Any:
+    size = _as_size(right)
+    return reals.compare(kind, left, right) if size is None else conditions.compare(kind, left, size)
+
+
+def terms_of(size: Size) -> Terms:
+    if isinstance(size, Expr):
+        return size.terms
+    return (((), size),) if size else ()
+
+
+def split_constant(size: Size) -> tuple[Terms, int]:
+    """The terms that hold atoms, and the constant term."""
+    terms = terms_of(size)
+    return (terms[:-1], terms[-1][1]) if terms and not terms[-1][0] else (terms, 0)
+
+
+def atoms_of(size: Size) -> list[Atom]:
+    return list(dict.fromkeys(atom for monomial, _ in terms_of(size) for atom in monomial))
+
+
+def as_atom(size: Size) -> Atom | None:
+    """The atom that `size` consists of, if it is nothing more."""
+    terms = terms_of(size)
+    if len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
+        return terms[0][0][0]
+    return None
+
+
+def of_atom(atom: Atom) -> Size:
+    return polynomial([((atom,), 1)])
+
+
+_atom_order = operator.attrgetter("order")
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[tuple[int, str, int]]]:
+    return -len(term[0]), [atom.order for atom in term[0]]
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    """The sum of terms whose monomials are sorted. A constant collapses to an `int`."""
+    summed: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        summed[monomial] = summed.get(monomial, 0) + coefficient
+    kept = tuple(sorted([term for term in summed.items() if term[1]], key=_term_order))
+    if not kept or not kept[0][0]:
+        return kept[0][1] if kept else 0
+    return intern(kept, lambda: _build(kept)) if _names_are_distinct(kept) else _merged(kept)
+
+
+def _symbols_of(terms: Terms) -> frozenset[Symbol]:
+    return frozenset().union(*[atom.symbols for monomial, _ in terms for atom in monomial])
+
+
+def _names_are_distinct(terms: Terms) -> bool:
+    symbols = _symbols_of(terms)
+    return len({each.name for each in symbols}) == len(symbols)
+
+
+def _merged(terms: Terms) -> Size:
+    merged = {name: of_atom(each) for name, each in merge_symbols(_symbols_of(terms)).items()}
+    rewrite = substitution.Substitution(merged)
+    return total(factor * product(rewrite(atom) for atom in monomial) for monomial, factor in terms)
+
+
+def _build(terms: Terms) -> Expr:
+    (first, coefficient), *others = terms
+    is_named = not others and coefficient == 1 and len(first) == 1 and isinstance(first[0], Symbol)
+    made: Expr = object.__new__(Dim if is_named else Expr)
+    made.kind, made.args, made.terms, made.range = "polynomial", (), terms, None
+    made.symbols = _symbols_of(terms)
+    made.depth = builtins.max(atom.depth for monomial, _ in terms for atom in monomial)
+    made.digest = hash(tuple((factor, *[atom.digest for atom in monomial]) for monomial, factor in terms))
+    return made
+
+
+@lru_cache(MEMO_SIZE)
+def add(left: Size, right: Size) -> Size:
+    return polynomial(terms_of(left) + terms_of(right))
+
+
+@lru_cache(MEMO_SIZE)
+def multiply(left: Size, right: Size) -> Size:
+    return polynomial(
+        (tuple(sorted(first + second, key=_atom_order)) if first and second else first or second, a * b)
+        for first, a in terms_of(left)
+        for second, b in terms_of(right)
+    )
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return polynomial(term for size in sizes for term in terms_of(size))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+# These modules build on `Expr`, and its operators call them.
+from . import conditions, division, reals, scope, substitution  # noqa: E402

@@ -1,0 +1,128 @@
+"""Asking z3 for sizes that satisfy conditions. The only importer of z3; it loads on first use."""
+
+from __future__ import annotations
+
+import math
+import operator
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import z3
+
+from .bounds import bounds
+from .conditions import Cond, Truth
+from .sizes import Expr
+from .substitution import Substitution, satisfies
+from .term import Atom, Symbol, Term
+from .witness import NoWitness, Witness
+
+# Small models are asked for first: they read better and keep values on demand cheap.
+_CEILINGS = (64, 4096, 1 << 20)
+_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {"eq": operator.eq, "ne": operator.ne, "ge": operator.ge}
+
+
+def solve(
+    conditions: Sequence[Truth], movable: Mapping[str, Symbol], start: Witness, seconds: float
+) -> Witness | NoWitness:
+    deadline = time.monotonic() + seconds
+    translate = _Translation(movable, start)
+    formulas = [translate(condition) for condition in conditions]
+    variables = translate.variables
+
+    def model_within(extra: list[Any], share: float) -> Any:
+        solver = z3.Solver(ctx=translate.context)
+        solver.set("timeout", max(1, int(1000 * share * (deadline - time.monotonic()))))
+        solver.add(*formulas, *translate.declarations, *extra)
+        answer = solver.check()
+        return solver.model() if answer == z3.sat else answer == z3.unsat
+
+    def witness_of(model: Any) -> Witness | NoWitness:
+        found = {name: model.eval(each, model_completion=True).as_long() for name, each in variables.items()}
+        values = Substitution({**start, **found})
+        # Floats are left open in the translation, so a model may still miss a condition on them.
+        return (
+            {**start, **found} if all(satisfies(values, each) for each in conditions) else NoWitness.UNKNOWN
+        )
+
+    unlimited = model_within([], 0.5)
+    if unlimited is True:
+        return NoWitness.IMPOSSIBLE
+    for floor in (2, None):
+        for ceiling in _CEILINGS:
+            box = [each <= max(ceiling, 2 * movable[name].low) for name, each in variables.items()]
+            box += [each >= min(floor, movable[name].high) for name, each in variables.items() if floor]
+            if not isinstance(model := model_within(box, 0.4), bool):
+                return witness_of(model)
+    return NoWitness.UNKNOWN if unlimited is False else witness_of(unlimited)
+
+
+class _Translation:
+    def __init__(self, movable: Mapping[str, Symbol], fixed: Witness) -> None:
+        # A context of its own, since z3's default one is not safe across threads.
+        self.context = z3.Context()
+        self.variables: dict[str, Any] = {}
+        self.declarations: list[Any] = []
+        self._movable, self._fixed = movable, fixed
+        self._done: dict[Term, Any] = {}
+
+    def __call__(self, term: Any) -> Any:
+        if not isinstance(term, Term):
+            return (z3.BoolVal if isinstance(term, bool) else z3.IntVal)(term, self.context)
+        if term not in self._done:
+            self._done[term] = self._translate(term)
+        return self._done[term]
+
+    def _variable(self, name: str) -> Any:
+        if name not in self._movable:
+            return self(int(self._fixed[name]))
+        if name not in self.variables:
+            declared = self._movable[name]
+            variable = self.variables[name] = z3.Int(name, self.context)
+            self._enclose(variable, declared.low, declared.high)
+            if declared.multiple > 1:
+                self.declarations.append(variable % declared.multiple == 0)
+        return self.variables[name]
+
+    def _enclose(self, variable: Any, low: float, high: float) -> None:
+        if low != -math.inf:
+            self.declarations.append(variable >= low)
+        if high != math.inf:
+            self.declarations.append(variable <= high)
+
+    def _translate(self, term: Term) -> Any:
+        if isinstance(term, Symbol):
+            return self._variable(term.name)
+        if isinstance(term, Expr):
+            parts = [
+                reduce(operator.mul, map(self, monomial), self(factor)) for monomial, factor in term.terms
+            ]
+            return z3.Sum(parts)
+        if isinstance(term, Cond):
+            return self._condition(term)
+        assert isinstance(term, Atom)
+        if term.kind not in ("floordiv", "mod", "min", "max", "extent", "where"):
+            return z3.FreshInt(ctx=self.context)
+        args = [self(arg) for arg in term.args]
+        if term.kind in ("floordiv", "mod"):
+            top, bottom = args
+            # z3 rounds towards minus infinity only for a positive divisor.
+            is_positive = bounds(term.args[1])[0] >= 0
+            quotient = top / bottom if is_positive else z3.If(bottom > 0, top / bottom, -top / -bottom)
+            if term.kind == "floordiv":
+                return quotient
+            return top % bottom if is_positive else top - bottom * quotient
+        if term.kind == "where":
+            return z3.If(*args)
+        wins = operator.le if term.kind == "min" else operator.ge
+        cases = [*args, self(1)] if term.kind == "extent" else args
+        return reduce(lambda left, right: z3.If(wins(left, right), left, right), cases)
+
+    def _condition(self, condition: Cond) -> Any:
+        kind, args = condition.kind, condition.args
+        if kind in _RELATIONS:
+            return _RELATIONS[kind](self(args[0]), 0)
+        if kind.startswith("real_"):
+            return z3.FreshBool(ctx=self.context)
+        return {"and": z3.And, "or": z3.Or, "not": z3.Not}[kind](*map(self, args))

@@ -1,0 +1,112 @@
+"""Finding sizes that satisfy conditions: by a short search near given ones, and then with z3."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import Enum
+from itertools import count
+from typing import Any
+
+from .conditions import Cond, Truth, all_of, conjuncts
+from .sizes import Expr, admits
+from .substitution import Substitution, satisfies, symbols_of
+from .term import Symbol, Term
+
+Witness = dict[str, Any]
+SOLVER_SECONDS = 2.0
+_REPAIR_STEPS = 6
+
+
+class NoWitness(Enum):
+    IMPOSSIBLE = "no sizes satisfy the conditions"
+    UNKNOWN = "the solver could not settle the conditions in time"
+
+
+def default_value(declared: Symbol, taken: Collection[object]) -> int:
+    """The example, or else a small size above 1 that no other symbol has."""
+    if declared.example is not None and admits(declared, declared.example):
+        return declared.example
+    step = declared.multiple
+    start = int(max(declared.low, math.ceil(2 / step) * step))
+    free = next(value for value in count(start, step) if value not in taken)
+    return int(min(free, declared.high))
+
+
+def find_witness(
+    conditions: Sequence[Truth],
+    symbols: Mapping[str, Symbol],
+    near: Mapping[str, Any],
+    fixed: Collection[str] = (),
+    seconds: float = SOLVER_SECONDS,
+) -> Witness | NoWitness:
+    """Values for `symbols` under which every condition holds. With no `seconds`, z3 is not asked."""
+    parts = conjuncts(all_of(conditions))
+    if any(part is False for part in parts):
+        return NoWitness.IMPOSSIBLE
+    witness = dict(near)
+    for name, declared in symbols.items():
+        if name not in witness:
+            witness[name] = default_value(declared, witness.values())
+    movable = {name: declared for name, declared in symbols.items() if name not in fixed}
+    if (repaired := _repair(parts, movable, witness)) is not None:
+        return repaired
+    if not seconds:
+        return NoWitness.UNKNOWN
+    from .solver import solve
+
+    return solve(parts, movable, witness, seconds)
+
+
+def _failing(conditions: Sequence[Truth], witness: Witness) -> list[Truth]:
+    values = Substitution(witness)
+    return [condition for condition in conditions if not satisfies(values, condition)]
+
+
+def _repair(conditions: Sequence[Truth], movable: Mapping[str, Symbol], witness: Witness) -> Witness | None:
+    """Change one symbol at a time, each time so that fewer conditions fail."""
+    failing = _failing(conditions, witness)
+    for _ in range(_REPAIR_STEPS):
+        if not failing:
+            break
+        for trial in _neighbours(failing[0], conditions, movable, witness):
+            if satisfies(Substitution(trial), failing[0]):
+                remaining = _failing(conditions, trial)
+                if len(remaining) < len(failing):
+                    witness, failing = trial, remaining
+                    break
+        else:
+            return None
+    return None if failing else witness
+
+
+def _neighbours(
+    target: Truth, conditions: Sequence[Truth], movable: Mapping[str, Symbol], witness: Witness
+) -> Iterator[Witness]:
+    names = sorted({each.name for each in symbols_of(target)} & movable.keys(), reverse=True)
+    constants = set(_constants(target))
+    for other in conditions:
+        if len(constants) < 12 and symbols_of(other) & symbols_of(target):
+            constants.update(_constants(other))
+    nearby = {constant + step for constant in constants for step in (-1, 0, 1)}
+    sizes = {value for value in witness.values() if isinstance(value, int)}
+    values = nearby | sizes | {2 * value for value in constants | sizes} | {0, 1, 2, 3, 8, 32, 64, 128, 256}
+    # Sizes 0 and 1 come last: they take special paths through most programs.
+    for value in sorted(values, key=lambda value: (value < 2, abs(value))):
+        for name in names:
+            if value != witness[name] and admits(movable[name], value):
+                yield {**witness, name: value}
+
+
+def _constants(term: object) -> Iterator[int]:
+    if isinstance(term, Expr):
+        for monomial, factor in term.terms:
+            yield abs(factor)
+            for atom in monomial:
+                yield from _constants(atom)
+    elif isinstance(term, Term):
+        for arg in term.args:
+            if isinstance(term, Cond) or term.depth < 8:
+                yield from _constants(arg)
+    elif isinstance(term, int | float) and math.isfinite(term):
+        yield abs(int(term))

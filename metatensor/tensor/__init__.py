@@ -1,0 +1,1 @@
+"""MetaTensor: the front end that needs no framework."""

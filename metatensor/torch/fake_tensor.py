@@ -1,0 +1,248 @@
+"""The `torch.Tensor` subclass that models see, and its way into dispatch."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from ..core import values
+from ..core.dispatch import current
+from ..core.errors import ArgumentTypeError
+from ..core.frontend import Frontend
+from ..core.graph import Handle, Lease, Storage, Value
+from ..core.layout import Layout
+from ..core.operators import operator as operator_named
+from ..symbolic import Term, UndecidedError
+from .conversion import TORCH_DTYPES, StorageSource, carrier_of, device_of, dtype_of, layout_of
+from .operators import Route, route_for
+from .symbols import SYMBOLIC_TYPES, to_torch
+
+_make_wrapper = torch.Tensor._make_wrapper_subclass
+_set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_REAL_TYPES = (
+    torch.Tensor,
+    torch.nn.Parameter,
+    torch.nn.UninitializedParameter,
+    torch.nn.UninitializedBuffer,
+)
+_routes: dict[int, Route] = {}
+
+
+class FakeTensor(torch.Tensor):
+    """A tensor with a layout and no data. Autograd treats it as any other."""
+
+    _handle: Handle
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return handle_call(None, overload, types, args, kwargs)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"FakeTensor({self._handle.value.layout}{', requires_grad=True' * self.requires_grad})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FakeTensor:
+        if not self.is_leaf:
+            raise RuntimeError("only a leaf of the autograd graph can be deep-copied")
+        with torch.no_grad():
+            twin: FakeTensor = self.clone().requires_grad_(self.requires_grad)  # type: ignore[assignment]
+        memo[id(self)] = twin
+        twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(
+            copy.deepcopy({name: item for name, item in vars(self).items() if name != "_handle"}, memo)
+        )
+        return twin
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        # `Module.to` swaps a parameter's contents this way, past dispatch.
+        replacement = other if isinstance(other, FakeTensor) else constant(other)
+        _set_data(self, replacement)
+        self._handle = replacement._handle
+
+    def tolist(self) -> Any:
+        known = values.constant_array(self._handle.value, current().decider)
+        if known is not None:
+            return known.tolist()
+        return [row.tolist() for row in self.detach().unbind()] if self.ndim else self.item()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        known = values.constant_array(self._handle.value, current().decider)
+        if known is None:
+            raise UndecidedError(f"the model asks for the data of {self!r} as a NumPy array, and it has none")
+        return known.copy()
+
+    def data_ptr(self) -> int:
+        """Not an address, but equal where the addresses would be. Libraries find tied weights by it."""
+        value = self._handle.value
+        return (id(value.storage) << 16) + hash(value.layout.offset) * value.layout.dtype.itemsize
+
+
+def wrap(handle: Handle) -> FakeTensor:
+    layout = handle.value.layout
+    tensor: FakeTensor = _make_wrapper(*(layout.memo or _wrapper_arguments(layout)))
+    tensor._handle = handle
+    if layout.conj or layout.neg:
+        torch._C._set_conj(tensor, layout.conj)
+        torch._C._set_neg(tensor, layout.neg)
+    return tensor
+
+
+def _wrapper_arguments(layout: Layout) -> tuple[Any, ...]:
+    shape, strides = tuple(map(to_torch, layout.shape)), tuple(map(to_torch, layout.strides))
+    # Asked about symbolic strides, C++ would call back a hundred times and branch on sizes of 1.
+    policy = "strides" if layout.symbols else None
+    options = (
+        TORCH_DTYPES[layout.dtype],
+        torch.strided,
+        carrier_of(layout.device),
+        False,
+        False,
+        policy,
+        False,
+        False,
+        None,
+    )
+    # Left to itself, PyTorch works the storage's size out at several times the cost of the rest.
+    layout.memo = (
+        FakeTensor,
+        shape,
+        strides,
+        to_torch(layout.offset),
+        None,
+        *options,
+        to_torch(layout.storage_bytes),
+    )
+    return layout.memo  # type: ignore[no-any-return]
+
+
+def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:
+    """A handle from outside any trace, over a storage that has the real tensor's bytes."""
+    storage, seen = real.untyped_storage(), current().real_storages
+    if (lease := seen.get(storage._cdata)) is None or is_literal:
+        source = None if real.is_meta else StorageSource(real, is_literal)
+        lease = Lease(Value(layout_of(real), Storage(storage.nbytes(), None, source)), None)
+        if current().tape is not None and source is not None:
+            seen[storage._cdata] = lease
+    return Handle(Value(layout_of(real), lease.value.storage), lease)
+
+
+def constant(real: torch.Tensor) -> FakeTensor:
+    """A real tensor that an operator met."""
+    watch = current().on_real_tensor
+    if watch is not None:
+        watch(real)
+    return wrap(real_handle(real))
+
+
+class TorchFrontend(Frontend):
+    tensor_type = FakeTensor
+
+    def __init__(self) -> None:
+        self.wrap = wrap
+        self.converters = {
+            **dict.fromkeys(SYMBOLIC_TYPES, operator.attrgetter("node.term")),
+            torch.dtype: dtype_of,
+            torch.device: device_of,
+            torch.layout: lambda layout: str(layout).removeprefix("torch."),
+            torch.memory_format: lambda order: str(order).removeprefix("torch."),
+            # Values are not drawn while tracing, and a run has a seed of its own.
+            torch.Generator: lambda _: None,
+        }
+
+    def lift(self, value: object) -> Any:
+        if isinstance(value, FakeTensor | Term):
+            return value
+        if isinstance(value, torch.Tensor):
+            return constant(value)
+        if isinstance(value, SYMBOLIC_TYPES):
+            return value.node.term
+        if isinstance(value, list | tuple):
+            return list(value)
+        raise ArgumentTypeError(f"an argument of type {type(value).__name__} cannot be traced")
+
+    def rebind(self, tensor: Any, handle: Handle) -> None:
+        tensor._handle = handle
+        _relay(tensor, handle.value.layout)
+
+    def number(self, term: Any) -> Any:
+        return to_torch(term)
+
+
+def _relay(tensor: FakeTensor, layout: Layout) -> None:
+    """Bring what PyTorch's C++ knows of a wrapper in line with its new layout."""
+    _, shape, strides, offset, *_, nbytes = layout.memo or _wrapper_arguments(layout)
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._PreserveDispatchKeyGuard(),
+    ):
+        torch._C._dispatch_tls_set_dispatch_key_included(keys.Meta, True)
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            tensor, _storage_of(nbytes, tensor), offset, shape, strides
+        )
+
+
+def _storage_of(nbytes: Any, like: FakeTensor) -> Any:
+    options = (
+        like.dtype,
+        torch.strided,
+        torch._C.TensorBase.device.__get__(like),
+        False,
+        False,
+        None,
+        False,
+        False,
+        None,
+    )  # type: ignore[attr-defined]
+    return torch._C.TensorBase.untyped_storage(
+        _make_wrapper(FakeTensor, (0,), (1,), 0, None, *options, nbytes)
+    )
+
+
+FRONTEND = TorchFrontend()
+_LIFT_FRESH = torch.ops.aten.lift_fresh.default
+
+
+def handle_call(mode: Any, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """`__torch_dispatch__` of both the mode and the tensor."""
+    if (
+        types
+        and types != _ONLY_OURS
+        and not all(issubclass(kind, FakeTensor) or kind in _REAL_TYPES for kind in types)
+    ):
+        # Another subclass, such as DTensor, goes first and comes back with its inner tensors.
+        return NotImplemented
+    route = _routes.get(id(overload))
+    if route is None:
+        route = _routes[id(overload)] = route_for(overload)
+    if route.operator is None:
+        assert route.function is not None
+        if mode is None or route.is_query:
+            return route.function(*args, **(kwargs or {}))
+        with mode.resumed():
+            return route.function(*args, **(kwargs or {}))
+    if route.out_names:
+        kwargs["out"] = [kwargs.pop(name) for name in route.out_names]
+    elif overload is _LIFT_FRESH and type(args[0]) is not FakeTensor:
+        literal = wrap(real_handle(args[0], is_literal=True))
+        return current().dispatch(operator_named("lift_fresh_copy"), (literal,), None, FRONTEND)
+    result = current().dispatch(route.operator, args, kwargs, FRONTEND)
+    return None if route.returns_nothing else result
+
+
+_ONLY_OURS = (FakeTensor,)

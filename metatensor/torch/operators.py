@@ -1,0 +1,72 @@
+"""Finding our operator for one of PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from ..core import forms
+from ..core.errors import UnsupportedOpError
+from ..core.operators import Operator, canonical_name, find
+from .overrides import COMPOSITE, decomposition
+from .queries import QUERIES
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to carry out an overload: by a rule, or else by a function of its arguments."""
+
+    overload: OpOverload  # kept so that its `id` stays its own
+    operator: Operator | None = None
+    function: Callable[..., Any] | None = None
+    # The keyword arguments that together make the rule's `out`.
+    out_names: tuple[str, ...] = ()
+    returns_nothing: bool = False
+    # The function only reads a layout.
+    is_query: bool = False
+
+
+def name_of(overload: OpOverload) -> str:
+    """Such as `add.Tensor`, or `mylib::blur` for a custom operator."""
+    return canonical_name(overload.name())
+
+
+def route_for(overload: OpOverload) -> Route:
+    name = name_of(overload)
+    if name in QUERIES:
+        return Route(overload, function=QUERIES[name], is_query=True)
+    out_names = tuple(each.name for each in overload._schema.arguments if each.is_out)
+    operator = find(name)
+    if operator is None and torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), COMPOSITE):
+        # Under inference mode, autograd has not taken composites apart.
+        return Route(overload, function=decomposition(name, overload))
+    if operator is None and out_names and (base := _functional_twin(overload)) is not None:
+        operator = forms.out_form(base, name)
+    if operator is None:
+        raise UnsupportedOpError.of(name)
+    gathered = out_names if out_names != ("out",) else ()
+    return Route(overload, operator, out_names=gathered, returns_nothing=not overload._schema.returns)
+
+
+def _functional_twin(overload: OpOverload) -> Operator | None:
+    """The overload with the same arguments but for `out`, and for the options that `out` settles."""
+
+    def arguments(each: OpOverload) -> list[tuple[str, str]]:
+        implied = ("dtype", "layout", "device", "pin_memory")
+        kept = [
+            arg
+            for arg in each._schema.arguments
+            if not arg.is_out and not (arg.kwarg_only and arg.name in implied)
+        ]
+        return [(arg.name, str(arg.type)) for arg in kept]
+
+    packet = overload.overloadpacket
+    for twin in [getattr(packet, name) for name in packet.overloads()]:
+        is_functional = not any(arg.is_out for arg in twin._schema.arguments)
+        if is_functional and arguments(twin) == arguments(overload) and (found := find(name_of(twin))):
+            return found
+    return None

@@ -1,0 +1,48 @@
+"""What PyTorch's C++ asks about the strides of a tensor with symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core import strides
+from ..core.layout import Layout
+from ..symbolic.scope import current
+from .symbols import to_torch
+
+
+def _choice(question: Callable[[Layout, str | None], bool]) -> Callable[..., bool]:
+    """Answers as a layout choice, once for each trace."""
+
+    def answer(tensor: Any, memory_format: torch.memory_format | None = None) -> bool:
+        decider, layout = current(), tensor._handle.value.layout
+        key = question, layout, memory_format
+        found: bool | None = decider.memo.get(key)
+        if found is None:
+            found = question(layout, memory_format and str(memory_format).removeprefix("torch."))
+            if decider.records:
+                decider.memo[key] = found
+        return found
+
+    return answer
+
+
+def _strides(tensor: Any) -> list[Any]:
+    return [to_torch(stride) for stride in tensor._handle.value.layout.strides]
+
+
+_is_contiguous = _choice(strides.is_contiguous)
+_is_dense = _choice(lambda layout, _: strides.is_dense(layout))
+
+QUERIES: dict[str, Callable[..., Any]] = {
+    "is_contiguous": _is_contiguous,
+    "is_contiguous.memory_format": _is_contiguous,
+    "sym_is_contiguous": _is_contiguous,
+    "is_strides_like_format": _choice(lambda layout, wanted: strides.suggest_format(layout) == wanted),
+    "is_non_overlapping_and_dense": _is_dense,
+    "sym_is_non_overlapping_and_dense": _is_dense,
+    "sym_stride": _strides,
+    "stride": lambda tensor: [int(stride) for stride in tensor._handle.value.layout.strides],
+}

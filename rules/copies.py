@@ -1,0 +1,51 @@
+"""Copies, conversions, and reading a single value."""
+
+from __future__ import annotations
+
+from metatensor.core.checks import require
+from metatensor.core.devices import Device
+from metatensor.core.dtypes import DType
+from metatensor.core.errors import NotSupportedError
+from metatensor.core.forms import require_writable
+from metatensor.core.layout import Layout, contiguous
+from metatensor.core.operands import require_expandable
+from metatensor.core.operators import Returns, rule
+from metatensor.core.strides import like
+
+
+@rule("clone", out=True)
+def clone(input: Layout, *, memory_format: str | None = None) -> Layout:
+    return like(input, memory_format=memory_format)
+
+
+@rule("lift_fresh_copy")
+def lift_fresh_copy(input: Layout) -> Layout:
+    return contiguous(input.shape, input.dtype, input.device)
+
+
+@rule("_to_copy")
+def to_copy(
+    input: Layout,
+    *,
+    dtype: DType | None = None,
+    layout: str | None = None,
+    device: Device | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: str | None = None,
+) -> Layout:
+    require(layout in (None, "strided"), "cannot convert to the {} layout", layout, error=NotSupportedError)
+    return like(input, dtype, memory_format).replace(device=device or input.device)
+
+
+@rule("copy_", returns=Returns.SELF, mutates=("input",), ignores_first=True)
+def copy_(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
+    require_expandable(src.shape, input.shape, "the source")
+    require_writable(input)
+    return input
+
+
+@rule("_local_scalar_dense", returns=Returns.NUMBER)
+def item(input: Layout) -> Layout:
+    require(input.numel == 1, "only a tensor with one element is a number, and this has {}", input.numel)
+    return contiguous((), input.dtype, input.device)

@@ -1,0 +1,1 @@
+"""Comparison with eager CPU PyTorch, on its own samples and on ours."""

@@ -1,0 +1,91 @@
+"""Cases from the samples that ship with PyTorch."""
+
+from dataclasses import replace
+from itertools import islice
+
+import torch
+
+from .cases import Case
+from .oracle import eager, is_dense
+
+_RANDOM_OR_UNDEFINED = ("empty", "rand", "dropout", "bernoulli", "multinomial", "rrelu", "resize")
+_DRAWS = ("normal", "uniform", "cauchy", "exponential", "geometric", "log_normal")
+
+
+def operator_infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return [info for info in op_db if info.supported_dtypes("cpu")]
+
+
+def name_of(info):
+    return f"{info.name}.{info.variant_test_name}" if info.variant_test_name else info.name
+
+
+def _case(info, sample, function=None):
+    name = name_of(info)
+    is_random = any(word in name for word in _RANDOM_OR_UNDEFINED) or info.name in _DRAWS
+    return Case(name, function or info.op, (sample.input, *sample.args), sample.kwargs, not is_random)
+
+
+def _spread(items, limit):
+    """At most `limit` items, evenly spaced."""
+    items = list(items)
+    return items if limit is None or len(items) <= limit else items[:: -(-len(items) // limit)]
+
+
+def valid_cases(info, dtype, limit=None, requires_grad=False):
+    """Each sample as it is, and with gaps between its elements."""
+    torch.manual_seed(0)
+    for sample in _spread(info.sample_inputs("cpu", dtype, requires_grad=requires_grad), limit):
+        case = _case(info, sample)
+        if is_dense((case.args, case.kwargs)):
+            yield case
+            if case.tensors and "as_strided" not in info.name:
+                yield _case(info, sample.noncontiguous())
+
+
+def permuted_cases(info, dtype, limit=None):
+    """Samples whose tensors lie channels-last, or with their axes reversed."""
+
+    def permuted(tensor):
+        order = [0, *range(2, tensor.ndim), 1] if tensor.ndim > 3 else range(tensor.ndim)[::-1]
+        return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype).copy_(tensor)
+
+    for case in islice(valid_cases(info, dtype, limit), None, None, 2):
+        if any(each.ndim > 1 for each in case.tensors) and "as_strided" not in info.name:
+            yield case.map(permuted)
+
+
+def derived_cases(info, dtype, limit=None):
+    """The in-place and `out=` forms of the samples. Eager may refuse them."""
+    for case in valid_cases(info, dtype, limit):
+        if info.inplace_variant is not None:
+            yield replace(case, function=info.inplace_variant)
+        result = eager(case)[1] if info.supports_out else None
+        if isinstance(result, torch.Tensor):
+            yield replace(case, kwargs={**case.kwargs, "out": torch.empty(0, dtype=result.dtype)})
+        elif isinstance(result, tuple) and all(isinstance(each, torch.Tensor) for each in result):
+            yield replace(
+                case,
+                kwargs={**case.kwargs, "out": tuple(torch.zeros(e.shape, dtype=e.dtype) for e in result)},
+            )
+
+
+def invalid_cases(info):
+    torch.manual_seed(0)
+    for error in info.error_inputs("cpu") if info.error_inputs_func else ():
+        case = _case(info, error.sample_input)
+        if is_dense((case.args, case.kwargs)):
+            yield case
+
+
+def unsupported_dtype_cases(info, dtypes):
+    """A sample in each dtype that the operator is not meant for."""
+    for dtype in dtypes:
+        if dtype not in info.supported_dtypes("cpu"):
+            try:
+                cases = [each for each in valid_cases(info, dtype, 4) if all(t.numel() for t in each.tensors)]
+            except Exception:
+                continue
+            yield from cases[:1]

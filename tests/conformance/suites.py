@@ -1,0 +1,55 @@
+"""Which comparison runs on which cases."""
+
+import torch
+
+from . import oracle, samples
+
+DTYPES = [
+    getattr(torch, name)
+    for name in ["float32", "float64", "float16", "bfloat16", "complex64", "complex128", "int64", "int32", "int16", "int8", "uint8", "bool"]
+]
+SUITES = ("layouts", "variants", "rejection", "dtypes", "backward", "free", "formulas", "values", "gradients")
+
+
+def main_dtype(info):
+    supported = info.supported_dtypes("cpu")
+    return next((each for each in DTYPES if each in supported), next(iter(supported)))
+
+
+def comparisons(suite, info, dtypes=None, limit=None):
+    """Pairs of a comparison and a case. `dtypes` narrows the suites that run in every dtype."""
+    supported = sorted(info.supported_dtypes("cpu"), key=str)
+    chosen = [each for each in supported if dtypes is None or each in dtypes] or [main_dtype(info)]
+    if suite in ("layouts", "values"):
+        compare = oracle.layouts if suite == "layouts" else oracle.values
+        yield from ((compare, case) for dtype in chosen for case in samples.valid_cases(info, dtype, limit))
+    elif suite == "variants":
+        for case in samples.permuted_cases(info, main_dtype(info), limit):
+            yield oracle.layouts, case
+        for case in samples.derived_cases(info, main_dtype(info), limit):
+            yield from ((compare, case) for compare in (oracle.layouts, oracle.rejection, oracle.values))
+    elif suite == "rejection":
+        yield from ((oracle.rejection, case) for case in samples.invalid_cases(info))
+    elif suite == "dtypes":
+        yield from ((oracle.rejection, case) for case in samples.unsupported_dtype_cases(info, DTYPES))
+    elif suite in ("free", "formulas"):
+        compare = oracle.free_sizes if suite == "free" else oracle.formulas
+        yield from ((compare, case) for case in list(samples.valid_cases(info, main_dtype(info), limit))[::2])
+    elif info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu"):
+        compare = oracle.layouts if suite == "backward" else oracle.values
+        cases = map(oracle.with_backward, samples.valid_cases(info, torch.float32, limit, requires_grad=True))
+        yield from ((compare, case) for case in cases if case is not None)
+
+
+def row_comparisons(suite, case):
+    by_suite = {
+        "layouts": oracle.layouts,
+        "rejection": oracle.rejection,
+        "free": oracle.free_sizes,
+        "formulas": oracle.formulas,
+        "values": oracle.values,
+    }
+    if suite in by_suite:
+        yield by_suite[suite], case
+    elif suite in ("backward", "gradients") and (backward := oracle.with_backward(case)) is not None:
+        yield oracle.layouts if suite == "backward" else oracle.values, backward
