@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,6 +121,11 @@ def source_of(storage: Storage) -> Source | None:
     return lambda: late("metatensor.executors.on_demand:storage_bytes")(slice_of([storage], now), storage)
 
 
+def example_sizes(storage: Storage) -> Mapping[str, int]:
+    """The sizes at which an example array stands for the storage's contents."""
+    return getattr(storage.source, "sizes", {})
+
+
 @dataclass(frozen=True)
 class Contents:
     """Arrays at the witness. `is_constant` says that no size or example had a part in them."""
@@ -140,7 +145,8 @@ def contents_of(values: Sequence[Value], decider: Decider) -> Contents | None:
             for leaf in leaves((node.call.args, node.call.kwargs)):
                 decider.declare(getattr(leaf, "symbols", ()))
     sizes = decider.witness if isinstance(decider, Assumptions) else {}
-    if not names <= sizes.keys():
+    fits_examples = all(example_sizes(each).items() <= sizes.items() for each in found.sources)
+    if not names <= sizes.keys() or not fits_examples:
         return None
     arrays = late(_COMPUTE)(found, values, sizes)
     is_constant = not names and all(getattr(each.source, "is_literal", False) for each in found.sources)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.devices import CPU
@@ -39,13 +39,15 @@ def layout_of(array: Any) -> Layout:
     return Layout(array.shape, [step // dtype.itemsize for step in array.strides], dtype, CPU)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ArraySource:
     """The bytes of a storage that holds `fetch()` at `layout`. A literal cannot change after the trace."""
 
     fetch: Callable[[], Any]
     layout: Layout
     is_literal: bool = False
+    # For an example: the sizes at which it stands for its tensor.
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
     def __call__(self) -> Any:
         from ..core.frontend import late

@@ -13,8 +13,8 @@ from ..core.frontend import Frontend, late
 from ..core.graph import Handle, Lease, Record, Source, Storage, Value
 from ..core.layout import Layout
 from ..core.places import Place
-from ..core.values import source_of
-from ..symbolic import Assumptions, Dim, Kind, SpecError, Steering, Substitution, Symbol, Term
+from ..core.values import example_sizes, source_of
+from ..symbolic import Assumptions, Kind, SpecError, Steering, Substitution, Symbol, Term
 from ..symbolic.sizes import merge_symbols, of_atom
 from .arrays import ArraySource, is_ndarray, layout_of
 from .program import Given, Program, Role
@@ -127,11 +127,6 @@ class Tracing:
     def add_input(self, name: str, value: Value) -> Handle:
         """Each input has a storage of its own, since `run` may get unrelated arrays for any two."""
         source = source_of(value.storage)
-        example = example_sizes(value)
-        if example is not None and any(
-            self.assumptions.witness.get(key) != size for key, size in example.items()
-        ):
-            source = None
         layout = value.layout.map_sizes(self._resize)
         return self.add(name, Role.INPUT, layout, source, self._resize(value.storage.nbytes))
 
@@ -149,7 +144,7 @@ class Tracing:
         ]
         examples: dict[str, int] = {}
         for value in values:
-            for name, size in (example_sizes(value) or {}).items():
+            for name, size in example_sizes(value.storage).items():
                 if examples.setdefault(name, size) != size:
                     raise SpecError(f"the examples give {name} two values: {examples[name]} and {size}")
         self.assumptions.declare(found, examples)
@@ -182,19 +177,6 @@ class Tracing:
             witness=assumed.witness,
             notes=self.notes,
         )
-
-
-def example_sizes(value: Value) -> dict[str, int] | None:
-    """The sizes that a tensor's example array gives to its named axes."""
-    source = value.storage.source
-    if (
-        not isinstance(source, ArraySource)
-        or not value.layout.symbols
-        or source.layout.ndim != value.layout.ndim
-    ):
-        return None
-    pairs = zip(value.layout.shape, source.layout.shape)
-    return {size.name: int(actual) for size, actual in pairs if isinstance(size, Dim)}
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
