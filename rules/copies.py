@@ -49,3 +49,9 @@ def copy_(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
 def item(input: Layout) -> Layout:
     require(input.numel == 1, "only a tensor with one element is a number, and this has {}", input.numel)
     return contiguous((), input.dtype, input.device)
+
+
+@rule("copy")
+def copy(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
+    require_expandable(src.shape, input.shape, "the source")
+    return like(input)

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from metatensor.core import dtypes
 from metatensor.core.checks import choose, known, require, scratch
-from metatensor.core.dtypes import DType
-from metatensor.core.errors import DTypeError
+from metatensor.core.dtypes import NUMBERS, DType
+from metatensor.core.errors import DTypeError, OutOfRangeError
 from metatensor.core.layout import Layout, Shape, contiguous
-from metatensor.core.operands import require_dtype, require_expandable, same_device, same_dtype
+from metatensor.core.operands import (
+    axes,
+    axis_of,
+    broadcast_shapes,
+    require_argument,
+    require_dtype,
+    require_expandable,
+    require_kind,
+    require_rank,
+    same_device,
+    same_dtype,
+)
 from metatensor.core.operators import rule
-from metatensor.core.promotion import Scalar
-from metatensor.core.strides import compare_sizes, strides_equal
-from metatensor.symbolic import Size
+from metatensor.core.promotion import Scalar, result_type, scalar_category
+from metatensor.core.strides import compare_sizes, elementwise_strides, fresh, strides_equal
+from metatensor.symbolic import Size, ceildiv
 
-_NO_PRODUCTS = (dtypes.bool_, dtypes.uint16, dtypes.uint32, dtypes.uint64, dtypes.complex32)
-NUMBERS = frozenset(dtypes.ALL_DTYPES) - {*_NO_PRODUCTS, *dtypes.FLOAT8}
 _MATRIX_NUMBERS = NUMBERS | set(dtypes.FLOAT8[:4])
 # Below this many multiplications a matrix, `bmm` uses a plain loop that takes any strides.
 _SMALL_PRODUCT = 400
-
-
-def axes(operand: Layout, count: int, name: str) -> Shape:
-    """The shape of an operand that must have `count` axes."""
-    require(operand.ndim == count, "{} must be {}-D, but has shape {}", name, count, list(operand.shape))
-    return operand.shape
 
 
 def require_inner(left: Size, right: Size) -> None:
@@ -137,3 +143,131 @@ def addmv(input: Layout, mat: Layout, vec: Layout, *, beta: Scalar = 1, alpha: S
 def dot(input: Layout, other: Layout) -> Layout:
     require_inner(axes(input, 1, "the first vector")[0], axes(other, 1, "the second vector")[0])
     return contiguous((), require_dtype(same_dtype(input, other), NUMBERS), same_device(input, other))
+
+
+@rule("_addmm_activation", out=True)
+def addmm_activation(
+    input: Layout, mat1: Layout, mat2: Layout, *, use_gelu: bool = False, **factors: Scalar
+) -> Layout:
+    return addmm(input, mat1, mat2, **factors)
+
+
+@rule("addbmm", inplace=True, out=True)
+def addbmm(input: Layout, batch1: Layout, batch2: Layout, *, beta: Scalar = 1, alpha: Scalar = 1) -> Layout:
+    result = _result(_batched_shape(batch1, batch2)[1:], NUMBERS, input, batch1, batch2)
+    require_expandable(input.shape, result.shape, "the added tensor")
+    _require_factors(result.dtype, beta, alpha)
+    return result
+
+
+@rule("addr", inplace=True, out=True, casts=True)
+def addr(input: Layout, vec1: Layout, vec2: Layout, *, beta: Scalar = 1, alpha: Scalar = 1) -> Layout:
+    shape = (*axes(vec1, 1, "the first vector"), *axes(vec2, 1, "the second vector"))
+    require_expandable(input.shape, shape, "the added tensor")
+    dtype = require_dtype(result_type(input, vec1, vec2), dtypes.STANDARD)
+    for factor in beta, alpha:
+        category = scalar_category(factor)
+        fits = (
+            dtype is dtypes.bool_
+            if category == dtypes.BOOL
+            else category == dtypes.INTEGER or dtype.is_inexact
+        )
+        require(fits, "the factor {} cannot scale a {} tensor", factor, dtype, error=DTypeError)
+    column = vec1.viewed((shape[0], 1), (vec1.strides[0], 1))
+    return Layout(
+        shape, elementwise_strides(shape, [input, column, vec2]), dtype, same_device(input, vec1, vec2)
+    )
+
+
+@rule("linalg_cross", out=True)
+def cross(input: Layout, other: Layout, *, dim: int = -1) -> Layout:
+    require(input.ndim == other.ndim, "the operands have {} and {} axes", input.ndim, other.ndim)
+    for each in input, other:
+        require(each.ndim > 0, "a 0-d tensor is no vector", error=OutOfRangeError)
+        size = each.shape[axis_of(dim, each.ndim)]
+        require(size == 3, "a cross product needs vectors of 3 elements, not {}", size)
+    return _result(broadcast_shapes(input.shape, other.shape), NUMBERS, input, other)
+
+
+@rule("_trilinear")
+def trilinear(
+    i1: Layout,
+    i2: Layout,
+    i3: Layout,
+    expand1: Sequence[int],
+    expand2: Sequence[int],
+    expand3: Sequence[int],
+    sumdim: Sequence[int],
+    unroll_dim: int = 1,
+) -> Layout:
+    rank, shapes = i1.ndim + len(expand1), []
+    for operand, added in (i1, expand1), (i2, expand2), (i3, expand3):
+        require(operand.ndim + len(added) == rank, "the operands do not come to the same number of axes")
+        own = iter(operand.shape)
+        shapes.append([1 if axis in added else next(own) for axis in range(rank)])
+    shape = tuple(size for axis, size in enumerate(broadcast_shapes(*shapes)) if axis not in sumdim)
+    return _result(shape, NUMBERS, i1, i2, i3)
+
+
+@rule("_grouped_mm")
+def grouped_mm(
+    input: Layout,
+    mat2: Layout,
+    offs: Layout | None = None,
+    bias: Layout | None = None,
+    out_dtype: DType | None = None,
+) -> Layout:
+    for name, operand in ("the first operand", input), ("the second operand", mat2):
+        require_rank(operand, (2, 3), name)
+        require_kind(operand, dtypes.HALVES | {dtypes.float32}, name)
+        rows, columns = operand.strides[-2:]
+        require(_blas_takes(operand), "{} must lie as rows or as columns", name)
+        pitch = columns if known(rows == 1) and not known(columns == 1) else rows
+        require(
+            pitch * operand.dtype.itemsize % 16 == 0,
+            "the rows of {} must be a multiple of 16 bytes apart",
+            name,
+        )
+    is_ragged = 2 in (input.ndim, mat2.ndim)
+    require_argument((offs is not None) == is_ragged, "offsets go with 2-D operands, and only with those")
+    require_argument(bias is None, "a grouped product takes no bias")
+    require_argument(out_dtype in (None, input.dtype), "the result must have the operands' dtype")
+    if 3 in (input.ndim, mat2.ndim):
+        require_inner(input.shape[-1], mat2.shape[-2])
+    counts = [each.shape[0] for each in (input, mat2) if each.ndim == 3]
+    if offs is not None:
+        require_kind(offs, [dtypes.int32], "the offsets")
+        counts += axes(offs, 1, "the offsets")
+    require(counts[0] == counts[-1], "the numbers of groups differ: {} and {}", counts[0], counts[-1])
+    shape = (*counts[: input.ndim == mat2.ndim], input.shape[-2], mat2.shape[-1])
+    alignment = 16 // input.dtype.itemsize
+    padded = fresh(input, (*shape[:-1], ceildiv(shape[-1], alignment) * alignment), same_dtype(input, mat2))
+    return padded.viewed(shape, padded.strides)
+
+
+def _scaled_product(left: Layout, right: Layout, bias: Layout | None, dtype: DType | None) -> Layout:
+    (rows, inner), (other, columns) = axes(left, 2, "the first matrix"), axes(right, 2, "the second matrix")
+    require_inner(inner, other)
+    for operand in left, right:
+        require_kind(operand, dtypes.FLOAT8, "a scaled matrix")
+    require(bias is None or bias.numel == columns, "the bias must have {} elements", columns)
+    return contiguous((rows, columns), dtype or left.dtype, same_device(left, right, bias))
+
+
+@rule("_scaled_mm")
+def scaled_mm(
+    input: Layout,
+    mat2: Layout,
+    scale_a: Layout,
+    scale_b: Layout,
+    bias: Layout | None = None,
+    scale_result: Layout | None = None,
+    out_dtype: DType | None = None,
+    use_fast_accum: bool = False,
+) -> Layout:
+    return _scaled_product(input, mat2, bias, out_dtype)
+
+
+@rule("_scaled_mm_v2")
+def scaled_mm_by_recipe(input: Layout, mat2: Layout, *options: Any) -> Layout:
+    return _scaled_product(input, mat2, *options[6:8])

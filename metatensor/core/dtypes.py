@@ -72,6 +72,22 @@ FLOAT8 = tuple(
 )
 ALL_DTYPES = tuple(_BY_NAME.values())
 
+# The groups for which eager PyTorch usually has kernels.
+BOOLS = frozenset([bool_])
+INTS = frozenset([uint8, int8, int16, int32, int64])
+WIDE_UNSIGNED = frozenset([uint16, uint32, uint64])
+INDICES = frozenset([int32, int64])
+HALVES = frozenset([float16, bfloat16])
+FULL_FLOATS = frozenset([float32, float64])
+FLOATS = HALVES | FULL_FLOATS
+COMPLEXES = frozenset([complex64, complex128])
+REALS = INTS | FLOATS
+INEXACT = FLOATS | COMPLEXES
+NUMBERS = REALS | COMPLEXES
+ORDERED = REALS | BOOLS
+STANDARD = NUMBERS | BOOLS
+ANY_DTYPE = frozenset(ALL_DTYPES)
+
 _SHORT_PREFIXES = {"float": "f", "int": "i", "uint": "u", "complex": "c", "bfloat": "bf"}
 _ALIASES = {
     **{

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, wraps
 from typing import Any
@@ -92,3 +93,23 @@ def copy_form(base: Operator) -> Operator:
         )
 
     return replace(base, name=_with_suffix(base.name, "_copy"), rule=rule, returns=Returns.NEW, base=base)
+
+
+def member_calls(
+    member: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """The arguments that a `_foreach` operator gives to the operator `member`, for each member of its lists."""
+    count = next(len(arg) for arg in args if isinstance(arg, list))
+    for position in range(count):
+        own = [arg[position] if isinstance(arg, list) else arg for arg in args]
+        if member in ("addcmul", "addcdiv") and len(own) == 4:
+            factor = own.pop()
+            is_packed = bool(getattr(factor, "shape", ()))
+            yield (
+                own,
+                {"value": 1 if isinstance(factor, Layout) else factor[position] if is_packed else factor},
+            )
+        elif member == "linalg_vector_norm" and len(own) == 3:
+            yield own[:2], {"dtype": own[2]}
+        else:
+            yield own, kwargs

@@ -43,7 +43,11 @@ def returned_handles(call: Call, handles: Sequence[Handle]) -> list[Handle]:
         old, storage = handle.value.layout, handle.value.storage
         if layout is old or (call.operator.base and call.operator.returns is Returns.SELF):
             returned.append(handle)
-        elif call.operator.unchecked_layout or known(layout.storage_bytes <= old.storage_bytes) or layout.storage_bytes <= storage.nbytes:
+        elif (
+            call.operator.unchecked_layout
+            or known(layout.storage_bytes <= old.storage_bytes)
+            or layout.storage_bytes <= storage.nbytes
+        ):
             returned.append(Handle(Value(layout, storage), handle.lease or handle))
         else:
             # Growing moves the tensor to a new storage, which starts with the old one's bytes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from ..symbolic import Size, any_of, where
+from ..symbolic import Size, Truth, any_of, where
 from ..symbolic.scope import current
 from .checks import branch, known, require
 from .devices import CPU, Device
@@ -102,3 +102,39 @@ def require_dtype(dtype: DType, supported: Collection[DType]) -> DType:
     if dtype not in supported:
         raise UnsupportedDTypeError(f"there is no kernel for {dtype}")
     return dtype
+
+
+def axes(operand: Layout, count: int, name: str) -> Shape:
+    """The shape of an operand that must have `count` axes."""
+    require(operand.ndim == count, "{} must be {}-D, but has shape {}", name, count, list(operand.shape))
+    return operand.shape
+
+
+def require_rank(operand: Layout, ranks: Collection[int], name: str = "the input") -> None:
+    allowed = " or ".join(f"{rank}-D" for rank in ranks)
+    require(operand.ndim in ranks, "{} must be {}, but has shape {}", name, allowed, list(operand.shape))
+
+
+def require_argument(condition: Truth, reason: str, *parts: object) -> None:
+    require(condition, reason, *parts, error=ArgumentError)
+
+
+def require_kind(operand: Layout, allowed: Collection[DType], name: str) -> None:
+    """Refuse an operand, such as an index or a mask, whose role allows few dtypes."""
+    if operand.dtype not in allowed:
+        raise DTypeError(f"{name} must be {' or '.join(sorted(allowed))}, not {operand.dtype}")
+
+
+def size_at(operand: Layout, axis: int) -> Size:
+    """A 0-d tensor counts as having one axis of size 1."""
+    return operand.shape[axis] if operand.shape else 1
+
+
+def with_size(shape: Sequence[Size], axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :]) if shape else ()
+
+
+def per_axis(values: Sequence[Size], count: int, name: str) -> Shape:
+    """An argument such as a stride, given once or for each spatial axis."""
+    require_argument(len(values) in (1, count), "{} needs 1 or {} numbers, not {}", name, count, len(values))
+    return tuple(values) * (count // len(values))

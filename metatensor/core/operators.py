@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -46,6 +46,11 @@ class Operator:
     casts: bool = False
     # The result's layout is the caller's choice, so it is checked against the storage.
     unchecked_layout: bool = False
+    # For a `_foreach` operator, the one that it applies to each member of its lists.
+    member: Operator | None = None
+
+    def renamed(self, name: str) -> Operator:
+        return replace(self, name=name)
 
     def __repr__(self) -> str:
         return self.name

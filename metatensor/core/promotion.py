@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import TypeAlias
 
@@ -15,6 +16,11 @@ Scalar: TypeAlias = bool | int | float | complex | Expr | Real | Cond
 Operand: TypeAlias = Layout | Scalar
 
 _UNPROMOTABLE = (*dtypes.FLOAT8, dtypes.uint16, dtypes.uint32, dtypes.uint64)
+_LARGEST = {
+    dtypes.float16: 65504.0,
+    dtypes.bfloat16: 3.3895313892515355e38,
+    dtypes.float32: 3.4028234663852886e38,
+}
 
 
 def promote_types(left: DType, right: DType) -> DType:
@@ -79,3 +85,25 @@ def can_cast(source: DType, target: DType) -> bool:
 def to_inexact(dtype: DType) -> DType:
     """Integers and bools become the default float."""
     return dtype if dtype.is_inexact else default_dtype()
+
+
+def accumulation_type(dtype: DType) -> DType:
+    return dtypes.float32 if dtype in dtypes.HALVES else dtype
+
+
+def require_fits(value: Scalar | None, dtype: DType) -> None:
+    """Refuse a Python number that would overflow in `dtype` or lose its imaginary part."""
+    if not isinstance(value, int | float | complex) or dtype is dtypes.bool_:
+        return
+    parts = (value.real, value.imag)
+    if dtype.is_integer:
+        bits = 8 * dtype.itemsize
+        high = 2 ** (bits - dtype.is_signed) - 1
+        # Negative integers wrap around in an unsigned type.
+        low = -high - 1 if dtype.is_signed else -high if isinstance(value, int) else 0
+        fits = low <= value.real <= high
+    else:
+        largest = _LARGEST.get(dtype.to_real(), math.inf)
+        fits = not any(largest < abs(part) < math.inf for part in parts)
+    if not fits or (value.imag and not dtype.is_complex):
+        raise DTypeError(f"{value} does not fit in {dtype}")

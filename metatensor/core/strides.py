@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cmp_to_key
 
 from ..symbolic import Size, Truth, all_of, any_of, if_nonempty, substitute, symbols_of
-from .checks import choose, known, require
+from .checks import choose, known, require, scratch
 from .dtypes import DType
 from .errors import ArgumentError
 from .layout import Layout, Shape, dense_strides
@@ -84,9 +84,11 @@ def is_dense(layout: Layout) -> bool:
     """Whether the elements fill their span of storage once each, in any order of axes."""
     if _is_packed(layout, reversed(range(layout.ndim))):
         return True
-    by_stride = cmp_to_key(lambda a, b: compare_sizes(layout.strides[a], layout.strides[b]))
+    by_stride = cmp_to_key(compare_sizes)
     axes = [axis for axis, size in enumerate(layout.shape) if not known(size == 1)]
-    return _is_packed(layout, sorted(axes, key=by_stride)) or is_empty(layout)
+    return _is_packed(layout, sorted(axes, key=lambda axis: by_stride(layout.strides[axis]))) or is_empty(
+        layout
+    )
 
 
 def suggest_format(layout: Layout) -> str:
@@ -182,3 +184,22 @@ def self_overlaps(layout: Layout) -> Truth:
     """The overlap that eager refuses to write to: an axis longer than 1 with stride 0."""
     repeats = [size > 1 for size, stride in zip(layout.shape, layout.strides) if known(stride == 0)]
     return all_of([any_of(repeats), *[size > 0 for size in layout.shape]]) if repeats else False
+
+
+def fresh(
+    model: Layout, shape: Iterable[Size], dtype: DType | None = None, memory_format: str | None = None
+) -> Layout:
+    """A new tensor of any shape on the model's device, with its dtype unless another is given."""
+    shape = tuple(shape)
+    strides = dense_strides(shape, format_order(len(shape), memory_format))
+    return Layout(shape, strides, dtype or model.dtype, model.device)
+
+
+def packed(layout: Layout, dtype: DType | None = None) -> Layout:
+    """A new contiguous tensor of the same shape."""
+    return fresh(layout, layout.shape, dtype)
+
+
+def copied_unless_contiguous(*operands: Layout | None, memory_format: str | None = None) -> None:
+    """Declare the copies that a kernel makes of operands that it cannot read in place."""
+    scratch(*[each for each in operands if each is not None and not is_contiguous(each, memory_format)])

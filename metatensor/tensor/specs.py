@@ -66,7 +66,9 @@ def spec(text: str, example: Any = None) -> MetaTensor:
 
 
 def declared(layout: Layout, example: Any = None) -> MetaTensor:
-    return wrap(allocate(layout, current().tape, None if example is None else _example_source(layout, example)))
+    return wrap(
+        allocate(layout, current().tape, None if example is None else _example_source(layout, example))
+    )
 
 
 def _example_source(layout: Layout, example: Any) -> ArraySource:

@@ -6,7 +6,20 @@ from . import oracle, samples
 
 DTYPES = [
     getattr(torch, name)
-    for name in ["float32", "float64", "float16", "bfloat16", "complex64", "complex128", "int64", "int32", "int16", "int8", "uint8", "bool"]
+    for name in [
+        "float32",
+        "float64",
+        "float16",
+        "bfloat16",
+        "complex64",
+        "complex128",
+        "int64",
+        "int32",
+        "int16",
+        "int8",
+        "uint8",
+        "bool",
+    ]
 ]
 SUITES = ("layouts", "variants", "rejection", "dtypes", "backward", "free", "formulas", "values", "gradients")
 

@@ -1,0 +1,216 @@
+"""Convolutions, and the folding of patches into columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from metatensor.core.checks import choose, known, require
+from metatensor.core.devices import CPU
+from metatensor.core.dtypes import (
+    BOOLS,
+    FLOATS,
+    INEXACT,
+    REALS,
+    float32,
+    int64,
+)
+from metatensor.core.layout import Layout, Shape
+from metatensor.core.operands import (
+    axes,
+    per_axis,
+    require_argument,
+    require_dtype,
+    require_rank,
+    require_shape,
+    same_device,
+    same_dtype,
+)
+from metatensor.core.operators import rule
+from metatensor.core.strides import (
+    CHANNELS_LAST,
+    CHANNELS_LAST_3D,
+    CONTIGUOUS,
+    copied_unless_contiguous,
+    fresh,
+    suggest_format,
+)
+from metatensor.symbolic import (
+    Size,
+    all_of,
+    any_of,
+    negate,
+    product,
+)
+
+from ._workspaces import convolution_workspace
+
+
+def window_count(size: Size, kernel: Size, stride: Size, padding: Size, dilation: Size) -> Size:
+    reach, padded = dilation * (kernel - 1) + 1, size + 2 * padding
+    require(padded >= reach, "a kernel of {} does not fit in a padded input of {}", reach, padded)
+    return (padded - reach) // stride + 1
+
+
+def require_window(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> None:
+    for name, values in ("kernel size", kernel), ("stride", stride), ("dilation", dilation):
+        require_argument(
+            all_of(each > 0 for each in values), "the {} must be positive, not {}", name, list(values)
+        )
+    require_argument(all_of(each >= 0 for each in padding), "padding cannot be negative: {}", list(padding))
+
+
+def uses_onednn(input: Layout, weight: Layout, stride: Shape, dilation: Shape, groups: Size) -> bool:
+    """Whether the CPU takes oneDNN over its own matrix products, with one thread and AVX2."""
+    if input.device != CPU or input.dtype is not float32:
+        return False
+    kernel = (1, *weight.shape[2:])[-2:]
+    is_plain = all_of(each == 1 for each in (*stride, *dilation, *kernel))
+    is_worth_it = any_of(
+        [
+            groups > 1,
+            all_of(each > 3 for each in kernel),
+            input.shape[0] > 1,
+            product(input.shape[:4]) > 20480,
+        ]
+    )
+    return choose(all_of([any_of([negate(is_plain), input.shape[0] >= 16]), is_worth_it]), True)
+
+
+def _memory_format(input: Layout, weight: Layout, onednn: bool) -> str:
+    wanted = {4: CHANNELS_LAST, 5: CHANNELS_LAST_3D}.get(input.ndim)
+    has_kernel = input.ndim == 4 or onednn or input.device != CPU
+    return wanted if wanted and has_kernel and wanted in map(suggest_format, (input, weight)) else CONTIGUOUS
+
+
+@rule("convolution", "_convolution", out=True)
+def convolution(
+    input: Layout,
+    weight: Layout,
+    bias: Layout | None,
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    transposed: bool,
+    output_padding: Sequence[Size],
+    groups: Size,
+    *_: bool,
+) -> Layout:
+    count = weight.ndim - 2
+    require(count > 0, "the weight needs 3 axes at least, but has shape {}", list(weight.shape))
+    require_argument(groups > 0, "the number of groups must be positive, not {}", groups)
+    stride, padding = per_axis(stride, count, "stride"), per_axis(padding, count, "padding")
+    dilation, extra = per_axis(dilation, count, "dilation"), per_axis(output_padding, count, "output_padding")
+    require_window(weight.shape[2:], stride, (*padding, *extra), dilation)
+    batch, channels, *sizes = axes(input, weight.ndim, "the input")
+    filters, per_group, *kernel = weight.shape
+    require(
+        all_of([filters >= groups, filters % groups == 0]),
+        "{} filters do not split into {} groups",
+        filters,
+        groups,
+    )
+    expected, made = (filters, per_group * groups) if transposed else (per_group * groups, filters)
+    require(channels == expected, "the input has {} channels, the weight expects {}", channels, expected)
+    if bias is not None:
+        require_shape(bias, [made], "the bias")
+    is_void = any_of([batch == 0, channels == 0])
+    require(any_of([is_void, all_of(size > 0 for size in sizes)]), "a spatial axis is empty in {}", sizes)
+    windows = list(zip(sizes, kernel, stride, padding, dilation))
+    if transposed:
+        spatial = [
+            (n - 1) * s - 2 * p + d * (k - 1) + more + 1 for (n, k, s, p, d), more in zip(windows, extra)
+        ]
+        for size, more, step, spread in zip(spatial, extra, stride, dilation):
+            require_argument(
+                any_of([more < step, more < spread]), "output_padding must be below stride or dilation"
+            )
+            require(size > 0, "the output would have size {}", size)
+    else:
+        spatial = [window_count(*window) for window in windows]
+    same_device(input, weight, bias)
+    dtype = require_dtype(same_dtype(input, weight, bias), REALS if input.device == CPU else FLOATS)
+    if transposed or any(not known(each == 1) for each in dilation):
+        require_dtype(dtype, FLOATS | {int64})
+    onednn = uses_onednn(input, weight, stride, dilation, groups)
+    memory_format = _memory_format(input, weight, onednn)
+    result = fresh(input, (batch, 0 if known(channels == 0) else made, *spatial), memory_format=memory_format)
+    copied_unless_contiguous(input, weight, memory_format=memory_format)
+    convolution_workspace(input, weight, result, groups, onednn, memory_format, stride, padding, transposed)
+    return result
+
+
+@rule("convolution_backward")
+def convolution_backward(
+    grad_output: Layout,
+    input: Layout,
+    weight: Layout,
+    bias_sizes: Sequence[Size] | None,
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    transposed: bool,
+    output_padding: Sequence[Size],
+    groups: Size,
+    output_mask: Sequence[bool],
+) -> tuple[Layout | None, ...]:
+    onednn = uses_onednn(input, weight, tuple(stride), tuple(dilation), groups)
+    memory_format = _memory_format(input, weight, onednn)
+    copied_unless_contiguous(grad_output, input, weight, memory_format=memory_format)
+    convolution_workspace(
+        input, weight, grad_output, groups, onednn, memory_format, stride, padding, transposed, output_mask
+    )
+    gradients = [fresh(each, each.shape, memory_format=memory_format) for each in (input, weight)]
+    gradients.append(fresh(weight, [grad_output.shape[1]]))
+    return tuple(each if wanted else None for each, wanted in zip(gradients, output_mask))
+
+
+@rule("slow_conv_transpose2d", out=True)
+def slow_conv_transpose2d(
+    input: Layout,
+    weight: Layout,
+    kernel_size: Sequence[Size],
+    bias: Layout | None = None,
+    stride: Sequence[Size] = (1,),
+    padding: Sequence[Size] = (0,),
+    output_padding: Sequence[Size] = (0,),
+    dilation: Sequence[Size] = (1,),
+) -> Layout:
+    require_rank(input, (3, 4))
+    batched = input if input.ndim == 4 else fresh(input, (1, *input.shape))
+    result = convolution(batched, weight, bias, stride, padding, dilation, True, output_padding, 1)
+    return result if input.ndim == 4 else fresh(result, result.shape[1:])
+
+
+def _patch_count(
+    sizes: Sequence[Size], kernel: Shape, dilation: Shape, padding: Shape, stride: Shape
+) -> Size:
+    require_argument(
+        {len(each) for each in (sizes, kernel, dilation, padding, stride)} == {2}, "patches have 2 axes"
+    )
+    require_window(kernel, stride, padding, dilation)
+    return product(window_count(*window) for window in zip(sizes, kernel, stride, padding, dilation))
+
+
+@rule("im2col", out=True)
+def im2col(input: Layout, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Layout:
+    require_rank(input, (3, 4))
+    require(
+        all_of(size > 0 for size in input.shape[-3:]), "only the batch may be empty in {}", list(input.shape)
+    )
+    patches = _patch_count(input.shape[-2:], kernel, dilation, padding, stride)
+    shape = (*input.shape[:-3], input.shape[-3] * product(kernel), patches)
+    return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))
+
+
+@rule("col2im", out=True)
+def col2im(
+    input: Layout, output_size: Shape, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape
+) -> Layout:
+    require_rank(input, (2, 3))
+    patches, (rows, given) = _patch_count(output_size, kernel, dilation, padding, stride), input.shape[-2:]
+    require(
+        all_of([rows > 0, rows % product(kernel) == 0]), "{} rows are no multiple of the kernel's size", rows
+    )
+    require(given == patches, "the input has {} patches, the output needs {}", given, patches)
+    shape = (*input.shape[:-2], rows // product(kernel), *output_size)
+    return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))

@@ -1,0 +1,67 @@
+"""Fourier transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from metatensor.core import dtypes
+from metatensor.core.checks import require, scratch
+from metatensor.core.devices import CPU
+from metatensor.core.dtypes import (
+    COMPLEXES,
+    FLOATS,
+    FULL_FLOATS,
+    DType,
+)
+from metatensor.core.layout import Layout, dense_strides
+from metatensor.core.operands import (
+    axes_of,
+    require_argument,
+    require_kind,
+    with_size,
+)
+from metatensor.core.operators import rule
+from metatensor.core.strides import (
+    like,
+    memory_order,
+)
+from metatensor.symbolic import (
+    Size,
+)
+
+
+def _transformed(input: Layout, dim: Sequence[int], last: Size | None, dtype: DType) -> Layout:
+    """MKL and cuFFT work on a batch of signals, so the transformed axes end up innermost."""
+    signal = axes_of(dim, input.ndim)
+    for axis in signal:
+        require(input.shape[axis] > 0, "axis {} is empty and cannot be transformed", axis)
+    require(input.device != CPU or input.numel > 0, "the CPU cannot transform an empty batch")
+    by_stride = memory_order(input.shape, [input.strides])
+    one_sided = [] if last is None else signal[-1:]
+    order = [axis for axis in by_stride if axis not in signal]
+    order += [axis for axis in by_stride if axis in signal and axis not in one_sided] + one_sided
+    shape = input.shape if last is None else with_size(input.shape, signal[-1], last)
+    return Layout(shape, dense_strides(shape, order), dtype, input.device)
+
+
+@rule("_fft_c2c", out=True)
+def complex_to_complex(input: Layout, dim: Sequence[int], normalization: int, forward: bool) -> Layout:
+    require_kind(input, COMPLEXES | {dtypes.complex32}, "the input")
+    return _transformed(input, dim, None, input.dtype) if dim else like(input)
+
+
+@rule("_fft_r2c", out=True)
+def real_to_complex(input: Layout, dim: Sequence[int], normalization: int, onesided: bool) -> Layout:
+    require_kind(input, FULL_FLOATS if input.device == CPU else FLOATS, "the input")
+    length = input.shape[dim[-1]]
+    return _transformed(input, dim, length // 2 + 1 if onesided else length, input.dtype.to_complex())
+
+
+@rule("_fft_c2r", out=True)
+def complex_to_real(input: Layout, dim: Sequence[int], normalization: int, last_dim_size: Size) -> Layout:
+    require_kind(input, COMPLEXES | {dtypes.complex32}, "the input")
+    require_argument(last_dim_size >= 1, "the signal needs one point at least, not {}", last_dim_size)
+    if len(dim) > 1:
+        input = _transformed(input, dim[:-1], None, input.dtype)
+        scratch(input)
+    return _transformed(input, dim[-1:], last_dim_size, input.dtype.to_real())

@@ -1,0 +1,352 @@
+"""Reading and writing at indices or under masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from metatensor.core.checks import known, require, scratch, value_dependent_size
+from metatensor.core.devices import CPU
+from metatensor.core.dtypes import (
+    BOOLS,
+    INDICES,
+    NUMBERS,
+    ORDERED,
+    REALS,
+    STANDARD,
+    DType,
+    bool_,
+    int64,
+    uint8,
+)
+from metatensor.core.errors import (
+    DeviceError,
+    OperatorError,
+    OutOfRangeError,
+    ShapeError,
+)
+from metatensor.core.layout import Layout, contiguous
+from metatensor.core.operands import (
+    axes,
+    axis_of,
+    broadcast_shapes,
+    require_argument,
+    require_dtype,
+    require_expandable,
+    require_kind,
+    require_rank,
+    require_shape,
+    same_device,
+    same_dtype,
+    size_at,
+    with_size,
+)
+from metatensor.core.operators import rule
+from metatensor.core.promotion import (
+    Operand,
+    Scalar,
+    require_fits,
+)
+from metatensor.core.strides import (
+    elementwise_strides,
+    fresh,
+    like,
+)
+from metatensor.symbolic import Dim, (
+    Size,
+    all_of,
+    any_of,
+    minimum,
+    product,
+)
+
+Indices = Sequence[Layout | None]
+_REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
+
+
+def _integer_indices(
+    input: Layout, indices: Indices, selected: Callable[[Size], Size]
+) -> list[Layout | None]:
+    """One entry for each axis. A mask becomes an index on each of its axes, `selected(its elements)` long."""
+    result: list[Layout | None] = []
+    for index in indices:
+        if index is not None:
+            reason = "an index must be int64, int32, bool or uint8, not {}"
+            require(index.dtype in (*INDICES, bool_, uint8), reason, index.dtype, error=OutOfRangeError)
+            if index.device not in (CPU, input.device):
+                raise DeviceError(f"an index on {index.device} cannot address a tensor on {input.device}")
+        if index is None or index.dtype in INDICES:
+            result.append(index)
+            continue
+        covered = input.shape[len(result) : len(result) + index.ndim]
+        fits = len(covered) == index.ndim and all_of(a == b for a, b in zip(covered, index.shape))
+        require(
+            fits,
+            "a mask of shape {} does not match sizes {}",
+            list(index.shape),
+            list(covered),
+            error=OutOfRangeError,
+        )
+        count = 0 if known(index.numel == 0) else selected(index.numel)
+        result += [fresh(index, [count], int64)] * index.ndim
+    reason = "{} indices are too many for {} axes"
+    require(len(result) <= input.ndim, reason, len(result), input.ndim, error=OutOfRangeError)
+    return result + [None] * (input.ndim - len(result))
+
+
+def _indexed(input: Layout, indices: Indices) -> Layout:
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(bool(used), "at least one index is needed", error=OutOfRangeError)
+    try:
+        picked = broadcast_shapes(*[index.shape for index in used.values()])
+    except ShapeError as error:
+        raise OutOfRangeError(f"the indices do not broadcast: {error.reason}") from None
+    for axis in used:
+        has_room = any_of([input.shape[axis] > 0, product(picked) == 0])
+        require(has_room, "axis {} is empty and cannot be indexed", axis, error=OutOfRangeError)
+    kept = [axis for axis in range(input.ndim) if axis not in used]
+    # Indices that stand apart put their axes first.
+    at = min(used) if max(used) - min(used) < len(used) else 0
+    sizes, steps = [input.shape[axis] for axis in kept], [input.strides[axis] for axis in kept]
+    shape = (*sizes[:at], *picked, *sizes[at:])
+    operands = [input.viewed(shape, (*steps[:at], *[0] * len(picked), *steps[at:]))]
+    after = len(kept) - at
+    operands += [
+        each.viewed((*each.shape, *[1] * after), (*each.strides, *[0] * after)) for each in used.values()
+    ]
+    return Layout(shape, elementwise_strides(shape, operands), input.dtype, input.device)
+
+
+@rule("index.Tensor", "_unsafe_index.Tensor", out=True)
+def index(input: Layout, indices: Indices) -> Layout:
+    masks = [each for each in indices if each is not None and each.dtype not in INDICES]
+    lengths = [
+        each.shape[-1] for each in indices if each is not None and each.dtype in INDICES and each.shape
+    ]
+    # A mask beside other indices must select as many elements as they have, or else one.
+    shared = [size for size in lengths if not known(size == 1)][:1]
+    if masks and not shared:
+        limit = minimum(*[each.numel for each in masks])
+        shared = [0 if known(limit == 0) else value_dependent_size(limit)]
+    result = _indexed(input, _integer_indices(input, indices, lambda _: shared[0]))
+    scratch(*[shared[0] * each.ndim * 8 for each in masks])
+    return result
+
+
+@rule("index_put", "_unsafe_index_put", "_index_put_impl", inplace=True)
+def index_put(
+    input: Layout, indices: Indices, values: Layout, accumulate: bool = False, unsafe: bool = False
+) -> Layout:
+    # How many elements a mask selects shows only in a run, so it is taken to fit the values.
+    unknown = Dim("_selected", min=0)
+    lengths = [
+        each.shape[-1] for each in indices if each is not None and each.dtype in INDICES and each.shape
+    ]
+    count = next((size for size in lengths if not known(size == 1)), unknown)
+    expanded = _integer_indices(input, indices, lambda _: 1 if count is unknown else count)
+    shape = list(_indexed(input, expanded).shape)
+    if count is unknown and any(each is not None and each.dtype not in INDICES for each in indices):
+        used = [axis for axis, each in enumerate(expanded) if each is not None]
+        rank = len(shape) - (input.ndim - len(used))
+        from_end = (used[0] if used[-1] - used[0] < len(used) else 0) + rank - 1 - len(shape)
+        if values.ndim >= -from_end:
+            shape[from_end] = values.shape[from_end]
+    extra = max(values.ndim - len(shape), 0)
+    require_expandable(values.shape, [1] * extra + shape, "the values")
+    same_dtype(input, values)
+    same_device(input, values, cpu_scalars=True)
+    return like(input)
+
+
+@rule("_unsafe_masked_index")
+def masked_index(input: Layout, mask: Layout, indices: Indices, fill: Scalar) -> Layout:
+    shape = [
+        1 if known(size == 0) and index is not None else size
+        for size, index in zip(input.shape, [*indices, *[None] * input.ndim])
+    ]
+    return fresh(input, broadcast_shapes(index(fresh(input, shape), indices).shape, mask.shape))
+
+
+@rule("_unsafe_masked_index_put_accumulate")
+def masked_accumulate(input: Layout, mask: Layout, indices: Indices, values: Layout) -> Layout:
+    return like(input)
+
+
+def _index_length(index: Layout, allowed: Collection[DType] = INDICES) -> Size:
+    require(
+        index.ndim <= 1,
+        "the index must be a vector, not have shape {}",
+        list(index.shape),
+        error=OutOfRangeError,
+    )
+    require_kind(index, allowed, "the index")
+    return index.numel
+
+
+@rule("index_select", out=True)
+def index_select(input: Layout, dim: int, index: Layout) -> Layout:
+    axis, count = axis_of(dim, input.ndim), _index_length(index)
+    require(input.ndim > 0 or count == 1, "a 0-d tensor takes one index, not {}", count)
+    require(any_of([size_at(input, axis) > 0, count == 0]), "axis {} is empty and cannot be indexed", axis)
+    return contiguous(with_size(input.shape, axis, count), input.dtype, same_device(input, index))
+
+
+def _written_along(
+    input: Layout,
+    dim: int,
+    index: Layout,
+    source: Layout,
+    allowed: Collection[DType],
+    error: type[OperatorError],
+) -> Layout:
+    axis, count = axis_of(dim, input.ndim), _index_length(index, allowed)
+    if input.ndim and source.ndim:
+        require(
+            input.ndim == source.ndim,
+            "the source has {} axes, the input {}",
+            source.ndim,
+            input.ndim,
+            error=error,
+        )
+    require(
+        size_at(source, axis) == count,
+        "{} indices do not go with {} slices",
+        count,
+        size_at(source, axis),
+        error=error,
+    )
+    if max(input.ndim, source.ndim) > 1:
+        require_shape(source, with_size(input.shape, axis, count), "the source")
+    return contiguous(input.shape, same_dtype(input, source), same_device(input, index, source))
+
+
+@rule("index_add", inplace=True, out=True)
+def index_add(input: Layout, dim: int, index: Layout, source: Layout, *, alpha: Scalar = 1) -> Layout:
+    return _written_along(input, dim, index, source, INDICES, ShapeError)
+
+
+@rule("index_copy", inplace=True, out=True)
+def index_copy(input: Layout, dim: int, index: Layout, source: Layout) -> Layout:
+    return _written_along(input, dim, index, source, [int64], OutOfRangeError)
+
+
+@rule("index_reduce", inplace=True, out=True)
+def index_reduce(
+    input: Layout, dim: int, index: Layout, source: Layout, reduce: str, *, include_self: bool = True
+) -> Layout:
+    require_argument(reduce in _REDUCTIONS[1:], "reduce is one of {}, not {!r}", _REDUCTIONS[1:], reduce)
+    require_dtype(input.dtype, REALS)
+    return index_add(input, dim, index, source)
+
+
+@rule("index_fill.int_Scalar", "index_fill.int_Tensor", inplace=True)
+def index_fill(input: Layout, dim: int, index: Layout, value: Operand) -> Layout:
+    axis_of(dim, input.ndim)
+    require(index.dtype is int64, "the index must be int64, not {}", index.dtype, error=OutOfRangeError)
+    require_rank(index, (0, 1), "the index")
+    if isinstance(value, Layout):
+        axes(value, 0, "the value")
+    else:
+        require_fits(value, input.dtype)
+    same_device(input, index)
+    return like(input)
+
+
+def _require_within(index: Layout, other: Layout, name: str, except_axis: int | None) -> None:
+    if known(index.numel == 0):
+        return
+    require_kind(index, INDICES, "the index")
+    require(
+        max(index.ndim, 1) == max(other.ndim, 1),
+        "the index has {} axes, {} has {}",
+        index.ndim,
+        name,
+        other.ndim,
+    )
+    for axis in range(index.ndim):
+        fits = size_at(other, axis) > 0 if axis == except_axis else index.shape[axis] <= size_at(other, axis)
+        reason = "the index of shape {} is larger than {} of shape {} on axis {}"
+        require(any_of([fits, index.numel == 0]), reason, list(index.shape), name, list(other.shape), axis)
+
+
+@rule("gather", out=True)
+def gather(input: Layout, dim: int, index: Layout, *, sparse_grad: bool = False) -> Layout:
+    _require_within(index, input, "the input", axis_of(dim, input.ndim))
+    return contiguous(index.shape, input.dtype, same_device(input, index))
+
+
+@rule(
+    "scatter.src",
+    "scatter.value",
+    "scatter.reduce",
+    "scatter.value_reduce",
+    "scatter_add",
+    inplace=True,
+    out=True,
+)
+def scatter(input: Layout, dim: int, index: Layout, src: Operand, *, reduce: str = "add") -> Layout:
+    require_argument(reduce in ("add", "multiply"), "reduce is add or multiply, not {!r}", reduce)
+    _require_within(index, input, "the input", axis_of(dim, input.ndim))
+    if isinstance(src, Layout):
+        same_dtype(input, src)
+        _require_within(index, src, "the source", None)
+    else:
+        require_fits(src, input.dtype)
+    return contiguous(input.shape, input.dtype, same_device(input, index, src))
+
+
+@rule("scatter_reduce.two", inplace=True, out=True)
+def scatter_reduce(
+    input: Layout, dim: int, index: Layout, src: Layout, reduce: str, *, include_self: bool = True
+) -> Layout:
+    require_argument(
+        reduce in (*_REDUCTIONS, "max", "min"), "reduce is one of {}, not {!r}", _REDUCTIONS, reduce
+    )
+    require_dtype(
+        input.dtype, STANDARD if reduce in ("sum", "prod") else NUMBERS if reduce == "mean" else ORDERED
+    )
+    return scatter(input, dim, index, src)
+
+
+@rule("take", out=True)
+def take(input: Layout, index: Layout) -> Layout:
+    require_kind(index, [int64], "the index")
+    require(
+        any_of([input.numel > 0, index.numel == 0]),
+        "an empty tensor cannot be indexed",
+        error=OutOfRangeError,
+    )
+    return contiguous(index.shape, input.dtype, same_device(input, index))
+
+
+@rule("put", inplace=True)
+def put(input: Layout, index: Layout, source: Layout, accumulate: bool = False) -> Layout:
+    take(input, index)
+    require(
+        index.numel == source.numel,
+        "{} indices do not go with {} values",
+        index.numel,
+        source.numel,
+        error=OutOfRangeError,
+    )
+    return like(input, same_dtype(input, source))
+
+
+@rule("masked_select", out=True)
+def masked_select(input: Layout, mask: Layout) -> Layout:
+    require_kind(mask, BOOLS, "the mask")
+    limit = product(broadcast_shapes(input.shape, mask.shape))
+    return contiguous(
+        [0 if known(limit == 0) else value_dependent_size(limit)], input.dtype, same_device(input, mask)
+    )
+
+
+@rule("masked_scatter", inplace=True)
+def masked_scatter(input: Layout, mask: Layout, source: Layout) -> Layout:
+    require_kind(mask, BOOLS, "the mask")
+    shape = broadcast_shapes(input.shape, mask.shape)
+    return contiguous(shape, same_dtype(input, source), same_device(input, mask, source))
+
+
+@rule("masked_scatter_backward")
+def masked_scatter_backward(grad_output: Layout, mask: Layout, sizes: Sequence[Size]) -> Layout:
+    return fresh(grad_output, sizes)

@@ -1,0 +1,336 @@
+"""Operators that work element by element. Most are rows of a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+from metatensor.core import dtypes, forms
+from metatensor.core.checks import require, scratch
+from metatensor.core.devices import CPU
+from metatensor.core.dtypes import (
+    ANY_DTYPE,
+    BOOLS,
+    FLOATS,
+    FULL_FLOATS,
+    INEXACT,
+    INTS,
+    NUMBERS,
+    ORDERED,
+    REALS,
+    STANDARD,
+    WIDE_UNSIGNED,
+    DType,
+    bool_,
+    int32,
+    uint8,
+)
+from metatensor.core.errors import (
+    DTypeError,
+    UnsupportedDTypeError,
+)
+from metatensor.core.forms import require_storable
+from metatensor.core.layout import Layout, contiguous
+from metatensor.core.operands import (
+    axes,
+    broadcast_shapes,
+    require_argument,
+    require_dtype,
+    require_kind,
+    same_device,
+    same_dtype,
+)
+from metatensor.core.operators import Returns, operator, register, rule
+from metatensor.core.promotion import (
+    Operand,
+    Scalar,
+    accumulation_type,
+    require_fits,
+    result_type,
+    scalar_category,
+    to_inexact,
+)
+from metatensor.core.strides import (
+    elementwise_strides,
+    like,
+    packed,
+)
+from metatensor.symbolic import (
+    Expr,
+)
+
+Finish = Callable[[DType], DType]
+_WITH_HALF_COMPLEX = STANDARD | {dtypes.complex32}
+_POLYNOMIALS = "chebyshev_polynomial_{} shifted_chebyshev_polynomial_{} "
+
+
+def same(dtype: DType) -> DType:
+    return dtype
+
+
+def to_bool(dtype: DType) -> DType:
+    return bool_
+
+
+def pointwise(
+    *operands: Operand,
+    supported: Collection[DType],
+    promote: Finish = same,
+    finish: Finish = same,
+    others: Sequence[Layout] = (),
+) -> Layout:
+    """Promote, broadcast and lay out. `others`, such as a mask, come first and take no part in promotion."""
+    common = require_dtype(promote(result_type(*operands)), supported)
+    device = same_device(*others, *operands, cpu_scalars=True)
+    tensors = list(others)
+    for each in operands:
+        if not isinstance(each, Layout):
+            each = contiguous((), common, CPU)
+        elif each.dtype is not common and device == CPU:
+            # Only the CPU's kernels need their operands cast beforehand.
+            each = like(each, common)
+            scratch(each)
+        tensors.append(each)
+    shape = broadcast_shapes(*[each.shape for each in tensors])
+    return Layout(shape, elementwise_strides(shape, tensors), finish(common), device)
+
+
+def row(
+    names: str,
+    supported: Collection[DType],
+    promote: Finish = same,
+    finish: Finish = same,
+    arity: int = 1,
+    casts: bool = True,
+) -> None:
+    """Register operators whose first `arity` arguments are operands. Further ones leave the layout alone."""
+    traits = partial(pointwise, supported=supported, promote=promote, finish=finish)
+
+    def unary(input: Layout, *_: Any, **__: Any) -> Layout:
+        return traits(input)
+
+    def binary(input: Operand, other: Operand, *_: Any, **__: Any) -> Layout:
+        return traits(input, other)
+
+    rule(*names.split(), inplace=True, out=True, casts=casts)(unary if arity == 1 else binary)
+
+
+def overloads(stems: str, suffixes: str = "Tensor Scalar") -> str:
+    return " ".join(f"{stem}.{suffix}" for stem in stems.split() for suffix in suffixes.split())
+
+
+row("acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh sinc sigmoid", INEXACT, to_inexact)
+row("exp exp2 expm1 log log10 log1p log2 reciprocal rsqrt sqrt", INEXACT, to_inexact)
+row("erf erfc erfinv lgamma digamma i0 logit deg2rad rad2deg", FLOATS, to_inexact)
+row("special_entr special_i0e special_i1 special_i1e", FLOATS, to_inexact)
+row(
+    "special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 special_erfcx "
+    "special_log_ndtr special_ndtri special_modified_bessel_i0 special_modified_bessel_i1 "
+    "special_modified_bessel_k0 special_modified_bessel_k1 special_scaled_modified_bessel_k0 "
+    "special_scaled_modified_bessel_k1 special_spherical_bessel_j0",
+    FULL_FLOATS,
+    to_inexact,
+)
+row("ceil floor trunc round", REALS, casts=False)
+row("round.decimals frac", FLOATS, casts=False)
+row("neg", _WITH_HALF_COMPLEX - BOOLS, casts=False)
+row("abs", _WITH_HALF_COMPLEX - BOOLS, finish=DType.to_real)
+row("angle", INEXACT, to_inexact, DType.to_real)
+row("sign", ORDERED, casts=False)
+row("sgn conj_physical _conj_physical", _WITH_HALF_COMPLEX, casts=False)
+row("nan_to_num", ORDERED, casts=False)
+row("bitwise_not", INTS | BOOLS, casts=False)
+row("logical_not", STANDARD, finish=to_bool)
+row("isnan isinf", ANY_DTYPE, finish=to_bool)
+row("isneginf isposinf signbit", ORDERED, finish=to_bool, casts=False)
+
+row(overloads("mul"), ANY_DTYPE, arity=2)
+row(overloads("div"), INEXACT, to_inexact, arity=2)
+row(overloads("eq ne"), ANY_DTYPE, finish=to_bool, arity=2)
+row(overloads("lt le gt ge"), ORDERED, finish=to_bool, arity=2)
+row("logical_and logical_or logical_xor", STANDARD, finish=to_bool, arity=2)
+row(
+    overloads("bitwise_and bitwise_or bitwise_xor", "Tensor Scalar Scalar_Tensor"),
+    INTS | BOOLS | WIDE_UNSIGNED,
+    arity=2,
+)
+row(overloads("bitwise_left_shift bitwise_right_shift", "Tensor Tensor_Scalar Scalar_Tensor"), INTS, arity=2)
+row(overloads("__lshift__ __rshift__") + " gcd lcm", INTS, arity=2)
+row(overloads("fmod remainder") + " remainder.Scalar_Tensor floor_divide floor_divide.Scalar", REALS, arity=2)
+row("maximum minimum fmax fmin clamp_min.Tensor clamp_max.Tensor", ORDERED, arity=2)
+row("hypot nextafter igamma igammac logaddexp2", FLOATS, arity=2)
+row("logaddexp", INEXACT, arity=2)
+row("ldexp.Tensor", INEXACT, to_inexact, arity=2)
+row("atan2 special_xlog1py " + overloads("copysign"), FLOATS, to_inexact, arity=2)
+row(overloads("xlogy", "Tensor Scalar_Self Scalar_Other"), FLOATS, to_inexact, arity=2)
+row("special_xlog1py.self_scalar special_xlog1py.other_scalar", FLOATS, to_inexact, arity=2)
+row("special_zeta special_zeta.self_scalar special_zeta.other_scalar", FULL_FLOATS, to_inexact, arity=2)
+for _family in (
+    *"".join(_POLYNOMIALS.format(kind, kind) for kind in "tuvw").split(),
+    *("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"),
+):
+    row(
+        f"special_{_family} " + overloads(f"special_{_family}", "x_scalar n_scalar"),
+        FULL_FLOATS,
+        to_inexact,
+        arity=2,
+    )
+
+arithmetic = partial(rule, inplace=True, out=True, casts=True)
+for _direction in "lr":
+    for _overload in "Tensor", "Scalar":
+        _shift = forms.inplace_form(operator(f"__{_direction}shift__.{_overload}"))
+        register(_shift.renamed(f"__i{_direction}shift__.{_overload}"))
+
+
+@arithmetic("add.Tensor", "add.Scalar")
+def add(input: Operand, other: Operand, alpha: Scalar = 1) -> Layout:
+    result = pointwise(input, other, supported=_WITH_HALF_COMPLEX)
+    category, dtype = scalar_category(alpha), result.dtype
+    fits = dtype is bool_ if category == dtypes.BOOL else category <= max(dtype.category, dtypes.INTEGER)
+    require(fits, "alpha {} cannot scale a {} tensor", alpha, dtype, error=DTypeError)
+    return result
+
+
+@arithmetic("sub.Tensor", "sub.Scalar")
+def sub(input: Operand, other: Operand, alpha: Scalar = 1) -> Layout:
+    has_bool = any(result_type(each) is bool_ for each in (input, other))
+    require(not has_bool, "bools cannot be subtracted; use ^ or ~", error=UnsupportedDTypeError)
+    return add(input, other, alpha)
+
+
+@rule("rsub.Tensor", "rsub.Scalar")
+def rsub(input: Layout, other: Operand, alpha: Scalar = 1) -> Layout:
+    return sub(other, input, alpha)
+
+
+@arithmetic("div.Tensor_mode", "div.Scalar_mode")
+def div(input: Operand, other: Operand, *, rounding_mode: str | None) -> Layout:
+    if rounding_mode is None:
+        return pointwise(input, other, supported=INEXACT, promote=to_inexact)
+    require_argument(
+        rounding_mode in ("floor", "trunc"), "rounding is floor or trunc, not {!r}", rounding_mode
+    )
+    return pointwise(input, other, supported=REALS)
+
+
+@arithmetic("pow.Tensor_Tensor")
+def power(input: Layout, exponent: Layout) -> Layout:
+    return pointwise(input, exponent, supported=NUMBERS)
+
+
+@rule("pow.Scalar", out=True, casts=True)
+def power_of_number(input: Scalar, exponent: Layout) -> Layout:
+    return packed(exponent, require_dtype(result_type(input, exponent), NUMBERS))
+
+
+@arithmetic("pow.Tensor_Scalar")
+def power_by_number(input: Layout, exponent: Scalar) -> Layout:
+    if not input.dtype.is_inexact and isinstance(exponent, int | Expr):
+        require_argument(exponent >= 0, "integers have no negative powers, such as {}", exponent)
+    dtype = result_type(input, exponent)
+    return like(
+        pointwise(input, supported=ANY_DTYPE),
+        dtype if isinstance(exponent, bool) else require_dtype(dtype, NUMBERS),
+    )
+
+
+register(forms.inplace_form(operator("pow.Tensor_Scalar")).renamed("pow_.Scalar"))
+register(forms.inplace_form(operator("pow.Tensor_Tensor")).renamed("pow_.Tensor"))
+register(forms.inplace_form(operator("floor_divide")).renamed("floor_divide_.Tensor"))
+
+
+@rule("clamp", inplace=True, out=True)
+def clamp(input: Layout, min: Scalar | None = None, max: Scalar | None = None) -> Layout:
+    limits = [limit for limit in (min, max) if limit is not None]
+    require_argument(bool(limits), "min or max must be given")
+    dtype = require_dtype(result_type(input, *limits), REALS)
+    for limit in limits:
+        require_fits(limit, dtype)
+    return pointwise(input, supported=REALS, promote=lambda _: dtype)
+
+
+@rule("clamp_min", "clamp_max", inplace=True, out=True)
+def clamp_one_side(input: Layout, limit: Scalar) -> Layout:
+    return clamp(input, limit)
+
+
+@arithmetic("clamp.Tensor")
+def clamp_by_tensors(input: Layout, min: Layout | None = None, max: Layout | None = None) -> Layout:
+    limits = [limit for limit in (min, max) if limit is not None]
+    require_argument(bool(limits), "min or max must be given")
+    return pointwise(input, *limits, supported=REALS if len(limits) == 2 else ORDERED)
+
+
+@arithmetic("addcmul")
+def addcmul(input: Layout, tensor1: Layout, tensor2: Layout, *, value: Scalar = 1) -> Layout:
+    result = pointwise(input, tensor1, tensor2, supported=NUMBERS)
+    require_fits(value, accumulation_type(result.dtype))
+    return result
+
+
+@arithmetic("addcdiv")
+def addcdiv(input: Layout, tensor1: Layout, tensor2: Layout, *, value: Scalar = 1) -> Layout:
+    require_dtype(result_type(tensor1, tensor2), INEXACT)
+    return addcmul(input, tensor1, tensor2, value=value)
+
+
+@arithmetic("lerp.Scalar", "lerp.Tensor")
+def lerp(input: Layout, end: Layout, weight: Operand) -> Layout:
+    weights = [weight] if isinstance(weight, Layout) else []
+    same_dtype(input, end, *[each for each in weights if each.shape])
+    return pointwise(input, end, *weights, supported=INEXACT)
+
+
+@rule("where.self", out=True)
+def select_by_mask(condition: Layout, input: Layout, other: Layout) -> Layout:
+    require_kind(condition, (bool_, uint8), "the condition")
+    return pointwise(input, other, supported=ANY_DTYPE, others=[condition])
+
+
+@rule("masked_fill.Scalar", "masked_fill.Tensor", inplace=True)
+def masked_fill(input: Layout, mask: Layout, value: Operand) -> Layout:
+    require_kind(mask, BOOLS, "the mask")
+    if isinstance(value, Layout):
+        axes(value, 0, "the value")
+    else:
+        require_fits(value, input.dtype)
+    return contiguous(broadcast_shapes(input.shape, mask.shape), input.dtype, same_device(input, mask))
+
+
+@rule("heaviside", inplace=True, out=True)
+def heaviside(input: Layout, values: Layout) -> Layout:
+    same_dtype(input, values)
+    return pointwise(input, values, supported=ORDERED)
+
+
+@rule("complex", "polar", out=True)
+def make_complex(real: Layout, imag: Layout) -> Layout:
+    require_kind(real, FLOATS - {dtypes.bfloat16}, "each part")
+    same_dtype(real, imag)
+    return pointwise(real, imag, supported=FLOATS, finish=DType.to_complex)
+
+
+@rule("frexp.Tensor", out=True)
+def frexp(input: Layout) -> tuple[Layout, Layout]:
+    return like(input, require_dtype(input.dtype, FLOATS)), like(input, int32)
+
+
+@rule("polygamma", out=True, casts=True)
+def polygamma(n: int, input: Layout) -> Layout:
+    require_argument(n >= 0, "the order cannot be negative: {}", n)
+    return pointwise(input, supported=FLOATS, promote=to_inexact)
+
+
+@rule("polygamma_", returns=Returns.SELF, mutates=("input",))
+def polygamma_in_place(input: Layout, n: int) -> Layout:
+    require_storable(polygamma(n, input), input, casts=True)
+    return input
+
+
+@arithmetic("mvlgamma")
+def mvlgamma(input: Layout, p: int) -> Layout:
+    require_argument(p >= 1, "p must be at least 1, not {}", p)
+    require_dtype(input.dtype, REALS)
+    return packed(input, to_inexact(input.dtype))

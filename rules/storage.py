@@ -1,0 +1,90 @@
+"""Operators that change which storage a tensor lies over, or how much of it, and checks that return nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from metatensor.core.checks import known
+from metatensor.core.devices import Device
+from metatensor.core.layout import Layout, dense_strides
+from metatensor.core.operands import (
+    same_device,
+    same_dtype,
+    valid_shape,
+)
+from metatensor.core.operators import Returns, rule
+from metatensor.core.strides import (
+    PRESERVE,
+    format_order,
+    fresh,
+    like,
+    suggest_format,
+)
+from metatensor.symbolic import (
+    Size,
+)
+
+from .views import as_strided
+
+
+@rule("resize_", returns=Returns.SELF)
+def resize(input: Layout, size: Sequence[Size], *, memory_format: str | None = None) -> Layout:
+    shape = valid_shape(size)
+    if (
+        memory_format is None
+        and len(shape) == input.ndim
+        and all(known(a == b) for a, b in zip(shape, input.shape))
+    ):
+        return input
+    return input.viewed(shape, dense_strides(shape, format_order(len(shape), memory_format)))
+
+
+@rule("resize_as_", returns=Returns.SELF)
+def resize_as(input: Layout, template: Layout, *, memory_format: str | None = None) -> Layout:
+    return resize(
+        input,
+        template.shape,
+        memory_format=suggest_format(template) if memory_format == PRESERVE else memory_format,
+    )
+
+
+@rule("set_.source_Tensor", returns=Returns.REBOUND)
+def set_to_tensor(input: Layout, source: Layout) -> Layout:
+    same_dtype(input, source)
+    same_device(input, source)
+    return source
+
+
+@rule("set_.source_Tensor_storage_offset", returns=Returns.REBOUND, unchecked_layout=True)
+def set_to_part(
+    input: Layout, source: Layout, offset: Size, size: Sequence[Size], stride: Sequence[Size] = ()
+) -> Layout:
+    return as_strided(
+        set_to_tensor(input, source), size, stride or dense_strides(size), source.offset + offset
+    )
+
+
+@rule("set_", returns=Returns.SELF)
+def set_to_nothing(input: Layout) -> Layout:
+    return fresh(input, [0])
+
+
+@rule(
+    "_assert_async",
+    "_assert_async.msg",
+    "_assert_tensor_metadata",
+    "_linalg_check_errors",
+    "record_stream",
+    "_assert_scalar",
+    "sym_constrain_range",
+    "sym_constrain_range_for_size",
+    uninitialized=True,
+)
+def check_of_values(*_: Any, **__: Any) -> None:
+    """Nothing is allocated, and values are not looked at."""
+
+
+@rule("_pin_memory")
+def pin_memory(input: Layout, device: Device | None = None) -> Layout:
+    return like(input)
