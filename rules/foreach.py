@@ -32,7 +32,7 @@ def _member_operators() -> dict[str, str]:
     table |= {"lerp.Scalar": "lerp.Scalar", "lerp.ScalarList": "lerp.Scalar", "lerp.List": "lerp.Tensor"}
     table |= {"pow.Scalar": "pow.Tensor_Scalar", "pow.ScalarList": "pow.Tensor_Scalar"}
     table |= {"pow.List": "pow.Tensor_Tensor", "pow.ScalarAndTensor": "pow.Scalar"}
-    return table | {"norm.Scalar": "linalg_vector_norm", "powsum.Scalar": "linalg_vector_norm"}
+    return table | {"norm.Scalar": "linalg_vector_norm", "powsum.Scalar": "linalg__powsum"}
 
 
 def _derive(name: str, member: Operator) -> None:

@@ -51,7 +51,8 @@ from metatensor.core.strides import (
     fresh,
     like,
 )
-from metatensor.symbolic import Dim, (
+from metatensor.symbolic import (
+    Dim,
     Size,
     all_of,
     any_of,

@@ -109,7 +109,7 @@ def member_calls(
                 own,
                 {"value": 1 if isinstance(factor, Layout) else factor[position] if is_packed else factor},
             )
-        elif member == "linalg_vector_norm" and len(own) == 3:
+        elif member in ("linalg_vector_norm", "linalg__powsum") and len(own) == 3:
             yield own[:2], {"dtype": own[2]}
         else:
             yield own, kwargs

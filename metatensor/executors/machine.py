@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..core.devices import CPU
 from ..core.dtypes import uint8
 from ..core.errors import RunError
+from ..core.forms import member_calls
 from ..core.graph import Call, Node, Storage, Value
 from ..core.layout import Layout, contiguous
 from ..core.operators import Operator, Returns
@@ -26,7 +28,17 @@ def needs_kernel(operator: Operator) -> bool:
 
 def kernel_for(executor: Executor, operator: Operator) -> Kernel | None:
     own = executor.kernel(operator.name)
+    if own is None and operator.member is not None:
+        each = kernel_for(executor, operator.member)
+        return each and partial(_for_each, executor, operator.member.name, each)
     return own if own is not None or operator.base is None else kernel_for(executor, operator.base)
+
+
+def _for_each(executor: Executor, member: str, kernel: Kernel, outs: Any, *args: Any, **kwargs: Any) -> None:
+    for out, (own, named) in zip(args[0] if outs is None else outs, member_calls(member, args, kwargs)):
+        returned = kernel(out, *own, **named)
+        if returned is not None and returned is not out:
+            executor.copy(out, returned)
 
 
 def can_run(executor: Executor, operator: Operator) -> bool:
@@ -120,8 +132,10 @@ class Machine:
         if operator.returns is Returns.SELF:
             targets = arrays[:1]
         outs = targets
-        if own is None and not _may_write_directly(kernel, node):
+        if own is None and operator.base is not None and not _may_write_directly(kernel, node):
             outs = leaves(map_layouts(self._temporary, call.computed))
+        if targets and not call.written and all(0 in each.shape for each in targets):
+            return
         returned = kernel(with_tensors(call.result, outs), *args, **kwargs)
         results = outs if returned is None else _tensor_results(call.result, returned)
         for target, result in zip(targets, results, strict=True):
@@ -163,7 +177,7 @@ def _tensor_results(result: Any, returned: Any) -> Sequence[Any]:
     """What a kernel returned for each tensor of the rule's result."""
     if type(result) is Layout:
         return [returned]
-    if result is None:
+    if not isinstance(result, list | tuple):
         return []
     return [each for part, got in zip(result, returned, strict=True) for each in _tensor_results(part, got)]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .activations import gelu
 from .registry import Array, kernel, widened, working_dtype
 
 
@@ -51,3 +52,60 @@ def added_product(
     out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1
 ) -> Array:
     return _scale_and_add(product(out, left, right), addend, beta, alpha)
+
+
+@kernel("_addmm_activation")
+def activated_product(
+    out: Array, addend: Array, left: Array, right: Array, use_gelu: bool = False, **factors: Any
+) -> Array:
+    result = added_product(out, addend, left, right, **factors)
+    return gelu(result) if use_gelu else np.maximum(result, 0)
+
+
+@kernel("addbmm")
+def summed_products(
+    out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1
+) -> Array:
+    return _scale_and_add(np.tensordot(widened(left), widened(right), ([0, 2], [0, 1])), addend, beta, alpha)
+
+
+@kernel("addr")
+def added_outer_product(
+    out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1
+) -> Array:
+    return _scale_and_add(
+        np.outer(widened(left), widened(right)).astype(working_dtype(out.dtype)), addend, beta, alpha
+    )
+
+
+@kernel("linalg_cross")
+def cross(out: Array, left: Array, right: Array, dim: int = -1) -> Array:
+    return np.cross(widened(left), widened(right), axis=dim)
+
+
+@kernel("_trilinear")
+def trilinear(out: Array, *arguments: Any) -> Array:
+    operands, added, summed = arguments[:3], arguments[3:6], arguments[6]
+    axes = range(operands[0].ndim + len(added[0]))
+    labelled = [
+        part
+        for each, gone in zip(operands, added)
+        for part in (widened(each), [a for a in axes if a not in gone])
+    ]
+    return np.einsum(*labelled, [axis for axis in axes if axis not in summed], optimize=True)
+
+
+@kernel("_grouped_mm")
+def grouped_product(out: Array, left: Array, right: Array, ends: Array | None = None, *_: Any) -> Array:
+    left, right = widened(left), widened(right)
+    if ends is None:
+        return left @ right
+    out[...] = 0
+    for group, part in enumerate(map(slice, [0, *ends], ends)):
+        if left.ndim == right.ndim:
+            out[group] = left[:, part] @ right[part]
+        elif left.ndim == 2:
+            out[part] = left[part] @ right[group]
+        else:
+            out[:, part] = left[group] @ right[:, part]
+    return out

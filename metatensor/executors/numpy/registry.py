@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the float8 types)
 import numpy as np
-from numpy.typing import NDArray
 
+from ...core.devices import CPU
 from ...core.dtypes import DType, as_dtype
+from ...core.layout import contiguous
+from ...core.promotion import result_type
 
-Array = NDArray[Any]
+# NumPy's stubs type most operations on arrays of unknown dtype as Any, so nothing is lost.
+Array: TypeAlias = Any
 KernelT = TypeVar("KernelT", bound=Callable[..., Any])
 
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -38,6 +43,7 @@ def dtype_of(array: Array) -> DType:
     return as_dtype(array.dtype.name)
 
 
+@cache
 def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Floats narrower than 32 bits are computed in float32, as eager does."""
     if dtype.kind in "biu" or dtype.name in ("float32", "float64", "complex64", "complex128"):
@@ -47,3 +53,28 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def widened(array: Array) -> Array:
     return array.astype(working_dtype(array.dtype), copy=False)
+
+
+def common_dtype(*operands: Any) -> np.dtype[Any]:
+    """The dtype in which PyTorch's promotion has these arrays and numbers meet."""
+    return working_dtype(numpy_dtype(result_type(*map(_stand_in, operands))))
+
+
+def _stand_in(operand: Any) -> Any:
+    if not isinstance(operand, np.ndarray):
+        return operand
+    return contiguous([1] * min(operand.ndim, 1), dtype_of(operand), CPU)
+
+
+def along(axis: int, ndim: int, vector: Array) -> Array:
+    """A vector shaped to broadcast along one axis."""
+    return vector.reshape([-1 if each == axis % ndim else 1 for each in range(ndim)])
+
+
+def scipy_special() -> Any:
+    """Loaded on first use, since it takes longer to import than most runs take."""
+    return importlib.import_module("scipy.special")
+
+
+def scipy_linalg() -> Any:
+    return importlib.import_module("scipy.linalg")

@@ -1,0 +1,135 @@
+"""Convolutions as matrix products with the input's patches, one sample at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .registry import (
+    Array,
+    along,
+    kernel,
+    widened,
+    working_dtype,
+)
+from .windows import Windows
+
+
+def _filters(weight: Array, groups: int) -> Array:
+    return widened(weight).reshape(groups, len(weight) // groups, -1)
+
+
+def _patches(windows: Windows, sample: Array, groups: int) -> Array:
+    return windows.columns(widened(sample)).reshape(groups, -1, math.prod(windows.counts))
+
+
+def _correlate(out: Array, x: Array, weight: Array, windows: Windows, groups: int) -> None:
+    filters = _filters(weight, groups)
+    for sample, target in zip(x, out):
+        if target.flags.c_contiguous and target.dtype == filters.dtype:
+            np.matmul(filters, _patches(windows, sample, groups), out=target.reshape(*filters.shape[:2], -1))
+        else:
+            target[...] = (filters @ _patches(windows, sample, groups)).reshape(target.shape)
+
+
+def _spread(out: Array, x: Array, weight: Array, windows: Windows, groups: int) -> None:
+    """The adjoint of `_correlate`."""
+    filters = _filters(weight, groups)
+    for sample, target in zip(x, out):
+        columns = filters.mT @ widened(sample).reshape(*filters.shape[:2], -1)
+        target[...] = windows.folded(columns.reshape(len(target), -1, columns.shape[-1]))
+
+
+def _windows(x: Array, y: Array, weight: Array, transposed: bool, *options: Sequence[int]) -> Windows:
+    wide, narrow = (y, x) if transposed else (x, y)
+    return Windows(wide.shape[2:], narrow.shape[2:], weight.shape[2:], *options)
+
+
+@kernel("convolution", "_convolution")
+def convolution(
+    out: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    *_: bool,
+) -> Array:
+    result = out if working_dtype(out.dtype) == out.dtype else np.empty(out.shape, working_dtype(out.dtype))
+    windows = _windows(x, out, weight, transposed, stride, padding, dilation)
+    (_spread if transposed else _correlate)(result, x, weight, windows, groups)
+    if bias is not None:
+        result += along(1, out.ndim, widened(bias))
+    return result
+
+
+@kernel("convolution_backward")
+def convolution_backward(
+    out: Any,
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias_sizes: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    output_mask: Any,
+) -> None:
+    windows = _windows(x, grad, weight, transposed, stride, padding, dilation)
+    if out[0] is not None:
+        (_correlate if transposed else _spread)(out[0], grad, weight, windows, groups)
+    if out[1] is not None:
+        total = np.zeros_like(_filters(weight, groups))
+        for wide, narrow in zip(grad, x) if transposed else zip(x, grad):
+            total += widened(narrow).reshape(*total.shape[:2], -1) @ _patches(windows, wide, groups).mT
+        out[1][...] = total.reshape(weight.shape)
+    if out[2] is not None:
+        out[2][...] = widened(grad).sum((0, *range(2, grad.ndim)))
+
+
+@kernel("slow_conv_transpose2d")
+def slow_conv_transpose2d(
+    out: Array,
+    x: Array,
+    weight: Array,
+    kernel_size: Any,
+    bias: Array | None = None,
+    stride: Any = (1,),
+    padding: Any = (0,),
+    output_padding: Any = (0,),
+    dilation: Any = (1,),
+) -> Array:
+    batch = np.s_[None] if x.ndim == 3 else ...
+    return convolution(
+        out[batch], x[batch], weight, bias, stride, padding, dilation, True, output_padding, 1
+    ).reshape(out.shape)
+
+
+def _patch_windows(sizes: Sequence[int], kernel: Any, dilation: Any, padding: Any, stride: Any) -> Windows:
+    counts = [
+        (n + 2 * p - d * (k - 1) - 1) // s + 1
+        for n, k, d, p, s in zip(sizes, kernel, dilation, padding, stride)
+    ]
+    return Windows(sizes, counts, kernel, stride, padding, dilation)
+
+
+@kernel("im2col")
+def im2col(out: Array, x: Array, *options: Any) -> Array:
+    return _patch_windows(x.shape[-2:], *options).columns(x).reshape(out.shape)
+
+
+@kernel("col2im")
+def col2im(out: Array, columns: Array, sizes: Any, *options: Any) -> Array:
+    return _patch_windows(sizes, *options).folded(
+        widened(columns).reshape(*out.shape[:-2], -1, columns.shape[-1])
+    )

@@ -1,0 +1,111 @@
+"""Embeddings and embedding bags."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .indexing import from_zero
+from .reductions import norm
+from .registry import (
+    Array,
+    kernel,
+    widened,
+    working_dtype,
+)
+
+_SUM, _MEAN, _MAX = range(3)
+kernel("embedding")(lambda out, weight, indices, *_: weight[from_zero(indices)])
+
+
+@kernel("embedding_dense_backward")
+def embedding_backward(
+    out: Array, grad: Array, indices: Array, rows: int, padding_idx: int, by_frequency: bool
+) -> Array:
+    indices, total = indices.ravel(), np.zeros(out.shape, working_dtype(out.dtype))
+    np.add.at(total, indices, widened(grad).reshape(len(indices), out.shape[1]))
+    if padding_idx >= 0:
+        total[padding_idx] = 0
+    return total / np.maximum(np.bincount(indices, minlength=rows), 1)[:, None] if by_frequency else total
+
+
+@kernel("embedding_renorm_")
+def embedding_renorm(out: Array, weight: Array, indices: Array, max_norm: float, order: float) -> None:
+    used = np.unique(indices)
+    sizes = norm(weight[used], order, -1, keepdims=True)
+    out[used] = weight[used] * np.where(sizes > max_norm, max_norm / (sizes + 1e-7), 1)
+
+
+def _bag_of(indices: Array, offsets: Array) -> Array:
+    return np.searchsorted(offsets, np.arange(len(indices)), "right") - 1
+
+
+@kernel("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    out: Any,
+    weight: Array,
+    indices: Array,
+    offsets: Array,
+    by_frequency: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    sample_weights: Array | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> None:
+    output, owners, sizes, winners = out
+    bags = _bag_of(indices, offsets)
+    for each in out:
+        each[...] = 0
+    owners[...] = bags[: len(owners)]
+    ends = [*offsets[1:], len(indices)]
+    for bag in range(len(output)):
+        members = np.arange(offsets[bag], ends[bag])
+        members = members[indices[members] != padding_idx]
+        rows, sizes[bag] = widened(weight[from_zero(indices[members])]), len(members)
+        if len(members) and mode == _MAX:
+            output[bag], winners[bag] = rows.max(0), indices[members][rows.argmax(0)]
+        elif len(members):
+            rows = rows if sample_weights is None else rows * sample_weights[members, None]
+            output[bag] = rows.sum(0) if mode == _SUM else rows.mean(0)
+
+
+@kernel("_embedding_bag_backward")
+def embedding_bag_backward(
+    out: Array,
+    grad: Array,
+    indices: Array,
+    offsets: Array,
+    owners: Array,
+    sizes: Array,
+    winners: Array,
+    rows: int,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    sample_weights: Array | None,
+    padding_idx: int = -1,
+) -> Array:
+    grad, sizes = widened(grad), sizes[: len(grad)]
+    if mode == _MAX:
+        total = np.zeros(out.shape, grad.dtype)
+        np.add.at(total, (winners[sizes > 0], np.arange(out.shape[1])), grad[sizes > 0])
+        return total
+    shares = (grad / np.maximum(sizes, 1)[:, None] if mode == _MEAN else grad)[_bag_of(indices, offsets)]
+    shares = shares if sample_weights is None else shares * sample_weights[:, None]
+    return embedding_backward(out, shares, indices, rows, padding_idx, by_frequency)
+
+
+@kernel("_embedding_bag_per_sample_weights_backward")
+def sample_weights_backward(
+    out: Array,
+    grad: Array,
+    weight: Array,
+    indices: Array,
+    offsets: Array,
+    owners: Array,
+    mode: int,
+    padding_idx: int = -1,
+) -> Array:
+    return (widened(grad)[_bag_of(indices, offsets)] * weight[indices]).sum(-1) * (indices != padding_idx)

@@ -1,0 +1,245 @@
+"""Decompositions and solvers, through NumPy's and SciPy's LAPACK."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .registry import (
+    Array,
+    kernel,
+    scipy_linalg,
+    widened,
+)
+
+
+def _lapack(name: str, *arrays: Array, **options: Any) -> Any:
+    return scipy_linalg().get_lapack_funcs(name, arrays[:1])(*arrays, **options)
+
+
+def _adjoint(x: Array) -> Array:
+    return np.conj(x.mT)
+
+
+def _each(
+    outs: Sequence[Array], batch: Sequence[int], function: Callable[..., Any], *operands: tuple[Array, int]
+) -> None:
+    """Apply a function to each matrix of a batch. An operand comes with the number of its own axes."""
+    arrays = [np.broadcast_to(x, (*batch, *x.shape[x.ndim - own :])) for x, own in operands]
+    for position in np.ndindex(*batch):
+        for out, result in zip(outs, function(*[x[position] for x in arrays])):
+            out[position] = result
+
+
+def _factor(x: Array) -> Any:
+    if not x.size:
+        return x, 0, 0
+    factors, pivots, info = _lapack("getrf", x)
+    return factors, pivots + 1, info
+
+
+@kernel("linalg_lu_factor_ex")
+def lu_factor(out: Any, x: Array, **_: bool) -> None:
+    _each(out, x.shape[:-2], _factor, (x, 2))
+
+
+def _permutation(pivots: Array, size: int) -> Array:
+    order = np.arange(size)
+    for row, pivot in enumerate(pivots - 1):
+        order[[row, pivot]] = order[[pivot, row]]
+    return np.eye(size)[:, order]
+
+
+@kernel("lu_unpack")
+def lu_unpack(out: Any, factors: Array, pivots: Array, *_: bool) -> None:
+    rows, rank = factors.shape[-2], min(factors.shape[-2:])
+    if out[0].size:
+        _each(out[:1], factors.shape[:-2], lambda each: [_permutation(each, rows)], (pivots, 1))
+    if out[1].size:
+        out[1][...], out[2][...] = (
+            np.tril(factors[..., :rank], -1) + np.eye(rows, rank),
+            np.triu(factors[..., :rank, :]),
+        )
+
+
+def _factors_of(x: Array) -> Any:
+    parts = (
+        np.empty_like(x),
+        np.empty((*x.shape[:-2], min(x.shape[-2:])), np.int32),
+        np.empty(x.shape[:-2], np.int32),
+    )
+    lu_factor(parts, x)
+    return parts
+
+
+kernel("linalg_lu")(lambda out, x, **_: lu_unpack(out, *_factors_of(x)[:2]))
+kernel("_linalg_det")(lambda out, x: (np.linalg.det(x), *_factors_of(x)[:2]))
+kernel("_linalg_slogdet")(lambda out, x: (*np.linalg.slogdet(x), *_factors_of(x)[:2]))
+
+
+@kernel("linalg_lu_solve")
+def lu_solve(
+    out: Array, factors: Array, pivots: Array, sides: Array, left: bool = True, adjoint: bool = False
+) -> None:
+    def solve_one(factors: Array, pivots: Array, sides: Array) -> Any:
+        solved = _lapack(
+            "getrs", factors, pivots - 1, sides if left else _adjoint(sides), trans=2 * (adjoint == left)
+        )[0]
+        return [solved if left else _adjoint(solved)]
+
+    _each([out], out.shape[:-2], solve_one, (factors, 2), (pivots, 1), (sides, 2))
+
+
+@kernel("_linalg_solve_ex")
+def solve(out: Any, system: Array, sides: Array, left: bool = True, check_errors: bool = False) -> None:
+    lu_factor(out[1:], system)
+    is_vectors = sides.ndim == 1 or sides.shape == system.shape[:-1]
+    if out[0].size:
+        lu_solve(
+            out[0][..., None] if is_vectors else out[0],
+            out[1],
+            out[2],
+            sides[..., None] if is_vectors else sides,
+            left,
+        )
+
+
+@kernel("linalg_inv_ex")
+def inverse(out: Any, x: Array, check_errors: bool = False) -> None:
+    factors, pivots, out[1][...] = _factors_of(x)
+    if x.size:
+        lu_solve(out[0], factors, pivots, np.eye(x.shape[-1], dtype=x.dtype))
+
+
+@kernel("linalg_solve_triangular")
+def solve_triangular(
+    out: Array, system: Array, sides: Array, upper: bool, left: bool = True, unitriangular: bool = False
+) -> None:
+    if not left:
+        out, system, sides, upper = out.mT, system.mT, sides.mT, not upper
+    solve_one = partial(_lapack, "trtrs", lower=not upper, unitdiag=unitriangular)
+    _each([out], out.shape[:-2], solve_one, (system, 2), (sides, 2))
+
+
+@kernel("triangular_solve")
+def triangular_solve(
+    out: Any, sides: Array, system: Array, upper: bool = True, transpose: bool = False, unit: bool = False
+) -> None:
+    out[1][...] = system
+    if out[0].size:
+        solve_triangular(out[0], system.mT if transpose else system, sides, upper != transpose, True, unit)
+
+
+@kernel("linalg_cholesky_ex")
+def cholesky_with_status(out: Any, x: Array, upper: bool = False, check_errors: bool = False) -> None:
+    _each(
+        out,
+        x.shape[:-2],
+        lambda each: _lapack("potrf", each, lower=not upper) if each.size else (each, 0),
+        (x, 2),
+    )
+
+
+kernel("cholesky")(lambda out, x, upper=False: np.linalg.cholesky(x, upper=upper))
+
+
+@kernel("cholesky_solve")
+def cholesky_solve(out: Array, sides: Array, factor: Array, upper: bool = False) -> None:
+    _each([out], out.shape[:-2], partial(_lapack, "potrs", lower=not upper), (factor, 2), (sides, 2))
+
+
+kernel("cholesky_inverse")(
+    lambda out, x, upper=False: cholesky_solve(out, np.eye(x.shape[-1], dtype=x.dtype), x, upper)
+)
+
+
+def _symmetric_routine(x: Array, hermitian: bool) -> str:
+    return "he" if hermitian and x.dtype.kind == "c" else "sy"
+
+
+@kernel("linalg_ldl_factor_ex")
+def ldl_factor(out: Any, x: Array, hermitian: bool = False, check_errors: bool = False) -> None:
+    routine = partial(_lapack, f"{_symmetric_routine(x, hermitian)}trf", lower=True)
+    _each(out, x.shape[:-2], lambda each: routine(np.tril(each)) if each.size else (each, 0, 0), (x, 2))
+
+
+@kernel("linalg_ldl_solve")
+def ldl_solve(out: Array, factors: Array, pivots: Array, sides: Array, hermitian: bool = False) -> None:
+    routine = partial(_lapack, f"{_symmetric_routine(factors, hermitian)}trs", lower=True)
+    _each([out], out.shape[:-2], routine, (factors, 2), (pivots, 1), (sides, 2))
+
+
+@kernel("_linalg_eigh")
+def eigh(out: Any, x: Array, triangle: Any = "L", compute_v: bool = True) -> Any:
+    return np.linalg.eigh(x, triangle) if compute_v else (np.linalg.eigvalsh(x, triangle), 0)
+
+
+@kernel("_linalg_svd")
+def svd(
+    out: Any, x: Array, full_matrices: bool = False, compute_uv: bool = True, driver: str | None = None
+) -> Any:
+    return np.linalg.svd(x, full_matrices) if compute_uv else (0, np.linalg.svdvals(x), 0)
+
+
+kernel("linalg_eig")(lambda out, x: np.linalg.eig(x))
+kernel("linalg_eigvals", "_linalg_eigvals")(lambda out, x: np.linalg.eigvals(x))
+kernel("linalg_qr")(
+    lambda out, x, mode="reduced": (0, np.linalg.qr(x, mode)) if mode == "r" else np.linalg.qr(x, mode)
+)
+kernel("linalg_matrix_exp")(lambda out, x: scipy_linalg().expm(widened(x)))
+kernel("geqrf")(lambda out, x: _each(out, x.shape[:-2], partial(_lapack, "geqrf"), (x, 2)))
+
+
+def _reflections(reflectors: Array, tau: Array) -> Array:
+    size = reflectors.shape[-2]
+    vectors = np.tril(reflectors, -1) + np.eye(*reflectors.shape[-2:])
+    product = np.broadcast_to(np.eye(size), (*reflectors.shape[:-2], size, size))
+    for column in range(tau.shape[-1]):
+        vector = vectors[..., column : column + 1]
+        product = product - tau[..., column, None, None] * (product @ vector) @ _adjoint(vector)
+    return product
+
+
+kernel("linalg_householder_product")(lambda out, x, tau: _reflections(x, tau)[..., : x.shape[-1]])
+
+
+@kernel("ormqr")
+def ormqr(
+    out: Array, x: Array, tau: Array, other: Array, left: bool = True, transpose: bool = False
+) -> Array:
+    product = _adjoint(_reflections(x, tau)) if transpose else _reflections(x, tau)
+    return product @ other if left else other @ product
+
+
+@kernel("linalg_pinv.atol_rtol_tensor")
+def pinv(
+    out: Array, x: Array, atol: Array | None = None, rtol: Array | None = None, hermitian: bool = False
+) -> Array:
+    left, values, right = np.linalg.svd(x, False, hermitian=hermitian)
+    absolute = np.asarray(0 if atol is None else atol)
+    relative = (
+        np.where(absolute > 0, 0, np.finfo(values.dtype).eps * max(x.shape[-2:])) if rtol is None else rtol
+    )
+    cutoff = np.maximum(absolute, relative * values[..., 0])[..., None]
+    return _adjoint(right) * np.where(values > cutoff, 1 / values, 0)[..., None, :] @ _adjoint(left)
+
+
+@kernel("linalg_lstsq")
+def lstsq(
+    out: Any, system: Array, sides: Array, rcond: float | None = None, driver: str | None = None
+) -> Any:
+    is_vectors = out[0].ndim < system.ndim
+    sides = sides[..., None] if is_vectors else sides
+    solution = np.linalg.pinv(system, rtol=rcond) @ sides
+    residuals = np.sum(np.abs(system @ solution - sides) ** 2, -2)
+    extras = (
+        residuals,
+        np.linalg.matrix_rank(system, rtol=rcond) if system.size else 0,
+        np.linalg.svdvals(system),
+    )
+    return solution[..., 0] if is_vectors else solution, *[
+        each if wanted.size else 0 for each, wanted in zip(extras, out[1:])
+    ]

@@ -1,0 +1,160 @@
+"""Pooling and unpooling. Indices count through the flattened spatial axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from .registry import (
+    Array,
+    kernel,
+    widened,
+    working_dtype,
+)
+from .resampling import resampled
+from .windows import Windows
+
+
+def _flat(x: Array, count: int) -> Array:
+    return x.reshape(math.prod(x.shape[:-count]), math.prod(x.shape[-count:]))
+
+
+def _max_pool(
+    count: int,
+    out: Any,
+    x: Array,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    *_: bool,
+) -> Any:
+    x, sizes = widened(x), x.shape[-count:]
+    windows = Windows(sizes, out[0].shape[-count:], kernel, stride or kernel, padding, dilation)
+    padded = windows.padded(x, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
+    positions = windows.padded(np.arange(math.prod(sizes)).reshape(sizes), -1)
+    taps = list(windows.taps())
+    best = reduce(np.maximum, [padded[tap] for tap in taps])
+    # Going backwards leaves the first of equal elements.
+    for tap in reversed(taps):
+        wins = (padded[tap] == best) | (padded[tap] != padded[tap])
+        np.copyto(out[1], positions[tap], where=wins & (positions[tap] >= 0))
+    return best, out[1]
+
+
+def _averaging(
+    count: int,
+    x: Array,
+    y: Array,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> tuple[Windows, Any]:
+    windows = Windows(x.shape[-count:], y.shape[-count:], kernel, stride or kernel, padding, (1,))
+    lengths = []
+    for size, number, width, step, pad in zip(
+        windows.sizes, windows.counts, windows.kernel, windows.stride, windows.padding
+    ):
+        starts, margin = np.arange(number) * step - pad, pad * counts_padding
+        lengths.append(np.minimum(starts + width, size + margin) - np.maximum(starts, -margin))
+    return windows, divisor or reduce(np.multiply.outer, lengths)
+
+
+def _avg_pool(count: int, out: Array, x: Array, *options: Any) -> Array:
+    windows, divisors = _averaging(count, x, out, *options)
+    padded = windows.padded(widened(x))
+    return sum(padded[tap] for tap in windows.taps()) / divisors
+
+
+def _avg_pool_backward(count: int, out: Array, grad: Array, x: Array, *options: Any) -> Array:
+    windows, divisors = _averaging(count, x, grad, *options)
+    shares, total = widened(grad) / divisors, windows.blank(x.shape[:-count], working_dtype(grad.dtype))
+    for tap in windows.taps():
+        total[tap] += shares
+    return total[windows.inside]
+
+
+def _adaptive_bounds(size: int, count: int) -> tuple[Array, Array]:
+    steps = np.arange(count)
+    return steps * size // count, -(-(steps + 1) * size // count)
+
+
+def _adaptive_weights(size: int, count: int) -> Array:
+    (starts, ends), positions = _adaptive_bounds(size, count), np.arange(size)
+    return ((positions >= starts[:, None]) & (positions < ends[:, None])) / (ends - starts)[:, None]
+
+
+def _adaptive_avg_pool(count: int, out: Array, x: Array, _: Any) -> Array:
+    return resampled(x, list(map(_adaptive_weights, x.shape[-count:], out.shape[-count:])))
+
+
+def _adaptive_avg_pool_backward(count: int, out: Array, grad: Array, x: Array) -> Array:
+    return resampled(grad, [each.T for each in map(_adaptive_weights, x.shape[-count:], grad.shape[-count:])])
+
+
+def _largest_in(out: Any, x: Array, bounds: Sequence[tuple[Array, Array]]) -> None:
+    """`bounds` has the starts and ends of the windows for each spatial axis."""
+    count = len(bounds)
+    positions = np.arange(math.prod(x.shape[-count:])).reshape(x.shape[-count:])
+    for cell in np.ndindex(*out[0].shape[-count:]):
+        window = (..., *[slice(starts[at], ends[at]) for at, (starts, ends) in zip(cell, bounds)])
+        values = widened(x[window]).reshape(*x.shape[:-count], -1)
+        out[0][(..., *cell)], out[1][(..., *cell)] = (
+            values.max(-1),
+            positions[window].ravel()[values.argmax(-1)],
+        )
+
+
+def _adaptive_max_pool(count: int, out: Any, x: Array, sizes: Any) -> None:
+    _largest_in(out, x, list(map(_adaptive_bounds, x.shape[-count:], sizes)))
+
+
+def _fractional_max_pool(count: int, out: Any, x: Array, kernel: Any, sizes: Any, samples: Array) -> None:
+    for plane in np.ndindex(*x.shape[:-count]):
+        # For images, the first sample belongs to the width.
+        draws, bounds = widened(samples)[(0, *plane)[-2:]][:: -1 if count == 2 else 1], []
+        for size, width, number, draw in zip(x.shape[-count:], kernel, sizes, draws):
+            slope = draw.dtype.type((size - width) / max(number - 1, 1))
+            starts = ((np.arange(number, dtype=draw.dtype) + draw) * slope).astype(int) - int(draw * slope)
+            starts[-1] = size - width
+            bounds.append((starts, starts + width))
+        _largest_in([each[plane] for each in out], x[plane], bounds)
+
+
+def _to_indices(count: int, out: Array, values: Array, indices: Array, adds: bool) -> Array:
+    total = _flat(np.zeros(out.shape, working_dtype(out.dtype)), count)
+    key = np.arange(len(total))[:, None], _flat(indices, count)
+    if adds:
+        np.add.at(total, key, _flat(widened(values), count))
+    else:
+        total[key] = _flat(values, count)
+    return total.reshape(out.shape)
+
+
+def _register(count: int) -> None:
+    for name, function in (
+        ("max_pool{}d_with_indices", _max_pool),
+        ("avg_pool{}d", _avg_pool),
+        ("avg_pool{}d_backward", _avg_pool_backward),
+        ("_adaptive_avg_pool{}d", _adaptive_avg_pool),
+        ("_adaptive_avg_pool{}d_backward", _adaptive_avg_pool_backward),
+        ("adaptive_max_pool{}d", _adaptive_max_pool),
+        ("fractional_max_pool{}d", _fractional_max_pool),
+    ):
+        kernel(name.format(count))(partial(function, count))
+    kernel(f"max_unpool{count}d")(lambda out, x, indices, *_: _to_indices(count, out, x, indices, False))
+    stems = "max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d"
+    kernel(*[f"{stem.format(count)}_backward" for stem in stems])(
+        lambda out, grad, *rest: _to_indices(count, out, grad, rest[-1], True)
+    )
+
+
+_register(2)
+_register(3)

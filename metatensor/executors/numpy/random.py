@@ -1,0 +1,96 @@
+"""Random numbers. They have eager's distributions, but not its sequence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .registry import (
+    Array,
+    generator,
+    kernel,
+    widened,
+    working_dtype,
+)
+
+
+def _row(names: str, draw: Callable[..., Array], skips: int = 0) -> None:
+    """`draw` takes the generator, the result, and the arguments after the first `skips`."""
+    kernel(*names.split())(lambda out, *args, **_: draw(generator.get(), out, *args[skips:]))
+
+
+def _uniform(rng: np.random.Generator, out: Array, low: float = 0.0, high: float = 1.0) -> Array:
+    if working_dtype(out.dtype).kind == "c":
+        return rng.uniform(low, high, out.shape) + 1j * rng.uniform(low, high, out.shape)
+    drawn = np.asarray(rng.uniform(low, high, out.shape)).astype(out.dtype)
+    # Rounding to a narrow type must not reach the upper end.
+    return np.where(drawn == high, low, widened(drawn))
+
+
+def _normal(rng: np.random.Generator, out: Array, mean: Any = 0.0, std: Any = 1.0, *_: Any) -> Array:
+    unit: Array = rng.standard_normal(out.shape)
+    if working_dtype(out.dtype).kind == "c":
+        unit = (unit + 1j * rng.standard_normal(out.shape)) / math.sqrt(2)
+    return mean + std * unit
+
+
+def _integers(rng: np.random.Generator, out: Array, *ends: Any) -> Array:
+    low, high = (0, None, *[each for each in ends if not isinstance(each, list)])[-2:]
+    if high is None:
+        is_float = working_dtype(out.dtype).kind == "f"
+        high = (
+            2 ** (ml_dtypes.finfo(out.dtype).nmant + 1)
+            if is_float
+            else 2
+            if out.dtype == bool
+            else np.iinfo(out.dtype).max
+        )
+    return rng.integers(low or 0, int(high), out.shape)
+
+
+def _multinomial(
+    rng: np.random.Generator, out: Array, weights: Array, count: int, replacement: bool = False
+) -> Array:
+    rows = np.atleast_2d(weights).astype(float)
+    return np.reshape([rng.choice(len(row), count, replacement, row / row.sum()) for row in rows], out.shape)
+
+
+def _dropout(rng: np.random.Generator, out: Any, x: Array, p: float, train: bool | None) -> Any:
+    if train is False:
+        return x, True
+    kept = rng.random(x.shape) >= p
+    return widened(x) * kept * (1 / (1 - p) if p < 1 else 0), kept
+
+
+def _dirichlet(rng: np.random.Generator, out: Array, concentration: Array, *_: Any) -> Array:
+    drawn = rng.standard_gamma(widened(concentration))
+    return drawn / np.sum(drawn, -1, keepdims=True)
+
+
+_row("rand rand.generator rand_like rand_like.generator uniform", _uniform, 1)
+_row("randn randn.generator randn_like randn_like.generator normal_functional", _normal, 1)
+_row("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float", _normal)
+_row("randint randint.low randint.generator randint.low_generator", _integers)
+_row(
+    "randint_like randint_like.low_dtype randint_like.Tensor randint_like.generator randint_like.low_generator_dtype random random.to random.from",
+    _integers,
+    1,
+)
+_row("randperm randperm.generator", lambda rng, out, n: rng.permutation(n))
+_row("cauchy", lambda rng, out, median=0.0, sigma=1.0: median + sigma * rng.standard_cauchy(out.shape), 1)
+_row("log_normal", lambda rng, out, mean=1.0, std=2.0: rng.lognormal(mean, std, out.shape), 1)
+_row("exponential", lambda rng, out, lambd=1.0: rng.exponential(1 / lambd, out.shape), 1)
+_row("geometric", lambda rng, out, p: rng.geometric(p, out.shape), 1)
+_row("bernoulli.p bernoulli.Tensor", lambda rng, out, p=0.5: rng.random(out.shape) < p, 1)
+_row("bernoulli", lambda rng, out, p: rng.random(out.shape) < p)
+_row("poisson", lambda rng, out, rate, *_: rng.poisson(widened(rate)))
+_row("binomial", lambda rng, out, count, p, *_: rng.binomial(count.astype(int), widened(p)))
+_row("_standard_gamma", lambda rng, out, shape, *_: rng.standard_gamma(widened(shape)))
+_row("_sample_dirichlet", _dirichlet)
+_row("multinomial", _multinomial)
+_row("native_dropout", _dropout)
+kernel("native_dropout_backward")(lambda out, grad, mask, scale: widened(grad) * mask * scale)

@@ -1,0 +1,201 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .pointwise import cast
+from .registry import (
+    Array,
+    along,
+    kernel,
+    numpy_dtype,
+    widened,
+)
+
+Axes = tuple[int, ...] | None
+
+
+def axes_of(x: Array, dim: Any) -> Axes:
+    listed = [dim] if isinstance(dim, int) else dim
+    return tuple(axis % x.ndim for axis in listed) if listed and x.ndim else None
+
+
+def _as_result(x: Array, out: Array) -> Array:
+    """Cast as eager does before it accumulates."""
+    return widened(cast(x.real if x.dtype.kind == "c" and out.dtype.kind in "iuf" else x, out.dtype))
+
+
+def _row(names: str, reduce_over: Callable[[Array, Axes], Array], casts: bool = False) -> None:
+    def compute(out: Array, x: Array, dim: Any = None, keepdim: bool = False, **_: Any) -> Array:
+        return np.reshape(
+            reduce_over(_as_result(x, out) if casts else widened(x), axes_of(x, dim)), out.shape
+        )
+
+    kernel(*names.split())(compute)
+
+
+def _count(x: Array, axes: Axes) -> int:
+    return math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
+
+
+def logsumexp(x: Array, axes: Axes) -> Array:
+    shift = np.max(x.real, axes, keepdims=True, initial=-np.inf)
+    shift = np.where(np.isfinite(shift), shift, 0)
+    return np.log(np.exp(x - shift).sum(axes, keepdims=True)) + shift
+
+
+_row("sum sum.dim_IntList", np.sum, casts=True)
+_row("nansum", lambda x, axes: np.nansum(x, axes))
+_row("prod prod.dim_int", np.prod, casts=True)
+_row("mean mean.dim", lambda x, axes: np.sum(x, axes) / np.asarray(_count(x, axes), x.dtype), casts=True)
+_row("logsumexp", logsumexp, casts=True)
+_row("amax max", np.max)
+_row("amin min", np.min)
+_row("count_nonzero count_nonzero.dim_IntList", np.count_nonzero)
+_row("argmax", lambda x, axes: np.argmax(x, axes[0] if axes else None))
+_row("argmin", lambda x, axes: np.argmin(x, axes[0] if axes else None))
+
+
+def _truth(test: Callable[..., Array], out: Array, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
+    return np.reshape(test(widened(x) != 0, () if dim == [] else axes_of(x, dim)), out.shape)
+
+
+kernel("all", "all.dim", "all.dims", "_is_all_true")(partial(_truth, np.all))
+kernel("any", "any.dim", "any.dims", "_is_any_true")(partial(_truth, np.any))
+kernel("trace")(lambda out, x: np.trace(_as_result(x, out)))
+kernel("equal")(lambda out, left, right: np.array_equal(widened(left), widened(right)))
+kernel("allclose")(lambda out, left, right, *options: np.allclose(widened(left), widened(right), *options))
+
+
+@kernel("aminmax")
+def aminmax(out: Any, x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+    return [np.reshape(pick(widened(x), axes_of(x, dim)), out[0].shape) for pick in (np.min, np.max)]
+
+
+def chosen(choose: Callable[[Array], Array], out: Any, x: Array, dim: int = -1, keepdim: bool = False) -> Any:
+    """The element that `choose` points at along the last axis, and its index."""
+    rows = np.moveaxis(np.atleast_1d(widened(x)), dim, -1)
+    index = np.asarray(choose(rows))[..., None]
+    return np.take_along_axis(rows, index, -1).reshape(out[0].shape), index.reshape(out[0].shape)
+
+
+def _median(rows: Array, skips_nan: bool) -> Array:
+    missing = np.isnan(rows)
+    middle = np.maximum(rows.shape[-1] - missing.sum(-1, keepdims=True) - 1, 0) // 2
+    index = np.take_along_axis(np.argsort(rows, -1, kind="stable"), middle, -1)[..., 0]
+    return index if skips_nan else np.where(missing.any(-1), missing.argmax(-1), index)
+
+
+def _mode(rows: Array) -> Array:
+    order = np.argsort(rows, -1, kind="stable")
+    ranked, positions = np.take_along_axis(rows, order, -1), np.arange(rows.shape[-1])
+    starts = np.maximum.accumulate(np.where(ranked != np.roll(ranked, 1, -1), positions, 0), -1)
+    return np.take_along_axis(order, (positions - starts).argmax(-1, keepdims=True), -1)[..., 0]
+
+
+def _overall_median(skips_nan: bool, out: Array, x: Array) -> Array:
+    flat = widened(x).ravel()
+    return flat[_median(flat, skips_nan)] if flat.size else np.nan
+
+
+kernel("max.dim")(partial(chosen, lambda rows: rows.argmax(-1)))
+kernel("min.dim")(partial(chosen, lambda rows: rows.argmin(-1)))
+kernel("mode")(partial(chosen, _mode))
+for _name, _skips_nan in ("median", False), ("nanmedian", True):
+    kernel(f"{_name}.dim")(partial(chosen, partial(_median, skips_nan=_skips_nan)))
+    kernel(_name)(partial(_overall_median, _skips_nan))
+
+
+def _spread(
+    root: bool, out: Any, x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> Any:
+    x, axes = widened(x), axes_of(x, dim)
+    count = _count(x, axes)
+    mean = np.sum(x, axes, keepdims=True) / np.float32(count)
+    spread = np.sum(np.abs(x - mean) ** 2, axes) / np.float32(
+        max(count - (1 if correction is None else correction), 0)
+    )
+    spread = np.sqrt(spread) if root else spread
+    return (
+        [np.reshape(each, out[0].shape) for each in (spread, mean)]
+        if isinstance(out, tuple)
+        else np.reshape(spread, out.shape)
+    )
+
+
+kernel("var.correction", "var_mean.correction")(partial(_spread, False))
+kernel("std.correction", "std_mean.correction")(partial(_spread, True))
+
+
+def norm(x: Array, order: float, axes: Any, keepdims: bool = False) -> Array:
+    sizes = np.abs(widened(x))
+    if math.isinf(order):
+        return (
+            sizes.max(axes, keepdims=keepdims, initial=0) if order > 0 else sizes.min(axes, keepdims=keepdims)
+        )
+    return (
+        np.sum(sizes != 0, axes, keepdims=keepdims)
+        if order == 0
+        else np.sum(sizes**order, axes, keepdims=keepdims) ** (1 / order)
+    )
+
+
+@kernel(
+    "linalg_vector_norm",
+    "norm.Scalar",
+    "norm.ScalarOpt_dim",
+    "norm.ScalarOpt_dtype",
+    "norm.ScalarOpt_dim_dtype",
+)
+def vector_norm(
+    out: Array, x: Array, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    x = x if dtype is None else cast(x, numpy_dtype(dtype))
+    return np.reshape(norm(x, 2 if order is None else order, axes_of(x, dim)), out.shape)
+
+
+@kernel("linalg__powsum")
+def sum_of_powers(
+    out: Array, x: Array, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    return np.reshape(np.sum(np.abs(widened(x)) ** order, axes_of(x, dim)), out.shape)
+
+
+@kernel("renorm")
+def renorm(out: Array, x: Array, p: float, dim: int, maxnorm: float) -> Array:
+    sizes = norm(x, p, tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim), keepdims=True)
+    return x * np.where(sizes > maxnorm, maxnorm / (sizes + 1e-7), 1)
+
+
+def _scan(accumulate: Callable[..., Array], out: Array, x: Array, dim: int, **_: Any) -> Array:
+    return accumulate(np.atleast_1d(_as_result(x, out)), dim).reshape(out.shape)
+
+
+def _log_cumsum(x: Array, dim: int) -> Array:
+    return (
+        np.log(np.cumsum(np.exp(x.astype(complex)), dim))
+        if x.dtype.kind == "c"
+        else np.logaddexp.accumulate(x, dim)
+    )
+
+
+def _running(extremum: np.ufunc, out: Any, x: Array, dim: int) -> Any:
+    x = np.atleast_1d(widened(x))
+    best = extremum.accumulate(x, dim)
+    index = np.maximum.accumulate(
+        np.where((x == best) | (x != x), along(dim, x.ndim, np.arange(x.shape[dim])), 0), dim
+    )
+    return best.reshape(out[0].shape), index.reshape(out[0].shape)
+
+
+kernel("cumsum")(partial(_scan, np.cumsum))
+kernel("cumprod")(partial(_scan, np.cumprod))
+kernel("logcumsumexp")(partial(_scan, _log_cumsum))
+kernel("cummax")(partial(_running, np.maximum))
+kernel("cummin")(partial(_running, np.minimum))

@@ -1,0 +1,59 @@
+"""Sliding windows over the last axes, which convolutions and pooling share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .registry import (
+    Array,
+)
+
+
+class Windows:
+    """`counts` windows of `kernel` over `sizes`. Arguments may be given once for all axes."""
+
+    def __init__(self, sizes: Sequence[int], counts: Sequence[int], *options: Sequence[int]) -> None:
+        self.sizes, self.counts = tuple(sizes), tuple(counts)
+        self.kernel, self.stride, self.padding, self.dilation = (
+            tuple(each) * (len(sizes) // len(each)) for each in options
+        )
+        reaches = zip(self.counts, self.kernel, self.stride, self.dilation, self.sizes, self.padding)
+        self.padded_sizes = tuple(
+            max((n - 1) * s + (k - 1) * d + 1, size + p) for n, k, s, d, size, p in reaches
+        )
+        self.inside = (..., *[slice(p, p + size) for p, size in zip(self.padding, self.sizes)])
+
+    def blank(self, leading: Sequence[int], dtype: np.dtype[Any], fill: Any = 0) -> Array:
+        return np.full((*leading, *self.padded_sizes), fill, dtype)
+
+    def padded(self, x: Array, fill: Any = 0) -> Array:
+        if self.padded_sizes == self.sizes:
+            return x
+        result = self.blank(x.shape[: -len(self.sizes)], x.dtype, fill)
+        result[self.inside] = x
+        return result
+
+    def taps(self) -> Iterator[tuple[Any, ...]]:
+        """For each position in the kernel, the index of that position in every window."""
+        for position in np.ndindex(*self.kernel):
+            steps = zip(position, self.dilation, self.stride, self.counts)
+            yield (..., *[slice(at * d, at * d + (n - 1) * s + 1, s) for at, d, s, n in steps])
+
+    def columns(self, x: Array) -> Array:
+        """Shaped (..., kernel positions, windows)."""
+        padded, leading = self.padded(x), x.shape[: -len(self.sizes)]
+        taps = [padded[tap] for tap in self.taps()]
+        stacked = taps[0] if len(taps) == 1 else np.stack(taps, len(leading))
+        return stacked.reshape(*leading, len(taps), math.prod(self.counts))
+
+    def folded(self, columns: Array) -> Array:
+        """The adjoint of `columns`: overlapping windows add up."""
+        leading = columns.shape[:-2]
+        total = self.blank(leading, columns.dtype)
+        for position, tap in enumerate(self.taps()):
+            total[tap] += columns[..., position, :].reshape(*leading, *self.counts)
+        return total[self.inside]
