@@ -1,8 +1,130 @@
 """Check, size and run models on tensors that hold no data, for all sizes at once."""
 
-from .core.errors import UnsupportedOpError
+from . import fft, functional, linalg
+from .analysis.memory import Memory, estimate_memory
+from .analysis.report import Report, check
+from .core.errors import (
+    DeviceError,
+    DTypeError,
+    FormatError,
+    RunError,
+    ShapeError,
+    SizeError,
+    UnsupportedOpError,
+)
+from .core.layout import Layout
 from .core.operators import rule
+from .program.loading import load
+from .program.program import Program
 from .program.tracer import trace
-from .symbolic import Dim, MetaTensorError, UndecidedError, dims
+from .symbolic import Dim, MetaTensorError, SpecError, UndecidedError, dims
+from .symbolic.limits import limits
+from .tensor.arithmetic import where
+from .tensor.creation import (
+    arange,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    logspace,
+    ones,
+    ones_like,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+    randperm,
+    zeros,
+    zeros_like,
+)
+from .tensor.creation import tensor as as_tensor
+from .tensor.losses import cdist
+from .tensor.operators import ops
+from .tensor.products import einsum, matmul, outer, tensordot
+from .tensor.shaping import (
+    broadcast_tensors,
+    cat,
+    chunk,
+    dstack,
+    hstack,
+    meshgrid,
+    split,
+    stack,
+    tensor_split,
+    unbind,
+    vstack,
+)
+from .tensor.specs import spec
+from .tensor.tensor import MetaTensor
+from .tensor.wrappers import Wrapper
 
-__all__ = ["Dim", "MetaTensorError", "UndecidedError", "UnsupportedOpError", "dims", "rule", "trace"]
+__all__ = [
+    "DTypeError",
+    "DeviceError",
+    "Dim",
+    "FormatError",
+    "Layout",
+    "Memory",
+    "MetaTensor",
+    "MetaTensorError",
+    "Program",
+    "Report",
+    "RunError",
+    "ShapeError",
+    "SizeError",
+    "SpecError",
+    "UndecidedError",
+    "UnsupportedOpError",
+    "Wrapper",
+    "arange",
+    "as_tensor",
+    "broadcast_tensors",
+    "cat",
+    "cdist",
+    "check",
+    "chunk",
+    "dims",
+    "dstack",
+    "einsum",
+    "empty",
+    "empty_like",
+    "estimate_memory",
+    "eye",
+    "fft",
+    "full",
+    "full_like",
+    "functional",
+    "hstack",
+    "limits",
+    "linalg",
+    "linspace",
+    "load",
+    "logspace",
+    "matmul",
+    "meshgrid",
+    "ones",
+    "ones_like",
+    "ops",
+    "outer",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
+    "randperm",
+    "rule",
+    "spec",
+    "split",
+    "stack",
+    "tensor_split",
+    "tensordot",
+    "trace",
+    "unbind",
+    "vstack",
+    "where",
+    "zeros",
+    "zeros_like",
+]

@@ -139,7 +139,7 @@ def solve(system: Layout, sides: Layout, *, left: bool = True, check_errors: boo
     _squares(system, "the matrix")
     if _is_vectors(system, sides):
         require_argument(left, "vectors can only stand to the right of the matrix")
-        result = fresh(sides, _solution_shape(system, fresh(sides, (*sides.shape, 1)))[:-1])
+        result = by_columns(sides, _solution_shape(system, fresh(sides, (*sides.shape, 1)))[:-1])
     else:
         shape = _solution_shape(system, sides, left)
         result = by_columns(sides, shape) if left else fresh(sides, shape)

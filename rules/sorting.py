@@ -132,7 +132,7 @@ def isin(elements: Operand, test_elements: Operand, **_: Any) -> Layout:
 def nonzero(input: Layout) -> Layout:
     count = 0 if known(input.numel == 0) else value_dependent_size(input.numel)
     shape = (count, input.ndim)
-    return Layout(shape, dense_strides(shape, None if input.device == CPU else (1, 0)), int64, input.device)
+    return Layout(shape, dense_strides(shape, (1, 0)), int64, input.device)
 
 
 @rule("nonzero_static", out=True)

@@ -1,4 +1,4 @@
-"""Operators that change which storage a tensor lies over, or how much of it, and checks that return nothing."""
+"""Operators that change a tensor's storage, and checks that return nothing."""
 
 from __future__ import annotations
 
@@ -88,3 +88,8 @@ def check_of_values(*_: Any, **__: Any) -> None:
 @rule("_pin_memory")
 def pin_memory(input: Layout, device: Device | None = None) -> Layout:
     return like(input)
+
+
+@rule("_resize_storage", uninitialized=True)
+def resize_storage(input: Layout, nbytes: Size) -> None:
+    """`untyped_storage().resize_`, which ATen has no operator for. Only memory estimates look at it."""

@@ -1,0 +1,5 @@
+"""The `metatensor` command."""
+
+from .commands import main
+
+__all__ = ["main"]

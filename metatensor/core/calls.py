@@ -43,7 +43,7 @@ def resolve(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], d
         plain = {name: arg for name, arg in given_kwargs.items() if name != "out"}
         root = operator.base.base or operator.base
         call.computed = call.result if call.binds else root.rule(*given_args, **plain)
-    _find_roles(call)
+    find_roles(call)
     return call
 
 
@@ -56,7 +56,7 @@ def _simplified(tree: Any, decider: Decider) -> Any:
     return map_leaves(simplify, tree) if decider.rewrites_sizes else tree
 
 
-def _find_roles(call: Call) -> None:
+def find_roles(call: Call) -> None:
     operator, returns = call.operator, call.operator.returns
     call.written = call.targets = ()
     if operator.mutates:

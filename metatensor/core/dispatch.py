@@ -13,11 +13,13 @@ from sys import _getframe
 from typing import Any
 
 from ..symbolic import Assumptions, Steering, Term, scope
+from ..symbolic.limits import LimitError, current_limits
 from . import explain, mutation, values
 from .calls import ONE_NEW, ONE_VIEW, resolve
 from .errors import OperatorError
 from .frontend import Frontend
 from .graph import Call, Handle, Lease, Record, Storage, Value, next_serial
+from .layout import Layout
 from .operators import Operator, Returns
 from .places import Place, Scope, here, user_frame
 from .trees import map_leaves, with_tensors
@@ -40,12 +42,32 @@ class Recorder:
         # For a front end: the real storages that it has met, and whom to tell of each real tensor.
         self.real_storages: dict[int, Lease] = {}
         self.on_real_tensor: Callable[[Any], None] | None = None
+        self.on_optimizer: Callable[[Any], None] | None = None
+        self.on_backward_end: Callable[[], None] | None = None
+        self.in_backward = False
+        self.autocast_cache: dict[int, tuple[Any, Any]] = {}
+        self.resized: dict[Storage, int] = {}
+        # These become the program's. "backward" has the positions at which a backward pass began or ended.
+        self.notes: dict[str, Any] = {"backward": [], "labels": {}}
+        self._most_operators = current_limits().operators
 
     @classmethod
     def with_assumptions(cls, tape: list[Record] | None, steering: Steering | None = None) -> Recorder:
         recorder = cls(tape, scope.OUTSIDE)
         recorder.decider = Assumptions(recorder.place, steering)
         return recorder
+
+    def cross_backward(self) -> None:
+        if self.tape is not None:
+            self.in_backward = not self.in_backward
+            self.notes["backward"].append(len(self.tape))
+            if not self.in_backward and self.on_backward_end is not None:
+                self.on_backward_end()
+
+    def label(self, tensor: Any, kind: str, name: str) -> None:
+        """Say what a tensor is for, such as a gradient."""
+        if self.tape is not None and hasattr(tensor, "_handle"):
+            self.notes["labels"][self.own(tensor._handle).value.storage] = kind, name
 
     def place(self) -> Place:
         return here(self.scope)
@@ -94,8 +116,11 @@ class Recorder:
             call = self._resolve(signature, args, kwargs or {}, inputs, front)
 
         code, offset = None, 0
-        if tape is not None and (frame := user_frame(_getframe(1))) is not None:
-            code, offset = frame.f_code, frame.f_lasti
+        if tape is not None:
+            if len(tape) >= self._most_operators:
+                raise LimitError.of(f"the trace passed {self._most_operators:,} operators", "operators")
+            if (frame := user_frame(_getframe(1))) is not None:
+                code, offset = frame.f_code, frame.f_lasti
 
         path = call.path
         handle: Handle
@@ -193,7 +218,12 @@ class Recorder:
                     front.rebind(tensor, handle)
         else:
             results = [front.wrap(handle) for handle in handles]
-        return with_tensors(call.result, results)
+        if type(call.result) is Layout:
+            return results[0]
+        numbered = map_leaves(
+            lambda leaf: front.number(leaf) if isinstance(leaf, Term) else leaf, call.result
+        )
+        return with_tensors(numbered, results)
 
 
 def _flatten(arg: Any, key: list[Any], tensors: list[Any], front: Frontend) -> None:
@@ -236,7 +266,8 @@ def _for_rule(arg: Any, front: Frontend) -> Any:
         if kind in _PLAIN or kind is float or kind is bool or kind is complex:
             return leaf
         if kind is not front.tensor_type:
-            leaf = front.converters.get(kind, front.lift)(leaf)
+            lift: Callable[[Any], Any] = front.converters.get(kind, front.lift)
+            leaf = lift(leaf)
             if isinstance(leaf, list | tuple):
                 return map_leaves(convert, list(leaf))
         return leaf._handle.value.layout if isinstance(leaf, front.tensor_type) else leaf  # type: ignore[attr-defined]

@@ -102,3 +102,7 @@ class RunError(MetaTensorError, RuntimeError):
 
 class SizeError(MetaTensorError, ValueError):
     """The sizes asked about are missing, unknown, or outside what a trace covers."""
+
+
+class FormatError(MetaTensorError, ValueError):
+    """A saved program or a file of weights cannot be read or written."""

@@ -55,7 +55,7 @@ class Node(NamedTuple):
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     serial: int
-    code: CodeType | None
+    code: CodeType | Place | None
     offset: int
     scope: Scope | None
 
@@ -64,7 +64,7 @@ class Node(NamedTuple):
         return place_of(self.code, self.offset, self.scope)
 
 
-Record = tuple[Call, Sequence["Value"], Sequence["Value"], int, CodeType | None, int, Scope | None]
+Record = tuple[Call, Sequence["Value"], Sequence["Value"], int, CodeType | Place | None, int, Scope | None]
 
 
 class Storage:

@@ -126,3 +126,14 @@ def dense_strides(shape: Sequence[Size], order: Iterable[int] | None = None) -> 
 def contiguous(shape: Iterable[Size], dtype: DType, device: Device) -> Layout:
     shape = tuple(shape)
     return Layout(shape, dense_strides(shape), dtype, device)
+
+
+def lies_within(layout: Layout, nbytes: Any) -> bool:
+    """Whether a layout of plain numbers stays inside a storage."""
+    shape: Any = layout.shape
+    if any(size < 0 for size in shape) or 0 in shape:
+        return bool(min(shape) == 0)
+    first = layout.offset + sum(
+        (size - 1) * stride for size, stride in zip(shape, layout.strides) if stride < 0
+    )
+    return bool(first >= 0 and layout.storage_bytes <= nbytes)

@@ -37,6 +37,8 @@ class Place:
     file: str | None = None
     line: int | None = None
     scope: Scope | None = None
+    # A saved program names files, but must not make us read them.
+    is_saved: bool = False
 
     @property
     def position(self) -> str:
@@ -44,7 +46,11 @@ class Place:
 
     @property
     def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip() if self.file and self.line else ""
+        return (
+            linecache.getline(self.file, self.line).strip()
+            if self.file and self.line and not self.is_saved
+            else ""
+        )
 
     def __str__(self) -> str:
         return ", ".join(str(part) for part in (self.scope, self.position) if part)
@@ -99,8 +105,10 @@ def place_of_error(error: BaseException) -> Place:
     return Place(own[-1][0].f_code.co_filename, own[-1][1], scope) if own else Place(scope=scope)
 
 
-def place_of(code: CodeType | None, offset: int, scope: Scope | None) -> Place:
+def place_of(code: CodeType | Place | None, offset: int, scope: Scope | None) -> Place:
     """The place of an instruction. Dispatch keeps the offset, since finding its line costs time."""
+    if isinstance(code, Place):
+        return code
     return Place(scope=scope) if code is None else Place(code.co_filename, _line_at(code, offset), scope)
 
 

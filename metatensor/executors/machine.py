@@ -11,7 +11,7 @@ from ..core.dtypes import uint8
 from ..core.errors import RunError
 from ..core.forms import member_calls
 from ..core.graph import Call, Node, Storage, Value
-from ..core.layout import Layout, contiguous
+from ..core.layout import Layout, contiguous, lies_within
 from ..core.operators import Operator, Returns
 from ..core.trees import leaves, map_layouts, map_leaves, with_tensors
 from ..symbolic import Dim, Substitution, Term
@@ -48,18 +48,28 @@ def can_run(executor: Executor, operator: Operator) -> bool:
 class Machine:
     """The buffers and bound sizes of one run."""
 
-    def __init__(self, executor: Executor, sizes: Mapping[str, Any]) -> None:
-        self.executor = executor
+    def __init__(self, executor: Executor, sizes: Mapping[str, Any], checking: bool = False) -> None:
+        self.executor, self._checking = executor, checking
         self.sizes = dict(sizes)
         self.buffers: dict[Storage, Any] = {}
         self.evaluate = Substitution(self.sizes)
-        self._layouts: dict[Layout, Layout] = {}
-        self._arguments: dict[Call, Any] = {}
+        self.memo: dict[Any, Any] = {}
 
     def concrete(self, layout: Layout) -> Layout:
-        if layout not in self._layouts:
-            self._layouts[layout] = layout.map_sizes(self.evaluate)
-        return self._layouts[layout]
+        found: Layout | None = self.memo.get(layout)
+        if found is None:
+            found = self.memo[layout] = layout.map_sizes(self.evaluate)
+        return found
+
+    def release(self, storage: Storage, heir: Storage | None) -> None:
+        buffer = self.buffers.pop(storage, None)
+        if heir is not None and buffer is not None:
+            self.buffers[heir] = buffer
+
+    def copied(self, value: Value) -> Any:
+        copy = self._temporary(contiguous(value.layout.shape, value.layout.dtype, value.layout.device))
+        self.executor.copy(copy, self.read(value))
+        return copy
 
     def load(self, storage: Storage, private: bool) -> None:
         """Bring in a constant. A private one is copied, so that writes do not reach its owner."""
@@ -83,6 +93,10 @@ class Machine:
 
     def raw(self, value: Value) -> Any:
         layout, storage = self.concrete(value.layout), value.storage
+        if (layout, storage.nbytes) not in self.memo:
+            if not lies_within(layout, self.evaluate(storage.nbytes)):
+                raise RunError(f"the tensor {layout} reaches outside its buffer")
+            self.memo[layout, storage.nbytes] = True
         if storage not in self.buffers:
             self.buffers[storage] = self.executor.allocate(self.evaluate(storage.nbytes), layout.device)
         return self.executor.view(self.buffers[storage], layout)
@@ -101,7 +115,14 @@ class Machine:
         if needs_kernel(operator):
             try:
                 self._compute(node)
-            except (ArithmeticError, IndexError, ValueError) as error:
+            except (
+                ArithmeticError,
+                LookupError,
+                ValueError,
+                TypeError,
+                AttributeError,
+                MemoryError,
+            ) as error:
                 raise RunError(
                     f"{operator.name} failed: {error}\n  {node.place.with_source()}".rstrip()
                 ) from error
@@ -140,6 +161,8 @@ class Machine:
         results = outs if returned is None else _tensor_results(call.result, returned)
         for target, result in zip(targets, results, strict=True):
             if result is not target:
+                if self._checking:
+                    _require_agreement(target, result)
                 self.executor.copy(target, result)
         changed = [
             *zip(node.outputs, targets),
@@ -153,11 +176,11 @@ class Machine:
             self.sizes[call.binds[0].name] = int(number) if isinstance(number, bool) else number
 
     def _plain_arguments(self, call: Call) -> Any:
-        if call not in self._arguments:
-            self._arguments[call] = map_leaves(
+        if call not in self.memo:
+            self.memo[call] = map_leaves(
                 lambda leaf: self.evaluate(leaf) if isinstance(leaf, Term) else leaf, (call.args, call.kwargs)
             )
-        return self._arguments[call]
+        return self.memo[call]
 
     def _temporary(self, layout: Layout) -> Any:
         layout = self.concrete(layout)
@@ -180,6 +203,15 @@ def _tensor_results(result: Any, returned: Any) -> Sequence[Any]:
     if not isinstance(result, list | tuple):
         return []
     return [each for part, got in zip(result, returned, strict=True) for each in _tensor_results(part, got)]
+
+
+def _require_agreement(target: Any, result: Any) -> None:
+    """A kernel may return one number for all elements, and may compute in a wider type."""
+    shape = tuple(getattr(result, "shape", ()))
+    if shape and shape != tuple(target.shape):
+        raise ValueError(f"the kernel gave shape {list(shape)}, but the rule says {list(target.shape)}")
+    if shape and "complex" in str(result.dtype) and "int" in str(target.dtype):
+        raise ValueError(f"the kernel gave {result.dtype}, but the rule says {target.dtype}")
 
 
 def _may_write_directly(kernel: Kernel, node: Node) -> bool:

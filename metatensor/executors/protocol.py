@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from ..core.errors import RunError
@@ -13,7 +13,10 @@ from ..core.layout import Layout
 
 Kernel = Callable[..., Any]
 ENTRY_POINT_GROUP = "metatensor.executors"
-_BUILT_IN = {"numpy": "metatensor.executors.numpy.executor:NumpyExecutor"}
+_BUILT_IN = {
+    "numpy": "metatensor.executors.numpy.executor:NumpyExecutor",
+    "torch": "metatensor.executors.torch:TorchExecutor",
+}
 
 
 class Executor(ABC):
@@ -54,6 +57,9 @@ class Executor(ABC):
     def flipped(self, array: Any, conj: bool, neg: bool) -> Any:
         """A conjugated or negated copy."""
 
+    def is_writable(self, array: Any) -> bool:
+        return True
+
     def running(self, seed: int | None) -> AbstractContextManager[object]:
         """Whatever must be in force during a run."""
         return nullcontext()
@@ -69,7 +75,10 @@ def find_executor(choice: str | Executor) -> Executor:
     if isinstance(choice, Executor):
         return choice
     if choice in _BUILT_IN:
-        built_in: Executor = late(_BUILT_IN[choice])()
+        try:
+            built_in: Executor = late(_BUILT_IN[choice])()
+        except ModuleNotFoundError as error:
+            raise RunError(f"the {choice} executor needs {error.name}, which is not installed") from error
         return built_in
     from importlib.metadata import entry_points
 
@@ -77,3 +86,12 @@ def find_executor(choice: str | Executor) -> Executor:
         installed: Executor = entry.load()()
         return installed
     raise RunError(f"there is no executor named {choice!r}; the choices are: {', '.join(executor_names())}")
+
+
+def installed_executors() -> dict[str, Executor]:
+    """Those whose libraries are there."""
+    found = {}
+    for name in executor_names():
+        with suppress(RunError, ImportError):
+            found[name] = find_executor(name)
+    return found

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import SizeError
 from ..core.frontend import late
 from ..core.graph import Handle, Node, Record, Value
-from ..symbolic import Cond, Condition, Dim, Kind, Size, Symbol
+from ..core.places import Scope
+from ..symbolic import Cond, Condition, Dim, Kind, Size, Symbol, Truth
+from ..symbolic.assumptions import within_ranges
 from .structure import instances, map_instances
+
+if TYPE_CHECKING:
+    from .tracer import Subject
 
 
 class Role(Enum):
@@ -21,8 +27,6 @@ class Role(Enum):
     BUFFER = "buffer"
     STATE = "optimizer state"
     CONSTANT = "constant"
-    # The data behind `torch.tensor([...])`, which the program copies before use.
-    LITERAL = "literal"
 
 
 @dataclass(eq=False)
@@ -36,6 +40,16 @@ class Given:
     @property
     def name(self) -> str:
         return self.names[0]
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module: the stretch of the tape that it covers, and the first tensor that it returned."""
+
+    scope: Scope
+    start: int
+    end: int
+    output: Value | None
 
 
 @dataclass(eq=False, repr=False)
@@ -54,8 +68,10 @@ class Program:
     # The limits of sizes that depend on values.
     value_ranges: dict[str, tuple[Size | None, Size | None]]
     witness: dict[str, Any]
-    # Traces the same function with some sizes fixed, while it is still at hand.
-    retrace: Callable[[Mapping[str, int]], Program] | None = None
+    # The function and its arguments, while they are still at hand.
+    subject: Subject | None = None
+    # Other paths through the same function. `run` takes the first whose conditions hold.
+    alternatives: list[Program] = field(default_factory=list)
     # What a front end or an analysis knows besides, such as which storages are gradients.
     notes: dict[str, Any] = field(default_factory=dict)
 
@@ -88,6 +104,10 @@ class Program:
         return map_instances(Value, lambda value: wrap(Handle(value, None)), self.result)
 
     @property
+    def value_limits(self) -> list[Truth]:
+        return list(within_ranges(self.symbols, self.value_ranges))
+
+    @property
     def size_conditions(self) -> list[Condition]:
         return [each for each in self.conditions if each.kind is not Kind.VALUE and not each.reads_values]
 
@@ -97,13 +117,26 @@ class Program:
         from ..symbolic.conditions import conjuncts
         from ..symbolic.export import to_sympy
 
-        return [to_sympy(part) for each in self.size_conditions for part in conjuncts(each.test)]
+        tests = [each.test for each in (*self.size_conditions, *self.lookups.requirements)]
+        return [to_sympy(part) for part in dict.fromkeys(part for test in tests for part in conjuncts(test))]
+
+    @cached_property
+    def lookups(self) -> Any:
+        """What the program's indices require of the sizes."""
+        return late("metatensor.analysis.ranges:Lookups")(self)
 
     def holds(self, /, **sizes: int) -> bool:
-        """Whether this trace is right for these sizes."""
+        """Whether this trace, or one of its alternatives, is right for these sizes."""
         from .coverage import follow
 
-        return follow(self, self.bind_sizes(sizes)) is None
+        bound = self.bind_sizes(sizes)
+        return any(
+            follow(path, bound) is None and path.lookups.hold(bound) is not False for path in self.paths
+        )
+
+    @property
+    def paths(self) -> list[Program]:
+        return [self, *self.alternatives]
 
     def bind_sizes(self, sizes: Mapping[Any, Any], partial: bool = False) -> dict[str, int]:
         """Check that `sizes` gives an integer for each free size, and for nothing else."""
@@ -120,7 +153,25 @@ class Program:
         return {name: int(value) for name, value in named.items()}
 
     def run(
-        self, /, *arrays: Any, weights: Any = None, executor: Any = "numpy", **arrays_by_name: Any
+        self,
+        /,
+        *arrays: Any,
+        weights: Any = None,
+        executor: Any = "numpy",
+        seed: int | None = None,
+        checking: bool = False,
+        **arrays_by_name: Any,
     ) -> Any:
-        """Compute the function's result for real inputs, in the order or by the names of the traced ones."""
-        return late("metatensor.executors.running:run")(self, arrays, arrays_by_name, weights, executor)
+        """Compute the function's result for real inputs, in the order or by the names of the traced ones.
+
+        `weights` is a mapping or the path of a checkpoint. `checking` compares each kernel's result with its rule.
+        """
+        run = late("metatensor.executors.running:run")
+        return run(self, arrays, arrays_by_name, weights, executor, seed, checking)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program, with its buffers and constants but without its parameters."""
+        late("metatensor.program.saving:save")(self, path)
+
+    def _repr_html_(self) -> Any:
+        return late("metatensor.report.html:program_table")(self)

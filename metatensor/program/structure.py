@@ -29,6 +29,20 @@ _OPAQUE = (
 _MAX_DEPTH = 48
 
 
+class Fields(dict[Any, Any]):
+    """Stands for an object of the user's in a saved result. Its parts can be read by name, key or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, int):
+            raise KeyError(key)
+        return list(self.values())[key]
+
+
 class Rebuilder:
     """Maps a structure. Whatever holds no leaf is shared with the original, and sharing within it is kept.
 
@@ -141,10 +155,15 @@ def instances(kind: Any, tree: Any, skip: Any = ()) -> dict[str, Any]:
     found: dict[str, Any] = {}
 
     def collect(item: Any, path: str) -> Any:
-        if isinstance(item, kind):
+        if isinstance(item, kind) and not holds_tensors(item):
             found[path] = item
             return item
         return item if isinstance(item, skip) else KEEP
 
     Rebuilder(collect)(tree)
     return found
+
+
+def holds_tensors(item: object) -> bool:
+    """Whether this is a tensor that consists of other tensors, so that it is a structure to look into."""
+    return hasattr(type(item), "_holds_tensors")

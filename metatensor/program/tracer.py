@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.errors import NeedsNumbersError, UnsupportedOpError
 from ..core.frontend import late
 from ..core.places import place_of_error
-from ..symbolic import Cond, Kind, Steering, UndecidedError, negate
+from ..symbolic import Cond, Kind, SpecError, Steering, UndecidedError, negate
 from ..symbolic.witness import NoWitness, find_witness
 from .program import Program
 from .structure import instances
@@ -29,13 +29,15 @@ class Subject:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    # The front end's settings at the first trace, such as gradient mode, for later ones to repeat.
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def attempt(self, steering: Steering | None = None, fixed: Mapping[str, int] | None = None) -> Attempt:
         fixings = [Fixing(name, size) for name, size in (fixed or {}).items()]
         while True:
-            tracing: Tracing = late(self._frontend())(steering, fixings)
+            tracing: Tracing = late(self._frontend())(steering, fixings, self.settings)
             attempt = tracing.attempt(self.function, self.args, self.kwargs)
-            attempt.program.retrace = self.trace
+            attempt.program.subject = self
             error = attempt.error
             if not isinstance(error, NeedsNumbersError):
                 return attempt
@@ -56,8 +58,11 @@ class Subject:
         while pending and budget and not isinstance(first.error, UnsupportedOpError | UndecidedError):
             failed, start = pending.pop(0)
             for index in reversed(range(start, len(failed.program.conditions))):
-                steering = _other_side(failed, index) if budget else None
-                if steering is not None:
+                condition = failed.program.conditions[index]
+                is_guess = not {each.name for each in condition.test.symbols} & failed.computed
+                may_turn = budget and is_guess and condition.kind in (Kind.BRANCH, Kind.VALUE)
+                steering = other_side(failed.program, index) if may_turn else None
+                if isinstance(steering, Steering):
                     budget -= 1
                     other = self.attempt(steering, fixed)
                     if other.error is None:
@@ -66,6 +71,10 @@ class Subject:
         raise first.error
 
     def _frontend(self) -> str:
+        if not callable(self.function):
+            raise SpecError(
+                f"only a function or a module can be traced, not a {type(self.function).__name__}"
+            )
         marked: str | None = getattr(self.function, FRONTEND_ATTRIBUTE, None)
         if marked is not None:
             return marked
@@ -76,18 +85,13 @@ class Subject:
         return _TORCH if instances((torch.nn.Module, torch.Tensor), everything) else _META
 
 
-def _other_side(attempt: Attempt, index: int) -> Steering | None:
-    """Steering that repeats a path up to a branch and turns the other way there."""
-    program = attempt.program
-    condition = program.conditions[index]
-    names = {each.name for each in condition.test.symbols}
-    if condition.kind not in (Kind.BRANCH, Kind.VALUE) or names & attempt.computed:
-        return None
-    opposite = negate(condition.test)
+def other_side(program: Program, index: int) -> Steering | NoWitness:
+    """Steering that repeats a path up to a condition and turns the other way there."""
+    opposite = negate(program.conditions[index].test)
     assert isinstance(opposite, Cond)
     tests = [*[each.test for each in program.conditions[:index]], opposite]
-    witness = find_witness(tests, program.symbols, program.witness)
-    return None if isinstance(witness, NoWitness) else Steering(witness, tests)
+    witness = find_witness([*tests, *program.value_limits], program.symbols, program.witness)
+    return witness if isinstance(witness, NoWitness) else Steering(witness, tests)
 
 
 def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:

@@ -18,7 +18,7 @@ from ..symbolic import Assumptions, Kind, SpecError, Steering, Substitution, Sym
 from ..symbolic.sizes import merge_symbols, of_atom
 from .arrays import ArraySource, is_ndarray, layout_of
 from .program import Given, Program, Role
-from .structure import KEEP, Rebuilder, instances
+from .structure import KEEP, Rebuilder, holds_tensors, instances
 
 # Tells `core.places` that frames above this module are not the model's.
 _IS_TRACE_BOUNDARY = True
@@ -41,7 +41,7 @@ class Fixing:
     name: str
     size: int
     kind: Kind = Kind.BRANCH
-    place: Place = Place()
+    place: Place | None = None
 
 
 class Tracing:
@@ -49,13 +49,16 @@ class Tracing:
     # Types whose tensors are weights rather than inputs.
     holders_of_weights: tuple[type, ...] = ()
 
-    def __init__(self, steering: Steering | None = None, fixings: Sequence[Fixing] = ()) -> None:
+    def __init__(
+        self, steering: Steering | None, fixings: Sequence[Fixing], settings: dict[str, Any]
+    ) -> None:
+        self.settings = settings
         self.tape: list[Record] = []
         self.recorder = Recorder.with_assumptions(self.tape, steering)
         assert isinstance(self.recorder.decider, Assumptions)
         self.assumptions = self.recorder.decider
         self.given: list[Given] = []
-        self.notes: dict[str, Any] = {}
+        self.notes = self.recorder.notes
         self.rebuild = Rebuilder(self.convert)
         self._fixings = fixings
         self._resize = Substitution({})
@@ -73,9 +76,13 @@ class Tracing:
             own_kwargs = {name: self.rebuild(arg, name) for name, arg in kwargs.items()}
             try:
                 returned = self.call(callee, own_args, own_kwargs)
+                if "inspect_result" in self.settings:
+                    self.settings["inspect_result"](own_kwargs, returned)
                 result = Rebuilder(lambda item, _: self.export(item))(returned)
             except Exception as raised:
                 error = raised
+        self.recorder.calls.clear()
+        self.recorder.autocast_cache.clear()
         return Attempt(self._program(function, result), error, frozenset(self.assumptions.computed))
 
     @contextmanager
@@ -101,13 +108,13 @@ class Tracing:
         if is_ndarray(item):
             layout = layout_of(item)
             return self.frontend.wrap(self.add(path, Role.INPUT, layout, ArraySource(lambda: item, layout)))
-        if isinstance(item, late("metatensor.tensor.tensor:MetaTensor")):
+        if type(item) is late("metatensor.tensor.tensor:MetaTensor"):
             return self.frontend.wrap(self.add_input(path, item._handle.value))
         return KEEP
 
     def export(self, item: Any) -> Any:
         """A part of the result as the program keeps it, or `KEEP`."""
-        if isinstance(item, self.frontend.tensor_type):
+        if isinstance(item, self.frontend.tensor_type) and not holds_tensors(item):
             value = self.recorder.own(item._handle).value  # type: ignore[attr-defined]
             if self.assumptions.rewrites_sizes:
                 return Value(value.layout.map_sizes(self.assumptions.simplify), value.storage)
@@ -137,7 +144,7 @@ class Tracing:
 
     def _declare_sizes(self, arguments: Any) -> None:
         values = self.values_in(arguments)
-        terms = [size for value in values for size in (*value.layout.shape, *value.layout.strides)]
+        terms: list[Any] = [size for value in values for size in (*value.layout.shape, *value.layout.strides)]
         terms += self.terms_in(arguments)
         found: list[Symbol] = [
             each for term in terms for each in sorted(getattr(term, "symbols", ()), key=lambda one: one.name)
@@ -155,6 +162,7 @@ class Tracing:
                 self.assumptions.assume(fixing.kind, merged[fixing.name] == fixing.size, place=fixing.place)
                 merged[fixing.name] = fixing.size
         self._resize = Substitution(merged)
+        self.notes["fixings"] = len(self.assumptions.conditions)
 
     def terms_in(self, tree: Any) -> list[Term]:
         return list(instances(Term, tree, skip=self.holders_of_weights).values())

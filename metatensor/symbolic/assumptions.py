@@ -11,11 +11,12 @@ from typing import Any
 from .conditions import Cond, Truth, negate
 from .errors import UndecidedError
 from .facts import Facts
+from .limits import LimitError, current_limits
 from .scope import Decider, numeric_range
 from .sizes import Size, admits, merge_symbols, of_atom
 from .substitution import Substitution, satisfies, symbols_of
-from .term import Symbol, Term, symbol
-from .witness import SOLVER_SECONDS, NoWitness, Witness, default_value, find_witness
+from .term import Symbol, symbol
+from .witness import NoWitness, Witness, default_value, find_witness
 
 
 class Kind(Enum):
@@ -46,7 +47,6 @@ class Steering:
 
     witness: Mapping[str, Any] = field(default_factory=dict)
     conditions: Sequence[Cond] = ()
-    solver_seconds: float = SOLVER_SECONDS
 
 
 class Assumptions(Decider):
@@ -105,7 +105,7 @@ class Assumptions(Decider):
         if not satisfies(self._at_witness, test):
             outcome = self._move(test, self.anchored, seconds=0)
             if isinstance(outcome, NoWitness):
-                outcome = self._move(test, (), self.steering.solver_seconds)
+                outcome = self._move(test, (), None)
             if outcome is NoWitness.UNKNOWN:
                 raise UndecidedError(f"could not find sizes with `{test}`: {outcome.value}")
             if outcome is NoWitness.IMPOSSIBLE:
@@ -126,13 +126,13 @@ class Assumptions(Decider):
         if test in self.steering.conditions or negate(test) in self.steering.conditions:
             steered = test in self.steering.conditions
             if steered != taken:
-                self._move(test if steered else negate(test), (), self.steering.solver_seconds)
+                self._move(test if steered else negate(test), (), None)
             taken = steered
         else:
             # An equality that holds at the witness is a coincidence more often than the general case.
             wanted = {"eq": False, "ne": True}.get(test.kind, taken) if prefer is None else prefer
             if wanted != taken:
-                seconds = self.steering.solver_seconds if prefer is not None else 0
+                seconds = None if prefer is not None else 0
                 moved = self._move(test if wanted else negate(test), self.anchored, seconds)
                 taken = taken if isinstance(moved, NoWitness) else wanted
         self.assume(Kind.BRANCH, condition if taken else negate(condition))
@@ -147,7 +147,7 @@ class Assumptions(Decider):
             self.layout_choices[general] = None
         return default
 
-    def pin(self, term: Term) -> int | float:
+    def pin(self, term: Any) -> int | float:
         value: int | float = self.evaluate(term)
         self.assume(Kind.PIN, term == value)
         return value
@@ -177,6 +177,10 @@ class Assumptions(Decider):
     def assume(self, kind: Kind, condition: Truth, reason: str = "", place: Any = None) -> None:
         test = self.facts.reduce(condition)
         if isinstance(test, Cond):
+            if len(self.conditions) >= (most := current_limits().conditions):
+                raise LimitError.of(
+                    f"the trace assumed {most:,} conditions, as an endless loop would", "conditions"
+                )
             on_values = kind is not Kind.REQUIREMENT and any(each.from_data for each in test.symbols)
             self.conditions.append(
                 Condition(Kind.VALUE if on_values else kind, test, place or self._locate(), reason)
@@ -188,13 +192,7 @@ class Assumptions(Decider):
         unseen = [each for each in symbols_of(term) if each.name not in self.symbols]
         self.declare(sorted(unseen, key=lambda each: each.name))
 
-    def _value_limits(self) -> Iterable[Truth]:
-        for name, (low, high) in self.value_ranges.items():
-            value = of_atom(self.symbols[name])
-            yield low is None or value >= low
-            yield high is None or value <= high
-
-    def _move(self, goal: Truth, fixed: Iterable[str], seconds: float) -> Witness | NoWitness:
+    def _move(self, goal: Truth, fixed: Iterable[str], seconds: float | None) -> Witness | NoWitness:
         """Look for a witness that meets `goal` and has taken every turn that this one took."""
         kept = [each.test for each in self.conditions]
         kept += [
@@ -202,12 +200,21 @@ class Assumptions(Decider):
             for test in self.steering.conditions
             if all(each.name in self.symbols for each in test.symbols)
         ]
-        related = _connected(goal, [*kept, *self._value_limits()])
+        related = _connected(goal, [*kept, *within_ranges(self.symbols, self.value_ranges)])
         found = find_witness([goal, *related], self.symbols, self.witness, set(fixed), seconds)
         if not isinstance(found, NoWitness):
             self.witness = found
             self._at_witness = Substitution(found)
         return found
+
+
+def within_ranges(
+    symbols: Mapping[str, Symbol], ranges: Mapping[str, tuple[Size | None, Size | None]]
+) -> Iterable[Truth]:
+    for name, (low, high) in ranges.items():
+        value = of_atom(symbols[name])
+        yield low is None or value >= low
+        yield high is None or value <= high
 
 
 def _connected(goal: Truth, conditions: Sequence[Truth]) -> list[Truth]:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, overload
 
 from .errors import SpecError
+from .limits import require_short
 from .term import MEMO_SIZE, Atom, Bound, Symbol, Term, intern, symbol
 
 if TYPE_CHECKING:
@@ -239,9 +240,12 @@ def _divisor(size: Size) -> Size:
     return size
 
 
-def _compare(kind: str, left: Expr, right: object) -> Any:
+def _compare(kind: str, left: Expr, right: object) -> Truth:
     size = _as_size(right)
-    return reals.compare(kind, left, right) if size is None else conditions.compare(kind, left, size)
+    if size is None:
+        with_float: Truth = reals.compare(kind, left, right)
+        return with_float
+    return conditions.compare(kind, left, size)
 
 
 def terms_of(size: Size) -> Terms:
@@ -306,12 +310,16 @@ def _merged(terms: Terms) -> Size:
 
 
 def _build(terms: Terms) -> Expr:
+    if (weight := sum(len(monomial) for monomial, _ in terms)) > 64:
+        require_short(weight)
     (first, coefficient), *others = terms
     is_named = not others and coefficient == 1 and len(first) == 1 and isinstance(first[0], Symbol)
     made: Expr = object.__new__(Dim if is_named else Expr)
     made.kind, made.args, made.terms, made.range = "polynomial", (), terms, None
     made.symbols = _symbols_of(terms)
     made.depth = builtins.max(atom.depth for monomial, _ in terms for atom in monomial)
+    if made.depth > 32:
+        require_short(weight, made.depth)
     made.digest = hash(tuple((factor, *[atom.digest for atom in monomial]) for monomial, factor in terms))
     return made
 
@@ -323,6 +331,8 @@ def add(left: Size, right: Size) -> Size:
 
 @lru_cache(MEMO_SIZE)
 def multiply(left: Size, right: Size) -> Size:
+    if (count := len(terms_of(left)) * len(terms_of(right))) > 64:
+        require_short(count)
     return polynomial(
         (tuple(sorted(first + second, key=_atom_order)) if first and second else first or second, a * b)
         for first, a in terms_of(left)

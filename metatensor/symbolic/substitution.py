@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import conditions, division, reals
 from .sizes import Expr, of_atom, product, total
 from .term import Atom, Symbol, Term
 
-_ATOMS: dict[str, Callable[..., Any]] = {
-    "floordiv": lambda top, bottom: division.floordiv(top, bottom),
-    "mod": lambda top, bottom: division.mod(top, bottom),
-    "min": lambda *cases: division.minimum(*cases),
-    "max": lambda *cases: division.maximum(*cases),
-    "extent": lambda size: max(size, 1) if isinstance(size, int) else division.extent(size),
-    "where": lambda *args: division.where(*args),
+_ATOMS = {
+    "min": "minimum",
+    "max": "maximum",
+    **{kind: kind for kind in ("floordiv", "mod", "extent", "where")},
 }
 _RELATIONS = {"eq": operator.eq, "ne": operator.ne, "ge": operator.ge}
 
@@ -44,19 +41,23 @@ class Substitution:
             return sum(parts) if all(type(part) is int for part in parts) else total(parts)
         if term.kind == "value":
             return self.values.get(term.args[0].name, term)
-        if term.kind in ("and", "or"):
-            join = conditions.all_of if term.kind == "and" else conditions.any_of
-            return join(map(self, term.args))
-        args = [self(arg) for arg in term.args]
-        if isinstance(term, Atom):
-            return _ATOMS[term.kind](*args) if term.kind in _ATOMS else reals.rounded(term.kind, *args)
-        if isinstance(term, reals.Real):
-            return reals.apply(term.kind, *args)
-        if term.kind in _RELATIONS:
-            return _RELATIONS[term.kind](args[0], 0)
-        if term.kind == "not":
-            return conditions.negate(args[0])
-        return reals.compare(term.kind.removeprefix("real_"), *args)
+        family = "atom" if isinstance(term, Atom) else "real" if isinstance(term, reals.Real) else "cond"
+        # Lazily, so that a settled `and` or `or` never looks at a part that divides by zero.
+        return rebuild(family, term.kind, map(self, term.args))
+
+
+def rebuild(family: str, kind: str, parts: Iterable[Any]) -> Any:
+    """An atom, a float or a condition from its parts, simplified anew."""
+    if kind in ("and", "or"):
+        return (conditions.all_of if kind == "and" else conditions.any_of)(parts)
+    args = list(parts)
+    if family == "atom":
+        return getattr(division, _ATOMS[kind])(*args) if kind in _ATOMS else reals.rounded(kind, *args)
+    if family == "real":
+        return reals.apply(kind, *args)
+    if kind in _RELATIONS:
+        return _RELATIONS[kind](args[0], 0)
+    return conditions.negate(args[0]) if kind == "not" else reals.compare(kind.removeprefix("real_"), *args)
 
 
 def substitute(term: Any, values: Mapping[str, Any]) -> Any:

@@ -9,12 +9,12 @@ from itertools import count
 from typing import Any
 
 from .conditions import Cond, Truth, all_of, conjuncts
+from .limits import current_limits
 from .sizes import Expr, admits
 from .substitution import Substitution, satisfies, symbols_of
 from .term import Symbol, Term
 
 Witness = dict[str, Any]
-SOLVER_SECONDS = 2.0
 _REPAIR_STEPS = 6
 
 
@@ -38,9 +38,9 @@ def find_witness(
     symbols: Mapping[str, Symbol],
     near: Mapping[str, Any],
     fixed: Collection[str] = (),
-    seconds: float = SOLVER_SECONDS,
+    seconds: float | None = None,
 ) -> Witness | NoWitness:
-    """Values for `symbols` under which every condition holds. With no `seconds`, z3 is not asked."""
+    """Values for `symbols` under which every condition holds. With 0 `seconds`, z3 is not asked."""
     parts = conjuncts(all_of(conditions))
     if any(part is False for part in parts):
         return NoWitness.IMPOSSIBLE
@@ -51,11 +51,11 @@ def find_witness(
     movable = {name: declared for name, declared in symbols.items() if name not in fixed}
     if (repaired := _repair(parts, movable, witness)) is not None:
         return repaired
-    if not seconds:
+    if seconds == 0:
         return NoWitness.UNKNOWN
     from .solver import solve
 
-    return solve(parts, movable, witness, seconds)
+    return solve(parts, movable, witness, seconds or current_limits().solver_seconds)
 
 
 def _failing(conditions: Sequence[Truth], witness: Witness) -> list[Truth]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ..core.devices import CPU, as_device
@@ -13,9 +12,10 @@ from ..core.dtypes import as_dtype
 from ..core.graph import allocate
 from ..core.layout import Layout, contiguous
 from ..program.arrays import ArraySource, to_numpy
-from ..symbolic import Dim, Expr, Size, SpecError, Substitution, bounds
+from ..symbolic import Dim, Size, SpecError, Substitution, bounds
 from ..symbolic.parsing import Reader
 from ..symbolic.witness import NoWitness, find_witness
+from .creation import register_with_einops
 from .tensor import MetaTensor, wrap
 
 _CLOSERS = {"[": "]", "(": ")"}
@@ -66,6 +66,7 @@ def spec(text: str, example: Any = None) -> MetaTensor:
 
 
 def declared(layout: Layout, example: Any = None) -> MetaTensor:
+    register_with_einops()
     return wrap(
         allocate(layout, current().tape, None if example is None else _example_source(layout, example))
     )
@@ -83,12 +84,3 @@ def _example_source(layout: Layout, example: Any) -> ArraySource:
     if isinstance(sizes, NoWitness):
         raise misfit
     return ArraySource(lambda: array, layout.map_sizes(Substitution(sizes)), sizes=sizes)
-
-
-def as_sizes(shape: Any, what: str = "a shape") -> tuple[Size, ...]:
-    """A size or a sequence of sizes as a tuple, with NumPy's integers made Python's."""
-    items = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
-    try:
-        return tuple(size if isinstance(size, Expr) else operator.index(size) for size in items)
-    except TypeError:
-        raise SpecError(f"{what} is made of integers and Dims, not {shape!r}") from None

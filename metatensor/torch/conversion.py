@@ -10,6 +10,7 @@ import torch
 from ..core.devices import Device, as_device
 from ..core.dtypes import ALL_DTYPES, DType, as_dtype
 from ..core.errors import UnsupportedOpError
+from ..core.frontend import late
 from ..core.layout import Layout
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in ALL_DTYPES}
@@ -24,12 +25,17 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 
 def device_of(device: torch.device) -> Device:
-    return as_device(device)
+    return as_device(f"cuda:{device.index}" if device.type == "meta" and device.index is not None else device)
 
 
 def carrier_of(device: Device) -> torch.device:
-    """The device that PyTorch's C++ sees."""
-    return torch.device(device)
+    """The device that PyTorch's C++ sees. A GPU is the meta device with an index, so none has to exist."""
+    if device.type in ("cpu", "meta"):
+        return torch.device(device)
+    if device.type != "cuda":
+        raise UnsupportedOpError(f"PyTorch code can be traced for cpu and cuda, not for {device.type}")
+    late("metatensor.torch.cuda:install")()
+    return torch.device("meta", device.index)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -43,7 +49,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
         tensor.stride(),
         dtype,
         device,
-        tensor.storage_offset(),
+        int(tensor.storage_offset()),
         tensor.is_conj(),
         tensor.is_neg(),
     )
@@ -58,7 +64,7 @@ def to_numpy(tensor: torch.Tensor) -> Any:
         dtype = as_dtype(plain.dtype)
         if dtype.is_inexact and dtype.to_real().itemsize < 4:
             return plain.view(_SAME_SIZE[dtype.itemsize]).numpy().view(dtype.name)
-        return plain.numpy()
+        return plain.numpy(force=True)
 
 
 @dataclass(frozen=True, eq=False)

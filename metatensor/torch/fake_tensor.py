@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,12 +19,17 @@ from ..core.graph import Handle, Lease, Storage, Value
 from ..core.layout import Layout
 from ..core.operators import operator as operator_named
 from ..symbolic import Term, UndecidedError
+from . import cuda
 from .conversion import TORCH_DTYPES, StorageSource, carrier_of, device_of, dtype_of, layout_of
 from .operators import Route, route_for
+from .storages import FakeStorage
 from .symbols import SYMBOLIC_TYPES, to_torch
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
 _set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_carrier: Callable[[torch.Tensor], torch.device] = vars(torch._C.TensorBase)["device"].__get__
+_to: Callable[..., torch.Tensor] = torch._C.TensorBase.to
+_backward_task = torch._C._current_graph_task_id
 _REAL_TYPES = (
     torch.Tensor,
     torch.nn.Parameter,
@@ -44,7 +50,7 @@ class FakeTensor(torch.Tensor):
     def __torch_dispatch__(cls, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return handle_call(None, overload, types, args, kwargs)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"FakeTensor({self._handle.value.layout}{', requires_grad=True' * self.requires_grad})"
 
     def __format__(self, spec: str) -> str:
@@ -70,8 +76,46 @@ class FakeTensor(torch.Tensor):
     def data(self, other: torch.Tensor) -> None:
         # `Module.to` swaps a parameter's contents this way, past dispatch.
         replacement = other if isinstance(other, FakeTensor) else constant(other)
-        _set_data(self, replacement)
+        if _carrier(self) == _carrier(replacement):
+            _set_data(self, replacement)
+        else:
+            twin = wrap(replacement._handle).requires_grad_(self.requires_grad)
+            twin.grad = None
+            torch._C._swap_tensor_impl(self, twin)
         self._handle = replacement._handle
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return _torch_device(self._handle.value.layout.device)
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self._handle.value.layout.device.startswith("cuda")
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        return self._handle.value.layout.device == "meta"
+
+    def get_device(self) -> int:
+        return self.device.index if self.is_cuda else -1
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args and isinstance(args[0], str | int | torch.device):
+            args = _carrier_for(args[0]), *args[1:]
+        elif kwargs.get("device") is not None:
+            kwargs["device"] = _carrier_for(kwargs["device"])
+        return _to(self, *args, **kwargs)
+
+    def cuda(
+        self, device: Any = None, non_blocking: bool = False, memory_format: Any = torch.preserve_format
+    ) -> torch.Tensor:
+        return self.to("cuda" if device is None else device, memory_format=memory_format)
+
+    def pin_memory(self, device: Any = None) -> torch.Tensor:
+        return self.clone()
+
+    def untyped_storage(self) -> Any:
+        return FakeStorage(self)
 
     def tolist(self) -> Any:
         known = values.constant_array(self._handle.value, current().decider)
@@ -89,6 +133,17 @@ class FakeTensor(torch.Tensor):
         """Not an address, but equal where the addresses would be. Libraries find tied weights by it."""
         value = self._handle.value
         return (id(value.storage) << 16) + hash(value.layout.offset) * value.layout.dtype.itemsize
+
+
+@lru_cache(256)
+def _torch_device(device: str) -> torch.device:
+    return torch.device(device)
+
+
+def _carrier_for(device: Any) -> torch.device:
+    return carrier_of(
+        device_of(torch.device("cuda", device) if isinstance(device, int) else torch.device(device))
+    )
 
 
 def wrap(handle: Handle) -> FakeTensor:
@@ -201,7 +256,7 @@ def _storage_of(nbytes: Any, like: FakeTensor) -> Any:
     options = (
         like.dtype,
         torch.strided,
-        torch._C.TensorBase.device.__get__(like),
+        _carrier(like),
         False,
         False,
         None,
@@ -236,12 +291,22 @@ def handle_call(mode: Any, overload: OpOverload, types: Any, args: Any = (), kwa
             return route.function(*args, **(kwargs or {}))
         with mode.resumed():
             return route.function(*args, **(kwargs or {}))
+    recorder = current()
+    if (_backward_task() >= 0) is not recorder.in_backward:
+        recorder.cross_backward()
+    if route.is_plain:
+        return recorder.dispatch(route.operator, args, kwargs, FRONTEND)
     if route.out_names:
         kwargs["out"] = [kwargs.pop(name) for name in route.out_names]
     elif overload is _LIFT_FRESH and type(args[0]) is not FakeTensor:
         literal = wrap(real_handle(args[0], is_literal=True))
-        return current().dispatch(operator_named("lift_fresh_copy"), (literal,), None, FRONTEND)
-    result = current().dispatch(route.operator, args, kwargs, FRONTEND)
+        return recorder.dispatch(operator_named("lift_fresh_copy"), (literal,), None, FRONTEND)
+    elif route.is_autocast and torch.is_autocast_enabled("cuda") and torch.is_inference_mode_enabled():
+        # Inference mode skips the autograd keys, at which casts are otherwise made.
+        return cuda.autocast(route.operator.name, overload, args, kwargs or {})
+    for option in route.settled_by_out:
+        kwargs[option] = kwargs.get(option) or getattr(kwargs["out"], option)
+    result = recorder.dispatch(route.operator, args, kwargs, FRONTEND)
     return None if route.returns_nothing else result
 
 

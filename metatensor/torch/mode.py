@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from .overrides import overridden
 class Interception(TorchDispatchMode):
     """Sends every operator to the current recorder, factories included."""
 
-    __torch_dispatch__ = handle_call  # type: ignore[assignment]
+    __torch_dispatch__ = handle_call
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -37,6 +37,34 @@ class Interception(TorchDispatchMode):
             yield
         finally:
             torch._C._pop_torch_dispatch_stack(None)
+
+
+class _Presence(TorchDispatchMode):
+    """Where this slot is filled, PyTorch takes `device="cuda"` without starting a driver. It does nothing else."""
+
+    _mode_key = torch._C._TorchDispatchModeKey.FAKE
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return overload(*args, **(kwargs or {}))
+
+
+@contextmanager
+def intercepted() -> Iterator[None]:
+    """Everything that is in force while fake tensors are made."""
+    with ExitStack() as undo:
+        undo.enter_context(overridden())
+        if torch._C._get_dispatch_mode(_Presence._mode_key) is None:
+            torch._C._set_dispatch_mode(_Presence())
+            undo.callback(torch._C._unset_dispatch_mode, _Presence._mode_key)
+        # Makes `torch.tensor(..., device=)` move its data through dispatch.
+        undo.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+        torch._C._set_only_lift_cpu_tensors(True)
+        undo.enter_context(Interception().resumed())
+        yield
 
 
 class FakeMode:
@@ -84,7 +112,7 @@ def on_cpu_if_meta(handle: Handle) -> Handle:
 
 
 def fake_mode() -> AbstractContextManager[FakeMode]:
-    """Inside the block, `torch.empty`, `nn.Linear` and the rest make fake tensors. They stay usable after it."""
+    """In the block, `torch.empty`, `nn.Linear` and the rest make fake tensors, which stay usable after it."""
     return _fake_mode()
 
 
@@ -92,5 +120,5 @@ def fake_mode() -> AbstractContextManager[FakeMode]:
 def _fake_mode() -> Iterator[FakeMode]:
     # A nested block, in a trace too, is part of the outer one.
     recorder = current() if current().decider.records else Recorder.with_assumptions(None)
-    with recorder.activated(), overridden(), Interception():
+    with recorder.activated(), intercepted():
         yield FakeMode(recorder)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,23 +11,13 @@ import torch
 from ..core.dispatch import Recorder
 from ..core.graph import Value
 from ..core.places import Scope
-from ..program.program import Role
+from ..program.program import ModuleCall, Role
 from ..program.structure import Rebuilder, join
 from .fake_tensor import FakeTensor
 
 _PLAIN = frozenset([int, float, bool, str, type(None)])
 _CONTAINERS = frozenset([dict, OrderedDict, list, set])
 _TENSOR_TABLES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER}
-
-
-@dataclass(frozen=True)
-class ModuleCall:
-    """One call of a module: the stretch of the tape that it covers, and the first tensor that it returned."""
-
-    scope: Scope
-    start: int
-    end: int
-    output: Value | None
 
 
 class ModuleCopier:

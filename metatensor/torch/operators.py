@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch._ops import OpOverload
 
 from ..core import forms
 from ..core.errors import UnsupportedOpError
+from ..core.frontend import late
 from ..core.operators import Operator, canonical_name, find
+from . import cuda
 from .overrides import COMPOSITE, decomposition
 from .queries import QUERIES
 
@@ -28,6 +31,11 @@ class Route:
     returns_nothing: bool = False
     # The function only reads a layout.
     is_query: bool = False
+    is_autocast: bool = False
+    # Options of the functional overload, such as dtype, that the tensor given as `out` decides.
+    settled_by_out: tuple[str, ...] = ()
+    # None of the above needs attention.
+    is_plain: bool = False
 
 
 def name_of(overload: OpOverload) -> str:
@@ -43,13 +51,33 @@ def route_for(overload: OpOverload) -> Route:
     operator = find(name)
     if operator is None and torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), COMPOSITE):
         # Under inference mode, autograd has not taken composites apart.
-        return Route(overload, function=decomposition(name, overload))
+        return Route(overload, function=cuda.on_cuda(name, decomposition(name, overload)))
+    if operator is None and overload.namespace == "c10d":
+        return Route(overload, function=partial(late("metatensor.torch.parallel:collective"), overload))
+    if operator is None and overload.namespace == "profiler":
+        return Route(overload, function=overload, is_query=True)
+    if operator is None and overload.namespace != "aten":
+        operator = late("metatensor.torch.custom_operators:custom_operator")(name, overload)
     if operator is None and out_names and (base := _functional_twin(overload)) is not None:
         operator = forms.out_form(base, name)
     if operator is None:
         raise UnsupportedOpError.of(name)
     gathered = out_names if out_names != ("out",) else ()
-    return Route(overload, operator, out_names=gathered, returns_nothing=not overload._schema.returns)
+    returns_nothing, is_autocast = not overload._schema.returns, name in cuda.POLICIES
+    settled = _options_of(overload.overloadpacket) if out_names == ("out",) else ()
+    is_plain = not (out_names or returns_nothing or is_autocast or name == "lift_fresh")
+    return Route(overload, operator, None, gathered, returns_nothing, False, is_autocast, settled, is_plain)
+
+
+def _options_of(packet: Any) -> tuple[str, ...]:
+    """Factories and most reductions compute in the dtype of `out`. Norms have a real `out` for a complex dtype."""
+    if packet.__name__ in ("sum", "nansum", "prod", "cumsum", "cumprod", "mean"):
+        return ("dtype",)
+    schemas = [getattr(packet, name)._schema for name in packet.overloads()]
+    is_factory = packet.__name__ != "normal" and any(
+        arg.name == "pin_memory" for each in schemas for arg in each.arguments
+    )
+    return ("dtype", "device") if is_factory else ()
 
 
 def _functional_twin(overload: OpOverload) -> Operator | None:

@@ -1,36 +1,26 @@
-"""Putting our composites in the place of PyTorch's while symbolic sizes are about."""
+"""What stands in for parts of PyTorch while fake tensors are being made."""
 
 from __future__ import annotations
 
-import importlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
 
+from ..core.frontend import late
 from .symbols import SYMBOLIC_TYPES
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-_composites: dict[str, Callable[..., Any]] = {}
+_composites: dict[str, tuple[Callable[..., Any], Callable[[Any], bool]]] = {}
 _installing = threading.Lock()
-_libraries: list[torch.library.Library] = []
-_users = 0
-
-
-def composite(*names: str) -> Callable[[FunctionT], FunctionT]:
-    """Stand in for composite overloads when an argument is symbolic. Return `NotImplemented` to decline."""
-
-    def decorate(function: FunctionT) -> FunctionT:
-        _composites.update(dict.fromkeys(names, function))
-        return function
-
-    return decorate
+_installed: list[ExitStack] = []
+_users: set[object] = set()
 
 
 def _is_symbolic(arg: Any) -> bool:
@@ -39,12 +29,38 @@ def _is_symbolic(arg: Any) -> bool:
     return any(map(_is_symbolic, arg)) if isinstance(arg, list | tuple) else isinstance(arg, SYMBOLIC_TYPES)
 
 
+def _is_fake(arg: Any) -> bool:
+    return any(map(_is_fake, arg)) if isinstance(arg, list | tuple) else hasattr(arg, "_handle")
+
+
+def composite(*names: str, always: bool = False) -> Callable[[FunctionT], FunctionT]:
+    """Stand in for composite overloads when an argument is symbolic, or with `always` when one is fake.
+
+    Return `NotImplemented` to decline.
+    """
+
+    def decorate(function: FunctionT) -> FunctionT:
+        _composites.update(dict.fromkeys(names, (function, _is_fake if always else _is_symbolic)))
+        return function
+
+    return decorate
+
+
+def overridden_names() -> Collection[str]:
+    return _composites.keys()
+
+
+def overload_named(name: str) -> Any:
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
 def decomposition(name: str, overload: OpOverload) -> Callable[..., Any]:
-    """The composite as ours where that is needed, and as PyTorch's for all other tensors, real ones included."""
+    """The composite as ours where that is needed, and as PyTorch's for all other tensors."""
+    ours, applies = _composites.get(name, (None, _is_fake))
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        ours = _composites.get(name)
-        if ours is not None and (_is_symbolic(args) or _is_symbolic(tuple(kwargs.values()))):
+        if ours is not None and (applies(args) or applies(tuple(kwargs.values()))):
             result = ours(*args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -55,28 +71,27 @@ def decomposition(name: str, overload: OpOverload) -> Callable[..., Any]:
 
 @contextmanager
 def overridden() -> Iterator[None]:
-    """The dispatcher is global, so the first user in any thread installs and the last one removes."""
-    global _users
-    with _installing:
-        _users += 1
+    """These are global, so the first user in any thread installs them and the last one removes them."""
+    user = object()
     try:
         with _installing:
-            if not _libraries:
-                _install()
+            _users.add(user)
+            if not _installed:
+                _installed.append(ExitStack())
+                _install(_installed[0])
         yield
     finally:
         with _installing:
-            _users -= 1
-            while not _users and _libraries:
-                _libraries.pop()._destroy()
+            _users.discard(user)
+            while not _users and _installed:
+                _installed.pop().close()
 
 
-def _install() -> None:
-    importlib.import_module("metatensor.torch.composites")
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+def _install(undo: ExitStack) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    undo.callback(library._destroy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in _composites:
-            packet, _, variant = name.partition(".")
-            overload = getattr(getattr(torch.ops.aten, packet), variant or "default")
-            library.m.impl(name, "AutogradCPU", decomposition(name, overload), False)  # type: ignore[union-attr]
+            library.m.impl(name, "AutogradCPU", decomposition(name, overload_named(name)), False)  # type: ignore[union-attr]
+    late("metatensor.torch.patches:install")(undo)

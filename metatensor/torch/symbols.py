@@ -312,3 +312,8 @@ def to_torch(term: Any) -> Any:
 
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def term_of(number: Any) -> Any:
+    """The reverse of `to_torch`."""
+    return number.node.term if isinstance(number, SYMBOLIC_TYPES) else number

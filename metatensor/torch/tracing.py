@@ -5,22 +5,24 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from ..analysis.lifetimes import GRADIENTS, STATE
 from ..core.errors import NeedsNumbersError
 from ..core.graph import Handle, Value
 from ..program.program import Given, Role
-from ..program.structure import KEEP, instances
+from ..program.structure import KEEP, instances, join
 from ..program.tracer import FRONTEND_ATTRIBUTE
 from ..program.tracing import Tracing
-from ..symbolic import MetaTensorError, Term
+from ..symbolic import MetaTensorError, Term, UndecidedError
 from .fake_tensor import FRONTEND, FakeTensor, real_handle, wrap
-from .mode import Interception, on_cpu_if_meta
+from .mode import intercepted, on_cpu_if_meta
 from .modules import ModuleCopier
-from .overrides import overridden
+from .subclasses import inner_tensors, is_wrapper_subclass, rebuilt_subclass
+from .surroundings import keep_attributes, keep_optimizer, kept_settings, reachable_modules
 from .symbols import SYMBOLIC_TYPES
 
 # How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
@@ -50,31 +52,39 @@ class TorchTracing(Tracing):
         self.modules = ModuleCopier(self.recorder, self.rebuild, self._weight)
         self.notes["module_calls"] = self.modules.calls
         self._weights: dict[int, tuple[torch.Tensor, FakeTensor, Given]] = {}
-        self._inside_module = False
-        self._real_gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self.recorder.on_real_tensor = self._watch
+        # The role of the tensors that are met inside a module or an optimizer.
+        self._inner_role: Role | None = None
+        self._real_leaves: dict[int, torch.Tensor] = {}
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._names: dict[int, str] = {}
+        self._undo = ExitStack()
+        self.recorder.on_real_tensor, self.recorder.on_optimizer = self._watch, self._watch_optimizer
+        self.recorder.on_backward_end = self._label_gradients
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        random_state = torch.get_rng_state()
-        try:
-            yield
-        finally:
-            for real, gradient in self._real_gradients.values():
-                real.grad = gradient
-            # The model may have called `manual_seed`.
-            if not torch.equal(random_state, torch.get_rng_state()):
-                torch.set_rng_state(random_state)
+        with kept_settings(self.settings) as self._undo:
+            try:
+                yield
+            finally:
+                self.recorder.on_real_tensor = self.recorder.on_optimizer = self.recorder.on_backward_end = (
+                    None
+                )
 
     def signature_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         function = getattr(function, "_marks", function)
         return function.forward if isinstance(function, torch.nn.Module) else function
 
     def prepare(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
-        """Copy the modules first. The only module, or the one that is called, gives its weights' names as they are."""
+        """Copy the modules first. The one that is called, or the only one, keeps its weights' names."""
         function = getattr(function, "_marks", function)
         owner = getattr(function, "__self__", function)
         modules = {name: each for name, each in arguments.items() if isinstance(each, torch.nn.Module)}
+        if not isinstance(owner, torch.nn.Module):
+            for module in {each for root in reachable_modules(function) for each in root.modules()}:
+                keep_attributes(module, self._undo)
+                for parameter in module.parameters(recurse=False):
+                    self._watch(parameter)
         if isinstance(owner, torch.nn.Module):
             self.rebuild(owner, "")
         elif len(modules) == 1:
@@ -85,44 +95,65 @@ class TorchTracing(Tracing):
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            with overridden(), Interception():
+            with intercepted():
                 result = callee(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
+            if "not linked with support for" in str(error):
+                raise UndecidedError(
+                    "a real tensor cannot move to a modelled GPU; pass it or its module as an argument"
+                ) from error
             if not _WANTS_NUMBERS.search(str(error)) or isinstance(error, MetaTensorError):
                 raise
             sizes = {name: each for name, each in self.assumptions.symbols.items() if not each.from_data}
             raise NeedsNumbersError(
                 {name: self.assumptions.witness[name] for name in sizes}, pins=True
             ) from error
-        self.notes["gradients"] = {
-            given.name: fake.grad._handle.value
-            for _, fake, given in self._weights.values()
-            if fake.is_leaf and isinstance(fake.grad, FakeTensor)
-        }
+        if self.recorder.in_backward:
+            self.recorder.cross_backward()
+        for optimizer in self._optimizers:
+            for parameter, state in optimizer.state.items():
+                for key, tensor in state.items():
+                    self.recorder.label(_local(tensor), STATE, f"{self._name_of(parameter)}:{key}")
         return result
 
     def convert(self, item: Any, path: str) -> Any:
         if isinstance(item, torch.nn.Module):
-            outer, self._inside_module = self._inside_module, True
-            try:
+            with self._inside(Role.CONSTANT):
                 return self.modules.copy(item, path)
-            finally:
-                self._inside_module = outer
+        if isinstance(item, torch.optim.Optimizer) and self._inner_role is not Role.STATE:
+            with self._inside(Role.STATE):
+                return self.rebuild(item, path)
         if isinstance(item, torch.Tensor):
-            if self._inside_module or id(item) in self._weights:
-                return self._weight(item, path, Role.CONSTANT)
-            return wrap(self.add_input(path, self._outer_handle(item).value)).requires_grad_(
-                item.requires_grad
-            )
-        if self._inside_module and not isinstance(item, Term):
+            if self._inner_role or id(item) in self._weights:
+                return self._weight(item, path, self._inner_role or Role.CONSTANT)
+            return self._input(item, path)
+        if self._inner_role and not isinstance(item, Term):
             return KEEP
         return super().convert(item.node.term if isinstance(item, SYMBOLIC_TYPES) else item, path)
+
+    @contextmanager
+    def _inside(self, role: Role) -> Iterator[None]:
+        outer, self._inner_role = self._inner_role, role
+        try:
+            yield
+        finally:
+            self._inner_role = outer
+
+    def _input(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        if is_wrapper_subclass(tensor):
+            return rebuilt_subclass(tensor, lambda inner, name: self._input(inner, f"{path}.{name}"))
+        return wrap(self.add_input(path, self._outer_handle(tensor).value)).requires_grad_(
+            tensor.requires_grad
+        )
 
     def export(self, item: Any) -> Any:
         if isinstance(item, SYMBOLIC_TYPES):
             return self.assumptions.simplify(item.node.term)
         if isinstance(item, torch.nn.Module):
             return item
+        if isinstance(item, torch.Tensor) and is_wrapper_subclass(item):
+            parts = [self.export(each) for each in inner_tensors(item).values()]
+            return parts[0] if len(parts) == 1 else dict(zip(inner_tensors(item), parts))
         return super().export(FRONTEND.lift(item) if isinstance(item, torch.Tensor) else item)
 
     def values_in(self, tree: Any) -> list[Value]:
@@ -132,10 +163,17 @@ class TorchTracing(Tracing):
     def _outer_handle(self, tensor: torch.Tensor) -> Handle:
         return tensor._handle if isinstance(tensor, FakeTensor) else on_cpu_if_meta(real_handle(tensor))
 
-    def _weight(self, tensor: torch.Tensor, name: str, role: Role) -> FakeTensor:
+    def _weight(self, tensor: torch.Tensor, name: str, role: Role) -> Any:
+        if type(tensor) not in (torch.nn.Parameter, FakeTensor, torch.Tensor):
+            if torch.nn.parameter.is_lazy(tensor):
+                return self._lazy(tensor, role)
+            if is_wrapper_subclass(tensor):
+                made = rebuilt_subclass(tensor, lambda inner, key: self._weight(inner, f"{name}.{key}", role))
+                made._is_param = role is Role.PARAMETER
+                return made
         if id(tensor) in self._weights:
             _, fake, given = self._weights[id(tensor)]
-            if role is not Role.CONSTANT and name not in given.names:
+            if role in (Role.PARAMETER, Role.BUFFER) and name not in given.names:
                 given.names.append(name)
             return fake
         fake = wrap(self.add_view(name, role, self.recorder.own(self._outer_handle(tensor))))
@@ -148,7 +186,50 @@ class TorchTracing(Tracing):
         self._weights[id(tensor)] = tensor, fake, self.given[-1]
         return fake
 
+    def _lazy(self, tensor: torch.Tensor, role: Role) -> torch.Tensor:
+        """A lazy module's weight. Once its shape is known, it becomes a fake weight without data."""
+        lazy: Any = type(tensor)(requires_grad=tensor.requires_grad, dtype=tensor.dtype)  # type: ignore[call-overload]
+
+        def materialize(shape: Any, device: Any = None, dtype: Any = None) -> None:
+            for module in self.modules.copies:
+                for table in module._parameters, module._buffers:
+                    for key in [key for key, each in table.items() if each is lazy]:
+                        blank = torch.empty(
+                            [int(size) for size in shape], dtype=dtype or lazy.dtype, device=device
+                        )
+                        name = join(vars(module)["_compiled_call_impl"].scope.path, key)
+                        made: Any = wrap(self.add(name, role, blank._handle.value.layout, None))  # type: ignore[attr-defined]
+                        made._is_param = role is Role.PARAMETER
+                        table[key] = made.requires_grad_(lazy.requires_grad)
+
+        lazy.materialize = materialize
+        return lazy  # type: ignore[no-any-return]
+
     def _watch(self, real: torch.Tensor) -> None:
         """Autograd will hang fake gradients on a real tensor that the function closes over."""
-        if real.requires_grad and real.is_leaf:
-            self._real_gradients.setdefault(id(real), (real, real.grad))
+        if real.requires_grad and real.is_leaf and id(real) not in self._real_leaves:
+            self._real_leaves[id(real)] = real
+            self._undo.callback(setattr, real, "grad", real.grad)
+
+    def _watch_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+            keep_optimizer(optimizer, self._undo)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self.recorder.label(_local(parameter.grad), GRADIENTS, f"{self._name_of(parameter)}:grad")
+
+    def _name_of(self, parameter: torch.Tensor) -> str:
+        if len(self._names) < len(self._weights):
+            self._names = {id(fake): given.name for _, fake, given in self._weights.values()}
+        return self._names.get(id(parameter), "")
+
+    def _label_gradients(self) -> None:
+        for leaf in (*[fake for _, fake, _ in self._weights.values()], *self._real_leaves.values()):
+            if leaf.is_leaf:
+                self.recorder.label(leaf.grad, GRADIENTS, f"{self._name_of(leaf)}:grad")
+
+
+def _local(tensor: Any) -> Any:
+    """This rank's part of a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor)

@@ -48,7 +48,7 @@ class Case:
             old = tensor.untyped_storage()
             if old._cdata not in storages:
                 storages[old._cdata] = old.clone()
-            made = torch.empty(0, dtype=tensor.dtype)
+            made = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             made.set_(storages[old._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
             made = made.conj() if tensor.is_conj() else made
             return (made._neg_view() if tensor.is_neg() else made).requires_grad_(tensor.requires_grad)

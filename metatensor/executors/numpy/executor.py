@@ -62,6 +62,9 @@ class NumpyExecutor(Executor):
             source = np.real(source)
         np.copyto(target, np.asarray(source), casting="unsafe")
 
+    def is_writable(self, array: Array) -> bool:
+        return bool(array.flags.writeable)
+
     def flipped(self, array: Array, conj: bool, neg: bool) -> Array:
         array = np.conj(array) if conj else array
         return np.asarray(np.negative(array) if neg else array)

@@ -1,0 +1,185 @@
+"""Turning the ways in which paths fail into conditions that a person would write."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from ..core.places import Place
+from ..symbolic import Cond, Size, Substitution, Symbol, Truth, all_of, any_of, negate, symbols_of
+from ..symbolic.conditions import conjuncts
+from ..symbolic.sizes import admits, of_atom
+from ..symbolic.substitution import satisfies
+from ..symbolic.witness import NoWitness, Witness, find_witness
+
+_GRID = 1200
+_NEAR = 2048
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A condition that the model needs, with the line that needs it and sizes that show it."""
+
+    test: Truth
+    place: Place | None
+    reason: str
+    counterexample: Mapping[str, int] | None = None
+    error: Exception | None = None
+    nearest: Sequence[Mapping[str, int]] = ()
+
+    @property
+    def text(self) -> str:
+        return describe(self.test)
+
+
+def describe(test: Truth) -> str:
+    """As `str`, with a pair of limits on one size written as a chain."""
+    parts = sorted(map(str, conjuncts(test)), key=lambda text: (" >= " not in text, " <= " not in text))
+    if len(parts) > 1:
+        (name, _, low), (other, _, high) = parts[0].partition(" >= "), parts[1].partition(" <= ")
+        if name == other and low.isdigit() and high.isdigit():
+            parts[:2] = [f"{low} <= {name} <= {high}"]
+    return (
+        " and ".join(f"({part})" if " or " in part and len(parts) > 1 else part for part in parts) or "True"
+    )
+
+
+def show_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+class Space:
+    """The free sizes, and questions about conditions on them."""
+
+    def __init__(self, symbols: Mapping[str, Symbol], near: Mapping[str, int]) -> None:
+        self.symbols, self.near = symbols, near
+
+    def find(self, *tests: Truth, near: Mapping[str, int] | None = None) -> Witness | NoWitness:
+        return find_witness(tests, self.symbols, near or self.near)
+
+    def is_impossible(self, *tests: Truth) -> bool:
+        return self.find(*tests) is NoWitness.IMPOSSIBLE
+
+    def nearest(self, works: Truth, sizes: Mapping[str, int], names: Iterable[str]) -> list[dict[str, int]]:
+        """Working sizes that differ from `sizes` in one of `names`, below and above. Failing that, any."""
+        found = []
+        for name in sorted(names):
+            for step in -1, 1:
+                trials = ({**sizes, name: sizes[name] + step * distance} for distance in range(1, _NEAR))
+                valid = (trial for trial in trials if admits(self.symbols[name], trial[name]))
+                found += [
+                    trial
+                    for trial in [
+                        next((each for each in valid if satisfies(Substitution(each), works)), None)
+                    ]
+                    if trial
+                ]
+        anywhere = None if found else self.find(works, near=sizes)
+        return [anywhere] if isinstance(anywhere, dict) else found[:4]
+
+
+def simplified(failures: Sequence[tuple[Sequence[Truth], Constraint]], space: Space) -> list[Constraint]:
+    """Each failure is the turns that lead to a constraint, and the constraint. The result excludes the same sizes."""
+    whole = {
+        any_of([*map(negate, turns), each.test]): (list(turns), each) for turns, each in reversed(failures)
+    }
+    works = all_of(whole)
+    found: dict[Truth, Constraint] = {}
+    for turns, constraint in reversed(whole.values()):
+        for turn in list(turns):
+            fewer = [each for each in turns if each is not turn]
+            if (fewer or constraint.test is not False) and space.is_impossible(
+                *fewer, negate(constraint.test), works
+            ):
+                turns = fewer
+        for part in conjuncts(any_of([*map(negate, turns), constraint.test])):
+            found.setdefault(part, replace(constraint, test=part))
+    kept = list(found.values())
+    for constraint in sorted(kept, key=lambda each: -len(str(each.test))):
+        others = [each for each in kept if each is not constraint]
+        if space.is_impossible(negate(constraint.test), *[each.test for each in others]):
+            kept = others
+    by_names: dict[frozenset[str], list[Constraint]] = {}
+    for constraint in kept:
+        by_names.setdefault(frozenset(each.name for each in symbols_of(constraint.test)), []).append(
+            constraint
+        )
+    return [
+        each
+        for names, group in by_names.items()
+        for each in (_in_plain_words(group, space) if len(names) == 1 else group)
+    ]
+
+
+def _in_plain_words(group: list[Constraint], space: Space) -> list[Constraint]:
+    """Guess limits and a period for the values of one size, and keep the guess if the solver proves it."""
+    whole = all_of(each.test for each in group)
+    (declared,) = symbols_of(whole)
+    if all(
+        isinstance(each.test, Cond) and each.test.kind in ("ge", "eq", "ne") and each.test.depth < 2
+        for each in group
+    ):
+        return group
+    least = space.find(whole)
+    top = int(
+        min(
+            declared.high,
+            _GRID + (0 if isinstance(least, NoWitness) else 2 * min(least[declared.name], 1 << 14)),
+        )
+    )
+    grid = range(int(declared.low), top + 1, declared.multiple)
+    members = [size for size in grid if satisfies(Substitution({declared.name: size}), whole)]
+    for parts in _guesses(of_atom(declared), members, grid) if members else ():
+        guess = all_of(parts)
+        if space.is_impossible(guess, negate(whole)) and space.is_impossible(whole, negate(guess)):
+            return [
+                replace(_blamed(group, part, parts, space), test=part) for part in parts if part is not True
+            ]
+    return group
+
+
+def _blamed(group: list[Constraint], part: Truth, parts: Sequence[Truth], space: Space) -> Constraint:
+    """The first constraint to fail where only `part` does."""
+    sizes = space.find(negate(part), *[each for each in parts if each is not part])
+    at_sizes = Substitution({} if isinstance(sizes, NoWitness) else sizes)
+    return next((each for each in group if not satisfies(at_sizes, each.test)), group[0])
+
+
+def _runs(numbers: Sequence[int], step: int = 1) -> list[tuple[int, int]]:
+    groups = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - step * pair[0])
+    ]
+    return [(run[0], run[-1]) for run in groups]
+
+
+def _within(size: Size, runs: Sequence[tuple[int, float]]) -> Truth:
+    return any_of(
+        size == low if low == high else all_of([size >= low, high == math.inf or size <= int(high)])
+        for low, high in runs
+    )
+
+
+def _guesses(size: Size, members: list[int], grid: range) -> Iterable[list[Truth]]:
+    low, high, chosen = members[0], members[-1], set(members)
+    for period in range(1, 513):
+        residues = sorted({each % period for each in members})
+        is_open = high + period * grid.step > grid[-1]
+        if (period == 1 or high - low >= 2 * period) and all(
+            (each % period in set(residues)) == (each in chosen) for each in range(low, high + 1, grid.step)
+        ):
+            has_floor = any(each % period in residues for each in range(grid[0], low, grid.step))
+            limits = all_of([not has_floor or size >= low, is_open or size <= high])
+            periodic = len(residues) * grid.step >= period or _within(size % period, _runs(residues))
+            yield [size == low if low == high else limits, periodic]
+            break
+    runs: list[tuple[int, float]] = [
+        (first, math.inf if last == grid[-1] else last) for first, last in _runs(members, grid.step)
+    ]
+    missing = [each for each in grid if each not in chosen]
+    if len(missing) <= 3:
+        yield [size != each for each in missing]
+    if len(runs) <= 4:
+        yield [_within(size, runs)]

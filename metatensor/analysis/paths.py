@@ -1,0 +1,228 @@
+"""Tracing every side of every branch, within a budget."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from ..core.errors import OperatorError, UnsupportedOpError
+from ..core.places import Place, place_of_error
+from ..program.program import Program
+from ..program.tracer import Subject, other_side
+from ..program.tracing import Attempt
+from ..symbolic import Condition, Kind, SpecError, Steering, Truth, UndecidedError, all_of, negate
+from ..symbolic.limits import current_limits
+from ..symbolic.witness import NoWitness
+
+Progress = Callable[[int, int], None]
+_MORE_PINNED_VALUES = 2
+
+
+@dataclass(eq=False)
+class Path:
+    """One trace. It works, fails with `error`, or could not be followed to its end."""
+
+    program: Program
+    error: Exception | None = None
+    # Whether it was reached by taking the unlikely side of a branch on values.
+    is_detour: bool = False
+
+    @property
+    def is_undecided(self) -> bool:
+        return isinstance(self.error, UnsupportedOpError | UndecidedError | RecursionError | MemoryError)
+
+    @property
+    def turns(self) -> list[Truth]:
+        """The sizes that set out on this path, whether they come to its end or not."""
+        return [each.test for each in self.program.size_conditions if each.kind is not Kind.REQUIREMENT]
+
+    @property
+    def region(self) -> Truth:
+        return all_of(each.test for each in self.program.size_conditions)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Sizes about which nothing is known, and why."""
+
+    sizes: Truth
+    reason: str
+    place: Place | None = None
+
+    def __str__(self) -> str:
+        which = "all sizes" if self.sizes is True else str(self.sizes)
+        where = self.place and self.place.with_source()
+        return f"{which}: {self.reason}" + (f"\n  {where}" if where else "")
+
+
+def place_of(error: Exception) -> Place:
+    return getattr(error, "place", None) or place_of_error(error)
+
+
+def size_witness(program: Program) -> dict[str, int]:
+    return {name: program.witness[name] for name in program.size_names}
+
+
+class Exploration:
+    def __init__(self, subject: Subject, progress: Progress | None = None) -> None:
+        self.paths: list[Path] = []
+        self.gaps: list[Gap] = []
+        # Branches on values of which only one side was traced, or whose other side the model rejects.
+        self.untaken: list[Condition] = []
+        self._subject, self._order = subject, count()
+        self._waiting: list[tuple[tuple[int, int], Path, int]] = []
+        self._flips: dict[Any, int] = {}
+        limits, started = current_limits(), time.monotonic()
+        self._add(subject.attempt(), 0, is_detour=False)
+        traced = 1
+        while self._waiting:
+            _, path, index = heapq.heappop(self._waiting)
+            is_late = time.monotonic() - started > limits.seconds
+            spent = (
+                f"{limits.paths} paths"
+                if traced >= limits.paths
+                else f"{limits.seconds:g} seconds"
+                if is_late
+                else None
+            )
+            if progress is not None:
+                progress(traced, len(self._waiting) + 1)
+            traced += self._flip(path, index, spent)
+
+    def _add(self, attempt: Attempt, start: int, is_detour: bool) -> Path:
+        path = self._confirmed(Path(attempt.program, attempt.error, is_detour))
+        self.paths.append(path)
+        if path.is_undecided:
+            assert path.error is not None
+            reason = getattr(path.error, "reason", None) or str(path.error)
+            self.gaps.append(Gap(path.region, reason, place_of(path.error)))
+        for index, condition in list(enumerate(path.program.conditions))[start:]:
+            if condition.kind is Kind.REQUIREMENT:
+                continue
+            site = (
+                condition.place.file,
+                condition.place.line,
+                None if condition.kind is not Kind.BRANCH else condition.test,
+            )
+            repeats = self._flips[site] = self._flips.get(site, -1) + 1
+            is_computed = any(each.name in attempt.computed for each in condition.test.symbols)
+            if condition.kind is Kind.VALUE and not self._is_worth_flipping(
+                path, index, repeats, is_computed
+            ):
+                self.untaken += [condition] * (not repeats)
+            else:
+                # New branches on sizes come first, and other values for a pinned size last.
+                rank = {Kind.BRANCH: 0, Kind.VALUE: 1, Kind.PIN: 2}[condition.kind] * 1000 + repeats
+                heapq.heappush(self._waiting, ((rank, next(self._order)), path, index))
+        return path
+
+    def _is_worth_flipping(self, path: Path, index: int, repeats: int, is_computed: bool) -> bool:
+        """Once for each line, and not over how many elements a mask selects or what a number was pinned to."""
+        test = path.program.conditions[index].test
+        is_count = any(
+            path.program.value_ranges.get(each.name, (None,))[0] is not None and each.high != 1
+            for each in test.symbols
+        )
+        return not (
+            is_computed
+            or (repeats and path.error is None)
+            or (is_count and path.error is None)
+            or repeats > 4
+        )
+
+    def _confirmed(self, path: Path) -> Path:
+        """An error counts only if plain numbers give it too. Some code cannot take symbolic sizes."""
+        error, sizes = path.error, size_witness(path.program)
+        if isinstance(error, SpecError):
+            raise error
+        if error is None or path.is_undecided or not sizes:
+            return path
+        on_values = [each.test for each in path.program.conditions if each.kind is Kind.VALUE]
+        plain = self._subject.attempt(Steering(path.program.witness, on_values), sizes)
+        if (
+            plain.error is not None
+            and place_of(plain.error).line == place_of(error).line
+            and type(plain.error) is type(error)
+        ):
+            return path
+        self.paths.append(Path(plain.program, plain.error, path.is_detour))
+        undecided = UndecidedError(
+            f"this code needs plain numbers for sizes ({type(error).__name__}: {error})".partition("\n")[0]
+        )
+        undecided.place = place_of(error)  # type: ignore[attr-defined]
+        return Path(path.program, undecided, path.is_detour)
+
+    def _flip(self, path: Path, index: int, spent: str | None) -> bool:
+        """True if a trace was made."""
+        conditions = path.program.conditions
+        condition, steering = conditions[index], other_side(path.program, index)
+        if steering is NoWitness.IMPOSSIBLE:
+            return False
+        on_values = condition.kind is Kind.VALUE
+        earlier = [each.test for each in conditions[:index] if not each.reads_values]
+        other_sizes = all_of([*earlier, negate(condition.test)])
+        reason = (
+            steering.value
+            if isinstance(steering, NoWitness)
+            else spent and f"the limit of {spent} was reached"
+        )
+        if condition.kind is Kind.PIN:
+            tried = self._flips["pin", condition.place.position] = (
+                self._flips.get(("pin", condition.place.position), 0) + 1
+            )
+            is_open = any(each.high - each.low > current_limits().paths for each in condition.test.symbols)
+            if is_open and tried > _MORE_PINNED_VALUES:
+                reason = "a size becomes a Python number here, so only some of its values were traced"
+        if reason or isinstance(steering, NoWitness):
+            self._leave(condition, other_sizes, reason or "")
+            return False
+        attempt = self._subject.attempt(steering)
+        taken = [each.test for each in attempt.program.conditions]
+        is_detour = path.is_detour or (on_values and path.error is None)
+        if (
+            is_detour
+            and on_values
+            and attempt.error is not None
+            and not isinstance(attempt.error, OperatorError)
+        ):
+            # The model's own check of its data, which is no fault of the model.
+            self.untaken.append(condition)
+            return True
+        has_turned = len(taken) > index and taken[:index] == [each.test for each in conditions[:index]]
+        is_next_pin = (
+            has_turned and condition.kind is Kind.PIN and attempt.program.conditions[index].kind is Kind.PIN
+        )
+        if is_next_pin:
+            made = self._add(attempt, index + 1, is_detour)
+            self._exclude(made, index, steering)
+        elif has_turned and taken[index] is negate(condition.test):
+            self._add(attempt, index + 1, is_detour)
+        else:
+            is_new = all(taken != [each.test for each in other.program.conditions] for other in self.paths)
+            if is_new:
+                self._add(attempt, attempt.program.notes["fixings"] or min(index, len(taken)), is_detour)
+            self._leave(condition, other_sizes, "the other side could be followed only for some sizes")
+        return True
+
+    def _exclude(self, path: Path, index: int, steering: Steering) -> None:
+        """Queue yet another value for a pinned size, apart from all that were tried."""
+        tried = steering.conditions[index:]
+        pin = path.program.conditions[index]
+        rest = negate(all_of([*tried, negate(pin.test)]))
+        if not isinstance(rest, bool):
+            stand_in = replace(
+                path.program, conditions=[*path.program.conditions[:index], replace(pin, test=rest)]
+            )
+            heapq.heappush(
+                self._waiting, ((2000, next(self._order)), Path(stand_in, None, path.is_detour), index)
+            )
+
+    def _leave(self, condition: Condition, sizes: Truth, reason: str) -> None:
+        if condition.kind is Kind.VALUE:
+            self.untaken.append(condition)
+        else:
+            self.gaps.append(Gap(sizes, reason, condition.place))

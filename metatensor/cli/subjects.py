@@ -1,0 +1,102 @@
+"""From a command's options to something that can be traced."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..analysis.annotations import annotated
+from ..core.devices import as_device
+from ..core.dtypes import as_dtype
+from ..core.layout import Layout
+from ..program.loading import load
+from ..program.program import Program
+from ..program.tracer import Subject
+from ..symbolic import SpecError
+from ..tensor.specs import declared
+from .targets import TargetError, is_saved, load_target, parse_inputs
+
+_TRAINING_OPTIONS = (
+    "optimizer",
+    "optimizer_form",
+    "checkpointing",
+    "accumulation",
+    "freeze",
+    "lora",
+    "world_size",
+    "parallel",
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that say what to trace."""
+
+    target: str
+    inputs: Sequence[str] = ()
+    dims: Sequence[str] = ()
+    frontend: str | None = None
+    trust_remote_code: bool = False
+    device: str | None = None
+    dtype: str | None = None
+    autocast: str | None = None
+    train: bool = False
+    decode: bool = False
+    optimizer: str | None = None
+    optimizer_form: str | None = None
+    checkpointing: bool = False
+    accumulation: int | None = None
+    freeze: Sequence[str] = ()
+    lora: int | None = None
+    world_size: int | None = None
+    parallel: str | None = None
+
+    def resolve(self) -> Subject | Program:
+        given = [name for name, value in vars(self).items() if value and name != "target"]
+        if is_saved(self.target):
+            if given:
+                raise SpecError(f"a saved program cannot be traced again, so it takes no --{_flag(given[0])}")
+            return load(self.target)
+        if not self.train and (stray := [name for name in given if name in _TRAINING_OPTIONS]):
+            raise SpecError(f"--{_flag(stray[0])} goes with --train")
+        if self.train and self.decode:
+            raise SpecError("choose either --train or --decode")
+        target = load_target(
+            self.target, self.frontend, bool(self.inputs), self.trust_remote_code, self.dtype
+        )
+        positional, named = parse_inputs(target, self.inputs, self.dims)
+        subject = Subject(
+            target.function,
+            tuple(map(self._input, positional)),
+            {name: self._input(each) for name, each in named.items()},
+        )
+        subject = subject if positional or named else annotated(subject)
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(target.function, torch.nn.Module):
+            return Subject(self._step(target.function), subject.args, subject.kwargs, subject.settings)
+        if self.train or self.decode or self.autocast:
+            raise TargetError("--train, --decode and --autocast need a torch.nn.Module as the target")
+        return subject
+
+    def _input(self, layout: Layout) -> Any:
+        dtype = as_dtype(self.dtype) if self.dtype and layout.dtype.is_floating_point else layout.dtype
+        return declared(
+            layout.replace(dtype=dtype, device=as_device(self.device) if self.device else layout.device)
+        )
+
+    def _step(self, model: Any) -> Any:
+        from ..torch import steps
+
+        model = steps.converted(model, self.device, self.dtype, self.lora)
+        if not self.train:
+            return (steps.decode_step if self.decode else steps.inference_step)(model, autocast=self.autocast)
+        options = {
+            name: getattr(self, name) for name in _TRAINING_OPTIONS if name != "lora" and getattr(self, name)
+        }
+        return steps.train_step(model, autocast=self.autocast, **options)
+
+
+def _flag(name: str) -> str:
+    return {"inputs": "input", "dims": "dim"}.get(name, name).replace("_", "-")

@@ -1,0 +1,66 @@
+"""Comparing an executor with the NumPy one, for the authors of executors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..program.arrays import to_numpy
+from ..program.tracer import trace
+from ..tensor import creation, layers, losses, shaping
+from ..tensor.specs import spec
+from .machine import can_run
+from .protocol import Executor, find_executor
+
+
+def _writes_through_a_view(x: Any, y: Any) -> Any:
+    copy = x.clone()
+    copy[:, 1:3].mul_(y[:, :2])
+    return copy
+
+
+_PROGRAMS: dict[str, Callable[[Any, Any], Any]] = {
+    "arithmetic": lambda x, y: (x + y * 2 - x / (y.abs() + 1)).clamp(-2, 2),
+    "functions": lambda x, y: x.exp().log1p() + y.tanh() * x.sigmoid() + (y * y).sqrt(),
+    "activations": lambda x, y: x.relu() + layers.gelu(y) + layers.silu(x),
+    "comparisons": lambda x, y: x.where(x > y, y),
+    "casts": lambda x, y: (x * 4).long().double() + y,
+    "products": lambda x, y: x @ y.T,
+    "batched products": lambda x, y: x.view(-1, 2, 3) @ y.view(-1, 3, 2),
+    "reductions": lambda x, y: x.sum(0) + y.mean(0) * x.amax(0),
+    "softmax and norms": lambda x, y: layers.layer_norm(x.softmax(-1) + y, 6),
+    "views": lambda x, y: x.T[1::2].expand(2, -1, -1) + 0,
+    "aliasing": _writes_through_a_view,
+    "joining": lambda x, y: shaping.cat([x, y.flip(0)], 1).cumsum(1),
+    "indexing": lambda x, y: x[creation.arange(x.shape[0]), y.argmax(1)],
+    "sorting": lambda x, y: x.sort(1).values,
+    "sizes from values": lambda x, y: x[y > 0],
+    "convolution": lambda x, y: layers.max_pool1d(layers.conv1d(x[:, None], y[:, None, :3], padding=1), 2),
+    "losses": lambda x, y: losses.cross_entropy(x, y.argmax(1)),
+}
+
+
+def assert_executor_conforms(
+    executor: str | Executor, more: Iterable[Callable[[Any, Any], Any]] = ()
+) -> list[str]:
+    """Run small programs on `executor` and on NumPy, and fail where they differ.
+
+    `more` adds functions of two float32[n, 6] MetaTensors. Returns the names of the programs for which the
+    executor has every kernel; the others are passed over.
+    """
+    import numpy
+
+    chosen, compared = find_executor(executor), []
+    for name, function in {**_PROGRAMS, **{each.__name__: each for each in more}}.items():
+        program = trace(function, spec("float32[n, 6]"), spec("float32[n, 6]"))
+        if all(can_run(chosen, node.call.operator) for node in program.nodes):
+            compared.append(name)
+            for rows in 1, 5:
+                arrays = numpy.random.default_rng(rows).standard_normal((2, rows, 6), numpy.float32)
+                expected, inputs = program.run(*arrays), arrays.copy()
+                got = to_numpy(program.run(*inputs, executor=chosen, checking=True))
+                numpy.testing.assert_allclose(got, expected, 1e-4, 1e-5, err_msg=name, strict=True)
+                numpy.testing.assert_array_equal(inputs, arrays, f"{name} changed its inputs")
+    if not compared:
+        raise AssertionError(f"the {chosen.name} executor can run none of the programs")
+    return compared

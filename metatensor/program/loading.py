@@ -1,0 +1,308 @@
+"""Reading a saved program. Every entry is checked, and nothing in the file is evaluated."""
+
+from __future__ import annotations
+
+import math
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..core import forms, values
+from ..core.calls import find_roles
+from ..core.devices import Device, as_device
+from ..core.dtypes import as_dtype
+from ..core.errors import FormatError
+from ..core.graph import Call, Record, Storage, Value, next_serial
+from ..core.layout import Layout, lies_within
+from ..core.operators import find, operator
+from ..core.places import Place, Scope
+from ..core.trees import layouts_in
+from ..symbolic import (
+    Cond,
+    Condition,
+    Dim,
+    Expr,
+    Kind,
+    MetaTensorError,
+    Size,
+    Substitution,
+    Symbol,
+    Term,
+    product,
+    reals,
+    total,
+)
+from ..symbolic.sizes import declare, of_atom, terms_of
+from ..symbolic.substitution import rebuild
+from . import container
+from .program import Given, ModuleCall, Program, Role
+from .structure import Fields
+
+T = TypeVar("T")
+MAX_NESTING = 64
+MAX_AXES = 64
+MAX_INTEGER_BITS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class _Stored:
+    data: memoryview
+    is_literal: bool
+
+    def __call__(self) -> Any:
+        import numpy
+
+        return numpy.frombuffer(self.data, numpy.uint8)
+
+
+def _typed(item: Any, kind: type[T] | Any) -> T:
+    if not isinstance(item, kind):
+        raise ValueError(f"a {type(item).__name__} stands in the wrong place")
+    return item  # type: ignore[no-any-return]
+
+
+def _at(table: Sequence[T], position: Any) -> T:
+    if type(position) is not int or not 0 <= position < len(table):
+        raise ValueError("a reference leads nowhere")
+    return table[position]
+
+
+def _small(size: Any) -> Any:
+    if isinstance(size, int | Expr) and any(
+        factor.bit_length() > MAX_INTEGER_BITS for _, factor in terms_of(size)
+    ):
+        raise ValueError(f"an integer has more than {MAX_INTEGER_BITS} bits")
+    return size
+
+
+class _Reader:
+    def __init__(self, document: dict[str, Any], data: memoryview) -> None:
+        self._data = data
+        self.terms: list[Any] = []
+        self.layouts: list[Layout] = []
+        self.values: list[Value] = []
+        for row in document.get("terms", []):
+            self.terms.append(_small(self._term(*row)))
+        self.layouts = [self._layout(*row) for row in document.get("layouts", [])]
+        self.storages = [self._storage(*row) for row in document.get("storages", [])]
+        self.values = [
+            Value(_at(self.layouts, layout), _at(self.storages, storage))
+            for layout, storage in document.get("values", [])
+        ]
+        self.scopes = [
+            Scope(_typed(path, str), _typed(kind, str)) for path, kind in document.get("scopes", [])
+        ]
+        self.places = [
+            Place(
+                _typed(file, str | None),
+                _typed(line, int | None),
+                None if scope is None else _at(self.scopes, scope),
+                is_saved=True,
+            )
+            for file, line, scope in document.get("places", [])
+        ]
+        self.calls = [self._call(*row) for row in document.get("calls", [])]
+
+    def item(self, item: Any, depth: int = 0) -> Any:
+        if depth > MAX_NESTING:
+            raise ValueError(f"an entry nests deeper than {MAX_NESTING}")
+        if isinstance(item, list):
+            return [self.item(each, depth + 1) for each in item]
+        if not isinstance(item, dict):
+            return _small(_typed(item, int | str | None))
+        ((tag, body),) = item.items()
+        if tag in ("term", "layout", "value"):
+            return _at(getattr(self, f"{tag}s"), body)
+        if tag == "complex":
+            return complex(*map(float.fromhex, body))
+        return _BUILDERS[tag](self.item(body, depth + 1) if isinstance(body, list) else body)
+
+    def size(self, item: Any) -> Size:
+        return _typed(self.item(item), Size)
+
+    def _term(self, family: str, *parts: Any) -> Any:
+        if family == "symbol":
+            name, low, high, multiple, example, from_data = parts
+            if not name.isidentifier() or _typed(multiple, int) < 1:
+                raise ValueError("a size is declared wrongly")
+            ends = (
+                -math.inf if low is None else _typed(_small(low), int),
+                math.inf if high is None else _typed(_small(high), int),
+            )
+            return of_atom(
+                declare(name, *ends, multiple, _typed(example, int | None), _typed(from_data, bool))
+            )
+        if family == "sum":
+            return total(product(map(self.size, term)) for term in parts)
+        kind, args = parts[0], self.item(list(parts[1:]))
+        for arg in args:
+            _typed(arg, int | float | Term)
+        if kind == "value":
+            return reals.of_symbol(_typed(args[0], Dim).symbol)
+        return rebuild(
+            family, kind, [float(arg) if kind == "pow" and isinstance(arg, int) else arg for arg in args]
+        )
+
+    def _layout(
+        self, shape: Any, strides: Any, offset: Any, dtype: Any, device: Any, conj: Any, neg: Any
+    ) -> Layout:
+        if not len(shape) == len(strides) <= MAX_AXES:
+            raise ValueError(f"a layout has unequal numbers of sizes and strides, or more than {MAX_AXES}")
+        flags = _typed(conj, bool), _typed(neg, bool)
+        return Layout(
+            map(self.size, shape),
+            map(self.size, strides),
+            as_dtype(dtype),
+            as_device(device),
+            self.size(offset),
+            *flags,
+        )
+
+    def _storage(self, nbytes: Any, freed: Any, extent: Any, is_literal: Any) -> Storage:
+        source = None
+        if extent is not None:
+            start, length = extent
+            if not 0 <= start <= start + length <= len(self._data) or length != nbytes:
+                raise ValueError("a constant lies outside the file's data")
+            source = _Stored(self._data[start : start + length], _typed(is_literal, bool))
+        storage = Storage(self.size(nbytes), None, source)
+        storage.freed = _typed(freed, int | None)
+        return storage
+
+    def _call(self, name: Any, base: Any, *parts: Any) -> Call:
+        call = Call()
+        call.operator = find(name) or (
+            operator(name) if base is None else forms.out_form(operator(base), name)
+        )
+        args, kwargs, call.result, call.computed, scratch, binds = self.item(list(parts))
+        call.args, call.kwargs, call.scratch = (
+            _typed(args, tuple),
+            _typed(kwargs, dict),
+            _typed(scratch, Size),
+        )
+        call.binds, call.layouts = (
+            tuple(_typed(each, Dim).symbol for each in binds),
+            tuple(layouts_in(call.result)),
+        )
+        find_roles(call)
+        return call
+
+    def _node(self, call: Any, inputs: Any, outputs: Any, place: Any) -> Record:
+        made, where = _at(self.calls, call), _at(self.places, place)
+        read, written = ([_at(self.values, each) for each in group] for group in (inputs, outputs))
+        if len(read) != self._operand_counts[call] or len(written) != len(made.layouts):
+            raise ValueError(f"a call of {made.operator.name} has the wrong number of tensors")
+        record = made, read, written, next_serial(), where, 0, where.scope
+        values.note_contents(record)
+        return record
+
+    def path(self, row: dict[str, Any]) -> Program:
+        self._operand_counts = [len(layouts_in((each.args, each.kwargs))) for each in self.calls]
+        symbols: list[Symbol] = [_typed(each, Dim).symbol for each in self.item(row["symbols"])]
+        tape = [self._node(*each) for each in row["nodes"]]
+        steps = range(len(tape) + 1)
+        program = Program(
+            name=_typed(row["name"], str),
+            given=[
+                Given(
+                    [_typed(name, str) for name in (names[0], *names[1:])],
+                    _at(self.values, value),
+                    Role(role),
+                )
+                for names, value, role in row["given"]
+            ],
+            tape=tape,
+            result=self.item(row["result"]),
+            conditions=[
+                Condition(Kind(kind), test, _at(self.places, place), _typed(reason, str))
+                for kind, saved, place, reason in row["conditions"]
+                if (test := self.item(saved)) is not True and _typed(test, Cond) is test
+            ],
+            layout_choices=[each for each in self.item(row["layout_choices"]) if isinstance(each, Cond)],
+            symbols={each.name: each for each in symbols},
+            value_ranges={
+                name: (_typed(low, Size | None), _typed(high, Size | None))
+                for name, (low, high) in self.item(row["value_ranges"]).items()
+            },
+            witness={name: _typed(each, int | float) for name, each in self.item(row["witness"]).items()},
+            notes={
+                "backward": [_at(steps, each) for each in row["backward"]],
+                "labels": {
+                    _at(self.storages, storage): (_typed(kind, str), _typed(name, str))
+                    for storage, kind, name in row["labels"]
+                },
+                "start": _at(steps, row["start"]),
+                "device": _typed(self.item(row["device"]), Device | None),
+                "modelled": [
+                    (_typed(name, str), _typed(kind, str), _typed(size, Size), as_device(device))
+                    for name, kind, size, device in self.item(row["modelled"])
+                ],
+                "module_calls": [
+                    ModuleCall(
+                        _at(self.scopes, scope),
+                        _at(steps, start),
+                        _at(steps, end),
+                        _typed(self.item(output), Value | None),
+                    )
+                    for scope, start, end, output in row["modules"]
+                ],
+            },
+        )
+        _require_consistent(program)
+        return program
+
+
+def _named(pairs: list[Any]) -> Any:
+    return namedtuple("Result", [name for name, _ in pairs], rename=True)(*[each for _, each in pairs])
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "dtype": as_dtype,
+    "device": as_device,
+    "float": float.fromhex,
+    "tuple": tuple,
+    "dict": dict,
+    "fields": Fields,
+    "named": _named,
+}
+
+
+def _require_consistent(program: Program) -> None:
+    """At the sizes of the trace. A run checks its own sizes again."""
+    tensors = [each.value for each in program.given] + [
+        value for record in program.tape for value in (*record[1], *record[2])
+    ]
+    at_witness = Substitution(program.witness)
+    used = {
+        each.name for condition in program.conditions for each in condition.test.symbols
+    } | program.value_ranges.keys()
+    for layout, nbytes in {(value.layout, value.storage.nbytes): None for value in tensors}:
+        used |= {each.name for each in layout.symbols}
+        if not any(each.from_data for each in layout.symbols) and not lies_within(
+            layout.map_sizes(at_witness), at_witness(nbytes)
+        ):
+            raise ValueError(f"the tensor {layout} reaches outside its buffer")
+    if not used <= program.symbols.keys() <= program.witness.keys():
+        raise ValueError("a size is used but not declared")
+
+
+def load(path: container.FilePath) -> Program:
+    """Read a program that `Program.save` or `metatensor trace` wrote."""
+    document, data = container.read(path)
+    try:
+        reader = _Reader(document, data)
+        first, *others = map(reader.path, document["paths"])
+    except (
+        MetaTensorError,
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise FormatError(f"{path} holds no valid program: {str(error)[:300]}") from error
+    first.alternatives = others
+    return first

@@ -1,0 +1,102 @@
+"""Results as plain data, for `--json`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..analysis.breakdown import Breakdown
+from ..analysis.memory import Memory
+from ..analysis.report import Finding, Report
+from ..core.places import Place
+from ..program.program import Program
+from .text import summary_rows
+
+Data = dict[str, Any]
+
+
+def place_data(place: Place | None) -> Data:
+    place = place or Place()
+    return {"file": place.file, "line": place.line, "module": place.scope and place.scope.path}
+
+
+def program_data(program: Program) -> Data:
+    return {
+        "name": program.name,
+        "inputs": {each.name: repr(each.value) for each in program.inputs},
+        "outputs": {name or "output": repr(value) for name, value in program.output_values.items()},
+    }
+
+
+def finding_data(finding: Finding) -> Data:
+    return {
+        "type": type(finding.error).__name__,
+        "message": str(finding),
+        "operator": getattr(finding.error, "operator", None),
+        "operands": [each.spec for each in getattr(finding.error, "operands", ())],
+        "sizes": finding.sizes,
+        **place_data(finding.place),
+    }
+
+
+def check_data(report: Report, with_summary: bool = False) -> Data:
+    details = [
+        {
+            "condition": each.text,
+            **place_data(each.place),
+            "counterexample": each.counterexample,
+            "error": each.error and str(each.error),
+            "nearest": each.nearest,
+        }
+        for each in report.requirements
+    ]
+    data = {
+        "ok": report.ok,
+        "verdict": report.verdict,
+        **program_data(report.program),
+        "constraints": [each.text for each in report.requirements],
+        "constraint_details": details,
+        "errors": list(map(finding_data, report.errors)),
+        "undecided": [
+            {"sizes": str(each.sizes), "reason": each.reason, **place_data(each.place)}
+            for each in report.undecided
+        ],
+        "value_branches": [place_data(each.place) for each in report.value_branches],
+        "paths": report.path_count,
+    }
+    if with_summary:
+        keys = "module", "type", "output", "parameters", "flops"
+        data["summary"] = [dict(zip(keys, row)) for row in summary_rows(report.program)]
+    return data
+
+
+def memory_data(memory: Memory, at: Breakdown | None, expandable_segments: bool = False) -> Data:
+    data = {
+        **program_data(memory.program),
+        "device": memory.device,
+        "parameters": memory.parameter_count,
+        "formula": memory.formula,
+    }
+    if at is None:
+        return data
+    data |= {
+        "sizes": at.sizes,
+        "peak": at.peak,
+        "peak_range": at.peak_range,
+        "by_kind": at.by_kind,
+        "by_device": at.by_device,
+        "by_module": at.by_module,
+        "largest_tensors": [
+            {"bytes": each.nbytes, "kind": each.kind, "tensor": each.description, **place_data(each.place)}
+            for each in at.largest_tensors()
+        ],
+        "executor_peak": at.executor_peak,
+    }
+    if at.overheads:
+        overheads = [each._asdict() for each in at.overheads]
+        data["cuda"] = {
+            **at.allocator(expandable_segments)._asdict(),
+            "overheads": overheads,
+            "total": at.total(expandable_segments),
+            "compared_with_a_card": False,
+        }
+    return data

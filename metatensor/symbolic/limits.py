@@ -1,0 +1,59 @@
+"""Where work that might never end is cut off."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from .errors import SpecError, UndecidedError
+
+
+class Limits(NamedTuple):
+    # For one check: the paths that it traces, and the time after which it starts no more.
+    paths: int = 64
+    seconds: float = 120.0
+    # For one solver query.
+    solver_seconds: float = 2.0
+    # For one trace.
+    operators: int = 2_000_000
+    conditions: int = 5_000
+    # For one size: the factors in its formula, and how deeply they nest.
+    formula_factors: int = 20_000
+    formula_depth: int = 100
+
+
+class LimitError(UndecidedError):
+    """A limit was reached. That says nothing against the model."""
+
+    @classmethod
+    def of(cls, what: str, limit: str) -> LimitError:
+        return cls(f"{what}; raise the limit with metatensor.limits({limit}=...) or --limit {limit}=...")
+
+
+_limits = ContextVar("metatensor_limits", default=Limits())  # noqa: B039
+current_limits = _limits.get
+
+
+@contextmanager
+def limits(**changes: Any) -> Iterator[None]:
+    """Change limits within a block: paths, seconds, solver_seconds, operators, conditions and so on."""
+    for name, value in changes.items():
+        if name not in Limits._fields:
+            raise SpecError(f"there is no limit named {name!r}; the limits are: {', '.join(Limits._fields)}")
+        if not isinstance(value, int | float) or not value > 0:
+            raise SpecError(f"the limit {name} must be a positive number, not {value!r}")
+    token = _limits.set(current_limits()._replace(**changes))
+    try:
+        yield
+    finally:
+        _limits.reset(token)
+
+
+def require_short(factors: int, depth: int = 0) -> None:
+    most = current_limits()
+    if factors > most.formula_factors:
+        raise LimitError.of(f"a size's formula passed {most.formula_factors:,} factors", "formula_factors")
+    if depth > most.formula_depth:
+        raise LimitError.of(f"a size's formula nests deeper than {most.formula_depth}", "formula_depth")

@@ -1,0 +1,237 @@
+"""Operators on tensors with named axes: line the names up, and treat them as batch axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..core.errors import NotSupportedError
+from ..core.operands import axis_of
+from ..core.operators import Operator, Returns, operator
+from ..core.trees import leaves, map_leaves
+from ..symbolic import Dim, Size, product
+from . import products, shaping
+from .frontend import apply, call
+from .named import Named, named, position_of, require_one_size
+from .operators import signature_of
+from .tensor import MetaTensor
+
+Sizes = dict[Dim, Size]
+_AXIS_PARAMETERS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension")
+_PRODUCTS = ("mm", "bmm", "mv", "dot")
+# These work on the last axes, whatever stands in front.
+_TRAILING = ("linalg", "copies", "factories", "random", "distances", "embeddings")
+_TRAILING_NAMES = (
+    "alias",
+    "detach",
+    "tril",
+    "triu",
+    "native_layer_norm",
+    "constant_pad_nd",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "view_as_real",
+    "view_as_complex",
+    "_conj",
+    "view.dtype",
+)
+# These have one batch axis in front, into which the named axes fold.
+_FOLDING = ("convolution", "pooling", "padding", "resampling", "attention")
+
+
+def _union(tensors: list[Any]) -> Sizes:
+    sizes: Sizes = {}
+    for tensor in tensors:
+        for dim, size in getattr(tensor, "sizes", {}).items():
+            require_one_size(dim, sizes.setdefault(dim, size), size)
+    return sizes
+
+
+def _aligned(tensor: MetaTensor, sizes: Sizes, rank: int | None = None) -> MetaTensor:
+    """The plain tensor with an axis for each name. With `rank` it broadcasts, and otherwise it is expanded."""
+    own = tensor.dims if isinstance(tensor, Named) else ()
+    plain = tensor.plain if isinstance(tensor, Named) else tensor
+    order = [position_of(dim, own) for dim in sizes if dim in set(own)] + list(range(len(own), plain.ndim))
+    plain = plain if order == sorted(order) else shaping.permute(plain, order)
+    padding = [1] * (0 if rank is None else rank - tensor.ndim)
+    shape = [*[size if dim in set(own) else 1 for dim, size in sizes.items()], *padding, *tensor.shape]
+    plain = plain if len(shape) == plain.ndim else shaping.view(plain, shape)
+    return (
+        plain
+        if rank is not None or len(own) == len(sizes)
+        else shaping.expand(plain, (*sizes.values(), *tensor.shape))
+    )
+
+
+def _on_tensors(function: Callable[[MetaTensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, MetaTensor) else leaf, tree)
+
+
+def multiplied(product: Named) -> MetaTensor:
+    rank = max(each.ndim for each in product.factors)
+    left, right = (_aligned(each, product.sizes, rank) for each in product.factors)
+    return left * right
+
+
+def _contracted(product: Named, summed: list[Dim]) -> MetaTensor:
+    gone = {position_of(dim, product.dims) for dim in summed}
+    kept = [dim for axis, dim in enumerate(product.dims) if axis not in gone]
+    labels: Any = [[*[dim.name for dim in each.dims], *range(-each.ndim, 0)] for each in product.factors]
+    wanted: Any = [*[dim.name for dim in kept], *range(-max(each.ndim for each in product.factors), 0)]
+    return named(products.contract([each.plain for each in product.factors], labels, wanted), kept)
+
+
+def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, MetaTensor)]
+    sizes, name, first = _union(tensors), op.name, args[0]
+    dims, family = list(sizes), getattr(op.rule, "__module__", "").rpartition(".")[2]
+    if name == "mul.Tensor" and all(isinstance(each, Named) for each in args):
+        if first.dtype is args[1].dtype and first.dtype.is_inexact:
+            return Named(None, sizes, args)
+    elif name == "sum.dim_IntList" and first.factors and args[1] and not any(args[2:]) and not kwargs:
+        if all(isinstance(each, Dim) for each in args[1]):
+            return _contracted(first, args[1])
+    if name in _PRODUCTS:
+        left, right = (_aligned(each, sizes, each.ndim) for each in args)
+        left, right = (
+            left.unsqueeze(-2) if name == "dot" else left,
+            right.unsqueeze(-1) if args[1].ndim == 1 else right,
+        )
+        result = left @ right
+        return named(result[..., 0, 0] if name == "dot" else result[..., 0] if name == "mv" else result, dims)
+    if name == "addmm":
+        return args[0] * kwargs.get("beta", 1) + call("mm", *args[1:]) * kwargs.get("alpha", 1)
+    if name == "index.Tensor":
+        return _indexed(first, args[1], sizes)
+    if name in ("view", "expand", "repeat"):
+        rank = None if name == "view" else len(args[1])
+        leading = [1] * len(sizes) if name == "repeat" else list(sizes.values())
+        resize = shaping.reshape if name == "view" else lambda plain, shape: apply(op, (plain, shape))
+        return named(resize(_aligned(first, sizes, rank), leading + list(args[1])), dims)
+    if name in ("permute", "t"):
+        order = args[1] if name == "permute" else range(first.ndim)[::-1]
+        return named(
+            shaping.permute(
+                first.plain, [*range(len(dims)), *[len(dims) + axis_of(each, first.ndim) for each in order]]
+            ),
+            dims,
+        )
+    if any(each in _AXIS_PARAMETERS for each in signature_of(op).parameters):
+        return _along_axes(op, args, kwargs, sizes)
+    if family in ("pointwise", "activations") or name in ("copy_", "fill_.Scalar", "zero_"):
+        rank = max(each.ndim for each in tensors)
+        result = apply(
+            op,
+            *_on_tensors(
+                lambda each: _aligned(each, sizes, rank) if isinstance(each, Named) else each, (args, kwargs)
+            ),
+        )
+        return first if op.returns is Returns.SELF else _on_tensors(lambda each: named(each, dims), result)
+    is_alone = sum(isinstance(each, Named) for each in tensors) == 1
+    if (
+        (family in _TRAILING or name in _TRAILING_NAMES)
+        and not name.startswith("new_")
+        and op.returns is not Returns.NUMBER
+    ):
+        if family in ("linalg", "distances") or (is_alone and isinstance(args[name == "embedding"], Named)):
+            widen = family in ("linalg", "distances")
+            result = apply(
+                op,
+                *_on_tensors(
+                    lambda each: _aligned(each, sizes) if widen or isinstance(each, Named) else each,
+                    (args, kwargs),
+                ),
+            )
+            return (
+                first
+                if op.returns is Returns.SELF
+                else _on_tensors(lambda each: named(each, dims) if each.ndim >= len(dims) else each, result)
+            )
+    elif family in _FOLDING and (family == "attention" or (is_alone and isinstance(first, Named))):
+        return _folded(op, args, kwargs, sizes, every_operand=family == "attention")
+    raise NotSupportedError(
+        f"{name} cannot treat {dims} as batch axes here; turn them into positions with .order()"
+    )
+
+
+def _folded(
+    op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes, every_operand: bool
+) -> Any:
+    leading = (*sizes.values(), args[0].shape[0])
+
+    def fold(tensor: MetaTensor) -> MetaTensor:
+        if not (every_operand or isinstance(tensor, Named)):
+            return tensor
+        whole = shaping.expand(_aligned(tensor, sizes), (*leading, *tensor.shape[1:]))
+        return shaping.reshape(whole, (product(leading), *tensor.shape[1:]))
+
+    result = apply(op, *_on_tensors(fold, (args, kwargs)))
+    return _on_tensors(lambda each: named(shaping.unflatten(each, 0, leading), list(sizes)), result)
+
+
+def _along_axes(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Any:
+    bound = signature_of(op).bind(*args, **kwargs)
+    first = next(leaf for leaf in leaves(args) if isinstance(leaf, MetaTensor))
+    dims, adds_axis = list(sizes), op.name in ("unsqueeze", "stack", "diag_embed")
+    used: list[int] = []
+
+    def shifted(axis: Any) -> int:
+        used.append(
+            position_of(axis, dims)
+            if isinstance(axis, Dim)
+            else len(dims) + axis_of(axis, first.ndim + adds_axis)
+        )
+        return used[-1]
+
+    for name, parameter in bound.signature.parameters.items():
+        if name in _AXIS_PARAMETERS:
+            given = bound.arguments.get(name, parameter.default)
+            if given is None or (isinstance(given, list | tuple) and not given):
+                if not first.ndim:
+                    return (
+                        first
+                        if op.returns is Returns.VIEW
+                        else batched(op, (first.unsqueeze(0), *args[1:]), kwargs)
+                    )
+                if op.name in ("argmax", "argmin"):
+                    return call(op.name, first.flatten(), 0)
+                given = list(range(first.ndim))
+            bound.arguments[name] = map_leaves(shifted, given)
+    keeps_plain = op.name.startswith("index_")
+    plain_args, plain_kwargs = _on_tensors(
+        lambda each: (
+            each
+            if keeps_plain and each.ndim == 1 and each.dtype.is_integer and each is not first
+            else _aligned(each, sizes)
+        ),
+        (bound.args, bound.kwargs),
+    )
+    op = operator({"max": "amax", "min": "amin"}.get(op.name, op.name))
+
+    def rebound(result: MetaTensor) -> MetaTensor:
+        drops_axes = result.ndim < len(dims) + first.ndim
+        return named(result, [dim for axis, dim in enumerate(dims) if not (drops_axes and axis in used)])
+
+    result = apply(op, plain_args, plain_kwargs)
+    return args[0] if op.returns is Returns.SELF else _on_tensors(rebound, result)
+
+
+def _indexed(tensor: MetaTensor, indices: list[Any], sizes: Sizes) -> MetaTensor:
+    """Each named axis of the tensor gets an index of its own, which puts the picked axes first."""
+    given = [axis for axis, each in enumerate(indices) if each is not None]
+    if any(indices[axis].dtype in ("bool", "uint8") for axis in given):
+        raise NotSupportedError(
+            "a mask cannot be combined with named axes; turn them into positions with .order()"
+        )
+    rank, dims = max(indices[axis].ndim for axis in given), list(sizes)
+    own = tensor.dims if isinstance(tensor, Named) else ()
+    counters = [named(call("arange", sizes[dim], device=tensor.device), [dim]) for dim in own]
+    front = shaping.movedim(tensor, given, list(range(len(given))))
+    picks = [_aligned(each, sizes, rank) for each in (*counters, *[indices[axis] for axis in given])]
+    picked = named(call("index.Tensor", front.plain if isinstance(front, Named) else front, picks), dims)
+    is_adjacent = given[-1] - given[0] < len(given)
+    return (
+        shaping.movedim(picked, list(range(rank)), list(range(given[0], given[0] + rank)))
+        if is_adjacent
+        else picked
+    )

@@ -1,0 +1,72 @@
+"""How MetaTensors reach dispatch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..core.dispatch import current
+from ..core.errors import ArgumentTypeError
+from ..core.frontend import Frontend
+from ..core.graph import Handle, allocate
+from ..core.operators import Operator, operator
+from ..program.arrays import ArraySource, is_ndarray, is_torch_tensor, layout_of, to_numpy
+from ..symbolic import Term
+
+if TYPE_CHECKING:
+    from .tensor import MetaTensor
+
+
+class _Intercepted(Exception):
+    """Leaves dispatch when it meets a subclass, so that plain tensors pay nothing for the hook."""
+
+
+class MetaFrontend(Frontend):
+    def __init__(self) -> None:
+        self.converters = {}
+        self.wrap = wrap
+
+    def lift(self, value: Any) -> Any:
+        if type(value) is self.tensor_type or isinstance(value, Term | str):
+            return value
+        if isinstance(value, self.tensor_type):
+            raise _Intercepted(type(value))
+        if is_ndarray(value) or is_torch_tensor(value):
+            return constant(to_numpy(value))
+        if isinstance(value, list | tuple | range):
+            return list(value)
+        if hasattr(value, "dtype") and hasattr(value, "item"):
+            return value.item()
+        raise ArgumentTypeError(f"an argument of type {type(value).__name__} cannot be traced")
+
+
+def wrap(handle: Handle) -> MetaTensor:
+    tensor: Any = object.__new__(FRONTEND.tensor_type)
+    tensor._handle = handle
+    return tensor  # type: ignore[no-any-return]
+
+
+def constant(array: Any) -> MetaTensor:
+    """A tensor with the contents that a NumPy array has now."""
+    layout, frozen = layout_of(array), array.copy(order="K")
+    return wrap(allocate(layout, None, ArraySource(lambda: frozen, layout, is_literal=True)))
+
+
+def apply(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+    try:
+        return current().dispatch(op, args, kwargs, FRONTEND)
+    except _Intercepted as met:
+        (subclass,) = met.args
+    return subclass._intercept(op, args, kwargs or {})
+
+
+def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return apply(operator(name), args, kwargs)
+
+
+def tensor_from(name: str, /, *args: Any, **kwargs: Any) -> MetaTensor:
+    """`call` for an operator with one result."""
+    result: MetaTensor = apply(operator(name), args, kwargs)
+    return result
+
+
+FRONTEND = MetaFrontend()

@@ -1,0 +1,148 @@
+"""`matmul`, `einsum` and their kin, lowered to matrix products as PyTorch lowers them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..core.checks import known, require
+from ..core.errors import ArgumentValueError
+from ..core.operands import axes_of, broadcast_shapes
+from ..symbolic import Size, product
+from .frontend import FRONTEND, tensor_from
+from .shaping import expand, permute, reshape, squeeze, unsqueeze, view
+
+if TYPE_CHECKING:
+    from .tensor import MetaTensor
+
+Labels = list[Hashable]
+
+
+def matmul(input: MetaTensor, other: MetaTensor) -> MetaTensor:
+    if not isinstance(other, FRONTEND.tensor_type):
+        other = FRONTEND.lift(other)
+    left, right = input.shape, other.shape
+    if len(left) <= 2 and len(right) <= 2 and (len(left), len(right)) != (1, 2):
+        return tensor_from("mm" if len(right) == 2 else "mv" if len(left) == 2 else "dot", input, other)
+    require(bool(left and right), "matmul: a 0-d tensor is no matrix")
+    if len(right) <= 2:
+        rows = reshape(input, (product(left[:-1]), left[-1]))
+        return view(matmul(rows, other), (*left[:-1], *right[1:]))
+    if len(left) == 1:
+        return squeeze(matmul(unsqueeze(input, 0), other), -2)
+    batch = broadcast_shapes(left[:-2], right[:-2])
+    stacks = [reshape(_batched(each, batch), (product(batch), *each.shape[-2:])) for each in (input, other)]
+    return view(tensor_from("bmm", *stacks), (*batch, left[-2], right[-1]))
+
+
+def _batched(matrices: MetaTensor, batch: tuple[Size, ...]) -> MetaTensor:
+    own = matrices.shape[:-2]
+    is_whole = len(own) == len(batch) and all(a is b or known(a == b) for a, b in zip(own, batch))
+    return matrices if is_whole else expand(matrices, (*batch, *matrices.shape[-2:]))
+
+
+def outer(input: MetaTensor, vec2: MetaTensor) -> MetaTensor:
+    require(input.ndim == vec2.ndim == 1, "outer: both operands must be vectors")
+    return unsqueeze(input, 1) * vec2
+
+
+def tensordot(a: MetaTensor, b: MetaTensor, dims: Any = 2) -> MetaTensor:
+    own, others = (range(a.ndim - dims, a.ndim), range(dims)) if isinstance(dims, int) else dims
+    require(len(own) == len(others), "tensordot: {} axes do not go with {}", len(own), len(others))
+    shared = dict(zip(axes_of(others, b.ndim), axes_of(own, a.ndim)))
+    labels: list[Labels] = [list(range(a.ndim)), [shared.get(axis, a.ndim + axis) for axis in range(b.ndim)]]
+    return contract([a, b], labels, [each for each in labels[0] + labels[1] if each not in shared.values()])
+
+
+def einsum(equation: str, *operands: Any) -> MetaTensor:
+    tensors = list(operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands)
+    return contract(tensors, *parse_equation(equation, [each.ndim for each in tensors]))
+
+
+def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+    """Each operand's labels, and the result's. The axes of an ellipsis get negative numbers."""
+
+    def labelled(term: str, spare: int) -> Labels:
+        before, dots, after = term.partition("...")
+        if not (before + after + "a").isalpha() or spare < 0:
+            raise EquationError(f"einsum: {term!r} does not describe its operand in {equation!r}")
+        return [*before, *range(-spare if dots else 0, 0), *after]
+
+    given, arrow, result = "".join(equation.split()).partition("->")
+    terms = given.split(",")
+    if len(terms) != len(ranks):
+        raise EquationError(f"einsum: {equation!r} has {len(terms)} terms for {len(ranks)} operands")
+    spares = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
+    if any(spare and "..." not in term for term, spare in zip(terms, spares)):
+        raise EquationError(f"einsum: {equation!r} does not describe operands with {list(ranks)} axes")
+    counts = Counter(letter for letter in given if letter.isalpha())
+    result = result if arrow else "..." + "".join(sorted(letter for letter in counts if counts[letter] == 1))
+    labels, wanted = list(map(labelled, terms, spares)), labelled(result, max(0, *spares))
+    if len(set(wanted)) < len(wanted) or any(isinstance(each, str) and each not in counts for each in wanted):
+        raise EquationError(f"einsum: the result of {equation!r} repeats a label or has a new one")
+    return labels, wanted
+
+
+class EquationError(ArgumentValueError, RuntimeError):
+    """NumPy raises `ValueError` for a bad equation, PyTorch `RuntimeError`."""
+
+
+def contract(tensors: Sequence[MetaTensor], labels: Sequence[Labels], wanted: Labels) -> MetaTensor:
+    """Multiply from left to right, and sum over each label as soon as nothing else needs it."""
+    terms = [_without_repeats(tensor, list(own)) for tensor, own in zip(tensors, labels)]
+    result, held = terms[0]
+    for position, (tensor, own) in enumerate(terms[1:], 2):
+        needed = {*wanted, *[label for _, later in terms[position:] for label in later]}
+        result, held = _pair(
+            *_summed(result, held, {*needed, *own}), *_summed(tensor, own, {*needed, *held}), needed
+        )
+    result, held = _summed(result, held, set(wanted))
+    return permute(result, [held.index(label) for label in wanted])
+
+
+def _without_repeats(tensor: MetaTensor, labels: Labels) -> tuple[MetaTensor, Labels]:
+    for label in dict.fromkeys(labels):
+        while labels.count(label) > 1:
+            first = labels.index(label)
+            second = labels.index(label, first + 1)
+            sizes = tensor.shape[first], tensor.shape[second]
+            require(sizes[0] == sizes[1], "einsum: {} stands for sizes {} and {}", label, *sizes)
+            tensor = tensor_from("diagonal", tensor, 0, first, second)
+            labels = [each for axis, each in enumerate(labels) if axis not in (first, second)] + [label]
+    return tensor, labels
+
+
+def _summed(tensor: MetaTensor, labels: Labels, needed: set[Hashable]) -> tuple[MetaTensor, Labels]:
+    gone = [axis for axis, label in enumerate(labels) if label not in needed]
+    total = tensor_from("sum.dim_IntList", tensor, gone, dtype=tensor.dtype) if gone else tensor
+    return total, [label for label in labels if label in needed]
+
+
+def _pair(
+    left: MetaTensor, left_labels: Labels, right: MetaTensor, right_labels: Labels, needed: set[Hashable]
+) -> tuple[MetaTensor, Labels]:
+    sizes = dict(zip(left_labels, left.shape))
+    for label, size in zip(right_labels, right.shape):
+        (sizes[label],) = broadcast_shapes([sizes.get(label, 1)], [size])
+    shared = [label for label in left_labels if label in right_labels]
+    batch, inner = (
+        [each for each in shared if each in needed],
+        [each for each in shared if each not in needed],
+    )
+    rows, columns = ([each for each in own if each not in shared] for own in (left_labels, right_labels))
+
+    def grouped(tensor: MetaTensor, own: Labels, *groups: Labels) -> MetaTensor:
+        order = [label for group in groups for label in group]
+        whole = expand(
+            permute(tensor, [own.index(label) for label in order]), [sizes[label] for label in order]
+        )
+        return reshape(whole, [product(sizes[label] for label in group) for group in groups])
+
+    leading = [batch] if batch else []
+    first, second = (
+        grouped(left, left_labels, *leading, rows, inner),
+        grouped(right, right_labels, *leading, inner, columns),
+    )
+    result = tensor_from("bmm" if batch else "mm", first, second) if inner else first * second
+    return view(result, [sizes[label] for label in batch + rows + columns]), batch + rows + columns

@@ -1,0 +1,131 @@
+"""Reductions, scans and sorting. These are MetaTensor's methods too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..core.dtypes import as_dtype
+from .frontend import FRONTEND, call, tensor_from
+from .shaping import listed
+
+if TYPE_CHECKING:
+    from .tensor import MetaTensor
+
+
+class Chosen(NamedTuple):
+    values: MetaTensor
+    indices: MetaTensor
+
+
+def axes(dim: Any) -> list[Any] | None:
+    return None if dim is None else listed([dim])
+
+
+def reduction(name: str) -> Callable[..., MetaTensor]:
+    def reduce(
+        input: MetaTensor,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        dtype: Any = None,
+        axis: Any = None,
+        keepdims: bool = False,
+    ) -> MetaTensor:
+        options = {} if dtype is None else {"dtype": as_dtype(dtype)}
+        return tensor_from(name, input, axes(axis if dim is None else dim), keepdim or keepdims, **options)
+
+    return reduce
+
+
+def spread(name: str) -> Callable[..., Any]:
+    def reduce(
+        input: MetaTensor,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
+    ) -> Any:
+        return call(
+            name,
+            input,
+            axes(dim),
+            correction=int(unbiased) if correction is None else correction,
+            keepdim=keepdim,
+        )
+
+    return reduce
+
+
+def extremum(name: str, pairwise: str | None = None) -> Callable[..., Any]:
+    def reduce(input: MetaTensor, dim: Any = None, keepdim: bool = False) -> Any:
+        if pairwise and isinstance(dim, FRONTEND.tensor_type):
+            return call(pairwise, input, dim)
+        return call(name, input) if dim is None else Chosen(*call(f"{name}.dim", input, dim, keepdim))
+
+    return reduce
+
+
+def position(name: str) -> Callable[..., MetaTensor]:
+    def reduce(input: MetaTensor, dim: Any = None, keepdim: bool = False) -> MetaTensor:
+        return tensor_from(name, input, dim, keepdim)
+
+    return reduce
+
+
+def scan(name: str) -> Callable[..., MetaTensor]:
+    def accumulate(input: MetaTensor, dim: Any, *, dtype: Any = None) -> MetaTensor:
+        return tensor_from(name, input, dim, **({} if dtype is None else {"dtype": as_dtype(dtype)}))
+
+    return accumulate
+
+
+def softmax(input: MetaTensor, dim: Any = -1, dtype: Any = None) -> MetaTensor:
+    return tensor_from("_softmax", input if dtype is None else input.to(dtype), dim, False)
+
+
+def log_softmax(input: MetaTensor, dim: Any = -1, dtype: Any = None) -> MetaTensor:
+    return tensor_from("_log_softmax", input if dtype is None else input.to(dtype), dim, False)
+
+
+def norm(
+    input: MetaTensor, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> MetaTensor:
+    order = 2 if p in ("fro", None) else p
+    return tensor_from(
+        "linalg_vector_norm", input, order, axes(dim), keepdim, dtype=dtype and as_dtype(dtype)
+    )
+
+
+def sort(input: MetaTensor, dim: Any = -1, descending: bool = False, stable: bool = False) -> Chosen:
+    return Chosen(*call("sort", input, dim, descending))
+
+
+def argsort(input: MetaTensor, dim: Any = -1, descending: bool = False, stable: bool = False) -> MetaTensor:
+    return sort(input, dim, descending).indices
+
+
+def topk(input: MetaTensor, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Chosen:
+    return Chosen(*call("topk", input, k, dim, largest, sorted))
+
+
+def count_nonzero(input: MetaTensor, dim: Any = None) -> MetaTensor:
+    return tensor_from("count_nonzero.dim_IntList", input, axes(dim) or [])
+
+
+def nonzero(input: MetaTensor, *, as_tuple: bool = False) -> Any:
+    return call("nonzero", input).unbind(1) if as_tuple else call("nonzero", input)
+
+
+def unique(
+    input: MetaTensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    flags = sorted, return_inverse, return_counts
+    found = call("_unique2", input, *flags) if dim is None else call("unique_dim", input, dim, *flags)
+    wanted = tuple(each for each, is_wanted in zip(found, (True, *flags[1:])) if is_wanted)
+    return wanted if len(wanted) > 1 else wanted[0]

@@ -1,0 +1,90 @@
+"""RNN, GRU and LSTM as one operator for each layer and direction, so that the time axis stays free."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.dispatch import current
+from ...core.operators import operator
+from ..fake_tensor import FRONTEND
+from ..overrides import composite
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, kind: str, reverse: bool, keeps_steps: bool, *tensors: Any) -> Any:
+        *results, workspace = current().dispatch(
+            operator("recurrent_layer"), (*tensors, kind, reverse, keeps_steps), None, FRONTEND
+        )
+        context.save_for_backward(results[0], workspace, *tensors)
+        context.options = kind, reverse
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        arguments = list(gradients), *context.saved_tensors[2:], *context.options
+        return (
+            None,
+            None,
+            None,
+            *current().dispatch(operator("recurrent_layer_backward"), arguments, None, FRONTEND),
+        )
+
+
+def _stack(kind: str) -> Any:
+    def run(
+        input: Tensor,
+        state: Any,
+        weights: list[Tensor],
+        has_biases: bool,
+        layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> Any:
+        directions = 1 + bidirectional
+        hidden, cells = state if kind == "lstm" else (state, None)
+        count = len(weights) // (layers * directions)
+        sequence = input.transpose(0, 1) if batch_first else input
+        if torch.is_autocast_enabled(device := input.device.type) and (kind == "lstm" or input.is_cuda):
+            dtype = torch.float16 if input.is_cuda else torch.get_autocast_dtype(device)
+            sequence, hidden, cells, *weights = (
+                each if each is None else each.to(dtype) for each in (sequence, hidden, cells, *weights)
+            )
+        finals = []
+        for layer in range(layers):
+            if layer and train and dropout:
+                sequence = torch.dropout(sequence, dropout, True)
+            outputs = []
+            for index in range(layer * directions, (layer + 1) * directions):
+                own = weights[index * count : (index + 1) * count]
+                biases, projection = own[2:4] if has_biases else (None, None), own[-1] if count % 2 else None
+                tensors = (
+                    sequence,
+                    hidden[index],
+                    None if cells is None else cells[index],
+                    *own[:2],
+                    *biases,
+                    projection,
+                )
+                keeps_steps = torch.is_grad_enabled() and any(
+                    each is not None and each.requires_grad for each in tensors
+                )
+                output, *final = _Layer.apply(kind, index % directions == 1, keeps_steps, *tensors)
+                outputs.append(output)
+                finals.append(final)
+            sequence = torch.cat(outputs, 2) if bidirectional else outputs[0]
+        states = [torch.stack(each) for each in zip(*finals)]
+        return sequence.transpose(0, 1) if batch_first else sequence, *states
+
+    return run
+
+
+# With plain sizes, eager's own loop is followed for all but the LSTM, which has a fused kernel there too.
+composite("lstm.input", always=True)(_stack("lstm"))
+for _kind in "gru", "rnn_tanh", "rnn_relu":
+    composite(f"{_kind}.input")(_stack(_kind))

@@ -1,0 +1,163 @@
+"""Composites that split, gather and multiply."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.checks import branch, require
+from ...core.operands import axis_of, broadcast_shapes, with_size
+from ..overrides import composite
+from ..symbols import term_of, to_torch
+
+aten = torch.ops.aten
+
+
+@composite("chunk", "unsafe_chunk")
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    if not input.ndim or chunks <= 0 or isinstance(size := input.shape[dim], int):
+        return NotImplemented
+    length = (size + chunks - 1) // chunks
+    # Only small sizes give fewer chunks than were asked for.
+    count = next(
+        (
+            count
+            for count in range(chunks, 1, -1)
+            if branch(term_of(length * (count - 1) < size), prefer=True)
+        ),
+        1,
+    )
+    return (
+        aten.split_with_sizes(input, [*[length] * (count - 1), size - length * (count - 1)], dim)
+        if size > 0
+        else NotImplemented
+    )
+
+
+@composite("tensor_split.sections")
+def split_into_sections(input: Tensor, sections: int, dim: int = 0) -> Any:
+    if not input.ndim or sections <= 0:
+        return NotImplemented
+    size = input.shape[dim]
+    return aten.tensor_split.indices(
+        input,
+        [part * (size // sections) + torch.sym_min(part, size % sections) for part in range(1, sections)],
+        dim,
+    )
+
+
+@composite("tensor_split.tensor_indices_or_sections", always=True)
+def split_by_tensor(input: Tensor, cuts: Tensor, dim: int = 0) -> Any:
+    require(
+        cuts.dtype == torch.int64 and cuts.ndim <= 1,
+        "tensor_split: the cuts must be an int64 number or vector",
+    )
+    return (
+        aten.tensor_split.indices(input, cuts.tolist(), dim)
+        if cuts.ndim
+        else aten.tensor_split.sections(input, int(cuts), dim)
+    )
+
+
+@composite("kron")
+def kron(left: Tensor, right: Tensor) -> Tensor:
+    rank = max(left.ndim, right.ndim)
+    first, second = ((1,) * (rank - each.ndim) + tuple(each.shape) for each in (left, right))
+    spread = left.reshape([part for size in first for part in (size, 1)]) * right.reshape(
+        [part for size in second for part in (1, size)]
+    )
+    return spread.reshape([a * b for a, b in zip(first, second)])
+
+
+@composite("take_along_dim")
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.view(-1).gather(0, indices.view(-1))
+    if input.ndim != indices.ndim or indices.dtype != torch.int64 or not input.ndim:
+        return NotImplemented
+    axis = axis_of(dim, input.ndim)
+    shape = broadcast_shapes(
+        *[with_size([term_of(size) for size in each.shape], axis, 1) for each in (input, indices)]
+    )
+    source, index = (
+        each.expand([to_torch(size) for size in with_size(shape, axis, -1)]) for each in (input, indices)
+    )
+    return source.gather(axis, index % input.shape[axis])
+
+
+@composite("linalg_multi_dot")
+def multi_dot(tensors: list[Tensor]) -> Any:
+    """From left to right, since the cheapest order depends on the sizes."""
+    ranks = [each.ndim for each in tensors]
+    is_valid = len(ranks) >= 2 and {ranks[0], ranks[-1]} <= {1, 2} and set(ranks[1:-1]) <= {2}
+    return reduce(torch.matmul, tensors) if is_valid else NotImplemented
+
+
+@composite("cov")
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Any:
+    if input.ndim > 2 or input.dtype == torch.bool:
+        return NotImplemented
+    rows = input if input.ndim == 2 else input.reshape(1, -1)
+    given = [each for each in (fweights, aweights) if each is not None]
+    for each in given:
+        require(
+            each.ndim <= 1 and term_of(each.numel() == rows.shape[1]),
+            "cov: there must be one weight for each observation",
+        )
+    weights: Any = math.prod(given)
+    total = weights.sum() if given else rows.new_full((), rows.shape[1], dtype=torch.int64)
+    centred = rows - ((rows * weights).sum(1) / total)[:, None]
+    freedom = total - correction * (1 if aweights is None else (weights * aweights).sum() / total)
+    return (centred @ (centred * weights).T.conj() / freedom.clamp_min(0)).squeeze()
+
+
+@composite("corrcoef")
+def corrcoef(input: Tensor) -> Any:
+    if input.ndim > 2 or input.is_complex():
+        return NotImplemented
+    covariance = torch.cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviations = covariance.diagonal().sqrt()
+    return (covariance / deviations[:, None] / deviations).clamp(-1, 1)
+
+
+@composite("linalg_matrix_norm")
+def matrix_norm(
+    input: Tensor, ord: Any, dim: Any = (-2, -1), keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
+    if (
+        input.ndim < 2
+        or len(dim) != 2
+        or abs(ord) not in (1, 2, math.inf)
+        or (dim[0] - dim[1]) % input.ndim == 0
+    ):
+        return NotImplemented
+    matrices = input.movedim(tuple(dim), (-2, -1)).to(dtype or input.dtype)
+    sizes = (
+        torch.linalg.svdvals(matrices)
+        if abs(ord) == 2
+        else torch.linalg.vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
+    )
+    result = sizes.amax(-1) if ord > 0 else sizes.amin(-1)
+    return result[..., None, None].movedim((-2, -1), tuple(dim)) if keepdim else result
+
+
+@composite("one_hot", always=True)
+def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+    if input.dtype != torch.int64:
+        return NotImplemented
+    count = input.max().item() + 1 if num_classes == -1 else num_classes
+    return input.new_zeros([*input.shape, count]).scatter_(-1, input[..., None], 1)
+
+
+@composite("_has_compatible_shallow_copy_type", always=True)
+def has_compatible_type(left: Tensor, right: Tensor) -> Any:
+    """Lets `Module.to` keep each parameter's identity, and so its ties, on the way to a modelled GPU."""
+    return True if hasattr(left, "_handle") and hasattr(right, "_handle") else NotImplemented

@@ -1,0 +1,78 @@
+"""One rank of data-parallel training: DDP by its buckets, and FSDP2 by running it over a fake process group."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ..analysis.lifetimes import GRADIENTS, PARAMETERS
+from ..core.dispatch import current
+from ..symbolic import UndecidedError
+from .conversion import device_of
+
+Module = torch.nn.Module
+# The inputs as the rank sees them, and the optimizer's defaults on its device.
+Rank = tuple[Any, dict[str, Any]]
+_process_group = threading.Lock()
+
+
+@contextmanager
+def replicated(model: Module, blocks: Sequence[Module], world_size: int, inputs: Any) -> Iterator[Rank]:
+    """DDP's constructor reads data, so it is not run. Its buckets hold a second copy of every gradient."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if world_size > 1 and trained:
+        buckets = (
+            "DDP buckets",
+            GRADIENTS,
+            sum(each.numel() * each.itemsize for each in trained),
+            device_of(trained[0].device),
+        )
+        current().notes["modelled"] = [buckets]
+    yield inputs, {}
+
+
+@contextmanager
+def sharded(model: Module, blocks: Sequence[Module], world_size: int, inputs: Any) -> Iterator[Rank]:
+    """Each block is one unit, and the rest of the model another."""
+    distributed, recorder = importlib.import_module("torch.distributed"), current()
+    fully_shard = importlib.import_module("torch.distributed.fsdp").fully_shard
+    store = importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+    device = next(model.parameters()).device
+    if device.type != "cpu":
+        # FSDP2 needs real streams on a GPU. So it runs for the CPU, and every tensor counts as the GPU's.
+        recorder.notes["device"] = device_of(device)
+        model.cpu()
+        inputs = tree_map_only(torch.Tensor, lambda each: each.cpu(), inputs)
+    with _process_group:
+        if distributed.is_initialized():
+            raise UndecidedError("FSDP cannot be modelled in a process that has a real process group")
+        distributed.init_process_group("fake", rank=0, world_size=world_size, store=store)
+        try:
+            mesh = _mesh(world_size)
+            for unit in (*blocks, model):
+                fully_shard(unit, mesh=mesh)
+            for name, parameter in model.named_parameters():
+                recorder.label(parameter._local_tensor, PARAMETERS, name)  # type: ignore[attr-defined]
+            recorder.notes["start"] = len(recorder.tape or ())
+            yield inputs, {"foreach": device.type != "cpu"}
+        finally:
+            distributed.destroy_process_group()
+
+
+def _mesh(world_size: int) -> Any:
+    with torch.utils._python_dispatch._disable_current_modes():
+        return importlib.import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (world_size,))
+
+
+def collective(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    """A c10d operator, which fills tensors that exist already. Their values become unknown."""
+    for tensor in torch.utils._pytree.tree_leaves(args[0]):
+        tensor._handle.value.storage.known = False
+    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    return (args[0], work) if len(overload._schema.returns) == 2 else work

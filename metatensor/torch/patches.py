@@ -1,0 +1,88 @@
+"""PyTorch's Python functions that would ask for a real GPU or a real number. Outside a trace they act as ever."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+
+from ..core.dispatch import current
+from .fake_tensor import FakeTensor
+from .symbols import SYMBOLIC_TYPES
+
+_OPTIMIZERS: Any = importlib.import_module("torch.optim.optimizer")
+_FOREACH: Any = importlib.import_module("torch.utils._foreach_utils")
+
+
+def _clear_autocast_cache(original: Callable[[], None]) -> None:
+    current().autocast_cache.clear()
+    original()
+
+
+def _has_symbols(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_has_symbols, data))
+    return isinstance(data, (*SYMBOLIC_TYPES, FakeTensor))
+
+
+def _tensor(
+    original: Callable[..., torch.Tensor], data: Any = None, *args: Any, **options: Any
+) -> torch.Tensor:
+    """PyTorch's C++ would turn each symbolic number into a plain one."""
+    if args or isinstance(data, torch.Tensor) or not _has_symbols(data):
+        return original(data, *args, **options)
+    placement = {name: options.get(name) for name in ("dtype", "device")}
+
+    def build(item: Any) -> torch.Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([build(each) for each in item])
+        if isinstance(item, torch.Tensor):
+            return item.detach().reshape(()).to(device=placement["device"] or "cpu", dtype=placement["dtype"])
+        return torch.full((), item, **placement)
+
+    return build(data).requires_grad_(options.get("requires_grad", False))
+
+
+_REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (
+        importlib.import_module("torch.cuda.amp.common"),
+        "amp_definitely_not_available",
+        lambda original: False,
+    ),
+    (torch.cuda, "is_bf16_supported", lambda original, *_, **__: True),
+    (torch, "clear_autocast_cache", _clear_autocast_cache),
+    (torch, "tensor", _tensor),
+    (torch, "as_tensor", _tensor),
+]
+
+
+def _while_faking(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (
+            replacement(original, *args, **kwargs) if current().decider.records else original(*args, **kwargs)
+        )
+
+    return either
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if current().on_optimizer is not None:
+        current().on_optimizer(optimizer)  # type: ignore[misc]
+
+
+def install(undo: ExitStack) -> None:
+    for owner, name, replacement in _REPLACEMENTS:
+        original = getattr(owner, name)
+        undo.callback(setattr, owner, name, original)
+        setattr(owner, name, _while_faking(original, replacement))
+    undo.callback(_OPTIMIZERS.register_optimizer_step_pre_hook(_before_step).remove)
+
+
+# Optimizers and gradient clipping take their list operators only for these types.
+for _owner in _OPTIMIZERS, _FOREACH:
+    _owner._foreach_supported_types.append(FakeTensor)

@@ -1,0 +1,232 @@
+"""Whole steps of training, inference and decoding, as functions of a model's inputs."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from fnmatch import fnmatch
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from ..core.devices import as_device
+from ..core.dtypes import as_dtype
+from ..symbolic import SpecError
+from .conversion import TORCH_DTYPES
+from .mode import fake_mode
+from .parallel import replicated, sharded
+
+Step = Callable[..., Any]
+Module = torch.nn.Module
+_FORMS: dict[str | None, dict[str, bool]] = {
+    None: {},
+    "loop": {"foreach": False},
+    "foreach": {"foreach": True},
+    "fused": {"fused": True},
+}
+
+
+def _bound(step: Step, model: Module) -> Step:
+    """As a method of the model, so that a trace copies the model and names the inputs as `forward` does."""
+    if not isinstance(model, Module):
+        raise SpecError(f"a step needs a torch.nn.Module, not a {type(model).__name__}")
+    step.__wrapped__, step.__name__ = type(model).forward, type(model).__name__  # type: ignore[attr-defined]
+    return MethodType(step, model)
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return TORCH_DTYPES[as_dtype(dtype)]
+
+
+def _autocasting(model: Module, dtype: Any) -> AbstractContextManager[Any]:
+    device = next((each.device.type for each in model.parameters()), "cpu")
+    return (
+        torch.autocast(device, torch.bfloat16 if dtype is True else _torch_dtype(dtype))
+        if dtype
+        else nullcontext()
+    )
+
+
+def inference_step(model: Module, autocast: Any = None) -> Step:
+    """The forward pass in evaluation mode, without gradients."""
+
+    def step(model: Module, /, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad(), _autocasting(model, autocast):
+            return model.eval()(*args, **kwargs)
+
+    return _bound(step, model)
+
+
+def decode_step(model: Module, autocast: Any = None) -> Step:
+    """For a transformers model: the prompt, and then one more token with the model's own KV cache."""
+    parameters = inspect.signature(model.forward).parameters
+    if "past_key_values" not in parameters:
+        raise SpecError(f"{type(model).__name__} takes no past_key_values, so it cannot decode with a cache")
+    options = {"use_cache": True, **({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})}
+
+    def step(model: Module, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = dict(zip(parameters, args)) | kwargs | options
+        with torch.no_grad(), _autocasting(model, autocast):
+            output = model.eval()(**inputs)
+            tokens, mask = "input_ids", "attention_mask"
+            if "decoder_input_ids" in inputs:
+                tokens, mask = "decoder_input_ids", "decoder_attention_mask"
+                inputs["encoder_outputs"] = (output.encoder_last_hidden_state,)
+            inputs |= {tokens: output.logits[:, -1:].argmax(-1), "past_key_values": output.past_key_values}
+            if inputs.get(mask) is not None:
+                inputs[mask] = torch.nn.functional.pad(inputs[mask], (0, 1), value=1)
+            del output
+            return model(**inputs).logits
+
+    return _bound(step, model)
+
+
+def blocks_of(module: Module) -> Iterator[Module]:
+    """The members of the outermost lists and sequences of modules."""
+    if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
+        yield from (each for each in module if next(each.parameters(), None) is not None)
+    else:
+        for child in module.children():
+            yield from blocks_of(child)
+
+
+def _enable_checkpointing(model: Any) -> None:
+    if getattr(model, "supports_gradient_checkpointing", False):
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        return
+    for block in blocks_of(model):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+
+
+def _usual_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The model's own loss. A language model gets its input as labels; any other output is averaged."""
+    core = model.get_base_model() if hasattr(model, "get_base_model") else model
+    parameters = inspect.signature(core.forward).parameters
+    if "use_cache" in parameters:
+        kwargs.setdefault("use_cache", False)
+    inputs = dict(zip(parameters, args)) | kwargs
+    tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    if (
+        "labels" in parameters
+        and tokens is not None
+        and getattr(core, "get_output_embeddings", lambda: None)() is not None
+    ):
+        kwargs.setdefault("labels", tokens)
+    output = model(*args, **kwargs)
+    if getattr(output, "loss", None) is not None:
+        return output.loss
+    first = next(
+        (each for each in tree_leaves(output) if isinstance(each, torch.Tensor) and each.requires_grad), None
+    )
+    if first is None:
+        raise SpecError("no output of the model depends on a trainable parameter")
+    return first.square().mean() if first.ndim else first
+
+
+def _optimizer_class(optimizer: Any) -> Any:
+    classes = {
+        name.lower(): each
+        for name, each in vars(torch.optim).items()
+        if isinstance(each, type) and name != "Optimizer"
+    }
+    if isinstance(optimizer, str) and optimizer.lower() not in classes:
+        raise SpecError(f"there is no optimizer named {optimizer!r}; try adamw, adam, sgd or adafactor")
+    return classes[optimizer.lower()] if isinstance(optimizer, str) else optimizer
+
+
+def train_step(
+    model: Module,
+    optimizer: Any = "adamw",
+    *,
+    loss: Step | None = None,
+    optimizer_form: str | None = None,
+    autocast: Any = None,
+    checkpointing: bool = False,
+    accumulation: int = 1,
+    freeze: Sequence[str] = (),
+    world_size: int = 1,
+    parallel: str = "fsdp",
+    steps: int = 2,
+    **optimizer_options: Any,
+) -> Step:
+    """A function of the model's inputs that trains for `steps` steps and returns their losses.
+
+    The second step is the first in steady state, since the optimizer makes its state in the first.
+    `optimizer` is a name or class from `torch.optim`, and `loss(model, *inputs)` computes the loss.
+    """
+    optimizer_class = _optimizer_class(optimizer)
+    if (
+        optimizer_form not in _FORMS
+        or parallel not in ("fsdp", "ddp")
+        or min(accumulation, world_size, steps) < 1
+    ):
+        raise SpecError(
+            "optimizer_form is loop, foreach or fused, parallel is fsdp or ddp, and counts are 1 at least"
+        )
+    options = _FORMS[optimizer_form] | optimizer_options
+    try:
+        inspect.signature(optimizer_class).bind([], **options)
+    except TypeError as error:
+        raise SpecError(f"the optimizer does not take these options: {error}") from None
+    for pattern in freeze:
+        if not any(fnmatch(name, pattern) for name, _ in model.named_parameters()):
+            raise SpecError(f"no parameter matches {pattern!r}")
+
+    def step(model: Module, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        for name, parameter in model.train().named_parameters():
+            if any(fnmatch(name, pattern) for pattern in freeze):
+                parameter.requires_grad_(False)
+        if checkpointing:
+            _enable_checkpointing(model)
+        spread = sharded if parallel == "fsdp" and world_size > 1 else replicated
+        with (
+            torch.enable_grad(),
+            spread(model, list(blocks_of(model)), world_size, (args, kwargs)) as (inputs, defaults),
+        ):
+            settings = (
+                options
+                if {"foreach", "fused"} & options.keys() or "Adafactor" in str(optimizer_class)
+                else defaults | options
+            )
+            optimizer = optimizer_class(
+                [each for each in model.parameters() if each.requires_grad], **settings
+            )
+            losses = []
+            for _ in range(steps):
+                for _ in range(accumulation):
+                    with _autocasting(model, autocast):
+                        value = (loss or _usual_loss)(model, *inputs[0], **inputs[1])
+                    (value / accumulation if accumulation > 1 else value).backward()
+                losses.append(value.detach())
+                del value
+                optimizer.step()
+                optimizer.zero_grad()
+        return losses
+
+    return _bound(step, model)
+
+
+def converted(model: Any, device: str | None, dtype: str | None, lora_rank: int | None) -> Module:
+    """The model itself, changed to fake weights on another device, in another dtype or with adapters."""
+    if not (device or dtype or lora_rank):
+        return model  # type: ignore[no-any-return]
+    with fake_mode() as mode:
+        fakes = {id(each): (each, mode.fake(each)) for each in (*model.parameters(), *model.buffers())}
+        for table in [table for each in model.modules() for table in (each._parameters, each._buffers)]:
+            table.update({name: fakes[id(each)][1] for name, each in table.items() if each is not None})
+        if dtype and any(
+            each.is_floating_point() and each.dtype != _torch_dtype(dtype) for each in model.parameters()
+        ):
+            model.to(_torch_dtype(dtype))
+        if lora_rank:
+            peft = importlib.import_module("peft")
+            layers = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+            targets = "all-linear" if hasattr(model, "get_output_embeddings") else layers
+            model = peft.inject_adapter_in_model(peft.LoraConfig(r=lora_rank, target_modules=targets), model)
+        return model.to(str(as_device(device))) if device else model  # type: ignore[no-any-return]

@@ -1,0 +1,80 @@
+"""Putting back whatever a trace changes outside its own copies."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+_MAX_DEPTH = 3
+
+
+def reachable_modules(function: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.nn.Module]:
+    """The modules that a function names through its closure, its globals or the functions that those hold."""
+    if isinstance(function, torch.nn.Module):
+        yield function
+        return
+    held: list[Any] = []
+    if isinstance(function, types.FunctionType):
+        codes = [
+            function.__code__,
+            *[each for each in function.__code__.co_consts if isinstance(each, types.CodeType)],
+        ]
+        held += [function.__globals__.get(name) for code in codes for name in code.co_names]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):
+                held.append(cell.cell_contents)
+    elif isinstance(function, functools.partial):
+        held += [function.func, *function.args, *function.keywords.values()]
+    elif isinstance(function, types.MethodType):
+        held += [function.__func__, *getattr(function.__self__, "__dict__", {}).values()]
+    elif type(function) in (list, tuple, dict) and len(function) < 256:
+        held += function.values() if isinstance(function, dict) else function
+    for each in held if depth else ():
+        yield from reachable_modules(each, depth - 1)
+
+
+def _restore(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def keep_attributes(owner: Any, undo: ExitStack) -> None:
+    """Its attributes, and the contents of its own dicts and lists."""
+    for container in (vars(owner), *vars(owner).values()):
+        if isinstance(container, dict) or type(container) is list:
+            undo.callback(_restore, container, copy.copy(container))
+
+
+def keep_optimizer(optimizer: torch.optim.Optimizer, undo: ExitStack) -> None:
+    keep_attributes(optimizer, undo)
+    for table in (*optimizer.state.values(), *optimizer.param_groups):
+        undo.callback(_restore, table, dict(table))
+
+
+@contextmanager
+def kept_settings(settings: dict[str, Any]) -> Iterator[ExitStack]:
+    """Later traces of a function repeat the modes of the first. Modes and random states are put back."""
+    with ExitStack() as undo:
+        # Operators draw nothing, but the model may call `manual_seed`.
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        now = (
+            torch.is_inference_mode_enabled(),
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        )
+        inference, gradients, autocast = settings.setdefault("torch", now)
+        if inference != now[0]:
+            undo.enter_context(torch.inference_mode(inference))
+        undo.enter_context(torch.set_grad_enabled(gradients))
+        if autocast != now[2]:
+            undo.enter_context(torch.autocast("cpu", autocast or None, enabled=bool(autocast)))
+        if autocast:
+            undo.callback(torch.clear_autocast_cache)
+        yield undo

@@ -1,0 +1,76 @@
+"""One direction of one recurrent layer over a whole sequence. ATen has no such operator for all kinds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from metatensor.core.checks import require, scratch
+from metatensor.core.devices import CPU
+from metatensor.core.dtypes import (
+    INEXACT,
+)
+from metatensor.core.layout import Layout
+from metatensor.core.operands import (
+    axes,
+    require_dtype,
+    require_shape,
+    same_device,
+    same_dtype,
+)
+from metatensor.core.operators import rule
+from metatensor.core.strides import (
+    copied_unless_contiguous,
+    fresh,
+    packed,
+)
+
+Maybe = Layout | None
+GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+# For each step and hidden unit, the numbers that eager holds: while it runs, and until the backward pass.
+_PASSING = {"lstm": 1, "gru": 4, "rnn_tanh": 2, "rnn_relu": 2}
+_KEPT = {"lstm": 15, "gru": 7, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+@rule("recurrent_layer")
+def recurrent_layer(
+    input: Layout,
+    hidden: Layout,
+    cell: Maybe,
+    w_ih: Layout,
+    w_hh: Layout,
+    b_ih: Maybe,
+    b_hh: Maybe,
+    w_hr: Maybe,
+    kind: str,
+    reverse: bool,
+    keeps_steps: bool,
+) -> tuple[Layout, ...]:
+    steps, batch, features = axes(input, 3, "the input")
+    (rows, expected), width = axes(w_ih, 2, "the input's weight"), axes(w_hh, 2, "the state's weight")[1]
+    units = rows // GATES[kind]
+    require(steps > 0, "the sequence is empty")
+    require(features == expected, "the input has {} features, the layer expects {}", features, expected)
+    require_shape(hidden, (batch, width), "the hidden state")
+    if cell is not None:
+        require_shape(cell, (batch, units), "the cell state")
+    operands = input, hidden, cell, w_ih, w_hh, b_ih, b_hh, w_hr
+    require_dtype(same_dtype(*operands), INEXACT)
+    same_device(*operands)
+    copied_unless_contiguous(input)
+    scratch(steps * batch * units * (_PASSING[kind] - keeps_steps) * input.dtype.itemsize)
+    if kind == "lstm" and input.device == CPU:
+        # oneDNN reorders both weights.
+        scratch(w_ih, w_hh)
+    finals = [packed(each) for each in (hidden, cell) if each is not None]
+    return (
+        fresh(input, (steps, batch, width)),
+        *finals,
+        fresh(input, [steps * batch * units * _KEPT[kind] * keeps_steps]),
+    )
+
+
+@rule("recurrent_layer_backward")
+def recurrent_layer_backward(gradients: list[Layout], *arguments: Any) -> tuple[Maybe, ...]:
+    *tensors, kind, _ = arguments
+    scratch(gradients[0].nbytes * (GATES[kind] + 1), tensors[3], tensors[4])
+    return tuple(each and packed(each) for each in tensors)
