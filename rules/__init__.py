@@ -3,5 +3,22 @@
 import importlib
 import pkgutil
 
+from metatensor.core.checks import require, scratch, value_dependent_size
+from metatensor.core.operands import axis_of, broadcast_shapes, same_device, same_dtype
+from metatensor.core.strides import fresh, like
+
+# What a rule of your own builds on.
+__all__ = [
+    "axis_of",
+    "broadcast_shapes",
+    "fresh",
+    "like",
+    "require",
+    "same_device",
+    "same_dtype",
+    "scratch",
+    "value_dependent_size",
+]
+
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

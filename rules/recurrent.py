@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from metatensor.core.checks import require, scratch
-from metatensor.core.devices import CPU
 from metatensor.core.dtypes import (
     INEXACT,
 )
@@ -26,9 +25,9 @@ from metatensor.core.strides import (
 
 Maybe = Layout | None
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
-# For each step and hidden unit, the numbers that eager holds: while it runs, and until the backward pass.
-_PASSING = {"lstm": 1, "gru": 4, "rnn_tanh": 2, "rnn_relu": 2}
-_KEPT = {"lstm": 15, "gru": 7, "rnn_tanh": 1, "rnn_relu": 1}
+# For each step and hidden unit, the numbers that eager holds on the CPU: while it runs, and until the backward pass.
+_PASSING = {"lstm": 2, "gru": 4, "rnn_tanh": 2, "rnn_relu": 2}
+_KEPT = {"lstm": 8, "gru": 7, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 @rule("recurrent_layer")
@@ -57,20 +56,23 @@ def recurrent_layer(
     require_dtype(same_dtype(*operands), INEXACT)
     same_device(*operands)
     copied_unless_contiguous(input)
-    scratch(steps * batch * units * (_PASSING[kind] - keeps_steps) * input.dtype.itemsize)
-    if kind == "lstm" and input.device == CPU:
-        # oneDNN reorders both weights.
+    passing, kept = units * (_PASSING[kind] - keeps_steps), units * _KEPT[kind]
+    if kind == "lstm":
+        # oneDNN reorders both weights, and pads its states to the wider of the input and the output.
+        widest = maximum(features, units)
+        passing, kept = 4 * units if keeps_steps else passing + 2 * widest, kept + 7 * widest
         scratch(w_ih, w_hh)
+    scratch(steps * batch * passing * input.dtype.itemsize)
     finals = [packed(each) for each in (hidden, cell) if each is not None]
     return (
         fresh(input, (steps, batch, width)),
         *finals,
-        fresh(input, [steps * batch * units * _KEPT[kind] * keeps_steps]),
+        fresh(input, [steps * batch * kept * keeps_steps]),
     )
 
 
 @rule("recurrent_layer_backward")
 def recurrent_layer_backward(gradients: list[Layout], *arguments: Any) -> tuple[Maybe, ...]:
     *tensors, kind, _ = arguments
-    scratch(gradients[0].nbytes * (GATES[kind] + 1), tensors[3], tensors[4])
+    scratch(gradients[0].nbytes * (GATES[kind] - (kind != "lstm")), *tensors[3:5] * (kind == "lstm"))
     return tuple(each and packed(each) for each in tensors)

@@ -33,7 +33,9 @@ def _indented(text: object, indent: str = "  ") -> str:
 
 
 def signature(program: Program) -> str:
-    return f"{program.name}({', '.join(f'{each.name}: {each.value}' for each in program.inputs)})"
+    inputs = [f"{each.name}: {each.value}" for each in program.inputs]
+    shown = inputs if len(inputs) <= _MAX_OUTPUTS else [*inputs[:2], f"and {len(inputs) - 2} more"]
+    return f"{program.name}({', '.join(shown)})"
 
 
 def output_lines(program: Program) -> list[str]:

@@ -66,8 +66,10 @@ def inference_step(model: Module, autocast: Any = None) -> Step:
 def decode_step(model: Module, autocast: Any = None) -> Step:
     """For a transformers model: the prompt, and then one more token with the model's own KV cache."""
     parameters = inspect.signature(model.forward).parameters
-    if "past_key_values" not in parameters:
-        raise SpecError(f"{type(model).__name__} takes no past_key_values, so it cannot decode with a cache")
+    # transformers is renaming `past_key_values` to `cache`, and state-space models have a name of their own.
+    cache = next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), None)
+    if cache is None:
+        raise SpecError(f"{type(model).__name__} takes no cache, so it cannot decode with one")
     options = {"use_cache": True, **({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})}
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +80,7 @@ def decode_step(model: Module, autocast: Any = None) -> Step:
             if "decoder_input_ids" in inputs:
                 tokens, mask = "decoder_input_ids", "decoder_attention_mask"
                 inputs["encoder_outputs"] = (output.encoder_last_hidden_state,)
-            inputs |= {tokens: output.logits[:, -1:].argmax(-1), "past_key_values": output.past_key_values}
+            inputs |= {tokens: output.logits[:, -1:].argmax(-1), cache: output[cache]}
             if inputs.get(mask) is not None:
                 inputs[mask] = torch.nn.functional.pad(inputs[mask], (0, 1), value=1)
             del output

@@ -1,4 +1,4 @@
-"""Comparisons of one case with eager. Each returns None if it does not apply, "" if we agree, or the difference."""
+"""Comparisons of one case with eager. Each gives the difference, "" for none, or None if it does not apply."""
 
 from dataclasses import replace
 
@@ -176,7 +176,7 @@ def value_difference(expected, got):
     return "" if close.all() else f"eager gives {expected[~close][:3]}, we give {got[~close][:3]}"
 
 
-def with_backward(case):
+def with_backward(case, keeps_results=False):
     """The case whose results are the gradients of this one's, or None if nothing is differentiable."""
     wanted = [index for index, each in enumerate(case.distinct_tensors) if each.requires_grad]
 
@@ -184,9 +184,8 @@ def with_backward(case):
         call = replace(case, args=args, kwargs=kwargs)
         outputs = [each for each in tensors_in(call()) if each.requires_grad]
         seeds = [torch.arange(each.numel()).sin().to(each.dtype).view(each.shape) for each in outputs]
-        return torch.autograd.grad(
-            outputs, [call.distinct_tensors[i] for i in wanted], seeds, allow_unused=True
-        )
+        leaves = [call.distinct_tensors[i] for i in wanted]
+        return outputs * keeps_results, torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
 
     return replace(case, function=gradients) if wanted else None
 
@@ -294,6 +293,13 @@ def _blames_values(error):
         "offsets",
         "sorter",
         "Expected idx",
+        "Pivots given",
+        "DATA bounds",
+        "valid range",
+        "input_lengths",
+        "allocated size",
+        "segment_",
+        "is zero and using it",
     )
     is_axis_error = "Dimension out of range" in str(error)
     return isinstance(error, torch.linalg.LinAlgError) or (

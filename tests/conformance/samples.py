@@ -25,10 +25,13 @@ def name_of(info):
 def _case(info, sample, function=None):
     name = name_of(info)
     is_random = any(word in name for word in _RANDOM_OR_UNDEFINED) or info.name in _DRAWS
+    is_random |= bool(sample.kwargs.get("dropout_p")) or (
+        "fractional" in name and "_random_samples" not in sample.kwargs
+    )
     return Case(name, function or info.op, (sample.input, *sample.args), sample.kwargs, not is_random)
 
 
-def _spread(items, limit):
+def spread(items, limit):
     """At most `limit` items, evenly spaced."""
     items = list(items)
     return items if limit is None or len(items) <= limit else items[:: -(-len(items) // limit)]
@@ -37,7 +40,7 @@ def _spread(items, limit):
 def valid_cases(info, dtype, limit=None, requires_grad=False):
     """Each sample as it is, and with gaps between its elements."""
     torch.manual_seed(0)
-    for sample in _spread(info.sample_inputs("cpu", dtype, requires_grad=requires_grad), limit):
+    for sample in spread(info.sample_inputs("cpu", dtype, requires_grad=requires_grad), limit):
         case = _case(info, sample)
         if is_dense((case.args, case.kwargs)):
             yield case

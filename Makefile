@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+RUN = $(VENV)/bin/python
+# oneDNN's scratch memory depends on the threads and the processor.
+export OMP_NUM_THREADS = 1
+export ONEDNN_MAX_CPU_ISA = AVX2
+
+.PHONY: demo test lint conformance zoo accuracy bench pretrained
+
+$(DEMO_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(DEMO_VENV)/installed
+	$(DEMO_VENV)/bin/python examples/transformer.py
+
+test: $(VENV)/installed
+	$(RUN) -m pytest -n 2
+
+lint: $(VENV)/installed
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy metatensor rules
+
+conformance: $(VENV)/installed
+	$(RUN) -m tests.conformance --compare --jobs 2 $(ARGS)
+
+zoo: $(VENV)/installed
+	$(RUN) -m benchmarks.zoo $(ARGS)
+
+accuracy: $(VENV)/installed
+	$(RUN) -m benchmarks.accuracy $(ARGS)
+
+bench: $(VENV)/installed
+	$(RUN) -m benchmarks.tracing $(ARGS)
+	$(RUN) -m benchmarks.core
+	$(RUN) -m benchmarks.running
+
+pretrained: $(VENV)/installed $(DEMO_VENV)/installed
+	$(RUN) -m benchmarks.pretrained $(DEMO_VENV)/bin/python

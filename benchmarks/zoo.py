@@ -1,0 +1,290 @@
+"""`make zoo`: trace small instances of real architectures with free sizes, and compare with eager at others."""
+
+import argparse
+import importlib.util
+import re
+import resource
+import signal
+import warnings
+from collections import Counter
+from contextlib import suppress
+from multiprocessing import get_context
+
+import numpy as np
+import torch
+import transformers as hf
+from transformers.models.auto import modeling_auto
+
+import metatensor as mt
+from metatensor.core.places import place_of_error
+from metatensor.program.coverage import follow
+from metatensor.symbolic import Kind, substitute
+
+SMALL = {
+    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_experts_per_tok",
+    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts",
+    1: "n_group topk_group first_k_dense_replace",
+    64: "hidden_size n_embd d_model dim embedding_size emb_dim embed_dim word_embed_proj_dim lru_width",
+    16: "head_dim d_head d_kv kv_lora_rank q_lora_rank v_head_dim qk_nope_head_dim qk_rope_head_dim rotary_dim hidden_size_per_layer_input",
+    128: "intermediate_size d_ff ffn_dim d_inner n_inner encoder_ffn_dim decoder_ffn_dim moe_intermediate_size "
+    "shared_expert_intermediate_size ffn_hidden_size dff hidden_dim",
+}
+MAX_PARAMETERS = 130_000_000
+TIMM = [
+    "resnet18",
+    "resnext50_32x4d",
+    "seresnet18",
+    "densenet121",
+    "vgg11",
+    "efficientnet_b0",
+    "mobilenetv3_small_050",
+    "convnext_atto",
+    "regnety_002",
+    "ghostnet_100",
+    "repvgg_a0",
+    "dla34",
+    "hrnet_w18_small",
+    "inception_v3",
+    "vit_tiny_patch16_224",
+    "deit_tiny_patch16_224",
+    "swin_tiny_patch4_window7_224",
+    "mixer_s16_224",
+    "poolformer_s12",
+    "pvt_v2_b0",
+]
+
+
+def shrink(config):
+    changes = {}
+    for value, names in SMALL.items():
+        changes |= {
+            name: value
+            for name in names.split()
+            if type(vars(config).get(name)) is int and vars(config)[name] > value
+        }
+    settings = {
+        name: shrink(each) if isinstance(each, hf.PretrainedConfig) else each
+        for name, each in vars(config).items()
+    } | changes
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, each in settings.items():
+        if (
+            isinstance(each, list)
+            and len(each) == layers
+            and layers > 2
+            and any(changes.get(key) == 2 for key in SMALL[2].split()[:6])
+        ):
+            settings[name] = [each[0], each[-1]]
+    return type(config)(**{name: each for name, each in settings.items() if not name.startswith("_")})
+
+
+def builders(class_name):
+    """The shrunken model, or failing that the default one."""
+    model_class = getattr(hf, class_name)
+    return [
+        lambda: model_class(shrink(model_class.config_class())),
+        lambda: model_class(model_class.config_class()),
+    ]
+
+
+def image_size(model):
+    config = getattr(model, "config", None)
+    side = getattr(getattr(config, "vision_config", config), "image_size", 224)
+    return tuple(side) if isinstance(side, list | tuple) else (side or 224,) * 2
+
+
+def text_case(name):
+    return builders(name), lambda model: (
+        {"input_ids": "int64[batch, seq]"},
+        [{"batch": 3, "seq": 12}, {"batch": 1, "seq": 20}, {"batch": 2, "seq": 16}],
+    )
+
+
+def image_inputs(model):
+    height, width = image_size(model)
+    name = "pixel_values" if hasattr(model, "config") else "x"
+    points = [
+        {"batch": batch, "height": height + more, "width": width + more}
+        for batch, more in ((3, 0), (1, 0), (2, 32), (2, 0))
+    ]
+    return {
+        name: f"float32[batch, {getattr(getattr(model, 'config', None), 'num_channels', 3)}, height, width]"
+    }, points
+
+
+def cases():
+    found = {}
+    for table, is_text in (("CAUSAL_LM", True), ("MASKED_LM", True), ("IMAGE_CLASSIFICATION", False)):
+        for names in getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").values():
+            name = names if isinstance(names, str) else names[0]
+            found[name] = (
+                (lambda name=name: text_case(name))
+                if is_text
+                else (lambda name=name: (builders(name), image_inputs))
+            )
+    points = [
+        {"batch": 3, "seq": 12, "target": 5},
+        {"batch": 1, "seq": 20, "target": 9},
+        {"batch": 2, "seq": 7, "target": 3},
+    ]
+    decoding = {"decoder_input_ids": "int64[batch, target]"}
+    found["T5"] = lambda: (
+        builders("T5ForConditionalGeneration"),
+        lambda _: ({"input_ids": "int64[batch, seq]", **decoding}, points),
+    )
+    audio = [{**each, "seq": 3000} for each in points]
+    found["Whisper"] = lambda: (
+        builders("WhisperForConditionalGeneration"),
+        lambda _: ({"input_features": "float32[batch, 80, seq]", **decoding}, audio),
+    )
+    if importlib.util.find_spec("timm"):
+        found |= {
+            f"timm.{name}": lambda name=name: (
+                [lambda: importlib.import_module("timm").create_model(name)],
+                image_inputs,
+            )
+            for name in TIMM
+        }
+    if importlib.util.find_spec("diffusers"):
+        images = [
+            {"batch": batch, "height": side, "width": side + 8} for batch, side in ((3, 16), (1, 24), (2, 32))
+        ]
+        found["diffusers.UNet"] = lambda: (
+            [unet],
+            lambda _: ({"sample": "float32[batch, 3, height, width]", "timestep": "int64[batch]"}, images),
+        )
+    return found
+
+
+def unet():
+    blocks = {
+        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+    }
+    return importlib.import_module("diffusers").UNet2DModel(block_out_channels=(32, 64), **blocks)
+
+
+def real_inputs(specs, sizes):
+    def make(text):
+        layout = mt.spec(re.sub(r"\b[a-z]+\b(?!\[)", lambda name: str(sizes[name[0]]), text))
+        return torch.randint(5, 25, layout.shape) if layout.dtype == "int64" else torch.randn(layout.shape)
+
+    return {name: make(text) for name, text in specs.items()}
+
+
+def first_output(result):
+    return (
+        result
+        if not hasattr(result, "keys")
+        else next(result[key] for key in result.keys() if result[key] is not None)
+    )
+
+
+def eager_runs(build, describe):
+    with torch.device("meta"):
+        if sum(each.numel() for each in build().parameters()) > MAX_PARAMETERS:
+            raise MemoryError("too large")
+    torch.manual_seed(0)
+    model = build().eval()
+    specs, points = describe(model)
+    runs = []
+    for sizes in points:
+        inputs = real_inputs(specs, sizes)
+        try:
+            runs.append((sizes, inputs, first_output(model(**inputs))))
+        except Exception:
+            if not runs:
+                raise
+    return model, specs, runs
+
+
+def judge(model, specs, runs):
+    """The verdicts on shapes and on values: empty for agreement."""
+    fakes = {name: mt.spec(text) for name, text in specs.items()}
+    if "height" in runs[0][0]:
+        examples = {name: mt.Dim(name, example=runs[0][0][name]) for name in ("height", "width")}
+        fakes = {
+            name: mt.empty([examples.get(str(size), size) for size in each.shape], dtype=each.dtype)
+            for name, each in fakes.items()
+        }
+    program = mt.trace(model, **fakes)
+    if pins := [each for each in program.conditions if each.kind is Kind.PIN]:
+        shapes = f"pins {pins[0].test} at {pins[0].place.position}"
+    else:
+        shapes = ""
+    covered = [run for run in runs if program.holds(**run[0])]
+    if len(covered) < 2 and not shapes:
+        with mt.limits(paths=12, seconds=40):
+            program = mt.check(model, **fakes).all_paths()
+        covered = [run for run in runs if program.holds(**run[0])]
+        shapes = "" if len(covered) >= 2 else f"covers too few sizes: {program.constraints}"
+    for sizes, _, expected in covered:
+        path = next(each for each in program.paths if follow(each, sizes) is None)
+        shape = tuple(substitute(size, sizes) for size in first_output(path.outputs).shape)
+        shapes = shapes or ("" if shape == expected.shape else f"WRONG shape {shape} at {sizes}")
+    if not covered:
+        return shapes, "no other size is covered"
+    _, inputs, expected = covered[0]
+    try:
+        got = first_output(program.run(**inputs))
+    except Exception as error:
+        return shapes, describe_error(error)
+    finite = expected.isfinite().numpy()
+    gap = np.abs(got - expected.numpy())[finite].max() / max(np.abs(expected.numpy()[finite]).max(), 1e-30)
+    return shapes, "" if gap < 1e-3 else f"differs by {gap:.1e} of the scale"
+
+
+def describe_error(error):
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:150]} at {place_of_error(error).position}"
+
+
+def out_of_time(*_):
+    raise KeyboardInterrupt
+
+
+@torch.no_grad()
+def run_case(name):
+    resource.setrlimit(resource.RLIMIT_AS, (11 << 30, 11 << 30))
+    signal.signal(signal.SIGALRM, out_of_time)
+    signal.alarm(100)
+    prepared = None
+    try:
+        candidates, describe = CASES[name]()
+        for build in candidates:
+            with suppress(Exception):
+                prepared = prepared or eager_runs(build, describe)
+        return name, prepared and judge(*prepared)
+    except (Exception, KeyboardInterrupt) as error:
+        return name, prepared and (describe_error(error), "not traced")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--jobs", type=int, default=2)
+    options, counts, skipped = parser.parse_args(), Counter(), []
+    with get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
+        for name, verdicts in pool.imap_unordered(
+            run_case, [name for name in CASES if re.search(options.pattern, name)]
+        ):
+            skipped += [name] * (verdicts is None)
+            if verdicts is not None:
+                counts.update(models=1, shapes=not verdicts[0], values=not verdicts[1])
+                if any(verdicts):
+                    print(
+                        f"{name}: shapes: {verdicts[0][:240] or 'agree'}; values: {verdicts[1] or 'agree'}",
+                        flush=True,
+                    )
+    print(f"no small instance runs in eager: {', '.join(sorted(skipped))}")
+    print(
+        f"{counts['models']} models; free sizes and eager's shapes: {counts['shapes']}; eager's values: {counts['values']}"
+    )
+
+
+warnings.simplefilter("ignore")
+hf.logging.set_verbosity_error()
+torch.set_num_threads(1)
+CASES = cases()
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import os
+
+# oneDNN's scratch memory depends on the threads and the processor.
+os.environ.update(OMP_NUM_THREADS="1", ONEDNN_MAX_CPU_ISA="AVX2", HF_HUB_OFFLINE="1")
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command in an empty folder."""
+    from metatensor.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return lambda *arguments: CliRunner().invoke(main, arguments, catch_exceptions=False)

@@ -1,0 +1,143 @@
+"""The commands, as a user types them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+MLP = "net.py:mlp", "--input", "float32[batch,8]", "--input"
+MODELS = """
+import torch
+def make(): return torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Flatten(0), torch.nn.Unflatten(0, (8, -1)))
+class Needy(torch.nn.Module):
+    def __init__(self, width): ...
+def loop(x):
+    print("noise")
+    return [torch.relu(row) for row in x]
+"""
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path):
+    (tmp_path / "net.py").write_text("def mlp(x, w): return (x @ w).relu().sum(dim=1)\n")
+    (tmp_path / "models.py").write_text(MODELS)
+    (tmp_path / "broken.py").write_text("import no_such_library\n")
+
+
+def test_check_prints_the_output_or_the_fault(cli):
+    fine, fault = cli("check", *MLP, "float32[8,4]"), cli("check", *MLP, "float32[9,4]")
+    assert (fine.exit_code, fault.exit_code) == (0, 1)
+    assert "float32[batch]" in fine.output
+    assert all(part in fault.output for part in ("matmul", "float32[batch, 8]", "float32[9, 4]", "net.py:1"))
+
+
+def test_memory_answers_for_any_size(cli):
+    result = cli("memory", *MLP, "float32[8,4]", "--set", "batch=1000000000000", "--json")
+    assert json.loads(result.stdout)["peak"] == 4 * (10**12 * (8 + 4 + 4) + 32)
+
+
+def test_fit_and_budget_set_the_status(cli):
+    fitting = cli("memory", *MLP, "float32[8,4]", "--fit", "batch", "--budget", "6528", "--json")
+    assert (fitting.exit_code, json.loads(fitting.stdout)["fit"]) == (0, {"batch": 100})
+    assert cli("memory", *MLP, "float32[8,4]", "--set", "batch=101", "--budget", "6528").exit_code == 1
+
+
+def test_declared_sizes_and_undecided_ones_set_the_status(cli):
+    target = "check", "models.py:make", "--input", "f32[n,8]"
+    assert [cli(*target, *more).exit_code for more in ([], ["--dim", "n<=9"], ["--dim", "n % 2 == 0"])] == [
+        0,
+        1,
+        0,
+    ]
+    undecided = cli("check", "models.py:loop", "--input", "f32[n,8]", "--json")
+    assert (undecided.exit_code, json.loads(undecided.stdout)["verdict"]) == (3, "undecided")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", *MLP, "float32[8;4]"], "float32[8;4]\n           ^"),
+        (["check", *MLP, "flaot32[8]"], "did you mean float32"),
+        (["check", *MLP[:3]], "missing a required argument: 'w'"),
+        (["check", *MLP, "f32[8,4]", "--dim", "seq<=4"], "--dim names seq"),
+        (["check", "net.py:mlp"], "there is no input for x, w"),
+        (["check", "net.py"], "write file.py:name"),
+        (["check", "none.py:f"], "there is no file none.py"),
+        (["check", "net.py:other"], "it has: mlp"),
+        (["check", "broken.py:f"], "No module named 'no_such_library'"),
+        (["check", "models.py:Needy"], "needs the arguments width"),
+        (["check", "hf:./nowhere"], "there is no file"),
+        (["memory", *MLP, "f32[8,4]", "--set", "batch=many"], "cannot read --set"),
+        (["memory", *MLP, "f32[8,4]", "--set", "rows=2"], "no size named 'rows'"),
+        (["memory", *MLP, "f32[8,4]", "--fit", "batch", "--budget", "plenty"], "cannot read the budget"),
+        (["memory", *MLP, "f32[8,4]", "--fit", "batch", "--gpu", "a100"], "a100-40gb, a100-80gb"),
+        (["run", "net.py"], "not a saved metatensor program"),
+    ],
+)
+def test_a_wrong_call_exits_2_and_says_why(cli, arguments, message):
+    result = cli(*arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "output"),
+    [
+        (hf.GPT2Config(), "float32[batch, seq, 50257]"),
+        (hf.BertConfig(num_hidden_layers=2), "float32[batch, seq, 30522]"),
+        (hf.T5Config(num_layers=1), "float32[batch, target, 32128]"),
+        (hf.ResNetConfig(num_labels=7), "float32[batch, 7]"),
+        (hf.WhisperConfig(encoder_layers=1, decoder_layers=1), "float32[batch, target, 51865]"),
+    ],
+    ids=lambda each: getattr(each, "model_type", ""),
+)
+def test_a_hub_target_needs_only_a_config(cli, config, output):
+    Path("config.json").write_bytes(b"\xef\xbb\xbf" + config.to_json_string().replace("\n", "\r\n").encode())
+    result = cli("check", "hf:.", "--json")
+    assert (result.exit_code, json.loads(result.stdout)["outputs"]["logits"]) == (0, output)
+
+
+def test_gpt2_counts_its_tied_embedding_once(cli):
+    hf.GPT2Config().save_pretrained(".")
+    assert "parameters: 124,439,808" in cli("memory", "hf:config.json").output
+
+
+def test_remote_code_needs_the_flag(cli):
+    Path("config.json").write_text(
+        json.dumps({"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}})
+    )
+    Path("novel.py").write_text("open('ran', 'w')")
+    assert "--trust-remote-code" in cli("check", "hf:.").stderr
+    assert not Path("ran").exists()
+
+
+def test_a_traced_model_runs_where_pytorch_cannot_be_imported(cli):
+    model, x = torch.nn.Linear(8, 4), torch.randn(6, 8)
+    np.savez("weights.npz", **{f"0.{name}": each for name, each in model.state_dict().items()})
+    np.save("x.npy", x)
+    assert cli("trace", "models.py:make", "--input", "f32[n,8]", "-o", "model.mtp").exit_code == 0
+    code = "import sys; sys.modules['torch'] = None; from metatensor.cli import main; main()"
+    subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            code,
+            "run",
+            "model.mtp",
+            "--weights",
+            "weights.npz",
+            "--input",
+            "x.npy",
+            "-o",
+            "out.npz",
+        ],
+        check=True,
+    )
+    np.testing.assert_allclose(np.load("out.npz")["output"], model(x).detach().view(8, -1), atol=1e-6)
+    assert "needs n % 2 == 0" in cli("check", "model.mtp").output

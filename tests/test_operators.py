@@ -1,0 +1,125 @@
+"""A fixed slice of the conformance suites, and the mechanisms that all rules share."""
+
+import json
+
+import pytest
+import sympy
+import torch
+
+import metatensor as mt
+from metatensor.core.operators import all_operators
+from metatensor.torch import function
+from tests.conformance import modules, samples, suites
+from tests.conformance.misses import known_misses
+from tests.conformance.rows import all_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+KNOWN = known_misses()
+
+
+def misses(name, suite, comparisons):
+    return (
+        []
+        if (name, suite) in KNOWN
+        else [f"{suite} {case}: {outcome}" for compare, case in comparisons if (outcome := compare(case))]
+    )
+
+
+@pytest.mark.parametrize("info", samples.operator_infos(), ids=samples.name_of)
+def test_samples_agree_with_eager(info):
+    name = samples.name_of(info)
+    assert not [
+        miss
+        for suite in suites.SUITES
+        for miss in misses(name, suite, suites.comparisons(suite, info, [torch.float32], 3))
+    ]
+
+
+@pytest.mark.parametrize("case", all_rows(), ids=lambda case: case.name)
+def test_rows_agree_with_eager(case):
+    assert not [
+        miss
+        for suite in suites.SUITES
+        for miss in misses(case.name, suite, suites.row_comparisons(suite, case))
+    ]
+
+
+@pytest.mark.parametrize("info", modules.module_infos(), ids=lambda info: info.name)
+def test_modules_agree_with_eager(info):
+    assert not misses(info.name, "modules", modules.comparisons(info, 2))
+
+
+def test_what_other_engines_got_wrong():
+    def normalised(x):
+        return torch.nn.functional.batch_norm(x, None, None, training=True)
+
+    assert mt.trace(function(normalised), mt.empty((2, 4, 3), stride=(12, 1, 4))).outputs.stride() == (
+        12,
+        3,
+        1,
+    )
+    assert mt.functional.max_pool2d(mt.empty(1, 12, 12), 1, 2, ceil_mode=True).shape == (1, 6, 6)
+    with pytest.raises(mt.ShapeError, match="3 filters do not split into 6 groups"):
+        mt.functional.conv1d(mt.empty(2, 12, 30), mt.empty(3, 2, 3), groups=6)
+    with pytest.raises(mt.ShapeError):
+        mt.empty(1).copy_(mt.empty(2, 1, 2, 1))
+
+
+@pytest.mark.parametrize("frontend", [function, lambda plain: plain])
+def test_a_slice_needs_no_constraint(frontend):
+    program = mt.trace(frontend(lambda x: x[:, :5]), mt.spec("float32[4, n]"))
+    assert sympy.sympify(program.outputs.shape) == (4, sympy.Min(sympy.sympify(mt.Dim("n")), 5))
+    assert program.constraints == []
+
+
+def test_a_size_from_item_survives_a_reshape():
+    program = mt.trace(
+        function(lambda x: torch.zeros(x.item(), 4, 20).transpose(1, 2).reshape(-1, 80)), mt.spec("int64[]")
+    )
+    assert str(program.outputs.shape) == "(u0, 80)"
+    assert [program.run(torch.tensor(count)).shape for count in (0, 3)] == [(0, 80), (3, 80)]
+
+
+def test_devices_mix_only_through_cpu_scalars_and_indices():
+    on_gpu = mt.empty((3, 4), device="cuda")
+    assert (on_gpu + mt.empty(())).device == on_gpu[mt.arange(2)].device == "cuda"
+    with pytest.raises(mt.DeviceError):
+        on_gpu + mt.empty(4)
+    with pytest.raises(mt.DeviceError):
+        mt.empty(3, 4)[mt.arange(2, device="cuda")]
+
+
+def test_operators_are_chosen_by_name_and_arguments():
+    x = mt.spec("float32[n, 4]")
+    assert repr(mt.ops.addmm(mt.empty(2), x, mt.empty(4, 2))) == "MetaTensor(float32[n, 2])"
+    assert mt.ops.sum(x, [1], dtype="float64").dtype == "float64"
+    assert mt.ops.max(x, 1)[1].dtype == mt.ops.argmax.default(x).dtype == "int64"
+    with pytest.raises(mt.UnsupportedOpError, match="no_such_operator"):
+        mt.ops.no_such_operator(x)
+
+
+def test_a_custom_operator_uses_its_registered_fake():
+    @torch.library.custom_op("tests::double_rows", mutates_args=())
+    def double_rows(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, x])
+
+    double_rows.register_fake(lambda x: x.new_empty(2 * x.shape[0], x.shape[1]))
+    program, x = mt.trace(function(lambda x: double_rows(x) + 1), mt.spec("float32[n, 3]")), torch.rand(2, 3)
+    assert str(program.outputs.shape) == "(2*n, 3)"
+    assert torch.equal(program.run(x, executor="torch"), double_rows(x) + 1)
+    with pytest.raises(mt.RunError, match="no kernel for: tests::double_rows"):
+        program.run(x)
+
+
+def test_an_unknown_operator_is_undecided_and_says_how_to_add_it():
+    library = torch.library.Library("tests", "FRAGMENT")
+    library.define("mystery(Tensor x) -> Tensor")
+    report = mt.check(function(lambda x: torch.ops.tests.mystery(x)), mt.spec("float32[n]"))
+    assert (report.verdict, report.holds(n=2)) == ("undecided", None)
+    assert '@metatensor.rule("tests::mystery")' in str(report)
+
+
+def test_ops_lists_every_rule_with_its_executors(cli):
+    listed = {row["name"]: row["executors"] for row in json.loads(cli("ops", "--json").stdout)}
+    assert listed.keys() == {each.name for each in all_operators()}
+    assert listed["add.Tensor"] == listed["view"] == ["numpy", "torch"]
