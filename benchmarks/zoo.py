@@ -175,9 +175,7 @@ def real_inputs(specs, sizes):
 
 def first_output(result):
     return (
-        result
-        if not hasattr(result, "keys")
-        else next(result[key] for key in result.keys() if result[key] is not None)
+        result if not hasattr(result, "keys") else next(each for each in result.values() if each is not None)
     )
 
 

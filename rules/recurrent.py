@@ -22,6 +22,7 @@ from metatensor.core.strides import (
     fresh,
     packed,
 )
+from metatensor.symbolic import maximum
 
 Maybe = Layout | None
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}

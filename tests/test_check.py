@@ -186,7 +186,7 @@ def test_mixture_of_experts(kernel):
     model = hf.MixtralForCausalLM(
         hf.MixtralConfig(**TINY, num_key_value_heads=2, num_local_experts=4, experts_implementation=kernel)
     )
-    report = mt.check(model.eval(), TOKENS)
+    report = mt.check(model.eval().requires_grad_(False), TOKENS)
     assert report.ok and str(report.outputs.logits.shape) == "(batch, seq, 50)"
 
 

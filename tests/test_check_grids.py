@@ -58,7 +58,7 @@ def falls_back(x):
 
 
 def chunked(x):
-    first, second, third = x.chunk(3)
+    first, _, third = x.chunk(3)
     return first + third
 
 

@@ -170,13 +170,13 @@ def test_narrow_floats_accumulate_in_float32():
 def test_the_checking_mode_finds_a_kernel_that_disagrees_with_its_rule():
     class Sloppy(NumpyExecutor):
         def kernel(self, operator):
-            return (lambda out, x: x[:1]) if operator == "relu" else super().kernel(operator)
+            return (lambda out, x: x[:1] * 1) if operator == "relu" else super().kernel(operator)
 
     with pytest.raises(mt.RunError, match=r"the kernel gave shape \[1\], but the rule says \[3\]"):
         mt.trace(mt.MetaTensor.relu, mt.spec("f32[n]")).run(
             np.ones(3, "f4"), executor=Sloppy(), checking=True
         )
-    with pytest.raises(mt.RunError):
+    with pytest.raises(AssertionError, match="activations"):
         assert_executor_conforms(Sloppy())
 
 

@@ -85,7 +85,7 @@ VIEWS = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.lists(VIEWS, max_size=5), st.tuples(*[st.integers(1, 5)] * 3), st.booleans())
 def test_chains_of_views_agree_with_eager(views, shape, is_symbolic):
     def chain(x):

@@ -116,6 +116,8 @@ def simplified(failures: Sequence[tuple[Sequence[Truth], Constraint]], space: Sp
 def _in_plain_words(group: list[Constraint], space: Space) -> list[Constraint]:
     """Guess limits and a period for the values of one size, and keep the guess if the solver proves it."""
     whole = all_of(each.test for each in group)
+    if isinstance(whole, bool):
+        return group
     (declared,) = symbols_of(whole)
     if all(
         isinstance(each.test, Cond) and each.test.kind in ("ge", "eq", "ne") and each.test.depth < 2
@@ -173,6 +175,8 @@ def _guesses(size: Size, members: list[int], grid: range) -> Iterable[list[Truth
             has_floor = any(each % period in residues for each in range(grid[0], low, grid.step))
             limits = all_of([not has_floor or size >= low, is_open or size <= high])
             periodic = len(residues) * grid.step >= period or _within(size % period, _runs(residues))
+            if len(residues) == period - 1 > 1:
+                periodic = size % period != sum(range(period)) - sum(residues)
             yield [size == low if low == high else limits, periodic]
             break
     runs: list[tuple[int, float]] = [

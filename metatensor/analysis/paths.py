@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
+import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
@@ -54,7 +56,9 @@ class Gap:
     place: Place | None = None
 
     def __str__(self) -> str:
-        which = "all sizes" if self.sizes is True else str(self.sizes)
+        which = (
+            "all sizes" if self.sizes is True else textwrap.shorten(str(self.sizes), 160, placeholder=" ...")
+        )
         where = self.place and self.place.with_source()
         return f"{which}: {self.reason}" + (f"\n  {where}" if where else "")
 
@@ -65,6 +69,14 @@ def place_of(error: Exception) -> Place:
 
 def size_witness(program: Program) -> dict[str, int]:
     return {name: program.witness[name] for name in program.size_names}
+
+
+def _undecided(path: Path, reason: str) -> Path:
+    assert path.error is not None
+    summary = f"{type(path.error).__name__}: {path.error}".partition("\n")[0]
+    error = UndecidedError(f"{reason} ({summary})")
+    vars(error)["place"] = place_of(path.error)
+    return Path(path.program, error, path.is_detour)
 
 
 class Exploration:
@@ -100,14 +112,19 @@ class Exploration:
             assert path.error is not None
             reason = getattr(path.error, "reason", None) or str(path.error)
             self.gaps.append(Gap(path.region, reason, place_of(path.error)))
-        for index, condition in list(enumerate(path.program.conditions))[start:]:
-            if condition.kind is Kind.REQUIREMENT:
+        visits: Counter[Any] = Counter()
+        for index, condition in enumerate(path.program.conditions):
+            place = condition.place
+            visits[place] += 1
+            if index < start or condition.kind is Kind.REQUIREMENT:
                 continue
-            site = (
-                condition.place.file,
-                condition.place.line,
-                None if condition.kind is not Kind.BRANCH else condition.test,
+            # A branch on values is the same one in every layer, but another one on another path of sizes.
+            detail = (
+                (min(visits[place], 3), *path.turns)
+                if condition.kind is Kind.VALUE
+                else condition.kind is Kind.BRANCH and condition.test
             )
+            site = place.file, place.line, detail
             repeats = self._flips[site] = self._flips.get(site, -1) + 1
             is_computed = any(each.name in attempt.computed for each in condition.test.symbols)
             if condition.kind is Kind.VALUE and not self._is_worth_flipping(
@@ -139,6 +156,11 @@ class Exploration:
         error, sizes = path.error, size_witness(path.program)
         if isinstance(error, SpecError):
             raise error
+        is_guessed = any(
+            each.kind is Kind.VALUE and each.test.kind == "eq" for each in path.program.conditions
+        )
+        if error is not None and is_guessed and not isinstance(error, OperatorError):
+            return _undecided(path, "a value that the trace had to guess led to an error")
         if error is None or path.is_undecided or not sizes:
             return path
         on_values = [each.test for each in path.program.conditions if each.kind is Kind.VALUE]
@@ -150,11 +172,7 @@ class Exploration:
         ):
             return path
         self.paths.append(Path(plain.program, plain.error, path.is_detour))
-        undecided = UndecidedError(
-            f"this code needs plain numbers for sizes ({type(error).__name__}: {error})".partition("\n")[0]
-        )
-        undecided.place = place_of(error)  # type: ignore[attr-defined]
-        return Path(path.program, undecided, path.is_detour)
+        return _undecided(path, "this code needs plain numbers for sizes")
 
     def _flip(self, path: Path, index: int, spent: str | None) -> bool:
         """True if a trace was made."""

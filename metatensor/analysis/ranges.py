@@ -97,9 +97,9 @@ class Lookups:
                 Operand("input", repr(node.inputs[0].layout)),
                 Operand("index", repr(lookup.index.layout)),
             )
-        elif isinstance(test, Cond) and all(each.test is not test for each in self.requirements):
-            if not any(each.from_data for each in test.symbols):
-                self.requirements.append(Condition(Kind.REQUIREMENT, test, node.place, reason))
+        elif isinstance(test, Cond) and not any(each.from_data for each in test.symbols):
+            is_new = all(each.test is not test for each in self.requirements)
+            self.requirements += [Condition(Kind.REQUIREMENT, test, node.place, reason)] * is_new
 
     def hold(self, sizes: Mapping[str, int]) -> bool | None:
         """None if some indices are too many to compute."""

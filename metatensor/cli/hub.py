@@ -13,6 +13,7 @@ from .targets import Target, TargetError
 _HEADS = (
     "AutoModelForCausalLM",
     "AutoModelForSeq2SeqLM",
+    "AutoModelForSpeechSeq2Seq",
     "AutoModelForMaskedLM",
     "AutoModelForImageClassification",
     "AutoModel",

@@ -53,6 +53,16 @@ class TorchExecutor(Executor):
         for option in "memory_format", "layout":
             if kwargs.get(option) is not None:
                 kwargs[option] = getattr(torch, kwargs[option])
+        # Not every overload takes a Python number where it says Tensor, as `add` does.
+        if not name.startswith(("add", "sub", "mul", "div")):
+            wants_tensor = [str(each.type) == "Tensor" for each in overload._schema.arguments]
+            tensor = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+            args = [
+                torch.tensor(arg, dtype=torch.result_type(tensor, arg))
+                if wanted and isinstance(arg, int | float | complex) and tensor is not None
+                else arg
+                for arg, wanted in zip(args, wants_tensor)
+            ]
         positional = [each.name for each in overload._schema.arguments if not each.kwarg_only]
         kwargs |= dict(
             zip(
@@ -147,8 +157,13 @@ class TorchExecutor(Executor):
     @contextmanager
     def running(self, seed: int | None) -> Iterator[None]:
         devices = [] if self.device.type == "cpu" else [self.device]
-        with torch.no_grad(), self._numpy.running(seed), torch.autocast(self.device.type, enabled=False):
-            with torch.random.fork_rng(devices, enabled=seed is not None):
-                if seed is not None:
-                    torch.manual_seed(seed)
-                yield
+        seeded = torch.random.fork_rng(devices, enabled=seed is not None)
+        with (
+            torch.no_grad(),
+            self._numpy.running(seed),
+            torch.autocast(self.device.type, enabled=False),
+            seeded,
+        ):
+            if seed is not None:
+                torch.manual_seed(seed)
+            yield

@@ -172,7 +172,7 @@ class _Reader:
 
     def _call(self, name: Any, base: Any, *parts: Any) -> Call:
         call = Call()
-        call.operator = find(name) or (
+        call.operator = find(_typed(name, str)) or (
             operator(name) if base is None else forms.out_form(operator(base), name)
         )
         args, kwargs, call.result, call.computed, scratch, binds = self.item(list(parts))
@@ -250,6 +250,7 @@ class _Reader:
             },
         )
         _require_consistent(program)
+        program.lookups  # noqa: B018  (reads the calls' arguments, so malformed ones show now)
         return program
 
 

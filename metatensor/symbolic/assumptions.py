@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -148,6 +149,10 @@ class Assumptions(Decider):
         return default
 
     def pin(self, term: Any) -> int | float:
+        guesses = [each for each in term.symbols if each.from_data and each.name not in self.anchored]
+        if guesses and guesses[0].low == -math.inf:
+            # An unknown integer is most often an index or a count, and 1 serves as either.
+            self._move(of_atom(guesses[0]) == 1, self.anchored, seconds=0)
         value: int | float = self.evaluate(term)
         self.assume(Kind.PIN, term == value)
         return value

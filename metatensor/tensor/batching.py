@@ -85,12 +85,12 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, MetaTensor)]
     sizes, name, first = _union(tensors), op.name, args[0]
     dims, family = list(sizes), getattr(op.rule, "__module__", "").rpartition(".")[2]
-    if name == "mul.Tensor" and all(isinstance(each, Named) for each in args):
-        if first.dtype is args[1].dtype and first.dtype.is_inexact:
-            return Named(None, sizes, args)
-    elif name == "sum.dim_IntList" and first.factors and args[1] and not any(args[2:]) and not kwargs:
-        if all(isinstance(each, Dim) for each in args[1]):
-            return _contracted(first, args[1])
+    is_product = name == "mul.Tensor" and all(isinstance(each, Named) for each in args)
+    if is_product and first.dtype is args[1].dtype and first.dtype.is_inexact:
+        return Named(None, sizes, args)
+    is_plain_sum = name == "sum.dim_IntList" and args[1] and not any(args[2:]) and not kwargs
+    if is_plain_sum and first.factors and all(isinstance(each, Dim) for each in args[1]):
+        return _contracted(first, args[1])
     if name in _PRODUCTS:
         left, right = (_aligned(each, sizes, each.ndim) for each in args)
         left, right = (

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.checks import known
 from ..core.dispatch import current
-from .overrides import overload_named, overridden_names
+from .overrides import COMPOSITE, decomposition, overload_named, overridden_names
 from .symbols import term_of
 
 aten = torch.ops.aten
@@ -223,6 +223,11 @@ def install() -> None:
             warnings.simplefilter("ignore")
             _libraries.append(library := torch.library.Library("aten", "IMPL"))
             for name in {*POLICIES, *COMPOSITES, *overridden_names()}:
-                # The CPU's autograd kernels serve any device, and our symbolic composites are among them.
-                usual = partial(overload_named(name)._op_dk, torch._C.DispatchKey.AutogradCPU)
+                overload = overload_named(name)
+                is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), COMPOSITE)
+                usual = (
+                    decomposition(name, overload)
+                    if is_composite
+                    else partial(overload._op_dk, torch._C.DispatchKey.Autograd)
+                )
                 library.m.impl(name, "AutogradMeta", on_cuda(name, usual), False)  # type: ignore[union-attr]

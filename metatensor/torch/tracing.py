@@ -18,6 +18,7 @@ from ..program.structure import KEEP, instances, join
 from ..program.tracer import FRONTEND_ATTRIBUTE
 from ..program.tracing import Tracing
 from ..symbolic import MetaTensorError, Term, UndecidedError
+from ..symbolic.sizes import of_atom
 from .fake_tensor import FRONTEND, FakeTensor, real_handle, wrap
 from .mode import intercepted, on_cpu_if_meta
 from .modules import ModuleCopier
@@ -105,6 +106,13 @@ class TorchTracing(Tracing):
             if not _WANTS_NUMBERS.search(str(error)) or isinstance(error, MetaTensorError):
                 raise
             sizes = {name: each for name, each in self.assumptions.symbols.items() if not each.from_data}
+            narrowed = {name: self.assumptions.simplify(of_atom(each)) for name, each in sizes.items()}
+            fixed = {each.name for each in self._fixings}
+            if settled := {
+                name: size for name, size in narrowed.items() if isinstance(size, int) and name not in fixed
+            }:
+                # A branch has left these only one value, so nothing is lost with plain numbers.
+                raise NeedsNumbersError(settled) from error
             raise NeedsNumbersError(
                 {name: self.assumptions.witness[name] for name in sizes}, pins=True
             ) from error
