@@ -288,3 +288,11 @@ def neg_view(input: Layout) -> Layout:
 
 rule("transpose_", returns=Returns.SELF)(transpose)
 register(copy_form(operator("split_with_sizes")))
+
+
+@rule("reversed_view", view=True)
+def reversed_view(input: Layout, dim: int) -> Layout:
+    """NumPy's `x[::-1]`. ATen has no negative strides."""
+    axis = axis_of(dim, input.ndim)
+    size, stride = input.shape[axis], input.strides[axis]
+    return _with_axis(input, axis, size, -stride, input.offset + maximum(size - 1, 0) * stride)

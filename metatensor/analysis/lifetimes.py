@@ -68,6 +68,8 @@ def buffers_of(program: Program) -> list[Buffer]:
             kind = labels[storage][0] if storage in labels else _KIND_OF_ROLE[given.role]
             alive.setdefault(storage, Buffer(storage.nbytes, layout.device, kind, 0, end, layout, given.name))
     found = list(alive.values())
+    # Scratch and writes in place are declared for PyTorch's kernels, and NumPy has others.
+    has_scratch = program.notes.get("library") != "numpy"
     given_storages = {each.value.storage for each in program.given}
     for step, node in enumerate(program.nodes):
         call, in_backward = node.call, bisect_right(marks, step) % 2 == 1
@@ -75,7 +77,7 @@ def buffers_of(program: Program) -> list[Buffer]:
             alive[storage] = replace(old, nbytes=call.args[1], born=step + 1, node=node)
             old.freed = step + 1
             found.append(alive[storage])
-        if type(call.scratch) is not int or call.scratch:
+        if has_scratch and (type(call.scratch) is not int or call.scratch):
             device = next((each.layout.device for each in (*node.outputs, *node.inputs)), CPU)
             found.append(Buffer(call.scratch, device, TEMPORARIES, step, step + 1, None, node=node))
         for value in node.outputs if call.operator.returns not in (Returns.VIEW, Returns.NUMBER) else ():
@@ -86,6 +88,8 @@ def buffers_of(program: Program) -> list[Buffer]:
                 in_backward or (marks and step >= marks[0] and not labels.get(storage))
             )
             kind, name = labels.get(storage) or (TEMPORARIES if is_temporary else ACTIVATIONS, "")
+            if not kind:
+                continue
             freed = end if storage.freed is None else min(max(storage.freed, step + 1), end)
             buffer = alive[storage] = Buffer(
                 storage.nbytes, value.layout.device, kind, step, freed, value.layout, name, node

@@ -65,7 +65,7 @@ class Recorder:
                 self.on_backward_end()
 
     def label(self, tensor: Any, kind: str, name: str) -> None:
-        """Say what a tensor is for, such as a gradient."""
+        """Say what a tensor is for, such as a gradient. With no kind, it takes no memory in eager code."""
         if self.tape is not None and hasattr(tensor, "_handle"):
             self.notes["labels"][self.own(tensor._handle).value.storage] = kind, name
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import cmp_to_key
 
-from ..symbolic import Size, Truth, all_of, any_of, if_nonempty, substitute, symbols_of
+from ..symbolic import Size, Truth, all_of, any_of, bounds, if_nonempty, substitute, symbols_of
 from .checks import choose, known, require, scratch
 from .dtypes import DType
 from .errors import ArgumentError
@@ -108,6 +108,7 @@ def suggest_format(layout: Layout) -> str:
 
 def memory_order(shape: Sequence[Size], operand_strides: Sequence[Sequence[Size]]) -> list[int]:
     """The axes from outermost to innermost, as the first operand with an opinion has them."""
+    operand_strides = [[-step if bounds(step)[1] < 0 else step for step in each] for each in operand_strides]
 
     def verdict(inner: int, outer: int) -> int:
         for strides in operand_strides:

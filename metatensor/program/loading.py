@@ -232,6 +232,7 @@ class _Reader:
                     _at(self.storages, storage): (_typed(kind, str), _typed(name, str))
                     for storage, kind, name in row["labels"]
                 },
+                "library": _typed(row["library"], str | None),
                 "start": _at(steps, row["start"]),
                 "device": _typed(self.item(row["device"]), Device | None),
                 "modelled": [

@@ -162,6 +162,7 @@ class _Writer:
             "witness": self.item(program.witness),
             "backward": notes.get("backward", []),
             "labels": [[self.storage(storage), *label] for storage, label in notes.get("labels", {}).items()],
+            "library": notes.get("library"),
             "start": notes.get("start", 0),
             "device": self.item(notes.get("device")),
             "modelled": self.item(notes.get("modelled", [])),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from .program import Program
 from .structure import instances
 from .tracing import Attempt, Fixing, Tracing
 
-FRONTEND_ATTRIBUTE = "__metatensor_tracing__"
+_FRONTEND_ATTRIBUTE = "__metatensor_tracing__"
 _META = "metatensor.tensor.tracing:MetaTracing"
 _TORCH = "metatensor.torch.tracing:TorchTracing"
 _MAX_ATTEMPTS = 8
@@ -75,14 +76,25 @@ class Subject:
             raise SpecError(
                 f"only a function or a module can be traced, not a {type(self.function).__name__}"
             )
-        marked: str | None = getattr(self.function, FRONTEND_ATTRIBUTE, None)
-        if marked is not None:
-            return marked
+        chosen: str | None = getattr(self.function, _FRONTEND_ATTRIBUTE, None)
+        if chosen is not None:
+            return chosen
         torch = sys.modules.get("torch")
         if torch is None:
             return _META
         everything = (self.function, getattr(self.function, "__self__", None), self.args, self.kwargs)
         return _TORCH if instances((torch.nn.Module, torch.Tensor), everything) else _META
+
+
+def marked(function: Callable[..., Any], tracing: str) -> Callable[..., Any]:
+    """The same function, with a note of which front end traces it."""
+
+    @functools.wraps(function, updated=())
+    def same(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    vars(same).update({_FRONTEND_ATTRIBUTE: tracing, "_marks": function})
+    return same
 
 
 def other_side(program: Program, index: int) -> Steering | NoWitness:

@@ -46,7 +46,6 @@ class Real(Term):
 
     __slots__ = ()
     __hash__ = object.__hash__
-    __array_ufunc__ = None
 
     def is_nonnegative(self) -> bool:
         signs = [_is_nonnegative(arg) for arg in self.args]

@@ -30,8 +30,6 @@ class Expr(Term):
     range: tuple[Bound, Bound] | None
 
     __hash__ = object.__hash__
-    # Makes NumPy scalars defer to the reflected methods instead of pinning the size.
-    __array_ufunc__ = None
 
     @overload
     def __add__(self, other: Size) -> Size: ...

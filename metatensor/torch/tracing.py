@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from ..core.errors import NeedsNumbersError
 from ..core.graph import Handle, Value
 from ..program.program import Given, Role
 from ..program.structure import KEEP, instances, join
-from ..program.tracer import FRONTEND_ATTRIBUTE
+from ..program.tracer import marked
 from ..program.tracing import Tracing
 from ..symbolic import MetaTensorError, Term, UndecidedError
 from ..symbolic.sizes import of_atom
@@ -34,14 +33,7 @@ _WANTS_NUMBERS = re.compile(
 
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Mark a function as PyTorch code, so that it is traced with `torch.Tensor`s."""
-
-    @functools.wraps(fn, updated=())
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    vars(marked)[FRONTEND_ATTRIBUTE] = f"{__name__}:TorchTracing"
-    vars(marked)["_marks"] = fn
-    return marked
+    return marked(fn, f"{__name__}:TorchTracing")
 
 
 class TorchTracing(Tracing):

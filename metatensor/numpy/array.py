@@ -1,0 +1,292 @@
+"""The look-alike of `ndarray`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..core import strides, values
+from ..core.dispatch import current
+from ..core.errors import ArgumentTypeError, UnsupportedOpError
+from ..core.frontend import late
+from ..core.graph import Handle
+from ..symbolic import Size, UndecidedError
+from ..tensor.tensor import MetaTensor
+from .conversion import FUNCTIONS, our_dtype, with_numpy_errors
+
+_UFUNCS = "metatensor.numpy.ufuncs"
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: FUNCTIONS[name](self, *args, **kwargs)
+
+
+def _references(left: object, right: object) -> tuple[int, int]:
+    return sys.getrefcount(left), sys.getrefcount(right)
+
+
+class _Probe:
+    def __add__(self, other: object) -> tuple[int, int]:
+        return _references(self, other)
+
+
+# What an operator sees of operands that have no name. NumPy computes into those instead of allocating.
+_UNNAMED = _Probe() + _Probe()
+
+
+def _operators(ufunc: np.ufunc, reuses: bool = False) -> tuple[Callable[[Any, Any], Any], ...]:
+    commutes = ufunc in (np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+
+    def forward(self: Array, other: Any) -> Any:
+        counts = _references(self, other)
+        spare = self if counts[0] <= _UNNAMED[0] else other if commutes and counts[1] <= _UNNAMED[1] else None
+        return late(f"{_UFUNCS}:apply_operator")(ufunc, self, other, spare if reuses else None)
+
+    def reflected(self: Array, other: Any) -> Any:
+        is_spare = _references(self, other)[0] <= _UNNAMED[0] and commutes and reuses
+        return late(f"{_UFUNCS}:apply_operator")(ufunc, other, self, self if is_spare else None)
+
+    def in_place(self: Array, other: Any) -> Any:
+        return ufunc(self, other) if self._is_scalar else ufunc(self, other, out=self)
+
+    return forward, reflected, in_place
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Any], Any]:
+    def apply(self: Array) -> Any:
+        is_spare = _references(self, None)[0] <= _UNNAMED[0] and self._owns_data and self.dtype.kind in "if"
+        return ufunc(self, out=self) if is_spare else ufunc(self)
+
+    return apply
+
+
+class Array:
+    """An array without data. `_is_scalar` marks what would be a NumPy scalar, which nothing changes in place."""
+
+    __slots__ = ("_is_scalar", "_tensor")
+    __hash__ = None  # type: ignore[assignment]
+    device = "cpu"
+
+    def __init__(self, tensor: MetaTensor, is_scalar: bool = False) -> None:
+        self._tensor, self._is_scalar = tensor, is_scalar
+
+    @property
+    def _handle(self) -> Handle:
+        return self._tensor._handle
+
+    @property
+    def _owns_data(self) -> bool:
+        """Whether it is the only tensor over a storage that the trace made."""
+        is_shared = sys.getrefcount(self._tensor._handle) > 2 or sys.getrefcount(self._tensor) > 2
+        return (
+            self._handle.lease is None
+            and bool(self.shape)
+            and not is_shared
+            and self._handle.value.storage.tape is not None
+        )
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self._tensor.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._tensor.ndim
+
+    @property
+    def size(self) -> Size:
+        return self._tensor.numel()
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._tensor.dtype.name)
+
+    @property
+    def itemsize(self) -> int:
+        return self._tensor.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Size:
+        return self._tensor.nbytes
+
+    @property
+    def strides(self) -> tuple[Size, ...]:
+        return tuple(step * self.itemsize for step in self._tensor.stride())
+
+    @property
+    def base(self) -> Array | None:
+        lease = self._handle.lease
+        return None if lease is None else Array(late("metatensor.tensor.frontend:wrap")(lease))
+
+    @property
+    def flags(self) -> Any:
+        layout = self._tensor._layout
+        by_columns = strides.is_contiguous(layout.viewed(layout.shape[::-1], layout.strides[::-1]))
+        return _Flags(
+            c_contiguous=strides.is_contiguous(layout),
+            f_contiguous=by_columns,
+            owndata=self.base is None,
+            writeable=True,
+        )
+
+    T = property(_method("transpose"))
+    mT = property(_method("matrix_transpose"))
+    real = property(_method("real"))
+    imag = property(_method("imag"))
+    flat = property(_method("ravel"))
+
+    def __repr__(self) -> str:
+        return f"Array({self._tensor._layout})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __len__(self) -> int:
+        return len(self._tensor)
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[row] for row in range(len(self)))
+
+    def __copy__(self, memo: object = None) -> Any:
+        return self.copy("K")
+
+    __deepcopy__ = __copy__
+
+    @with_numpy_errors
+    def item(self, *index: int) -> Any:
+        return (self.ravel()[index] if len(index) == 1 else self[index] if index else self)._tensor.item()
+
+    def tolist(self) -> Any:
+        return self._tensor.tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise ArgumentTypeError(f"{self!r} is no single integer")
+        return int(self.item())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        known = values.constant_array(self._handle.value, current().decider)
+        if known is None:
+            where = current().place().with_source()
+            raise UndecidedError(
+                f"this code needs the data of {self!r}, and a trace has none\n  {where}".rstrip()
+            )
+        return known.astype(dtype or known.dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return late(f"{_UFUNCS}:apply_ufunc")(ufunc, method, *inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        family = next((f"{each}." for each in ("linalg", "fft") if each in function.__module__), "")
+        if family + function.__name__ not in FUNCTIONS:
+            raise UnsupportedOpError(f"np.{family}{function.__name__} cannot be traced")
+        return FUNCTIONS[family + function.__name__](*args, **kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return importlib.import_module("metatensor.numpy.array_api")
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Array:
+        return self
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Any:
+        return (self.T if order == "F" else self).copy().reshape(-1)
+
+    def copy(self, order: str = "C") -> Any:
+        return FUNCTIONS["copy"](self, order)
+
+    @with_numpy_errors
+    def view(self, dtype: Any = None) -> Array:
+        return Array(self._tensor.view(our_dtype(dtype or self.dtype)))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        self[...] = np.sort(self, axis, **options)  # type: ignore[call-overload]
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return FUNCTIONS["compress"](condition, self, axis)
+
+    __getitem__ = _method("__getitem__")
+    __setitem__ = _method("__setitem__")
+    conj = conjugate = lambda self: np.conjugate(self) if self.dtype.kind == "c" else self
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    argsort = _method("argsort")
+    astype = _method("astype")
+    clip = _method("clip")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    nonzero = _method("nonzero")
+    prod = _method("prod")
+    ravel = _method("ravel")
+    repeat = _method("repeat")
+    round = _method("round")
+    searchsorted = _method("searchsorted")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    sum = _method("sum")
+    swapaxes = _method("swapaxes")
+    take = _method("take")
+    trace = _method("trace")
+    var = _method("var")
+
+    __add__, __radd__, __iadd__ = _operators(np.add, reuses=True)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract, reuses=True)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply, reuses=True)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide, reuses=True)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide, reuses=True)
+    __pow__, __rpow__, __ipow__ = _operators(np.power, reuses=True)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and, reuses=True)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or, reuses=True)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor, reuses=True)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
+    __eq__ = _operators(np.equal)[0]
+    __ne__ = _operators(np.not_equal)[0]
+    __lt__ = _operators(np.less)[0]
+    __le__ = _operators(np.less_equal)[0]
+    __gt__ = _operators(np.greater)[0]
+    __ge__ = _operators(np.greater_equal)[0]
+    __neg__ = _unary(np.negative)
+    __pos__ = _unary(np.positive)
+    __abs__ = _unary(np.absolute)
+    __invert__ = _unary(np.invert)
+
+
+class _Flags(SimpleNamespace):
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name.lower())

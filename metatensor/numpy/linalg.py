@@ -1,0 +1,164 @@
+"""`np.linalg` and `np.fft`, on top of the functions for MetaTensors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from .. import fft, linalg
+from ..core.checks import require
+from ..core.errors import ArgumentTypeError
+from ..tensor.tensor import MetaTensor
+from .conversion import (
+    as_array,
+    as_tensor,
+    axes_in,
+    implements,
+    tensors_alike,
+)
+
+
+def _for_lapack(*items: Any) -> list[MetaTensor]:
+    """Integers are computed in float64, and float16 is refused."""
+    tensors = [as_tensor(each) for each in items]
+    require(
+        all(each.dtype != "float16" for each in tensors),
+        "float16 is not supported in linalg",
+        error=ArgumentTypeError,
+    )
+    return tensors_alike(*[each if each.dtype.is_inexact else each.double() for each in tensors])
+
+
+def _by_rows(result: Any) -> Any:
+    if isinstance(result, MetaTensor):
+        return result.contiguous()
+    return type(result)(*map(_by_rows, result))
+
+
+def _of_one_matrix(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
+    return _by_rows(function(*_for_lapack(a), *args, **kwargs))
+
+
+for _name in "cholesky", "det", "eigh", "eigvalsh", "inv", "slogdet", "svdvals":
+    implements(f"linalg.{_name}")(partial(_of_one_matrix, getattr(linalg, _name)))
+# NumPy makes these real where their values allow. A trace cannot know that, so they stay complex.
+implements("linalg.eig")(partial(_of_one_matrix, linalg.eig))
+implements("linalg.eigvals")(partial(_of_one_matrix, linalg.eigvals))
+implements("linalg.qr")(
+    lambda a, mode="reduced": (
+        _of_one_matrix(linalg.qr, a, mode)[1] if mode == "r" else _of_one_matrix(linalg.qr, a, mode)
+    )
+)
+implements("linalg.pinv")(
+    lambda a, rcond=1e-15, hermitian=False, *, rtol=None: _of_one_matrix(
+        linalg.pinv, a, rtol=rtol or rcond, hermitian=hermitian
+    )
+)
+implements("linalg.matrix_rank")(
+    lambda A, tol=0.0, *, rtol=None: (
+        _of_one_matrix(linalg.matrix_rank, A, atol=tol or 0.0, rtol=rtol)
+        if A.ndim > 1
+        else A.any().astype(int)
+    )
+)
+implements("linalg.multi_dot")(lambda arrays: reduce(operator.matmul, map(as_array, arrays)))
+implements("linalg.matmul")(lambda x1, x2: np.matmul(x1, x2))
+implements("linalg.vecdot")(lambda x1, x2, axis=-1: np.vecdot(x1, x2, axis=axis))
+
+
+@implements("linalg.svd")
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    return _of_one_matrix(linalg.svd, a, full_matrices) if compute_uv else _of_one_matrix(linalg.svdvals, a)
+
+
+@implements("linalg.cond")
+def cond(x: Any) -> Any:
+    values = svd(x, compute_uv=False)
+    return values[..., 0] / values[..., -1]
+
+
+@implements("linalg.matrix_power")
+def matrix_power(a: Any, n: int) -> MetaTensor:
+    require(a.ndim >= 2 and a.shape[-1] == a.shape[-2], "the matrix must be square")
+    return linalg.matrix_power(_for_lapack(a)[0] if n < 0 else as_tensor(a), n)
+
+
+@implements("linalg.solve")
+def solve(a: Any, b: Any) -> Any:
+    system, sides = _for_lapack(a, b)
+    # Only a 1-D right side is a vector, so any other gets as many axes as the matrix.
+    return linalg.solve(
+        system, sides if sides.ndim < 2 else sides[(None,) * (system.ndim - sides.ndim)]
+    ).contiguous()
+
+
+@implements("linalg.lstsq")
+def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
+    system, sides = _for_lapack(a, b)
+    require(system.ndim == 2, "the matrix must be 2-D")
+    solution, residuals, rank, values = linalg.lstsq(system, sides, rcond, driver="gelsd")
+    return solution.contiguous(), residuals, rank.int(), values
+
+
+def _inexact(x: Any) -> MetaTensor:
+    return as_tensor(x, None if x.dtype.kind in "fc" else float)
+
+
+@implements("linalg.norm")
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    tensor = _inexact(x)
+    axes = axes_in(axis, tensor.ndim)
+    require(
+        (ord is None and axis is None) or len(axes) in (1, 2),
+        "a norm takes one or two axes, not {}",
+        len(axes),
+    )
+    allowed = (
+        ord in (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
+        if len(axes) == 2
+        else not isinstance(ord, str)
+    )
+    require(allowed, "there is no norm of order {!r} over {} axes", ord, len(axes))
+    return linalg.norm(tensor, ord, axes, keepdims)
+
+
+implements("linalg.vector_norm")(
+    lambda x, axis=None, keepdims=False, ord=2: linalg.vector_norm(
+        _inexact(x), ord, axes_in(axis, x.ndim), keepdims
+    )
+)
+implements("linalg.matrix_norm")(lambda x, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))
+
+
+def _signal(name: str, a: Any) -> MetaTensor:
+    tensor = as_tensor(a)
+    require(
+        not (tensor.dtype.is_complex and name.startswith(("rfft", "ihfft"))),
+        "this transform takes real numbers",
+        error=ArgumentTypeError,
+    )
+    return tensor.float() if tensor.dtype == "float16" else _inexact(as_array(tensor))
+
+
+def _along_one(name: str, a: Any, n: Any = None, axis: int = -1, norm: str | None = None) -> Any:
+    return getattr(fft, name)(_signal(name, a), n, axis, norm)
+
+
+def _along_many(
+    name: str, usual_axes: Any, a: Any, s: Any = None, axes: Any = None, norm: str | None = None
+) -> Any:
+    return getattr(fft, name)(_signal(name, a), s, usual_axes if axes is None else axes, norm)
+
+
+for _name in "fft", "ifft", "rfft", "irfft", "hfft", "ihfft":
+    implements(f"fft.{_name}")(partial(_along_one, _name))
+    if "h" not in _name:
+        implements(f"fft.{_name}2")(partial(_along_many, f"{_name}2", (-2, -1)))
+        implements(f"fft.{_name}n")(partial(_along_many, f"{_name}n", None))
+implements("fft.fftshift")(lambda x, axes=None: fft.fftshift(as_tensor(x), axes))
+implements("fft.ifftshift")(lambda x, axes=None: fft.ifftshift(as_tensor(x), axes))

@@ -1,0 +1,255 @@
+"""Element-wise functions that are no ufuncs, differences, products and convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from ..core.checks import branch, require
+from ..core.errors import UnsupportedOpError
+from ..core.operands import with_size
+from ..tensor import creation, layers, products, shaping
+from ..tensor.frontend import call
+from ..tensor.products import contract, parse_equation
+from ..tensor.tensor import MetaTensor
+from .conversion import (
+    FUNCTIONS,
+    as_array,
+    as_tensor,
+    axes_in,
+    axis_in,
+    common_type,
+    implements,
+    tensors_alike,
+)
+from .indexing import sliced
+from .shaping import at_least, concatenate, flip
+from .ufuncs import buffered
+
+
+def _floats(item: Any) -> MetaTensor:
+    return as_tensor(item, common_type(as_tensor(item), 1.0))
+
+
+implements("real", scalars=False)(lambda val: call("alias", as_tensor(val).real))
+implements("imag", scalars=False)(
+    lambda val: as_tensor(val).imag if val.dtype.kind == "c" else creation.zeros_like(as_tensor(val))
+)
+implements("isreal")(lambda x: x.imag == 0)
+implements("iscomplex")(lambda x: x.imag != 0)
+implements("angle")(lambda z, deg=False: np.arctan2(z.imag, z.real) * (180 / math.pi if deg else 1))
+implements("sinc")(lambda x: _floats(x).sinc())
+implements("i0")(lambda x: call("i0", _floats(x)))
+implements("fix")(lambda x: np.trunc(x))
+implements("isposinf")(lambda x: np.isinf(x) & ~np.signbit(x))
+implements("isneginf")(lambda x: np.isinf(x) & np.signbit(x))
+
+
+@implements("nan_to_num")
+def nan_to_num(
+    x: Any, copy: bool = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Any:
+    tensor = as_tensor(x)
+    if tensor.dtype.is_complex:
+        return call(
+            "complex", *[nan_to_num(each, True, nan, posinf, neginf) for each in (tensor.real, tensor.imag)]
+        )
+    return (
+        call("nan_to_num" if copy else "nan_to_num_", tensor, nan, posinf, neginf)
+        if tensor.dtype.is_inexact
+        else tensor.clone()
+    )
+
+
+@implements("clip")
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    result = as_array(as_tensor(a).clone()) if low is None else np.maximum(as_array(a), low)
+    return result if high is None else np.minimum(result, high)
+
+
+@implements("round", "around")
+def round_(a: Any, decimals: int = 0) -> Any:
+    if a.dtype.kind in "iu":
+        return a.copy() if decimals >= 0 else (np.rint(a / 10**-decimals) * 10**-decimals).astype(a.dtype)
+    return np.rint(a) if not decimals else np.rint(a * 10.0**decimals) / 10.0**decimals
+
+
+@implements("isclose")
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+    left, right, _ = tensors_alike(a, b, 1.0)
+    close = left.isclose(right, rtol, atol)
+    return close | (left.isnan() & right.isnan()) if equal_nan else close
+
+
+implements("allclose")(
+    lambda a, b, rtol=1e-5, atol=1e-8, equal_nan=False: bool(isclose(a, b, rtol, atol, equal_nan).all())
+)
+
+
+@implements("array_equal")
+def array_equal(a1: Any, a2: Any) -> bool:
+    left, right = as_array(a1), as_array(a2)
+    return left.shape == right.shape and bool((left == right).all())
+
+
+@implements("diff")
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    tensor = as_tensor(a)
+    along = axis_in(axis, tensor.ndim)
+    if prepend is not None or append is not None:
+        parts = [as_tensor(each) for each in (prepend, tensor, append) if each is not None]
+        tensor = concatenate(
+            [each if each.ndim else each.expand(with_size(tensor.shape, along, 1)) for each in parts], along
+        )
+    for _ in range(n):
+        later, earlier = (as_array(sliced(tensor, along, part)) for part in (slice(1, None), slice(-1)))
+        tensor = as_tensor(later != earlier if tensor.dtype == "bool" else later - earlier)
+    return tensor
+
+
+@implements("gradient")
+def gradient(f: Any, *varargs: float, axis: Any = None) -> Any:
+    tensor = _floats(f)
+    axes, results = axes_in(axis, tensor.ndim), []
+    for along, spacing in zip(axes, list(varargs or [1.0]) * len(axes)):
+        require(np.ndim(spacing) == 0, "only even spacing can be traced", error=UnsupportedOpError)
+        require(tensor.shape[along] >= 2, "a gradient needs two points on axis {}", along)
+        steps = diff(tensor, axis=along) / spacing
+        first, earlier, later, last = (
+            sliced(steps, along, slice(*ends)) for ends in ((1,), (-1,), (1, None), (-1, None))
+        )
+        results.append(shaping.cat([first, (earlier + later) / 2, last], along))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@implements("trapezoid")
+def trapezoid(y: Any, x: Any = None, dx: float = 1.0, axis: int = -1) -> Any:
+    heights = np.moveaxis(as_array(y), axis, -1)
+    widths = (
+        dx if x is None else np.diff(as_array(x) if np.ndim(x) == 1 else np.moveaxis(as_array(x), axis, -1))
+    )
+    return (widths * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
+
+
+@implements("polyval")
+def polyval(p: Any, x: Any) -> Any:
+    return reduce(lambda value, coefficient: value * x + coefficient, as_array(p), np.zeros_like(as_array(x)))
+
+
+@implements("vander")
+def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
+    points = as_array(x, common_type(x, np.int64(0)))
+    require(points.ndim == 1, "the points must be 1-D")
+    powers = FUNCTIONS["arange"](points.shape[0] if N is None else N)
+    return points[:, None] ** (powers if increasing else powers[::-1])
+
+
+@implements("interp")
+def interp(x: Any, xp: Any, fp: Any) -> Any:
+    knots, heights = as_array(xp, float), as_array(fp, float)
+    at = np.clip(as_array(x, float), knots[0], knots[-1])
+    after = np.searchsorted(knots, at, "right").clip(None, knots.shape[0] - 1)
+    before = (after - 1).clip(0)
+    width = knots[after] - knots[before]
+    return heights[before] + (heights[after] - heights[before]) * (at - knots[before]) / np.where(
+        width == 0, 1, width
+    )
+
+
+def _multiplying(function: Callable[..., MetaTensor], *items: Any) -> MetaTensor:
+    """ATen multiplies neither bools nor wide unsigned integers."""
+    tensors = tensors_alike(*items, weak=False)
+    dtype = tensors[0].dtype
+    return function(*[each if dtype.is_signed else buffered(each, np.int64) for each in tensors]).to(dtype)
+
+
+@implements("tensordot", "linalg.tensordot")
+def tensordot(a: Any, b: Any, axes: Any = 2) -> MetaTensor:
+    def contracted(left: MetaTensor, right: MetaTensor) -> MetaTensor:
+        pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+        own, others = (
+            axes_in(list(each) if isinstance(each, Iterable) else [each], side.ndim)
+            for each, side in zip(pairs, (left, right))
+        )
+        for first, second in zip(own, others):
+            require(
+                left.shape[first] == right.shape[second],
+                "inner sizes differ: {} and {}",
+                left.shape[first],
+                right.shape[second],
+            )
+        return products.tensordot(left, right, (own, others))
+
+    return _multiplying(contracted, a, b)
+
+
+def _dot(last_of_second: bool, a: Any, b: Any) -> Any:
+    left, right = as_array(a), as_array(b)
+    if not left.ndim or not right.ndim:
+        return left * right
+    return tensordot(left, right, (-1, -1 if last_of_second or right.ndim == 1 else -2))
+
+
+implements("dot")(partial(_dot, False))
+implements("inner")(partial(_dot, True))
+implements("vdot")(lambda a, b: _dot(True, as_array(a).conj().ravel(), as_array(b).ravel()))
+implements("outer", "linalg.outer")(lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel())
+
+
+@implements("einsum")
+def einsum(subscripts: str, *operands: Any, optimize: Any = False, dtype: Any = None) -> Any:
+    require(isinstance(subscripts, str), "only subscripts in text can be traced", error=UnsupportedOpError)
+    tensors = [as_tensor(each, dtype) for each in operands]
+    labels, wanted = parse_equation(subscripts, [each.ndim for each in tensors])
+    return _multiplying(lambda *parts: contract(parts, labels, wanted), *tensors)
+
+
+@implements("kron")
+def kron(a: Any, b: Any) -> Any:
+    left, right = as_array(a), as_array(b)
+    first, second = ((1,) * (max(left.ndim, right.ndim) - each.ndim) + each.shape for each in (left, right))
+    spread = left.reshape([part for size in first for part in (size, 1)]) * right.reshape(
+        [part for size in second for part in (1, size)]
+    )
+    return spread.reshape([one * other for one, other in zip(first, second)])
+
+
+@implements("cross", "linalg.cross")
+def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
+    vectors = [as_tensor(each).movedim(axis_in(axis, each.ndim), -1) for each in map(as_array, (a, b))]
+    for each in vectors:
+        require(each.shape[-1] == 3, "a cross product needs vectors of 3 elements, not {}", each.shape[-1])
+    return _multiplying(
+        lambda *parts: call("linalg_cross", *shaping.broadcast_tensors(*parts)), *vectors
+    ).movedim(-1, axis)
+
+
+def _slide(mode: str, signal: MetaTensor, taps: MetaTensor) -> MetaTensor:
+    """A convolution, where the signal is the longer one."""
+    width = taps.shape[0]
+    margins = {"full": (width - 1, width - 1), "same": (width // 2, (width - 1) // 2), "valid": (0, 0)}
+    require(mode in margins, "mode is full, same or valid, not {!r}", mode)
+    return layers.pad(signal, margins[mode]).unfold(0, width, 1) @ taps.flip(0)
+
+
+@implements("convolve")
+def convolve(a: Any, v: Any, mode: str = "full") -> MetaTensor:
+    signal, taps = at_least(1, a), at_least(1, v)
+    require(signal.ndim == taps.ndim == 1, "both arrays must be 1-D")
+    require((signal.shape[0] > 0) & (taps.shape[0] > 0), "neither array may be empty")
+    is_swapped = mode != "full" and not branch(signal.shape[0] >= taps.shape[0], prefer=True)
+    return _multiplying(partial(_slide, mode), *([taps, signal] if is_swapped else [signal, taps]))
+
+
+@implements("correlate")
+def correlate(a: Any, v: Any, mode: str = "valid") -> MetaTensor:
+    signal, taps = as_array(a), as_array(v)
+    require(signal.ndim == taps.ndim == 1, "both arrays must be 1-D")
+    if mode == "same" and signal.shape[0] < taps.shape[0]:
+        return flip(convolve(taps.conj(), signal[::-1], mode))
+    return convolve(signal, taps.conj()[::-1], mode)

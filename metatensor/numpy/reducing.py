@@ -1,0 +1,280 @@
+"""Reductions, scans and statistics."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..core.checks import require
+from ..core.dtypes import WIDE_UNSIGNED
+from ..core.errors import ArgumentValueError, UnsupportedOpError
+from ..core.operands import with_size
+from ..symbolic import product
+from ..tensor.frontend import call
+from ..tensor.tensor import MetaTensor
+from .conversion import (
+    FUNCTIONS,
+    as_array,
+    as_tensor,
+    axes_in,
+    axis_in,
+    common_type,
+    finished,
+    implements,
+    our_dtype,
+)
+from .shaping import at_least, concatenate
+from .ufuncs import buffered
+
+
+def _reduced(name: str, tensor: MetaTensor, axis: Any, keepdims: bool, **options: Any) -> Any:
+    """No axes at all mean every axis to ATen and none to NumPy, so a new one stands in."""
+    axes = axes_in(None if not tensor.ndim and axis in (0, -1) else axis, tensor.ndim)
+    return (
+        call(name, tensor, axes, bool(keepdims), **options)
+        if axes
+        else call(name, tensor.unsqueeze(0), [0], False, **options)
+    )
+
+
+def _sum_dtype(tensor: MetaTensor, dtype: Any) -> Any:
+    return np.dtype(dtype) if dtype is not None else np.zeros(0, tensor.dtype.name).sum().dtype
+
+
+def _inexact(item: Any) -> MetaTensor:
+    tensor = as_tensor(item)
+    return tensor if tensor.dtype.is_inexact else buffered(tensor, float)
+
+
+def _signed(dtype: Any) -> Any:
+    return our_dtype(np.int64 if our_dtype(dtype) in WIDE_UNSIGNED else dtype)
+
+
+def _total(
+    name: str,
+    neutral: int,
+    combine: np.ufunc,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    tensor = as_tensor(a if where is True else FUNCTIONS["where"](where, a, as_array(neutral, a.dtype)))
+    dtype = _sum_dtype(tensor, dtype)
+    result = _reduced(name, tensor, axis, keepdims, dtype=_signed(dtype)).to(our_dtype(dtype))
+    return result if initial is None else combine(finished(result), as_array(initial, dtype))
+
+
+def _extreme(
+    name: str, combine: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None
+) -> Any:
+    tensor = as_tensor(a)
+    if tensor.dtype.is_complex or tensor.dtype == "uint64":
+        raise UnsupportedOpError(f"{tensor.dtype} cannot be ordered in a trace")
+    for each in axes_in(axis, tensor.ndim) if tensor.ndim else ():
+        require(
+            tensor.shape[each] > 0,
+            "axis {} is empty, so there is nothing to choose from",
+            each,
+            error=ArgumentValueError if initial is None else UnsupportedOpError,
+        )
+    result = _reduced(name, buffered(tensor, _signed(tensor.dtype.name)), axis, keepdims).to(tensor.dtype)
+    return result if initial is None else combine(finished(result), as_array(initial, tensor.dtype.name))
+
+
+def _position(name: str, a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    tensor = as_tensor(a)
+    along = None if axis is None else axis_in(axis, max(tensor.ndim, 1))
+    require(
+        (tensor.numel() if along is None or not tensor.ndim else tensor.shape[along]) > 0,
+        "there is nothing to choose from",
+    )
+    return call(name, tensor if tensor.dtype.is_signed else buffered(tensor, np.int64), along, keepdims)
+
+
+def _scan(name: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+    tensor = as_tensor(a).flatten() if axis is None else at_least(1, a)
+    dtype = _sum_dtype(tensor, dtype)
+    return call(name, tensor, axis_in(axis or 0, tensor.ndim), dtype=_signed(dtype)).to(our_dtype(dtype))
+
+
+def _cumulative(
+    name: str, neutral: int, x: Any, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    require(axis is not None or x.ndim < 2, "an array with several axes needs `axis`")
+    result = _scan(name, x, axis, dtype)
+    along = axis_in(axis or 0, result.ndim)
+    return (
+        concatenate([result.new_full(with_size(result.shape, along, 1), neutral), result], along)
+        if include_initial
+        else result
+    )
+
+
+def _without_nan(function: str, stand_in: float, a: Any, *args: Any, **kwargs: Any) -> Any:
+    tensor = as_tensor(a)
+    return FUNCTIONS[function](
+        as_array(tensor.masked_fill(tensor.isnan(), stand_in) if tensor.dtype.is_inexact else tensor),
+        *args,
+        **kwargs,
+    )
+
+
+def _nan_extreme(function: str, stand_in: float, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    result = as_tensor(_without_nan(function, stand_in, a, axis, keepdims=keepdims))
+    return (
+        result.masked_fill(_reduced("all.dims", as_tensor(a).isnan(), axis, keepdims), math.nan)
+        if result.dtype.is_inexact
+        else result
+    )
+
+
+for _name, _operator, _neutral, _ufunc in (
+    ("sum", "sum.dim_IntList", 0, np.add),
+    ("prod", "prod.dim_int", 1, np.multiply),
+):
+    implements(_name)(partial(_total, _operator, _neutral, _ufunc))
+    implements(f"cum{_name}")(partial(_scan, f"cum{_name}"))
+    implements(f"cumulative_{_name}")(partial(_cumulative, f"cum{_name}", _neutral))
+    implements(f"nan{_name}")(partial(_without_nan, _name, _neutral))
+    implements(f"nancum{_name}")(partial(_without_nan, f"cum{_name}", _neutral))
+for _name, _choice, _worst in ("max", np.maximum, -math.inf), ("min", np.minimum, math.inf):
+    implements(_name, f"a{_name}")(partial(_extreme, f"a{_name}", _choice))
+    implements(f"arg{_name}")(partial(_position, f"arg{_name}"))
+    implements(f"nan{_name}")(partial(_nan_extreme, _name, _worst))
+    implements(f"nanarg{_name}")(partial(_without_nan, f"arg{_name}", _worst))
+    implements(f"cum{_name}")(
+        partial(lambda name, a, axis: call(name, as_tensor(a), axis_in(axis, a.ndim))[0], f"cum{_name}")
+    )
+for _name in "all", "any":
+    implements(_name)(
+        partial(
+            lambda name, a, axis=None, *, keepdims=False: _reduced(name, as_tensor(a), axis, keepdims).bool(),
+            f"{_name}.dims",
+        )
+    )
+implements("logsumexp")(lambda a, axis, keepdims=False: _reduced("logsumexp", _inexact(a), axis, keepdims))
+implements("logcumsumexp")(lambda a, axis: _inexact(a).logcumsumexp(axis))
+implements("ptp")(
+    lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+)
+implements("count_nonzero")(
+    lambda a, axis=None, *, keepdims=False: as_array(a, bool).sum(axis, keepdims=keepdims)
+)
+implements("trace")(
+    lambda a, offset=0, axis1=0, axis2=1, dtype=None: a.diagonal(offset, axis1, axis2).sum(-1, dtype)
+)
+implements("linalg.trace")(lambda x, offset=0, dtype=None: x.diagonal(offset, -2, -1).sum(-1, dtype))
+
+
+@implements("mean")
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    axes_in(axis, as_tensor(a).ndim)
+    return as_tensor(
+        _reduced("mean.dim", _inexact(a if dtype is None else buffered(a, dtype)), axis, keepdims), dtype
+    )
+
+
+@implements("nanmean")
+def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    values = as_array(_inexact(a))
+    counts = (~np.isnan(values)).sum(axis, keepdims=keepdims)
+    return (np.nansum(values, axis, keepdims=keepdims) / counts).astype(values.dtype)
+
+
+def _spread(
+    skips_nan: bool,
+    takes_root: bool,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    correction: Any = None,
+) -> Any:
+    values = as_array(_inexact(a if dtype is None else buffered(a, dtype)))
+    gaps = as_tensor(values - finished((nanmean if skips_nan else mean)(values, axis, keepdims=True)))
+    squares = as_array(gaps.abs().square() if gaps.dtype.is_complex else gaps.mul_(gaps))
+    counts = (
+        (~np.isnan(values)).sum(axis, keepdims=keepdims)
+        if skips_nan
+        else product(values.shape[each] for each in axes_in(axis, values.ndim))
+    )
+    freedom = np.maximum(as_array(counts) - (ddof if correction is None else correction), 0)
+    variance = (
+        FUNCTIONS["nansum" if skips_nan else "sum"](squares, axis, keepdims=keepdims) / freedom
+    ).astype(squares.dtype, copy=False)
+    return as_tensor(np.sqrt(variance) if takes_root else variance)
+
+
+for _name in "var", "std", "nanvar", "nanstd":
+    implements(_name)(partial(_spread, "nan" in _name, "std" in _name))
+
+
+@implements("average")
+def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    values, shares = as_array(a), as_array(weights)
+    if shares.ndim != values.ndim:
+        shares = shares.reshape(
+            [-1 if each == axis_in(axis, values.ndim) else 1 for each in range(values.ndim)]
+        )
+    values = as_array(_inexact(values))
+    return (values * shares).sum(axis, keepdims=keepdims) / shares.sum(axis, keepdims=keepdims)
+
+
+@implements("quantile")
+def quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    tensor = _inexact(a)
+    axes = axes_in(axis, tensor.ndim)
+    rest = [size for each, size in enumerate(tensor.shape) if each not in axes]
+    count = product(tensor.shape[each] for each in axes)
+    ranked = as_array(tensor.movedim(axes, list(range(len(axes)))).reshape(count, *rest).sort(0).values)
+    at = as_array(q, float) * (count - 1)
+    low, high = (ranked[each.astype(int)] for each in (np.floor(at), np.ceil(at)))
+    result = low + (high - low) * (at % 1).reshape(*at.shape, *[1] * len(rest)).astype(common_type(ranked, q))
+    result = np.where(np.isnan(ranked[-1]), np.nan, result)
+    return as_tensor(result).reshape(
+        *at.shape,
+        *[
+            1 if each in axes else size
+            for each, size in enumerate(tensor.shape)
+            if keepdims or each not in axes
+        ],
+    )
+
+
+implements("median")(lambda a, axis=None, *, keepdims=False: quantile(a, 0.5, axis, keepdims=keepdims))
+implements("percentile")(
+    lambda a, q, axis=None, *, keepdims=False: quantile(
+        a, q / 100 if np.ndim(q) == 0 else as_array(q) / 100, axis, keepdims=keepdims
+    )
+)
+
+
+@implements("cov")
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
+    parts = [
+        at_least(2, each) if rowvar or each.ndim < 2 else as_tensor(each).T
+        for each in (m, y)
+        if each is not None
+    ]
+    require(all(each.ndim == 2 for each in parts), "the observations may have 2 axes at most")
+    rows = as_array(concatenate(parts, dtype=common_type(*parts, np.float64(0))))
+    rows -= rows.mean(1, keepdims=True)
+    return as_tensor(rows @ rows.T.conj() / (rows.shape[1] - (1 - bias if ddof is None else ddof))).squeeze()
+
+
+@implements("corrcoef")
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    covariance = cov(x, y, rowvar)
+    deviations = covariance.diagonal().real.sqrt() if covariance.ndim else None
+    return covariance / covariance if deviations is None else covariance / deviations[:, None] / deviations

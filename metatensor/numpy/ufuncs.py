@@ -1,0 +1,310 @@
+"""Universal functions. NumPy itself says which dtypes a call has; then one of our operators computes it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.checks import known, require
+from ..core.dispatch import current
+from ..core.dtypes import WIDE_UNSIGNED
+from ..core.errors import ArgumentTypeError, UnsupportedOpError
+from ..core.operands import broadcast_shapes, require_expandable
+from ..core.operators import find
+from ..symbolic import UndecidedError
+from ..tensor import creation
+from ..tensor.frontend import call
+from ..tensor.tensor import MetaTensor
+from .array import Array
+from .conversion import (
+    FUNCTIONS,
+    as_array,
+    as_tensor,
+    axis_in,
+    finished,
+    our_dtype,
+    weak_number,
+    with_numpy_errors,
+)
+from .indexing import apart_from, tensor_indices
+
+_SAME_NAME = (
+    "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p sqrt floor ceil trunc deg2rad rad2deg hypot maximum "
+    "minimum fmax fmin gcd lcm logaddexp logaddexp2 nextafter heaviside floor_divide isnan isinf signbit logical_and "
+    "logical_or logical_xor logical_not"
+)
+_OPERATORS = {
+    **{name: name for name in _SAME_NAME.split()},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    **{
+        name: f"{name}.Tensor"
+        for name in (
+            "add",
+            "remainder",
+            "fmod",
+            "copysign",
+            "bitwise_and",
+            "bitwise_or",
+            "bitwise_xor",
+            "ldexp",
+        )
+    },
+    **dict(
+        subtract="sub.Tensor",
+        multiply="mul.Tensor",
+        divide="div.Tensor",
+        power="pow.Tensor_Tensor",
+        float_power="pow.Tensor_Tensor",
+    ),
+    **dict(
+        equal="eq.Tensor",
+        not_equal="ne.Tensor",
+        less="lt.Tensor",
+        less_equal="le.Tensor",
+        greater="gt.Tensor",
+        greater_equal="ge.Tensor",
+    ),
+    **dict(
+        left_shift="bitwise_left_shift.Tensor",
+        right_shift="bitwise_right_shift.Tensor",
+        invert="bitwise_not",
+        negative="neg",
+    ),
+    **dict(
+        absolute="abs",
+        fabs="abs",
+        positive="clone",
+        conjugate="conj_physical",
+        radians="deg2rad",
+        degrees="rad2deg",
+        frexp="frexp.Tensor",
+    ),
+    # From scipy.special.
+    **dict(
+        erf="erf",
+        erfc="erfc",
+        erfinv="erfinv",
+        expit="sigmoid",
+        logit="logit",
+        gammaln="lgamma",
+        psi="digamma",
+        xlogy="xlogy.Tensor",
+    ),
+}
+_UNCHANGED_BOOLS = ("absolute", "floor", "ceil", "trunc")
+
+
+def _matmul(left: MetaTensor, right: MetaTensor) -> MetaTensor:
+    return left.long() @ right.long() != 0 if left.dtype == "bool" else left @ right
+
+
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "square": lambda x: x * x,
+    "sign": lambda x: x.sgn().masked_fill(x.isnan(), math.nan) if x.dtype.is_floating_point else x.sgn(),
+    "rint": lambda x: call("complex", x.real.round(), x.imag.round()) if x.dtype.is_complex else x.round(),
+    "reciprocal": lambda x: (
+        x.reciprocal() if x.dtype.is_inexact else x.new_ones(()).div(x, rounding_mode="trunc")
+    ),
+    "cbrt": lambda x: (x.abs() ** (1 / 3)).copysign(x),
+    "isfinite": lambda x: x.isfinite(),
+    "divmod": lambda x, y: (x // y, x % y),
+    "modf": lambda x: (x.frac(), x.trunc()),
+    "matmul": _matmul,
+    "vecdot": lambda x, y: _matmul(x.conj().unsqueeze(-2), y.unsqueeze(-1))[..., 0, 0],
+    "matvec": lambda x, y: _matmul(x, y.unsqueeze(-1))[..., 0],
+    "vecmat": lambda x, y: _matmul(x.conj().unsqueeze(-2), y)[..., 0, :],
+}
+_REDUCTIONS = dict(
+    add="sum",
+    multiply="prod",
+    maximum="max",
+    minimum="min",
+    fmax="nanmax",
+    fmin="nanmin",
+    logical_and="all",
+    logical_or="any",
+    logaddexp="logsumexp",
+)
+_SCANS = dict(add="cumsum", multiply="cumprod", maximum="cummax", minimum="cummin", logaddexp="logcumsumexp")
+
+
+def buffered(item: Any, dtype: Any) -> MetaTensor:
+    """Cast as a ufunc does, piece by piece, so that no whole copy counts as memory."""
+    tensor = as_tensor(item, dtype)
+    if isinstance(item, Array | MetaTensor) and tensor is not as_tensor(item):
+        current().label(tensor, "", "")
+    return tensor
+
+
+def _resolved(
+    ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, outs: Sequence[Any], casting: Any
+) -> tuple[np.dtype[Any], ...]:
+    weak = [weak_number(each) for each in inputs]
+    is_strong = all(each is not None for each in weak)
+    given: list[Any] = [
+        np.dtype(as_tensor(each).dtype.name)
+        if number is None
+        else np.dtype(type(number))
+        if is_strong or number is False
+        else type(number)
+        for each, number in zip(inputs, weak)
+    ]
+    options: dict[str, Any] = (
+        {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout}
+    )
+    try:
+        return ufunc.resolve_dtypes(
+            (*given, *[None if each is None else each.dtype for each in outs]), casting=casting, **options
+        )
+    except TypeError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def _computed(name: str, operands: list[MetaTensor], into: MetaTensor | None = None) -> Any:
+    if name in _UNCHANGED_BOOLS and operands[0].dtype == "bool":
+        return operands[0].clone()
+    if any(each.dtype in WIDE_UNSIGNED for each in operands):
+        is_order = name.startswith(("less", "greater")) and operands[0].dtype == operands[1].dtype == "uint64"
+        if "uint64" in [each.dtype for each in operands] and name in (
+            "floor_divide",
+            "remainder",
+            "fmod",
+            "divmod",
+            "right_shift",
+            "maximum",
+            "minimum",
+        ):
+            raise UnsupportedOpError(f"np.{name} cannot be traced for uint64")
+        # There is no arithmetic on these types, but int64 has the same low bits.
+        operands, into = [buffered(each, np.int64) + (-(2**63) if is_order else 0) for each in operands], None
+    if name not in _OPERATORS and name not in _COMPOSED:
+        raise UnsupportedOpError(f"the ufunc {name} cannot be traced")
+    if name in _COMPOSED:
+        return _COMPOSED[name](*operands)
+    stem, dot, overload = _OPERATORS[name].partition(".")
+    out_name = f"{_OPERATORS[name]}_out" if dot else f"{stem}.out"
+    if into is not None and into is operands[0] and find(f"{stem}_{dot}{overload}"):
+        return call(f"{stem}_{dot}{overload}", *operands)
+    return (
+        call(out_name, *operands, out=into)
+        if into is not None and find(out_name)
+        else call(_OPERATORS[name], *operands)
+    )
+
+
+def _call(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str = "K",
+    axis: int = -1,
+) -> Any:
+    outs, name = out or (None,) * ufunc.nout, ufunc.__name__
+    if any(isinstance(each, np.ndarray) for each in outs):
+        raise UndecidedError(
+            f"np.{name} cannot write a traced result into a real array; make that array inside the function"
+        )
+    inputs = tuple(each if weak_number(each) is not None else as_tensor(each) for each in inputs)
+    dtypes = _resolved(ufunc, inputs, dtype, outs, casting)
+    compares_integers = (
+        dtypes[-1].kind == "b"
+        and any(type(each) is int for each in inputs)
+        and dtypes[0].kind in "iu"
+        and dtypes[0].itemsize < 8
+    )
+    operands = [buffered(each, np.int64 if compares_integers else own) for each, own in zip(inputs, dtypes)]
+    if name == "power" and type(inputs[1]) is int and dtypes[0].kind in "iu":
+        require(inputs[1] >= 0, "integers have no negative powers")
+    if name == "power" and type(inputs[1]) in (int, float) and inputs[1] == 2:
+        name, operands = "multiply", operands[:1] * 2
+    if name == "vecdot":
+        operands = [each.movedim(axis_in(axis, each.ndim), -1) for each in operands]
+    into = None
+    if outs[0] is not None and ufunc.signature is None:
+        operands = [apart_from(outs[0]._tensor, each) for each in operands]
+        shape = broadcast_shapes(*[each.shape for each in operands])
+        require_expandable(shape, outs[0].shape, "the result")
+        is_direct = (
+            where is True and ufunc.nout == 1 and outs[0].dtype == dtypes[-1] and len(shape) == outs[0].ndim
+        )
+        into = (
+            outs[0]._tensor
+            if is_direct and all(known(a == b) for a, b in zip(shape, outs[0].shape))
+            else None
+        )
+    computed = _computed(name, operands, into)
+    results = []
+    for result, own, target in zip(computed if ufunc.nout > 1 else [computed], dtypes[ufunc.nin :], outs):
+        result = result.to(our_dtype(own))
+        if target is not None and result is not into:
+            np.copyto(target, as_array(result), "unsafe", where)
+        results.append(finished(result) if target is None else target)
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def _at(ufunc: np.ufunc, target: Array, key: Any, values: Any = None) -> None:
+    view, indices = tensor_indices(target._tensor, key)
+    if ufunc in (np.add, np.subtract) and indices:
+        amounts = as_tensor(values, target.dtype)
+        call("index_put_", view, indices, amounts if ufunc is np.add else -amounts, True)
+    elif ufunc.__name__ in ("maximum", "minimum", "multiply"):
+        positions = as_array(creation.arange(target.size).view(target.shape))[key]
+        source = np.broadcast_to(as_array(values, target.dtype), positions.shape)
+        reduce_as = {"maximum": "amax", "minimum": "amin", "multiply": "prod"}[ufunc.__name__]
+        flat = call(
+            "scatter_reduce.two",
+            target._tensor.flatten(),
+            0,
+            as_tensor(positions).flatten(),
+            as_tensor(source).flatten(),
+            reduce_as,
+        )
+        target[...] = flat.view(target.shape)
+    else:
+        raise UnsupportedOpError(f"np.{ufunc.__name__}.at cannot be traced")
+
+
+@with_numpy_errors
+def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    name = ufunc.__name__
+    if method == "__call__":
+        return _call(ufunc, *inputs, **options)
+    if method == "outer":
+        left, right = map(as_array, inputs)
+        return _call(ufunc, left.reshape(*left.shape, *[1] * right.ndim), right, **options)
+    if method == "at":
+        return _at(ufunc, *inputs)
+    table = {"reduce": _REDUCTIONS, "accumulate": _SCANS}.get(method, {})
+    if name not in table:
+        raise UnsupportedOpError(f"np.{name}.{method} cannot be traced")
+    options = {
+        key: each[0] if key == "out" else each
+        for key, each in options.items()
+        if each is not None or key == "axis"
+    }
+    return FUNCTIONS[table[name]](*inputs, **{"axis": 0, **options})
+
+
+@with_numpy_errors
+def apply_operator(ufunc: np.ufunc, left: Any, right: Any, spare: Any) -> Any:
+    """`spare` is an operand that nothing else refers to, so the result may take its memory."""
+    if right is None or isinstance(right, str) or getattr(right, "__array_ufunc__", True) is None:
+        return NotImplemented
+    if (
+        isinstance(spare, Array)
+        and spare._owns_data
+        and not isinstance(other := right if spare is left else left, list | tuple)
+    ):
+        shape = getattr(other, "shape", ())
+        fits = not shape or (
+            len(shape) == spare.ndim and all(known(a == b) for a, b in zip(shape, spare.shape))
+        )
+        if fits and _resolved(ufunc, (left, right), None, [None], "same_kind")[-1] == spare.dtype:
+            return _call(ufunc, spare, other, out=(spare,))
+    return _call(ufunc, left, right)

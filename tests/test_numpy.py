@@ -1,0 +1,316 @@
+"""The NumPy front end against real NumPy: shape, dtype, view or copy, rejection and values."""
+
+import inspect
+import operator
+from concurrent.futures import ThreadPoolExecutor
+
+import array_api_strict
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import metatensor as mt
+from metatensor.core.graph import Value
+from metatensor.core.trees import leaves
+from metatensor.numpy import function
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+DTYPES = ["float64", "float32", "int64", "int32", "uint8", "bool", "int8", "float16", "uint16", "complex128"]
+SHAPES = [(3,), (3, 3), (2, 3), (3, 1), (2, 3, 3), (), (0, 3), (4,)]
+
+
+def sample(shape, dtype, seed, is_transposed):
+    numbers = np.random.default_rng(seed).uniform(-4, 4, (2, *shape))
+    array = np.asarray(
+        {"c": numbers[0] + 1j * numbers[1], "b": numbers[0] > 0, "u": abs(numbers[0])}.get(
+            np.dtype(dtype).kind, numbers[0]
+        )
+    ).astype(dtype)
+    return np.array(array, order="F" if is_transposed else "C")
+
+
+def operands(dtypes):
+    return st.builds(
+        sample, st.sampled_from(SHAPES), st.sampled_from(dtypes), st.integers(0, 99), st.booleans()
+    )
+
+
+def flat(result):
+    return leaves([list(result) if isinstance(result, tuple) else result])
+
+
+def compare(call, *inputs, compares_values=True):
+    copies = [each.copy("K") for each in inputs]
+    try:
+        expected = call(*copies)
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        kind = next(
+            each for each in (IndexError, ValueError, TypeError, OverflowError) if isinstance(error, each)
+        )
+        with pytest.raises((kind, mt.RunError)):
+            mt.trace(function(call), *inputs).run(*copies)
+        return
+    program = mt.trace(function(call), *inputs)
+    copies_too = [each.copy("K") for each in inputs]
+    got = program.run(*copies_too)
+    storages = [each.value.storage for each in program.inputs]
+    for theirs, ours, traced in zip(flat(expected), flat(got), flat(program.result), strict=True):
+        assert np.shape(ours) == np.shape(theirs)
+        if isinstance(traced, Value):
+            assert ours.dtype == theirs.dtype
+            assert not ours.size or (traced.storage in storages) == any(
+                np.may_share_memory(theirs, each) for each in copies
+            )
+        if compares_values:
+            tolerance = (
+                5e-2 if "float16" in [str(each.dtype) for each in (*inputs, np.asarray(theirs))] else 2e-4
+            )
+            np.testing.assert_allclose(
+                np.asarray(ours, complex), np.asarray(theirs, complex), tolerance, tolerance
+            )
+    for theirs, ours in zip(copies, copies_too):
+        np.testing.assert_allclose(ours.astype(complex), theirs.astype(complex), 1e-2)
+
+
+def resolve(name):
+    """Looked up at each call, as user code does."""
+    return lambda *args, **kwargs: operator.attrgetter(name)(np)(*args, **kwargs)
+
+
+UFUNCS = sorted(
+    {each.__name__ for each in vars(np).values() if isinstance(each, np.ufunc)}
+    - {"isnat", "spacing", "bitwise_count"}
+)
+OF_ONE = (
+    "ravel transpose squeeze flip flipud fliplr rot90 atleast_1d atleast_2d atleast_3d copy diag diagflat diagonal trace tril triu "
+    "zeros_like ones_like nonzero argwhere flatnonzero unique sort real imag angle sinc fix round nan_to_num isposinf isneginf "
+    "isreal iscomplex diff median ptp matrix_transpose unstack shape ndim size trapezoid vander asarray array ascontiguousarray "
+    "fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.fftshift fft.ifftshift linalg.norm linalg.vector_norm linalg.matrix_norm"
+)
+ALONG_AN_AXIS = (
+    "sum prod mean std var max min amax amin all any argmax argmin cumsum cumprod count_nonzero nansum nanprod nanmean nanmax nanmin "
+    "nanvar nanstd nancumsum cumulative_sum expand_dims flip sort average"
+)
+OF_TWO = "dot inner outer vdot kron tensordot cross append isclose array_equal isin convolve correlate broadcast_arrays meshgrid full_like polyval"
+OF_A_LIST = "concatenate stack vstack hstack dstack column_stack"
+METHODS = "sum prod mean std var max min all any argmax argmin cumsum cumprod copy flatten ravel squeeze transpose conj nonzero round trace diagonal"
+CALLS = {
+    **{name: resolve(name) for name in OF_ONE.split()},
+    **{
+        f"{name} along an axis": lambda x, name=name: resolve(name)(x, axis=-1)
+        for name in ALONG_AN_AXIS.split()
+    },
+    **{f"the method {name}": operator.methodcaller(name) for name in METHODS.split()},
+    "reshape": lambda x: x.reshape(-1, 3),
+    "reshape by columns": lambda x: np.reshape(x, -1, order="F"),
+    "swapaxes": lambda x: x.swapaxes(0, 1),
+    "moveaxis": lambda x: np.moveaxis(x, 0, -1),
+    "broadcast_to": lambda x: np.broadcast_to(x, (2, 3, 3)),
+    "split": lambda x: np.split(x, 3, -1),
+    "array_split": lambda x: np.array_split(x, 2, -1),
+    "hsplit": lambda x: np.hsplit(x, [1]),
+    "tile": lambda x: np.tile(x, (2, 1)),
+    "repeat": lambda x: x.repeat(2, -1),
+    "roll": lambda x: np.roll(x, 1, -1),
+    "delete": lambda x: np.delete(x, -1, -1),
+    "take": lambda x: np.take(x, [2, -1], -1),
+    "clip": lambda x: x.clip(1, 2.5),
+    "astype": lambda x: x.astype("float32"),
+    "where": lambda x: np.where(x > 1, x, 0.5),
+    "keepdims": lambda x: x.sum((0, -1), keepdims=True),
+    "weak scalars": lambda x: (x + 2, 1.5 * x, x / 2, x**2, x + np.float32(1), x == 300),
+    "ufunc methods": lambda x: (np.add.reduce(x), np.maximum.accumulate(x), np.multiply.outer(x, x)),
+    "windows": lambda x: np.lib.stride_tricks.sliding_window_view(x, 2, -1),
+    "einsum": lambda x: np.einsum("...i,...i->...", x, x),
+    "take_along_axis": lambda x: np.take_along_axis(x, np.argsort(x, -1), -1),
+    **{
+        f"pad {mode}": lambda x, mode=mode: np.pad(x, ((1, 2),), mode) if x.size and x.ndim else x
+        for mode in ("constant", "edge", "reflect", "wrap", "symmetric")
+    },
+}
+PAIRED = {
+    **{name: resolve(name) for name in OF_TWO.split()},
+    **{name: lambda *parts, name=name: resolve(name)(parts) for name in OF_A_LIST.split()},
+    "in place": operator.iadd,
+    "out": lambda x, y: np.multiply(x, x, out=y),
+    "assignment": lambda x, y: operator.setitem(x, ..., y),
+    "masked assignment": lambda x, y: operator.setitem(x, x > 1, y.max(initial=0) if y.size else 0),
+    "overlapping assignment": lambda x, y: operator.setitem(x, slice(1, None), x[:-1]),
+    "copyto": lambda x, y: np.copyto(x, y, where=x > 0),
+}
+
+
+@pytest.mark.parametrize("name", UFUNCS)
+@settings(max_examples=12)
+@given(st.data())
+def test_ufuncs(name, data):
+    ufunc = getattr(np, name)
+    is_ordered = name in (
+        "maximum",
+        "minimum",
+        "fmax",
+        "fmin",
+        "less",
+        "less_equal",
+        "greater",
+        "greater_equal",
+    )
+    compare(ufunc, *[data.draw(operands(DTYPES[:-1] if is_ordered else DTYPES)) for _ in range(ufunc.nin)])
+
+
+@pytest.mark.parametrize("name", CALLS)
+@settings(max_examples=12)
+@given(operands(DTYPES[:6]))
+def test_functions_of_one_array(name, x):
+    compare(CALLS[name], x)
+
+
+@pytest.mark.parametrize("name", PAIRED)
+@settings(max_examples=25)
+@given(operands(DTYPES[:5]), operands(DTYPES[:5]))
+def test_functions_of_two_arrays(name, x, y):
+    compare(PAIRED[name], x, y)
+
+
+MORE = {
+    **{
+        f"linalg.{name}": resolve(f"linalg.{name}")
+        for name in [
+            "det",
+            "slogdet",
+            "inv",
+            "pinv",
+            "cholesky",
+            "eigvalsh",
+            "svdvals",
+            "matrix_rank",
+            "cond",
+        ]
+    },
+    "linalg.solve": lambda a: (np.linalg.solve(a, a[0]), np.linalg.solve(a, a[:, :2])),
+    "linalg.lstsq": lambda a: np.linalg.lstsq(a[:, :2], a[0]),
+    "linalg.qr": lambda a: operator.matmul(*np.linalg.qr(a)),
+    "linalg.svd": lambda a: abs(np.linalg.svd(a).Vh),
+    "linalg.eigh": lambda a: abs(np.linalg.eigh(a).eigenvectors),
+    "linalg.matrix_power": lambda a: np.linalg.matrix_power(a, -3),
+    "statistics": lambda a: (
+        np.cov(a),
+        np.corrcoef(a),
+        np.quantile(a, [0.2, 0.9], 1),
+        np.percentile(a, 30),
+        *np.histogram(a, 3),
+        *np.gradient(a),
+    ),
+    "searching": lambda a: (
+        np.searchsorted(np.sort(a[0]), a),
+        np.digitize(a, [0, 5]),
+        np.interp(a, [0, 9], [1, 2]),
+        *np.unique(a > 0, True, True, True),
+    ),
+    "counting": lambda a: (
+        np.bincount(a.argmax(0), minlength=4),
+        np.select([a > 1], [a]),
+        np.choose(a > 1, [a, -a]),
+        np.compress([1, 0, 1], a, 0),
+    ),
+    "ufunc.at": lambda a: (
+        np.add.at(a, [0, 0, 1], 1),
+        np.maximum.at(a, (0, [1, 1]), [50, 9]),
+        np.fill_diagonal(a, 3),
+        a,
+    )[3],
+    "creation": lambda a: (
+        np.arange(1, 7, 2),
+        np.arange(0, 1, 0.3),
+        np.linspace(0, 1, 4),
+        np.eye(3, k=1),
+        np.tri(3),
+        np.full((2,), 7),
+        np.indices((2, 3)),
+        np.hanning(5),
+        np.logspace(0, 2, 3),
+        *np.triu_indices(3, 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MORE)
+@settings(max_examples=4)
+@given(st.integers(0, 99), st.sampled_from(DTYPES[:3]))
+def test_functions_of_a_positive_definite_matrix(name, seed, dtype):
+    root = sample((4, 4), dtype, seed, False)
+    compare(MORE[name], root @ root.T + np.eye(4, dtype=dtype))
+
+
+ENDS = st.none() | st.integers(-5, 5)
+ENTRIES = st.one_of(
+    st.builds(slice, ENDS, ENDS, st.sampled_from([None, 1, 2, -1, -2])),
+    st.integers(-3, 3),
+    st.sampled_from([None, ..., [0, 1], [[1], [-1]], [True, False, True], np.eye(3, dtype=bool), True]),
+)
+
+
+@settings(max_examples=500)
+@given(st.lists(ENTRIES, max_size=4).map(tuple))
+def test_indexing_and_assignment(key):
+    x = np.arange(36.0).reshape(3, 3, 4)
+    compare(lambda x: x[key], x)
+    compare(lambda x: operator.setitem(x, key, -x[key]), x)
+
+
+def test_strides_are_in_bytes_and_may_be_negative():
+    x = np.ones((3, 4), "f4")
+    assert mt.trace(function(lambda x: x[::-1, ::2].T.strides), x).outputs == x[::-1, ::2].T.strides
+
+
+def test_every_name_of_the_standard_has_its_signature():
+    namespace = mt.trace(function(lambda x: x.__array_namespace__()), np.ones(1)).outputs
+    for theirs, ours in (
+        (array_api_strict, namespace),
+        (array_api_strict.linalg, namespace.linalg),
+        (array_api_strict.fft, namespace.fft),
+    ):
+        for name in [
+            name
+            for name in theirs.__all__
+            if "strict" not in name.lower() and name not in ("Device", "__version__")
+        ]:
+            standard, own = getattr(theirs, name), getattr(ours, name)
+            if inspect.isfunction(standard):
+                assert [(each.name, each.kind) for each in inspect.signature(own).parameters.values()] == [
+                    (each.name, each.kind) for each in inspect.signature(standard).parameters.values()
+                ]
+
+
+def test_code_for_the_standard_runs():
+    def standard(x):
+        xp = x.__array_namespace__()
+        centred = x - xp.mean(x, axis=0, keepdims=True)
+        return xp.concat(
+            [
+                xp.linalg.vector_norm(centred, axis=1),
+                xp.std(xp.pow(x, 2), axis=0, correction=1),
+                xp.astype(xp.arange(2), xp.float64),
+            ]
+        )
+
+    compare(standard, sample((3, 4), "float64", 0, False))
+
+
+def test_numpy_is_itself_outside_the_call_and_in_other_threads():
+    original = np.zeros
+
+    def spawns(x):
+        with ThreadPoolExecutor() as pool:
+            return type(np.zeros(2)).__name__, type(pool.submit(lambda: np.zeros(2)).result()).__name__
+
+    assert mt.trace(function(spawns), np.ones(1)).outputs == ("Array", "ndarray")
+    assert np.zeros is original
+
+
+def test_asking_for_data_names_the_line():
+    from scipy import ndimage
+
+    with pytest.raises(mt.UndecidedError, match=r"(?s)needs the data.*(ndimage|test_numpy)"):
+        mt.trace(function(lambda x: ndimage.gaussian_filter(x, 1)), mt.spec("f64[n]"))
