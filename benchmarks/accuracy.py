@@ -53,29 +53,18 @@ def with_lora(model):
 
 
 MODELS = {
-    "gpt2": (
-        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=4000, n_embd=128, n_layer=3, n_head=4)),
-        TOKENS,
-    ),
+    "gpt2": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=4000, n_embd=128, n_layer=3, n_head=4)), TOKENS),
     "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, num_key_value_heads=2)), TOKENS),
     "llama-lora": (lambda: with_lora(MODELS["llama"][0]()), TOKENS),
     "llama-bf16": (lambda: MODELS["llama"][0]().bfloat16(), TOKENS),
     "bert": (lambda: hf.BertForMaskedLM(hf.BertConfig(**TEXT)), TOKENS),
     "vit": (lambda: hf.ViTModel(hf.ViTConfig(**TEXT, image_size=96, patch_size=8)), IMAGES),
-    "resnet": (
-        lambda: hf.ResNetModel(hf.ResNetConfig(depths=[1, 1, 1, 1], hidden_sizes=[64, 128, 256, 512])),
-        IMAGES,
-    ),
+    "resnet": (lambda: hf.ResNetModel(hf.ResNetConfig(depths=[1, 1, 1, 1], hidden_sizes=[64, 128, 256, 512])), IMAGES),
     "mobilenet": (lambda: hf.MobileNetV2Model(hf.MobileNetV2Config()), IMAGES),
     "convnet": (convnet, IMAGES),
-    "encoder": (
-        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True), 2),
-        SERIES,
-    ),
+    "encoder": (lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True), 2), SERIES),
     "mlp": (
-        lambda: nn.Sequential(
-            *[nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)) for _ in range(4)]
-        ),
+        lambda: nn.Sequential(*[nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)) for _ in range(4)]),
         SERIES,
     ),
     "gru": (lambda: Recurrent(nn.GRU), SERIES),
@@ -85,10 +74,7 @@ SMALL = {"batch": 1, "seq": 8}
 STEPS = [
     *[(name, inference_step, {}) for name in MODELS if "lora" not in name],
     *[(name, train_step, {}) for name in MODELS],
-    *[
-        ("llama", train_step, {"optimizer_form": form, "sizes": SMALL})
-        for form in ("loop", "foreach", "fused")
-    ],
+    *[("llama", train_step, {"optimizer_form": form, "sizes": SMALL}) for form in ("loop", "foreach", "fused")],
     ("gpt2", train_step, {"optimizer": "sgd", "momentum": 0.9, "optimizer_form": "foreach", "sizes": SMALL}),
     ("bert", train_step, {"optimizer": "adam", "accumulation": 2}),
     ("llama", train_step, {"optimizer": "adafactor", "sizes": SMALL}),
@@ -172,7 +158,8 @@ def main():
     for tool, found in errors.items():
         if found:
             print(
-                f"{tool}: median {statistics.median(found):.2%}, {sum(each <= 0.02 for each in found)} of {len(found)} within 2%, worst {max(found):.2%}"
+                f"{tool}: median {statistics.median(found):.2%}, {sum(each <= 0.02 for each in found)} "
+                f"of {len(found)} within 2%, worst {max(found):.2%}"
             )
 
 

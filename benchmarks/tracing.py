@@ -65,14 +65,8 @@ def fake_tensor_mode(name, symbolic, backward):
     )
     with mode:
         model = model_class(config()).eval()
-    context = StatelessSymbolicContext(
-        [DimDynamic.STATIC if axis.isdigit() else DimDynamic.DYNAMIC for axis in sizes]
-    )
-    x = (
-        mode.from_tensor(real, static_shapes=False, symbolic_context=context)
-        if symbolic
-        else mode.from_tensor(real)
-    )
+    context = StatelessSymbolicContext([DimDynamic.STATIC if axis.isdigit() else DimDynamic.DYNAMIC for axis in sizes])
+    x = mode.from_tensor(real, static_shapes=False, symbolic_context=context) if symbolic else mode.from_tensor(real)
     with mode:
         return timed(lambda: step(model, x, backward))
 
@@ -121,10 +115,7 @@ def floor(name, symbolic, backward):
 
     handles = {}
     with fake_mode():
-        models, x = (
-            [model_class(config()).eval() for _ in range(2)],
-            torch.zeros(*sizes.values(), dtype=dtype),
-        )
+        models, x = ([model_class(config()).eval() for _ in range(2)], torch.zeros(*sizes.values(), dtype=dtype))
         mode.Interception.__torch_dispatch__ = noting
         step(models[0], x, backward)
         mode.Interception.__torch_dispatch__, remaining = replaying, iter(answers)
@@ -162,11 +153,7 @@ def main():
             tools = [ours, fake_tensor_mode] + ([] if symbolic else [meta_device, floor])
             own, *others = (
                 in_fresh_process(
-                    tool,
-                    name,
-                    symbolic,
-                    backward,
-                    repeats=1 if symbolic and tool is not ours else options.repeats,
+                    tool, name, symbolic, backward, repeats=1 if symbolic and tool is not ours else options.repeats
                 )
                 for tool in tools
             )

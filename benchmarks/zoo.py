@@ -21,12 +21,15 @@ from metatensor.program.coverage import follow
 from metatensor.symbolic import Kind, substitute
 
 SMALL = {
-    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_experts_per_tok",
-    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
+    2: ("num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
+    "num_decoder_layers num_experts_per_tok"),
+    4: ("num_attention_heads num_key_value_heads n_head n_heads num_heads "
+    "encoder_attention_heads decoder_attention_heads ")
     "num_experts num_local_experts n_routed_experts moe_num_experts",
     1: "n_group topk_group first_k_dense_replace",
     64: "hidden_size n_embd d_model dim embedding_size emb_dim embed_dim word_embed_proj_dim lru_width",
-    16: "head_dim d_head d_kv kv_lora_rank q_lora_rank v_head_dim qk_nope_head_dim qk_rope_head_dim rotary_dim hidden_size_per_layer_input",
+    16: ("head_dim d_head d_kv kv_lora_rank q_lora_rank v_head_dim qk_nope_head_dim "
+    "qk_rope_head_dim rotary_dim hidden_size_per_layer_input"),
     128: "intermediate_size d_ff ffn_dim d_inner n_inner encoder_ffn_dim decoder_ffn_dim moe_intermediate_size "
     "shared_expert_intermediate_size ffn_hidden_size dff hidden_dim",
 }
@@ -59,13 +62,10 @@ def shrink(config):
     changes = {}
     for value, names in SMALL.items():
         changes |= {
-            name: value
-            for name in names.split()
-            if type(vars(config).get(name)) is int and vars(config)[name] > value
+            name: value for name in names.split() if type(vars(config).get(name)) is int and vars(config)[name] > value
         }
     settings = {
-        name: shrink(each) if isinstance(each, hf.PretrainedConfig) else each
-        for name, each in vars(config).items()
+        name: shrink(each) if isinstance(each, hf.PretrainedConfig) else each for name, each in vars(config).items()
     } | changes
     layers = getattr(config, "num_hidden_layers", None)
     for name, each in settings.items():
@@ -82,10 +82,7 @@ def shrink(config):
 def builders(class_name):
     """The shrunken model, or failing that the default one."""
     model_class = getattr(hf, class_name)
-    return [
-        lambda: model_class(shrink(model_class.config_class())),
-        lambda: model_class(model_class.config_class()),
-    ]
+    return [lambda: model_class(shrink(model_class.config_class())), lambda: model_class(model_class.config_class())]
 
 
 def image_size(model):
@@ -119,9 +116,7 @@ def cases():
         for names in getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").values():
             name = names if isinstance(names, str) else names[0]
             found[name] = (
-                (lambda name=name: text_case(name))
-                if is_text
-                else (lambda name=name: (builders(name), image_inputs))
+                (lambda name=name: text_case(name)) if is_text else (lambda name=name: (builders(name), image_inputs))
             )
     points = [
         {"batch": 3, "seq": 12, "target": 5},
@@ -147,9 +142,7 @@ def cases():
             for name in TIMM
         }
     if importlib.util.find_spec("diffusers"):
-        images = [
-            {"batch": batch, "height": side, "width": side + 8} for batch, side in ((3, 16), (1, 24), (2, 32))
-        ]
+        images = [{"batch": batch, "height": side, "width": side + 8} for batch, side in ((3, 16), (1, 24), (2, 32))]
         found["diffusers.UNet"] = lambda: (
             [unet],
             lambda _: ({"sample": "float32[batch, 3, height, width]", "timestep": "int64[batch]"}, images),
@@ -158,10 +151,7 @@ def cases():
 
 
 def unet():
-    blocks = {
-        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
-        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
-    }
+    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
     return importlib.import_module("diffusers").UNet2DModel(block_out_channels=(32, 64), **blocks)
 
 
@@ -174,9 +164,7 @@ def real_inputs(specs, sizes):
 
 
 def first_output(result):
-    return (
-        result if not hasattr(result, "keys") else next(each for each in result.values() if each is not None)
-    )
+    return result if not hasattr(result, "keys") else next(each for each in result.values() if each is not None)
 
 
 def eager_runs(build, describe):
@@ -271,12 +259,12 @@ def main():
                 counts.update(models=1, shapes=not verdicts[0], values=not verdicts[1])
                 if any(verdicts):
                     print(
-                        f"{name}: shapes: {verdicts[0][:240] or 'agree'}; values: {verdicts[1] or 'agree'}",
-                        flush=True,
+                        f"{name}: shapes: {verdicts[0][:240] or 'agree'}; values: {verdicts[1] or 'agree'}", flush=True
                     )
     print(f"no small instance runs in eager: {', '.join(sorted(skipped))}")
     print(
-        f"{counts['models']} models; free sizes and eager's shapes: {counts['shapes']}; eager's values: {counts['values']}"
+        f"{counts['models']} models; free sizes and eager's shapes: {counts['shapes']}; "
+        f"eager's values: {counts['values']}"
     )
 
 

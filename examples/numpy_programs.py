@@ -16,9 +16,7 @@ def gpt2(tokens, embeddings, qkv, up):
     future = (1 - np.tri(x.shape[0], dtype=x.dtype)) * -1e10
     for _ in range(2):
         query, key, value = (np.split(part, 4, -1) for part in np.split(norm(x) @ qkv, 3, -1))
-        x = x + np.hstack(
-            [softmax(q @ k.T / q.shape[-1] ** 0.5 + future) @ v for q, k, v in zip(query, key, value)]
-        )
+        x = x + np.hstack([softmax(q @ k.T / q.shape[-1] ** 0.5 + future) @ v for q, k, v in zip(query, key, value)])
         hidden = norm(x) @ up
         x = x + 0.5 * hidden * (1 + np.tanh(0.79788 * (hidden + 0.044715 * hidden**3))) @ up.T
     return norm(x) @ embeddings.T
@@ -67,9 +65,7 @@ def gravity(positions):
 
 def game_of_life(grid):
     alive = grid > 0
-    neighbours = (
-        sum(np.roll(alive, (down, right), (0, 1)) for down in (-1, 0, 1) for right in (-1, 0, 1)) - alive
-    )
+    neighbours = sum(np.roll(alive, (down, right), (0, 1)) for down in (-1, 0, 1) for right in (-1, 0, 1)) - alive
     return np.where(alive, (neighbours == 2) | (neighbours == 3), neighbours == 3)
 
 

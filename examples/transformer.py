@@ -10,9 +10,7 @@ VOCABULARY, POSITIONS, WIDTH, HEADS, LAYERS = 1000, 256, 128, 4, 4
 
 def attention(x, weights):
     batch, seq, width = x.shape
-    query, key, value = (
-        part.view(batch, seq, HEADS, -1).transpose(1, 2) for part in (x @ weights["qkv"]).chunk(3, -1)
-    )
+    query, key, value = (part.view(batch, seq, HEADS, -1).transpose(1, 2) for part in (x @ weights["qkv"]).chunk(3, -1))
     scores = query @ key.mT / (width // HEADS) ** 0.5
     future = mt.ones(seq, seq, dtype="bool").triu(1)
     mixed = scores.masked_fill(future, float("-inf")).softmax(-1) @ value
@@ -28,12 +26,7 @@ def transformer(tokens, weights):
 
 
 def make_weights(make, layers=LAYERS):
-    shapes = {
-        "qkv": (WIDTH, 3 * WIDTH),
-        "merge": (WIDTH, WIDTH),
-        "up": (WIDTH, 4 * WIDTH),
-        "down": (4 * WIDTH, WIDTH),
-    }
+    shapes = {"qkv": (WIDTH, 3 * WIDTH), "merge": (WIDTH, WIDTH), "up": (WIDTH, 4 * WIDTH), "down": (4 * WIDTH, WIDTH)}
     blocks = [{name: make(shape) for name, shape in shapes.items()} for _ in range(layers)]
     return {"tokens": make((VOCABULARY, WIDTH)), "positions": make((POSITIONS, WIDTH)), "layers": blocks}
 

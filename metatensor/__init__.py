@@ -3,15 +3,7 @@
 from . import fft, functional, linalg
 from .analysis.memory import Memory, estimate_memory
 from .analysis.report import Report, check
-from .core.errors import (
-    DeviceError,
-    DTypeError,
-    FormatError,
-    RunError,
-    ShapeError,
-    SizeError,
-    UnsupportedOpError,
-)
+from .core.errors import DeviceError, DTypeError, FormatError, RunError, ShapeError, SizeError, UnsupportedOpError
 from .core.layout import Layout
 from .core.operators import rule
 from .program.loading import load

@@ -50,9 +50,7 @@ def _resized(x: MetaTensor, axis: int, length: Size) -> MetaTensor:
 def _transform(
     kind: str, forward: bool, x: MetaTensor, lengths: Sequence[Any] | None, dim: Any, norm: str | None
 ) -> MetaTensor:
-    dims = (
-        range(x.ndim - len(x.shape if lengths is None else lengths), x.ndim) if dim is None else listed([dim])
-    )
+    dims = range(x.ndim - len(x.shape if lengths is None else lengths), x.ndim) if dim is None else listed([dim])
     axes = axes_of(dims, x.ndim)
     require(x.ndim > 0, "a 0-d tensor has no axis to transform", error=OutOfRangeError)
     wanted = [None if each is None or known(each == -1) else each for each in lengths or [None] * len(axes)]
@@ -67,11 +65,7 @@ def _transform(
     dtype = to_inexact(x.dtype)
     x = x.to(dtype if kind == "r2c" else dtype.to_complex())
     return tensor_from(
-        f"_fft_{kind}",
-        x,
-        axes,
-        scaling if forward else 2 - scaling,
-        {"c2c": forward, "r2c": True, "c2r": last}[kind],
+        f"_fft_{kind}", x, axes, scaling if forward else 2 - scaling, {"c2c": forward, "r2c": True, "c2r": last}[kind]
     )
 
 

@@ -80,9 +80,7 @@ def matrix_norm(A: MetaTensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: b
     if ord == "fro":
         return A.norm(2, dim, keepdim)
     matrices = A.movedim(dim, (-2, -1))
-    sizes = (
-        svdvals(matrices) if ord in ("nuc", 2, -2) else matrices.abs().sum(-1 if abs(ord) == math.inf else -2)
-    )
+    sizes = svdvals(matrices) if ord in ("nuc", 2, -2) else matrices.abs().sum(-1 if abs(ord) == math.inf else -2)
     result = sizes.sum(-1) if ord == "nuc" else sizes.amax(-1) if ord > 0 else sizes.amin(-1)
     return result[..., None, None].movedim((-2, -1), dim) if keepdim else result
 
@@ -130,12 +128,8 @@ def inv(A: MetaTensor) -> MetaTensor:
     return _first("linalg_inv_ex", A)
 
 
-def pinv(
-    A: MetaTensor, *, atol: float | None = None, rtol: float | None = None, hermitian: bool = False
-) -> MetaTensor:
-    absolute, relative = (
-        None if each is None else creation.full((), each, dtype="float64") for each in (atol, rtol)
-    )
+def pinv(A: MetaTensor, *, atol: float | None = None, rtol: float | None = None, hermitian: bool = False) -> MetaTensor:
+    absolute, relative = (None if each is None else creation.full((), each, dtype="float64") for each in (atol, rtol))
     return tensor_from("linalg_pinv.atol_rtol_tensor", A, atol=absolute, rtol=relative, hermitian=hermitian)
 
 
@@ -164,9 +158,7 @@ class LeastSquares(NamedTuple):
     singular_values: MetaTensor
 
 
-def lstsq(
-    A: MetaTensor, B: MetaTensor, rcond: float | None = None, *, driver: str | None = None
-) -> LeastSquares:
+def lstsq(A: MetaTensor, B: MetaTensor, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares:
     return LeastSquares(*call("linalg_lstsq", A, B, rcond, driver=driver))
 
 
@@ -188,7 +180,7 @@ def matrix_rank(A: MetaTensor, *, atol: float = 0.0, rtol: float | None = None) 
     values = svdvals(A)
     precision = 2.0 ** (-23 if values.dtype == "float32" else -52)
     relative = rtol if rtol is not None else 0.0 if atol else precision * maximum(*A.shape[-2:])
-    return (values > (values[..., :1] * relative).clamp_min(atol)).sum(-1)
+    return (values > (values[..., :1] * relative).clamp_min(atol)).sum(-1)  # type: ignore[no-any-return]
 
 
 def matrix_power(A: MetaTensor, n: int) -> MetaTensor:

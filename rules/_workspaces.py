@@ -7,15 +7,8 @@ from collections.abc import Sequence
 from metatensor.core.checks import known, scratch
 from metatensor.core.devices import CPU
 from metatensor.core.layout import Layout
-from metatensor.core.strides import (
-    CONTIGUOUS,
-)
-from metatensor.symbolic import (
-    Size,
-    ceildiv,
-    maximum,
-    product,
-)
+from metatensor.core.strides import CONTIGUOUS
+from metatensor.symbolic import Size, ceildiv, maximum, product
 
 # oneDNN reorders its operands into blocks of this many channels.
 _BLOCK = 8
@@ -65,11 +58,7 @@ def convolution_workspace(
         is_first_layer = known(groups == 1) and known(input.shape[1] < _BLOCK)
         reordered = (0 if is_first_layer else _blocked(input)) + _blocked(output)
         if gradients is None:
-            scratch(
-                maximum(
-                    reordered + weight.nbytes - output.nbytes, _blocked(output) + transposed * output.nbytes
-                )
-            )
+            scratch(maximum(reordered + weight.nbytes - output.nbytes, _blocked(output) + transposed * output.nbytes))
         else:
             scratch(
                 maximum(reordered, weight.nbytes)

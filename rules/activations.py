@@ -8,36 +8,13 @@ from typing import Any
 from metatensor.core import dtypes
 from metatensor.core.checks import known, require, scratch
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    INEXACT,
-    REALS,
-    DType,
-    float32,
-)
+from metatensor.core.dtypes import FLOATS, INEXACT, REALS, DType, float32
 from metatensor.core.layout import Layout
-from metatensor.core.operands import (
-    axis_of,
-    require_argument,
-    require_dtype,
-    require_shape,
-    same_dtype,
-    with_size,
-)
+from metatensor.core.operands import axis_of, require_argument, require_dtype, require_shape, same_dtype, with_size
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    Scalar,
-    require_fits,
-)
-from metatensor.core.strides import (
-    copied_unless_contiguous,
-    fresh,
-    like,
-    packed,
-)
-from metatensor.symbolic import (
-    product,
-)
+from metatensor.core.promotion import Scalar, require_fits
+from metatensor.core.strides import copied_unless_contiguous, fresh, like, packed
+from metatensor.symbolic import product
 
 from .pointwise import pointwise, row
 
@@ -68,9 +45,7 @@ def celu(input: Layout, alpha: Scalar = 1.0) -> Layout:
 
 @activation("hardtanh")
 def hardtanh(input: Layout, min_val: Any = -1, max_val: Any = 1) -> Layout:
-    require_argument(
-        input.dtype.is_signed or min(min_val, max_val) >= 0, "{} has no negative limits", input.dtype
-    )
+    require_argument(input.dtype.is_signed or min(min_val, max_val) >= 0, "{} has no negative limits", input.dtype)
     return like(input, require_dtype(input.dtype, REALS))
 
 
@@ -88,9 +63,7 @@ def threshold_backward(grad_output: Layout, input: Layout, threshold: Scalar) ->
 
 @rule("leaky_relu_backward")
 def leaky_relu_backward(grad_output: Layout, input: Layout, slope: Any, is_result: bool) -> Layout:
-    require_argument(
-        not is_result or slope >= 0, "an in-place leaky_relu with a negative slope has no gradient"
-    )
+    require_argument(not is_result or slope >= 0, "an in-place leaky_relu with a negative slope has no gradient")
     return pointwise(input, grad_output, supported=FLOATS)
 
 
@@ -122,12 +95,7 @@ def prelu_backward(grad_output: Layout, input: Layout, weight: Layout) -> tuple[
 
 @rule("rrelu_with_noise", inplace=True, mutates=("noise",), random=True)
 def rrelu(
-    input: Layout,
-    noise: Layout,
-    lower: Any = 0.125,
-    upper: Any = 1 / 3,
-    training: bool = False,
-    generator: None = None,
+    input: Layout, noise: Layout, lower: Any = 0.125, upper: Any = 1 / 3, training: bool = False, generator: None = None
 ) -> Layout:
     require_argument(lower <= upper, "lower {} exceeds upper {}", lower, upper)
     require_shape(noise, input.shape, "the noise")

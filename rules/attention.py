@@ -7,13 +7,7 @@ from typing import Any
 from metatensor.core import dtypes
 from metatensor.core.checks import known, require, scratch
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    HALVES,
-    DType,
-    float32,
-    int64,
-)
+from metatensor.core.dtypes import FLOATS, HALVES, DType, float32, int64
 from metatensor.core.layout import Layout, Shape, contiguous, dense_strides
 from metatensor.core.operands import (
     axes,
@@ -26,21 +20,9 @@ from metatensor.core.operands import (
     same_dtype,
 )
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    accumulation_type,
-)
-from metatensor.core.strides import (
-    fresh,
-    like,
-    packed,
-)
-from metatensor.symbolic import (
-    Size,
-    ceildiv,
-    maximum,
-    minimum,
-    where,
-)
+from metatensor.core.promotion import accumulation_type
+from metatensor.core.strides import fresh, like, packed
+from metatensor.symbolic import Size, ceildiv, maximum, minimum, where
 
 Maybe = Layout | None
 
@@ -70,10 +52,7 @@ def _block_buffers(query: Layout, key: Layout, copies: int, row_extras: Size) ->
     rows = minimum(length, where(length >= 768, 256, where(length >= 192, 64, 32)))
     scores = rows * minimum(key.shape[2], 512)
     narrow = query.dtype.itemsize if query.dtype in HALVES else 0
-    scratch(
-        accumulation_type(query.dtype).itemsize * (copies * scores + rows * row_extras)
-        + narrow * copies * scores
-    )
+    scratch(accumulation_type(query.dtype).itemsize * (copies * scores + rows * row_extras) + narrow * copies * scores)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
@@ -103,9 +82,7 @@ def cpu_attention_backward(
 
 
 @rule("_scaled_dot_product_flash_attention")
-def flash_attention(
-    query: Layout, key: Layout, value: Layout, *_: Any, scale: float | None = None
-) -> tuple[Any, ...]:
+def flash_attention(query: Layout, key: Layout, value: Layout, *_: Any, scale: float | None = None) -> tuple[Any, ...]:
     shape = _attended(query, key, value, None)
     seeds = fresh(query, [2], dtypes.uint64), fresh(query, (), dtypes.uint64)
     return (
@@ -134,13 +111,7 @@ def flash_attention_backward(
 
 @rule("_scaled_dot_product_efficient_attention")
 def efficient_attention(
-    query: Layout,
-    key: Layout,
-    value: Layout,
-    bias: Maybe,
-    keeps_sums: bool,
-    *_: Any,
-    scale: float | None = None,
+    query: Layout, key: Layout, value: Layout, bias: Maybe, keeps_sums: bool, *_: Any, scale: float | None = None
 ) -> tuple[Layout, ...]:
     shape = _attended(query, key, value, bias)
     sums = fresh(query, (*shape[:2], ceildiv(shape[2], 32) * 32 if keeps_sums else 0), float32)
@@ -182,9 +153,7 @@ def multi_head_attention(
     mask_type: int | None = None,
 ) -> tuple[Layout, Maybe]:
     _scores(query, value, width, heads)
-    scores = fresh(
-        query, _scores(query, key, width, heads), same_dtype(query, key, value, qkv_weight, proj_weight)
-    )
+    scores = fresh(query, _scores(query, key, width, heads), same_dtype(query, key, value, qkv_weight, proj_weight))
     same_device(query, key, value, qkv_weight, mask)
     scratch(3 * query.nbytes, 0 if need_weights and not averages else scores)
     weights = fresh(query, (scores.shape[0], *scores.shape[2:])) if averages else scores
@@ -197,8 +166,7 @@ def encoder_layer(src: Layout, width: int, heads: int, qkv_weight: Layout, *rest
     same_device(src, qkv_weight)
     norm_first, hidden, is_masked = rest[4], rest[10].shape[0], len(rest) > 14 and rest[14] is not None
     attending = (
-        maximum(5 * src.nbytes, 2 * src.nbytes + scores.nbytes * (2 if is_masked else 1))
-        + norm_first * src.nbytes
+        maximum(5 * src.nbytes, 2 * src.nbytes + scores.nbytes * (2 if is_masked else 1)) + norm_first * src.nbytes
     )
     feeding = src.nbytes * (1 + norm_first) + src.nbytes // width * hidden
     scratch(maximum(attending, feeding))

@@ -6,14 +6,7 @@ from collections.abc import Sequence
 
 from metatensor.core.checks import choose, known, require
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    BOOLS,
-    FLOATS,
-    INEXACT,
-    REALS,
-    float32,
-    int64,
-)
+from metatensor.core.dtypes import BOOLS, FLOATS, INEXACT, REALS, float32, int64
 from metatensor.core.layout import Layout, Shape
 from metatensor.core.operands import (
     axes,
@@ -34,13 +27,7 @@ from metatensor.core.strides import (
     fresh,
     suggest_format,
 )
-from metatensor.symbolic import (
-    Size,
-    all_of,
-    any_of,
-    negate,
-    product,
-)
+from metatensor.symbolic import Size, all_of, any_of, negate, product
 
 from ._workspaces import convolution_workspace
 
@@ -53,9 +40,7 @@ def window_count(size: Size, kernel: Size, stride: Size, padding: Size, dilation
 
 def require_window(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> None:
     for name, values in ("kernel size", kernel), ("stride", stride), ("dilation", dilation):
-        require_argument(
-            all_of(each > 0 for each in values), "the {} must be positive, not {}", name, list(values)
-        )
+        require_argument(all_of(each > 0 for each in values), "the {} must be positive, not {}", name, list(values))
     require_argument(all_of(each >= 0 for each in padding), "padding cannot be negative: {}", list(padding))
 
 
@@ -66,12 +51,7 @@ def uses_onednn(input: Layout, weight: Layout, stride: Shape, dilation: Shape, g
     kernel = (1, *weight.shape[2:])[-2:]
     is_plain = all_of(each == 1 for each in (*stride, *dilation, *kernel))
     is_worth_it = any_of(
-        [
-            groups > 1,
-            all_of(each > 3 for each in kernel),
-            input.shape[0] > 1,
-            product(input.shape[:4]) > 20480,
-        ]
+        [groups > 1, all_of(each > 3 for each in kernel), input.shape[0] > 1, product(input.shape[:4]) > 20480]
     )
     return choose(all_of([any_of([negate(is_plain), input.shape[0] >= 16]), is_worth_it]), True)
 
@@ -104,10 +84,7 @@ def convolution(
     batch, channels, *sizes = axes(input, weight.ndim, "the input")
     filters, per_group, *kernel = weight.shape
     require(
-        all_of([filters >= groups, filters % groups == 0]),
-        "{} filters do not split into {} groups",
-        filters,
-        groups,
+        all_of([filters >= groups, filters % groups == 0]), "{} filters do not split into {} groups", filters, groups
     )
     expected, made = (filters, per_group * groups) if transposed else (per_group * groups, filters)
     require(channels == expected, "the input has {} channels, the weight expects {}", channels, expected)
@@ -117,13 +94,9 @@ def convolution(
     require(any_of([is_void, all_of(size > 0 for size in sizes)]), "a spatial axis is empty in {}", sizes)
     windows = list(zip(sizes, kernel, stride, padding, dilation))
     if transposed:
-        spatial = [
-            (n - 1) * s - 2 * p + d * (k - 1) + more + 1 for (n, k, s, p, d), more in zip(windows, extra)
-        ]
+        spatial = [(n - 1) * s - 2 * p + d * (k - 1) + more + 1 for (n, k, s, p, d), more in zip(windows, extra)]
         for size, more, step, spread in zip(spatial, extra, stride, dilation):
-            require_argument(
-                any_of([more < step, more < spread]), "output_padding must be below stride or dilation"
-            )
+            require_argument(any_of([more < step, more < spread]), "output_padding must be below stride or dilation")
             require(size > 0, "the output would have size {}", size)
     else:
         spatial = [window_count(*window) for window in windows]
@@ -181,12 +154,8 @@ def slow_conv_transpose2d(
     return result if input.ndim == 4 else fresh(result, result.shape[1:])
 
 
-def _patch_count(
-    sizes: Sequence[Size], kernel: Shape, dilation: Shape, padding: Shape, stride: Shape
-) -> Size:
-    require_argument(
-        {len(each) for each in (sizes, kernel, dilation, padding, stride)} == {2}, "patches have 2 axes"
-    )
+def _patch_count(sizes: Sequence[Size], kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Size:
+    require_argument({len(each) for each in (sizes, kernel, dilation, padding, stride)} == {2}, "patches have 2 axes")
     require_window(kernel, stride, padding, dilation)
     return product(window_count(*window) for window in zip(sizes, kernel, stride, padding, dilation))
 
@@ -194,23 +163,17 @@ def _patch_count(
 @rule("im2col", out=True)
 def im2col(input: Layout, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Layout:
     require_rank(input, (3, 4))
-    require(
-        all_of(size > 0 for size in input.shape[-3:]), "only the batch may be empty in {}", list(input.shape)
-    )
+    require(all_of(size > 0 for size in input.shape[-3:]), "only the batch may be empty in {}", list(input.shape))
     patches = _patch_count(input.shape[-2:], kernel, dilation, padding, stride)
     shape = (*input.shape[:-3], input.shape[-3] * product(kernel), patches)
     return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))
 
 
 @rule("col2im", out=True)
-def col2im(
-    input: Layout, output_size: Shape, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape
-) -> Layout:
+def col2im(input: Layout, output_size: Shape, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Layout:
     require_rank(input, (2, 3))
     patches, (rows, given) = _patch_count(output_size, kernel, dilation, padding, stride), input.shape[-2:]
-    require(
-        all_of([rows > 0, rows % product(kernel) == 0]), "{} rows are no multiple of the kernel's size", rows
-    )
+    require(all_of([rows > 0, rows % product(kernel) == 0]), "{} rows are no multiple of the kernel's size", rows)
     require(given == patches, "the input has {} patches, the output needs {}", given, patches)
     shape = (*input.shape[:-2], rows // product(kernel), *output_size)
     return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))

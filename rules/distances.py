@@ -3,28 +3,12 @@
 from __future__ import annotations
 
 from metatensor.core.checks import require, scratch
-from metatensor.core.dtypes import (
-    FLOATS,
-    FULL_FLOATS,
-    INEXACT,
-)
+from metatensor.core.dtypes import FLOATS, FULL_FLOATS, INEXACT
 from metatensor.core.layout import Layout, contiguous
-from metatensor.core.operands import (
-    axes,
-    broadcast_shapes,
-    require_argument,
-    require_dtype,
-    same_device,
-    same_dtype,
-)
+from metatensor.core.operands import axes, broadcast_shapes, require_argument, require_dtype, same_device, same_dtype
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    Scalar,
-)
-from metatensor.core.strides import (
-    fresh,
-    packed,
-)
+from metatensor.core.promotion import Scalar
+from metatensor.core.strides import fresh, packed
 
 from .pointwise import pointwise
 

@@ -6,15 +6,8 @@ from typing import Any
 
 from metatensor.core.checks import known, require
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    INDICES,
-    float64,
-)
-from metatensor.core.errors import (
-    DTypeError,
-    UnsupportedOpError,
-)
+from metatensor.core.dtypes import FLOATS, INDICES, float64
+from metatensor.core.errors import DTypeError, UnsupportedOpError
 from metatensor.core.layout import Layout, Shape, contiguous
 from metatensor.core.operands import (
     axes,
@@ -26,17 +19,9 @@ from metatensor.core.operands import (
     same_dtype,
 )
 from metatensor.core.operators import Returns, rule
-from metatensor.core.promotion import (
-    promote_types,
-)
-from metatensor.core.strides import (
-    copied_unless_contiguous,
-    fresh,
-)
-from metatensor.symbolic import (
-    Size,
-    any_of,
-)
+from metatensor.core.promotion import promote_types
+from metatensor.core.strides import copied_unless_contiguous, fresh
+from metatensor.symbolic import Size, any_of
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -105,9 +90,7 @@ def embedding_bag(weight: Layout, indices: Layout, offsets: Layout, *options: An
 
 
 @rule("_embedding_bag_forward_only")
-def embedding_bag_forward_only(
-    weight: Layout, indices: Layout, offsets: Layout, *options: Any
-) -> tuple[Layout, ...]:
+def embedding_bag_forward_only(weight: Layout, indices: Layout, offsets: Layout, *options: Any) -> tuple[Layout, ...]:
     return _embedding_bag(False, weight, indices, offsets, *options)
 
 

@@ -9,43 +9,14 @@ from typing import Any
 from metatensor.core import dtypes
 from metatensor.core.checks import known, require
 from metatensor.core.devices import CPU, Device
-from metatensor.core.dtypes import (
-    HALVES,
-    INEXACT,
-    NUMBERS,
-    REALS,
-    DType,
-    default_dtype,
-    int64,
-)
-from metatensor.core.errors import (
-    DTypeError,
-    UnsupportedOpError,
-)
+from metatensor.core.dtypes import HALVES, INEXACT, NUMBERS, REALS, DType, default_dtype, int64
+from metatensor.core.errors import DTypeError, UnsupportedOpError
 from metatensor.core.layout import Layout, dense_strides
-from metatensor.core.operands import (
-    axes,
-    require_argument,
-    require_dtype,
-    valid_shape,
-)
+from metatensor.core.operands import axes, require_argument, require_dtype, valid_shape
 from metatensor.core.operators import Returns, rule
-from metatensor.core.promotion import (
-    Operand,
-    Scalar,
-    require_fits,
-    result_type,
-    scalar_category,
-    scalar_dtype,
-)
-from metatensor.core.strides import (
-    format_order,
-    like,
-)
-from metatensor.symbolic import (
-    Size,
-    maximum,
-)
+from metatensor.core.promotion import Operand, Scalar, require_fits, result_type, scalar_category, scalar_dtype
+from metatensor.core.strides import format_order, like
+from metatensor.symbolic import Size, maximum
 
 
 def made(
@@ -208,12 +179,7 @@ def _lower_triangle(rows: Size, columns: Size, offset: Size) -> Size:
         side = maximum(side, 0)
         return side * (side + 1) // 2
 
-    return (
-        triangle(rows + offset)
-        - triangle(offset)
-        - triangle(rows + offset - columns)
-        + triangle(offset - columns)
-    )
+    return triangle(rows + offset) - triangle(offset) - triangle(rows + offset - columns) + triangle(offset - columns)
 
 
 @rule("tril_indices")

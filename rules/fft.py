@@ -7,27 +7,12 @@ from collections.abc import Sequence
 from metatensor.core import dtypes
 from metatensor.core.checks import require, scratch
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    COMPLEXES,
-    FLOATS,
-    FULL_FLOATS,
-    DType,
-)
+from metatensor.core.dtypes import COMPLEXES, FLOATS, FULL_FLOATS, DType
 from metatensor.core.layout import Layout, dense_strides
-from metatensor.core.operands import (
-    axes_of,
-    require_argument,
-    require_kind,
-    with_size,
-)
+from metatensor.core.operands import axes_of, require_argument, require_kind, with_size
 from metatensor.core.operators import rule
-from metatensor.core.strides import (
-    like,
-    memory_order,
-)
-from metatensor.symbolic import (
-    Size,
-)
+from metatensor.core.strides import like, memory_order
+from metatensor.symbolic import Size
 
 
 def _transformed(input: Layout, dim: Sequence[int], last: Size | None, dtype: DType) -> Layout:

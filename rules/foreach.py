@@ -7,9 +7,7 @@ from typing import Any
 
 from metatensor.core import forms
 from metatensor.core.layout import Layout
-from metatensor.core.operands import (
-    require_argument,
-)
+from metatensor.core.operands import require_argument
 from metatensor.core.operators import Operator, Rule, operator, register
 
 from . import activations, copies, factories, pointwise, products, reductions  # noqa: F401

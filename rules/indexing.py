@@ -6,24 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from metatensor.core.checks import known, require, scratch, value_dependent_size
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    BOOLS,
-    INDICES,
-    NUMBERS,
-    ORDERED,
-    REALS,
-    STANDARD,
-    DType,
-    bool_,
-    int64,
-    uint8,
-)
-from metatensor.core.errors import (
-    DeviceError,
-    OperatorError,
-    OutOfRangeError,
-    ShapeError,
-)
+from metatensor.core.dtypes import BOOLS, INDICES, NUMBERS, ORDERED, REALS, STANDARD, DType, bool_, int64, uint8
+from metatensor.core.errors import DeviceError, OperatorError, OutOfRangeError, ShapeError
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import (
     axes,
@@ -41,32 +25,15 @@ from metatensor.core.operands import (
     with_size,
 )
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    Operand,
-    Scalar,
-    require_fits,
-)
-from metatensor.core.strides import (
-    elementwise_strides,
-    fresh,
-    like,
-)
-from metatensor.symbolic import (
-    Dim,
-    Size,
-    all_of,
-    any_of,
-    minimum,
-    product,
-)
+from metatensor.core.promotion import Operand, Scalar, require_fits
+from metatensor.core.strides import elementwise_strides, fresh, like
+from metatensor.symbolic import Dim, Size, all_of, any_of, minimum, product
 
 Indices = Sequence[Layout | None]
 _REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
 
 
-def _integer_indices(
-    input: Layout, indices: Indices, selected: Callable[[Size], Size]
-) -> list[Layout | None]:
+def _integer_indices(input: Layout, indices: Indices, selected: Callable[[Size], Size]) -> list[Layout | None]:
     """One entry for each axis. A mask becomes an index on each of its axes, `selected(its elements)` long."""
     result: list[Layout | None] = []
     for index in indices:
@@ -81,11 +48,7 @@ def _integer_indices(
         covered = input.shape[len(result) : len(result) + index.ndim]
         fits = len(covered) == index.ndim and all_of(a == b for a, b in zip(covered, index.shape))
         require(
-            fits,
-            "a mask of shape {} does not match sizes {}",
-            list(index.shape),
-            list(covered),
-            error=OutOfRangeError,
+            fits, "a mask of shape {} does not match sizes {}", list(index.shape), list(covered), error=OutOfRangeError
         )
         count = 0 if known(index.numel == 0) else selected(index.numel)
         result += [fresh(index, [count], int64)] * index.ndim
@@ -111,18 +74,14 @@ def _indexed(input: Layout, indices: Indices) -> Layout:
     shape = (*sizes[:at], *picked, *sizes[at:])
     operands = [input.viewed(shape, (*steps[:at], *[0] * len(picked), *steps[at:]))]
     after = len(kept) - at
-    operands += [
-        each.viewed((*each.shape, *[1] * after), (*each.strides, *[0] * after)) for each in used.values()
-    ]
+    operands += [each.viewed((*each.shape, *[1] * after), (*each.strides, *[0] * after)) for each in used.values()]
     return Layout(shape, elementwise_strides(shape, operands), input.dtype, input.device)
 
 
 @rule("index.Tensor", "_unsafe_index.Tensor", out=True)
 def index(input: Layout, indices: Indices) -> Layout:
     masks = [each for each in indices if each is not None and each.dtype not in INDICES]
-    lengths = [
-        each.shape[-1] for each in indices if each is not None and each.dtype in INDICES and each.shape
-    ]
+    lengths = [each.shape[-1] for each in indices if each is not None and each.dtype in INDICES and each.shape]
     # A mask beside other indices must select as many elements as they have, or else one.
     shared = [size for size in lengths if not known(size == 1)][:1]
     if masks and not shared:
@@ -139,9 +98,7 @@ def index_put(
 ) -> Layout:
     # How many elements a mask selects shows only in a run, so it is taken to fit the values.
     unknown = Dim("_selected", min=0)
-    lengths = [
-        each.shape[-1] for each in indices if each is not None and each.dtype in INDICES and each.shape
-    ]
+    lengths = [each.shape[-1] for each in indices if each is not None and each.dtype in INDICES and each.shape]
     count = next((size for size in lengths if not known(size == 1)), unknown)
     expanded = _integer_indices(input, indices, lambda _: 1 if count is unknown else count)
     shape = list(_indexed(input, expanded).shape)
@@ -173,12 +130,7 @@ def masked_accumulate(input: Layout, mask: Layout, indices: Indices, values: Lay
 
 
 def _index_length(index: Layout, allowed: Collection[DType] = INDICES) -> Size:
-    require(
-        index.ndim <= 1,
-        "the index must be a vector, not have shape {}",
-        list(index.shape),
-        error=OutOfRangeError,
-    )
+    require(index.ndim <= 1, "the index must be a vector, not have shape {}", list(index.shape), error=OutOfRangeError)
     require_kind(index, allowed, "the index")
     return index.numel
 
@@ -192,28 +144,13 @@ def index_select(input: Layout, dim: int, index: Layout) -> Layout:
 
 
 def _written_along(
-    input: Layout,
-    dim: int,
-    index: Layout,
-    source: Layout,
-    allowed: Collection[DType],
-    error: type[OperatorError],
+    input: Layout, dim: int, index: Layout, source: Layout, allowed: Collection[DType], error: type[OperatorError]
 ) -> Layout:
     axis, count = axis_of(dim, input.ndim), _index_length(index, allowed)
     if input.ndim and source.ndim:
-        require(
-            input.ndim == source.ndim,
-            "the source has {} axes, the input {}",
-            source.ndim,
-            input.ndim,
-            error=error,
-        )
+        require(input.ndim == source.ndim, "the source has {} axes, the input {}", source.ndim, input.ndim, error=error)
     require(
-        size_at(source, axis) == count,
-        "{} indices do not go with {} slices",
-        count,
-        size_at(source, axis),
-        error=error,
+        size_at(source, axis) == count, "{} indices do not go with {} slices", count, size_at(source, axis), error=error
     )
     if max(input.ndim, source.ndim) > 1:
         require_shape(source, with_size(input.shape, axis, count), "the source")
@@ -256,13 +193,7 @@ def _require_within(index: Layout, other: Layout, name: str, except_axis: int | 
     if known(index.numel == 0):
         return
     require_kind(index, INDICES, "the index")
-    require(
-        max(index.ndim, 1) == max(other.ndim, 1),
-        "the index has {} axes, {} has {}",
-        index.ndim,
-        name,
-        other.ndim,
-    )
+    require(max(index.ndim, 1) == max(other.ndim, 1), "the index has {} axes, {} has {}", index.ndim, name, other.ndim)
     for axis in range(index.ndim):
         fits = size_at(other, axis) > 0 if axis == except_axis else index.shape[axis] <= size_at(other, axis)
         reason = "the index of shape {} is larger than {} of shape {} on axis {}"
@@ -275,15 +206,7 @@ def gather(input: Layout, dim: int, index: Layout, *, sparse_grad: bool = False)
     return contiguous(index.shape, input.dtype, same_device(input, index))
 
 
-@rule(
-    "scatter.src",
-    "scatter.value",
-    "scatter.reduce",
-    "scatter.value_reduce",
-    "scatter_add",
-    inplace=True,
-    out=True,
-)
+@rule("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_add", inplace=True, out=True)
 def scatter(input: Layout, dim: int, index: Layout, src: Operand, *, reduce: str = "add") -> Layout:
     require_argument(reduce in ("add", "multiply"), "reduce is add or multiply, not {!r}", reduce)
     _require_within(index, input, "the input", axis_of(dim, input.ndim))
@@ -299,23 +222,15 @@ def scatter(input: Layout, dim: int, index: Layout, src: Operand, *, reduce: str
 def scatter_reduce(
     input: Layout, dim: int, index: Layout, src: Layout, reduce: str, *, include_self: bool = True
 ) -> Layout:
-    require_argument(
-        reduce in (*_REDUCTIONS, "max", "min"), "reduce is one of {}, not {!r}", _REDUCTIONS, reduce
-    )
-    require_dtype(
-        input.dtype, STANDARD if reduce in ("sum", "prod") else NUMBERS if reduce == "mean" else ORDERED
-    )
+    require_argument(reduce in (*_REDUCTIONS, "max", "min"), "reduce is one of {}, not {!r}", _REDUCTIONS, reduce)
+    require_dtype(input.dtype, STANDARD if reduce in ("sum", "prod") else NUMBERS if reduce == "mean" else ORDERED)
     return scatter(input, dim, index, src)
 
 
 @rule("take", out=True)
 def take(input: Layout, index: Layout) -> Layout:
     require_kind(index, [int64], "the index")
-    require(
-        any_of([input.numel > 0, index.numel == 0]),
-        "an empty tensor cannot be indexed",
-        error=OutOfRangeError,
-    )
+    require(any_of([input.numel > 0, index.numel == 0]), "an empty tensor cannot be indexed", error=OutOfRangeError)
     return contiguous(index.shape, input.dtype, same_device(input, index))
 
 
@@ -336,9 +251,7 @@ def put(input: Layout, index: Layout, source: Layout, accumulate: bool = False) 
 def masked_select(input: Layout, mask: Layout) -> Layout:
     require_kind(mask, BOOLS, "the mask")
     limit = product(broadcast_shapes(input.shape, mask.shape))
-    return contiguous(
-        [0 if known(limit == 0) else value_dependent_size(limit)], input.dtype, same_device(input, mask)
-    )
+    return contiguous([0 if known(limit == 0) else value_dependent_size(limit)], input.dtype, same_device(input, mask))
 
 
 @rule("masked_scatter", inplace=True)

@@ -7,13 +7,8 @@ from typing import Any
 
 from metatensor.core.checks import known, require, scratch
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    default_dtype,
-)
-from metatensor.core.errors import (
-    ArgumentValueError,
-    OutOfRangeError,
-)
+from metatensor.core.dtypes import default_dtype
+from metatensor.core.errors import ArgumentValueError, OutOfRangeError
 from metatensor.core.layout import Layout, Shape, contiguous
 from metatensor.core.operands import (
     axes_of,
@@ -27,23 +22,9 @@ from metatensor.core.operands import (
     with_size,
 )
 from metatensor.core.operators import Rule, rule
-from metatensor.core.promotion import (
-    result_type,
-)
-from metatensor.core.strides import (
-    fresh,
-    is_empty,
-    like,
-    packed,
-    suggest_format,
-)
-from metatensor.symbolic import (
-    Size,
-    all_of,
-    ceildiv,
-    product,
-    total,
-)
+from metatensor.core.promotion import result_type
+from metatensor.core.strides import fresh, is_empty, like, packed, suggest_format
+from metatensor.symbolic import Size, all_of, ceildiv, product, total
 
 from . import views
 
@@ -118,9 +99,7 @@ def block_diag(tensors: Sequence[Layout]) -> Layout:
 def repeat(input: Layout, repeats: Sequence[Size]) -> Layout:
     added = len(repeats) - input.ndim
     require(added >= 0, "{} repeats are too few for {} axes", len(repeats), input.ndim)
-    return fresh(
-        input, [size * times for size, times in zip((1,) * added + input.shape, valid_shape(repeats))]
-    )
+    return fresh(input, [size * times for size, times in zip((1,) * added + input.shape, valid_shape(repeats))])
 
 
 @rule("flip")
@@ -131,9 +110,7 @@ def flip(input: Layout, dims: Sequence[int]) -> Layout:
 
 @rule("roll")
 def roll(input: Layout, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Layout:
-    require_argument(
-        len(shifts) == max(len(dims), 1), "{} shifts do not go with {} axes", len(shifts), len(dims)
-    )
+    require_argument(len(shifts) == max(len(dims), 1), "{} shifts do not go with {} axes", len(shifts), len(dims))
     if known(input.numel == 0):
         return like(input)
     for dim in dims:
@@ -147,9 +124,7 @@ def roll(input: Layout, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Lay
 @rule("rot90")
 def rot90(input: Layout, k: int = 1, dims: Sequence[int] = (0, 1)) -> Layout:
     require_argument(len(dims) == 2 and input.ndim >= 2, "a rotation needs two axes")
-    require_argument(
-        all(-input.ndim <= dim < input.ndim for dim in dims), "the axes {} do not exist", list(dims)
-    )
+    require_argument(all(-input.ndim <= dim < input.ndim for dim in dims), "the axes {} do not exist", list(dims))
     first, second = axes_of(dims, input.ndim)
     return views.transpose(like(input), first, second) if k % 2 else like(input) if k % 4 else packed(input)
 
@@ -175,20 +150,10 @@ def narrow_copy(input: Layout, dim: int, start: Size, length: Size) -> Layout:
     axis = axis_of(dim, input.ndim)
     size = input.shape[axis]
     require(
-        all_of([start >= -size, start <= size]),
-        "start {} lies outside size {}",
-        start,
-        size,
-        error=OutOfRangeError,
+        all_of([start >= -size, start <= size]), "start {} lies outside size {}", start, size, error=OutOfRangeError
     )
     first = start + size if start < 0 else start
-    require(
-        all_of([length >= 0, first + length <= size]),
-        "{} elements from {} exceed size {}",
-        length,
-        start,
-        size,
-    )
+    require(all_of([length >= 0, first + length <= size]), "{} elements from {} exceed size {}", length, start, size)
     return fresh(input, with_size(input.shape, axis, length))
 
 
@@ -198,9 +163,7 @@ def _scatter_form(name: str, view: Rule) -> None:
         require_shape(src, view(input, *args).shape, "the source")
         same_device(input, src)
         return (
-            packed(input)
-            if any(known(step == 0) for step in input.strides)
-            else input.replace(conj=False, neg=False)
+            packed(input) if any(known(step == 0) for step in input.strides) else input.replace(conj=False, neg=False)
         )
 
 

@@ -6,14 +6,7 @@ from collections.abc import Sequence
 
 from metatensor.core.checks import require
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    COMPLEXES,
-    FULL_FLOATS,
-    INTS,
-    DType,
-    int32,
-    int64,
-)
+from metatensor.core.dtypes import COMPLEXES, FULL_FLOATS, INTS, DType, int32, int64
 from metatensor.core.layout import Layout, Shape, dense_strides
 from metatensor.core.operands import (
     broadcast_shapes,
@@ -25,20 +18,9 @@ from metatensor.core.operands import (
     same_dtype,
 )
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    accumulation_type,
-)
-from metatensor.core.strides import (
-    fresh,
-    like,
-    packed,
-)
-from metatensor.symbolic import (
-    Size,
-    all_of,
-    maximum,
-    minimum,
-)
+from metatensor.core.promotion import accumulation_type
+from metatensor.core.strides import fresh, like, packed
+from metatensor.symbolic import Size, all_of, maximum, minimum
 
 _LAPACK = FULL_FLOATS | COMPLEXES
 Layouts = tuple[Layout, ...]
@@ -63,16 +45,9 @@ def by_columns(model: Layout, shape: Sequence[Size], dtype: DType | None = None)
 
 
 def _solution_shape(system: Layout, sides: Layout, left: bool = True) -> Shape:
-    (batch, order), (others, rows, columns) = (
-        _squares(system, "the matrix"),
-        _matrices(sides, "the right side"),
-    )
+    (batch, order), (others, rows, columns) = (_squares(system, "the matrix"), _matrices(sides, "the right side"))
     require(
-        order == (rows if left else columns),
-        "a system of order {} does not go with {} by {}",
-        order,
-        rows,
-        columns,
+        order == (rows if left else columns), "a system of order {} does not go with {} by {}", order, rows, columns
     )
     same_dtype(system, sides)
     same_device(system, sides)
@@ -89,28 +64,24 @@ def lu_factor(input: Layout, *, pivot: bool = True, check_errors: bool = False) 
 
 @rule("linalg_lu", out=True)
 def lu(input: Layout, *, pivot: bool = True) -> Layouts:
-    return lu_unpack(*lu_factor(input, pivot=pivot)[:2], True, pivot)
+    factors, pivots, _ = lu_factor(input, pivot=pivot)
+    return lu_unpack(factors, pivots, True, pivot)
 
 
 @rule("lu_unpack", out=True)
-def lu_unpack(
-    factors: Layout, pivots: Layout, unpack_data: bool = True, unpack_pivots: bool = True
-) -> Layouts:
+def lu_unpack(factors: Layout, pivots: Layout, unpack_data: bool = True, unpack_pivots: bool = True) -> Layouts:
     batch, rows, columns = _matrices(factors)
     rank, nothing = minimum(rows, columns), fresh(factors, [0])
     if unpack_pivots:
         require_kind(pivots, [int32], "the pivots")
     triangles = [
-        fresh(factors, (*batch, *shape)) if unpack_data else nothing
-        for shape in ((rows, rank), (rank, columns))
+        fresh(factors, (*batch, *shape)) if unpack_data else nothing for shape in ((rows, rank), (rank, columns))
     ]
     return fresh(factors, (*batch, rows, rows)) if unpack_pivots else nothing, *triangles
 
 
 @rule("linalg_lu_solve", out=True)
-def lu_solve(
-    factors: Layout, pivots: Layout, sides: Layout, *, left: bool = True, adjoint: bool = False
-) -> Layout:
+def lu_solve(factors: Layout, pivots: Layout, sides: Layout, *, left: bool = True, adjoint: bool = False) -> Layout:
     shape = _solution_shape(factors, sides, left)
     require_kind(pivots, [int32], "the pivots")
     require_shape(pivots, factors.shape[:-1], "the pivots")
@@ -209,9 +180,7 @@ def eigvals(input: Layout) -> Layout:
 
 
 @rule("_linalg_svd", out=True)
-def svd(
-    input: Layout, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None
-) -> Layouts:
+def svd(input: Layout, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None) -> Layouts:
     batch, rows, columns = _matrices(input)
     require_argument(driver is None or input.device != CPU, "the CPU has no choice of driver")
     rank = minimum(rows, columns)
@@ -228,9 +197,7 @@ def qr(input: Layout, mode: str = "reduced") -> Layouts:
     batch, rows, columns = _matrices(input)
     require_argument(mode in ("reduced", "complete", "r"), "mode is reduced, complete or r, not {!r}", mode)
     inner = rows if mode == "complete" else minimum(rows, columns)
-    return by_columns(input, [0] if mode == "r" else (*batch, rows, inner)), by_columns(
-        input, (*batch, inner, columns)
-    )
+    return by_columns(input, [0] if mode == "r" else (*batch, rows, inner)), by_columns(input, (*batch, inner, columns))
 
 
 @rule("geqrf", out=True)
@@ -258,9 +225,7 @@ def householder_product(input: Layout, tau: Layout) -> Layout:
 def ormqr(input: Layout, tau: Layout, other: Layout, left: bool = True, transpose: bool = False) -> Layout:
     batch, rows, columns = _matrices(input)
     _, other_rows, other_columns = _matrices(other, "the other matrix")
-    require_shape(
-        other, (*batch, rows, other_columns) if left else (*batch, other_rows, rows), "the other matrix"
-    )
+    require_shape(other, (*batch, rows, other_columns) if left else (*batch, other_rows, rows), "the other matrix")
     _require_reflectors(input, tau, minimum(rows, columns))
     return by_columns(other, other.shape, same_dtype(input, other))
 
@@ -286,9 +251,7 @@ def lstsq(system: Layout, sides: Layout, rcond: float | None = None, *, driver: 
     require_argument(driver in ("gels", "gelsy", "gelsd", "gelss"), "there is no driver {!r}", driver)
     require(system.ndim - sides.ndim in (0, 1), "the right side must have the matrix's axes, or one less")
     is_vectors = _is_vectors(system, sides)
-    others, height, count = _matrices(
-        fresh(sides, (*sides.shape, 1)) if is_vectors else sides, "the right side"
-    )
+    others, height, count = _matrices(fresh(sides, (*sides.shape, 1)) if is_vectors else sides, "the right side")
     require(height == rows, "the matrix has {} rows, the right side {}", rows, height)
     batch, real = broadcast_shapes(own_batch, others), same_dtype(system, sides).to_real()
     # The solution is cut out of the buffer that held the right side.

@@ -6,15 +6,8 @@ from typing import Any
 
 from metatensor.core.checks import require, scratch, value_dependent_size
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    FULL_FLOATS,
-    int64,
-    uint8,
-)
-from metatensor.core.errors import (
-    ArgumentValueError,
-)
+from metatensor.core.dtypes import FLOATS, FULL_FLOATS, int64, uint8
+from metatensor.core.errors import ArgumentValueError
 from metatensor.core.layout import Layout, Shape
 from metatensor.core.operands import (
     axes,
@@ -29,19 +22,8 @@ from metatensor.core.operands import (
     size_at,
 )
 from metatensor.core.operators import rule
-from metatensor.core.strides import (
-    copied_unless_contiguous,
-    fresh,
-    like,
-    packed,
-)
-from metatensor.symbolic import (
-    Size,
-    all_of,
-    maximum,
-    product,
-    total,
-)
+from metatensor.core.strides import copied_unless_contiguous, fresh, like, packed
+from metatensor.symbolic import Size, all_of, maximum, product, total
 
 from .pointwise import pointwise
 
@@ -80,12 +62,8 @@ def soft_margin_loss(input: Layout, target: Layout, reduction: int = MEAN) -> La
 
 
 @rule("binary_cross_entropy", out=True)
-def binary_cross_entropy(
-    input: Layout, target: Layout, weight: Maybe = None, reduction: int = MEAN
-) -> Layout:
-    require(
-        input.numel == target.numel, "the input has {} elements, the target {}", input.numel, target.numel
-    )
+def binary_cross_entropy(input: Layout, target: Layout, weight: Maybe = None, reduction: int = MEAN) -> Layout:
+    require(input.numel == target.numel, "the input has {} elements, the target {}", input.numel, target.numel)
     require_expandable(() if weight is None else weight.shape, input.shape, "the weight")
     same_device(input, target, weight)
     return _reduced(like(input, require_dtype(same_dtype(input, target), FLOATS)), reduction)
@@ -131,23 +109,14 @@ def _class_loss(input: Layout, target: Layout, weight: Maybe, classes: Size) -> 
 
 
 @rule("nll_loss_forward")
-def nll_loss(
-    input: Layout, target: Layout, weight: Maybe, reduction: int, ignore_index: Size
-) -> tuple[Layout, Layout]:
+def nll_loss(input: Layout, target: Layout, weight: Maybe, reduction: int, ignore_index: Size) -> tuple[Layout, Layout]:
     require_rank(input, (1, 2))
     require_rank(target, (0, 1) if input.ndim == 1 else (1,), "the target")
     require_kind(target, (int64, uint8), "the target")
     if input.ndim == 1:
-        require(
-            target.numel == 1, "one sample takes one target, not {}", target.numel, error=ArgumentValueError
-        )
+        require(target.numel == 1, "one sample takes one target, not {}", target.numel, error=ArgumentValueError)
     else:
-        require(
-            input.shape[0] == target.numel,
-            "{} samples do not go with {} targets",
-            input.shape[0],
-            target.numel,
-        )
+        require(input.shape[0] == target.numel, "{} samples do not go with {} targets", input.shape[0], target.numel)
     _class_loss(input, target, weight, input.shape[-1])
     return fresh(input, input.shape[:-1] if reduction == NONE else ()), fresh(input, ())
 
@@ -188,10 +157,7 @@ def multilabel_margin_loss(input: Layout, target: Layout, reduction: int) -> tup
     _require_scores(input, target)
     if input.ndim == 2:
         require_shape(target, input.shape, "the target")
-    require(
-        input.ndim == 2 or (target.ndim <= 1 and target.numel == input.numel),
-        "the target must match the input",
-    )
+    require(input.ndim == 2 or (target.ndim <= 1 and target.numel == input.numel), "the target must match the input")
     return fresh(input, input.shape[:-1] if reduction == NONE else ()), packed(target, input.dtype)
 
 
@@ -207,9 +173,7 @@ def ctc_loss(
     steps, batch, classes = axes(log_probs, 3, "log_probs")
     require_rank(targets, (1, 2), "the targets")
     require_dtype(log_probs.dtype, FULL_FLOATS)
-    require_argument(
-        all_of([blank >= 0, blank < classes]), "blank {} is none of the {} classes", blank, classes
-    )
+    require_argument(all_of([blank >= 0, blank < classes]), "blank {} is none of the {} classes", blank, classes)
     for lengths in input_lengths, target_lengths:
         count = lengths.numel if isinstance(lengths, Layout) else len(lengths)
         require(count == batch, "{} lengths do not go with a batch of {}", count, batch)

@@ -7,30 +7,12 @@ from typing import Any
 
 from metatensor.core.checks import require
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    HALVES,
-    DType,
-    float32,
-    uint8,
-)
-from metatensor.core.errors import (
-    ArgumentValueError,
-    DTypeError,
-    OutOfRangeError,
-)
+from metatensor.core.dtypes import FLOATS, HALVES, DType, float32, uint8
+from metatensor.core.errors import ArgumentValueError, DTypeError, OutOfRangeError
 from metatensor.core.layout import Layout
-from metatensor.core.operands import (
-    require_argument,
-    require_dtype,
-    require_shape,
-    same_device,
-    same_dtype,
-)
+from metatensor.core.operands import require_argument, require_dtype, require_shape, same_device, same_dtype
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    accumulation_type,
-)
+from metatensor.core.promotion import accumulation_type
 from metatensor.core.strides import (
     CHANNELS_LAST,
     CHANNELS_LAST_3D,
@@ -42,9 +24,7 @@ from metatensor.core.strides import (
     packed,
     suggest_format,
 )
-from metatensor.symbolic import (
-    Size,
-)
+from metatensor.symbolic import Size
 
 Maybe = Layout | None
 Layouts = tuple[Maybe, ...]
@@ -83,22 +63,16 @@ def batch_norm(
     require(input.ndim >= 2, "the input needs 2 axes at least, not {}", input.ndim, error=OutOfRangeError)
     channels, parameters = input.shape[1], (weight, bias, running_mean, running_var)
     for each in filter(None, parameters):
-        require(
-            each.numel == channels, "the input has {} channels, the layer expects {}", channels, each.numel
-        )
+        require(each.numel == channels, "the input has {} channels, the layer expects {}", channels, each.numel)
     has_statistics = running_mean is not None and running_var is not None
     reason = "running_mean and running_var go together, and evaluation needs them"
     require(has_statistics or (training and running_mean is running_var), reason, error=ArgumentValueError)
     require(not training or input.numel > 0, "an empty batch has no statistics")
-    saved = fresh(
-        input, [channels if training or input.device != CPU else 0], _statistics_dtype(input, *parameters)
-    )
+    saved = fresh(input, [channels if training or input.device != CPU else 0], _statistics_dtype(input, *parameters))
     return fresh(input, input.shape, memory_format=_batch_format(input)), saved, saved
 
 
-rule("native_batch_norm", "_native_batch_norm_legit", mutates=("running_mean", "running_var"), out=True)(
-    batch_norm
-)
+rule("native_batch_norm", "_native_batch_norm_legit", mutates=("running_mean", "running_var"), out=True)(batch_norm)
 
 
 @rule("_native_batch_norm_legit.no_stats", out=True)
@@ -115,17 +89,9 @@ def batch_norm_in_evaluation(
 
 @rule("_batch_norm_with_update", mutates=("running_mean", "running_var"), out=True)
 def batch_norm_with_update(
-    input: Layout,
-    weight: Maybe,
-    bias: Maybe,
-    running_mean: Layout,
-    running_var: Layout,
-    momentum: float,
-    eps: float,
+    input: Layout, weight: Maybe, bias: Maybe, running_mean: Layout, running_var: Layout, momentum: float, eps: float
 ) -> Layouts:
-    return *batch_norm(input, weight, bias, running_mean, running_var, True, momentum, eps), fresh(
-        input, [0], uint8
-    )
+    return *batch_norm(input, weight, bias, running_mean, running_var, True, momentum, eps), fresh(input, [0], uint8)
 
 
 @rule("native_batch_norm_backward", "batch_norm_backward")
@@ -153,9 +119,7 @@ def _row_statistics(input: Layout, normalized_shape: Sequence[Size], weight: May
 
 
 @rule("native_layer_norm")
-def layer_norm(
-    input: Layout, normalized_shape: Sequence[Size], weight: Maybe, bias: Maybe, eps: float
-) -> Layouts:
+def layer_norm(input: Layout, normalized_shape: Sequence[Size], weight: Maybe, bias: Maybe, eps: float) -> Layouts:
     statistics = _row_statistics(input, normalized_shape, weight, bias)
     return packed(input), statistics, statistics
 
@@ -183,12 +147,7 @@ def rms_norm(input: Layout, normalized_shape: Sequence[Size], weight: Maybe, eps
 
 @rule("_fused_rms_norm_backward")
 def rms_norm_backward(
-    grad_out: Layout,
-    input: Layout,
-    shape: Sequence[Size],
-    rstd: Layout,
-    weight: Maybe,
-    output_mask: Sequence[bool],
+    grad_out: Layout, input: Layout, shape: Sequence[Size], rstd: Layout, weight: Maybe, output_mask: Sequence[bool]
 ) -> Layouts:
     return layer_norm_backward(grad_out, input, shape, rstd, rstd, weight, None, output_mask)
 
@@ -199,20 +158,11 @@ def _like_groups(input: Layout) -> Layout:
 
 @rule("native_group_norm")
 def group_norm(
-    input: Layout,
-    weight: Maybe,
-    bias: Maybe,
-    batch: Size,
-    channels: Size,
-    area: Size,
-    groups: int,
-    eps: float,
+    input: Layout, weight: Maybe, bias: Maybe, batch: Size, channels: Size, area: Size, groups: int, eps: float
 ) -> Layouts:
     require_argument(groups > 0, "the number of groups must be positive, not {}", groups)
     require(channels % groups == 0, "{} channels do not split into {} groups", channels, groups)
-    require(
-        input.numel == batch * channels * area, "the input does not have {} elements", batch * channels * area
-    )
+    require(input.numel == batch * channels * area, "the input does not have {} elements", batch * channels * area)
     for each in filter(None, (weight, bias)):
         require_shape(each, [channels], "a parameter")
     dtype = _statistics_dtype(input, weight, bias)
@@ -230,13 +180,9 @@ def group_norm_backward(
 
 @rule("_weight_norm_interface")
 def weight_norm(direction: Layout, magnitude: Layout, dim: int = 0) -> Layouts:
-    return packed(direction, same_dtype(direction, magnitude)), like(
-        magnitude, accumulation_type(magnitude.dtype)
-    )
+    return packed(direction, same_dtype(direction, magnitude)), like(magnitude, accumulation_type(magnitude.dtype))
 
 
 @rule("_weight_norm_interface_backward")
-def weight_norm_backward(
-    grad: Layout, direction: Layout, magnitude: Layout, norms: Layout, dim: int
-) -> Layouts:
+def weight_norm_backward(grad: Layout, direction: Layout, magnitude: Layout, norms: Layout, dim: int) -> Layouts:
     return packed(direction), packed(magnitude)

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from metatensor.core.checks import require
-from metatensor.core.dtypes import (
-    FLOATS,
-    float32,
-    int32,
-)
+from metatensor.core.dtypes import FLOATS, float32, int32
 from metatensor.core.layout import Layout
 from metatensor.core.operands import (
     require_argument,

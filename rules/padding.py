@@ -6,41 +6,18 @@ from collections.abc import Sequence
 
 from metatensor.core.checks import known, require
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    NUMBERS,
-)
+from metatensor.core.dtypes import NUMBERS
 from metatensor.core.layout import Layout
-from metatensor.core.operands import (
-    require_argument,
-    require_dtype,
-    require_rank,
-    require_shape,
-    valid_shape,
-)
+from metatensor.core.operands import require_argument, require_dtype, require_rank, require_shape, valid_shape
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    Scalar,
-    require_fits,
-)
-from metatensor.core.strides import (
-    fresh,
-    like,
-    suggest_format,
-)
-from metatensor.symbolic import (
-    Size,
-    all_of,
-    any_of,
-    minimum,
-)
+from metatensor.core.promotion import Scalar, require_fits
+from metatensor.core.strides import fresh, like, suggest_format
+from metatensor.symbolic import Size, all_of, any_of, minimum
 
 
 def _padded_shape(input: Layout, pad: Sequence[Size]) -> list[Size]:
     require_argument(
-        len(pad) % 2 == 0 and len(pad) <= 2 * input.ndim,
-        "{} amounts cannot pad {} axes",
-        len(pad),
-        input.ndim,
+        len(pad) % 2 == 0 and len(pad) <= 2 * input.ndim, "{} amounts cannot pad {} axes", len(pad), input.ndim
     )
     shape = list(input.shape)
     for back, (before, after) in enumerate(zip(pad[::2], pad[1::2]), 1):
@@ -52,9 +29,7 @@ def _padded_shape(input: Layout, pad: Sequence[Size]) -> list[Size]:
 def constant_pad(input: Layout, pad: Sequence[Size], value: Scalar = 0) -> Layout:
     shape = _padded_shape(input, pad)
     for size, before, after in zip(reversed(input.shape), pad[::2], pad[1::2]):
-        require(
-            size + minimum(before, 0) + minimum(after, 0) >= 0, "cannot crop more than the {} elements", size
-        )
+        require(size + minimum(before, 0) + minimum(after, 0) >= 0, "cannot crop more than the {} elements", size)
     if all(known(amount <= 0) for amount in pad):
         return like(input.viewed(shape, input.strides))
     require_fits(value, input.dtype)
@@ -64,15 +39,11 @@ def constant_pad(input: Layout, pad: Sequence[Size], value: Scalar = 0) -> Layou
 def _register(kind: str, count: int) -> None:
     def laid_out(input: Layout, shape: Sequence[Size]) -> Layout:
         keeps_format = input.device == CPU and input.ndim == count + 2
-        return fresh(
-            input, shape, require_dtype(input.dtype, NUMBERS), suggest_format(input) if keeps_format else None
-        )
+        return fresh(input, shape, require_dtype(input.dtype, NUMBERS), suggest_format(input) if keeps_format else None)
 
     @rule(f"{kind}_pad{count}d", out=True)
     def pad(input: Layout, padding: Sequence[Size]) -> Layout:
-        require_argument(
-            len(padding) == 2 * count, "padding needs {} numbers, not {}", 2 * count, len(padding)
-        )
+        require_argument(len(padding) == 2 * count, "padding needs {} numbers, not {}", 2 * count, len(padding))
         require_rank(input, (count + 1, count + 2))
         require(
             all_of(size > 0 for size in input.shape[-count - 1 :]),
@@ -81,9 +52,7 @@ def _register(kind: str, count: int) -> None:
         )
         for position, amount in enumerate(padding if kind == "reflection" else ()):
             size = input.shape[-1 - position // 2]
-            require(
-                amount < size, "a reflection of {} needs more than the {} elements there are", amount, size
-            )
+            require(amount < size, "a reflection of {} needs more than the {} elements there are", amount, size)
         shape = valid_shape(_padded_shape(input, padding))
         require(any_of(size >= 1 for size in shape[-count:]), "nothing is left of the input")
         return laid_out(input, shape)

@@ -26,10 +26,7 @@ from metatensor.core.dtypes import (
     int32,
     uint8,
 )
-from metatensor.core.errors import (
-    DTypeError,
-    UnsupportedDTypeError,
-)
+from metatensor.core.errors import DTypeError, UnsupportedDTypeError
 from metatensor.core.forms import require_storable
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import (
@@ -51,14 +48,8 @@ from metatensor.core.promotion import (
     scalar_category,
     to_inexact,
 )
-from metatensor.core.strides import (
-    elementwise_strides,
-    like,
-    packed,
-)
-from metatensor.symbolic import (
-    Expr,
-)
+from metatensor.core.strides import elementwise_strides, like, packed
+from metatensor.symbolic import Expr
 
 Finish = Callable[[DType], DType]
 _WITH_HALF_COMPLEX = STANDARD | {dtypes.complex32}
@@ -170,12 +161,7 @@ for _family in (
     *"".join(_POLYNOMIALS.format(kind, kind) for kind in "tuvw").split(),
     *("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"),
 ):
-    row(
-        f"special_{_family} " + overloads(f"special_{_family}", "x_scalar n_scalar"),
-        FULL_FLOATS,
-        to_inexact,
-        arity=2,
-    )
+    row(f"special_{_family} " + overloads(f"special_{_family}", "x_scalar n_scalar"), FULL_FLOATS, to_inexact, arity=2)
 
 arithmetic = partial(rule, inplace=True, out=True, casts=True)
 for _direction in "lr":
@@ -209,9 +195,7 @@ def rsub(input: Layout, other: Operand, alpha: Scalar = 1) -> Layout:
 def div(input: Operand, other: Operand, *, rounding_mode: str | None) -> Layout:
     if rounding_mode is None:
         return pointwise(input, other, supported=INEXACT, promote=to_inexact)
-    require_argument(
-        rounding_mode in ("floor", "trunc"), "rounding is floor or trunc, not {!r}", rounding_mode
-    )
+    require_argument(rounding_mode in ("floor", "trunc"), "rounding is floor or trunc, not {!r}", rounding_mode)
     return pointwise(input, other, supported=REALS)
 
 
@@ -231,8 +215,7 @@ def power_by_number(input: Layout, exponent: Scalar) -> Layout:
         require_argument(exponent >= 0, "integers have no negative powers, such as {}", exponent)
     dtype = result_type(input, exponent)
     return like(
-        pointwise(input, supported=ANY_DTYPE),
-        dtype if isinstance(exponent, bool) else require_dtype(dtype, NUMBERS),
+        pointwise(input, supported=ANY_DTYPE), dtype if isinstance(exponent, bool) else require_dtype(dtype, NUMBERS)
     )
 
 

@@ -8,13 +8,7 @@ from typing import Any
 
 from metatensor.core.checks import require
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    FULL_FLOATS,
-    REALS,
-    DType,
-    int64,
-)
+from metatensor.core.dtypes import FLOATS, FULL_FLOATS, REALS, DType, int64
 from metatensor.core.layout import Layout, Shape
 from metatensor.core.operands import (
     axes,
@@ -28,19 +22,8 @@ from metatensor.core.operands import (
     valid_shape,
 )
 from metatensor.core.operators import rule
-from metatensor.core.strides import (
-    copied_unless_contiguous,
-    fresh,
-    like,
-    suggest_format,
-)
-from metatensor.symbolic import (
-    Size,
-    all_of,
-    ceildiv,
-    minimum,
-    product,
-)
+from metatensor.core.strides import copied_unless_contiguous, fresh, like, suggest_format
+from metatensor.symbolic import Size, all_of, ceildiv, minimum, product
 
 from .convolution import require_window
 
@@ -50,16 +33,12 @@ Layouts = tuple[Layout, Layout]
 def _spatial(input: Layout, count: int) -> Shape:
     require_rank(input, (count + 1, count + 2))
     require(
-        all_of(size > 0 for size in input.shape[-count - 1 :]),
-        "only the batch may be empty in {}",
-        list(input.shape),
+        all_of(size > 0 for size in input.shape[-count - 1 :]), "only the batch may be empty in {}", list(input.shape)
     )
     return input.shape[-count:]
 
 
-def _pooled(
-    input: Layout, sizes: Sequence[Size], supported: Collection[DType], keeps_format: bool = True
-) -> Layout:
+def _pooled(input: Layout, sizes: Sequence[Size], supported: Collection[DType], keeps_format: bool = True) -> Layout:
     count = len(sizes)
     memory_format = suggest_format(input) if keeps_format and input.ndim == count + 2 else None
     copied_unless_contiguous(input, memory_format=memory_format)
@@ -131,41 +110,25 @@ def _register(count: int) -> None:
     @rule(f"_adaptive_avg_pool{count}d", out=True)
     def adaptive_avg_pool(input: Layout, output_size: Shape) -> Layout:
         require_rank(input, (count + 1, count + 2))
-        require(
-            all_of(size > 0 for size in input.shape[-count:]),
-            "a spatial axis is empty in {}",
-            list(input.shape),
-        )
-        require_argument(
-            len(output_size) == count, "output_size needs {} numbers, not {}", count, len(output_size)
-        )
+        require(all_of(size > 0 for size in input.shape[-count:]), "a spatial axis is empty in {}", list(input.shape))
+        require_argument(len(output_size) == count, "output_size needs {} numbers, not {}", count, len(output_size))
         return _pooled(input, valid_shape(output_size), FLOATS, flat)
 
     @rule(f"adaptive_max_pool{count}d", out=True)
     def adaptive_max_pool(input: Layout, output_size: Shape) -> Layouts:
-        require(
-            all_of(size > 0 for size in input.shape[1:]),
-            "only the batch may be empty in {}",
-            list(input.shape),
-        )
+        require(all_of(size > 0 for size in input.shape[1:]), "only the batch may be empty in {}", list(input.shape))
         return _with_indices(adaptive_avg_pool(input, output_size))
 
     @rule(f"fractional_max_pool{count}d", out=True)
     def fractional_max_pool(input: Layout, kernel: Shape, output_size: Shape, samples: Layout) -> Layouts:
-        require_argument(
-            len(kernel) == len(output_size) == count, "kernel and output need {} numbers each", count
-        )
+        require_argument(len(kernel) == len(output_size) == count, "kernel and output need {} numbers each", count)
         for size, width, wanted in zip(_spatial(input, count), kernel, output_size):
             require_argument(width > 0, "the kernel size must be positive, not {}", width)
             require(wanted + width - flat <= size, "{} windows of {} do not fit in {}", wanted, width, size)
         same_dtype(input, samples)
         batch = axes(samples, 3, "the random samples")[0]
         require_shape(samples, (batch, input.shape[-count - 1], count), "the random samples")
-        require(
-            batch >= product(input.shape[: -count - 1]),
-            "the random samples cover only {} of the batch",
-            batch,
-        )
+        require(batch >= product(input.shape[: -count - 1]), "the random samples cover only {} of the batch", batch)
         return _with_indices(_pooled(input, valid_shape(output_size), FLOATS, False))
 
     @rule(f"max_unpool{count}d", out=True)
@@ -175,9 +138,7 @@ def _register(count: int) -> None:
         _spatial(input, count)
         require_kind(indices, [int64], "the indices")
         require_shape(indices, input.shape, "the indices")
-        require_argument(
-            len(output_size) == count, "output_size needs {} numbers, not {}", count, len(output_size)
-        )
+        require_argument(len(output_size) == count, "output_size needs {} numbers, not {}", count, len(output_size))
         require_argument(all_of(step > 0 for step in stride), "the stride must be positive, not {}", stride)
         return _pooled(input, valid_shape(output_size), FLOATS, flat)
 

@@ -55,8 +55,7 @@ def _blas_takes(operand: Layout) -> bool:
     sizes, strides = operand.shape[-2:], operand.strides[-2:]
     for inner, outer in (1, 0), (0, 1):
         if known(strides[inner] == 1) and (
-            known(strides_equal(strides[outer], sizes[inner]))
-            or compare_sizes(strides[outer], sizes[inner]) >= 0
+            known(strides_equal(strides[outer], sizes[inner])) or compare_sizes(strides[outer], sizes[inner]) >= 0
         ):
             return True
     return False
@@ -146,9 +145,7 @@ def dot(input: Layout, other: Layout) -> Layout:
 
 
 @rule("_addmm_activation", out=True)
-def addmm_activation(
-    input: Layout, mat1: Layout, mat2: Layout, *, use_gelu: bool = False, **factors: Scalar
-) -> Layout:
+def addmm_activation(input: Layout, mat1: Layout, mat2: Layout, *, use_gelu: bool = False, **factors: Scalar) -> Layout:
     return addmm(input, mat1, mat2, **factors)
 
 
@@ -167,16 +164,10 @@ def addr(input: Layout, vec1: Layout, vec2: Layout, *, beta: Scalar = 1, alpha: 
     dtype = require_dtype(result_type(input, vec1, vec2), dtypes.STANDARD)
     for factor in beta, alpha:
         category = scalar_category(factor)
-        fits = (
-            dtype is dtypes.bool_
-            if category == dtypes.BOOL
-            else category == dtypes.INTEGER or dtype.is_inexact
-        )
+        fits = dtype is dtypes.bool_ if category == dtypes.BOOL else category == dtypes.INTEGER or dtype.is_inexact
         require(fits, "the factor {} cannot scale a {} tensor", factor, dtype, error=DTypeError)
     column = vec1.viewed((shape[0], 1), (vec1.strides[0], 1))
-    return Layout(
-        shape, elementwise_strides(shape, [input, column, vec2]), dtype, same_device(input, vec1, vec2)
-    )
+    return Layout(shape, elementwise_strides(shape, [input, column, vec2]), dtype, same_device(input, vec1, vec2))
 
 
 @rule("linalg_cross", out=True)
@@ -211,11 +202,7 @@ def trilinear(
 
 @rule("_grouped_mm")
 def grouped_mm(
-    input: Layout,
-    mat2: Layout,
-    offs: Layout | None = None,
-    bias: Layout | None = None,
-    out_dtype: DType | None = None,
+    input: Layout, mat2: Layout, offs: Layout | None = None, bias: Layout | None = None, out_dtype: DType | None = None
 ) -> Layout:
     for name, operand in ("the first operand", input), ("the second operand", mat2):
         require_rank(operand, (2, 3), name)
@@ -223,11 +210,7 @@ def grouped_mm(
         rows, columns = operand.strides[-2:]
         require(_blas_takes(operand), "{} must lie as rows or as columns", name)
         pitch = columns if known(rows == 1) and not known(columns == 1) else rows
-        require(
-            pitch * operand.dtype.itemsize % 16 == 0,
-            "the rows of {} must be a multiple of 16 bytes apart",
-            name,
-        )
+        require(pitch * operand.dtype.itemsize % 16 == 0, "the rows of {} must be a multiple of 16 bytes apart", name)
     is_ragged = 2 in (input.ndim, mat2.ndim)
     require_argument((offs is not None) == is_ragged, "offsets go with 2-D operands, and only with those")
     require_argument(bias is None, "a grouped product takes no bias")

@@ -9,20 +9,8 @@ from typing import Any
 from metatensor.core import dtypes, forms
 from metatensor.core.checks import require, scratch
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    INEXACT,
-    ORDERED,
-    REALS,
-    WIDE_UNSIGNED,
-    DType,
-    bool_,
-    int32,
-    int64,
-)
-from metatensor.core.errors import (
-    DTypeError,
-)
+from metatensor.core.dtypes import FLOATS, INEXACT, ORDERED, REALS, WIDE_UNSIGNED, DType, bool_, int32, int64
+from metatensor.core.errors import DTypeError
 from metatensor.core.layout import Layout
 from metatensor.core.operands import (
     broadcast_shapes,
@@ -34,17 +22,9 @@ from metatensor.core.operands import (
     same_device,
 )
 from metatensor.core.operators import operator, register, rule
-from metatensor.core.promotion import (
-    to_inexact,
-)
-from metatensor.core.strides import (
-    fresh,
-    like,
-    packed,
-)
-from metatensor.symbolic import (
-    Size,
-)
+from metatensor.core.promotion import to_inexact
+from metatensor.core.strides import fresh, like, packed
+from metatensor.symbolic import Size
 
 from .factories import made, made_like
 from .pointwise import pointwise
@@ -185,19 +165,12 @@ def reparameterised_gradient(input: Layout, *others: Layout) -> Layout:
 
 
 @draw("multinomial", out=True)
-def multinomial(
-    input: Layout, num_samples: Size, replacement: bool = False, *, generator: None = None
-) -> Layout:
+def multinomial(input: Layout, num_samples: Size, replacement: bool = False, *, generator: None = None) -> Layout:
     require_rank(input, (1, 2), "the probabilities")
     require_kind(input, FLOATS, "the probabilities")
     require_argument(num_samples > 0, "the number of samples must be positive, not {}", num_samples)
     classes = input.shape[-1]
-    require(
-        replacement or num_samples <= classes,
-        "cannot draw {} of {} without replacement",
-        num_samples,
-        classes,
-    )
+    require(replacement or num_samples <= classes, "cannot draw {} of {} without replacement", num_samples, classes)
     require(classes <= 2**24, "there can be 2**24 classes at most, not {}", classes)
     return fresh(input, (*input.shape[:-1], num_samples), int64)
 

@@ -5,23 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from metatensor.core.checks import require, scratch
-from metatensor.core.dtypes import (
-    INEXACT,
-)
+from metatensor.core.dtypes import INEXACT
 from metatensor.core.layout import Layout
-from metatensor.core.operands import (
-    axes,
-    require_dtype,
-    require_shape,
-    same_device,
-    same_dtype,
-)
+from metatensor.core.operands import axes, require_dtype, require_shape, same_device, same_dtype
 from metatensor.core.operators import rule
-from metatensor.core.strides import (
-    copied_unless_contiguous,
-    fresh,
-    packed,
-)
+from metatensor.core.strides import copied_unless_contiguous, fresh, packed
 from metatensor.symbolic import maximum
 
 Maybe = Layout | None
@@ -65,11 +53,7 @@ def recurrent_layer(
         scratch(w_ih, w_hh)
     scratch(steps * batch * passing * input.dtype.itemsize)
     finals = [packed(each) for each in (hidden, cell) if each is not None]
-    return (
-        fresh(input, (steps, batch, width)),
-        *finals,
-        fresh(input, [steps * batch * kept * keeps_steps]),
-    )
+    return (fresh(input, (steps, batch, width)), *finals, fresh(input, [steps * batch * kept * keeps_steps]))
 
 
 @rule("recurrent_layer_backward")

@@ -23,12 +23,7 @@ from metatensor.core.dtypes import (
     int64,
     uint8,
 )
-from metatensor.core.errors import (
-    ArgumentError,
-    DTypeError,
-    OutOfRangeError,
-    ShapeError,
-)
+from metatensor.core.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import (
     axes,
@@ -43,17 +38,8 @@ from metatensor.core.operands import (
     with_size,
 )
 from metatensor.core.operators import Returns, rule
-from metatensor.core.promotion import (
-    Scalar,
-    accumulation_type,
-    promote_types,
-    to_inexact,
-)
-from metatensor.core.strides import (
-    fresh,
-    like,
-    packed,
-)
+from metatensor.core.promotion import Scalar, accumulation_type, promote_types, to_inexact
+from metatensor.core.strides import fresh, like, packed
 
 from .pointwise import pointwise
 
@@ -68,9 +54,7 @@ def reduced_axes(input: Layout, dim: Dims) -> list[int]:
 
 def reduced(input: Layout, dim: Dims, keepdim: bool, dtype: DType | None = None) -> Layout:
     gone = reduced_axes(input, dim)
-    shape = [
-        1 if axis in gone else size for axis, size in enumerate(input.shape) if keepdim or axis not in gone
-    ]
+    shape = [1 if axis in gone else size for axis, size in enumerate(input.shape) if keepdim or axis not in gone]
     return fresh(input, shape, dtype)
 
 
@@ -78,12 +62,7 @@ def require_elements(input: Layout, dim: Dims) -> None:
     """For reductions that have no result over nothing."""
     error = OutOfRangeError if isinstance(dim, int) or dim else ShapeError
     for axis in reduced_axes(input, dim):
-        require(
-            size_at(input, axis) > 0,
-            "axis {} is empty, so there is nothing to choose from",
-            axis,
-            error=error,
-        )
+        require(size_at(input, axis) > 0, "axis {} is empty, so there is nothing to choose from", axis, error=error)
 
 
 def _accumulating(input: Layout, dtype: DType | None) -> DType:
@@ -140,9 +119,7 @@ def extremum_and_index(input: Layout, dim: int = -1, keepdim: bool = False) -> t
 @rule("argmax", "argmin", out=True)
 def argmax(input: Layout, dim: int | None = None, keepdim: bool = False) -> Layout:
     require_dtype(input.dtype, REALS)
-    require(
-        dim is not None or input.numel > 0, "an empty tensor has no extreme element", error=OutOfRangeError
-    )
+    require(dim is not None or input.numel > 0, "an empty tensor has no extreme element", error=OutOfRangeError)
     return packed(extremum(input, dim, keepdim), int64)
 
 
@@ -174,9 +151,7 @@ def logsumexp(input: Layout, dim: Dims, keepdim: bool = False) -> Layout:
 
 
 @rule("var.correction", "std.correction", out=True, casts=True)
-def var(
-    input: Layout, dim: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
-) -> Layout:
+def var(input: Layout, dim: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False) -> Layout:
     require_kind(input, INEXACT, "the input")
     return reduced(input, dim, keepdim, input.dtype.to_real())
 
@@ -189,12 +164,7 @@ def var_mean(input: Layout, dim: Dims = None, **options: Any) -> tuple[Layout, L
 
 @rule("linalg_vector_norm", out=True)
 @rule(
-    "norm.Scalar",
-    "norm.ScalarOpt_dim",
-    "norm.ScalarOpt_dtype",
-    "norm.ScalarOpt_dim_dtype",
-    "linalg__powsum",
-    out=True,
+    "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype", "linalg__powsum", out=True
 )
 def vector_norm(
     input: Layout, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -227,9 +197,7 @@ def trace(input: Layout) -> Layout:
 
 
 @rule("allclose", returns=Returns.NUMBER)
-def allclose(
-    input: Layout, other: Layout, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Layout:
+def allclose(input: Layout, other: Layout, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Layout:
     same_dtype(input, other)
     require_argument(rtol >= 0 and atol >= 0, "tolerances cannot be negative")
     return fresh(pointwise(input, other, supported=STANDARD), (), bool_)
@@ -260,13 +228,7 @@ def cummax(input: Layout, dim: int) -> tuple[Layout, Layout]:
 
 @rule("segment_reduce")
 def segment_reduce(
-    data: Layout,
-    reduce: str,
-    *,
-    lengths: Layout | None = None,
-    offsets: Layout | None = None,
-    axis: int = 0,
-    **_: Any,
+    data: Layout, reduce: str, *, lengths: Layout | None = None, offsets: Layout | None = None, axis: int = 0, **_: Any
 ) -> Layout:
     bounds = lengths if offsets is None else offsets
     if bounds is None:

@@ -8,30 +8,12 @@ from typing import Any
 
 from metatensor.core.checks import require
 from metatensor.core.devices import CPU
-from metatensor.core.dtypes import (
-    FLOATS,
-    FULL_FLOATS,
-    uint8,
-)
+from metatensor.core.dtypes import FLOATS, FULL_FLOATS, uint8
 from metatensor.core.layout import Layout, contiguous
-from metatensor.core.operands import (
-    axes,
-    require_argument,
-    require_dtype,
-    require_shape,
-    same_device,
-    same_dtype,
-)
+from metatensor.core.operands import axes, require_argument, require_dtype, require_shape, same_device, same_dtype
 from metatensor.core.operators import rule
-from metatensor.core.strides import (
-    fresh,
-    packed,
-    suggest_format,
-)
-from metatensor.symbolic import (
-    Size,
-    all_of,
-)
+from metatensor.core.strides import fresh, packed, suggest_format
+from metatensor.symbolic import Size, all_of
 
 _UPSAMPLERS = {
     1: "upsample_nearest1d _upsample_nearest_exact1d upsample_linear1d",
@@ -48,25 +30,17 @@ def _register(name: str, count: int) -> None:
     @rule(name, out=True)
     def upsample(input: Layout, output_size: Sequence[Size], *_: Any) -> Layout:
         batch, channels, *sizes = axes(input, count + 2, "the input")
-        require_argument(
-            len(output_size) == count, "output_size needs {} numbers, not {}", count, len(output_size)
-        )
+        require_argument(len(output_size) == count, "output_size needs {} numbers, not {}", count, len(output_size))
         for size in (channels, *sizes, *output_size):
             require(size > 0, "cannot resample from {} to {}", list(input.shape), list(output_size))
-        require_dtype(
-            input.dtype, (supported if input.device == CPU else FLOATS) | ({uint8} if takes_bytes else set())
-        )
+        require_dtype(input.dtype, (supported if input.device == CPU else FLOATS) | ({uint8} if takes_bytes else set()))
         return fresh(input, (batch, channels, *output_size), memory_format=suggest_format(input))
 
     @rule(f"{name}_backward")
-    def backward(
-        grad_output: Layout, output_size: Sequence[Size], input_size: Sequence[Size], *_: Any
-    ) -> Layout:
+    def backward(grad_output: Layout, output_size: Sequence[Size], input_size: Sequence[Size], *_: Any) -> Layout:
         require_shape(grad_output, (*input_size[:2], *output_size), "the gradient")
         keeps_format = "cubic" not in name or name.endswith("_aa")
-        return fresh(
-            grad_output, input_size, memory_format=suggest_format(grad_output) if keeps_format else None
-        )
+        return fresh(grad_output, input_size, memory_format=suggest_format(grad_output) if keeps_format else None)
 
 
 for _count, _names in _UPSAMPLERS.items():
@@ -74,9 +48,7 @@ for _count, _names in _UPSAMPLERS.items():
         _register(_name, _count)
 
 
-def _sampled(
-    count: int, input: Layout, grid: Layout, interpolation: int, padding: int, align_corners: bool
-) -> Layout:
+def _sampled(count: int, input: Layout, grid: Layout, interpolation: int, padding: int, align_corners: bool) -> Layout:
     batch, channels, *sizes = axes(input, count + 2, "the input")
     points = axes(grid, count + 2, "the grid")[1:-1]
     require_shape(grid, (batch, *points, count), "the grid")

@@ -20,10 +20,7 @@ from metatensor.core.dtypes import (
     int32,
     int64,
 )
-from metatensor.core.errors import (
-    DTypeError,
-    OutOfRangeError,
-)
+from metatensor.core.errors import DTypeError, OutOfRangeError
 from metatensor.core.layout import Layout, contiguous, dense_strides
 from metatensor.core.operands import (
     axes,
@@ -40,19 +37,9 @@ from metatensor.core.operands import (
     with_size,
 )
 from metatensor.core.operators import rule
-from metatensor.core.promotion import (
-    Operand,
-    result_type,
-)
-from metatensor.core.strides import (
-    fresh,
-    like,
-    packed,
-)
-from metatensor.symbolic import (
-    Size,
-    all_of,
-)
+from metatensor.core.promotion import Operand, result_type
+from metatensor.core.strides import fresh, like, packed
+from metatensor.symbolic import Size, all_of
 
 from .reductions import extremum_and_index
 
@@ -72,13 +59,9 @@ def sort(
 
 
 @rule("topk", out=True)
-def topk(
-    input: Layout, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> tuple[Layout, Layout]:
+def topk(input: Layout, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Layout, Layout]:
     axis = axis_of(dim, input.ndim)
-    require(
-        all_of([k >= 0, k <= size_at(input, axis)]), "cannot take {} of {} elements", k, size_at(input, axis)
-    )
+    require(all_of([k >= 0, k <= size_at(input, axis)]), "cannot take {} of {} elements", k, size_at(input, axis))
     result = fresh(input, with_size(input.shape, axis, k), require_dtype(input.dtype, REALS))
     return result, packed(result, int64)
 
@@ -153,11 +136,7 @@ def _unique(input: Layout, dim: int | None, inverse: bool, counts: bool) -> tupl
         order = [axis, *[each for each in range(input.ndim) if each != axis]]
         values = Layout(shape, dense_strides(shape, order), input.dtype, input.device)
         inverse = counts = True
-    return (
-        values,
-        fresh(input, positions if inverse else [0], int64),
-        fresh(input, [count if counts else 0], int64),
-    )
+    return (values, fresh(input, positions if inverse else [0], int64), fresh(input, [count if counts else 0], int64))
 
 
 @rule("_unique2")
@@ -168,9 +147,7 @@ def unique(
 
 
 @rule("_unique")
-def unique_without_counts(
-    input: Layout, sorted: bool = True, return_inverse: bool = False
-) -> tuple[Layout, ...]:
+def unique_without_counts(input: Layout, sorted: bool = True, return_inverse: bool = False) -> tuple[Layout, ...]:
     return _unique(input, None, return_inverse, False)[:2]
 
 
@@ -221,20 +198,14 @@ def histogram(
 ) -> tuple[Layout, Layout]:
     if weight is not None:
         require(weight.numel == input.numel, "there must be one weight for each element")
-    counts = _histogram(
-        fresh(input, (input.numel, 1)), [bins], weight=weight and fresh(weight, [weight.numel])
-    )
+    counts = _histogram(fresh(input, (input.numel, 1)), [bins], weight=weight and fresh(weight, [weight.numel]))
     return counts, fresh(input, [counts.shape[0] + 1])
 
 
 @rule("_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors")
-def _histogram(
-    input: Layout, bins: Sequence[Layout | Size], *, weight: Layout | None = None, **_: Any
-) -> Layout:
+def _histogram(input: Layout, bins: Sequence[Layout | Size], *, weight: Layout | None = None, **_: Any) -> Layout:
     require(input.ndim >= 2, "the points need 2 axes at least, not {}", input.ndim)
-    require(
-        input.shape[-1] == len(bins), "points of {} coordinates need as many sets of bins", input.shape[-1]
-    )
+    require(input.shape[-1] == len(bins), "points of {} coordinates need as many sets of bins", input.shape[-1])
     counts = [axes(each, 1, "the edges")[0] - 1 if isinstance(each, Layout) else each for each in bins]
     for count in counts:
         require_argument(count > 0, "the number of bins must be positive, not {}", count)

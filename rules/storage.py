@@ -8,22 +8,10 @@ from typing import Any
 from metatensor.core.checks import known
 from metatensor.core.devices import Device
 from metatensor.core.layout import Layout, dense_strides
-from metatensor.core.operands import (
-    same_device,
-    same_dtype,
-    valid_shape,
-)
+from metatensor.core.operands import same_device, same_dtype, valid_shape
 from metatensor.core.operators import Returns, rule
-from metatensor.core.strides import (
-    PRESERVE,
-    format_order,
-    fresh,
-    like,
-    suggest_format,
-)
-from metatensor.symbolic import (
-    Size,
-)
+from metatensor.core.strides import PRESERVE, format_order, fresh, like, suggest_format
+from metatensor.symbolic import Size
 
 from .views import as_strided
 
@@ -31,11 +19,7 @@ from .views import as_strided
 @rule("resize_", returns=Returns.SELF)
 def resize(input: Layout, size: Sequence[Size], *, memory_format: str | None = None) -> Layout:
     shape = valid_shape(size)
-    if (
-        memory_format is None
-        and len(shape) == input.ndim
-        and all(known(a == b) for a, b in zip(shape, input.shape))
-    ):
+    if memory_format is None and len(shape) == input.ndim and all(known(a == b) for a, b in zip(shape, input.shape)):
         return input
     return input.viewed(shape, dense_strides(shape, format_order(len(shape), memory_format)))
 
@@ -43,9 +27,7 @@ def resize(input: Layout, size: Sequence[Size], *, memory_format: str | None = N
 @rule("resize_as_", returns=Returns.SELF)
 def resize_as(input: Layout, template: Layout, *, memory_format: str | None = None) -> Layout:
     return resize(
-        input,
-        template.shape,
-        memory_format=suggest_format(template) if memory_format == PRESERVE else memory_format,
+        input, template.shape, memory_format=suggest_format(template) if memory_format == PRESERVE else memory_format
     )
 
 
@@ -60,9 +42,7 @@ def set_to_tensor(input: Layout, source: Layout) -> Layout:
 def set_to_part(
     input: Layout, source: Layout, offset: Size, size: Sequence[Size], stride: Sequence[Size] = ()
 ) -> Layout:
-    return as_strided(
-        set_to_tensor(input, source), size, stride or dense_strides(size), source.offset + offset
-    )
+    return as_strided(set_to_tensor(input, source), size, stride or dense_strides(size), source.offset + offset)
 
 
 @rule("set_", returns=Returns.SELF)

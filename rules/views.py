@@ -62,9 +62,7 @@ def as_strided(
 ) -> Layout:
     require(len(size) == len(stride), "{} sizes do not go with {} strides", len(size), len(stride))
     for step in (*stride, 0 if storage_offset is None else storage_offset):
-        require(
-            step >= 0, "strides and the offset cannot be negative, but one is {}", step, error=ArgumentError
-        )
+        require(step >= 0, "strides and the offset cannot be negative, but one is {}", step, error=ArgumentError)
     return input.viewed(valid_shape(size), stride, storage_offset)
 
 
@@ -129,9 +127,7 @@ def _slice_end(position: Size, size: Size) -> Size:
 
 
 @rule("slice.Tensor", view=True, copy=True)
-def slice_(
-    input: Layout, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
-) -> Layout:
+def slice_(input: Layout, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1) -> Layout:
     require(input.ndim > 0, "a 0-d tensor cannot be sliced", error=OutOfRangeError)
     axis = axis_of(dim, input.ndim)
     require(step > 0, "the step must be positive, not {}", step, error=ArgumentError)
@@ -162,9 +158,7 @@ def split(input: Layout, split_size: Size, dim: int = 0) -> list[Layout]:
     require(input.ndim > 0, "a 0-d tensor cannot be split")
     size = input.shape[axis_of(dim, input.ndim)]
     require(split_size >= 0, "the size of a part cannot be negative: {}", split_size, error=ArgumentError)
-    require(
-        any_of([split_size > 0, size == 0]), "parts of size 0 cannot make up {}", size, error=ArgumentError
-    )
+    require(any_of([split_size > 0, size == 0]), "parts of size 0 cannot make up {}", size, error=ArgumentError)
     count = 1 if split_size == 0 else int(maximum(ceildiv(size, split_size), 1))
     return split_with_sizes(input, [*[split_size] * (count - 1), size - split_size * (count - 1)], dim)
 
@@ -202,9 +196,7 @@ def unsqueeze(input: Layout, dim: int) -> Layout:
 @rule("diagonal", view=True, copy=True)
 def diagonal(input: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Layout:
     rows, columns = axis_of(dim1, input.ndim), axis_of(dim2, input.ndim)
-    require(
-        rows != columns, "a diagonal needs two different axes, not {} and {}", dim1, dim2, error=ArgumentError
-    )
+    require(rows != columns, "a diagonal needs two different axes, not {} and {}", dim1, dim2, error=ArgumentError)
     down, right = maximum(-offset, 0), maximum(offset, 0)
     length = maximum(minimum(input.shape[rows] - down, input.shape[columns] - right), 0)
     start = where(length > 0, down * input.strides[rows] + right * input.strides[columns], 0)
@@ -220,11 +212,7 @@ def unfold(input: Layout, dimension: int, size: Size, step: Size) -> Layout:
     require(size >= 0, "a window cannot have size {}", size, error=ArgumentError)
     require(size <= length, "a window of {} does not fit in axis {} of size {}", size, axis, length)
     require(step > 0, "the step must be positive, not {}", step, error=ArgumentError)
-    windows = (
-        _with_axis(input, axis, (length - size) // step + 1, stride * step, input.offset)
-        if input.ndim
-        else input
-    )
+    windows = _with_axis(input, axis, (length - size) // step + 1, stride * step, input.offset) if input.ndim else input
     return input.viewed([*windows.shape, size], [*windows.strides, stride])
 
 
@@ -235,16 +223,10 @@ def view_dtype(input: Layout, dtype: DType) -> Layout:
     if old == new:
         return input.replace(dtype=dtype)
     require(input.ndim > 0, "a 0-d tensor cannot change its element size")
-    require(
-        input.strides[-1] == 1,
-        "the last stride must be 1 to change the element size, not {}",
-        input.strides[-1],
-    )
+    require(input.strides[-1] == 1, "the last stride must be 1 to change the element size, not {}", input.strides[-1])
     scaled = []
     for count in (input.shape[-1], input.offset, *input.strides[:-1]):
-        require(
-            count * old % new == 0, "{} elements of {} are no whole number of {}", count, input.dtype, dtype
-        )
+        require(count * old % new == 0, "{} elements of {} are no whole number of {}", count, input.dtype, dtype)
         scaled.append(count * old // new)
     return Layout([*input.shape[:-1], scaled[0]], [*scaled[2:], 1], dtype, input.device, scaled[1])
 
@@ -254,9 +236,7 @@ def view_as_real(input: Layout) -> Layout:
     require(input.dtype.is_complex, "the input must be complex, not {}", input.dtype, error=DTypeError)
     require(not input.conj, "resolve a conjugate view first", error=DTypeError)
     strides = [*[2 * stride for stride in input.strides], 1]
-    return input.replace(
-        shape=[*input.shape, 2], strides=strides, dtype=input.dtype.to_real(), offset=2 * input.offset
-    )
+    return input.replace(shape=[*input.shape, 2], strides=strides, dtype=input.dtype.to_real(), offset=2 * input.offset)
 
 
 @rule("view_as_complex", view=True, copy=True)
@@ -267,9 +247,7 @@ def view_as_complex(input: Layout) -> Layout:
     require(input.shape[-1] == 2, "the last axis must have size 2, not {}", input.shape[-1])
     require(input.strides[-1] == 1, "the last stride must be 1, not {}", input.strides[-1])
     for size, step in [*zip(input.shape[:-1], input.strides), (2, input.offset)]:
-        require(
-            any_of([size == 1, step % 2 == 0]), "strides and the offset must be even, but one is {}", step
-        )
+        require(any_of([size == 1, step % 2 == 0]), "strides and the offset must be even, but one is {}", step)
     strides = [stride // 2 for stride in input.strides[:-1]]
     return input.replace(
         shape=input.shape[:-1], strides=strides, dtype=input.dtype.to_complex(), offset=input.offset // 2

@@ -17,19 +17,11 @@ from metatensor.torch import fake_mode, function
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TOKENS = mt.spec("int64[batch, seq]")
-TINY = {
-    "vocab_size": 50,
-    "hidden_size": 16,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "intermediate_size": 32,
-}
+TINY = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 32}
 MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TINY)),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**TINY, max_position_embeddings=16)),
-    "gpt2": lambda: hf.GPT2LMHeadModel(
-        hf.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=4, n_positions=16)
-    ),
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=4, n_positions=16)),
 }
 
 
@@ -48,7 +40,7 @@ def test_an_error_reads_in_the_users_terms():
     first, place, given, weight = str(finding).splitlines()
     assert first == "ShapeError: linear: the input has 400 features, the weight expects 256"
     assert place.startswith("  in classifier.0 (Linear), ") and place.endswith("return self.classifier(x)")
-    assert "float32[batch, 400]" in given and "400 = 16*5*5, from view at" in given
+    assert "float32[batch, 400]" in given and "400 = 16*5*5, from flatten at" in given
     assert weight.split() == ["weight", "float32[120,", "256]"]
 
 
@@ -105,9 +97,10 @@ def test_a_planted_bug_is_reported_where_eager_fails(bug):
 def test_constraints_are_a_fault_only_against_declared_sizes():
     model = MODELS["gpt2"]().eval()
     assert [each.text for each in mt.check(model, TOKENS).requirements] == ["seq <= 16"]
-    assert [
-        mt.check(model, mt.empty((2, mt.Dim("seq", max=most)), dtype="int64")).verdict for most in (16, 17)
-    ] == ["ok", "fault"]
+    assert [mt.check(model, mt.empty((2, mt.Dim("seq", max=most)), dtype="int64")).verdict for most in (16, 17)] == [
+        "ok",
+        "fault",
+    ]
 
 
 def test_a_pinned_size_is_undecided_unless_every_value_is_traced():
@@ -226,10 +219,7 @@ def test_the_summary_counts_flops_as_pytorch_does():
     from torch.utils.flop_counter import FlopCounterMode
 
     model = nn.Sequential(
-        nn.Conv2d(3, 8, 3, groups=1),
-        nn.ConvTranspose2d(8, 4, 2, groups=2),
-        nn.Flatten(),
-        nn.Linear(4 * 49, 5),
+        nn.Conv2d(3, 8, 3, groups=1), nn.ConvTranspose2d(8, 4, 2, groups=2), nn.Flatten(), nn.Linear(4 * 49, 5)
     )
     with FlopCounterMode(display=False) as counter:
         model(torch.ones(1, 3, 8, 8))

@@ -30,12 +30,7 @@ class UNet(nn.Module):
 
 def lenet():
     return nn.Sequential(
-        nn.Conv2d(1, 2, 5),
-        nn.MaxPool2d(2),
-        nn.Conv2d(2, 16, 5),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-        nn.Linear(400, 10),
+        nn.Conv2d(1, 2, 5), nn.MaxPool2d(2), nn.Conv2d(2, 16, 5), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(400, 10)
     )
 
 
@@ -68,10 +63,7 @@ PROGRAMS = {
     "deep unet": (UNet(4), "f32[1, 1, n, 16]"),
     "flatten into linear": (lenet(), "f32[2, 1, 32, n]"),
     "flatten, both axes free": (nn.Sequential(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12, 3)), IMAGE),
-    "patch embedding": (
-        lambda x: F.conv2d(x, torch.ones(2, 1, 4, 4), stride=4).flatten(2) + torch.ones(6),
-        IMAGE,
-    ),
+    "patch embedding": (lambda x: F.conv2d(x, torch.ones(2, 1, 4, 4), stride=4).flatten(2) + torch.ones(6), IMAGE),
     "window attention": (window_attention, "f32[2, h, w, 3]"),
     "upsample and add": (lambda x: x + F.interpolate(F.avg_pool2d(x, 2), scale_factor=2), IMAGE),
     "pixel unshuffle": (nn.PixelUnshuffle(3), IMAGE),
@@ -87,10 +79,7 @@ PROGRAMS = {
     "view after slice": (lambda x: x[:, :5].view(-1), MATRIX),
     "slices": (lambda x: x[::2] + x[1::2], VECTOR),
     "top k": (lambda x: x.topk(4).values[2], MATRIX),
-    "positions": (
-        lambda x: x[:, None] + F.embedding(torch.arange(x.shape[0]) + 2, torch.ones(12, 3)),
-        VECTOR,
-    ),
+    "positions": (lambda x: x[:, None] + F.embedding(torch.arange(x.shape[0]) + 2, torch.ones(12, 3)), VECTOR),
     "relative positions": (
         lambda x: torch.ones(15)[torch.arange(x.shape[0])[:, None] - torch.arange(x.shape[1]) + 7],
         MATRIX,

@@ -50,11 +50,7 @@ def test_fit_and_budget_set_the_status(cli):
 
 def test_declared_sizes_and_undecided_ones_set_the_status(cli):
     target = "check", "models.py:make", "--input", "f32[n,8]"
-    assert [cli(*target, *more).exit_code for more in ([], ["--dim", "n<=9"], ["--dim", "n % 2 == 0"])] == [
-        0,
-        1,
-        0,
-    ]
+    assert [cli(*target, *more).exit_code for more in ([], ["--dim", "n<=9"], ["--dim", "n % 2 == 0"])] == [0, 1, 0]
     undecided = cli("check", "models.py:loop", "--input", "f32[n,8]", "--json")
     assert (undecided.exit_code, json.loads(undecided.stdout)["verdict"]) == (3, "undecided")
 
@@ -109,9 +105,7 @@ def test_gpt2_counts_its_tied_embedding_once(cli):
 
 
 def test_remote_code_needs_the_flag(cli):
-    Path("config.json").write_text(
-        json.dumps({"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}})
-    )
+    Path("config.json").write_text(json.dumps({"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}))
     Path("novel.py").write_text("open('ran', 'w')")
     assert "--trust-remote-code" in cli("check", "hf:.").stderr
     assert not Path("ran").exists()

@@ -31,10 +31,7 @@ def assert_is_the_sample(program):
         np.testing.assert_allclose(result["kept"], rows[rows > 4], rtol=1e-6)
         np.testing.assert_allclose(result["total"], rows.sum(0), rtol=1e-6)
     assert [mt.check(program).holds(n=n) for n in (1, 8, 9)] == [True, True, False]
-    assert (
-        mt.estimate_memory(program).at(n=8).peak
-        == mt.estimate_memory(sample, mt.spec("f32[n, 3]")).at(n=8).peak
-    )
+    assert mt.estimate_memory(program).at(n=8).peak == mt.estimate_memory(sample, mt.spec("f32[n, 3]")).at(n=8).peak
 
 
 @pytest.fixture
@@ -106,12 +103,7 @@ def mutated(document, draw):
 
 def fuzz(path, rounds):
     """Flipped bytes must be refused. Edits with a valid checksum must be refused, or load and run cleanly."""
-    draw, original, (document, data), refused = (
-        random.Random(0),
-        Path(path).read_bytes(),
-        container.read(path),
-        0,
-    )
+    draw, original, (document, data), refused = (random.Random(0), Path(path).read_bytes(), container.read(path), 0)
     for _ in range(rounds):
         flipped = bytearray(original)
         flipped[draw.randrange(len(flipped))] ^= 1 << draw.randrange(8)
@@ -134,11 +126,7 @@ def test_fuzzing_the_loader_under_a_cap_on_memory_and_time(saved):
         "from tests.test_files import fuzz; print(fuzz(sys.argv[1], 1500))"
     )
     done = subprocess.run(
-        [sys.executable, "-c", code, saved],
-        capture_output=True,
-        text=True,
-        timeout=240,
-        cwd=SAMPLES.parent.parent,
+        [sys.executable, "-c", code, saved], capture_output=True, text=True, timeout=240, cwd=SAMPLES.parent.parent
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert int(done.stdout) > 750

@@ -113,15 +113,11 @@ def test_one_formula_gives_a_transformers_peak_at_three_sizes(make_step):
         at = memory.at(batch=batch, seq=seq)
         assert at.peak == pytest.approx(real, rel=0.02)
         assert at.peak == sum(at.by_kind.values()) == max(at.timeline)
-        assert memory.peak.subs(dict(zip(sympy.sympify(TOKENS.shape), (batch, seq)))) == pytest.approx(
-            real, rel=0.02
-        )
+        assert memory.peak.subs(dict(zip(sympy.sympify(TOKENS.shape), (batch, seq)))) == pytest.approx(real, rel=0.02)
 
 
 def test_tying_an_embedding_removes_exactly_its_bytes():
-    tied, untied = (
-        mt.estimate_memory(gpt2(tie_word_embeddings=tie).eval(), TOKENS).peak for tie in (True, False)
-    )
+    tied, untied = (mt.estimate_memory(gpt2(tie_word_embeddings=tie).eval(), TOKENS).peak for tie in (True, False))
     assert sympy.simplify(untied - tied) == 500 * 64 * 4
 
 
@@ -140,9 +136,7 @@ def test_sizes_from_values_give_a_range():
 
 
 def test_other_branches_are_traced_or_refused(tmp_path):
-    memory = mt.estimate_memory(
-        lambda x: x.repeat(10) if x.shape[0] > 100 else x.view(-1, 2), mt.spec("float32[n]")
-    )
+    memory = mt.estimate_memory(lambda x: x.repeat(10) if x.shape[0] > 100 else x.view(-1, 2), mt.spec("float32[n]"))
     assert [memory.at(n=n).peak for n in (100, 101)] == [400, 404 * 11]
     assert [memory.largest("n", budget) for budget in (7, 399, 4443, 44_000)] == [0, 98, 100, 1000]
     with pytest.raises(mt.SizeError, match="does not work"):
@@ -161,13 +155,7 @@ def test_the_largest_size_fits_and_meets_the_constraints():
 
 @pytest.mark.parametrize(
     ("text", "amount"),
-    [
-        ("24GB", 24 * 10**9),
-        ("24 GiB", 24 << 30),
-        ("24g", 24 << 30),
-        ("1.5e10", 15 * 10**9),
-        (" 0.5 mib", 1 << 19),
-    ],
+    [("24GB", 24 * 10**9), ("24 GiB", 24 << 30), ("24g", 24 << 30), ("1.5e10", 15 * 10**9), (" 0.5 mib", 1 << 19)],
 )
 def test_budgets_parse(text, amount):
     assert parse_budget(text) == amount
@@ -185,10 +173,7 @@ def test_the_allocator_rounds_pools_and_splits():
     # One MiB left over is too little to split off.
     assert simulate([(11 * MIB, 0, 1)]) == (12 * MIB, 12 * MIB)
     growing = [(size * MIB, step, step + 1) for step, size in enumerate((30, 40, 50))]
-    assert (simulate(growing).reserved, simulate(growing, expandable_segments=True).reserved) == (
-        120 * MIB,
-        60 * MIB,
-    )
+    assert (simulate(growing).reserved, simulate(growing, expandable_segments=True).reserved) == (120 * MIB, 60 * MIB)
 
 
 def operators_of(program):
@@ -224,12 +209,8 @@ def test_a_cuda_step_takes_cudas_kernels(dtype, kernel):
     with fake_mode():
         model = gpt2().to("cuda", dtype)
     memory = mt.estimate_memory(train_step(model), mt.spec("int64[batch, seq]@cuda"))
-    assert {
-        f"_scaled_dot_product_{kernel}_attention_backward",
-        "native_dropout",
-        "_foreach_sqrt",
-    } <= operators_of(memory.program)
-    at = memory.at(batch=4, seq=128)
-    assert (
-        at.device == "cuda:0" and at.peak <= at.allocator().allocated <= at.allocator().reserved < at.total()
+    assert {f"_scaled_dot_product_{kernel}_attention_backward", "native_dropout", "_foreach_sqrt"} <= operators_of(
+        memory.program
     )
+    at = memory.at(batch=4, seq=128)
+    assert at.device == "cuda:0" and at.peak <= at.allocator().allocated <= at.allocator().reserved < at.total()

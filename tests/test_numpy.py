@@ -31,9 +31,7 @@ def sample(shape, dtype, seed, is_transposed):
 
 
 def operands(dtypes):
-    return st.builds(
-        sample, st.sampled_from(SHAPES), st.sampled_from(dtypes), st.integers(0, 99), st.booleans()
-    )
+    return st.builds(sample, st.sampled_from(SHAPES), st.sampled_from(dtypes), st.integers(0, 99), st.booleans())
 
 
 def flat(result):
@@ -45,9 +43,7 @@ def compare(call, *inputs, compares_values=True):
     try:
         expected = call(*copies)
     except (ValueError, TypeError, IndexError, OverflowError) as error:
-        kind = next(
-            each for each in (IndexError, ValueError, TypeError, OverflowError) if isinstance(error, each)
-        )
+        kind = next(each for each in (IndexError, ValueError, TypeError, OverflowError) if isinstance(error, each))
         with pytest.raises((kind, mt.RunError)):
             mt.trace(function(call), *inputs).run(*copies)
         return
@@ -63,12 +59,8 @@ def compare(call, *inputs, compares_values=True):
                 np.may_share_memory(theirs, each) for each in copies
             )
         if compares_values:
-            tolerance = (
-                5e-2 if "float16" in [str(each.dtype) for each in (*inputs, np.asarray(theirs))] else 2e-4
-            )
-            np.testing.assert_allclose(
-                np.asarray(ours, complex), np.asarray(theirs, complex), tolerance, tolerance
-            )
+            tolerance = 5e-2 if "float16" in [str(each.dtype) for each in (*inputs, np.asarray(theirs))] else 2e-4
+            np.testing.assert_allclose(np.asarray(ours, complex), np.asarray(theirs, complex), tolerance, tolerance)
     for theirs, ours in zip(copies, copies_too):
         np.testing.assert_allclose(ours.astype(complex), theirs.astype(complex), 1e-2)
 
@@ -79,29 +71,37 @@ def resolve(name):
 
 
 UFUNCS = sorted(
-    {each.__name__ for each in vars(np).values() if isinstance(each, np.ufunc)}
-    - {"isnat", "spacing", "bitwise_count"}
+    {each.__name__ for each in vars(np).values() if isinstance(each, np.ufunc)} - {"isnat", "spacing", "bitwise_count"}
 )
 OF_ONE = (
-    "ravel transpose squeeze flip flipud fliplr rot90 atleast_1d atleast_2d atleast_3d copy diag diagflat diagonal trace tril triu "
-    "zeros_like ones_like nonzero argwhere flatnonzero unique sort real imag angle sinc fix round nan_to_num isposinf isneginf "
-    "isreal iscomplex diff median ptp matrix_transpose unstack shape ndim size trapezoid vander asarray array ascontiguousarray "
-    "fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.fftshift fft.ifftshift linalg.norm linalg.vector_norm linalg.matrix_norm"
+    "ravel transpose squeeze flip flipud fliplr rot90 atleast_1d atleast_2d atleast_3d "
+    "copy diag diagflat diagonal trace tril triu "
+    "zeros_like ones_like nonzero argwhere flatnonzero unique sort real imag angle "
+    "sinc fix round nan_to_num isposinf isneginf "
+    "isreal iscomplex diff median ptp matrix_transpose unstack shape ndim size "
+    "trapezoid vander asarray array ascontiguousarray "
+    "fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.fftshift fft.ifftshift "
+    "linalg.norm linalg.vector_norm linalg.matrix_norm"
 )
 ALONG_AN_AXIS = (
-    "sum prod mean std var max min amax amin all any argmax argmin cumsum cumprod count_nonzero nansum nanprod nanmean nanmax nanmin "
-    "nanvar nanstd nancumsum cumulative_sum expand_dims flip sort average"
+    "sum prod mean std var max min amax amin all any argmax argmin cumsum cumprod "
+    "count_nonzero nansum nanprod nanmean nanmax nanmin "
+    "nanvar nanstd nancumsum cumulative_sum expand_dims flip sort"
 )
-OF_TWO = "dot inner outer vdot kron tensordot cross append isclose array_equal isin convolve correlate broadcast_arrays meshgrid full_like polyval"
+OF_TWO = (
+    "dot inner outer vdot kron tensordot cross append isclose array_equal isin convolve "
+    "correlate broadcast_arrays meshgrid full_like polyval"
+)
 OF_A_LIST = "concatenate stack vstack hstack dstack column_stack"
-METHODS = "sum prod mean std var max min all any argmax argmin cumsum cumprod copy flatten ravel squeeze transpose conj nonzero round trace diagonal"
+METHODS = (
+    "sum prod mean std var max min all any argmax argmin cumsum cumprod copy flatten ravel "
+    "squeeze transpose conj nonzero round trace diagonal"
+)
 CALLS = {
     **{name: resolve(name) for name in OF_ONE.split()},
-    **{
-        f"{name} along an axis": lambda x, name=name: resolve(name)(x, axis=-1)
-        for name in ALONG_AN_AXIS.split()
-    },
+    **{f"{name} along an axis": lambda x, name=name: resolve(name)(x, axis=-1) for name in ALONG_AN_AXIS.split()},
     **{f"the method {name}": operator.methodcaller(name) for name in METHODS.split()},
+    "average": lambda x: np.average(x, weights=np.ones_like(x) + (x > 1), axis=-1) if x.size and x.ndim else x,
     "reshape": lambda x: x.reshape(-1, 3),
     "reshape by columns": lambda x: np.reshape(x, -1, order="F"),
     "swapaxes": lambda x: x.swapaxes(0, 1),
@@ -146,17 +146,10 @@ PAIRED = {
 @given(st.data())
 def test_ufuncs(name, data):
     ufunc = getattr(np, name)
-    is_ordered = name in (
-        "maximum",
-        "minimum",
-        "fmax",
-        "fmin",
-        "less",
-        "less_equal",
-        "greater",
-        "greater_equal",
-    )
-    compare(ufunc, *[data.draw(operands(DTYPES[:-1] if is_ordered else DTYPES)) for _ in range(ufunc.nin)])
+    is_ordered = name in ("maximum", "minimum", "fmax", "fmin", "less", "less_equal", "greater", "greater_equal")
+    inputs = [data.draw(operands(DTYPES[:-1] if is_ordered else DTYPES)) for _ in range(ufunc.nin)]
+    # What the integer 0 inverts to depends on the processor.
+    compare(ufunc, *inputs, compares_values=name != "reciprocal" or inputs[0].all())
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -176,17 +169,7 @@ def test_functions_of_two_arrays(name, x, y):
 MORE = {
     **{
         f"linalg.{name}": resolve(f"linalg.{name}")
-        for name in [
-            "det",
-            "slogdet",
-            "inv",
-            "pinv",
-            "cholesky",
-            "eigvalsh",
-            "svdvals",
-            "matrix_rank",
-            "cond",
-        ]
+        for name in ["det", "slogdet", "inv", "pinv", "cholesky", "eigvalsh", "svdvals", "matrix_rank", "cond"]
     },
     "linalg.solve": lambda a: (np.linalg.solve(a, a[0]), np.linalg.solve(a, a[:, :2])),
     "linalg.lstsq": lambda a: np.linalg.lstsq(a[:, :2], a[0]),
@@ -272,9 +255,7 @@ def test_every_name_of_the_standard_has_its_signature():
         (array_api_strict.fft, namespace.fft),
     ):
         for name in [
-            name
-            for name in theirs.__all__
-            if "strict" not in name.lower() and name not in ("Device", "__version__")
+            name for name in theirs.__all__ if "strict" not in name.lower() and name not in ("Device", "__version__")
         ]:
             standard, own = getattr(theirs, name), getattr(ours, name)
             if inspect.isfunction(standard):

@@ -33,15 +33,14 @@ def test_a_program_traces_with_free_sizes(program):
     peak = tracemalloc.get_traced_memory()[1] + sum(each.nbytes for each in arrays)
     tracemalloc.stop()
     np.testing.assert_allclose(traced.run(*arrays), expected, rtol=1e-3, atol=1e-3, strict=True)
-    assert mt.estimate_memory(traced).at(
-        **{name: SIZES[name] for name in traced.size_names}
-    ).peak == pytest.approx(peak, rel=0.1)
+    assert mt.estimate_memory(traced).at(**{name: SIZES[name] for name in traced.size_names}).peak == pytest.approx(
+        peak, rel=0.1
+    )
 
 
 def test_the_command_detects_numpy_and_needs_no_pytorch():
     code = "import sys; sys.modules['torch'] = None; from metatensor.cli import main; main()"
     shown = subprocess.check_output(
-        [sys.executable, "-c", code, "check", "examples/numpy_programs.py:spectrogram", "--input", "f64[n]"],
-        text=True,
+        [sys.executable, "-c", code, "check", "examples/numpy_programs.py:spectrogram", "--input", "f64[n]"], text=True
     )
     assert "float64[n // 64 - 3, 129]" in shown and "needs n >= 256" in shown

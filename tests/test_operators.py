@@ -38,9 +38,7 @@ def test_samples_agree_with_eager(info):
 @pytest.mark.parametrize("case", all_rows(), ids=lambda case: case.name)
 def test_rows_agree_with_eager(case):
     assert not [
-        miss
-        for suite in suites.SUITES
-        for miss in misses(case.name, suite, suites.row_comparisons(suite, case))
+        miss for suite in suites.SUITES for miss in misses(case.name, suite, suites.row_comparisons(suite, case))
     ]
 
 
@@ -53,11 +51,7 @@ def test_what_other_engines_got_wrong():
     def normalised(x):
         return torch.nn.functional.batch_norm(x, None, None, training=True)
 
-    assert mt.trace(function(normalised), mt.empty((2, 4, 3), stride=(12, 1, 4))).outputs.stride() == (
-        12,
-        3,
-        1,
-    )
+    assert mt.trace(function(normalised), mt.empty((2, 4, 3), stride=(12, 1, 4))).outputs.stride() == (12, 3, 1)
     assert mt.functional.max_pool2d(mt.empty(1, 12, 12), 1, 2, ceil_mode=True).shape == (1, 6, 6)
     with pytest.raises(mt.ShapeError, match="3 filters do not split into 6 groups"):
         mt.functional.conv1d(mt.empty(2, 12, 30), mt.empty(3, 2, 3), groups=6)

@@ -76,9 +76,7 @@ def test_one_file_serves_padded_batches_and_length_one(llama, tmp_path):
     program = mt.load(tmp_path / "llama.mtp")
     for mask in torch.ones(2, 5), torch.tensor([[0, 1, 1], [1, 1, 1]]), torch.ones(1, 1):
         tokens, mask = torch.randint(60, mask.shape), mask.long()
-        assert_same_logits(
-            program.run(tokens, attention_mask=mask, weights=tmp_path / "weights"), llama, tokens, mask
-        )
+        assert_same_logits(program.run(tokens, attention_mask=mask, weights=tmp_path / "weights"), llama, tokens, mask)
 
 
 def test_weights_come_from_files_and_mappings(tmp_path):
@@ -86,13 +84,9 @@ def test_weights_come_from_files_and_mappings(tmp_path):
     with fake_mode():
         program = mt.trace(nn.Linear(4, 3).bfloat16(), mt.spec("bf16[n, 4]"))
     save_file(model.state_dict(), tmp_path / "a.safetensors")
-    np.savez(
-        tmp_path / "a.npz", **{f"body.{name}": each.float() for name, each in model.state_dict().items()}
-    )
+    np.savez(tmp_path / "a.npz", **{f"body.{name}": each.float() for name, each in model.state_dict().items()})
     for weights in tmp_path / "a.safetensors", str(tmp_path / "a.npz"), model.state_dict():
-        np.testing.assert_allclose(
-            program.run(x, weights=weights).astype("f4"), model(x).detach().float(), atol=0.02
-        )
+        np.testing.assert_allclose(program.run(x, weights=weights).astype("f4"), model(x).detach().float(), atol=0.02)
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "a.safetensors").read_bytes()[:-3])
     refusals = {
         "no data for weight": None,
@@ -161,10 +155,7 @@ def test_random_operators_have_eagers_distribution_and_take_a_seed(draw):
 
 def test_narrow_floats_accumulate_in_float32():
     x = torch.ones(4096, dtype=torch.bfloat16)
-    assert [float(each) for each in mt.trace(lambda x: (x.sum(), x @ x), mt.spec("bf16[n]")).run(x)] == [
-        x.sum(),
-        x @ x,
-    ]
+    assert [float(each) for each in mt.trace(lambda x: (x.sum(), x @ x), mt.spec("bf16[n]")).run(x)] == [x.sum(), x @ x]
 
 
 def test_the_checking_mode_finds_a_kernel_that_disagrees_with_its_rule():
@@ -173,9 +164,7 @@ def test_the_checking_mode_finds_a_kernel_that_disagrees_with_its_rule():
             return (lambda out, x: x[:1] * 1) if operator == "relu" else super().kernel(operator)
 
     with pytest.raises(mt.RunError, match=r"the kernel gave shape \[1\], but the rule says \[3\]"):
-        mt.trace(mt.MetaTensor.relu, mt.spec("f32[n]")).run(
-            np.ones(3, "f4"), executor=Sloppy(), checking=True
-        )
+        mt.trace(mt.MetaTensor.relu, mt.spec("f32[n]")).run(np.ones(3, "f4"), executor=Sloppy(), checking=True)
     with pytest.raises(AssertionError, match="activations"):
         assert_executor_conforms(Sloppy())
 
@@ -192,11 +181,7 @@ def test_a_package_adds_an_executor_and_a_rule_by_entry_point(tmp_path, monkeypa
     (info := tmp_path / "plugin-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
-        "".join(
-            f"[{group}]\n{name} = {target}\n"
-            for group, each in groups.items()
-            for name, target in each.items()
-        )
+        "".join(f"[{group}]\n{name} = {target}\n" for group, each in groups.items() for name, target in each.items())
     )
     code = (
         "import numpy, metatensor as mt, metatensor.testing\n"
@@ -204,7 +189,4 @@ def test_a_package_adds_an_executor_and_a_rule_by_entry_point(tmp_path, monkeypa
         "print(mt.trace(mt.ops.running_mean, mt.spec('f32[n]')).run(numpy.float32([1, 3, 8]), executor='precise'))"
     )
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(package)]))
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() == [
-        "17",
-        "[1. 2. 4.]",
-    ]
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() == ["17", "[1. 2. 4.]"]

@@ -15,13 +15,7 @@ DIMS = {"a": mt.Dim("a"), "b": mt.Dim("b", min=0, max=40), "c": mt.Dim("c", mult
 VALUES = st.fixed_dictionaries(
     {"a": st.integers(1, 50), "b": st.integers(0, 40), "c": st.integers(1, 12).map(lambda n: 4 * n)}
 )
-OPERATIONS = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "//": operator.floordiv,
-    "%": operator.mod,
-}
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
 FORMULAS = st.recursive(
     st.sampled_from(list(DIMS)) | st.integers(-9, 9),
     lambda inner: st.tuples(st.sampled_from([*OPERATIONS, "min", "max"]), inner, inner),
@@ -64,10 +58,7 @@ def test_comparisons_agree_with_integers(left, right, relation, values):
 def test_sympy_gets_the_same_formula(formula, values):
     expected, size = both(formula, values)
     expression = sympy.sympify(size)
-    assert (
-        expression.xreplace({each: sympy.Integer(values[each.name]) for each in expression.free_symbols})
-        == expected
-    )
+    assert expression.xreplace({each: sympy.Integer(values[each.name]) for each in expression.free_symbols}) == expected
 
 
 AXES, ENDS = st.integers(-3, 2), st.none() | st.integers(-4, 5)
@@ -79,9 +70,7 @@ VIEWS = st.one_of(
     AXES.map(lambda axis: lambda x: x.squeeze(axis)),
     st.tuples(AXES, st.integers(1, 2), st.integers(1, 2)).map(lambda window: lambda x: x.unfold(*window)),
     st.integers(-1, 1).map(lambda offset: lambda x: x.diagonal(offset)),
-    st.sampled_from(
-        [lambda x: x.expand(2, *x.shape), lambda x: x.view(-1), lambda x: x.view(x.shape[0], -1)]
-    ),
+    st.sampled_from([lambda x: x.expand(2, *x.shape), lambda x: x.view(-1), lambda x: x.view(x.shape[0], -1)]),
 )
 
 
@@ -130,9 +119,7 @@ def test_specs_read_as_people_type_them(text, shown):
 
 
 @settings(max_examples=600)
-@given(
-    st.lists(st.sampled_from([*"[](),+-*/%@ 019nß_.", "//", "**", "f32", "max", "cuda", "\0"]), max_size=14)
-)
+@given(st.lists(st.sampled_from([*"[](),+-*/%@ 019nß_.", "//", "**", "f32", "max", "cuda", "\0"]), max_size=14))
 def test_the_spec_parser_refuses_cleanly_or_reads_back(tokens):
     try:
         first = mt.spec("f32[" + "".join(tokens))

@@ -23,12 +23,7 @@ def convnet(width=4):
 
 
 def surroundings(model):
-    modes = (
-        torch.is_grad_enabled(),
-        torch._C._len_torch_dispatch_stack(),
-        torch.get_default_dtype(),
-        torch.tensor,
-    )
+    modes = (torch.is_grad_enabled(), torch._C._len_torch_dispatch_stack(), torch.get_default_dtype(), torch.tensor)
     gradients = [each.grad for each in model.parameters()]
     return (
         modes,

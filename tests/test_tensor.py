@@ -210,10 +210,7 @@ CALLS = [
         m.functional.one_hot(w.argmax(1), 6),
     ),
     lambda m, x, w: (
-        [
-            m.functional.pad(x, (1, 2, 0, 1), mode)
-            for mode in ("constant", "reflect", "replicate", "circular")
-        ],
+        [m.functional.pad(x, (1, 2, 0, 1), mode) for mode in ("constant", "reflect", "replicate", "circular")],
         [
             m.functional.interpolate(x, scale_factor=1.5, mode=mode)
             for mode in ("nearest", "bilinear", "bicubic", "area")
@@ -267,18 +264,14 @@ def test_shapes_dtypes_and_values_are_pytorchs(call):
     torch.manual_seed(0)
     x, w = torch.randn(2, 4, 6, 6), torch.randn(6, 6)
     got = mt.trace(lambda x, w: call(mt, x, w), x.numpy(), w.numpy()).run(x, w)
-    for position, (ours, theirs) in enumerate(
-        zip(tree_leaves(got), tree_leaves(call(Torch(), x, w)), strict=True)
-    ):
+    for position, (ours, theirs) in enumerate(zip(tree_leaves(got), tree_leaves(call(Torch(), x, w)), strict=True)):
         np.testing.assert_allclose(
             ours, theirs.resolve_conj().numpy(), 2e-3, 2e-4, err_msg=f"result {position}", strict=True
         )
 
 
 def test_einops_keeps_sizes_free():
-    program = mt.trace(
-        lambda x: einops.rearrange(x, "b (h p) c -> (b h) (p c)", p=4), mt.spec("f32[batch, n, 3]")
-    )
+    program = mt.trace(lambda x: einops.rearrange(x, "b (h p) c -> (b h) (p c)", p=4), mt.spec("f32[batch, n, 3]"))
     assert program.holds(batch=2, n=8) and not program.holds(batch=2, n=9)
 
 
@@ -299,7 +292,7 @@ NAMED = [
     lambda d, q, k: q[d[0]].amax(0).relu().order(d[0]),
     lambda d, q, k: (q[d[0]] @ k[d[1]].transpose(0, 1)).order(d[1], d[0]),
     lambda d, q, k: q[d[0], d[1]].mean((d[0], 0)).order(d[1]),
-    lambda d, q, k: q[:, d[0]].cumsum(d[0]).reshape(-1).unsqueeze(0).order(d[0]),
+    lambda d, q, k: q.transpose(0, 1)[d[0]].cumsum(d[0]).sum(0).order(d[0]),
     lambda d, q, k: k[0][q[d[0]].argmax(-1)].order(d[0]),
     lambda d, q, k: q[d[0], d[1]][1:3].sum().order(d[1], d[0]),
 ]
@@ -320,9 +313,7 @@ def test_named_attention_and_pixel_shuffle_agree_with_the_positional_ones():
             mt.Dim("down", 2, 2),
             mt.Dim("right", 2, 2),
         )
-        return x[batch, (channel, down, right), height, width].order(
-            batch, channel, (height, down), (width, right)
-        )
+        return x[batch, (channel, down, right), height, width].order(batch, channel, (height, down), (width, right))
 
     x = torch.randn(3, 8, 2, 5)
     np.testing.assert_array_equal(
@@ -339,9 +330,7 @@ def test_named_attention_and_pixel_shuffle_agree_with_the_positional_ones():
 
 def test_a_named_product_is_recorded_as_one():
     i, j, k = mt.dims("i j k")
-    program = mt.trace(
-        lambda a, b: (a[i, k] * b[k, j]).sum(k).order(i, j), mt.spec("f32[i, k]"), mt.spec("f32[k, j]")
-    )
+    program = mt.trace(lambda a, b: (a[i, k] * b[k, j]).sum(k).order(i, j), mt.spec("f32[i, k]"), mt.spec("f32[k, j]"))
     assert mt.estimate_memory(program).at(i=100, j=100, k=100).peak == 3 * 100 * 100 * 4
     assert "mm" in [node.call.operator.name for node in program.nodes]
 
@@ -364,11 +353,7 @@ WRAPPED = {
         80,
     ),
     "quantised": (lambda dense, entries, at: wrappers.Quantised.of(dense), DENSE, 32),
-    "nested": (
-        lambda dense, entries, at: wrappers.Logged(wrappers.Diagonal(entries), []),
-        np.diag(ENTRIES),
-        16,
-    ),
+    "nested": (lambda dense, entries, at: wrappers.Logged(wrappers.Diagonal(entries), []), np.diag(ENTRIES), 16),
 }
 
 
@@ -379,10 +364,7 @@ def test_a_wrapper_has_its_shape_bytes_and_values(name):
     def use(dense, entries, at):
         wrapper = copy.deepcopy(make(dense, entries, at))
         assert (wrapper.shape, wrapper.dtype, wrapper.nbytes) == ((4, 4), "float32", nbytes)
-        return [
-            each.unwrap() if isinstance(each, mt.Wrapper) else each
-            for each in (wrapper @ dense, wrapper.T + 1)
-        ]
+        return [each.unwrap() if isinstance(each, mt.Wrapper) else each for each in (wrapper @ dense, wrapper.T + 1)]
 
     product, shifted = mt.trace(use, DENSE, ENTRIES, AT).run(DENSE, ENTRIES, AT)
     np.testing.assert_allclose(product, matrix @ DENSE, atol=0.03)

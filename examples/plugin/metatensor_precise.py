@@ -17,11 +17,7 @@ def product(out, left, right):
     return left.astype(np.float64) @ right.astype(np.float64)
 
 
-KERNELS = {
-    "mm": product,
-    "bmm": product,
-    "running_mean": lambda out, x: x.cumsum() / np.arange(1, len(x) + 1),
-}
+KERNELS = {"mm": product, "bmm": product, "running_mean": lambda out, x: x.cumsum() / np.arange(1, len(x) + 1)}
 
 
 class PreciseExecutor(NumpyExecutor):

@@ -53,9 +53,7 @@ class _Pool:
             last.size, self.reserved = last.size + added, self.reserved + added
             return last
         is_paged = self._expandable or self._is_small or size < _MEDIUM_REQUEST
-        block = self._last = _Block(
-            self.reserved, _round_up(size, page if is_paged else _LARGE_GRAIN), before=last
-        )
+        block = self._last = _Block(self.reserved, _round_up(size, page if is_paged else _LARGE_GRAIN), before=last)
         if last is not None:
             last.after = block
         self.reserved += block.size

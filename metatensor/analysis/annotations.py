@@ -73,10 +73,7 @@ def _require_result(annotation: Any, result: Any, place: Place, bound: dict[str,
             )
             fits = fits and current().require(size == wanted, error.reason)
     if fits and isinstance(annotation.dtypes, tuple | list) and layout.dtype not in _dtypes(annotation):
-        error, fits = (
-            DTypeError(f"the result is {layout}, but is annotated {annotation.dtype.__name__}"),
-            False,
-        )
+        error, fits = (DTypeError(f"the result is {layout}, but is annotated {annotation.dtype.__name__}"), False)
     if not fits:
         error.operator, error.place = "return", place
         raise error
@@ -92,25 +89,17 @@ def annotated(subject: Subject) -> Subject:
     except (NameError, TypeError, ValueError):
         return subject
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    if missing := [
-        each.name for each in named if each.default is each.empty and not _is_array(hints.get(each.name))
-    ]:
+    if missing := [each.name for each in named if each.default is each.empty and not _is_array(hints.get(each.name))]:
         raise SpecError(
             f"there is no input for {', '.join(missing)}; give one, such as 'float32[batch, 8]', or annotate it"
         )
-    inputs = {
-        each.name: _input(each.name, hints[each.name]) for each in named if _is_array(hints.get(each.name))
-    }
+    inputs = {each.name: _input(each.name, hints[each.name]) for each in named if _is_array(hints.get(each.name))}
     if not inputs:
         return subject
     place = Place(function.__code__.co_filename, function.__code__.co_firstlineno)
 
     def inspect_result(arguments: dict[str, Any], result: Any) -> None:
-        axes = [
-            pair
-            for name in inputs
-            for pair in zip(_axes(hints[name]), arguments[name]._handle.value.layout.shape)
-        ]
+        axes = [pair for name in inputs for pair in zip(_axes(hints[name]), arguments[name]._handle.value.layout.shape)]
         _require_result(hints.get("return"), result, place, {axis.lstrip("*#"): size for axis, size in axes})
 
     library = getattr(hints[next(iter(inputs))].array_type, "__module__", "").partition(".")[0]

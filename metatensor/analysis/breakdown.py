@@ -87,9 +87,7 @@ class Breakdown:
 
     @cached_property
     def by_kind(self) -> dict[str, int]:
-        return {
-            kind: sum(nbytes for buffer, nbytes in self._at_peak if buffer.kind == kind) for kind in KINDS
-        }
+        return {kind: sum(nbytes for buffer, nbytes in self._at_peak if buffer.kind == kind) for kind in KINDS}
 
     @cached_property
     def by_device(self) -> dict[str, int]:
@@ -113,9 +111,7 @@ class Breakdown:
         for buffer, nbytes in sorted(self._at_peak, key=lambda each: -each[1])[:count]:
             maker = buffer.name or (buffer.node.call.operator.name if buffer.node else "")
             what = (
-                "scratch"
-                if buffer.layout is None
-                else repr(buffer.layout.map_sizes(self._evaluate)).partition("@")[0]
+                "scratch" if buffer.layout is None else repr(buffer.layout.map_sizes(self._evaluate)).partition("@")[0]
             )
             found.append(Tensor(nbytes, buffer.kind, f"{what} of {maker}", buffer.place))
         return found

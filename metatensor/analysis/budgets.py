@@ -52,9 +52,7 @@ def parse_budget(budget: str | float) -> int:
 def gpu_bytes(name: str) -> int:
     plain = re.sub(r"[\s_-]|nvidia|geforce", "", name.lower())
     matches = [
-        each
-        for each in GPUS
-        if plain in (each.replace("-", ""), each.partition("-")[0], each.removeprefix("rtx"))
+        each for each in GPUS if plain in (each.replace("-", ""), each.partition("-")[0], each.removeprefix("rtx"))
     ]
     if len(matches) != 1:
         raise SpecError(f"{name!r} names no single card; choose from: {', '.join(matches or GPUS)}")

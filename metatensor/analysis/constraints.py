@@ -41,9 +41,7 @@ def describe(test: Truth) -> str:
         (name, _, low), (other, _, high) = parts[0].partition(" >= "), parts[1].partition(" <= ")
         if name == other and low.isdigit() and high.isdigit():
             parts[:2] = [f"{low} <= {name} <= {high}"]
-    return (
-        " and ".join(f"({part})" if " or " in part and len(parts) > 1 else part for part in parts) or "True"
-    )
+    return " and ".join(f"({part})" if " or " in part and len(parts) > 1 else part for part in parts) or "True"
 
 
 def show_sizes(sizes: Mapping[str, int]) -> str:
@@ -71,9 +69,7 @@ class Space:
                 valid = (trial for trial in trials if admits(self.symbols[name], trial[name]))
                 found += [
                     trial
-                    for trial in [
-                        next((each for each in valid if satisfies(Substitution(each), works)), None)
-                    ]
+                    for trial in [next((each for each in valid if satisfies(Substitution(each), works)), None)]
                     if trial
                 ]
         anywhere = None if found else self.find(works, near=sizes)
@@ -82,17 +78,13 @@ class Space:
 
 def simplified(failures: Sequence[tuple[Sequence[Truth], Constraint]], space: Space) -> list[Constraint]:
     """Each failure is the turns that lead to a constraint, and the constraint. The result excludes the same sizes."""
-    whole = {
-        any_of([*map(negate, turns), each.test]): (list(turns), each) for turns, each in reversed(failures)
-    }
+    whole = {any_of([*map(negate, turns), each.test]): (list(turns), each) for turns, each in reversed(failures)}
     works = all_of(whole)
     found: dict[Truth, Constraint] = {}
     for turns, constraint in reversed(whole.values()):
         for turn in list(turns):
             fewer = [each for each in turns if each is not turn]
-            if (fewer or constraint.test is not False) and space.is_impossible(
-                *fewer, negate(constraint.test), works
-            ):
+            if (fewer or constraint.test is not False) and space.is_impossible(*fewer, negate(constraint.test), works):
                 turns = fewer
         for part in conjuncts(any_of([*map(negate, turns), constraint.test])):
             found.setdefault(part, replace(constraint, test=part))
@@ -103,9 +95,7 @@ def simplified(failures: Sequence[tuple[Sequence[Truth], Constraint]], space: Sp
             kept = others
     by_names: dict[frozenset[str], list[Constraint]] = {}
     for constraint in kept:
-        by_names.setdefault(frozenset(each.name for each in symbols_of(constraint.test)), []).append(
-            constraint
-        )
+        by_names.setdefault(frozenset(each.name for each in symbols_of(constraint.test)), []).append(constraint)
     return [
         each
         for names, group in by_names.items()
@@ -120,25 +110,19 @@ def _in_plain_words(group: list[Constraint], space: Space) -> list[Constraint]:
         return group
     (declared,) = symbols_of(whole)
     if all(
-        isinstance(each.test, Cond) and each.test.kind in ("ge", "eq", "ne") and each.test.depth < 2
-        for each in group
+        isinstance(each.test, Cond) and each.test.kind in ("ge", "eq", "ne") and each.test.depth < 2 for each in group
     ):
         return group
     least = space.find(whole)
     top = int(
-        min(
-            declared.high,
-            _GRID + (0 if isinstance(least, NoWitness) else 2 * min(least[declared.name], 1 << 14)),
-        )
+        min(declared.high, _GRID + (0 if isinstance(least, NoWitness) else 2 * min(least[declared.name], 1 << 14)))
     )
     grid = range(int(declared.low), top + 1, declared.multiple)
     members = [size for size in grid if satisfies(Substitution({declared.name: size}), whole)]
     for parts in _guesses(of_atom(declared), members, grid) if members else ():
         guess = all_of(parts)
         if space.is_impossible(guess, negate(whole)) and space.is_impossible(whole, negate(guess)):
-            return [
-                replace(_blamed(group, part, parts, space), test=part) for part in parts if part is not True
-            ]
+            return [replace(_blamed(group, part, parts, space), test=part) for part in parts if part is not True]
     return group
 
 
@@ -151,8 +135,7 @@ def _blamed(group: list[Constraint], part: Truth, parts: Sequence[Truth], space:
 
 def _runs(numbers: Sequence[int], step: int = 1) -> list[tuple[int, int]]:
     groups = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - step * pair[0])
+        [number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - step * pair[0])
     ]
     return [(run[0], run[-1]) for run in groups]
 

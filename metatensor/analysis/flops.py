@@ -5,17 +5,7 @@ from __future__ import annotations
 from ..core.graph import Call
 from ..symbolic import Size, product
 
-_PRODUCTS = {
-    "mm": 0,
-    "bmm": 0,
-    "mv": 0,
-    "dot": 0,
-    "_grouped_mm": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-    "addmv": 1,
-    "addbmm": 1,
-}
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "addbmm": 1}
 
 
 def flops(call: Call) -> Size:

@@ -104,16 +104,10 @@ def buffers_of(program: Program) -> list[Buffer]:
     if start := program.notes.get("start"):
         # What came before only sharded the model, and the whole parameters never exist on one rank.
         kept = [
-            each
-            for each in found
-            if each.freed > start and (each.node or each.kind == INPUTS or each.kind == BUFFERS)
+            each for each in found if each.freed > start and (each.node or each.kind == INPUTS or each.kind == BUFFERS)
         ]
         found = [
-            replace(
-                each,
-                born=0 if each.born < start else each.born,
-                device=program.notes.get("device") or each.device,
-            )
+            replace(each, born=0 if each.born < start else each.born, device=program.notes.get("device") or each.device)
             for each in kept
         ]
     return found + list(_modelled(program, end))
@@ -144,9 +138,7 @@ def _eager_writes_in_place(node: Node, first: Buffer, step: int, in_backward: bo
         return node.inputs[0] in maker.outputs and (layout.nbytes == first.nbytes) is True
     # One Python call that multiplies and then adds: `linear` with a bias, or attention with a mask.
     return (
-        made_by in ("mm", "bmm")
-        and maker[4:] == node[4:]
-        and (layout.nbytes == node.outputs[0].layout.nbytes) is True
+        made_by in ("mm", "bmm") and maker[4:] == node[4:] and (layout.nbytes == node.outputs[0].layout.nbytes) is True
     )
 
 

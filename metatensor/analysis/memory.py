@@ -60,11 +60,7 @@ class Memory:
     def formula_at(self, sizes: Mapping[str, int]) -> str:
         """The formula with some of the sizes put in."""
         common, rest = split_common(list(dict.fromkeys(map(Substitution(sizes), self._cases))))
-        return (
-            str(common)
-            if len(rest) == 1
-            else f"{common} + max({', '.join(map(str, rest))})".removeprefix("0 + ")
-        )
+        return str(common) if len(rest) == 1 else f"{common} + max({', '.join(map(str, rest))})".removeprefix("0 + ")
 
     @property
     def parameter_count(self) -> Size:
@@ -107,17 +103,11 @@ class Memory:
 
     def _breakdown(self, sizes: Mapping[str, int]) -> Breakdown:
         lows, highs = dict(sizes), dict(sizes)
-        needed = (
-            {each.name for case in self._cases for each in symbols_of(case)}
-            if self.program.value_ranges
-            else ()
-        )
+        needed = {each.name for case in self._cases for each in symbols_of(case)} if self.program.value_ranges else ()
         for name, (low, high) in self.program.value_ranges.items():
             if name not in sizes:
                 if high is None and name in needed:
-                    raise SizeError(
-                        f"values decide {name}, and nothing limits it; give it as you give a size"
-                    )
+                    raise SizeError(f"values decide {name}, and nothing limits it; give it as you give a size")
                 lows[name] = max(Substitution(lows)(low or 0), 0)
                 highs[name] = lows[name] if high is None else Substitution(highs)(high)
         most = max(map(Substitution(highs), self._cases))
@@ -126,15 +116,10 @@ class Memory:
 
     def _covering(self, sizes: Mapping[str, int]) -> Memory:
         """This path, or another on which the sizes lie."""
-        program, own = (
-            self.program,
-            {name: size for name, size in sizes.items() if name in self.program.symbols},
-        )
+        program, own = (self.program, {name: size for name, size in sizes.items() if name in self.program.symbols})
         broken, at_sizes = follow(program, own), Substitution(sizes)
         if broken is None:
-            broken = next(
-                (each for each in program.lookups.requirements if not satisfies(at_sizes, each.test)), None
-            )
+            broken = next((each for each in program.lookups.requirements if not satisfies(at_sizes, each.test)), None)
         if broken is None:
             exceptions = [each for each in program.layout_choices if at_sizes(each) is False]
             names = {each.name for choice in exceptions for each in choice.symbols} & sizes.keys()
@@ -147,9 +132,7 @@ class Memory:
             )
         if not isinstance(broken, Condition):
             raise SizeError(f"{broken.name}={sizes[broken.name]} lies outside what was declared for it")
-        refusal = (
-            f"`{broken.test}` does not hold at {show_sizes(sizes)}\n  {broken.place.with_source()}".rstrip()
-        )
+        refusal = f"`{broken.test}` does not hold at {show_sizes(sizes)}\n  {broken.place.with_source()}".rstrip()
         if broken.kind is Kind.REQUIREMENT:
             raise SizeError(f"the model does not work: {refusal}")
         if program.subject is None:
@@ -228,9 +211,7 @@ class Memory:
             if each.kind in kinds
         ]
 
-    def largest_valid(
-        self, name: str, most: int, others: Mapping[str, int], on_this_path: bool = False
-    ) -> int:
+    def largest_valid(self, name: str, most: int, others: Mapping[str, int], on_this_path: bool = False) -> int:
         """The largest value up to `most` that meets the model's requirements, or 0."""
         declared, tests = self.program.symbols[name], self._requirements(on_this_path)
         at_most, size = Substitution({**others, name: most}), of_atom(declared)
@@ -246,9 +227,7 @@ class Memory:
         declared, tests = self.program.symbols[name], self._requirements(False)
         size, some = of_atom(declared), self._some_size(name, tests, others) or int(declared.low)
         return last_true(
-            lambda below: self._some_size(name, [*tests, size < below], others) is None,
-            int(declared.low),
-            some,
+            lambda below: self._some_size(name, [*tests, size < below], others) is None, int(declared.low), some
         )
 
     def _settled(self, name: str, limit: int, others: Mapping[str, int], guess: int) -> int:

@@ -56,9 +56,7 @@ class Gap:
     place: Place | None = None
 
     def __str__(self) -> str:
-        which = (
-            "all sizes" if self.sizes is True else textwrap.shorten(str(self.sizes), 160, placeholder=" ...")
-        )
+        which = "all sizes" if self.sizes is True else textwrap.shorten(str(self.sizes), 160, placeholder=" ...")
         where = self.place and self.place.with_source()
         return f"{which}: {self.reason}" + (f"\n  {where}" if where else "")
 
@@ -127,9 +125,7 @@ class Exploration:
             site = place.file, place.line, detail
             repeats = self._flips[site] = self._flips.get(site, -1) + 1
             is_computed = any(each.name in attempt.computed for each in condition.test.symbols)
-            if condition.kind is Kind.VALUE and not self._is_worth_flipping(
-                path, index, repeats, is_computed
-            ):
+            if condition.kind is Kind.VALUE and not self._is_worth_flipping(path, index, repeats, is_computed):
                 self.untaken += [condition] * (not repeats)
             else:
                 # New branches on sizes come first, and other values for a pinned size last.
@@ -141,24 +137,16 @@ class Exploration:
         """Once for each line, and not over how many elements a mask selects or what a number was pinned to."""
         test = path.program.conditions[index].test
         is_count = any(
-            path.program.value_ranges.get(each.name, (None,))[0] is not None and each.high != 1
-            for each in test.symbols
+            path.program.value_ranges.get(each.name, (None,))[0] is not None and each.high != 1 for each in test.symbols
         )
-        return not (
-            is_computed
-            or (repeats and path.error is None)
-            or (is_count and path.error is None)
-            or repeats > 4
-        )
+        return not (is_computed or (repeats and path.error is None) or (is_count and path.error is None) or repeats > 4)
 
     def _confirmed(self, path: Path) -> Path:
         """An error counts only if plain numbers give it too. Some code cannot take symbolic sizes."""
         error, sizes = path.error, size_witness(path.program)
         if isinstance(error, SpecError):
             raise error
-        is_guessed = any(
-            each.kind is Kind.VALUE and each.test.kind == "eq" for each in path.program.conditions
-        )
+        is_guessed = any(each.kind is Kind.VALUE and each.test.kind == "eq" for each in path.program.conditions)
         if error is not None and is_guessed and not isinstance(error, OperatorError):
             return _undecided(path, "a value that the trace had to guess led to an error")
         if error is None or path.is_undecided or not sizes:
@@ -183,11 +171,7 @@ class Exploration:
         on_values = condition.kind is Kind.VALUE
         earlier = [each.test for each in conditions[:index] if not each.reads_values]
         other_sizes = all_of([*earlier, negate(condition.test)])
-        reason = (
-            steering.value
-            if isinstance(steering, NoWitness)
-            else spent and f"the limit of {spent} was reached"
-        )
+        reason = steering.value if isinstance(steering, NoWitness) else spent and f"the limit of {spent} was reached"
         if condition.kind is Kind.PIN:
             tried = self._flips["pin", condition.place.position] = (
                 self._flips.get(("pin", condition.place.position), 0) + 1
@@ -201,19 +185,12 @@ class Exploration:
         attempt = self._subject.attempt(steering)
         taken = [each.test for each in attempt.program.conditions]
         is_detour = path.is_detour or (on_values and path.error is None)
-        if (
-            is_detour
-            and on_values
-            and attempt.error is not None
-            and not isinstance(attempt.error, OperatorError)
-        ):
+        if is_detour and on_values and attempt.error is not None and not isinstance(attempt.error, OperatorError):
             # The model's own check of its data, which is no fault of the model.
             self.untaken.append(condition)
             return True
         has_turned = len(taken) > index and taken[:index] == [each.test for each in conditions[:index]]
-        is_next_pin = (
-            has_turned and condition.kind is Kind.PIN and attempt.program.conditions[index].kind is Kind.PIN
-        )
+        is_next_pin = has_turned and condition.kind is Kind.PIN and attempt.program.conditions[index].kind is Kind.PIN
         if is_next_pin:
             made = self._add(attempt, index + 1, is_detour)
             self._exclude(made, index, steering)
@@ -232,12 +209,8 @@ class Exploration:
         pin = path.program.conditions[index]
         rest = negate(all_of([*tried, negate(pin.test)]))
         if not isinstance(rest, bool):
-            stand_in = replace(
-                path.program, conditions=[*path.program.conditions[:index], replace(pin, test=rest)]
-            )
-            heapq.heappush(
-                self._waiting, ((2000, next(self._order)), Path(stand_in, None, path.is_detour), index)
-            )
+            stand_in = replace(path.program, conditions=[*path.program.conditions[:index], replace(pin, test=rest)])
+            heapq.heappush(self._waiting, ((2000, next(self._order)), Path(stand_in, None, path.is_detour), index))
 
     def _leave(self, condition: Condition, sizes: Truth, reason: str) -> None:
         if condition.kind is Kind.VALUE:

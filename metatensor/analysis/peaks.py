@@ -29,10 +29,7 @@ def peak_cases(buffers: Iterable[Buffer]) -> list[Size]:
     shifts = [shifted_terms(((each, 1),)) for each in monomials]
     if all(each is not None for each in shifts):
         basis = list({key: None for each in shifts for key in each or ()})
-        columns = [
-            [(index, each[key]) for index, each in enumerate(shifts) if each and each.get(key)]
-            for key in basis
-        ]
+        columns = [[(index, each[key]) for index, each in enumerate(shifts) if each and each.get(key)] for key in basis]
         shifted = {
             total: tuple(sum(total[index] * weight for index, weight in column) for column in columns)
             for total in totals
@@ -52,8 +49,7 @@ def _local_maxima(buffers: Iterable[Buffer]) -> tuple[list[Monomial], list[Vecto
     for buffer in buffers:
         if buffer.born < buffer.freed:
             terms = [
-                (positions.setdefault(monomial, len(positions)), factor)
-                for monomial, factor in terms_of(buffer.nbytes)
+                (positions.setdefault(monomial, len(positions)), factor) for monomial, factor in terms_of(buffer.nbytes)
             ]
             events[buffer.born, 1] += terms
             events[buffer.freed, -1] += terms

@@ -13,19 +13,7 @@ from ..core.layout import Layout
 from ..core.operands import size_at
 from ..core.trees import with_tensors
 from ..program.program import Program, Role
-from ..symbolic import (
-    Cond,
-    Condition,
-    Expr,
-    Kind,
-    Size,
-    Substitution,
-    all_of,
-    any_of,
-    bounds,
-    maximum,
-    minimum,
-)
+from ..symbolic import Cond, Condition, Expr, Kind, Size, Substitution, all_of, any_of, bounds, maximum, minimum
 from ..symbolic.substitution import satisfies
 
 _ALONG_AN_AXIS = (
@@ -53,7 +41,7 @@ class Span(NamedTuple):
 
 class Lookup(NamedTuple):
     node: Node
-    index: Value
+    indices: Value
     size: Size
     counts_from_end: bool
 
@@ -70,32 +58,30 @@ class Lookups:
         self._spans: dict[Value, Span | None] = {}
         for lookup in _lookups_in(program):
             if (
-                lookup.index.storage.known
-                and lookup.index.layout.dtype.is_integer
+                lookup.indices.storage.known
+                and lookup.indices.layout.dtype.is_integer
                 and self._follows_from_sizes(lookup)
             ):
                 self._bound(lookup)
 
     def _follows_from_sizes(self, lookup: Lookup) -> bool:
-        return not self._inputs.intersection(
-            values.slice_of([lookup.index.storage], lookup.node.serial).sources
-        )
+        return not self._inputs.intersection(values.slice_of([lookup.indices.storage], lookup.node.serial).sources)
 
     def _bound(self, lookup: Lookup) -> None:
         node, size = lookup.node, lookup.size
-        span = self._span(lookup.index, node.serial, _MAX_STEPS)
+        span = self._span(lookup.indices, node.serial, _MAX_STEPS)
         if span is None:
             self.unbounded.append(lookup)
             return
         fits = all_of([span.low >= (-size if lookup.counts_from_end else 0), span.high < size])
-        test = any_of([fits, lookup.index.layout.numel == 0])
+        test = any_of([fits, lookup.indices.layout.numel == 0])
         reason = f"indices from {span.low} to {span.high} must lie below {size}"
         if test is False and self.error is None:
             error = self.error = OutOfRangeError(reason)
             error.operator, error.place = _stem(node), node.place
             error.operands = (
                 Operand("input", repr(node.inputs[0].layout)),
-                Operand("index", repr(lookup.index.layout)),
+                Operand("index", repr(lookup.indices.layout)),
             )
         elif isinstance(test, Cond) and not any(each.from_data for each in test.symbols):
             is_new = all(each.test is not test for each in self.requirements)
@@ -118,9 +104,7 @@ class Lookups:
 
     def _span(self, value: Value, before: int, steps: int) -> Span | None:
         if value not in self._spans or len(value.storage.history) > 1:
-            self._spans[value] = (
-                self._find_span(value, before, steps) if steps and value.storage.known else None
-            )
+            self._spans[value] = self._find_span(value, before, steps) if steps and value.storage.known else None
         return self._spans[value]
 
     def _find_span(self, value: Value, before: int, steps: int) -> Span | None:
@@ -158,14 +142,8 @@ class Lookups:
             and not node.call.kwargs
         ):
             source, shift = node.inputs[0], node.call.args[1]
-            if (
-                isinstance(shift, int | Expr)
-                and source.layout is node.outputs[0].layout
-                and len(node.call.args) == 2
-            ):
-                inner = self._progression(
-                    source.storage, values.slice_of([source.storage], node.serial), before
-                )
+            if isinstance(shift, int | Expr) and source.layout is node.outputs[0].layout and len(node.call.args) == 2:
+                inner = self._progression(source.storage, values.slice_of([source.storage], node.serial), before)
                 return inner and (inner[0] + (shift if _stem(node) == "add" else -shift), inner[1])
         if node is None and storage.source is not None:
             flat = storage.source()
@@ -190,9 +168,7 @@ def _lookups_in(program: Program) -> Iterator[Lookup]:
                 yield Lookup(node, args[1], table.numel if stem == "take" else table.shape[0], stem == "take")
             elif all(each is None or each.layout.dtype.itemsize > 1 for each in args[1]):
                 yield from (
-                    Lookup(node, each, size, True)
-                    for each, size in zip(args[1], table.shape)
-                    if each is not None
+                    Lookup(node, each, size, True) for each, size in zip(args[1], table.shape) if each is not None
                 )
 
 
@@ -228,13 +204,7 @@ def _vary_apart(operands: Sequence[Any], spans: Sequence[Span]) -> bool:
 
 def _result_span(node: Node, args: Sequence[Any], span_of: Any) -> Span | None:
     stem, made = _stem(node), node.outputs[0].layout
-    if (filling := stem.removeprefix("new_").removesuffix("_like")) in (
-        "ones",
-        "zeros",
-        "zero",
-        "full",
-        "fill",
-    ):
+    if (filling := stem.removeprefix("new_").removesuffix("_like")) in ("ones", "zeros", "zero", "full", "fill"):
         return span_of(args[-1] if filling in ("full", "fill") else int(filling == "ones"))  # type: ignore[no-any-return]
     operands = args[0] if stem in ("cat", "stack") else args[: 2 if stem in _COMBINATIONS else 1]
     spans = [span_of(each) for each in operands]

@@ -14,18 +14,7 @@ from ..core.places import Place
 from ..program.coverage import follow
 from ..program.program import Program
 from ..program.tracer import Subject
-from ..symbolic import (
-    Condition,
-    Kind,
-    MetaTensorError,
-    Substitution,
-    Symbol,
-    Truth,
-    all_of,
-    any_of,
-    negate,
-    symbols_of,
-)
+from ..symbolic import Condition, Kind, MetaTensorError, Substitution, Symbol, Truth, all_of, any_of, negate, symbols_of
 from ..symbolic.conditions import conjuncts
 from ..symbolic.sizes import admits, of_atom
 from ..symbolic.substitution import satisfies
@@ -60,9 +49,7 @@ class Report:
     if some sizes could not be covered, and else "ok", perhaps with `constraints`.
     """
 
-    def __init__(
-        self, paths: list[Path], gaps: list[Gap], untaken: list[Condition], subject: Subject | None
-    ) -> None:
+    def __init__(self, paths: list[Path], gaps: list[Gap], untaken: list[Condition], subject: Subject | None) -> None:
         self._paths, self._subject, self.value_branches = paths, subject, untaken
         for path in paths:
             path.error = path.error or path.program.lookups.error
@@ -74,9 +61,7 @@ class Report:
         }
         self._space = Space(self._symbols, size_witness(self.program))
         self.undecided = self._open_gaps(gaps)
-        self.requirements = simplified(
-            self._failures([path for path in paths if not path.is_detour]), self._space
-        )
+        self.requirements = simplified(self._failures([path for path in paths if not path.is_detour]), self._space)
         self._works = all_of(each.test for each in self.requirements)
         self.errors: list[Finding] = []
         self._judge()
@@ -141,9 +126,7 @@ class Report:
         for gap in gaps:
             if not self._space.is_impossible(gap.sizes, *uncovered):
                 key = gap.reason, gap.place and gap.place.position
-                merged[key] = (
-                    replace(gap, sizes=any_of([merged[key].sizes, gap.sizes])) if key in merged else gap
-                )
+                merged[key] = replace(gap, sizes=any_of([merged[key].sizes, gap.sizes])) if key in merged else gap
         return list(merged.values())
 
     def _failures(self, paths: list[Path]) -> list[tuple[list[Truth], Constraint]]:
@@ -166,8 +149,7 @@ class Report:
         if not any(each.kind is Kind.VALUE for each in path.program.conditions):
             return False
         return any(
-            other.error is None and not self._space.is_impossible(other.region, path.region)
-            for other in self._paths
+            other.error is None and not self._space.is_impossible(other.region, path.region) for other in self._paths
         )
 
     def _judge(self) -> None:
@@ -175,9 +157,7 @@ class Report:
         failing = [path for path in self._paths if path.error is not None and not path.is_undecided]
         if self._works is False or self._space.is_impossible(self._works):
             self.requirements = [Constraint(False, None, "")]
-            found = [
-                Finding(path.error, size_witness(path.program), _when(path)) for path in failing if path.error
-            ]
+            found = [Finding(path.error, size_witness(path.program), _when(path)) for path in failing if path.error]
             self.errors = _distinct(found) or [
                 self._finding_at(size_witness(self.program), "the model works for no size")
             ]
@@ -209,15 +189,11 @@ class Report:
             self._paths.append(Path(attempt.program))
         return error
 
-    def _finding_at(
-        self, sizes: Mapping[str, int], remark: str, constraint: Constraint | None = None
-    ) -> Finding:
+    def _finding_at(self, sizes: Mapping[str, int], remark: str, constraint: Constraint | None = None) -> Finding:
         known = constraint.error if constraint and constraint.counterexample == sizes else None
         error = known or (self._error_at(sizes) if self._subject else None)
         if error is None:
-            error = OperatorError(
-                constraint.reason if constraint else "its requirements contradict each other"
-            )
+            error = OperatorError(constraint.reason if constraint else "its requirements contradict each other")
             error.place = constraint.place if constraint else None
         return Finding(error, sizes, remark)
 
@@ -232,15 +208,9 @@ class Report:
             # The model may catch the operator's exception, which a requirement cannot know.
             at_sizes = Substitution(sizes)
             needed = [
-                each
-                for path in self._paths
-                for each in path.program.size_conditions
-                if each.kind is Kind.REQUIREMENT
+                each for path in self._paths for each in path.program.size_conditions if each.kind is Kind.REQUIREMENT
             ]
-            self._doubted |= {
-                constraint.test,
-                *[each.test for each in needed if not satisfies(at_sizes, each.test)],
-            }
+            self._doubted |= {constraint.test, *[each.test for each in needed if not satisfies(at_sizes, each.test)]}
             reason = "an operator refuses these sizes, but the model went on at the one that was tried"
             self.undecided.append(Gap(negate(constraint.test), reason, constraint.place))
         return replace(

@@ -19,9 +19,7 @@ def read_array(path: str) -> Any:
         # Mapping finds a header that promises more than the file holds before anything is allocated.
         return np.array(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call,unused-ignore]
     except Exception as error:
-        raise FormatError(
-            f"cannot read {path} as a .npy file: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        raise FormatError(f"cannot read {path} as a .npy file: {getattr(error, 'strerror', None) or error}") from error
 
 
 def write_arrays(result: Any, path: str | None) -> dict[str, str]:

@@ -56,15 +56,11 @@ def _outcome_of(error: Exception) -> Outcome:
         status, message = UNDECIDED, f"undecided: {error}"
     elif isinstance(error, SizeError) and "does not work" in str(error):
         status, message = FAULT, f"error: {error}"
-    elif isinstance(
-        error, SpecError | TargetError | FormatError | SizeError | RunError | ModuleNotFoundError
-    ):
+    elif isinstance(error, SpecError | TargetError | FormatError | SizeError | RunError | ModuleNotFoundError):
         status, message = WRONG_CALL, f"error: {error}"
     else:
         status, message = FAULT, str(Finding(error, {}))
-    return Outcome(
-        lambda: message, lambda: {"ok": False, "error": message, "type": type(error).__name__}, status
-    )
+    return Outcome(lambda: message, lambda: {"ok": False, "error": message, "type": type(error).__name__}, status)
 
 
 def command(function: Callable[..., Outcome]) -> click.Command:
@@ -95,41 +91,25 @@ def traces_a_target(function: Command) -> Command:
     options = [
         click.argument("target"),
         click.option(
-            "--input",
-            "inputs",
-            multiple=True,
-            metavar="[NAME=]SPEC",
-            help="An input, such as 'float32[batch,8]'.",
+            "--input", "inputs", multiple=True, metavar="[NAME=]SPEC", help="An input, such as 'float32[batch,8]'."
         ),
         click.option(
             "--dim", "dims", multiple=True, metavar="RANGE", help="Sizes that must work, such as 'seq<=4096'."
         ),
         click.option(
-            "--frontend",
-            type=click.Choice(["meta", "torch", "numpy"]),
-            help="The tensors that a function gets.",
+            "--frontend", type=click.Choice(["meta", "torch", "numpy"]), help="The tensors that a function gets."
         ),
-        click.option(
-            "--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository."
-        ),
+        click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository."),
         click.option("--device", help="Move the model and inputs there, such as cuda. No GPU is needed."),
         click.option("--dtype", help="Convert the model and float inputs, such as to bfloat16."),
         click.option(
-            "--autocast",
-            metavar="DTYPE",
-            is_flag=False,
-            flag_value="bfloat16",
-            help="Run the model under autocast.",
+            "--autocast", metavar="DTYPE", is_flag=False, flag_value="bfloat16", help="Run the model under autocast."
         ),
         click.option("--decode", is_flag=True, help="Prefill, then one decoding step with the KV cache."),
         click.option("--train", is_flag=True, help="A training step in steady state."),
+        click.option("--optimizer", help="adamw (the default), adam, sgd, adafactor, or another in torch.optim."),
         click.option(
-            "--optimizer", help="adamw (the default), adam, sgd, adafactor, or another in torch.optim."
-        ),
-        click.option(
-            "--optimizer-form",
-            type=click.Choice(["loop", "foreach", "fused"]),
-            help="The default is PyTorch's.",
+            "--optimizer-form", type=click.Choice(["loop", "foreach", "fused"]), help="The default is PyTorch's."
         ),
         click.option("--checkpointing", is_flag=True, help="Recompute each block in the backward pass."),
         click.option("--accumulation", type=click.IntRange(1), help="Batches for each optimizer step."),
@@ -137,18 +117,11 @@ def traces_a_target(function: Command) -> Command:
             "--freeze", multiple=True, metavar="PATTERN", help="Parameters not to train, such as 'encoder.*'."
         ),
         click.option(
-            "--lora",
-            type=click.IntRange(1),
-            metavar="RANK",
-            help="Train peft LoRA adapters on the linear layers.",
+            "--lora", type=click.IntRange(1), metavar="RANK", help="Train peft LoRA adapters on the linear layers."
         ),
+        click.option("--world-size", type=click.IntRange(1), help="The number of ranks. Figures are for one of them."),
         click.option(
-            "--world-size", type=click.IntRange(1), help="The number of ranks. Figures are for one of them."
-        ),
-        click.option(
-            "--parallel",
-            type=click.Choice(["fsdp", "ddp"]),
-            help="How ranks share the model; fsdp by default.",
+            "--parallel", type=click.Choice(["fsdp", "ddp"]), help="How ranks share the model; fsdp by default."
         ),
     ]
     for option in reversed(options):
@@ -195,9 +168,7 @@ def check(summary: bool, **request: Any) -> Outcome:
 
 @command
 @traces_a_target
-@click.option(
-    "--set", "settings", multiple=True, metavar="NAME=N", help="The value of a size, such as batch=8."
-)
+@click.option("--set", "settings", multiple=True, metavar="NAME=N", help="The value of a size, such as batch=8.")
 @click.option("--fit", metavar="NAME", help="Find the largest value of this size that fits.")
 @click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
 @click.option("--gpu", help="A card, such as h100, that must hold the reserved bytes and overheads too.")
@@ -241,9 +212,7 @@ def memory(
         lines.append(f"largest {fit} that fits in {show_bytes(limit)}: {largest or 'none'}")
     at = (
         found.at(**sizes)
-        if limit
-        or page
-        or set(found.program.size_names) <= found.program.bind_sizes(sizes, partial=True).keys()
+        if limit or page or set(found.program.size_names) <= found.program.bind_sizes(sizes, partial=True).keys()
         else None
     )
     if at is None and sizes:
@@ -266,11 +235,7 @@ def memory(
 @command
 @traces_a_target
 @click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(dir_okay=False),
-    help="The file to write, such as model.mtp.",
+    "-o", "--output", required=True, type=click.Path(dir_okay=False), help="The file to write, such as model.mtp."
 )
 def trace(output: str, **request: Any) -> Outcome:
     """Save every path that works, to be run without PyTorch."""
@@ -293,20 +258,13 @@ def trace(output: str, **request: Any) -> Outcome:
 
 @command
 @click.argument("program")
-@click.option(
-    "--weights", type=click.Path(), help="A .safetensors or .npz file, an index of shards, or their folder."
-)
+@click.option("--weights", type=click.Path(), help="A .safetensors or .npz file, an index of shards, or their folder.")
 @click.option("--input", "inputs", multiple=True, metavar="[NAME=]FILE", help="An input, as a .npy file.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False), help="A .npz file for the results.")
 @click.option("--executor", default="numpy", help="numpy (the default), torch, or an installed one.")
 @click.option("--seed", type=click.IntRange(0), help="For random operators.")
 def run(
-    program: str,
-    weights: str | None,
-    inputs: Sequence[str],
-    output: str | None,
-    executor: str,
-    seed: int | None,
+    program: str, weights: str | None, inputs: Sequence[str], output: str | None, executor: str, seed: int | None
 ) -> Outcome:
     """Compute a saved program's results."""
     from .arrays import read_array, write_arrays
@@ -317,9 +275,7 @@ def run(
         *[array for name, array in given if not name], weights=weights, executor=executor, seed=seed, **named
     )
     shown = write_arrays(result, output)
-    return Outcome(
-        lambda: "\n".join(text.table(list(shown.items()), "")), lambda: {"outputs": shown, "saved": output}
-    )
+    return Outcome(lambda: "\n".join(text.table(list(shown.items()), "")), lambda: {"outputs": shown, "saved": output})
 
 
 @command
@@ -338,6 +294,5 @@ def ops() -> Outcome:
         for each in all_operators()
     ]
     return Outcome(
-        lambda: "\n".join(text.table([(row["name"], " ".join(row["executors"])) for row in rows], "")),
-        lambda: rows,
+        lambda: "\n".join(text.table([(row["name"], " ".join(row["executors"])) for row in rows], "")), lambda: rows
     )

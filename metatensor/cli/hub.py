@@ -25,9 +25,7 @@ def hub_target(source: str, trust_remote_code: bool, dtype: str | None) -> Targe
         import torch
         import transformers
     except ImportError as error:
-        raise TargetError(
-            f"hf: targets need {error.name}; install this package with its [hf] extra"
-        ) from error
+        raise TargetError(f"hf: targets need {error.name}; install this package with its [hf] extra") from error
     from ..torch import fake_mode
 
     transformers.logging.set_verbosity_error()
@@ -68,8 +66,8 @@ def _config(transformers: Any, source: str, trust_remote_code: bool) -> Any:
 def _build(transformers: Any, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> Any:
     remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
     for name in [] if remote else config.architectures or []:
-        named = getattr(transformers, name, None)
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        named: Any = getattr(transformers, name, None)
+        if hasattr(named, "_from_config"):
             return named._from_config(config, **options)
     # An encoder such as BERT has a causal head too, but is not usually meant with it.
     is_encoder = type(config) in transformers.AutoModelForMaskedLM._model_mapping and not getattr(
@@ -77,11 +75,7 @@ def _build(transformers: Any, config: Any, trust_remote_code: bool, options: dic
     )
     heads = _HEADS[1:] if is_encoder or getattr(config, "is_encoder_decoder", False) else _HEADS
     head = next(
-        (
-            name
-            for name in heads
-            if name in remote or type(config) in getattr(transformers, name)._model_mapping
-        ),
+        (name for name in heads if name in remote or type(config) in getattr(transformers, name)._model_mapping),
         "AutoModel",
     )
     return getattr(transformers, head).from_config(config, trust_remote_code=trust_remote_code, **options)
@@ -96,15 +90,11 @@ def default_inputs(model: Any) -> tuple[dict[str, str], dict[str, int]]:
     frames = f"{vision.num_frames}, " if getattr(vision, "num_frames", None) else ""
     images = f"{dtype}[batch, {frames}{getattr(vision, 'num_channels', 3)}, height, width]"
     bins = getattr(config, "num_mel_bins", None)
-    features = getattr(config, "input_feat_per_channel", None) or getattr(
-        config, "feature_projection_input_dim", 80
-    )
+    features = getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", 80)
     specs = {
         "input_ids": "int64[batch, seq]",
         "pixel_values": images,
-        "input_features": f"{dtype}[batch, {bins}, frames]"
-        if bins
-        else f"{dtype}[batch, frames, {features}]",
+        "input_features": f"{dtype}[batch, {bins}, frames]" if bins else f"{dtype}[batch, frames, {features}]",
         "input_values": f"{dtype}[batch, frames, {bins}]" if bins else f"{dtype}[batch, samples]",
     }
     inputs = {name: specs[name]} if isinstance(name, str) and name in specs else {}

@@ -63,9 +63,7 @@ class Request:
             raise SpecError(f"--{_flag(stray[0])} goes with --train")
         if self.train and self.decode:
             raise SpecError("choose either --train or --decode")
-        target = load_target(
-            self.target, self.frontend, bool(self.inputs), self.trust_remote_code, self.dtype
-        )
+        target = load_target(self.target, self.frontend, bool(self.inputs), self.trust_remote_code, self.dtype)
         positional, named = parse_inputs(target, self.inputs, self.dims)
         subject = Subject(
             target.function,
@@ -82,9 +80,7 @@ class Request:
 
     def _input(self, layout: Layout) -> Any:
         dtype = as_dtype(self.dtype) if self.dtype and layout.dtype.is_floating_point else layout.dtype
-        return declared(
-            layout.replace(dtype=dtype, device=as_device(self.device) if self.device else layout.device)
-        )
+        return declared(layout.replace(dtype=dtype, device=as_device(self.device) if self.device else layout.device))
 
     def _step(self, model: Any) -> Any:
         from ..torch import steps
@@ -92,9 +88,7 @@ class Request:
         model = steps.converted(model, self.device, self.dtype, self.lora)
         if not self.train:
             return (steps.decode_step if self.decode else steps.inference_step)(model, autocast=self.autocast)
-        options = {
-            name: getattr(self, name) for name in _TRAINING_OPTIONS if name != "lora" and getattr(self, name)
-        }
+        options = {name: getattr(self, name) for name in _TRAINING_OPTIONS if name != "lora" and getattr(self, name)}
         return steps.train_step(model, autocast=self.autocast, **options)
 
 

@@ -54,9 +54,7 @@ class Declarations:
         for part in [part for text in texts for part in text.split(",")]:
             match = _DIM.fullmatch("".join(part.split()))
             if match is None or not any((match[1], match[5], match[6])):
-                raise SpecError(
-                    f"cannot read --dim {part!r}; write it like 'seq<=4096', '8<=n<=64' or 'height%32==0'"
-                )
+                raise SpecError(f"cannot read --dim {part!r}; write it like 'seq<=4096', '8<=n<=64' or 'height%32==0'")
             limits = self._limits.setdefault(match[3], {})
             if match[1]:
                 limits["min"] = int(match[1]) + (match[2] == "<")
@@ -71,22 +69,18 @@ class Declarations:
         self._used.add(name)
         if name in self._limits:
             # Even `n>=1` is a promise, so it must differ from a size of which nothing was said.
-            return Dim(
-                name,
-                **{"max": None if self._limits[name] != {"min": 1} else sys.maxsize, **self._limits[name]},
-            )
+            return Dim(name, **{"max": None if self._limits[name] != {"min": 1} else sys.maxsize, **self._limits[name]})
         return Dim(name, example=self._examples.get(name))
 
     def require_all_used(self) -> None:
         if unknown := sorted(self._limits.keys() - self._used):
             raise SpecError(
-                f"--dim names {', '.join(unknown)}, but the inputs' sizes are: {', '.join(sorted(self._used)) or 'none'}"
+                f"--dim names {', '.join(unknown)}, but the inputs' sizes are: "
+                f"{', '.join(sorted(self._used)) or 'none'}"
             )
 
 
-def parse_inputs(
-    target: Target, texts: Sequence[str], dims: Sequence[str]
-) -> tuple[list[Layout], dict[str, Layout]]:
+def parse_inputs(target: Target, texts: Sequence[str], dims: Sequence[str]) -> tuple[list[Layout], dict[str, Layout]]:
     declarations, given = Declarations(dims, target.examples), list(map(split_name, texts))
     positional = [parse_layout(text, declarations.size) for name, text in given if name is None]
     named = {name: parse_layout(text, declarations.size) for name, text in given if name is not None}
@@ -161,12 +155,11 @@ def _required_parameters(function: Callable[..., Any]) -> list[str]:
 
 def _built(found: Any, name: str, has_inputs: bool, uses_torch: bool) -> Any:
     """A class or a factory is called without arguments, and with PyTorch it allocates nothing."""
-    required = (
-        _required_parameters(found) if inspect.isclass(found) or inspect.isfunction(found) else ["self"]
-    )
+    required = _required_parameters(found) if inspect.isclass(found) or inspect.isfunction(found) else ["self"]
     if inspect.isclass(found) and required:
         raise TargetError(
-            f"{name} needs the arguments {', '.join(required)}; name a function that builds it, such as `def make(): return {name}(...)`"
+            f"{name} needs the arguments {', '.join(required)}; name a function that builds "
+            f"it, such as `def make(): return {name}(...)`"
         )
     takes_inputs = inspect.isfunction(found) and has_inputs and found.__code__.co_flags & inspect.CO_VARARGS
     if required or takes_inputs:
@@ -197,9 +190,7 @@ def load_target(
     for part in name.split("."):
         if not hasattr(found, part):
             choices = [key for key, each in vars(found).items() if callable(each) and not key.startswith("_")]
-            raise TargetError(
-                f"{source} has no {name}; it has: {', '.join(choices[:20]) or 'nothing to call'}"
-            )
+            raise TargetError(f"{source} has no {name}; it has: {', '.join(choices[:20]) or 'nothing to call'}")
         found = getattr(found, part)
     if not callable(found):
         raise TargetError(f"{name} is a {type(found).__name__}, not a function, module or class")

@@ -17,9 +17,7 @@ from .trees import layouts_in, map_leaves
 GENERAL, ONE_NEW, ONE_VIEW = range(3)
 
 
-def named_arguments(
-    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Iterator[tuple[str, Any]]:
+def named_arguments(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     names = parameter_names(operator.rule)
     for position, arg in enumerate(args):
         yield names[position] if position < len(names) else f"argument {position}", arg
@@ -66,9 +64,7 @@ def find_roles(call: Call) -> None:
         call.targets = tuple(index for index, name in enumerate(owners) if name == "out")
     if returns is not Returns.OUT:
         call.targets = (0,) if returns in (Returns.SELF, Returns.REBOUND) else ()
-    is_special = (
-        operator.random or operator.uninitialized or operator.ignores_first or operator.unchecked_layout
-    )
+    is_special = operator.random or operator.uninitialized or operator.ignores_first or operator.unchecked_layout
     call.path, call.nbytes = GENERAL, 0
     if type(call.result) is Layout and not (is_special or call.written or call.binds):
         if returns is Returns.NEW:

@@ -81,9 +81,7 @@ class Recorder:
             scope.active.reset(deciding)
             active.reset(own)
 
-    def dispatch(
-        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any] | None, front: Frontend
-    ) -> Any:
+    def dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any] | None, front: Frontend) -> Any:
         tensor_type, tape = front.tensor_type, self.tape
         key: list[Any] = [operator]
         tensors: list[Any] = []
@@ -154,12 +152,7 @@ class Recorder:
         return Handle(Value(handle.value.layout, lease.value.storage), lease)
 
     def _resolve(
-        self,
-        key: tuple[Any, ...],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        inputs: list[Value],
-        front: Frontend,
+        self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Value], front: Frontend
     ) -> Call:
         operator: Operator = key[0]
         rule_args = tuple([_for_rule(arg, front) for arg in args])
@@ -188,13 +181,9 @@ class Recorder:
                 handles = mutation.returned_handles(call, [self.own(each._handle) for each in tensors])
             elif operator.returns is Returns.VIEW:
                 base = tensors[0]._handle
-                handles = [
-                    Handle(Value(each, inputs[0].storage), base.lease or base) for each in call.layouts
-                ]
+                handles = [Handle(Value(each, inputs[0].storage), base.lease or base) for each in call.layouts]
             else:
-                handles = [
-                    Lease(Value(each, Storage(each.storage_bytes, tape)), None) for each in call.layouts
-                ]
+                handles = [Lease(Value(each, Storage(each.storage_bytes, tape)), None) for each in call.layouts]
             if operator.unchecked_layout:
                 mutation.check_inside_storage(call, inputs)
         except OperatorError as error:
@@ -211,18 +200,13 @@ class Recorder:
         if call.targets:
             results = [tensors[index] for index in call.targets]
             for tensor, index, handle in zip(results, call.targets, handles):
-                if (
-                    handle.value.layout is not inputs[index].layout
-                    or handle.value.storage is not inputs[index].storage
-                ):
+                if handle.value.layout is not inputs[index].layout or handle.value.storage is not inputs[index].storage:
                     front.rebind(tensor, handle)
         else:
             results = [front.wrap(handle) for handle in handles]
         if type(call.result) is Layout:
             return results[0]
-        numbered = map_leaves(
-            lambda leaf: front.number(leaf) if isinstance(leaf, Term) else leaf, call.result
-        )
+        numbered = map_leaves(lambda leaf: front.number(leaf) if isinstance(leaf, Term) else leaf, call.result)
         return with_tensors(numbered, results)
 
 

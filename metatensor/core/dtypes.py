@@ -67,9 +67,7 @@ int8, int16, int32, int64 = (DType(f"int{8 * size}", size, INTEGER) for size in 
 float16, float32, float64 = (DType(f"float{8 * size}", size, FLOAT) for size in (2, 4, 8))
 bfloat16 = DType("bfloat16", 2, FLOAT)
 complex32, complex64, complex128 = (DType(f"complex{8 * size}", size, COMPLEX) for size in (4, 8, 16))
-FLOAT8 = tuple(
-    DType(f"float8_{kind}", 1, FLOAT) for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")
-)
+FLOAT8 = tuple(DType(f"float8_{kind}", 1, FLOAT) for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
 ALL_DTYPES = tuple(_BY_NAME.values())
 
 # The groups for which eager PyTorch usually has kernels.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 import sys
 from collections.abc import Sequence
 from itertools import islice
@@ -44,9 +45,7 @@ def add_context(
         for position in range(len(layouts_in(arg)))
     ]
     error.operator = operator.name.partition(".")[0]
-    error.place = (
-        Place(scope=scope) if frame is None else Place(frame.f_code.co_filename, frame.f_lineno, scope)
-    )
+    error.place = Place(scope=scope) if frame is None else Place(frame.f_code.co_filename, frame.f_lineno, scope)
     if error.operator in _PRODUCTS and caller is not None and (called := called_name(caller)):
         inputs = [_as_passed(value, tape, frame, scope) for value in inputs]
         if called == "linear" and len(inputs) > 1:
@@ -123,12 +122,14 @@ def _origin(value: Value, tape: Sequence[Record]) -> str:
 
 def _describe(node: Node, layout: Layout) -> str:
     name = node.call.operator.name.partition(".")[0].lstrip("_").removeprefix("unsafe_")
-    origin = (
-        f"from {name} at {node.place.position}" if node.place.position else f"from {name} in {node.place}"
-    )
-    if name == "view" and layout.shape:
+    # `flatten` and `reshape` reach dispatch as `view`.
+    is_view, spelled = name == "view", re.search(r"\b(flatten|reshape|Flatten)\b", f"{node.place.source} {node.scope}")
+    name = spelled[1].lower() if is_view and spelled else name
+    origin = f"from {name} at {node.place.position}" if node.place.position else f"from {name} in {node.place}"
+    if is_view and layout.shape:
         merged = node.inputs[0].layout.shape[layout.ndim - 1 :]
         size = layout.shape[-1]
         if len(merged) > 1 and (Layout(merged, merged, layout.dtype, layout.device).numel == size) is True:
-            return f"{size} = {'*'.join(f'({each})' if ' ' in repr(each) else repr(each) for each in merged)}, {origin}"
+            factors = [f"({each})" if " " in repr(each) else repr(each) for each in merged]
+            return f"{size} = {'*'.join(factors)}, {origin}"
     return origin

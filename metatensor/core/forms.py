@@ -76,9 +76,7 @@ def out_form(base: Operator, name: str | None = None) -> Operator:
     def rule(*args: Any, out: Any, **kwargs: Any) -> Any:
         result, targets = base.rule(*args, **kwargs), layouts_in(out)
         count = len(layouts_in(result))
-        require(
-            len(targets) == count, "out needs {} tensors, not {}", count, len(targets), error=ArgumentError
-        )
+        require(len(targets) == count, "out needs {} tensors, not {}", count, len(targets), error=ArgumentError)
         return map_layouts(lambda each: fitted(each, targets.pop(0)), result)
 
     name = name or base.name + ("_out" if "." in base.name else ".out")
@@ -88,9 +86,7 @@ def out_form(base: Operator, name: str | None = None) -> Operator:
 def copy_form(base: Operator) -> Operator:
     @wraps(base.rule)
     def rule(*args: Any, **kwargs: Any) -> Any:
-        return map_layouts(
-            lambda view: contiguous(view.shape, view.dtype, view.device), base.rule(*args, **kwargs)
-        )
+        return map_layouts(lambda view: contiguous(view.shape, view.dtype, view.device), base.rule(*args, **kwargs))
 
     return replace(base, name=_with_suffix(base.name, "_copy"), rule=rule, returns=Returns.NEW, base=base)
 
@@ -105,10 +101,7 @@ def member_calls(
         if member in ("addcmul", "addcdiv") and len(own) == 4:
             factor = own.pop()
             is_packed = bool(getattr(factor, "shape", ()))
-            yield (
-                own,
-                {"value": 1 if isinstance(factor, Layout) else factor[position] if is_packed else factor},
-            )
+            yield (own, {"value": 1 if isinstance(factor, Layout) else factor[position] if is_packed else factor})
         elif member in ("linalg_vector_norm", "linalg__powsum") and len(own) == 3:
             yield own[:2], {"dtype": own[2]}
         else:

@@ -19,18 +19,7 @@ class Layout:
     Strides may be negative. `conj` and `neg` mark a view whose elements read conjugated or negated.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_span",
-        "conj",
-        "device",
-        "dtype",
-        "memo",
-        "neg",
-        "offset",
-        "shape",
-        "strides",
-    )
+    __slots__ = ("__weakref__", "_span", "conj", "device", "dtype", "memo", "neg", "offset", "shape", "strides")
 
     shape: Shape
     strides: Shape
@@ -91,9 +80,7 @@ class Layout:
         """The bytes that a storage needs to hold this layout, offset included."""
         if self._span is None:
             steps = [(size - 1) * if_nonempty(stride) for size, stride in zip(self.shape, self.strides)]
-            reach = sum(
-                [step for step, stride in zip(steps, self.strides) if bounds(stride)[1] > 0], self.offset
-            )
+            reach = sum([step for step, stride in zip(steps, self.strides) if bounds(stride)[1] > 0], self.offset)
             elements = reach + 1
             if (elements == self.numel) is not True:
                 elements = where(all_of([size > 0 for size in self.shape]), elements, 0)
@@ -133,7 +120,5 @@ def lies_within(layout: Layout, nbytes: Any) -> bool:
     shape: Any = layout.shape
     if any(size < 0 for size in shape) or 0 in shape:
         return bool(min(shape) == 0)
-    first = layout.offset + sum(
-        (size - 1) * stride for size, stride in zip(shape, layout.strides) if stride < 0
-    )
+    first = layout.offset + sum((size - 1) * stride for size, stride in zip(shape, layout.strides) if stride < 0)
     return bool(first >= 0 and layout.storage_bytes <= nbytes)

@@ -54,11 +54,7 @@ def _broadcast_sizes(left: Size, right: Size, axis: int) -> Size:
         require(any_of([equal, left == 1, right == 1]), reason, left, right, axis)
         if not current().records and not known(equal):
             return where(left == 1, right, left) if not known(right != 1) else right
-        if (
-            not known(equal)
-            and not (known(left != 1) and known(right != 1))
-            and not branch(equal, prefer=True)
-        ):
+        if not known(equal) and not (known(left != 1) and known(right != 1)) and not branch(equal, prefer=True):
             return right if left == 1 else left
     return right if isinstance(right, int) else left
 

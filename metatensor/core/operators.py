@@ -69,12 +69,7 @@ def register(operator: Operator) -> Operator:
 
 
 def rule(
-    *names: str,
-    view: bool = False,
-    inplace: bool = False,
-    out: bool | str = False,
-    copy: bool = False,
-    **traits: Any,
+    *names: str, view: bool = False, inplace: bool = False, out: bool | str = False, copy: bool = False, **traits: Any
 ) -> Callable[[RuleT], RuleT]:
     """Register a function from layouts to layouts as the rule of the named operators.
 

@@ -46,11 +46,7 @@ class Place:
 
     @property
     def source(self) -> str:
-        return (
-            linecache.getline(self.file, self.line).strip()
-            if self.file and self.line and not self.is_saved
-            else ""
-        )
+        return linecache.getline(self.file, self.line).strip() if self.file and self.line and not self.is_saved else ""
 
     def __str__(self) -> str:
         return ", ".join(str(part) for part in (self.scope, self.position) if part)
@@ -74,9 +70,7 @@ def classify(frame: FrameType) -> int:
         is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
         is_library = is_standard or file.startswith(_PACKAGE) or module.partition(".")[0] in _FRAMEWORKS
         # Above the tracer lies the caller of `trace`, who is no part of the model.
-        file_kinds[file] = (
-            BOUNDARY if frame.f_globals.get("_IS_TRACE_BOUNDARY") else LIBRARY if is_library else USER
-        )
+        file_kinds[file] = BOUNDARY if frame.f_globals.get("_IS_TRACE_BOUNDARY") else LIBRARY if is_library else USER
     return file_kinds.get(file, LIBRARY)
 
 

@@ -16,20 +16,14 @@ Scalar: TypeAlias = bool | int | float | complex | Expr | Real | Cond
 Operand: TypeAlias = Layout | Scalar
 
 _UNPROMOTABLE = (*dtypes.FLOAT8, dtypes.uint16, dtypes.uint32, dtypes.uint64)
-_LARGEST = {
-    dtypes.float16: 65504.0,
-    dtypes.bfloat16: 3.3895313892515355e38,
-    dtypes.float32: 3.4028234663852886e38,
-}
+_LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: 3.3895313892515355e38, dtypes.float32: 3.4028234663852886e38}
 
 
 def promote_types(left: DType, right: DType) -> DType:
     if left is right:
         return left
     low, high = sorted((left, right), key=lambda dtype: (dtype.category, dtype.itemsize))
-    wide_unsigned_meets_float = (
-        low.category == INTEGER and high.category == FLOAT and high not in dtypes.FLOAT8
-    )
+    wide_unsigned_meets_float = low.category == INTEGER and high.category == FLOAT and high not in dtypes.FLOAT8
     if (low in _UNPROMOTABLE or high in _UNPROMOTABLE) and not wide_unsigned_meets_float:
         raise DTypeError(f"{left} and {right} have no common type")
     if high.category == COMPLEX and low.category == FLOAT:
@@ -72,9 +66,7 @@ def _combine(weaker: DType, stronger: DType) -> DType:
         return stronger.to_complex() if stronger.category == FLOAT else weaker
     if stronger.category == FLOAT:
         return stronger
-    return (
-        promote_types(stronger, weaker) if stronger.category == BOOL or weaker.category == FLOAT else stronger
-    )
+    return promote_types(stronger, weaker) if stronger.category == BOOL or weaker.category == FLOAT else stronger
 
 
 def can_cast(source: DType, target: DType) -> bool:

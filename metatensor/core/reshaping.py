@@ -67,9 +67,7 @@ def _view_strides(layout: Layout, shape: Shape, holds: Callable[[Truth], bool]) 
     return packed if is_packed else tuple(reversed(strides))
 
 
-def _is_covered(
-    covered: Size, count: Size, remaining: Sequence[Size], holds: Callable[[Truth], bool]
-) -> bool:
+def _is_covered(covered: Size, count: Size, remaining: Sequence[Size], holds: Callable[[Truth], bool]) -> bool:
     """Whether the axes taken so far fill a run, so that the next one belongs to the run further out."""
     if known(covered == count):
         return True

@@ -38,11 +38,7 @@ def strides_equal(left: Size, right: Size) -> Truth:
 
 def compare_sizes(left: Size, right: Size) -> int:
     """-1, 0 or 1 as `left` is smaller, equal or larger in general."""
-    gap = (
-        left - right
-        if isinstance(left, int) and isinstance(right, int)
-        else if_nonempty(left) - if_nonempty(right)
-    )
+    gap = left - right if isinstance(left, int) and isinstance(right, int) else if_nonempty(left) - if_nonempty(right)
     if isinstance(gap, int):
         return (gap > 0) - (gap < 0)
     if known(gap >= 0) or known(gap <= 0):
@@ -86,9 +82,7 @@ def is_dense(layout: Layout) -> bool:
         return True
     by_stride = cmp_to_key(compare_sizes)
     axes = [axis for axis, size in enumerate(layout.shape) if not known(size == 1)]
-    return _is_packed(layout, sorted(axes, key=lambda axis: by_stride(layout.strides[axis]))) or is_empty(
-        layout
-    )
+    return _is_packed(layout, sorted(axes, key=lambda axis: by_stride(layout.strides[axis]))) or is_empty(layout)
 
 
 def suggest_format(layout: Layout) -> str:
@@ -187,9 +181,7 @@ def self_overlaps(layout: Layout) -> Truth:
     return all_of([any_of(repeats), *[size > 0 for size in layout.shape]]) if repeats else False
 
 
-def fresh(
-    model: Layout, shape: Iterable[Size], dtype: DType | None = None, memory_format: str | None = None
-) -> Layout:
+def fresh(model: Layout, shape: Iterable[Size], dtype: DType | None = None, memory_format: str | None = None) -> Layout:
     """A new tensor of any shape on the model's device, with its dtype unless another is given."""
     shape = tuple(shape)
     strides = dense_strides(shape, format_order(len(shape), memory_format))

@@ -33,9 +33,7 @@ class Slice:
         names: set[str] = set()
         for node in self.nodes:
             for leaf in leaves((node.call.args, node.call.kwargs, node.call.result)):
-                names.update(
-                    each.name for each in getattr(leaf, "symbols", ()) if each not in node.call.binds
-                )
+                names.update(each.name for each in getattr(leaf, "symbols", ()) if each not in node.call.binds)
         return names
 
 
@@ -62,8 +60,7 @@ def _overwrites(record: Record, storage: Storage) -> bool:
     if not any(value.storage is storage for value in inputs):
         return True
     whole = any(
-        inputs[i].storage is storage and (inputs[i].layout.nbytes == storage.nbytes) is True
-        for i in call.written
+        inputs[i].storage is storage and (inputs[i].layout.nbytes == storage.nbytes) is True for i in call.written
     )
     return whole and storage not in read_storages(record)
 
@@ -164,9 +161,7 @@ def read_number(record: Record, decider: Decider) -> Any:
     if category == COMPLEX:
         raise UndecidedError("a complex value that depends on the data cannot be traced as a Python number")
     if category == BOOL and not decider.records:
-        raise UndecidedError(
-            "this tensor holds no data to branch on; inside mt.trace or mt.check one side is assumed"
-        )
+        raise UndecidedError("this tensor holds no data to branch on; inside mt.trace or mt.check one side is assumed")
     unknown = decider.new_symbol(0, 1) if category == BOOL else decider.new_symbol(None, None)
     call.binds = (unknown,)
     term = reals.of_symbol(unknown) if category == FLOAT else of_atom(unknown)

@@ -40,9 +40,7 @@ _PROGRAMS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def assert_executor_conforms(
-    executor: str | Executor, more: Iterable[Callable[[Any, Any], Any]] = ()
-) -> list[str]:
+def assert_executor_conforms(executor: str | Executor, more: Iterable[Callable[[Any, Any], Any]] = ()) -> list[str]:
     """Run small programs on `executor` and on NumPy, and fail where they differ.
 
     `more` adds functions of two float32[n, 6] MetaTensors. Returns the names of the programs for which the

@@ -81,9 +81,7 @@ class Machine:
     def store(self, value: Value, array: Any, private: bool = False) -> bool:
         """Make `array` the contents of a tensor. True if the tensor now shares its memory."""
         layout = self.concrete(value.layout)
-        fills_storage = value.storage not in self.buffers and layout.nbytes >= self.evaluate(
-            value.storage.nbytes
-        )
+        fills_storage = value.storage not in self.buffers and layout.nbytes >= self.evaluate(value.storage.nbytes)
         buffer = self.executor.borrow(array, layout) if fills_storage and not private else None
         if buffer is not None:
             self.buffers[value.storage] = buffer
@@ -115,17 +113,8 @@ class Machine:
         if needs_kernel(operator):
             try:
                 self._compute(node)
-            except (
-                ArithmeticError,
-                LookupError,
-                ValueError,
-                TypeError,
-                AttributeError,
-                MemoryError,
-            ) as error:
-                raise RunError(
-                    f"{operator.name} failed: {error}\n  {node.place.with_source()}".rstrip()
-                ) from error
+            except (ArithmeticError, LookupError, ValueError, TypeError, AttributeError, MemoryError) as error:
+                raise RunError(f"{operator.name} failed: {error}\n  {node.place.with_source()}".rstrip()) from error
         elif operator.base is not None:
             for view, target in zip(leaves(call.computed), node.outputs):
                 self._write(target, self.read(Value(view, node.inputs[0].storage)))
@@ -146,10 +135,7 @@ class Machine:
         if call.binds and operator.returns is not Returns.NUMBER:
             self._bind_results(node, kernel(None, *args, **kwargs))
             return
-        targets = [
-            self.read(each) if each.layout.conj or each.layout.neg else self.raw(each)
-            for each in node.outputs
-        ]
+        targets = [self.read(each) if each.layout.conj or each.layout.neg else self.raw(each) for each in node.outputs]
         if operator.returns is Returns.SELF:
             targets = arrays[:1]
         outs = targets

@@ -34,9 +34,7 @@ class Plan:
 
 def live_nodes(program: Program) -> list[Node]:
     """The calls that the result, a write to the caller's arrays, or an assumption depends on."""
-    needed = {each.value.storage for each in program.given} | {
-        each.storage for each in program.output_values.values()
-    }
+    needed = {each.value.storage for each in program.given} | {each.storage for each in program.output_values.values()}
     live = []
     for node in reversed(program.nodes):
         if node.call.operator.returns is not Returns.VIEW and (
@@ -64,9 +62,7 @@ def _plan(program: Program, at_sizes: Substitution) -> Plan:
     nodes = live_nodes(program)
     results = {value.storage for value in program.output_values.values()}
     given = {each.value.storage for each in program.given}
-    last_use = {
-        value.storage: step for step, node in enumerate(nodes) for value in (*node.inputs, *node.outputs)
-    }
+    last_use = {value.storage: step for step, node in enumerate(nodes) for value in (*node.inputs, *node.outputs)}
     spare: dict[Any, list[tuple[int, Storage]]] = defaultdict(list)
     heirs: dict[Storage, Storage] = {}
     spans: dict[Storage, list[int]] = {}

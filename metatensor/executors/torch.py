@@ -38,9 +38,7 @@ class TorchExecutor(Executor):
             return None
         namespace, _, name = operator.rpartition("::")
         packet, _, variant = name.partition(".")
-        overload = getattr(
-            getattr(getattr(torch.ops, namespace or "aten"), packet, None), variant or "default", None
-        )
+        overload = getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), variant or "default", None)
         if overload is not None:
             return partial(self._call, overload)
         return None if self._numpy.kernel(operator) is None else partial(self._through_numpy, operator)
@@ -57,17 +55,17 @@ class TorchExecutor(Executor):
         if not name.startswith(("add", "sub", "mul", "div")):
             wants_tensor = [str(each.type) == "Tensor" for each in overload._schema.arguments]
             tensor = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
-            args = [
-                torch.tensor(arg, dtype=torch.result_type(tensor, arg))
-                if wanted and isinstance(arg, int | float | complex) and tensor is not None
-                else arg
-                for arg, wanted in zip(args, wants_tensor)
-            ]
+            args = tuple(
+                [
+                    torch.tensor(arg, dtype=torch.result_type(tensor, arg))
+                    if wanted and isinstance(arg, int | float | complex) and tensor is not None
+                    else arg
+                    for arg, wanted in zip(args, wants_tensor)
+                ]
+            )
         positional = [each.name for each in overload._schema.arguments if not each.kwarg_only]
         kwargs |= dict(
-            zip(
-                [each.name for each in overload._schema.arguments[len(positional) :]], args[len(positional) :]
-            )
+            zip([each.name for each in overload._schema.arguments[len(positional) :]], args[len(positional) :])
         )
         if any(each.name == "device" for each in overload._schema.arguments):
             kwargs |= {"device": self.device, "dtype": out.dtype}
@@ -75,18 +73,10 @@ class TorchExecutor(Executor):
             result = overload(*args[: len(positional)], **kwargs)
         except RuntimeError as error:
             raise ValueError(error) from error
-        return (
-            torch.as_tensor(result, dtype=out.dtype) if isinstance(result, int | float | complex) else result
-        )
+        return torch.as_tensor(result, dtype=out.dtype) if isinstance(result, int | float | complex) else result
 
     def _argument(self, leaf: Any) -> Any:
-        return (
-            getattr(torch, leaf)
-            if isinstance(leaf, DType)
-            else self.device
-            if isinstance(leaf, Device)
-            else leaf
-        )
+        return getattr(torch, leaf) if isinstance(leaf, DType) else self.device if isinstance(leaf, Device) else leaf
 
     def _through_numpy(self, operator: str, *args: Any, **kwargs: Any) -> Any:
         kernel = self._numpy.kernel(operator)
@@ -122,9 +112,7 @@ class TorchExecutor(Executor):
             or min(array.strides, default=0) < 0
         ):
             array = np.array(array, dtype.name)
-        carrier = (
-            array if array.dtype.kind in "biufc" and dtype.itemsize > 1 else array.view(f"u{dtype.itemsize}")
-        )
+        carrier = array if array.dtype.kind in "biufc" and dtype.itemsize > 1 else array.view(f"u{dtype.itemsize}")
         return torch.from_numpy(carrier).view(getattr(torch, dtype))
 
     def borrow(self, array: torch.Tensor, layout: Layout) -> torch.Tensor | None:
@@ -136,10 +124,7 @@ class TorchExecutor(Executor):
             and array.nbytes == layout.storage_bytes
         )
         if not (
-            is_plain
-            and is_alike
-            and array.numel()
-            and all(size == 1 or own == wanted for size, own, wanted in axes)
+            is_plain and is_alike and array.numel() and all(size == 1 or own == wanted for size, own, wanted in axes)
         ):
             return None
         return array.as_strided([array.numel()], [1]).view(torch.uint8)
@@ -158,12 +143,7 @@ class TorchExecutor(Executor):
     def running(self, seed: int | None) -> Iterator[None]:
         devices = [] if self.device.type == "cpu" else [self.device]
         seeded = torch.random.fork_rng(devices, enabled=seed is not None)
-        with (
-            torch.no_grad(),
-            self._numpy.running(seed),
-            torch.autocast(self.device.type, enabled=False),
-            seeded,
-        ):
+        with torch.no_grad(), self._numpy.running(seed), torch.autocast(self.device.type, enabled=False), seeded:
             if seed is not None:
                 torch.manual_seed(seed)
             yield

@@ -37,11 +37,7 @@ def read_weights(source: Any) -> Mapping[str, Any]:
             shards = set(json.loads(path.read_text("utf-8-sig"))["weight_map"].values())
             if any(Path(each).is_absolute() or ".." in Path(each).parts for each in shards):
                 raise FormatError(f"{path} names a shard outside its folder")
-            return {
-                name: array
-                for shard in sorted(shards)
-                for name, array in _mapped(path.parent / shard).items()
-            }
+            return {name: array for shard in sorted(shards) for name, array in _mapped(path.parent / shard).items()}
         return _npz(path) if path.suffix == ".npz" else _mapped(path)
     except FormatError:
         raise
@@ -113,9 +109,7 @@ def _renamed(program: Program, weights: Mapping[str, Any]) -> dict[str, str]:
     return max(readings, key=lambda reading: len(ours & reading.keys())) | modern
 
 
-def match_weights(
-    program: Program, weights: Mapping[str, Any], needed: Collection[Storage]
-) -> dict[Given, Any]:
+def match_weights(program: Program, weights: Mapping[str, Any], needed: Collection[Storage]) -> dict[Given, Any]:
     names, matched, missing = _renamed(program, weights), {}, []
     for given in program.given:
         if given.role is Role.INPUT or given.value.storage not in needed:
@@ -133,7 +127,6 @@ def match_weights(
             raise RunError(f"the weight {key} must be {layout}, but is {dtype}{list(array.shape)}")
     if missing:
         raise RunError(
-            f"the weights lack {', '.join(missing[:5])}"
-            + f" and {len(missing) - 5} more" * (len(missing) > 5)
+            f"the weights lack {', '.join(missing[:5])}" + f" and {len(missing) - 5} more" * (len(missing) > 5)
         )
     return matched

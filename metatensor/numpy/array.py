@@ -185,9 +185,7 @@ class Array:
         known = values.constant_array(self._handle.value, current().decider)
         if known is None:
             where = current().place().with_source()
-            raise UndecidedError(
-                f"this code needs the data of {self!r}, and a trace has none\n  {where}".rstrip()
-            )
+            raise UndecidedError(f"this code needs the data of {self!r}, and a trace has none\n  {where}".rstrip())
         return known.astype(dtype or known.dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -225,7 +223,7 @@ class Array:
         self[...] = value
 
     def sort(self, axis: int = -1, **options: Any) -> None:
-        self[...] = np.sort(self, axis, **options)  # type: ignore[call-overload]
+        self[...] = np.sort(self, axis, **options)
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return FUNCTIONS["compress"](condition, self, axis)

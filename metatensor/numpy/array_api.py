@@ -39,11 +39,7 @@ def _standard(name: str, model: Function) -> Function:
 
 def _extension(family: str, models: dict[str, Function]) -> SimpleNamespace:
     return SimpleNamespace(
-        **{
-            name: _standard(f"{family}.{name}", model)
-            for names, model in models.items()
-            for name in names.split()
-        }
+        **{name: _standard(f"{family}.{name}", model) for names, model in models.items() for name in names.split()}
     )
 
 
@@ -187,12 +183,8 @@ unstack = _standard("unstack", lambda x, /, *, axis=0: None)
 searchsorted = _standard("searchsorted", lambda x1, x2, /, *, side="left", sorter=None: None)
 where = _standard("where", lambda condition, x1, x2, /: None)
 isin = _standard("isin", lambda x1, x2, /, *, invert=False: None)
-cumulative_sum = _standard(
-    "cumulative_sum", lambda x, /, *, axis=None, dtype=None, include_initial=False: None
-)
-cumulative_prod = _standard(
-    "cumulative_prod", lambda x, /, *, axis=None, dtype=None, include_initial=False: None
-)
+cumulative_sum = _standard("cumulative_sum", lambda x, /, *, axis=None, dtype=None, include_initial=False: None)
+cumulative_prod = _standard("cumulative_prod", lambda x, /, *, axis=None, dtype=None, include_initial=False: None)
 prod = _standard("prod", lambda x, /, *, axis=None, dtype=None, keepdims=False: None)
 sum = _standard("sum", lambda x, /, *, axis=None, dtype=None, keepdims=False: None)
 std = _standard("std", lambda x, /, *, axis=None, correction=0.0, keepdims=False: None)
@@ -227,15 +219,11 @@ fft = _extension(
 )
 
 
-def argsort(
-    x: Any, /, *, axis: int = -1, descending: builtins.bool = False, stable: builtins.bool = True
-) -> Any:
+def argsort(x: Any, /, *, axis: int = -1, descending: builtins.bool = False, stable: builtins.bool = True) -> Any:
     return as_array(with_numpy_errors(x._tensor.argsort)(axis, descending))
 
 
-def sort(
-    x: Any, /, *, axis: int = -1, descending: builtins.bool = False, stable: builtins.bool = True
-) -> Any:
+def sort(x: Any, /, *, axis: int = -1, descending: builtins.bool = False, stable: builtins.bool = True) -> Any:
     return as_array(with_numpy_errors(x._tensor.sort)(axis, descending).values)
 
 

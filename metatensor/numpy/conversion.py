@@ -82,7 +82,7 @@ def implements(*names: str, scalars: bool = True) -> Callable[[FunctionT], Funct
                 name: each
                 for name, each in kwargs.items()
                 if each is not np._NoValue and name not in ("device", "like", "subok")
-            }  # type: ignore[attr-defined]
+            }
             try:
                 signature.bind(*args, **kwargs)
             except TypeError as error:
@@ -106,8 +106,7 @@ def finished(result: Any, scalars: bool = True) -> Any:
     if isinstance(result, tuple) and hasattr(result, "_make"):
         return result._make(finished(each, scalars) for each in result)
     return map_leaves(
-        lambda leaf: late(_ARRAY)(leaf, scalars and not leaf.ndim) if isinstance(leaf, MetaTensor) else leaf,
-        result,
+        lambda leaf: late(_ARRAY)(leaf, scalars and not leaf.ndim) if isinstance(leaf, MetaTensor) else leaf, result
     )
 
 
@@ -115,9 +114,7 @@ def our_dtype(dtype: Any) -> DType:
     try:
         return as_dtype(np.dtype(dtype).name)
     except SpecError:
-        raise errors.UnsupportedOpError(
-            f"only numbers and bools are modelled, not {np.dtype(dtype)}"
-        ) from None
+        raise errors.UnsupportedOpError(f"only numbers and bools are modelled, not {np.dtype(dtype)}") from None
 
 
 def is_traced(item: Any) -> bool:
@@ -154,10 +151,7 @@ def weak_number(item: Any) -> Any:
 def common_type(*items: Any, weak: bool = True) -> np.dtype[Any]:
     numbers = [weak_number(item) if weak else None for item in items]
     return np.result_type(
-        *[
-            np.dtype(as_tensor(item).dtype.name) if number is None else number
-            for item, number in zip(items, numbers)
-        ]
+        *[np.dtype(as_tensor(item).dtype.name) if number is None else number for item, number in zip(items, numbers)]
     )
 
 
@@ -168,9 +162,7 @@ def tensors_alike(*items: Any, weak: bool = True) -> list[MetaTensor]:
 
 
 def axis_in(axis: Any, ndim: int) -> int:
-    require(
-        -ndim <= axis < ndim, "axis {} does not exist in an array with {} axes", axis, ndim, error=AxisError
-    )
+    require(-ndim <= axis < ndim, "axis {} does not exist in an array with {} axes", axis, ndim, error=AxisError)
     return int(axis) % ndim
 
 

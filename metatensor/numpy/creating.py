@@ -14,21 +14,14 @@ from ..tensor import creation, shaping
 from ..tensor.frontend import call
 from ..tensor.tensor import MetaTensor
 from .array import Array
-from .conversion import (
-    FUNCTIONS,
-    as_array,
-    as_tensor,
-    common_type,
-    implements,
-    our_dtype,
-)
+from .conversion import FUNCTIONS, as_array, as_tensor, common_type, implements, our_dtype
 from .indexing import number
 
 creates = partial(implements, scalars=False)
 
 
 def sizes_of(shape: Any) -> list[Size]:
-    is_sequence = isinstance(shape, Sequence) or getattr(shape, "ndim", 0)
+    is_sequence = isinstance(shape, Sequence) or bool(getattr(shape, "shape", ()))
     return list(shaping.as_sizes([number(each) for each in (shape if is_sequence else [shape])]))
 
 
@@ -77,7 +70,7 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -
         direct = dtype.is_signed and not dtype.is_complex
         return creation.arange(start, stop, step, dtype=dtype if direct else None).to(dtype)
     count = maximum(math.ceil((stop - start) / step), 0)
-    return creation.arange(count, dtype="float64").mul_(step).add_(start).to(dtype)
+    return creation.arange(count, dtype="float64").mul_(step).add_(start).to(dtype)  # type: ignore[no-any-return]
 
 
 @creates("linspace")
@@ -88,18 +81,12 @@ def linspace(
     step = (last - first) / maximum(number(num) - endpoint, 1)
     counts = as_array(creation.arange(number(num), dtype=our_dtype(first.real.dtype)))
     points = counts.reshape(-1, *[1] * step.ndim) * step + first
-    points = (
-        points
-        if dtype is None
-        else (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
-    )
+    points = points if dtype is None else (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
     return (points, step) if retstep else points
 
 
 @creates("logspace")
-def logspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: float = 10.0, dtype: Any = None
-) -> Any:
+def logspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: float = 10.0, dtype: Any = None) -> Any:
     return as_tensor(base ** linspace(start, stop, num, endpoint), dtype)
 
 
@@ -139,8 +126,7 @@ def indices(dimensions: Any, dtype: Any = int) -> MetaTensor:
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [
-        as_tensor(each).reshape([-1 if axis == own else 1 for axis in range(len(xi))])
-        for own, each in zip(axes, xi)
+        as_tensor(each).reshape([-1 if axis == own else 1 for axis in range(len(xi))]) for own, each in zip(axes, xi)
     ]
     return tuple(
         each.clone(memory_format="contiguous_format") if copy else each
@@ -157,14 +143,10 @@ def copy(a: Any, order: str = "K") -> MetaTensor:
 
 
 @creates("array")
-def array(
-    object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0
-) -> Any:
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0) -> Any:
     tensor = as_tensor(object, dtype)
     is_same = isinstance(object, Array) and tensor is object._tensor
-    is_misordered = (order == "C" and not tensor.is_contiguous()) or (
-        order == "F" and not tensor.T.is_contiguous()
-    )
+    is_misordered = (order == "C" and not tensor.is_contiguous()) or (order == "F" and not tensor.T.is_contiguous())
     # A constant is copied too, since the program may write to it.
     if is_misordered or (is_same and copy) or not isinstance(object, Array):
         tensor = as_tensor(FUNCTIONS["copy"](tensor, order or "K"))
@@ -180,16 +162,10 @@ def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool |
 
 creates("ascontiguousarray")(lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1))
 creates("asfortranarray")(lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1))
-creates("astype")(
-    lambda x, dtype, order="K", casting="unsafe", copy=True: array(x, dtype, copy=copy, order=order)
-)
-for _name, _window in dict(
-    hanning="hann", hamming="hamming", blackman="blackman", bartlett="bartlett"
-).items():
+creates("astype")(lambda x, dtype, order="K", casting="unsafe", copy=True: array(x, dtype, copy=copy, order=order))
+for _name, _window in dict(hanning="hann", hamming="hamming", blackman="blackman", bartlett="bartlett").items():
     creates(_name)(
-        partial(
-            lambda window, M: call(f"{window}_window.periodic", M, False, dtype=our_dtype(float)), _window
-        )
+        partial(lambda window, M: call(f"{window}_window.periodic", M, False, dtype=our_dtype(float)), _window)
     )
 creates("kaiser")(lambda M, beta: call("kaiser_window.beta", M, False, beta, dtype=our_dtype(float)))
 creates("fft.fftfreq")(lambda n, d=1.0, dtype=None: call("fft_fftfreq", n, d, dtype=our_dtype(dtype)))
@@ -197,12 +173,8 @@ creates("fft.rfftfreq")(lambda n, d=1.0, dtype=None: call("fft_rfftfreq", n, d, 
 creates("random.rand")(lambda *shape: creation.rand(sizes_of(shape), dtype="float64"))
 creates("random.randn")(lambda *shape: creation.randn(sizes_of(shape), dtype="float64"))
 creates("random.random")(lambda size: creation.rand(sizes_of(size), dtype="float64"))
-creates("random.normal")(
-    lambda loc=0.0, scale=1.0, size=(): FUNCTIONS["random.randn"](*sizes_of(size)) * scale + loc
-)
-creates("random.uniform")(
-    lambda low=0.0, high=1.0, size=(): FUNCTIONS["random.random"](size) * (high - low) + low
-)
+creates("random.normal")(lambda loc=0.0, scale=1.0, size=(): FUNCTIONS["random.randn"](*sizes_of(size)) * scale + loc)
+creates("random.uniform")(lambda low=0.0, high=1.0, size=(): FUNCTIONS["random.random"](size) * (high - low) + low)
 creates("random.randint")(
     lambda low, high=None, size=(): creation.randint(*[low] if high is None else [low, high], sizes_of(size))
 )

@@ -11,32 +11,26 @@ from typing import Any
 import numpy as np
 
 from .. import fft, linalg
-from ..core.checks import require
+from ..core.checks import known, require
 from ..core.errors import ArgumentTypeError
+from ..core.operands import with_size
 from ..tensor.tensor import MetaTensor
-from .conversion import (
-    as_array,
-    as_tensor,
-    axes_in,
-    implements,
-    tensors_alike,
-)
+from .conversion import as_array, as_tensor, axes_in, axis_in, implements, tensors_alike
+from .ufuncs import apply_ufunc, weightless
 
 
 def _for_lapack(*items: Any) -> list[MetaTensor]:
     """Integers are computed in float64, and float16 is refused."""
     tensors = [as_tensor(each) for each in items]
     require(
-        all(each.dtype != "float16" for each in tensors),
-        "float16 is not supported in linalg",
-        error=ArgumentTypeError,
+        all(each.dtype != "float16" for each in tensors), "float16 is not supported in linalg", error=ArgumentTypeError
     )
     return tensors_alike(*[each if each.dtype.is_inexact else each.double() for each in tensors])
 
 
 def _by_rows(result: Any) -> Any:
     if isinstance(result, MetaTensor):
-        return result.contiguous()
+        return result if result.is_contiguous() else weightless(result).contiguous()
     return type(result)(*map(_by_rows, result))
 
 
@@ -61,14 +55,12 @@ implements("linalg.pinv")(
 )
 implements("linalg.matrix_rank")(
     lambda A, tol=0.0, *, rtol=None: (
-        _of_one_matrix(linalg.matrix_rank, A, atol=tol or 0.0, rtol=rtol)
-        if A.ndim > 1
-        else A.any().astype(int)
+        _of_one_matrix(linalg.matrix_rank, A, atol=tol or 0.0, rtol=rtol) if A.ndim > 1 else A.any().astype(int)
     )
 )
 implements("linalg.multi_dot")(lambda arrays: reduce(operator.matmul, map(as_array, arrays)))
 implements("linalg.matmul")(lambda x1, x2: np.matmul(x1, x2))
-implements("linalg.vecdot")(lambda x1, x2, axis=-1: np.vecdot(x1, x2, axis=axis))
+implements("linalg.vecdot")(lambda x1, x2, axis=-1: apply_ufunc(np.vecdot, "__call__", x1, x2, axis=axis))
 
 
 @implements("linalg.svd")
@@ -92,9 +84,7 @@ def matrix_power(a: Any, n: int) -> MetaTensor:
 def solve(a: Any, b: Any) -> Any:
     system, sides = _for_lapack(a, b)
     # Only a 1-D right side is a vector, so any other gets as many axes as the matrix.
-    return linalg.solve(
-        system, sides if sides.ndim < 2 else sides[(None,) * (system.ndim - sides.ndim)]
-    ).contiguous()
+    return linalg.solve(system, sides if sides.ndim < 2 else sides[(None,) * (system.ndim - sides.ndim)]).contiguous()
 
 
 @implements("linalg.lstsq")
@@ -113,24 +103,16 @@ def _inexact(x: Any) -> MetaTensor:
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     tensor = _inexact(x)
     axes = axes_in(axis, tensor.ndim)
-    require(
-        (ord is None and axis is None) or len(axes) in (1, 2),
-        "a norm takes one or two axes, not {}",
-        len(axes),
-    )
+    require((ord is None and axis is None) or len(axes) in (1, 2), "a norm takes one or two axes, not {}", len(axes))
     allowed = (
-        ord in (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
-        if len(axes) == 2
-        else not isinstance(ord, str)
+        ord in (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf) if len(axes) == 2 else not isinstance(ord, str)
     )
     require(allowed, "there is no norm of order {!r} over {} axes", ord, len(axes))
     return linalg.norm(tensor, ord, axes, keepdims)
 
 
 implements("linalg.vector_norm")(
-    lambda x, axis=None, keepdims=False, ord=2: linalg.vector_norm(
-        _inexact(x), ord, axes_in(axis, x.ndim), keepdims
-    )
+    lambda x, axis=None, keepdims=False, ord=2: linalg.vector_norm(_inexact(x), ord, axes_in(axis, x.ndim), keepdims)
 )
 implements("linalg.matrix_norm")(lambda x, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))
 
@@ -146,12 +128,15 @@ def _signal(name: str, a: Any) -> MetaTensor:
 
 
 def _along_one(name: str, a: Any, n: Any = None, axis: int = -1, norm: str | None = None) -> Any:
-    return getattr(fft, name)(_signal(name, a), n, axis, norm)
+    signal = _signal(name, a)
+    if signal.ndim > 1 and known(signal.numel() == 0) and not known(signal.size(axis) == 0):
+        # ATen refuses an empty batch, so one signal stands in for the length and dtype.
+        one = _along_one(name, signal.new_zeros(signal.size(axis)), n, -1, norm)
+        return one.new_zeros(with_size(signal.shape, axis_in(axis, signal.ndim), one.shape[0]))
+    return getattr(fft, name)(signal, n, axis, norm)
 
 
-def _along_many(
-    name: str, usual_axes: Any, a: Any, s: Any = None, axes: Any = None, norm: str | None = None
-) -> Any:
+def _along_many(name: str, usual_axes: Any, a: Any, s: Any = None, axes: Any = None, norm: str | None = None) -> Any:
     return getattr(fft, name)(_signal(name, a), s, usual_axes if axes is None else axes, norm)
 
 

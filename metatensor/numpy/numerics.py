@@ -16,16 +16,7 @@ from ..tensor import creation, layers, products, shaping
 from ..tensor.frontend import call
 from ..tensor.products import contract, parse_equation
 from ..tensor.tensor import MetaTensor
-from .conversion import (
-    FUNCTIONS,
-    as_array,
-    as_tensor,
-    axes_in,
-    axis_in,
-    common_type,
-    implements,
-    tensors_alike,
-)
+from .conversion import FUNCTIONS, as_array, as_tensor, axes_in, axis_in, common_type, implements, tensors_alike
 from .indexing import sliced
 from .shaping import at_least, concatenate, flip
 from .ufuncs import buffered
@@ -41,7 +32,9 @@ implements("imag", scalars=False)(
 )
 implements("isreal")(lambda x: x.imag == 0)
 implements("iscomplex")(lambda x: x.imag != 0)
-implements("angle")(lambda z, deg=False: np.arctan2(z.imag, z.real) * (180 / math.pi if deg else 1))
+implements("angle")(
+    lambda z, deg=False: np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real) * (180 / math.pi if deg else 1)
+)
 implements("sinc")(lambda x: _floats(x).sinc())
 implements("i0")(lambda x: call("i0", _floats(x)))
 implements("fix")(lambda x: np.trunc(x))
@@ -55,9 +48,7 @@ def nan_to_num(
 ) -> Any:
     tensor = as_tensor(x)
     if tensor.dtype.is_complex:
-        return call(
-            "complex", *[nan_to_num(each, True, nan, posinf, neginf) for each in (tensor.real, tensor.imag)]
-        )
+        return call("complex", *[nan_to_num(each, True, nan, posinf, neginf) for each in (tensor.real, tensor.imag)])
     return (
         call("nan_to_num" if copy else "nan_to_num_", tensor, nan, posinf, neginf)
         if tensor.dtype.is_inexact
@@ -130,9 +121,7 @@ def gradient(f: Any, *varargs: float, axis: Any = None) -> Any:
 @implements("trapezoid")
 def trapezoid(y: Any, x: Any = None, dx: float = 1.0, axis: int = -1) -> Any:
     heights = np.moveaxis(as_array(y), axis, -1)
-    widths = (
-        dx if x is None else np.diff(as_array(x) if np.ndim(x) == 1 else np.moveaxis(as_array(x), axis, -1))
-    )
+    widths = dx if x is None else np.diff(as_array(x) if np.ndim(x) == 1 else np.moveaxis(as_array(x), axis, -1))
     return (widths * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
 
 
@@ -156,9 +145,7 @@ def interp(x: Any, xp: Any, fp: Any) -> Any:
     after = np.searchsorted(knots, at, "right").clip(None, knots.shape[0] - 1)
     before = (after - 1).clip(0)
     width = knots[after] - knots[before]
-    return heights[before] + (heights[after] - heights[before]) * (at - knots[before]) / np.where(
-        width == 0, 1, width
-    )
+    return heights[before] + (heights[after] - heights[before]) * (at - knots[before]) / np.where(width == 0, 1, width)
 
 
 def _multiplying(function: Callable[..., MetaTensor], *items: Any) -> MetaTensor:
@@ -224,9 +211,9 @@ def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
     vectors = [as_tensor(each).movedim(axis_in(axis, each.ndim), -1) for each in map(as_array, (a, b))]
     for each in vectors:
         require(each.shape[-1] == 3, "a cross product needs vectors of 3 elements, not {}", each.shape[-1])
-    return _multiplying(
-        lambda *parts: call("linalg_cross", *shaping.broadcast_tensors(*parts)), *vectors
-    ).movedim(-1, axis)
+    return _multiplying(lambda *parts: call("linalg_cross", *shaping.broadcast_tensors(*parts)), *vectors).movedim(
+        -1, axis
+    )
 
 
 def _slide(mode: str, signal: MetaTensor, taps: MetaTensor) -> MetaTensor:
@@ -234,7 +221,7 @@ def _slide(mode: str, signal: MetaTensor, taps: MetaTensor) -> MetaTensor:
     width = taps.shape[0]
     margins = {"full": (width - 1, width - 1), "same": (width // 2, (width - 1) // 2), "valid": (0, 0)}
     require(mode in margins, "mode is full, same or valid, not {!r}", mode)
-    return layers.pad(signal, margins[mode]).unfold(0, width, 1) @ taps.flip(0)
+    return layers.pad(signal, margins[mode]).unfold(0, width, 1) @ taps.flip(0)  # type: ignore[no-any-return]
 
 
 @implements("convolve")

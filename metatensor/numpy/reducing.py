@@ -15,17 +15,7 @@ from ..core.operands import with_size
 from ..symbolic import product
 from ..tensor.frontend import call
 from ..tensor.tensor import MetaTensor
-from .conversion import (
-    FUNCTIONS,
-    as_array,
-    as_tensor,
-    axes_in,
-    axis_in,
-    common_type,
-    finished,
-    implements,
-    our_dtype,
-)
+from .conversion import FUNCTIONS, as_array, as_tensor, axes_in, axis_in, common_type, finished, implements, our_dtype
 from .shaping import at_least, concatenate
 from .ufuncs import buffered
 
@@ -120,9 +110,7 @@ def _cumulative(
 def _without_nan(function: str, stand_in: float, a: Any, *args: Any, **kwargs: Any) -> Any:
     tensor = as_tensor(a)
     return FUNCTIONS[function](
-        as_array(tensor.masked_fill(tensor.isnan(), stand_in) if tensor.dtype.is_inexact else tensor),
-        *args,
-        **kwargs,
+        as_array(tensor.masked_fill(tensor.isnan(), stand_in) if tensor.dtype.is_inexact else tensor), *args, **kwargs
     )
 
 
@@ -164,26 +152,22 @@ implements("logcumsumexp")(lambda a, axis: _inexact(a).logcumsumexp(axis))
 implements("ptp")(
     lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
 )
-implements("count_nonzero")(
-    lambda a, axis=None, *, keepdims=False: as_array(a, bool).sum(axis, keepdims=keepdims)
-)
-implements("trace")(
-    lambda a, offset=0, axis1=0, axis2=1, dtype=None: a.diagonal(offset, axis1, axis2).sum(-1, dtype)
-)
+implements("count_nonzero")(lambda a, axis=None, *, keepdims=False: as_array(a, bool).sum(axis, keepdims=keepdims))
+implements("trace")(lambda a, offset=0, axis1=0, axis2=1, dtype=None: a.diagonal(offset, axis1, axis2).sum(-1, dtype))
 implements("linalg.trace")(lambda x, offset=0, dtype=None: x.diagonal(offset, -2, -1).sum(-1, dtype))
 
 
 @implements("mean")
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     axes_in(axis, as_tensor(a).ndim)
-    return as_tensor(
-        _reduced("mean.dim", _inexact(a if dtype is None else buffered(a, dtype)), axis, keepdims), dtype
-    )
+    return as_tensor(_reduced("mean.dim", _inexact(a if dtype is None else buffered(a, dtype)), axis, keepdims), dtype)
 
 
 @implements("nanmean")
 def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    values = as_array(_inexact(a))
+    if a.dtype.kind not in "fc":
+        return mean(a, axis, keepdims=keepdims)
+    values = as_array(a)
     counts = (~np.isnan(values)).sum(axis, keepdims=keepdims)
     return (np.nansum(values, axis, keepdims=keepdims) / counts).astype(values.dtype)
 
@@ -199,6 +183,7 @@ def _spread(
     keepdims: bool = False,
     correction: Any = None,
 ) -> Any:
+    skips_nan &= as_tensor(a).dtype.is_inexact
     values = as_array(_inexact(a if dtype is None else buffered(a, dtype)))
     gaps = as_tensor(values - finished((nanmean if skips_nan else mean)(values, axis, keepdims=True)))
     squares = as_array(gaps.abs().square() if gaps.dtype.is_complex else gaps.mul_(gaps))
@@ -208,9 +193,9 @@ def _spread(
         else product(values.shape[each] for each in axes_in(axis, values.ndim))
     )
     freedom = np.maximum(as_array(counts) - (ddof if correction is None else correction), 0)
-    variance = (
-        FUNCTIONS["nansum" if skips_nan else "sum"](squares, axis, keepdims=keepdims) / freedom
-    ).astype(squares.dtype, copy=False)
+    variance = (FUNCTIONS["nansum" if skips_nan else "sum"](squares, axis, keepdims=keepdims) / freedom).astype(
+        squares.dtype, copy=False
+    )
     return as_tensor(np.sqrt(variance) if takes_root else variance)
 
 
@@ -224,9 +209,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
         return mean(a, axis, keepdims=keepdims)
     values, shares = as_array(a), as_array(weights)
     if shares.ndim != values.ndim:
-        shares = shares.reshape(
-            [-1 if each == axis_in(axis, values.ndim) else 1 for each in range(values.ndim)]
-        )
+        shares = shares.reshape([-1 if each == axis_in(axis, values.ndim) else 1 for each in range(values.ndim)])
     values = as_array(_inexact(values))
     return (values * shares).sum(axis, keepdims=keepdims) / shares.sum(axis, keepdims=keepdims)
 
@@ -244,11 +227,7 @@ def quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any
     result = np.where(np.isnan(ranked[-1]), np.nan, result)
     return as_tensor(result).reshape(
         *at.shape,
-        *[
-            1 if each in axes else size
-            for each, size in enumerate(tensor.shape)
-            if keepdims or each not in axes
-        ],
+        *[1 if each in axes else size for each, size in enumerate(tensor.shape) if keepdims or each not in axes],
     )
 
 
@@ -262,11 +241,7 @@ implements("percentile")(
 
 @implements("cov")
 def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
-    parts = [
-        at_least(2, each) if rowvar or each.ndim < 2 else as_tensor(each).T
-        for each in (m, y)
-        if each is not None
-    ]
+    parts = [at_least(2, each) if rowvar or each.ndim < 2 else as_tensor(each).T for each in (m, y) if each is not None]
     require(all(each.ndim == 2 for each in parts), "the observations may have 2 axes at most")
     rows = as_array(concatenate(parts, dtype=common_type(*parts, np.float64(0))))
     rows -= rows.mean(1, keepdims=True)

@@ -13,17 +13,9 @@ from ..symbolic import Expr, Size, product
 from ..tensor import creation, shaping
 from ..tensor.frontend import call
 from ..tensor.tensor import MetaTensor
-from .conversion import (
-    FUNCTIONS,
-    as_array,
-    as_tensor,
-    axis_in,
-    common_type,
-    implements,
-    tensors_alike,
-)
+from .conversion import FUNCTIONS, as_array, as_tensor, axis_in, common_type, implements, tensors_alike
 from .shaping import at_least
-from .ufuncs import buffered
+from .ufuncs import buffered, weightless
 
 
 def _along(a: Any, axis: int | None) -> tuple[MetaTensor, int]:
@@ -31,18 +23,21 @@ def _along(a: Any, axis: int | None) -> tuple[MetaTensor, int]:
     return (tensor.flatten(), 0) if axis is None else (tensor, axis_in(axis, tensor.ndim))
 
 
-def _sorted(a: Any, axis: int | None) -> Any:
+def _sorted(a: Any, axis: int | None, wanted: int) -> MetaTensor:
+    """The values, for 0, or their indices, for 1."""
     tensor, along = _along(a, axis)
     if tensor.dtype.is_complex:
         raise UnsupportedOpError("complex numbers cannot be ordered in a trace")
-    return tensor.sort(along)
+    both = tensor.sort(along)
+    weightless(both[1 - wanted])
+    return both[wanted]
 
 
-implements("sort")(lambda a, axis=-1, kind=None, *, stable=None: _sorted(a, axis).values)
-implements("argsort")(lambda a, axis=-1, kind=None, *, stable=None: _sorted(at_least(1, a), axis).indices)
+implements("sort")(lambda a, axis=-1, kind=None, *, stable=None: _sorted(a, axis, 0))
+implements("argsort")(lambda a, axis=-1, kind=None, *, stable=None: _sorted(at_least(1, a), axis, 1))
 # A sorted array is partitioned at every position.
-implements("partition")(lambda a, kth, axis=-1: _sorted(a, axis).values)
-implements("argpartition")(lambda a, kth, axis=-1: _sorted(a, axis).indices)
+implements("partition")(lambda a, kth, axis=-1: _sorted(a, axis, 0))
+implements("argpartition")(lambda a, kth, axis=-1: _sorted(a, axis, 1))
 
 
 def _comparable(*items: Any) -> list[MetaTensor]:
@@ -65,11 +60,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
 @implements("digitize")
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     edges, side = as_array(bins), "left" if right else "right"
-    return (
-        edges.shape[0] - searchsorted(edges[::-1], x, side)
-        if edges[0] > edges[-1]
-        else searchsorted(edges, x, side)
-    )
+    return edges.shape[0] - searchsorted(edges[::-1], x, side) if edges[0] > edges[-1] else searchsorted(edges, x, side)
 
 
 @implements("nonzero")
@@ -148,20 +139,12 @@ def unique(
     equal_nan: bool = True,
 ) -> Any:
     tensor = as_tensor(ar)
-    values, inverse, counts = tensor.unique(
-        True, True, True, None if axis is None else axis_in(axis, tensor.ndim)
-    )
+    values, inverse, counts = tensor.unique(True, True, True, None if axis is None else axis_in(axis, tensor.ndim))
     flat = inverse.flatten()
-    first = return_index and counts.scatter_reduce(
-        0, flat, creation.arange(flat.shape[0]), "amin", include_self=False
-    )
+    first = return_index and counts.scatter_reduce(0, flat, creation.arange(flat.shape[0]), "amin", include_self=False)
     wanted = [
         values,
-        *[
-            each
-            for each, flag in ((first, return_index), (inverse, return_inverse), (counts, return_counts))
-            if flag
-        ],
+        *[each for each, flag in ((first, return_index), (inverse, return_inverse), (counts, return_counts)) if flag],
     ]
     return tuple(wanted) if len(wanted) > 1 else values
 
@@ -192,15 +175,11 @@ implements("unique_inverse")(lambda x: UniqueInverse(*unique(x, return_inverse=T
 @implements("bincount")
 def bincount(x: Any, weights: Any = None, minlength: Size = 0) -> Any:
     require(not as_tensor(x).dtype.is_inexact, "only integers can be counted", error=ArgumentTypeError)
-    return call(
-        "bincount", buffered(x, np.int64), None if weights is None else as_tensor(weights, float), minlength
-    )
+    return call("bincount", buffered(x, np.int64), None if weights is None else as_tensor(weights, float), minlength)
 
 
 @implements("histogram")
-def histogram(
-    a: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
-) -> Any:
+def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None) -> Any:
     values = as_array(a).ravel()
     if isinstance(bins, int | Expr):
         low, high = (values.min(), values.max()) if range is None else range
@@ -219,6 +198,4 @@ def histogram(
 
 @implements("unravel_index")
 def unravel_index(indices: Any, shape: Any) -> Any:
-    return tuple(
-        as_array(indices, np.int64) // product(shape[axis + 1 :]) % size for axis, size in enumerate(shape)
-    )
+    return tuple(as_array(indices, np.int64) // product(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

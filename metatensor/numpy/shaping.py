@@ -9,21 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import require
-from ..core.errors import UnsupportedOpError
+from ..core.errors import ArgumentTypeError, UnsupportedOpError
 from ..core.operands import valid_shape, with_size
 from ..symbolic import Expr, maximum
 from ..tensor import creation, shaping
 from ..tensor.frontend import call
 from ..tensor.tensor import MetaTensor
 from .array import Array
-from .conversion import (
-    FUNCTIONS,
-    as_tensor,
-    axes_in,
-    axis_in,
-    common_type,
-    implements,
-)
+from .conversion import FUNCTIONS, as_tensor, axes_in, axis_in, common_type, implements
 from .creating import sizes_of
 from .indexing import number, sliced
 from .ufuncs import buffered
@@ -83,9 +76,7 @@ def squeeze(a: Any, axis: Any = None) -> MetaTensor:
     tensor = as_tensor(a)
     axes = axes_in(axis, tensor.ndim)
     for each in () if axis is None else axes:
-        require(
-            tensor.shape[each] == 1, "axis {} has size {} and cannot be squeezed", each, tensor.shape[each]
-        )
+        require(tensor.shape[each] == 1, "axis {} has size {} and cannot be squeezed", each, tensor.shape[each])
     return tensor.squeeze(axes)
 
 
@@ -129,17 +120,13 @@ def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> MetaTensor:
 
 
 shapes("vstack")(lambda tup: concatenate([at_least(2, each) for each in tup]))
-shapes("hstack")(
-    lambda tup: concatenate([at_least(1, each) for each in tup], int(as_tensor(tup[0]).ndim > 1))
-)
+shapes("hstack")(lambda tup: concatenate([at_least(1, each) for each in tup], int(as_tensor(tup[0]).ndim > 1)))
 shapes("dstack")(lambda tup: concatenate([at_least(3, each) for each in tup], 2))
 shapes("column_stack")(
-    lambda tup: concatenate(
-        [each if each.ndim > 1 else at_least(2, each).T for each in map(as_tensor, tup)], 1
-    )
+    lambda tup: concatenate([each if each.ndim > 1 else at_least(2, each).T for each in map(as_tensor, tup)], 1)
 )
 shapes("append")(lambda arr, values, axis=None: concatenate([arr, values], axis))
-shapes("unstack")(lambda x, axis=0: as_tensor(x).unbind(axis_in(axis, x.ndim)))
+shapes("unstack")(lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
 @shapes("array_split")
@@ -178,7 +165,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> MetaTensor:
 @shapes("flip")
 def flip(m: Any, axis: Any = None) -> MetaTensor:
     tensor = as_tensor(m)
-    return reduce(partial(call, "reversed_view"), axes_in(axis, tensor.ndim), tensor)
+    return reduce(partial(call, "reversed_view"), axes_in(axis, tensor.ndim), tensor if tensor.ndim else tensor.clone())
 
 
 shapes("flipud")(lambda m: flip(m, 0))
@@ -208,15 +195,15 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 shapes("linalg.diagonal")(lambda x, offset=0: diagonal(x, offset, -2, -1))
 shapes("diag")(lambda v, k=0: diagonal(v, k) if v.ndim == 2 else as_tensor(v).diag(k))
 shapes("diagflat")(lambda v, k=0: as_tensor(v).flatten().diag(k))
-for _name in "tril", "triu":
-    shapes(_name)(
-        partial(
-            lambda name, m, k=0: call(
-                name, as_tensor(m) if m.ndim != 1 else as_tensor(m).expand(m.shape * 2), k
-            ),
-            _name,
-        )
-    )
+
+
+def _triangle(name: str, m: Any, k: int = 0) -> Any:
+    require(m.ndim > 0, "a 0-d array has no triangle", error=ArgumentTypeError)
+    return call(name, as_tensor(m) if m.ndim > 1 else as_tensor(m).expand(m.shape * 2), k)
+
+
+shapes("tril")(partial(_triangle, "tril"))
+shapes("triu")(partial(_triangle, "triu"))
 
 
 @shapes("fill_diagonal")
@@ -226,9 +213,7 @@ def fill_diagonal(a: Array, val: Any) -> None:
 
 
 @shapes("sliding_window_view")
-def sliding_window_view(
-    x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False
-) -> MetaTensor:
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False) -> MetaTensor:
     tensor, sizes = as_tensor(x), sizes_of(window_shape)
     axes = axes_in(axis, tensor.ndim)
     require(len(axes) == len(sizes), "{} window sizes do not go with {} axes", len(sizes), len(axes))
@@ -257,9 +242,9 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any
     widths = _pairs(pad_width, tensor.ndim)
     valid_shape(amount for pair in widths for amount in pair)
     if mode == "constant" and isinstance(constant_values, int | float | complex):
-        return call(
+        return call(  # type: ignore[no-any-return]
             "constant_pad_nd", tensor, [amount for pair in widths[::-1] for amount in pair], constant_values
-        )  # type: ignore[no-any-return]
+        )
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
         raise UnsupportedOpError(f"np.pad cannot be traced in the mode {mode!r}")
     for axis, ((before, after), fills) in enumerate(zip(widths, _pairs(constant_values, tensor.ndim))):
@@ -272,30 +257,21 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any
             tensor = shaping.cat([ends[0], tensor, ends[1]], axis)
             continue
         at = creation.arange(-before, size + after)
-        period = {"wrap": size, "reflect": maximum(2 * size - 2, 1), "symmetric": 2 * size}.get(mode)
-        at = at.clamp(0, size - 1) if period is None else at % period
+        period = {"reflect": maximum(2 * size - 2, 1), "symmetric": 2 * size}.get(mode, size)
+        at = at.clamp(0, size - 1) if mode == "edge" else at % period
         tensor = tensor.index_select(
             axis, at if mode in ("edge", "wrap") else at.minimum(period - (mode == "symmetric") - at)
-        )  # type: ignore[operator]
+        )
     return tensor
 
 
 @shapes("delete")
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
-    tensor, along = (
-        (as_tensor(arr).flatten(), 0) if axis is None else (as_tensor(arr), axis_in(axis, arr.ndim))
-    )
+    tensor, along = (as_tensor(arr).flatten(), 0) if axis is None else (as_tensor(arr), axis_in(axis, arr.ndim))
     if isinstance(obj, int):
         tensor.select(along, obj)
         return shaping.cat(
-            [
-                sliced(tensor, along, part)
-                for part in (
-                    slice(obj),
-                    slice(obj + 1 or tensor.shape[along], None),
-                )
-            ],
-            along,
+            [sliced(tensor, along, part) for part in (slice(obj), slice(obj + 1 or tensor.shape[along], None))], along
         )
     kept = FUNCTIONS["ones"](tensor.shape[along], bool)
     kept[obj] = False

@@ -82,10 +82,7 @@ def _stand_in(name: str) -> tuple[Any, str, Any, Callable[..., Any]]:
 
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
-        if (
-            not _is_tracing.get()
-            or str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] in _INTERNAL
-        ):
+        if not _is_tracing.get() or str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] in _INTERNAL:
             return original(*args, **kwargs)
         if is_traced((args, kwargs)):
             return FUNCTIONS[name](*args, **kwargs)
@@ -109,7 +106,8 @@ def _creators_replaced(namespace: dict[str, Any]) -> Iterator[None]:
     try:
         with _patching:
             _users.add(user)
-            for table in (*map(vars, {owner for owner, *_ in _STAND_INS}), namespace):
+            tables: list[Any] = [*map(vars, {owner for owner, *_ in _STAND_INS}), namespace]
+            for table in tables:
                 for key in [key for key, each in table.items() if id(each) in by_original]:
                     _patches.callback(table.__setitem__, key, table[key])
                     table[key] = by_original[id(table[key])]

@@ -19,20 +19,12 @@ from ..tensor import creation
 from ..tensor.frontend import call
 from ..tensor.tensor import MetaTensor
 from .array import Array
-from .conversion import (
-    FUNCTIONS,
-    as_array,
-    as_tensor,
-    axis_in,
-    finished,
-    our_dtype,
-    weak_number,
-    with_numpy_errors,
-)
+from .conversion import FUNCTIONS, as_array, as_tensor, axis_in, finished, our_dtype, weak_number, with_numpy_errors
 from .indexing import apart_from, tensor_indices
 
 _SAME_NAME = (
-    "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p sqrt floor ceil trunc deg2rad rad2deg hypot maximum "
+    "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p sqrt floor "
+    "ceil trunc deg2rad rad2deg hypot maximum "
     "minimum fmax fmin gcd lcm logaddexp logaddexp2 nextafter heaviside floor_divide isnan isinf signbit logical_and "
     "logical_or logical_xor logical_not"
 )
@@ -41,16 +33,7 @@ _OPERATORS = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{
         name: f"{name}.Tensor"
-        for name in (
-            "add",
-            "remainder",
-            "fmod",
-            "copysign",
-            "bitwise_and",
-            "bitwise_or",
-            "bitwise_xor",
-            "ldexp",
-        )
+        for name in ("add", "remainder", "fmod", "copysign", "bitwise_and", "bitwise_or", "bitwise_xor", "ldexp")
     },
     **dict(
         subtract="sub.Tensor",
@@ -105,9 +88,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "sign": lambda x: x.sgn().masked_fill(x.isnan(), math.nan) if x.dtype.is_floating_point else x.sgn(),
     "rint": lambda x: call("complex", x.real.round(), x.imag.round()) if x.dtype.is_complex else x.round(),
-    "reciprocal": lambda x: (
-        x.reciprocal() if x.dtype.is_inexact else x.new_ones(()).div(x, rounding_mode="trunc")
-    ),
+    "reciprocal": lambda x: x.reciprocal() if x.dtype.is_inexact else x.new_ones(()).div(x, rounding_mode="trunc"),
     "cbrt": lambda x: (x.abs() ** (1 / 3)).copysign(x),
     "isfinite": lambda x: x.isfinite(),
     "divmod": lambda x, y: (x // y, x % y),
@@ -135,7 +116,13 @@ def buffered(item: Any, dtype: Any) -> MetaTensor:
     """Cast as a ufunc does, piece by piece, so that no whole copy counts as memory."""
     tensor = as_tensor(item, dtype)
     if isinstance(item, Array | MetaTensor) and tensor is not as_tensor(item):
-        current().label(tensor, "", "")
+        weightless(tensor)
+    return tensor
+
+
+def weightless(tensor: MetaTensor) -> MetaTensor:
+    """Leave out of memory estimates what only our way of computing needs."""
+    current().label(tensor, "", "")
     return tensor
 
 
@@ -223,6 +210,11 @@ def _call(
         require(inputs[1] >= 0, "integers have no negative powers")
     if name == "power" and type(inputs[1]) in (int, float) and inputs[1] == 2:
         name, operands = "multiply", operands[:1] * 2
+    if ufunc.signature is not None:
+        ranks = {"matvec": (2, 1), "vecmat": (1, 2)}.get(name, (1, 1))
+        require(
+            all(each.ndim >= rank for each, rank in zip(operands, ranks)), "the operands need {} and {} axes", *ranks
+        )
     if name == "vecdot":
         operands = [each.movedim(axis_in(axis, each.ndim), -1) for each in operands]
     into = None
@@ -230,14 +222,8 @@ def _call(
         operands = [apart_from(outs[0]._tensor, each) for each in operands]
         shape = broadcast_shapes(*[each.shape for each in operands])
         require_expandable(shape, outs[0].shape, "the result")
-        is_direct = (
-            where is True and ufunc.nout == 1 and outs[0].dtype == dtypes[-1] and len(shape) == outs[0].ndim
-        )
-        into = (
-            outs[0]._tensor
-            if is_direct and all(known(a == b) for a, b in zip(shape, outs[0].shape))
-            else None
-        )
+        is_direct = where is True and ufunc.nout == 1 and outs[0].dtype == dtypes[-1] and len(shape) == outs[0].ndim
+        into = outs[0]._tensor if is_direct and all(known(a == b) for a, b in zip(shape, outs[0].shape)) else None
     computed = _computed(name, operands, into)
     results = []
     for result, own, target in zip(computed if ufunc.nout > 1 else [computed], dtypes[ufunc.nin :], outs):
@@ -283,10 +269,9 @@ def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> A
     table = {"reduce": _REDUCTIONS, "accumulate": _SCANS}.get(method, {})
     if name not in table:
         raise UnsupportedOpError(f"np.{name}.{method} cannot be traced")
+    require(method == "reduce" or np.ndim(inputs[0]) > 0, "a 0-d array cannot be accumulated", error=ArgumentTypeError)
     options = {
-        key: each[0] if key == "out" else each
-        for key, each in options.items()
-        if each is not None or key == "axis"
+        key: each[0] if key == "out" else each for key, each in options.items() if each is not None or key == "axis"
     }
     return FUNCTIONS[table[name]](*inputs, **{"axis": 0, **options})
 
@@ -294,6 +279,8 @@ def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> A
 @with_numpy_errors
 def apply_operator(ufunc: np.ufunc, left: Any, right: Any, spare: Any) -> Any:
     """`spare` is an operand that nothing else refers to, so the result may take its memory."""
+    if ufunc is np.power and type(right) is int and right == 2 and getattr(left, "dtype", None) == np.bool:
+        return np.square(left)
     if right is None or isinstance(right, str) or getattr(right, "__array_ufunc__", True) is None:
         return NotImplemented
     if (
@@ -302,8 +289,9 @@ def apply_operator(ufunc: np.ufunc, left: Any, right: Any, spare: Any) -> Any:
         and not isinstance(other := right if spare is left else left, list | tuple)
     ):
         shape = getattr(other, "shape", ())
+        whole = broadcast_shapes(spare.shape, shape) if len(shape) == spare.ndim else ()
         fits = not shape or (
-            len(shape) == spare.ndim and all(known(a == b) for a, b in zip(shape, spare.shape))
+            bool(whole) and all(known(a == b) and known(b == c) for a, b, c in zip(shape, spare.shape, whole))
         )
         if fits and _resolved(ufunc, (left, right), None, [None], "same_kind")[-1] == spare.dtype:
             return _call(ufunc, spare, other, out=(spare,))

@@ -86,9 +86,7 @@ def read(path: FilePath) -> tuple[Any, memoryview]:
         if len(text) <= MAX_JSON_BYTES:
             return json.loads(text), memoryview(data)
     except (zlib.error, ValueError, RecursionError) as error:
-        raise FormatError(
-            f"{path} is damaged: its graph cannot be decoded ({type(error).__name__})"
-        ) from error
+        raise FormatError(f"{path} is damaged: its graph cannot be decoded ({type(error).__name__})") from error
     raise FormatError(f"{path} is too large: its graph exceeds {MAX_JSON_BYTES:,} bytes")
 
 
@@ -105,6 +103,7 @@ def _checked_lengths(path: FilePath, start: bytes, file_bytes: int) -> int:
         raise FormatError(f"{path} is too large or damaged: it declares {packed_bytes + data_bytes:,} bytes")
     if (expected := len(start) + packed_bytes + data_bytes) != file_bytes:
         raise FormatError(
-            f"{path} is {'truncated' if file_bytes < expected else 'damaged'}: it has {file_bytes:,} bytes, not {expected:,}"
+            f"{path} is {'truncated' if file_bytes < expected else 'damaged'}: it "
+            f"has {file_bytes:,} bytes, not {expected:,}"
         )
     return int(packed_bytes)

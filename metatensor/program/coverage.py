@@ -31,9 +31,7 @@ def follow(program: Program, sizes: Mapping[str, int]) -> Condition | Symbol | N
         for unknown in condition.test.symbols:
             if unknown.name not in known and (value := _from_sizes(program, unknown, known)) is not None:
                 known[unknown.name] = value
-        if all(each.name in known for each in condition.test.symbols) and not satisfies(
-            at_sizes, condition.test
-        ):
+        if all(each.name in known for each in condition.test.symbols) and not satisfies(at_sizes, condition.test):
             return condition
     return None
 

@@ -59,7 +59,7 @@ class _Stored:
 def _typed(item: Any, kind: type[T] | Any) -> T:
     if not isinstance(item, kind):
         raise ValueError(f"a {type(item).__name__} stands in the wrong place")
-    return item  # type: ignore[no-any-return]
+    return item
 
 
 def _at(table: Sequence[T], position: Any) -> T:
@@ -69,9 +69,7 @@ def _at(table: Sequence[T], position: Any) -> T:
 
 
 def _small(size: Any) -> Any:
-    if isinstance(size, int | Expr) and any(
-        factor.bit_length() > MAX_INTEGER_BITS for _, factor in terms_of(size)
-    ):
+    if isinstance(size, int | Expr) and any(factor.bit_length() > MAX_INTEGER_BITS for _, factor in terms_of(size)):
         raise ValueError(f"an integer has more than {MAX_INTEGER_BITS} bits")
     return size
 
@@ -90,9 +88,7 @@ class _Reader:
             Value(_at(self.layouts, layout), _at(self.storages, storage))
             for layout, storage in document.get("values", [])
         ]
-        self.scopes = [
-            Scope(_typed(path, str), _typed(kind, str)) for path, kind in document.get("scopes", [])
-        ]
+        self.scopes = [Scope(_typed(path, str), _typed(kind, str)) for path, kind in document.get("scopes", [])]
         self.places = [
             Place(
                 _typed(file, str | None),
@@ -130,9 +126,7 @@ class _Reader:
                 -math.inf if low is None else _typed(_small(low), int),
                 math.inf if high is None else _typed(_small(high), int),
             )
-            return of_atom(
-                declare(name, *ends, multiple, _typed(example, int | None), _typed(from_data, bool))
-            )
+            return of_atom(declare(name, *ends, multiple, _typed(example, int | None), _typed(from_data, bool)))
         if family == "sum":
             return total(product(map(self.size, term)) for term in parts)
         kind, args = parts[0], self.item(list(parts[1:]))
@@ -140,16 +134,12 @@ class _Reader:
             _typed(arg, int | float | Term)
         if kind == "value":
             return reals.of_symbol(_typed(args[0], Dim).symbol)
-        return rebuild(
-            family, kind, [float(arg) if kind == "pow" and isinstance(arg, int) else arg for arg in args]
-        )
+        return rebuild(family, kind, [float(arg) if kind == "pow" and isinstance(arg, int) else arg for arg in args])
 
-    def _layout(
-        self, shape: Any, strides: Any, offset: Any, dtype: Any, device: Any, conj: Any, neg: Any
-    ) -> Layout:
+    def _layout(self, shape: Any, strides: Any, offset: Any, dtype: Any, device: Any, conj: Any, neg: Any) -> Layout:
         if not len(shape) == len(strides) <= MAX_AXES:
             raise ValueError(f"a layout has unequal numbers of sizes and strides, or more than {MAX_AXES}")
-        flags = _typed(conj, bool), _typed(neg, bool)
+        flags: tuple[bool, bool] = _typed(conj, bool), _typed(neg, bool)
         return Layout(
             map(self.size, shape),
             map(self.size, strides),
@@ -176,15 +166,8 @@ class _Reader:
             operator(name) if base is None else forms.out_form(operator(base), name)
         )
         args, kwargs, call.result, call.computed, scratch, binds = self.item(list(parts))
-        call.args, call.kwargs, call.scratch = (
-            _typed(args, tuple),
-            _typed(kwargs, dict),
-            _typed(scratch, Size),
-        )
-        call.binds, call.layouts = (
-            tuple(_typed(each, Dim).symbol for each in binds),
-            tuple(layouts_in(call.result)),
-        )
+        call.args, call.kwargs, call.scratch = (_typed(args, tuple), _typed(kwargs, dict), _typed(scratch, Size))
+        call.binds, call.layouts = (tuple(_typed(each, Dim).symbol for each in binds), tuple(layouts_in(call.result)))
         find_roles(call)
         return call
 
@@ -205,11 +188,7 @@ class _Reader:
         program = Program(
             name=_typed(row["name"], str),
             given=[
-                Given(
-                    [_typed(name, str) for name in (names[0], *names[1:])],
-                    _at(self.values, value),
-                    Role(role),
-                )
+                Given([_typed(name, str) for name in (names[0], *names[1:])], _at(self.values, value), Role(role))
                 for names, value, role in row["given"]
             ],
             tape=tape,

@@ -130,9 +130,7 @@ class Program:
         from .coverage import follow
 
         bound = self.bind_sizes(sizes)
-        return any(
-            follow(path, bound) is None and path.lookups.hold(bound) is not False for path in self.paths
-        )
+        return any(follow(path, bound) is None and path.lookups.hold(bound) is not False for path in self.paths)
 
     @property
     def paths(self) -> list[Program]:

@@ -95,12 +95,7 @@ class _Writer:
                 self.chunks += data, padding
                 self._data_bytes += len(data) + len(padding)
             extent = self._extents[digest]
-        return [
-            self.item(storage.nbytes),
-            storage.freed,
-            extent,
-            getattr(storage.source, "is_literal", False),
-        ]
+        return [self.item(storage.nbytes), storage.freed, extent, getattr(storage.source, "is_literal", False)]
 
     def storage(self, storage: Storage) -> int:
         return self._entry("storages", storage, self._storage)
@@ -123,9 +118,7 @@ class _Writer:
         return [operator.name, operator.base and operator.base.name, *map(self.item, parts)]
 
     def scope(self, scope: Scope | None) -> int | None:
-        return (
-            None if scope is None else self._entry("scopes", scope, lambda each: [each.path, each.type_name])
-        )
+        return None if scope is None else self._entry("scopes", scope, lambda each: [each.path, each.type_name])
 
     def place(self, place: Place | None) -> int:
         return self._entry(
@@ -135,9 +128,7 @@ class _Writer:
         )
 
     def path(self, program: Program) -> dict[str, Any]:
-        self._stored |= {
-            each.value.storage for each in program.given if each.role not in (Role.INPUT, Role.PARAMETER)
-        }
+        self._stored |= {each.value.storage for each in program.given if each.role not in (Role.INPUT, Role.PARAMETER)}
         notes = program.notes
         return {
             "name": program.name,

@@ -16,16 +16,7 @@ KEEP = object()
 Leaf = Callable[[Any, str], Any]
 
 _ATOMS = frozenset([int, float, bool, complex, str, bytes, type(None), range, slice])
-_OPAQUE = (
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    Enum,
-    logging.Logger,
-    Term,
-    str,
-)
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, Enum, logging.Logger, Term, str)
 _MAX_DEPTH = 48
 
 
@@ -87,9 +78,7 @@ class Rebuilder:
         pairs = list(item.items()) if isinstance(item, dict) else []
         new_pairs = [(self(key, path), self(value, join(path, key))) for key, value in pairs]
         state = state_of(item)
-        new_state = {
-            name: self._attribute(name, value, pairs, new_pairs, path) for name, value in state.items()
-        }
+        new_state = {name: self._attribute(name, value, pairs, new_pairs, path) for name, value in state.items()}
         same_pairs = all(a is b for old, new in zip(pairs, new_pairs) for a, b in zip(old, new))
         if same_pairs and all(new_state[name] is value for name, value in state.items()):
             return item

@@ -73,9 +73,7 @@ class Subject:
 
     def _frontend(self) -> str:
         if not callable(self.function):
-            raise SpecError(
-                f"only a function or a module can be traced, not a {type(self.function).__name__}"
-            )
+            raise SpecError(f"only a function or a module can be traced, not a {type(self.function).__name__}")
         chosen: str | None = getattr(self.function, _FRONTEND_ATTRIBUTE, None)
         if chosen is not None:
             return chosen

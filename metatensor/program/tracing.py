@@ -49,9 +49,7 @@ class Tracing:
     # Types whose tensors are weights rather than inputs.
     holders_of_weights: tuple[type, ...] = ()
 
-    def __init__(
-        self, steering: Steering | None, fixings: Sequence[Fixing], settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, steering: Steering | None, fixings: Sequence[Fixing], settings: dict[str, Any]) -> None:
         self.settings = settings
         self.tape: list[Record] = []
         self.recorder = Recorder.with_assumptions(self.tape, steering)
@@ -64,9 +62,7 @@ class Tracing:
         self._resize = Substitution({})
         self._leases: list[Handle] = []
 
-    def attempt(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> Attempt:
+    def attempt(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Attempt:
         result, error = None, None
         with self.recorder.activated(), self.entered():
             self._declare_sizes((args, dict(kwargs)))

@@ -57,8 +57,7 @@ def check_data(report: Report, with_summary: bool = False) -> Data:
         "constraint_details": details,
         "errors": list(map(finding_data, report.errors)),
         "undecided": [
-            {"sizes": str(each.sizes), "reason": each.reason, **place_data(each.place)}
-            for each in report.undecided
+            {"sizes": str(each.sizes), "reason": each.reason, **place_data(each.place)} for each in report.undecided
         ],
         "value_branches": [place_data(each.place) for each in report.value_branches],
         "paths": report.path_count,

@@ -29,10 +29,12 @@ _COLOURS = {
 _WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 880, 300, 84, 14, 20, 44
 _MAX_POINTS, _MAX_MODULES = 800, 60
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 900px; margin: 1.5em auto; padding: 0 1em; color: #1b1b1b; background: #fff }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 900px; margin: 1.5em auto;
+  padding: 0 1em; color: #1b1b1b; background: #fff }
 h1 { font-size: 1.5em; margin-bottom: .2em } h2 { font-size: 1.1em; margin: 1.4em 0 .4em }
 code, td { overflow-wrap: anywhere } svg { width: 100%; height: auto } svg text { font-size: 13px; fill: #444 }
-table { border-collapse: collapse; width: 100% } th, td { text-align: left; padding: .2em .6em; border-bottom: 1px solid #ddd }
+table { border-collapse: collapse; width: 100% }
+th, td { text-align: left; padding: .2em .6em; border-bottom: 1px solid #ddd }
 td:nth-child(2) { white-space: nowrap } .key { white-space: nowrap; margin-right: 1em; display: inline-block }
 .key i { display: inline-block; width: .8em; height: .8em; margin-right: .3em }
 """
@@ -51,18 +53,18 @@ def program_table(program: Program) -> str:
 
 
 def check_table(report: Report) -> str:
-    rows: list[Sequence[object]] = [
-        ("fault", str(each).partition("\n")[0], each.place) for each in report.errors
-    ]
+    rows: list[Sequence[object]] = [("fault", str(each).partition("\n")[0], each.place) for each in report.errors]
     rows += [("needs", each.text, each.place or "") for each in report.requirements if each.test is not False]
     rows += [("undecided", f"{each.sizes}: {each.reason}", each.place or "") for each in report.undecided]
-    return f"<p><b>{escape(headline(report))}</b></p>{program_table(report.program)}{table(('', 'finding', 'where'), rows) * bool(rows)}"
+    return (
+        f"<p><b>{escape(headline(report))}</b></p>"
+        f"{program_table(report.program)}{table(('', 'finding', 'where'), rows) * bool(rows)}"
+    )
 
 
 def formula_table(memory: Memory) -> str:
     return table(
-        ("device", "parameters", "peak bytes"),
-        [(memory.device, f"{memory.parameter_count:,}", memory.formula)],
+        ("device", "parameters", "peak bytes"), [(memory.device, f"{memory.parameter_count:,}", memory.formula)]
     )
 
 
@@ -106,7 +108,10 @@ class _Chart:
             self.parts.append(f'<text x="{_LEFT + 6}" y="{self.y(value) - 5:.1f}">{label}</text>')
 
     def svg(self, name: str, title: str) -> str:
-        return f'<svg id="{name}" role="img" aria-label="{escape(title)}" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(self.parts)}</svg>'
+        return (
+            f'<svg id="{name}" role="img" aria-label="{escape(title)}" viewBox="0 0 '
+            f'{_WIDTH} {_HEIGHT}">{"".join(self.parts)}</svg>'
+        )
 
 
 def _timeline(at: Breakdown) -> str:
@@ -114,16 +119,13 @@ def _timeline(at: Breakdown) -> str:
     width = -(-count // _MAX_POINTS)
     # The fullest step of each stretch stands for it, so the peak is never lost.
     steps = [
-        max(range(start, min(start + width, count)), key=at.timeline.__getitem__)
-        for start in range(0, count, width)
+        max(range(start, min(start + width, count)), key=at.timeline.__getitem__) for start in range(0, count, width)
     ]
     chart, floor, keys = _Chart(count, at.peak, "operator"), [0] * len(steps), []
 
     def outline(levels: Sequence[int]) -> list[tuple[float, float]]:
         return [
-            (min((position + end) * width, count), level)
-            for position, level in enumerate(levels)
-            for end in (0, 1)
+            (min((position + end) * width, count), level) for position, level in enumerate(levels) for end in (0, 1)
         ]
 
     for kind, colour in _COLOURS.items():
@@ -143,18 +145,12 @@ def _growth(memory: Memory, at: Breakdown, name: str, budget: int | None) -> str
     sizes = {each: at.sizes[each] for each in memory.program.size_names}
     end, curve = max(2 * sizes[name], 8), []
     multiple = memory.program.symbols[name].multiple
-    for size in sorted(
-        {sizes[name], *[max(end * share // 16 // multiple, 1) * multiple for share in range(17)]}
-    ):
+    for size in sorted({sizes[name], *[max(end * share // 16 // multiple, 1) * multiple for share in range(17)]}):
         with suppress(SizeError):
             curve.append((size, memory.at(**sizes | {name: size}).peak))
     chart = _Chart(end, max(budget or 0, *[peak for _, peak in curve]), name)
-    chart.parts.append(
-        f'<polyline points="{chart.points(curve)}" fill="none" stroke="#0072b2" stroke-width="2.5"/>'
-    )
-    chart.parts.append(
-        f'<circle cx="{chart.x(sizes[name]):.1f}" cy="{chart.y(at.peak):.1f}" r="5" fill="#0072b2"/>'
-    )
+    chart.parts.append(f'<polyline points="{chart.points(curve)}" fill="none" stroke="#0072b2" stroke-width="2.5"/>')
+    chart.parts.append(f'<circle cx="{chart.x(sizes[name]):.1f}" cy="{chart.y(at.peak):.1f}" r="5" fill="#0072b2"/>')
     if budget is not None:
         chart.level(budget, "#d55e00", f"budget {show_bytes(budget)}")
     return f"<h2>Peak against {escape(name)}</h2>" + chart.svg("growth", f"Peak against {name}")
@@ -171,8 +167,7 @@ def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget
         _growth(memory, at, varied, budget) if varied else "",
         "<h2>Modules at the peak</h2>"
         + table(
-            ("module", "bytes", "share"),
-            [(path, show_bytes(n), f"{n / max(at.peak, 1):.1%}") for path, n in modules],
+            ("module", "bytes", "share"), [(path, show_bytes(n), f"{n / max(at.peak, 1):.1%}") for path, n in modules]
         ),
         "<h2>Largest tensors</h2>"
         + table(
@@ -182,5 +177,8 @@ def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget
         f"<h2>Formula</h2><p><code>{escape(memory.formula)}</code></p>",
         f"<p>{MODELLED}</p>" * bool(at.overheads),
     ]
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title><style>{_STYLE}</style>'
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{title}</title><style>{_STYLE}</style>"
+    )
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{"".join(body)}</body></html>\n'

@@ -23,9 +23,7 @@ MODELLED = "CUDA figures are modelled; none has been compared with a real card."
 def table(rows: Sequence[Sequence[object]], indent: str = "  ") -> list[str]:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return [
-        (indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths))).rstrip() for row in cells
-    ]
+    return [(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths))).rstrip() for row in cells]
 
 
 def _indented(text: object, indent: str = "  ") -> str:
@@ -40,9 +38,7 @@ def signature(program: Program) -> str:
 
 def output_lines(program: Program) -> list[str]:
     rows = [(name or "output", value) for name, value in program.output_values.items()]
-    more = (
-        [f"  and {len(rows) - _MAX_OUTPUTS} more; --json lists them all"] if len(rows) > _MAX_OUTPUTS else []
-    )
+    more = [f"  and {len(rows) - _MAX_OUTPUTS} more; --json lists them all"] if len(rows) > _MAX_OUTPUTS else []
     return table(rows[:_MAX_OUTPUTS]) + more
 
 
@@ -53,11 +49,7 @@ def headline(report: Report) -> str:
         )
     if report.undecided:
         return "undecided: no fault was found, but some sizes are not covered"
-    return (
-        "ok: works for the sizes that meet these constraints"
-        if report.requirements
-        else "ok: works for all sizes"
-    )
+    return "ok: works for the sizes that meet these constraints" if report.requirements else "ok: works for all sizes"
 
 
 def check_text(report: Report) -> str:
@@ -80,10 +72,7 @@ def check_text(report: Report) -> str:
     lines += [f"\nundecided for {gap}" for gap in report.undecided]
     if report.value_branches:
         lines += ["", "branches on values, followed on one side only:"]
-        lines += [
-            f"  {where}"
-            for where in dict.fromkeys(each.place.with_source() for each in report.value_branches)
-        ]
+        lines += [f"  {where}" for where in dict.fromkeys(each.place.with_source() for each in report.value_branches)]
     return "\n".join(lines)
 
 

@@ -183,13 +183,9 @@ class Assumptions(Decider):
         test = self.facts.reduce(condition)
         if isinstance(test, Cond):
             if len(self.conditions) >= (most := current_limits().conditions):
-                raise LimitError.of(
-                    f"the trace assumed {most:,} conditions, as an endless loop would", "conditions"
-                )
+                raise LimitError.of(f"the trace assumed {most:,} conditions, as an endless loop would", "conditions")
             on_values = kind is not Kind.REQUIREMENT and any(each.from_data for each in test.symbols)
-            self.conditions.append(
-                Condition(Kind.VALUE if on_values else kind, test, place or self._locate(), reason)
-            )
+            self.conditions.append(Condition(Kind.VALUE if on_values else kind, test, place or self._locate(), reason))
             self.facts.add(condition)
 
     def _meet(self, term: object) -> None:
@@ -200,11 +196,7 @@ class Assumptions(Decider):
     def _move(self, goal: Truth, fixed: Iterable[str], seconds: float | None) -> Witness | NoWitness:
         """Look for a witness that meets `goal` and has taken every turn that this one took."""
         kept = [each.test for each in self.conditions]
-        kept += [
-            test
-            for test in self.steering.conditions
-            if all(each.name in self.symbols for each in test.symbols)
-        ]
+        kept += [test for test in self.steering.conditions if all(each.name in self.symbols for each in test.symbols)]
         related = _connected(goal, [*kept, *within_ranges(self.symbols, self.value_ranges)])
         found = find_witness([goal, *related], self.symbols, self.witness, set(fixed), seconds)
         if not isinstance(found, NoWitness):

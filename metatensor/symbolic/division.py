@@ -167,7 +167,7 @@ def minimum(first: Size, *others: Size) -> Size:
     """`min` without a branch."""
     for other in others:
         both_plain = isinstance(first, int) and isinstance(other, int)
-        first = min(first, other) if both_plain else _extremum("min", first, other)  # type: ignore[type-var]
+        first = min(first, other) if both_plain else _extremum("min", first, other)
     return first
 
 
@@ -175,7 +175,7 @@ def maximum(first: Size, *others: Size) -> Size:
     """`max` without a branch."""
     for other in others:
         both_plain = isinstance(first, int) and isinstance(other, int)
-        first = max(first, other) if both_plain else _extremum("max", first, other)  # type: ignore[type-var]
+        first = max(first, other) if both_plain else _extremum("max", first, other)
     return first
 
 

@@ -105,9 +105,7 @@ class Facts:
         atom = as_atom(body)
         if isinstance(atom, Symbol):
             self._restrict(atom, low, high, 1)
-        elif (
-            atom is not None and atom.kind in ("floordiv", "mod") and isinstance(bottom := atom.args[1], int)
-        ):
+        elif atom is not None and atom.kind in ("floordiv", "mod") and isinstance(bottom := atom.args[1], int):
             top, sign, constant = _body(atom.args[0])
             if isinstance(top, Dim) and atom.kind == "mod" and low == high == constant == 0:
                 self._restrict(top.symbol, -math.inf, math.inf, bottom)

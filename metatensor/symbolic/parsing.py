@@ -77,9 +77,7 @@ class Reader:
 
     def _multiply(self, left: Size, right: Size) -> Size:
         result = product([left, right]) if len(terms_of(left)) * len(terms_of(right)) <= _MAX_TERMS else None
-        if result is None or any(
-            len(m) > 2 * _MAX_POWER or abs(k) >= 10**_MAX_DIGITS for m, k in terms_of(result)
-        ):
+        if result is None or any(len(m) > 2 * _MAX_POWER or abs(k) >= 10**_MAX_DIGITS for m, k in terms_of(result)):
             self.fail("the formula is too large")
         return result
 

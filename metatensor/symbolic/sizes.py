@@ -61,11 +61,11 @@ class Expr(Term):
 
     def __sub__(self, other: Size) -> Size:
         size = _as_size(other)
-        return reals.binary("sub", self, other) if size is None else add(self, -size)  # type: ignore[no-any-return]
+        return reals.binary("sub", self, other) if size is None else add(self, -size)
 
     def __rsub__(self, other: Size) -> Size:
         size = _as_size(other)
-        return reals.binary("sub", other, self) if size is None else add(-self, size)  # type: ignore[no-any-return]
+        return reals.binary("sub", other, self) if size is None else add(-self, size)
 
     def __floordiv__(self, other: Size) -> Size:
         size = _as_size(other)

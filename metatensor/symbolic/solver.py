@@ -42,9 +42,7 @@ def solve(
         found = {name: model.eval(each, model_completion=True).as_long() for name, each in variables.items()}
         values = Substitution({**start, **found})
         # Floats are left open in the translation, so a model may still miss a condition on them.
-        return (
-            {**start, **found} if all(satisfies(values, each) for each in conditions) else NoWitness.UNKNOWN
-        )
+        return {**start, **found} if all(satisfies(values, each) for each in conditions) else NoWitness.UNKNOWN
 
     unlimited = model_within([], 0.5)
     if unlimited is True:
@@ -95,9 +93,7 @@ class _Translation:
         if isinstance(term, Symbol):
             return self._variable(term.name)
         if isinstance(term, Expr):
-            parts = [
-                reduce(operator.mul, map(self, monomial), self(factor)) for monomial, factor in term.terms
-            ]
+            parts = [reduce(operator.mul, map(self, monomial), self(factor)) for monomial, factor in term.terms]
             return z3.Sum(parts)
         if isinstance(term, Cond):
             return self._condition(term)

@@ -10,11 +10,7 @@ from . import conditions, division, reals
 from .sizes import Expr, of_atom, product, total
 from .term import Atom, Symbol, Term
 
-_ATOMS = {
-    "min": "minimum",
-    "max": "maximum",
-    **{kind: kind for kind in ("floordiv", "mod", "extent", "where")},
-}
+_ATOMS = {"min": "minimum", "max": "maximum", **{kind: kind for kind in ("floordiv", "mod", "extent", "where")}}
 _RELATIONS = {"eq": operator.eq, "ne": operator.ne, "ge": operator.ge}
 
 

@@ -35,7 +35,7 @@ _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _interning = threading.RLock()
 
 
-def intern(key: Hashable, build: Callable[[], T]) -> T:
+def intern(key: tuple[Any, ...], build: Callable[[], T]) -> T:
     found: T | None = _interned.get(key)
     if found is not None:
         return found
@@ -84,14 +84,9 @@ class Term:
             and not any(getattr(each, "ndim", 0) or hasattr(each, "_handle") for each in inputs)
         ):
             return getattr(operator, name)(
-                *[
-                    each if isinstance(each, Term) or not hasattr(each, "item") else each.item()
-                    for each in inputs
-                ]
+                *[each if isinstance(each, Term) or not hasattr(each, "item") else each.item() for each in inputs]
             )
-        return importlib.import_module("metatensor.numpy.ufuncs").apply_ufunc(
-            ufunc, method, *inputs, **options
-        )
+        return importlib.import_module("metatensor.numpy.ufuncs").apply_ufunc(ufunc, method, *inputs, **options)
 
     def __copy__(self: T) -> T:
         return self

@@ -37,9 +37,7 @@ def method(name: str) -> Callable[..., Any]:
 
 
 def _equality(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: (
-        NotImplemented if other is None or isinstance(other, str) else call(name, self, other)
-    )
+    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else call(name, self, other)
 
 
 def where(condition: MetaTensor, input: Any = None, other: Any = None) -> Any:
@@ -207,9 +205,7 @@ class Arithmetic:
         return ~(tensor_from("isinf", self) | tensor_from("isnan", self))
 
     def isclose(self: Any, other: MetaTensor, rtol: float = 1e-5, atol: float = 1e-8) -> MetaTensor:
-        close: MetaTensor = (self == other) | (
-            ((self - other).abs() <= atol + rtol * other.abs()) & other.isfinite()
-        )
+        close: MetaTensor = (self == other) | (((self - other).abs() <= atol + rtol * other.abs()) & other.isfinite())
         return close
 
     def where(self: Any, condition: MetaTensor, other: Any) -> MetaTensor:

@@ -57,9 +57,7 @@ def _aligned(tensor: MetaTensor, sizes: Sizes, rank: int | None = None) -> MetaT
     shape = [*[size if dim in set(own) else 1 for dim, size in sizes.items()], *padding, *tensor.shape]
     plain = plain if len(shape) == plain.ndim else shaping.view(plain, shape)
     return (
-        plain
-        if rank is not None or len(own) == len(sizes)
-        else shaping.expand(plain, (*sizes.values(), *tensor.shape))
+        plain if rank is not None or len(own) == len(sizes) else shaping.expand(plain, (*sizes.values(), *tensor.shape))
     )
 
 
@@ -122,9 +120,7 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rank = max(each.ndim for each in tensors)
         result = apply(
             op,
-            *_on_tensors(
-                lambda each: _aligned(each, sizes, rank) if isinstance(each, Named) else each, (args, kwargs)
-            ),
+            *_on_tensors(lambda each: _aligned(each, sizes, rank) if isinstance(each, Named) else each, (args, kwargs)),
         )
         return first if op.returns is Returns.SELF else _on_tensors(lambda each: named(each, dims), result)
     is_alone = sum(isinstance(each, Named) for each in tensors) == 1
@@ -138,8 +134,7 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = apply(
                 op,
                 *_on_tensors(
-                    lambda each: _aligned(each, sizes) if widen or isinstance(each, Named) else each,
-                    (args, kwargs),
+                    lambda each: _aligned(each, sizes) if widen or isinstance(each, Named) else each, (args, kwargs)
                 ),
             )
             return (
@@ -149,14 +144,10 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             )
     elif family in _FOLDING and (family == "attention" or (is_alone and isinstance(first, Named))):
         return _folded(op, args, kwargs, sizes, every_operand=family == "attention")
-    raise NotSupportedError(
-        f"{name} cannot treat {dims} as batch axes here; turn them into positions with .order()"
-    )
+    raise NotSupportedError(f"{name} cannot treat {dims} as batch axes here; turn them into positions with .order()")
 
 
-def _folded(
-    op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes, every_operand: bool
-) -> Any:
+def _folded(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes, every_operand: bool) -> Any:
     leading = (*sizes.values(), args[0].shape[0])
 
     def fold(tensor: MetaTensor) -> MetaTensor:
@@ -177,9 +168,7 @@ def _along_axes(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], siz
 
     def shifted(axis: Any) -> int:
         used.append(
-            position_of(axis, dims)
-            if isinstance(axis, Dim)
-            else len(dims) + axis_of(axis, first.ndim + adds_axis)
+            position_of(axis, dims) if isinstance(axis, Dim) else len(dims) + axis_of(axis, first.ndim + adds_axis)
         )
         return used[-1]
 
@@ -188,11 +177,7 @@ def _along_axes(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], siz
             given = bound.arguments.get(name, parameter.default)
             if given is None or (isinstance(given, list | tuple) and not given):
                 if not first.ndim:
-                    return (
-                        first
-                        if op.returns is Returns.VIEW
-                        else batched(op, (first.unsqueeze(0), *args[1:]), kwargs)
-                    )
+                    return first if op.returns is Returns.VIEW else batched(op, (first.unsqueeze(0), *args[1:]), kwargs)
                 if op.name in ("argmax", "argmin"):
                     return call(op.name, first.flatten(), 0)
                 given = list(range(first.ndim))
@@ -220,9 +205,7 @@ def _indexed(tensor: MetaTensor, indices: list[Any], sizes: Sizes) -> MetaTensor
     """Each named axis of the tensor gets an index of its own, which puts the picked axes first."""
     given = [axis for axis, each in enumerate(indices) if each is not None]
     if any(indices[axis].dtype in ("bool", "uint8") for axis in given):
-        raise NotSupportedError(
-            "a mask cannot be combined with named axes; turn them into positions with .order()"
-        )
+        raise NotSupportedError("a mask cannot be combined with named axes; turn them into positions with .order()")
     rank, dims = max(indices[axis].ndim for axis in given), list(sizes)
     own = tensor.dims if isinstance(tensor, Named) else ()
     counters = [named(call("arange", sizes[dim], device=tensor.device), [dim]) for dim in own]
@@ -230,8 +213,4 @@ def _indexed(tensor: MetaTensor, indices: list[Any], sizes: Sizes) -> MetaTensor
     picks = [_aligned(each, sizes, rank) for each in (*counters, *[indices[axis] for axis in given])]
     picked = named(call("index.Tensor", front.plain if isinstance(front, Named) else front, picks), dims)
     is_adjacent = given[-1] - given[0] < len(given)
-    return (
-        shaping.movedim(picked, list(range(rank)), list(range(given[0], given[0] + rank)))
-        if is_adjacent
-        else picked
-    )
+    return shaping.movedim(picked, list(range(rank)), list(range(given[0], given[0] + rank))) if is_adjacent else picked

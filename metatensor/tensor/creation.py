@@ -39,9 +39,7 @@ def empty(*shape: Any, dtype: Any = "float32", device: Any = "cpu", stride: Any 
         shape = shape[:1]
     if stride is None:
         return tensor_from("empty.memory_format", listed(shape), **options(dtype, device))
-    return tensor_from(
-        "empty_strided", listed(shape), list(as_sizes(stride, "a stride")), **options(dtype, device)
-    )
+    return tensor_from("empty_strided", listed(shape), list(as_sizes(stride, "a stride")), **options(dtype, device))
 
 
 def _sized(name: str) -> Callable[..., MetaTensor]:
@@ -67,9 +65,7 @@ def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -
     return tensor_from("full", listed([size]), fill_value, **options(dtype, device))
 
 
-def arange(
-    start: Any, end: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None
-) -> MetaTensor:
+def arange(start: Any, end: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None) -> MetaTensor:
     ends = (0, start) if end is None else (start, end)
     return tensor_from("arange.start_step", *ends, step, **options(dtype, device))
 

@@ -14,9 +14,7 @@ if TYPE_CHECKING:
 
 
 def _is_named(item: Any) -> bool:
-    return type(item) is Dim or (
-        type(item) in (tuple, list) and bool(item) and all(type(each) is Dim for each in item)
-    )
+    return type(item) is Dim or (type(item) in (tuple, list) and bool(item) and all(type(each) is Dim for each in item))
 
 
 def _as_item(item: Any) -> Any:
@@ -28,7 +26,7 @@ def _as_item(item: Any) -> Any:
         or _is_named(item)
     ):
         return item
-    if isinstance(item, list | tuple | range) or getattr(item, "ndim", 0):
+    if isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ())):
         return tensor(item, dtype=None if len(item) else "int64")
     if not hasattr(item, "__index__"):
         raise OutOfRangeError(f"a {type(item).__name__} cannot be an index")
@@ -57,9 +55,7 @@ def _viewed(x: MetaTensor, key: Any) -> tuple[MetaTensor, list[Any]]:
             x = call("select.int", x, axis, item)
         elif type(item) is slice:
             if item.start is not None or item.stop is not None or item.step is not None:
-                x = call(
-                    "slice.Tensor", x, axis, item.start, item.stop, 1 if item.step is None else item.step
-                )
+                x = call("slice.Tensor", x, axis, item.start, item.stop, 1 if item.step is None else item.step)
             axis, indices = axis + 1, [*indices, None]
         elif item is None or type(item) is bool:
             x, axis = call("unsqueeze", x, axis), axis + 1
@@ -85,9 +81,7 @@ def get_item(input: MetaTensor, key: Any) -> MetaTensor:
 
 def set_item(input: MetaTensor, key: Any, value: Any) -> None:
     view, indices = _viewed(input, key)
-    if isinstance(value, list | tuple) or (
-        hasattr(value, "ndim") and not isinstance(value, FRONTEND.tensor_type)
-    ):
+    if isinstance(value, list | tuple) or (hasattr(value, "ndim") and not isinstance(value, FRONTEND.tensor_type)):
         value = tensor(value, dtype=view.dtype, device=view.device)
     if not isinstance(value, FRONTEND.tensor_type):
         if not indices:

@@ -35,9 +35,7 @@ def linear(input: MetaTensor, weight: MetaTensor, bias: Maybe = None) -> MetaTen
 
 def bilinear(input1: MetaTensor, input2: MetaTensor, weight: MetaTensor, bias: Maybe = None) -> MetaTensor:
     left, right = (each.reshape(-1, each.shape[-1]) for each in (input1, input2))
-    result = tensor_from("_trilinear", left, weight, right, [1, 3], [0], [1, 2], [2, 3]).view(
-        *input1.shape[:-1], -1
-    )
+    result = tensor_from("_trilinear", left, weight, right, [1, 3], [0], [1, 2], [2, 3]).view(*input1.shape[:-1], -1)
     return result if bias is None else result + bias
 
 
@@ -58,19 +56,13 @@ def _convolve(
     extra: Any,
     groups: int,
 ) -> MetaTensor:
-    require(
-        weight.ndim == count + 2, "conv{}d: the weight must be {}-D, not {}-D", count, count + 2, weight.ndim
-    )
+    require(weight.ndim == count + 2, "conv{}d: the weight must be {}-D, not {}-D", count, count + 2, weight.ndim)
     if input.ndim == count + 1:
-        return _convolve(
-            count, input[None], weight, bias, stride, padding, dilation, transposed, extra, groups
-        )[0]
+        return _convolve(count, input[None], weight, bias, stride, padding, dilation, transposed, extra, groups)[0]
     stride, dilation = _spatial(stride, count), _spatial(dilation, count)
     if isinstance(padding, str):
         is_same = choice("padding", padding, ("valid", "same"))
-        require(
-            not is_same or all(step == 1 for step in stride), "conv{}d: 'same' padding needs stride 1", count
-        )
+        require(not is_same or all(step == 1 for step in stride), "conv{}d: 'same' padding needs stride 1", count)
         margins = [is_same * spread * (size - 1) for spread, size in zip(dilation, weight.shape[2:])]
         if any(margin % 2 for margin in margins):
             input = pad(input, [amount for margin in reversed(margins) for amount in (0, margin % 2)])
@@ -120,14 +112,10 @@ def _transposed_convolution(count: int) -> Layer:
     return conv_transpose
 
 
-def _pooled(
-    name: str, count: int, input: MetaTensor, windows: Sequence[tuple[Any, int]], *options: Any
-) -> Any:
+def _pooled(name: str, count: int, input: MetaTensor, windows: Sequence[tuple[Any, int]], *options: Any) -> Any:
     """`windows` pairs each per-axis argument with its neutral value, since 1-D pooling runs as 2-D."""
     arguments = [[neutral] * (count == 1) + _spatial(value, count) for value, neutral in windows]
-    result = call(
-        name.format(max(count, 2)), input.unsqueeze(-2) if count == 1 else input, *arguments, *options
-    )
+    result = call(name.format(max(count, 2)), input.unsqueeze(-2) if count == 1 else input, *arguments, *options)
     if count > 1:
         return result
     return tuple(each.squeeze(-2) for each in result) if isinstance(result, tuple) else result.squeeze(-2)
@@ -195,9 +183,7 @@ def layer_norm(
     return result
 
 
-def rms_norm(
-    input: MetaTensor, normalized_shape: Any, weight: Maybe = None, eps: float | None = None
-) -> MetaTensor:
+def rms_norm(input: MetaTensor, normalized_shape: Any, weight: Maybe = None, eps: float | None = None) -> MetaTensor:
     result: MetaTensor = call("_fused_rms_norm", input, listed([normalized_shape]), weight, eps)[0]
     return result
 
@@ -215,9 +201,7 @@ def batch_norm(
     if training:
         samples = product((input.shape[0], *input.shape[2:]))
         require(
-            samples > 1,
-            "batch_norm: training needs more than one value for each channel",
-            error=ArgumentValueError,
+            samples > 1, "batch_norm: training needs more than one value for each channel", error=ArgumentValueError
         )
     result: MetaTensor = call(
         "native_batch_norm", input, weight, bias, running_mean, running_var, training, momentum, eps
@@ -253,7 +237,7 @@ def instance_norm(
 
 
 def normalize(input: MetaTensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> MetaTensor:
-    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)
+    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)  # type: ignore[no-any-return]
 
 
 def _activation(name: str, **defaults: Any) -> Layer:
@@ -372,14 +356,7 @@ def embedding_bag(
     )
     padding = -1 if padding_idx is None else padding_idx % weight.shape[0]
     result: MetaTensor = call(
-        "_embedding_bag_forward_only",
-        weight,
-        input.flatten(),
-        offsets,
-        False,
-        *options,
-        include_last_offset,
-        padding,
+        "_embedding_bag_forward_only", weight, input.flatten(), offsets, False, *options, include_last_offset, padding
     )[0]
     return result
 
@@ -395,9 +372,7 @@ def pad(input: MetaTensor, pad: Sequence[Size], mode: str = "constant", value: A
     if mode == "constant":
         return tensor_from("constant_pad_nd", input, list(pad), 0 if value is None else value)
     if mode != "circular":
-        return tensor_from(
-            f"{'reflection' if kind == 1 else 'replication'}_pad{len(pad) // 2}d", input, list(pad)
-        )
+        return tensor_from(f"{'reflection' if kind == 1 else 'replication'}_pad{len(pad) // 2}d", input, list(pad))
     for back, (before, after) in enumerate(zip(pad[::2], pad[1::2]), 1):
         ends = input.narrow(-back, input.shape[-back] - before, before), input.narrow(-back, 0, after)
         input = tensor_from("cat", [ends[0], input, ends[1]], -back)
@@ -451,9 +426,7 @@ def grid_sample(
         choice("mode", mode, ("bilinear", "nearest", "bicubic")),
         choice("padding_mode", padding_mode, ("zeros", "border", "reflection")),
     )
-    return tensor_from(
-        f"grid_sampler_{3 if input.ndim == 5 else 2}d", input, grid, *options, bool(align_corners)
-    )
+    return tensor_from(f"grid_sampler_{3 if input.ndim == 5 else 2}d", input, grid, *options, bool(align_corners))
 
 
 def pixel_shuffle(input: MetaTensor, upscale_factor: int) -> MetaTensor:
@@ -464,24 +437,13 @@ def pixel_unshuffle(input: MetaTensor, downscale_factor: int) -> MetaTensor:
     return tensor_from("pixel_unshuffle", input, downscale_factor)
 
 
-def unfold(
-    input: MetaTensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
-) -> MetaTensor:
-    return tensor_from(
-        "im2col", input, *[_spatial(each, 2) for each in (kernel_size, dilation, padding, stride)]
-    )
+def unfold(input: MetaTensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> MetaTensor:
+    return tensor_from("im2col", input, *[_spatial(each, 2) for each in (kernel_size, dilation, padding, stride)])
 
 
 def fold(
-    input: MetaTensor,
-    output_size: Any,
-    kernel_size: Any,
-    dilation: Any = 1,
-    padding: Any = 0,
-    stride: Any = 1,
+    input: MetaTensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
 ) -> MetaTensor:
     return tensor_from(
-        "col2im",
-        input,
-        *[_spatial(each, 2) for each in (output_size, kernel_size, dilation, padding, stride)],
+        "col2im", input, *[_spatial(each, 2) for each in (output_size, kernel_size, dilation, padding, stride)]
     )

@@ -46,15 +46,11 @@ def l1_loss(input: MetaTensor, target: MetaTensor, *, reduction: str = "mean") -
     return _reduced((input - target).abs(), reduction)
 
 
-def smooth_l1_loss(
-    input: MetaTensor, target: MetaTensor, *, reduction: str = "mean", beta: float = 1.0
-) -> MetaTensor:
+def smooth_l1_loss(input: MetaTensor, target: MetaTensor, *, reduction: str = "mean", beta: float = 1.0) -> MetaTensor:
     return tensor_from("smooth_l1_loss", input, target, _code(reduction), beta)
 
 
-def huber_loss(
-    input: MetaTensor, target: MetaTensor, reduction: str = "mean", delta: float = 1.0
-) -> MetaTensor:
+def huber_loss(input: MetaTensor, target: MetaTensor, reduction: str = "mean", delta: float = 1.0) -> MetaTensor:
     return tensor_from("huber_loss", input, target, _code(reduction), delta)
 
 
@@ -66,33 +62,19 @@ def binary_cross_entropy(
 
 
 def binary_cross_entropy_with_logits(
-    input: MetaTensor,
-    target: MetaTensor,
-    weight: Maybe = None,
-    *,
-    reduction: str = "mean",
-    pos_weight: Maybe = None,
+    input: MetaTensor, target: MetaTensor, weight: Maybe = None, *, reduction: str = "mean", pos_weight: Maybe = None
 ) -> MetaTensor:
     require_shape(target._layout, input.shape, "the target")
-    return tensor_from(
-        "binary_cross_entropy_with_logits", input, target, weight, pos_weight, _code(reduction)
-    )
+    return tensor_from("binary_cross_entropy_with_logits", input, target, weight, pos_weight, _code(reduction))
 
 
-def kl_div(
-    input: MetaTensor, target: MetaTensor, *, reduction: str = "mean", log_target: bool = False
-) -> MetaTensor:
+def kl_div(input: MetaTensor, target: MetaTensor, *, reduction: str = "mean", log_target: bool = False) -> MetaTensor:
     each = target.exp() * (target - input) if log_target else target.xlogy(target) - target * input
     return each.sum() / input.shape[0] if reduction == "batchmean" else _reduced(each, reduction)
 
 
 def nll_loss(
-    input: MetaTensor,
-    target: MetaTensor,
-    weight: Maybe = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
+    input: MetaTensor, target: MetaTensor, weight: Maybe = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> MetaTensor:
     options = weight, _code(reduction), ignore_index
     if input.ndim <= 2:
@@ -121,17 +103,13 @@ def cross_entropy(
     weighted = scores if weight is None else scores * weight.view(-1, *[1] * (input.ndim - 2))
     if not target.dtype.is_integer:
         require_shape(target._layout, input.shape, "the target")
-        return _reduced(
-            -(weighted * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(axis), reduction
-        )
+        return _reduced(-(weighted * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(axis), reduction)
     counts = target != ignore_index
-    each = nll_loss(scores, target, weight, ignore_index=ignore_index, reduction="none") * (
-        1 - label_smoothing
-    )
+    each = nll_loss(scores, target, weight, ignore_index=ignore_index, reduction="none") * (1 - label_smoothing)
     each = each - where(counts, weighted.sum(axis), 0.0) * (label_smoothing / classes)
     if reduction != "mean":
         return _reduced(each, reduction)
-    return each.sum() / (counts if weight is None else weight[where(counts, target, 0)] * counts).sum()
+    return each.sum() / (counts if weight is None else weight[where(counts, target, 0)] * counts).sum()  # type: ignore[no-any-return]
 
 
 def triplet_margin_loss(

@@ -20,9 +20,7 @@ class Named(MetaTensor):
 
     _holds_tensors = True
 
-    def __init__(
-        self, plain: MetaTensor | None, sizes: dict[Dim, Size], factors: Sequence[Named] = ()
-    ) -> None:
+    def __init__(self, plain: MetaTensor | None, sizes: dict[Dim, Size], factors: Sequence[Named] = ()) -> None:
         # A product stays uncomputed until it is known whether a sum follows.
         self._plain, self.sizes, self.factors = plain, sizes, factors
 
@@ -50,9 +48,7 @@ class Named(MetaTensor):
         return Named(shaping.clone(self.plain), self.sizes)
 
     def size(self, dim: Any = None) -> Any:
-        return (
-            self.sizes[self.dims[position_of(dim, self.dims)]] if isinstance(dim, Dim) else super().size(dim)
-        )
+        return self.sizes[self.dims[position_of(dim, self.dims)]] if isinstance(dim, Dim) else super().size(dim)
 
     def order(self, *dims: Any) -> MetaTensor:
         groups = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in dims]
@@ -81,9 +77,7 @@ def position_of(dim: Dim, dims: Sequence[Dim]) -> int:
     """By name, since `==` compares sizes."""
     names = [each.name for each in dims]
     if not isinstance(dim, Dim) or dim.name not in names:
-        raise ArgumentValueError(
-            f"no axis is bound to {dim}; the bound ones are: {', '.join(names) or 'none'}"
-        )
+        raise ArgumentValueError(f"no axis is bound to {dim}; the bound ones are: {', '.join(names) or 'none'}")
     return names.index(dim.name)
 
 
@@ -107,7 +101,8 @@ def _split(group: Sequence[Dim], size: Size, tensor: MetaTensor) -> list[Size]:
     unknown = [dim for dim, own in zip(group, sizes) if own is None]
     if len(unknown) > 1:
         raise ArgumentValueError(
-            f"cannot tell how {size} splits into {tuple(group)}; fix all but one, as in Dim({unknown[-1].name!r}, min=2, max=2)"
+            f"cannot tell how {size} splits into {tuple(group)}; fix all but one, as "
+            f"in Dim({unknown[-1].name!r}, min=2, max=2)"
         )
     given = product(own for own in sizes if own is not None)
     fits = size % given == 0 if unknown else size == given

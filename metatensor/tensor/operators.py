@@ -58,7 +58,12 @@ class Op:
         if not fitting:
             raise ArgumentTypeError(f"these arguments fit none of: {', '.join(op.name for op in overloads)}")
         has_numbers = any(not isinstance(arg, FRONTEND.tensor_type) for arg in args[:2])
-        return min(fitting, key=lambda op: ("Scalar" in op.name) != has_numbers)
+
+        def misfit(op: Operator) -> tuple[int, bool]:
+            # A rule may accept keywords that it ignores, but the overload that names them is meant.
+            return len(kwargs.keys() - signature_of(op).parameters.keys()), ("Scalar" in op.name) != has_numbers
+
+        return min(fitting, key=misfit)
 
 
 def _overloads(stem: str) -> list[Operator]:
@@ -92,9 +97,7 @@ def _as_kernels_take_them(
     op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """By position where possible, with lists for sequences and with dtypes and devices parsed."""
-    parameters = [
-        each for each in signature_of(op).parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD
-    ]
+    parameters = [each for each in signature_of(op).parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     given, kwargs = list(args), dict(kwargs)
     while any(each.name in kwargs for each in parameters[len(given) :]):
         following = parameters[len(given)]

@@ -94,9 +94,7 @@ def contract(tensors: Sequence[MetaTensor], labels: Sequence[Labels], wanted: La
     result, held = terms[0]
     for position, (tensor, own) in enumerate(terms[1:], 2):
         needed = {*wanted, *[label for _, later in terms[position:] for label in later]}
-        result, held = _pair(
-            *_summed(result, held, {*needed, *own}), *_summed(tensor, own, {*needed, *held}), needed
-        )
+        result, held = _pair(*_summed(result, held, {*needed, *own}), *_summed(tensor, own, {*needed, *held}), needed)
     result, held = _summed(result, held, set(wanted))
     return permute(result, [held.index(label) for label in wanted])
 
@@ -126,17 +124,12 @@ def _pair(
     for label, size in zip(right_labels, right.shape):
         (sizes[label],) = broadcast_shapes([sizes.get(label, 1)], [size])
     shared = [label for label in left_labels if label in right_labels]
-    batch, inner = (
-        [each for each in shared if each in needed],
-        [each for each in shared if each not in needed],
-    )
+    batch, inner = ([each for each in shared if each in needed], [each for each in shared if each not in needed])
     rows, columns = ([each for each in own if each not in shared] for own in (left_labels, right_labels))
 
     def grouped(tensor: MetaTensor, own: Labels, *groups: Labels) -> MetaTensor:
         order = [label for group in groups for label in group]
-        whole = expand(
-            permute(tensor, [own.index(label) for label in order]), [sizes[label] for label in order]
-        )
+        whole = expand(permute(tensor, [own.index(label) for label in order]), [sizes[label] for label in order])
         return reshape(whole, [product(sizes[label] for label in group) for group in groups])
 
     leading = [batch] if batch else []

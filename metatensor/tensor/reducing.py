@@ -40,19 +40,10 @@ def reduction(name: str) -> Callable[..., MetaTensor]:
 
 def spread(name: str) -> Callable[..., Any]:
     def reduce(
-        input: MetaTensor,
-        dim: Any = None,
-        unbiased: bool = True,
-        keepdim: bool = False,
-        *,
-        correction: Any = None,
+        input: MetaTensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> Any:
         return call(
-            name,
-            input,
-            axes(dim),
-            correction=int(unbiased) if correction is None else correction,
-            keepdim=keepdim,
+            name, input, axes(dim), correction=int(unbiased) if correction is None else correction, keepdim=keepdim
         )
 
     return reduce
@@ -89,13 +80,9 @@ def log_softmax(input: MetaTensor, dim: Any = -1, dtype: Any = None) -> MetaTens
     return tensor_from("_log_softmax", input if dtype is None else input.to(dtype), dim, False)
 
 
-def norm(
-    input: MetaTensor, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> MetaTensor:
+def norm(input: MetaTensor, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> MetaTensor:
     order = 2 if p in ("fro", None) else p
-    return tensor_from(
-        "linalg_vector_norm", input, order, axes(dim), keepdim, dtype=dtype and as_dtype(dtype)
-    )
+    return tensor_from("linalg_vector_norm", input, order, axes(dim), keepdim, dtype=dtype and as_dtype(dtype))
 
 
 def sort(input: MetaTensor, dim: Any = -1, descending: bool = False, stable: bool = False) -> Chosen:

@@ -63,9 +63,7 @@ def format_name(memory_format: Any) -> str | None:
 
 def contiguous(input: MetaTensor, memory_format: Any = CONTIGUOUS) -> MetaTensor:
     return (
-        input
-        if is_contiguous(input._layout, format_name(memory_format))
-        else clone(input, memory_format=memory_format)
+        input if is_contiguous(input._layout, format_name(memory_format)) else clone(input, memory_format=memory_format)
     )
 
 
@@ -94,9 +92,7 @@ def transpose(input: MetaTensor, dim0: Any, dim1: Any) -> MetaTensor:
 
 def movedim(input: MetaTensor, source: Any, destination: Any) -> MetaTensor:
     sources, targets = (axes_of(listed([each]), input.ndim) for each in (source, destination))
-    require(
-        len(sources) == len(targets), "movedim: {} axes cannot go to {} places", len(sources), len(targets)
-    )
+    require(len(sources) == len(targets), "movedim: {} axes cannot go to {} places", len(sources), len(targets))
     order = [axis for axis in range(input.ndim) if axis not in sources]
     for target, axis in sorted(zip(targets, sources)):
         order.insert(target, axis)
@@ -175,9 +171,7 @@ def tensor_split(input: MetaTensor, indices_or_sections: Any, dim: Any = 0) -> t
     if isinstance(cuts, int):
         require(cuts > 0, "tensor_split: the number of sections must be positive, not {}", cuts)
         cuts = [part * (size // cuts) + minimum(part, size % cuts) for part in range(1, cuts)]
-    return tuple(
-        call("slice.Tensor", input, dim, start, end) for start, end in zip([0, *cuts], [*cuts, None])
-    )
+    return tuple(call("slice.Tensor", input, dim, start, end) for start, end in zip([0, *cuts], [*cuts, None]))
 
 
 def unbind(input: MetaTensor, dim: Any = 0) -> tuple[MetaTensor, ...]:
@@ -222,9 +216,6 @@ def dstack(tensors: Tensors) -> MetaTensor:
 
 
 def meshgrid(*tensors: MetaTensor, indexing: str = "ij") -> tuple[MetaTensor, ...]:
-    lines = [
-        view(each, [-1 if axis == own else 1 for axis in range(len(tensors))])
-        for own, each in enumerate(tensors)
-    ]
+    lines = [view(each, [-1 if axis == own else 1 for axis in range(len(tensors))]) for own, each in enumerate(tensors)]
     grids = broadcast_tensors(*lines)
     return tuple(transpose(each, 0, 1) if indexing == "xy" and len(grids) > 1 else each for each in grids)

@@ -67,9 +67,7 @@ def spec(text: str, example: Any = None) -> MetaTensor:
 
 def declared(layout: Layout, example: Any = None) -> MetaTensor:
     register_with_einops()
-    return wrap(
-        allocate(layout, current().tape, None if example is None else _example_source(layout, example))
-    )
+    return wrap(allocate(layout, current().tape, None if example is None else _example_source(layout, example)))
 
 
 def _example_source(layout: Layout, example: Any) -> ArraySource:

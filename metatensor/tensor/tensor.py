@@ -117,9 +117,7 @@ class MetaTensor(Arithmetic):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         known = values.constant_array(self._handle.value, current().decider)
         if known is None:
-            raise UndecidedError(
-                f"{self!r} has no data to make a NumPy array of; Program.run computes values"
-            )
+            raise UndecidedError(f"{self!r} has no data to make a NumPy array of; Program.run computes values")
         return known.astype(dtype or known.dtype)
 
     def to(
@@ -195,9 +193,7 @@ class MetaTensor(Arithmetic):
         return tensor_from("new_ones", self, shaping.listed(size), **creation.options(dtype, device))
 
     def new_full(self, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> MetaTensor:
-        return tensor_from(
-            "new_full", self, shaping.listed([size]), fill_value, **creation.options(dtype, device)
-        )
+        return tensor_from("new_full", self, shaping.listed([size]), fill_value, **creation.options(dtype, device))
 
     @property
     def T(self) -> MetaTensor:

@@ -63,9 +63,7 @@ class Wrapper(MetaTensor):
     def unwrap(self) -> MetaTensor:
         """The tensor that this one stands for. By default, the only inner tensor."""
         if len(self._inner_names) != 1:
-            raise ArgumentTypeError(
-                f"{type(self).__name__} has several inner tensors, so it must define unwrap"
-            )
+            raise ArgumentTypeError(f"{type(self).__name__} has several inner tensors, so it must define unwrap")
         only: MetaTensor = vars(self)[self._inner_names[0]]
         return only
 
@@ -89,9 +87,7 @@ class Wrapper(MetaTensor):
             # An in-place operator returns its argument.
             if result is unwrapped[id(each)]:
                 if not any(result is inner for inner in each.inner.values()):
-                    raise ArgumentTypeError(
-                        f"{op} would write to a copy of a {cls.__name__}; handle it in dispatch"
-                    )
+                    raise ArgumentTypeError(f"{op} would write to a copy of a {cls.__name__}; handle it in dispatch")
                 each._outer = result.shape, result.dtype, result.device
                 return each
         return map_leaves(lambda leaf: own[0].rewrap(leaf) if isinstance(leaf, MetaTensor) else leaf, result)

@@ -35,7 +35,7 @@ def carrier_of(device: Device) -> torch.device:
     if device.type != "cuda":
         raise UnsupportedOpError(f"PyTorch code can be traced for cpu and cuda, not for {device.type}")
     late("metatensor.torch.cuda:install")()
-    return torch.device("meta", device.index)
+    return torch.device("meta", device.index or 0)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -45,13 +45,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
         )
     dtype, device = dtype_of(tensor.dtype), device_of(tensor.device)
     return Layout(
-        tensor.shape,
-        tensor.stride(),
-        dtype,
-        device,
-        int(tensor.storage_offset()),
-        tensor.is_conj(),
-        tensor.is_neg(),
+        tensor.shape, tensor.stride(), dtype, device, int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
     )
 
 

@@ -35,7 +35,8 @@ _FLOAT32 = (
     "multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits "
     "dist pdist cdist renorm logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d "
     "_upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d "
-    "_upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim"
+    "_upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d "
+    "_upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim"
 )
 _FLOAT32_RESULT = (
     "prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm "
@@ -87,9 +88,7 @@ def autocast(name: str, function: Callable[..., Any], args: Any, kwargs: dict[st
         if _is_eligible(args[0]) and kwargs.get("dtype") is None and not isinstance(args[-1], torch.dtype):
             kwargs = {**kwargs, "dtype": torch.float32}
     else:
-        is_wide = policy == "float32" or (
-            policy == "widest" and any(each.dtype == torch.float32 for each in eligible)
-        )
+        is_wide = policy == "float32" or (policy == "widest" and any(each.dtype == torch.float32 for each in eligible))
         dtype = torch.float32 if is_wide else torch.get_autocast_dtype("cuda")
         args, kwargs = tree_map(lambda item: _cast(item, dtype), (args, kwargs))
     torch.set_autocast_enabled("cuda", False)
@@ -105,20 +104,12 @@ def _dropout(input: Any, p: float, train: bool) -> Any:
 
 def _rms_norm(input: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
     is_fused = weight is None or weight.dtype == input.dtype
-    return (
-        aten._fused_rms_norm(input, [int(size) for size in shape], weight, eps)[0]
-        if is_fused
-        else NotImplemented
-    )
+    return aten._fused_rms_norm(input, [int(size) for size in shape], weight, eps)[0] if is_fused else NotImplemented
 
 
 def _softmax(kernel: Any) -> Callable[..., Any]:
     def softmax(input: Any, dim: int, dtype: torch.dtype | None = None) -> Any:
-        return (
-            kernel(input, dim, True)
-            if (input.dtype, dtype) == (torch.float16, torch.float32)
-            else NotImplemented
-        )
+        return kernel(input, dim, True) if (input.dtype, dtype) == (torch.float16, torch.float32) else NotImplemented
 
     return softmax
 
@@ -151,20 +142,10 @@ def _attention(
     width, has_own_heads = query.shape[-1], _same(query.shape[1], key.shape[1])
     is_half = query.dtype in (torch.float16, torch.bfloat16)
     suits_flash = (
-        is_half
-        and mask is None
-        and _same(width, value.shape[-1])
-        and width <= 256
-        and (has_own_heads or enable_gqa)
+        is_half and mask is None and _same(width, value.shape[-1]) and width <= 256 and (has_own_heads or enable_gqa)
     )
-    if (
-        switches.flash_sdp_enabled()
-        and suits_flash
-        and (not is_causal or _same(query.shape[2], key.shape[2]))
-    ):
-        padded = [
-            each if width % 8 == 0 else aten.constant_pad_nd(each, [0, -width % 8]) for each in operands
-        ]
+    if switches.flash_sdp_enabled() and suits_flash and (not is_causal or _same(query.shape[2], key.shape[2])):
+        padded = [each if width % 8 == 0 else aten.constant_pad_nd(each, [0, -width % 8]) for each in operands]
         result = aten._scaled_dot_product_flash_attention(
             *padded, dropout_p, is_causal, scale=width**-0.5 if scale is None else scale
         )[0]
@@ -183,9 +164,9 @@ def _attention(
             mask = torch.where(mask, query.new_zeros(()), -torch.inf)
         mask = mask.expand(*query.shape[:3], key.shape[2])
     keeps_sums = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-    return aten._scaled_dot_product_efficient_attention(
-        *operands, mask, keeps_sums, dropout_p, is_causal, scale=scale
-    )[0]
+    return aten._scaled_dot_product_efficient_attention(*operands, mask, keeps_sums, dropout_p, is_causal, scale=scale)[
+        0
+    ]
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
@@ -201,11 +182,7 @@ def on_cuda(name: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
     """The operator as it runs on a modelled GPU, and `otherwise` for other tensors."""
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        result = (
-            COMPOSITES[name](*args, **kwargs)
-            if name in COMPOSITES and is_modelled(args[0])
-            else NotImplemented
-        )
+        result = COMPOSITES[name](*args, **kwargs) if name in COMPOSITES and is_modelled(args[0]) else NotImplemented
         return otherwise(*args, **kwargs) if result is NotImplemented else result
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -48,13 +48,11 @@ def custom_operator(name: str, overload: OpOverload) -> Operator | None:
         return None
 
     def rule(*args: Any, **kwargs: Any) -> Any:
-        context = SimpleNamespace(
-            new_dynamic_size=_new_dynamic_size, create_unbacked_symint=_new_dynamic_size
-        )
+        context = SimpleNamespace(new_dynamic_size=_new_dynamic_size, create_unbacked_symint=_new_dynamic_size)
         # Off the tape: what the fake calls only describes the result.
         with (
             Recorder(None, current().decider).activated(),
-            Interception().resumed(),
+            Interception().resumed(),  # type: ignore[no-untyped-call]
             fake_impl.set_ctx_getter(lambda: context),
         ):
             own_args, own_kwargs = map_leaves(_for_fake, (args, kwargs))
@@ -64,7 +62,5 @@ def custom_operator(name: str, overload: OpOverload) -> Operator | None:
     parameters = [inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in arguments]
     rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return Operator(
-        name,
-        rule,
-        mutates=tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
+        name, rule, mutates=tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
     )

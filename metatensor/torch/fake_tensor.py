@@ -30,12 +30,7 @@ _set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.da
 _carrier: Callable[[torch.Tensor], torch.device] = vars(torch._C.TensorBase)["device"].__get__
 _to: Callable[..., torch.Tensor] = torch._C.TensorBase.to
 _backward_task = torch._C._current_graph_task_id
-_REAL_TYPES = (
-    torch.Tensor,
-    torch.nn.Parameter,
-    torch.nn.UninitializedParameter,
-    torch.nn.UninitializedBuffer,
-)
+_REAL_TYPES = (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _routes: dict[int, Route] = {}
 
 
@@ -63,9 +58,7 @@ class FakeTensor(torch.Tensor):
             twin: FakeTensor = self.clone().requires_grad_(self.requires_grad)  # type: ignore[assignment]
         memo[id(self)] = twin
         twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(
-            copy.deepcopy({name: item for name, item in vars(self).items() if name != "_handle"}, memo)
-        )
+        vars(twin).update(copy.deepcopy({name: item for name, item in vars(self).items() if name != "_handle"}, memo))
         return twin
 
     @property
@@ -141,9 +134,7 @@ def _torch_device(device: str) -> torch.device:
 
 
 def _carrier_for(device: Any) -> torch.device:
-    return carrier_of(
-        device_of(torch.device("cuda", device) if isinstance(device, int) else torch.device(device))
-    )
+    return carrier_of(device_of(torch.device("cuda", device) if isinstance(device, int) else torch.device(device)))
 
 
 def wrap(handle: Handle) -> FakeTensor:
@@ -172,15 +163,7 @@ def _wrapper_arguments(layout: Layout) -> tuple[Any, ...]:
         None,
     )
     # Left to itself, PyTorch works the storage's size out at several times the cost of the rest.
-    layout.memo = (
-        FakeTensor,
-        shape,
-        strides,
-        to_torch(layout.offset),
-        None,
-        *options,
-        to_torch(layout.storage_bytes),
-    )
+    layout.memo = (FakeTensor, shape, strides, to_torch(layout.offset), None, *options, to_torch(layout.storage_bytes))
     return layout.memo  # type: ignore[no-any-return]
 
 
@@ -247,26 +230,12 @@ def _relay(tensor: FakeTensor, layout: Layout) -> None:
         torch._C._PreserveDispatchKeyGuard(),
     ):
         torch._C._dispatch_tls_set_dispatch_key_included(keys.Meta, True)
-        torch.ops.aten.set_.source_Storage_storage_offset(
-            tensor, _storage_of(nbytes, tensor), offset, shape, strides
-        )
+        torch.ops.aten.set_.source_Storage_storage_offset(tensor, _storage_of(nbytes, tensor), offset, shape, strides)
 
 
 def _storage_of(nbytes: Any, like: FakeTensor) -> Any:
-    options = (
-        like.dtype,
-        torch.strided,
-        _carrier(like),
-        False,
-        False,
-        None,
-        False,
-        False,
-        None,
-    )  # type: ignore[attr-defined]
-    return torch._C.TensorBase.untyped_storage(
-        _make_wrapper(FakeTensor, (0,), (1,), 0, None, *options, nbytes)
-    )
+    options = (like.dtype, torch.strided, _carrier(like), False, False, None, False, False, None)
+    return torch._C.TensorBase.untyped_storage(_make_wrapper(FakeTensor, (0,), (1,), 0, None, *options, nbytes))
 
 
 FRONTEND = TorchFrontend()
@@ -275,11 +244,7 @@ _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
 def handle_call(mode: Any, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """`__torch_dispatch__` of both the mode and the tensor."""
-    if (
-        types
-        and types != _ONLY_OURS
-        and not all(issubclass(kind, FakeTensor) or kind in _REAL_TYPES for kind in types)
-    ):
+    if types and types != _ONLY_OURS and not all(issubclass(kind, FakeTensor) or kind in _REAL_TYPES for kind in types):
         # Another subclass, such as DTensor, goes first and comes back with its inner tensors.
         return NotImplemented
     route = _routes.get(id(overload))

@@ -58,12 +58,12 @@ def intercepted() -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(overridden())
         if torch._C._get_dispatch_mode(_Presence._mode_key) is None:
-            torch._C._set_dispatch_mode(_Presence())
+            torch._C._set_dispatch_mode(_Presence())  # type: ignore[no-untyped-call]
             undo.callback(torch._C._unset_dispatch_mode, _Presence._mode_key)
         # Makes `torch.tensor(..., device=)` move its data through dispatch.
         undo.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)
-        undo.enter_context(Interception().resumed())
+        undo.enter_context(Interception().resumed())  # type: ignore[no-untyped-call]
         yield
 
 
@@ -87,9 +87,7 @@ class FakeMode:
         if not isinstance(tensor, torch.Tensor):
             raise SpecError(f"fake takes a torch.Tensor or a MetaTensor, not a {type(tensor).__name__}")
         made = wrap(on_cpu_if_meta(real_handle(tensor))).requires_grad_(tensor.requires_grad)
-        return (
-            torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
-        )
+        return torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
 
     @property
     def constraints(self) -> list[Any]:
@@ -105,9 +103,7 @@ def on_cpu_if_meta(handle: Handle) -> Handle:
     """PyTorch's meta device stands for "no data", which fake tensors have on any device."""
     layout = handle.value.layout
     return (
-        Handle(Value(layout.replace(device=CPU), handle.value.storage), handle)
-        if layout.device == "meta"
-        else handle
+        Handle(Value(layout.replace(device=CPU), handle.value.storage), handle) if layout.device == "meta" else handle
     )
 
 

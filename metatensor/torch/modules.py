@@ -39,9 +39,7 @@ class ModuleCopier:
                 kind = type(item)
                 if kind in _PLAIN or name in _TENSOR_TABLES or name in ("_modules", "_compiled_call_impl"):
                     continue
-                rebuilt = (
-                    self._rebuild(item, join(own_path, name)) if kind not in _CONTAINERS or item else item
-                )
+                rebuilt = self._rebuild(item, join(own_path, name)) if kind not in _CONTAINERS or item else item
                 state[name] = item.copy() if rebuilt is item and kind in _CONTAINERS else rebuilt
         return made
 
@@ -64,8 +62,7 @@ class ModuleCopier:
         for table, role in _TENSOR_TABLES.items():
             tensors = state[table].items()
             state[table] = {
-                name: None if each is None else self._weight(each, join(path, name), role)
-                for name, each in tensors
+                name: None if each is None else self._weight(each, join(path, name), role) for name, each in tensors
             }
         children = state["_modules"].items()
         state["_modules"] = {
@@ -79,9 +76,7 @@ class _ScopedCall:
 
     __slots__ = ("calls", "module", "recorder", "scope")
 
-    def __init__(
-        self, module: torch.nn.Module, scope: Scope, recorder: Recorder, calls: list[ModuleCall]
-    ) -> None:
+    def __init__(self, module: torch.nn.Module, scope: Scope, recorder: Recorder, calls: list[ModuleCall]) -> None:
         self.module, self.scope, self.recorder, self.calls = module, scope, recorder, calls
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +97,5 @@ class _ScopedCall:
 def _first_tensor(result: Any) -> Value | None:
     if type(result) is FakeTensor:
         return result._handle.value
-    parts = (
-        result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else ()
-    )
+    parts = result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else ()
     return next((found for part in parts if (found := _first_tensor(part)) is not None), None)

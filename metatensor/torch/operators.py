@@ -54,6 +54,9 @@ def route_for(overload: OpOverload) -> Route:
         return Route(overload, function=cuda.on_cuda(name, decomposition(name, overload)))
     if operator is None and overload.namespace == "c10d":
         return Route(overload, function=partial(late("metatensor.torch.parallel:collective"), overload))
+    if operator is None and overload.namespace == "fsdp":
+        # These are written in Python, in terms of ATen's operators.
+        return Route(overload, function=partial(overload._op_dk, torch._C.DispatchKey.CPU))
     if operator is None and overload.namespace == "profiler":
         return Route(overload, function=overload, is_query=True)
     if operator is None and overload.namespace != "aten":
@@ -86,9 +89,7 @@ def _functional_twin(overload: OpOverload) -> Operator | None:
     def arguments(each: OpOverload) -> list[tuple[str, str]]:
         implied = ("dtype", "layout", "device", "pin_memory")
         kept = [
-            arg
-            for arg in each._schema.arguments
-            if not arg.is_out and not (arg.kwarg_only and arg.name in implied)
+            arg for arg in each._schema.arguments if not arg.is_out and not (arg.kwarg_only and arg.name in implied)
         ]
         return [(arg.name, str(arg.type)) for arg in kept]
 

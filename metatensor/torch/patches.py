@@ -29,9 +29,7 @@ def _has_symbols(data: Any) -> bool:
     return isinstance(data, (*SYMBOLIC_TYPES, FakeTensor))
 
 
-def _tensor(
-    original: Callable[..., torch.Tensor], data: Any = None, *args: Any, **options: Any
-) -> torch.Tensor:
+def _tensor(original: Callable[..., torch.Tensor], data: Any = None, *args: Any, **options: Any) -> torch.Tensor:
     """PyTorch's C++ would turn each symbolic number into a plain one."""
     if args or isinstance(data, torch.Tensor) or not _has_symbols(data):
         return original(data, *args, **options)
@@ -48,11 +46,7 @@ def _tensor(
 
 
 _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
-    (
-        importlib.import_module("torch.cuda.amp.common"),
-        "amp_definitely_not_available",
-        lambda original: False,
-    ),
+    (importlib.import_module("torch.cuda.amp.common"), "amp_definitely_not_available", lambda original: False),
     (torch.cuda, "is_bf16_supported", lambda original, *_, **__: True),
     (torch, "clear_autocast_cache", _clear_autocast_cache),
     (torch, "tensor", _tensor),
@@ -63,9 +57,7 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
 def _while_faking(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
-        return (
-            replacement(original, *args, **kwargs) if current().decider.records else original(*args, **kwargs)
-        )
+        return replacement(original, *args, **kwargs) if current().decider.records else original(*args, **kwargs)
 
     return either
 

@@ -21,9 +21,7 @@ def _choice(question: Callable[[Layout, str | None], bool]) -> Callable[..., boo
         key = question, layout, memory_format
         found: bool | None = decider.memo.get(key)
         if found is None:
-            found = question(
-                layout, None if memory_format is None else str(memory_format).removeprefix("torch.")
-            )
+            found = question(layout, None if memory_format is None else str(memory_format).removeprefix("torch."))
             if decider.records:
                 decider.memo[key] = found
         return found

@@ -46,11 +46,7 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
 
 def _autocasting(model: Module, dtype: Any) -> AbstractContextManager[Any]:
     device = next((each.device.type for each in model.parameters()), "cpu")
-    return (
-        torch.autocast(device, torch.bfloat16 if dtype is True else _torch_dtype(dtype))
-        if dtype
-        else nullcontext()
-    )
+    return torch.autocast(device, torch.bfloat16 if dtype is True else _torch_dtype(dtype)) if dtype else nullcontext()
 
 
 def inference_step(model: Module, autocast: Any = None) -> Step:
@@ -73,7 +69,7 @@ def decode_step(model: Module, autocast: Any = None) -> Step:
     options = {"use_cache": True, **({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})}
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = dict(zip(parameters, args)) | kwargs | options
+        inputs: dict[str, Any] = {**dict(zip(parameters, args)), **kwargs, **options}
         with torch.no_grad(), _autocasting(model, autocast):
             output = model.eval()(**inputs)
             tokens, mask = "input_ids", "attention_mask"
@@ -103,7 +99,7 @@ def _enable_checkpointing(model: Any) -> None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         return
     for block in blocks_of(model):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def _usual_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,9 +119,7 @@ def _usual_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     output = model(*args, **kwargs)
     if getattr(output, "loss", None) is not None:
         return output.loss
-    first = next(
-        (each for each in tree_leaves(output) if isinstance(each, torch.Tensor) and each.requires_grad), None
-    )
+    first = next((each for each in tree_leaves(output) if isinstance(each, torch.Tensor) and each.requires_grad), None)
     if first is None:
         raise SpecError("no output of the model depends on a trainable parameter")
     return first.square().mean() if first.ndim else first
@@ -133,9 +127,7 @@ def _usual_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _optimizer_class(optimizer: Any) -> Any:
     classes = {
-        name.lower(): each
-        for name, each in vars(torch.optim).items()
-        if isinstance(each, type) and name != "Optimizer"
+        name.lower(): each for name, each in vars(torch.optim).items() if isinstance(each, type) and name != "Optimizer"
     }
     if isinstance(optimizer, str) and optimizer.lower() not in classes:
         raise SpecError(f"there is no optimizer named {optimizer!r}; try adamw, adam, sgd or adafactor")
@@ -163,14 +155,8 @@ def train_step(
     `optimizer` is a name or class from `torch.optim`, and `loss(model, *inputs)` computes the loss.
     """
     optimizer_class = _optimizer_class(optimizer)
-    if (
-        optimizer_form not in _FORMS
-        or parallel not in ("fsdp", "ddp")
-        or min(accumulation, world_size, steps) < 1
-    ):
-        raise SpecError(
-            "optimizer_form is loop, foreach or fused, parallel is fsdp or ddp, and counts are 1 at least"
-        )
+    if optimizer_form not in _FORMS or parallel not in ("fsdp", "ddp") or min(accumulation, world_size, steps) < 1:
+        raise SpecError("optimizer_form is loop, foreach or fused, parallel is fsdp or ddp, and counts are 1 at least")
     options = _FORMS[optimizer_form] | optimizer_options
     try:
         inspect.signature(optimizer_class).bind([], **options)
@@ -196,9 +182,7 @@ def train_step(
                 if {"foreach", "fused"} & options.keys() or "Adafactor" in str(optimizer_class)
                 else defaults | options
             )
-            optimizer = optimizer_class(
-                [each for each in model.parameters() if each.requires_grad], **settings
-            )
+            optimizer = optimizer_class([each for each in model.parameters() if each.requires_grad], **settings)
             losses = []
             for _ in range(steps):
                 for _ in range(accumulation):
@@ -222,9 +206,7 @@ def converted(model: Any, device: str | None, dtype: str | None, lora_rank: int 
         fakes = {id(each): (each, mode.fake(each)) for each in (*model.parameters(), *model.buffers())}
         for table in [table for each in model.modules() for table in (each._parameters, each._buffers)]:
             table.update({name: fakes[id(each)][1] for name, each in table.items() if each is not None})
-        if dtype and any(
-            each.is_floating_point() and each.dtype != _torch_dtype(dtype) for each in model.parameters()
-        ):
+        if dtype and any(each.is_floating_point() and each.dtype != _torch_dtype(dtype) for each in model.parameters()):
             model.to(_torch_dtype(dtype))
         if lora_rank:
             peft = importlib.import_module("peft")

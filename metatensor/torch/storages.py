@@ -41,9 +41,6 @@ class FakeStorage:
     def resize_(self, nbytes: int) -> FakeStorage:
         current().resized[self._storage] = nbytes
         current().dispatch(
-            operator("_resize_storage"),
-            (self._tensor, nbytes),
-            None,
-            late("metatensor.torch.fake_tensor:FRONTEND"),
+            operator("_resize_storage"), (self._tensor, nbytes), None, late("metatensor.torch.fake_tensor:FRONTEND")
         )
         return self

@@ -12,10 +12,7 @@ from .fake_tensor import FakeTensor
 
 
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
-    return (
-        not isinstance(tensor, FakeTensor)
-        and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    )
+    return not isinstance(tensor, FakeTensor) and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:

@@ -11,20 +11,7 @@ import torch
 
 from ..core.errors import NeedsNumbersError
 from ..core.graph import next_serial
-from ..symbolic import (
-    Assumptions,
-    Cond,
-    Expr,
-    Real,
-    Term,
-    all_of,
-    any_of,
-    maximum,
-    minimum,
-    negate,
-    reals,
-    where,
-)
+from ..symbolic import Assumptions, Cond, Expr, Real, Term, all_of, any_of, maximum, minimum, negate, reals, where
 from ..symbolic.scope import current
 from ..symbolic.term import MEMO_SIZE
 
@@ -44,9 +31,7 @@ def _special_cases(*more: Any) -> tuple[Any, ...]:
 class _Environment:
     """The little that PyTorch's Python helpers ask of a node's `shape_env`."""
 
-    def evaluate_sym_node(
-        self, node: Node, size_oblivious: bool = False, fallback_value: bool | None = None
-    ) -> bool:
+    def evaluate_sym_node(self, node: Node, size_oblivious: bool = False, fallback_value: bool | None = None) -> bool:
         return node.bool_() if fallback_value is None else node._guard_or(fallback_value)
 
     def _maybe_evaluate_static(self, expr: Any, **_: Any) -> bool | None:
@@ -201,9 +186,7 @@ class Node:
         return node_of(self.term / other.term)
 
     def mod(self, other: Node) -> Node:
-        return node_of(
-            self.term % other.term if self.kind is int else reals.apply("mod", self.term, other.term)
-        )
+        return node_of(self.term % other.term if self.kind is int else reals.apply("mod", self.term, other.term))
 
     def pow(self, other: Node) -> Node:
         return node_of(self.term**other.term)

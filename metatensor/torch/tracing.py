@@ -26,9 +26,7 @@ from .surroundings import keep_attributes, keep_optimizer, kept_settings, reacha
 from .symbols import SYMBOLIC_TYPES
 
 # How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
-_WANTS_NUMBERS = re.compile(
-    r"with symbolic sizes|\bSym(Int|Float|Bool)(ArrayRef)?\b|is_heap_allocated|concrete int"
-)
+_WANTS_NUMBERS = re.compile(r"with symbolic sizes|\bSym(Int|Float|Bool)(ArrayRef)?\b|is_heap_allocated|concrete int")
 
 
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,9 +58,7 @@ class TorchTracing(Tracing):
             try:
                 yield
             finally:
-                self.recorder.on_real_tensor = self.recorder.on_optimizer = self.recorder.on_backward_end = (
-                    None
-                )
+                self.recorder.on_real_tensor = self.recorder.on_optimizer = self.recorder.on_backward_end = None
 
     def signature_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         function = getattr(function, "_marks", function)
@@ -84,7 +80,7 @@ class TorchTracing(Tracing):
             self.rebuild(next(iter(modules.values())), "")
         for name, module in modules.items():
             self.rebuild(module, name)
-        return self.rebuild(function) if isinstance(owner, torch.nn.Module) else function  # type: ignore[no-any-return]
+        return self.rebuild(function) if isinstance(owner, torch.nn.Module) else function
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -105,9 +101,7 @@ class TorchTracing(Tracing):
             }:
                 # A branch has left these only one value, so nothing is lost with plain numbers.
                 raise NeedsNumbersError(settled) from error
-            raise NeedsNumbersError(
-                {name: self.assumptions.witness[name] for name in sizes}, pins=True
-            ) from error
+            raise NeedsNumbersError({name: self.assumptions.witness[name] for name in sizes}, pins=True) from error
         if self.recorder.in_backward:
             self.recorder.cross_backward()
         for optimizer in self._optimizers:
@@ -141,10 +135,8 @@ class TorchTracing(Tracing):
 
     def _input(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
         if is_wrapper_subclass(tensor):
-            return rebuilt_subclass(tensor, lambda inner, name: self._input(inner, f"{path}.{name}"))
-        return wrap(self.add_input(path, self._outer_handle(tensor).value)).requires_grad_(
-            tensor.requires_grad
-        )
+            return rebuilt_subclass(tensor, lambda inner, name: self._input(inner, f"{path}.{name}"))  # type: ignore[no-any-return]
+        return wrap(self.add_input(path, self._outer_handle(tensor).value)).requires_grad_(tensor.requires_grad)
 
     def export(self, item: Any) -> Any:
         if isinstance(item, SYMBOLIC_TYPES):
@@ -182,7 +174,7 @@ class TorchTracing(Tracing):
         if extras := vars(tensor):
             vars(fake).update({key: item for key, item in extras.items() if key != "_handle"})
         if role is Role.PARAMETER:
-            fake._is_param = True  # type: ignore[attr-defined]
+            fake._is_param = True
         self._weights[id(tensor)] = tensor, fake, self.given[-1]
         return fake
 
@@ -194,9 +186,7 @@ class TorchTracing(Tracing):
             for module in self.modules.copies:
                 for table in module._parameters, module._buffers:
                     for key in [key for key, each in table.items() if each is lazy]:
-                        blank = torch.empty(
-                            [int(size) for size in shape], dtype=dtype or lazy.dtype, device=device
-                        )
+                        blank = torch.empty([int(size) for size in shape], dtype=dtype or lazy.dtype, device=device)
                         name = join(vars(module)["_compiled_call_impl"].scope.path, key)
                         made: Any = wrap(self.add(name, role, blank._handle.value.layout, None))  # type: ignore[attr-defined]
                         made._is_param = role is Role.PARAMETER

@@ -32,16 +32,13 @@ def subjects(suite, options):
     dtypes = options.dtypes and [getattr(torch, name) for name in options.dtypes.split(",")]
     if suite == "modules":
         return [
-            (info.name, lambda info=info: modules.comparisons(info, options.limit))
-            for info in modules.module_infos()
+            (info.name, lambda info=info: modules.comparisons(info, options.limit)) for info in modules.module_infos()
         ]
     sampled = [
         (samples.name_of(info), lambda info=info: suites.comparisons(suite, info, dtypes, options.limit))
         for info in samples.operator_infos()
     ]
-    return sampled + [
-        (case.name, lambda case=case: suites.row_comparisons(suite, case)) for case in all_rows()
-    ]
+    return sampled + [(case.name, lambda case=case: suites.row_comparisons(suite, case)) for case in all_rows()]
 
 
 def run_task(position):
@@ -72,14 +69,13 @@ def main():
                     sep="\n",
                     flush=True,
                 )
-    print(
-        f"\n{'suite':10} {'samples':>8} {'we agree':>9} {'FakeTensorMode':>15} {'operators without a miss':>25}"
-    )
+    print(f"\n{'suite':10} {'samples':>8} {'we agree':>9} {'FakeTensorMode':>15} {'operators without a miss':>25}")
     for suite, counts in totals.items():
         tried = max(counts["tried"], 1)
         theirs = f"{counts['rival'] / tried:.2%}" if "rival" in counts else ""
         print(
-            f"{suite:10} {counts['tried']:8} {counts['agreed'] / tried:9.2%} {theirs:>15} {whole[suite]['agreed']:20}/{whole[suite]['tried']}"
+            f"{suite:10} {counts['tried']:8} {counts['agreed'] / tried:9.2%} {theirs:>15} "
+            f"{whole[suite]['agreed']:20}/{whole[suite]['tried']}"
         )
     return bool(unexplained)
 

@@ -51,9 +51,7 @@ def describe(error):
 def summary(shape, dtype, strides, alias):
     """What must agree. An axis of size 1, or any axis of an empty tensor, may have any stride."""
     kept = [stride if size > 1 and 0 not in shape else None for size, stride in zip(shape, strides)]
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)}/{kept}" + (
-        "" if alias is None else f" of {alias}"
-    )
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}/{kept}" + ("" if alias is None else f" of {alias}")
 
 
 def real_summaries(result, inputs):
@@ -61,9 +59,7 @@ def real_summaries(result, inputs):
 
     def one(tensor):
         key = tensor.untyped_storage()._cdata
-        return summary(
-            tensor.shape, tensor.dtype, tensor.stride(), storages.index(key) if key in storages else None
-        )
+        return summary(tensor.shape, tensor.dtype, tensor.stride(), storages.index(key) if key in storages else None)
 
     return [one(each) for each in tensors_in((result, inputs))]
 
@@ -132,11 +128,7 @@ def rejection(case):
             case.map(mode.fake)()
     except Exception as error:
         is_refusal = not isinstance(error, mt.UnsupportedOpError | mt.UndecidedError)
-        return (
-            ""
-            if is_refusal and isinstance(error, type(expected))
-            else f"{describe(error)} for {describe(expected)}"
-        )
+        return "" if is_refusal and isinstance(error, type(expected)) else f"{describe(error)} for {describe(expected)}"
     return f"accepted, but eager raises {describe(expected)}"
 
 
@@ -261,9 +253,7 @@ def formulas(case):
         if isinstance(result, Exception):
             if _blames_values(result) or any(each.reads_values for each in program.conditions):
                 continue
-            return (
-                f"at {point} the constraints {program.constraints} hold, but eager raises {describe(result)}"
-            )
+            return f"at {point} the constraints {program.constraints} hold, but eager raises {describe(result)}"
         at_point = with_data_sizes(replace(program, witness={**program.witness, **point}), result)
         if any(each.kind is Kind.VALUE for each in program.conditions) or _has_hidden_data_sizes(program):
             continue

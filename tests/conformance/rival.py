@@ -28,6 +28,4 @@ def agrees(compare, case):
     if any(type(size) is not int for each in tensors_in(result) for size in each.shape):
         # Sizes that values decide count as agreeing.
         return True
-    return oracle.real_summaries(result, fake.distinct_tensors) == oracle.real_summaries(
-        expected, own.distinct_tensors
-    )
+    return oracle.real_summaries(result, fake.distinct_tensors) == oracle.real_summaries(expected, own.distinct_tensors)

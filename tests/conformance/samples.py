@@ -70,8 +70,7 @@ def derived_cases(info, dtype, limit=None):
             yield replace(case, kwargs={**case.kwargs, "out": torch.empty(0, dtype=result.dtype)})
         elif isinstance(result, tuple) and all(isinstance(each, torch.Tensor) for each in result):
             yield replace(
-                case,
-                kwargs={**case.kwargs, "out": tuple(torch.zeros(e.shape, dtype=e.dtype) for e in result)},
+                case, kwargs={**case.kwargs, "out": tuple(torch.zeros(e.shape, dtype=e.dtype) for e in result)}
             )
 
 

@@ -8,14 +8,7 @@ from typing import Any
 import numpy as np
 
 from .pointwise import row, sigmoid
-from .registry import (
-    Array,
-    generator,
-    kernel,
-    scipy_special,
-    widened,
-    working_dtype,
-)
+from .registry import Array, generator, kernel, scipy_special, widened, working_dtype
 
 _TANH_SLOPE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # Abramowitz and Stegun, formula 7.1.26: erfc within 1.5e-7, which is float32's own precision.
@@ -52,9 +45,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
 def _gelu_backward(grad: Array, x: Array, approximate: str = "none") -> Array:
     if approximate == "tanh":
         inner = np.tanh(_TANH_SLOPE * (x + _TANH_CUBIC * x * x * x))
-        return (
-            grad * 0.5 * (1 + inner + x * (1 - inner * inner) * _TANH_SLOPE * (1 + 3 * _TANH_CUBIC * x * x))
-        )
+        return grad * 0.5 * (1 + inner + x * (1 - inner * inner) * _TANH_SLOPE * (1 + 3 * _TANH_CUBIC * x * x))
     return grad * (scipy_special().ndtr(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
 
 
@@ -64,9 +55,7 @@ def _mish_backward(grad: Array, x: Array) -> Array:
 
 
 def _logit_backward(grad: Array, x: Array, eps: float | None = None) -> Array:
-    return np.where(
-        (x < (eps or 0)) | (x > 1 - (eps or 0)), np.nan if eps is None else 0, grad / (x * (1 - x))
-    )
+    return np.where((x < (eps or 0)) | (x > 1 - (eps or 0)), np.nan if eps is None else 0, grad / (x * (1 - x)))
 
 
 def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
@@ -89,10 +78,7 @@ row("hardswish", lambda x: x * _hardsigmoid(x))
 row("hardshrink", lambda x, lambd=0.5: np.where(np.abs(x) <= lambd, 0, x))
 row("softshrink", lambda x, lambd=0.5: x - np.clip(x, -lambd, lambd))
 row("leaky_relu _prelu_kernel", lambda x, slope=0.01: np.where(x > 0, x, x * slope), 2)
-row(
-    "softplus",
-    lambda x, beta=1, threshold=20: np.where(x * beta > threshold, x, np.logaddexp(x * beta, 0) / beta),
-)
+row("softplus", lambda x, beta=1, threshold=20: np.where(x * beta > threshold, x, np.logaddexp(x * beta, 0) / beta))
 
 row("gelu_backward", _gelu_backward, 2)
 row("mish_backward", _mish_backward, 2)
@@ -104,12 +90,8 @@ row("log_sigmoid_backward", lambda grad, x, _: grad * sigmoid(-x), 2)
 row("threshold_backward", lambda grad, x, threshold: np.where(x <= threshold, 0, grad), 2)
 row("hardtanh_backward", lambda grad, x, low, high: np.where((x <= low) | (x >= high), 0, grad), 2)
 row("hardsigmoid_backward", lambda grad, x: np.where(np.abs(x) < 3, grad / 6, 0), 2)
-row(
-    "hardswish_backward", lambda grad, x: np.where(x <= -3, 0, np.where(x < 3, grad * (x / 3 + 0.5), grad)), 2
-)
-row(
-    "hardshrink_backward softshrink_backward", lambda grad, x, lambd: np.where(np.abs(x) <= lambd, 0, grad), 2
-)
+row("hardswish_backward", lambda grad, x: np.where(x <= -3, 0, np.where(x < 3, grad * (x / 3 + 0.5), grad)), 2)
+row("hardshrink_backward softshrink_backward", lambda grad, x, lambd: np.where(np.abs(x) <= lambd, 0, grad), 2)
 row("leaky_relu_backward", lambda grad, x, slope, _: np.where(x > 0, grad, grad * slope), 2)
 row(
     "softplus_backward",
@@ -144,17 +126,9 @@ def prelu_backward(out: Any, grad: Array, x: Array, weight: Array) -> Any:
 
 @kernel("rrelu_with_noise")
 def rrelu(
-    out: Array,
-    x: Array,
-    noise: Array,
-    lower: float = 0.125,
-    upper: float = 1 / 3,
-    training: bool = False,
-    *_: Any,
+    out: Array, x: Array, noise: Array, lower: float = 0.125, upper: float = 1 / 3, training: bool = False, *_: Any
 ) -> Array:
-    slope = np.where(
-        x > 0, 1, generator.get().uniform(lower, upper, x.shape) if training else (lower + upper) / 2
-    )
+    slope = np.where(x > 0, 1, generator.get().uniform(lower, upper, x.shape) if training else (lower + upper) / 2)
     if training:
         noise[...] = slope
     return x * slope
@@ -182,9 +156,7 @@ def glu_backward(out: Array, grad: Array, x: Array, dim: int) -> Array:
 
 def _shifted(out: Array, x: Array, dim: int) -> Array:
     x = np.atleast_1d(x).astype(working_dtype(out.dtype), copy=False)
-    return np.subtract(
-        x, x.max(dim, keepdims=True), out=out if (out.dtype, out.shape) == (x.dtype, x.shape) else None
-    )
+    return np.subtract(x, x.max(dim, keepdims=True), out=out if (out.dtype, out.shape) == (x.dtype, x.shape) else None)
 
 
 @kernel("_softmax")

@@ -8,11 +8,7 @@ import numpy as np
 
 from .activations import gelu
 from .normalization import layer_norm
-from .registry import (
-    Array,
-    kernel,
-    widened,
-)
+from .registry import Array, kernel, widened
 
 Maybe: TypeAlias = Array | None
 
@@ -25,9 +21,7 @@ def _scale(query: Array, scale: float | None) -> float:
     return query.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _weights(
-    query: Array, key: Array, mask: Maybe, is_causal: bool, scale: float | None
-) -> tuple[Array, Array]:
+def _weights(query: Array, key: Array, mask: Maybe, is_causal: bool, scale: float | None) -> tuple[Array, Array]:
     """The attention weights, and the logarithm of what they were divided by."""
     scores = (widened(query) * _scale(query, scale)) @ _shared(key, query.shape[1]).mT
     if mask is not None:
@@ -132,14 +126,7 @@ def flash_attention_backward(
 
 @kernel("_scaled_dot_product_efficient_attention_backward")
 def efficient_attention_backward(
-    out: Any,
-    grad: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    bias: Maybe,
-    *rest: Any,
-    scale: float | None = None,
+    out: Any, grad: Array, query: Array, key: Array, value: Array, bias: Maybe, *rest: Any, scale: float | None = None
 ) -> Any:
     return _gradients(grad, query, key, value, bias, len(rest) > 6 and rest[6], scale)
 
@@ -181,9 +168,7 @@ def encoder_layer(out: Array, x: Array, width: int, heads: int, *rest: Any) -> A
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Array) -> Array:
-        return multi_head_attention(
-            None, x, x, x, width, heads, *projections, mask=mask, mask_type=mask_type
-        )[0]  # type: ignore[misc]
+        return multi_head_attention(None, x, x, x, width, heads, *projections, mask=mask, mask_type=mask_type)[0]  # type: ignore[misc]
 
     def feed(x: Array) -> Array:
         hidden = _linear(x, *layers[:2])

@@ -8,13 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    along,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, along, kernel, widened, working_dtype
 from .windows import Windows
 
 
@@ -110,16 +104,13 @@ def slow_conv_transpose2d(
     dilation: Any = (1,),
 ) -> Array:
     batch = np.s_[None] if x.ndim == 3 else ...
-    return convolution(
-        out[batch], x[batch], weight, bias, stride, padding, dilation, True, output_padding, 1
-    ).reshape(out.shape)
+    return convolution(out[batch], x[batch], weight, bias, stride, padding, dilation, True, output_padding, 1).reshape(
+        out.shape
+    )
 
 
 def _patch_windows(sizes: Sequence[int], kernel: Any, dilation: Any, padding: Any, stride: Any) -> Windows:
-    counts = [
-        (n + 2 * p - d * (k - 1) - 1) // s + 1
-        for n, k, d, p, s in zip(sizes, kernel, dilation, padding, stride)
-    ]
+    counts = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in zip(sizes, kernel, dilation, padding, stride)]
     return Windows(sizes, counts, kernel, stride, padding, dilation)
 
 
@@ -130,6 +121,4 @@ def im2col(out: Array, x: Array, *options: Any) -> Array:
 
 @kernel("col2im")
 def col2im(out: Array, columns: Array, sizes: Any, *options: Any) -> Array:
-    return _patch_windows(sizes, *options).folded(
-        widened(columns).reshape(*out.shape[:-2], -1, columns.shape[-1])
-    )
+    return _patch_windows(sizes, *options).folded(widened(columns).reshape(*out.shape[:-2], -1, columns.shape[-1]))

@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 
 from .reductions import norm
-from .registry import (
-    Array,
-    kernel,
-    widened,
-)
+from .registry import Array, kernel, widened
 
 kernel("dist")(lambda out, left, right, p=2: norm(widened(left) - widened(right), p, None))
 
@@ -38,9 +34,7 @@ def pdist(out: Array, points: Array, p: float = 2.0) -> Array:
 def cdist_backward(out: Array, grad: Array, left: Array, right: Array, p: float, distances: Array) -> Array:
     differences, distances = _differences(left, right), distances[..., None]
     shares = (
-        np.abs(differences) == distances
-        if math.isinf(p)
-        else (np.abs(differences) / distances) ** (p - 1) * (p > 0)
+        np.abs(differences) == distances if math.isinf(p) else (np.abs(differences) / distances) ** (p - 1) * (p > 0)
     )
     return np.where(differences == 0, 0, grad[..., None] * np.sign(differences) * shares).sum(-2)
 

@@ -8,12 +8,7 @@ import numpy as np
 
 from .indexing import from_zero
 from .reductions import norm
-from .registry import (
-    Array,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, kernel, widened, working_dtype
 
 _SUM, _MEAN, _MAX = range(3)
 kernel("embedding")(lambda out, weight, indices, *_: weight[from_zero(indices)])

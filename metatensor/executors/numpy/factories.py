@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    kernel,
-)
+from .registry import Array, kernel
 
 
 def _filling(names: str, value: Callable[..., Any]) -> None:
@@ -20,8 +17,7 @@ def _filling(names: str, value: Callable[..., Any]) -> None:
 _filling("zeros zeros_like new_zeros zero zero_ _efficientzerotensor", lambda *_: 0)
 _filling("ones ones_like new_ones", lambda *_: 1)
 _filling(
-    "full full_like new_full scalar_tensor fill.Scalar fill.Tensor fill_.Scalar fill_.Tensor",
-    lambda *args: args[-1],
+    "full full_like new_full scalar_tensor fill.Scalar fill.Tensor fill_.Scalar fill_.Tensor", lambda *args: args[-1]
 )
 
 
@@ -37,7 +33,7 @@ _ENDS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
 
 
 def _points(start: Any, end: Any, steps: int) -> Array:
-    return np.linspace(*[np.asarray(each).item() for each in (start, end)], steps)
+    return np.linspace(np.asarray(start).item(), np.asarray(end).item(), steps)
 
 
 @kernel(*[f"linspace{ends}" for ends in _ENDS])
@@ -51,12 +47,8 @@ def logspace(out: Array, start: Any, end: Any, steps: int, base: float = 10.0, *
 
 
 kernel("eye", "eye.m")(lambda out, *_, **__: np.eye(*out.shape))
-kernel("tril_indices")(
-    lambda out, rows, columns, offset=0, **_: np.array(np.tril_indices(rows, offset, columns))
-)
-kernel("triu_indices")(
-    lambda out, rows, columns, offset=0, **_: np.array(np.triu_indices(rows, offset, columns))
-)
+kernel("tril_indices")(lambda out, rows, columns, offset=0, **_: np.array(np.tril_indices(rows, offset, columns)))
+kernel("triu_indices")(lambda out, rows, columns, offset=0, **_: np.array(np.triu_indices(rows, offset, columns)))
 kernel("fft_fftfreq")(lambda out, n, d=1.0, **_: np.fft.fftfreq(n, d))
 kernel("fft_rfftfreq")(lambda out, n, d=1.0, **_: np.fft.rfftfreq(n, d))
 

@@ -7,11 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    kernel,
-    widened,
-)
+from .registry import Array, kernel, widened
 
 _FORWARD: Any = ("backward", "ortho", "forward")
 _INVERSE: Any = _FORWARD[::-1]
@@ -30,7 +26,5 @@ def real_to_complex(out: Array, x: Array, dim: Sequence[int], normalization: int
 
 
 @kernel("_fft_c2r")
-def complex_to_real(
-    out: Array, x: Array, dim: Sequence[int], normalization: int, last_dim_size: int
-) -> Array:
+def complex_to_real(out: Array, x: Array, dim: Sequence[int], normalization: int, last_dim_size: int) -> Array:
     return np.fft.irfftn(widened(x), [out.shape[axis] for axis in dim], dim, _INVERSE[normalization])

@@ -9,12 +9,7 @@ from typing import Any
 import numpy as np
 
 from .pointwise import cast
-from .registry import (
-    Array,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, kernel, widened, working_dtype
 
 _COMBINE = {
     "sum": np.add,
@@ -37,9 +32,7 @@ def from_zero(index: Array) -> Array:
 
 
 def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    return tuple(
-        slice(None) if each is None else each != 0 if each.dtype == np.uint8 else each for each in indices
-    )
+    return tuple(slice(None) if each is None else each != 0 if each.dtype == np.uint8 else each for each in indices)
 
 
 kernel("index.Tensor", "_unsafe_index.Tensor")(lambda out, x, indices: np.asarray(x[_key(indices)]))
@@ -71,9 +64,7 @@ def index_put(
 
 
 def _clamped(x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    return _key(
-        [None if each is None else np.clip(each, -size, size - 1) for each, size in zip(indices, x.shape)]
-    )
+    return _key([None if each is None else np.clip(each, -size, size - 1) for each, size in zip(indices, x.shape)])
 
 
 @kernel("_unsafe_masked_index")
@@ -82,9 +73,7 @@ def masked_index(out: Array, x: Array, mask: Array, indices: Sequence[Array | No
 
 
 @kernel("_unsafe_masked_index_put_accumulate")
-def masked_accumulate(
-    out: Array, x: Array, mask: Array, indices: Sequence[Array | None], values: Array
-) -> None:
+def masked_accumulate(out: Array, x: Array, mask: Array, indices: Sequence[Array | None], values: Array) -> None:
     np.add.at(_start_from(out, x), _clamped(x, indices), np.where(mask, values, cast(0, x.dtype)))
 
 
@@ -115,11 +104,7 @@ def _combine(out: Array, x: Array, key: Any, source: Array, reduce: str, include
 @kernel("index_add")
 def index_add(out: Array, x: Array, dim: int, index: Array, source: Array, alpha: Any = 1) -> Array:
     return _combine(
-        out,
-        x,
-        _slices(x, dim, from_zero(index)),
-        widened(source) * cast(alpha, working_dtype(x.dtype)),
-        "sum",
+        out, x, _slices(x, dim, from_zero(index)), widened(source) * cast(alpha, working_dtype(x.dtype)), "sum"
     )
 
 
@@ -142,13 +127,7 @@ def gather(out: Array, x: Array, dim: int, index: Array, sparse_grad: bool = Fal
 
 @kernel("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
 def scatter(
-    out: Array,
-    x: Array,
-    dim: int,
-    index: Array,
-    source: Any,
-    reduce: str | None = None,
-    include_self: bool = True,
+    out: Array, x: Array, dim: int, index: Array, source: Any, reduce: str | None = None, include_self: bool = True
 ) -> Array:
     if not index.size:
         return x

@@ -8,12 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, kernel, widened, working_dtype
 
 
 def _at(axis: int, ndim: int, index: Any) -> tuple[Any, ...]:
@@ -111,9 +106,7 @@ def unfold_backward(out: Array, grad: Array, sizes: Any, dim: int, size: int, st
         return widened(grad).sum()
     total = np.zeros(out.shape, working_dtype(out.dtype))
     for position in range(size):
-        _slice(total, dim, position, position + step * grad.shape[dim % out.ndim], step)[...] += grad[
-            ..., position
-        ]
+        _slice(total, dim, position, position + step * grad.shape[dim % out.ndim], step)[...] += grad[..., position]
     return total
 
 
@@ -124,11 +117,7 @@ def pixel_shuffle(out: Array, x: Array, factor: int) -> Array:
 
 @kernel("pixel_unshuffle")
 def pixel_unshuffle(out: Array, x: Array, factor: int) -> Array:
-    return (
-        x.reshape(-1, out.shape[-2], factor, out.shape[-1], factor)
-        .transpose(0, 2, 4, 1, 3)
-        .reshape(out.shape)
-    )
+    return x.reshape(-1, out.shape[-2], factor, out.shape[-1], factor).transpose(0, 2, 4, 1, 3).reshape(out.shape)
 
 
 @kernel("channel_shuffle", "native_channel_shuffle")

@@ -8,12 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    kernel,
-    scipy_linalg,
-    widened,
-)
+from .registry import Array, kernel, scipy_linalg, widened
 
 
 def _lapack(name: str, *arrays: Array, **options: Any) -> Any:
@@ -66,11 +61,7 @@ def lu_unpack(out: Any, factors: Array, pivots: Array, *_: bool) -> None:
 
 
 def _factors_of(x: Array) -> Any:
-    parts = (
-        np.empty_like(x),
-        np.empty((*x.shape[:-2], min(x.shape[-2:])), np.int32),
-        np.empty(x.shape[:-2], np.int32),
-    )
+    parts = (np.empty_like(x), np.empty((*x.shape[:-2], min(x.shape[-2:])), np.int32), np.empty(x.shape[:-2], np.int32))
     lu_factor(parts, x)
     return parts
 
@@ -81,13 +72,11 @@ kernel("_linalg_slogdet")(lambda out, x: (*np.linalg.slogdet(x), *_factors_of(x)
 
 
 @kernel("linalg_lu_solve")
-def lu_solve(
-    out: Array, factors: Array, pivots: Array, sides: Array, left: bool = True, adjoint: bool = False
-) -> None:
+def lu_solve(out: Array, factors: Array, pivots: Array, sides: Array, left: bool = True, adjoint: bool = False) -> None:
     def solve_one(factors: Array, pivots: Array, sides: Array) -> Any:
-        solved = _lapack(
-            "getrs", factors, pivots - 1, sides if left else _adjoint(sides), trans=2 * (adjoint == left)
-        )[0]
+        solved = _lapack("getrs", factors, pivots - 1, sides if left else _adjoint(sides), trans=2 * (adjoint == left))[
+            0
+        ]
         return [solved if left else _adjoint(solved)]
 
     _each([out], out.shape[:-2], solve_one, (factors, 2), (pivots, 1), (sides, 2))
@@ -99,11 +88,7 @@ def solve(out: Any, system: Array, sides: Array, left: bool = True, check_errors
     is_vectors = sides.ndim == 1 or sides.shape == system.shape[:-1]
     if out[0].size:
         lu_solve(
-            out[0][..., None] if is_vectors else out[0],
-            out[1],
-            out[2],
-            sides[..., None] if is_vectors else sides,
-            left,
+            out[0][..., None] if is_vectors else out[0], out[1], out[2], sides[..., None] if is_vectors else sides, left
         )
 
 
@@ -135,12 +120,7 @@ def triangular_solve(
 
 @kernel("linalg_cholesky_ex")
 def cholesky_with_status(out: Any, x: Array, upper: bool = False, check_errors: bool = False) -> None:
-    _each(
-        out,
-        x.shape[:-2],
-        lambda each: _lapack("potrf", each, lower=not upper) if each.size else (each, 0),
-        (x, 2),
-    )
+    _each(out, x.shape[:-2], lambda each: _lapack("potrf", each, lower=not upper) if each.size else (each, 0), (x, 2))
 
 
 kernel("cholesky")(lambda out, x, upper=False: np.linalg.cholesky(x, upper=upper))
@@ -178,17 +158,13 @@ def eigh(out: Any, x: Array, triangle: Any = "L", compute_v: bool = True) -> Any
 
 
 @kernel("_linalg_svd")
-def svd(
-    out: Any, x: Array, full_matrices: bool = False, compute_uv: bool = True, driver: str | None = None
-) -> Any:
+def svd(out: Any, x: Array, full_matrices: bool = False, compute_uv: bool = True, driver: str | None = None) -> Any:
     return np.linalg.svd(x, full_matrices) if compute_uv else (0, np.linalg.svdvals(x), 0)
 
 
 kernel("linalg_eig")(lambda out, x: np.linalg.eig(x))
 kernel("linalg_eigvals", "_linalg_eigvals")(lambda out, x: np.linalg.eigvals(x))
-kernel("linalg_qr")(
-    lambda out, x, mode="reduced": (0, np.linalg.qr(x, mode)) if mode == "r" else np.linalg.qr(x, mode)
-)
+kernel("linalg_qr")(lambda out, x, mode="reduced": (0, np.linalg.qr(x, mode)) if mode == "r" else np.linalg.qr(x, mode))
 kernel("linalg_matrix_exp")(lambda out, x: scipy_linalg().expm(widened(x)))
 kernel("geqrf")(lambda out, x: _each(out, x.shape[:-2], partial(_lapack, "geqrf"), (x, 2)))
 
@@ -207,39 +183,27 @@ kernel("linalg_householder_product")(lambda out, x, tau: _reflections(x, tau)[..
 
 
 @kernel("ormqr")
-def ormqr(
-    out: Array, x: Array, tau: Array, other: Array, left: bool = True, transpose: bool = False
-) -> Array:
+def ormqr(out: Array, x: Array, tau: Array, other: Array, left: bool = True, transpose: bool = False) -> Array:
     product = _adjoint(_reflections(x, tau)) if transpose else _reflections(x, tau)
     return product @ other if left else other @ product
 
 
 @kernel("linalg_pinv.atol_rtol_tensor")
-def pinv(
-    out: Array, x: Array, atol: Array | None = None, rtol: Array | None = None, hermitian: bool = False
-) -> Array:
+def pinv(out: Array, x: Array, atol: Array | None = None, rtol: Array | None = None, hermitian: bool = False) -> Array:
     left, values, right = np.linalg.svd(x, False, hermitian=hermitian)
     absolute = np.asarray(0 if atol is None else atol)
-    relative = (
-        np.where(absolute > 0, 0, np.finfo(values.dtype).eps * max(x.shape[-2:])) if rtol is None else rtol
-    )
+    relative = np.where(absolute > 0, 0, np.finfo(values.dtype).eps * max(x.shape[-2:])) if rtol is None else rtol
     cutoff = np.maximum(absolute, relative * values[..., 0])[..., None]
     return _adjoint(right) * np.where(values > cutoff, 1 / values, 0)[..., None, :] @ _adjoint(left)
 
 
 @kernel("linalg_lstsq")
-def lstsq(
-    out: Any, system: Array, sides: Array, rcond: float | None = None, driver: str | None = None
-) -> Any:
+def lstsq(out: Any, system: Array, sides: Array, rcond: Any = None, driver: str | None = None) -> Any:
     is_vectors = out[0].ndim < system.ndim
     sides = sides[..., None] if is_vectors else sides
     solution = np.linalg.pinv(system, rtol=rcond) @ sides
     residuals = np.sum(np.abs(system @ solution - sides) ** 2, -2)
-    extras = (
-        residuals,
-        np.linalg.matrix_rank(system, rtol=rcond) if system.size else 0,
-        np.linalg.svdvals(system),
-    )
+    extras = (residuals, np.linalg.matrix_rank(system, rtol=rcond) if system.size else 0, np.linalg.svdvals(system))
     return solution[..., 0] if is_vectors else solution, *[
         each if wanted.size else 0 for each, wanted in zip(extras, out[1:])
     ]

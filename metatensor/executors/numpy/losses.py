@@ -9,12 +9,7 @@ import numpy as np
 
 from .indexing import from_zero
 from .pointwise import sigmoid
-from .registry import (
-    Array,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, kernel, widened, working_dtype
 
 NONE, MEAN, SUM = range(3)
 Maybe: TypeAlias = Array | None
@@ -45,11 +40,7 @@ def _smooth_l1(x: Array, y: Array, beta: float = 1.0) -> Array:
 
 
 _pair("mse_loss", lambda x, y: (x - y) ** 2, lambda x, y: 2 * (x - y))
-_pair(
-    "smooth_l1_loss",
-    _smooth_l1,
-    lambda x, y, beta: np.clip((x - y) / beta, -1, 1) if beta else np.sign(x - y),
-)
+_pair("smooth_l1_loss", _smooth_l1, lambda x, y, beta: np.clip((x - y) / beta, -1, 1) if beta else np.sign(x - y))
 _pair(
     "huber_loss",
     lambda x, y, delta=1.0: delta * _smooth_l1(x, y, delta),
@@ -63,13 +54,10 @@ def _weighted(each: Array, weight: Maybe) -> Array:
 
 
 @kernel("binary_cross_entropy")
-def binary_cross_entropy(
-    out: Array, x: Array, target: Array, weight: Maybe = None, reduction: int = MEAN
-) -> Array:
+def binary_cross_entropy(out: Array, x: Array, target: Array, weight: Maybe = None, reduction: int = MEAN) -> Array:
     x, y = widened(x), widened(target).reshape(x.shape)
     return _reduced(
-        _weighted((y - 1) * np.maximum(np.log1p(-x), -100) - y * np.maximum(np.log(x), -100), weight),
-        reduction,
+        _weighted((y - 1) * np.maximum(np.log1p(-x), -100) - y * np.maximum(np.log(x), -100), weight), reduction
     )
 
 
@@ -79,8 +67,7 @@ def binary_cross_entropy_backward(
 ) -> Array:
     x = widened(x)
     return _weighted(
-        _shares(grad, x.size, reduction) * (x - target.reshape(x.shape)) / np.maximum(x * (1 - x), 1e-12),
-        weight,
+        _shares(grad, x.size, reduction) * (x - target.reshape(x.shape)) / np.maximum(x * (1 - x), 1e-12), weight
     )
 
 
@@ -117,20 +104,11 @@ def nll_loss(out: Any, x: Array, target: Array, weight: Maybe, reduction: int, i
 
 @kernel("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(
-    out: Array,
-    grad: Array,
-    x: Array,
-    target: Array,
-    weight: Maybe,
-    reduction: int,
-    ignored: int,
-    total_weight: Array,
+    out: Array, grad: Array, x: Array, target: Array, weight: Maybe, reduction: int, ignored: int, total_weight: Array
 ) -> None:
     axis, classes, weights = _picked(x, target, weight, ignored)
     shares = (
-        grad.reshape(classes.shape)
-        if reduction == NONE
-        else widened(grad) / (total_weight if reduction == MEAN else 1)
+        grad.reshape(classes.shape) if reduction == NONE else widened(grad) / (total_weight if reduction == MEAN else 1)
     )
     out[...] = 0
     np.put_along_axis(out, classes, np.where(weights == 0, 0, -shares * weights), axis)
@@ -145,13 +123,7 @@ def _margins(x: Array, target: Array, margin: float, weight: Maybe) -> tuple[Arr
 
 @kernel("multi_margin_loss")
 def multi_margin_loss(
-    out: Array,
-    x: Array,
-    target: Array,
-    p: int = 1,
-    margin: float = 1,
-    weight: Maybe = None,
-    reduction: int = MEAN,
+    out: Array, x: Array, target: Array, p: int = 1, margin: float = 1, weight: Maybe = None, reduction: int = MEAN
 ) -> Array:
     gaps, _, scale = _margins(x, target, margin, weight)
     return np.reshape(_reduced((gaps**p * scale).sum(1), reduction), out.shape)
@@ -159,14 +131,7 @@ def multi_margin_loss(
 
 @kernel("multi_margin_loss_backward")
 def multi_margin_loss_backward(
-    out: Array,
-    grad: Array,
-    x: Array,
-    target: Array,
-    p: int,
-    margin: float,
-    weight: Maybe = None,
-    reduction: int = MEAN,
+    out: Array, grad: Array, x: Array, target: Array, p: int, margin: float, weight: Maybe = None, reduction: int = MEAN
 ) -> Array:
     gaps, classes, scale = _margins(x, target, margin, weight)
     slopes = (gaps > 0 if p == 1 else 2 * gaps) * scale * _shares(grad, len(gaps), reduction).reshape(-1, 1)
@@ -186,9 +151,7 @@ def _label_margins(x: Array, target: Array) -> tuple[Array, Array]:
 @kernel("multilabel_margin_loss_forward")
 def multilabel_margin_loss(out: Any, x: Array, target: Array, reduction: int) -> Any:
     gaps, classes = _label_margins(x, target)
-    return np.reshape(_reduced(gaps.sum((1, 2)), reduction), out[0].shape), classes.any(1).reshape(
-        target.shape
-    )
+    return np.reshape(_reduced(gaps.sum((1, 2)), reduction), out[0].shape), classes.any(1).reshape(target.shape)
 
 
 @kernel("multilabel_margin_loss_backward")

@@ -7,19 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .registry import (
-    Array,
-    along,
-    kernel,
-    widened,
-)
+from .registry import Array, along, kernel, widened
 
 Maybe: TypeAlias = Array | None
 
 
-def _standardized(
-    x: Array, axes: tuple[int, ...], eps: float, out: Maybe = None
-) -> tuple[Array, Array, Array]:
+def _standardized(x: Array, axes: tuple[int, ...], eps: float, out: Maybe = None) -> tuple[Array, Array, Array]:
     """The input with mean 0 and variance 1 over `axes`, the mean, and one over the deviation."""
     x = widened(x)
     mean = x.mean(axes, keepdims=True)
@@ -63,9 +56,7 @@ def batch_norm(
     if not training:
         scale = (1 if weight is None else widened(weight)) / np.sqrt(widened(running_var) + eps)
         shift = (0 if bias is None else widened(bias)) - widened(running_mean) * scale
-        result = np.multiply(
-            widened(x), along(1, x.ndim, scale), out=out[0] if x.dtype == scale.dtype else None
-        )
+        result = np.multiply(widened(x), along(1, x.ndim, scale), out=out[0] if x.dtype == scale.dtype else None)
         return _affine(result, None, shift, per_channel=True), 0, 0
     unit, mean, scale = _standardized(x, _all_but_channels(x), eps, out[0])
     if running_mean is not None:
@@ -76,13 +67,17 @@ def batch_norm(
     return _affine(unit, weight, bias, per_channel=True), mean.ravel(), scale.ravel()
 
 
-kernel("_native_batch_norm_legit.no_stats")(
-    lambda out, *args: batch_norm(out, *args[:3], None, None, *args[3:])
-)
-kernel("_native_batch_norm_legit_no_training")(
-    lambda out, *args: batch_norm(out, *args[:5], False, *args[5:])
-)
-kernel("_batch_norm_with_update")(lambda out, *args: (*batch_norm(out, *args[:5], True, *args[5:]), 0))
+@kernel("_native_batch_norm_legit.no_stats")
+def batch_norm_without_statistics(out: Any, x: Array, weight: Maybe, bias: Maybe, *options: Any) -> Any:
+    return batch_norm(out, x, weight, bias, None, None, *options)
+
+
+@kernel("_native_batch_norm_legit_no_training", "_batch_norm_with_update")
+def batch_norm_in_one_mode(
+    out: Any, x: Array, weight: Maybe, bias: Maybe, mean: Array, var: Array, *options: Any
+) -> Any:
+    updates = len(out) == 4
+    return (*batch_norm(out, x, weight, bias, mean, var, updates, *options), 0)[: len(out)]
 
 
 @kernel("native_batch_norm_backward", "batch_norm_backward")
@@ -117,9 +112,7 @@ def layer_norm_backward(
     out: Any, grad: Array, x: Array, shape: Sequence[int], mean: Array, scale: Array, weight: Maybe, *_: Any
 ) -> Any:
     grad, unit, outer = widened(grad), (widened(x) - mean) * scale, tuple(range(x.ndim - len(shape)))
-    gradient = _input_gradient(
-        grad if weight is None else grad * weight, unit, scale, tuple(range(len(outer), x.ndim))
-    )
+    gradient = _input_gradient(grad if weight is None else grad * weight, unit, scale, tuple(range(len(outer), x.ndim)))
     return gradient, (grad * unit).sum(outer), grad.sum(outer)
 
 
@@ -142,15 +135,7 @@ def rms_norm_backward(
 
 @kernel("native_group_norm")
 def group_norm(
-    out: Any,
-    x: Array,
-    weight: Maybe,
-    bias: Maybe,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    eps: float,
+    out: Any, x: Array, weight: Maybe, bias: Maybe, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> Any:
     unit, mean, scale = _standardized(x.reshape(batch, groups, channels // groups * area), (2,), eps)
     return _affine(unit.reshape(x.shape), weight, bias, per_channel=True), mean[..., 0], scale[..., 0]
@@ -188,8 +173,6 @@ def weight_norm(out: Any, direction: Array, magnitude: Array, dim: int = 0) -> A
 
 
 @kernel("_weight_norm_interface_backward")
-def weight_norm_backward(
-    out: Any, grad: Array, direction: Array, magnitude: Array, norms: Array, dim: int
-) -> Any:
+def weight_norm_backward(out: Any, grad: Array, direction: Array, magnitude: Array, norms: Array, dim: int) -> Any:
     along_direction = _sum_beside(widened(grad) * direction, dim) / norms
     return magnitude / norms * (grad - direction * along_direction / norms), along_direction

@@ -8,11 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    kernel,
-    widened,
-)
+from .registry import Array, kernel, widened
 
 Arrays = Sequence[Array]
 
@@ -45,9 +41,7 @@ def _adam(
 ) -> None:
     for at, grad in _gradients(grads, **options):
         weight, step = widened(params[at]), float(steps[at])
-        weight, grad = (
-            (weight * (1 - lr * weight_decay), grad) if decoupled else (weight, grad + weight_decay * weight)
-        )
+        weight, grad = (weight * (1 - lr * weight_decay), grad) if decoupled else (weight, grad + weight_decay * weight)
         means[at][...] = mean = beta1 * widened(means[at]) + (1 - beta1) * grad
         squares[at][...] = square = beta2 * widened(squares[at]) + (1 - beta2) * grad * grad
         if amsgrad:

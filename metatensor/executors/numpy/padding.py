@@ -10,12 +10,7 @@ from typing import Any
 import numpy as np
 
 from .pointwise import cast
-from .registry import (
-    Array,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, kernel, widened, working_dtype
 
 
 @kernel("constant_pad_nd")
@@ -25,9 +20,7 @@ def constant_pad(out: Array, x: Array, pad: Sequence[int], value: Any = 0) -> No
 
     def trimmed(array: Array, sign: int) -> Array:
         sizes = array.shape[array.ndim - len(pairs) :]
-        return array[
-            (..., *[slice(max(sign * a, 0), n - max(sign * b, 0)) for n, (a, b) in zip(sizes, pairs)])
-        ]
+        return array[(..., *[slice(max(sign * a, 0), n - max(sign * b, 0)) for n, (a, b) in zip(sizes, pairs)])]
 
     trimmed(out, 1)[...] = trimmed(x, -1)
 

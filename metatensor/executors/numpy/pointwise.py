@@ -9,14 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .registry import (
-    Array,
-    common_dtype,
-    kernel,
-    scipy_special,
-    widened,
-    working_dtype,
-)
+from .registry import Array, common_dtype, kernel, scipy_special, widened, working_dtype
 
 Function = Callable[..., Any]
 
@@ -55,9 +48,7 @@ def _unless_integer(function: Function) -> Function:
 
 
 def _sign(x: Array) -> Array:
-    return (
-        x if x.dtype.kind == "b" else np.sign(x) if x.dtype.kind == "c" else (x > 0).astype(x.dtype) - (x < 0)
-    )
+    return x if x.dtype.kind == "b" else np.sign(x) if x.dtype.kind == "c" else (x > 0).astype(x.dtype) - (x < 0)
 
 
 def _logit(x: Array, eps: float | None = None) -> Array:

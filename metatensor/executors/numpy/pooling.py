@@ -9,12 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, kernel, widened, working_dtype
 from .resampling import resampled
 from .windows import Windows
 
@@ -24,14 +19,7 @@ def _flat(x: Array, count: int) -> Array:
 
 
 def _max_pool(
-    count: int,
-    out: Any,
-    x: Array,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    dilation: Any = (1,),
-    *_: bool,
+    count: int, out: Any, x: Array, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *_: bool
 ) -> Any:
     x, sizes = widened(x), x.shape[-count:]
     windows = Windows(sizes, out[0].shape[-count:], kernel, stride or kernel, padding, dilation)
@@ -104,12 +92,9 @@ def _largest_in(out: Any, x: Array, bounds: Sequence[tuple[Array, Array]]) -> No
     count = len(bounds)
     positions = np.arange(math.prod(x.shape[-count:])).reshape(x.shape[-count:])
     for cell in np.ndindex(*out[0].shape[-count:]):
-        window = (..., *[slice(starts[at], ends[at]) for at, (starts, ends) in zip(cell, bounds)])
+        window: Any = (..., *[slice(starts[at], ends[at]) for at, (starts, ends) in zip(cell, bounds)])
         values = widened(x[window]).reshape(*x.shape[:-count], -1)
-        out[0][(..., *cell)], out[1][(..., *cell)] = (
-            values.max(-1),
-            positions[window].ravel()[values.argmax(-1)],
-        )
+        out[0][(..., *cell)], out[1][(..., *cell)] = (values.max(-1), positions[window].ravel()[values.argmax(-1)])
 
 
 def _adaptive_max_pool(count: int, out: Any, x: Array, sizes: Any) -> None:

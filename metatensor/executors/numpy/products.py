@@ -48,9 +48,7 @@ def vdot(out: Array, left: Array, right: Array) -> Array:
 
 
 @kernel("addmm", "baddbmm", "addmv")
-def added_product(
-    out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1
-) -> Array:
+def added_product(out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1) -> Array:
     return _scale_and_add(product(out, left, right), addend, beta, alpha)
 
 
@@ -63,19 +61,13 @@ def activated_product(
 
 
 @kernel("addbmm")
-def summed_products(
-    out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1
-) -> Array:
+def summed_products(out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1) -> Array:
     return _scale_and_add(np.tensordot(widened(left), widened(right), ([0, 2], [0, 1])), addend, beta, alpha)
 
 
 @kernel("addr")
-def added_outer_product(
-    out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1
-) -> Array:
-    return _scale_and_add(
-        np.outer(widened(left), widened(right)).astype(working_dtype(out.dtype)), addend, beta, alpha
-    )
+def added_outer_product(out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1) -> Array:
+    return _scale_and_add(np.outer(widened(left), widened(right)).astype(working_dtype(out.dtype)), addend, beta, alpha)
 
 
 @kernel("linalg_cross")
@@ -88,9 +80,7 @@ def trilinear(out: Array, *arguments: Any) -> Array:
     operands, added, summed = arguments[:3], arguments[3:6], arguments[6]
     axes = range(operands[0].ndim + len(added[0]))
     labelled = [
-        part
-        for each, gone in zip(operands, added)
-        for part in (widened(each), [a for a in axes if a not in gone])
+        part for each, gone in zip(operands, added) for part in (widened(each), [a for a in axes if a not in gone])
     ]
     return np.einsum(*labelled, [axis for axis in axes if axis not in summed], optimize=True)
 

@@ -9,13 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .registry import (
-    Array,
-    generator,
-    kernel,
-    widened,
-    working_dtype,
-)
+from .registry import Array, generator, kernel, widened, working_dtype
 
 
 def _row(names: str, draw: Callable[..., Array], skips: int = 0) -> None:
@@ -52,9 +46,7 @@ def _integers(rng: np.random.Generator, out: Array, *ends: Any) -> Array:
     return rng.integers(low or 0, int(high), out.shape)
 
 
-def _multinomial(
-    rng: np.random.Generator, out: Array, weights: Array, count: int, replacement: bool = False
-) -> Array:
+def _multinomial(rng: np.random.Generator, out: Array, weights: Array, count: int, replacement: bool = False) -> Array:
     rows = np.atleast_2d(weights).astype(float)
     return np.reshape([rng.choice(len(row), count, replacement, row / row.sum()) for row in rows], out.shape)
 
@@ -76,7 +68,8 @@ _row("randn randn.generator randn_like randn_like.generator normal_functional", 
 _row("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float", _normal)
 _row("randint randint.low randint.generator randint.low_generator", _integers)
 _row(
-    "randint_like randint_like.low_dtype randint_like.Tensor randint_like.generator randint_like.low_generator_dtype random random.to random.from",
+    "randint_like randint_like.low_dtype randint_like.Tensor randint_like.generator "
+    "randint_like.low_generator_dtype random random.to random.from",
     _integers,
     1,
 )

@@ -9,11 +9,7 @@ from typing import Any
 import numpy as np
 
 from .pointwise import sigmoid
-from .registry import (
-    Array,
-    kernel,
-    widened,
-)
+from .registry import Array, kernel, widened
 
 # From the gradients of a step's hidden and cell state: those of its two sums, and of the states before it.
 Pullback = Callable[[Array, Any], tuple[Array, Array, Any, Any]]
@@ -28,9 +24,7 @@ def _lstm(from_input: Array, from_state: Array, hidden: Array, cell: Array) -> t
     def pullback(by_hidden: Array, by_cell: Array) -> Any:
         by_cell = by_cell + by_hidden * leave * (1 - squashed**2)
         gates = news * enter * (1 - enter), cell * forget * (1 - forget), enter * (1 - news**2)
-        by_sums = np.concatenate(
-            [*[by_cell * each for each in gates], by_hidden * squashed * leave * (1 - leave)], -1
-        )
+        by_sums = np.concatenate([*[by_cell * each for each in gates], by_hidden * squashed * leave * (1 - leave)], -1)
         return by_sums, by_sums, 0, by_cell * forget
 
     return leave * squashed, new_cell, pullback
@@ -43,10 +37,7 @@ def _gru(from_input: Array, from_state: Array, hidden: Array, cell: None) -> tup
 
     def pullback(by_hidden: Array, by_cell: None) -> Any:
         by_news = by_hidden * (1 - update) * (1 - news**2)
-        gates = [
-            by_news * states[2] * reset * (1 - reset),
-            by_hidden * (hidden - news) * update * (1 - update),
-        ]
+        gates = [by_news * states[2] * reset * (1 - reset), by_hidden * (hidden - news) * update * (1 - update)]
         return (
             np.concatenate([*gates, by_news], -1),
             np.concatenate([*gates, by_news * reset], -1),
@@ -75,12 +66,11 @@ _CELLS: dict[str, Any] = {
 
 def _steps(tensors: Sequence[Array], kind: str, reverse: bool) -> Iterator[tuple[Any, ...]]:
     """For each step: its time, the hidden state before it, before projection and after it, the cell, the pullback."""
-    x, hidden, cell, w_ih, w_hh, b_ih, b_hh, w_hr = (
-        None if each is None else widened(each) for each in tensors
-    )
-    from_input: Array = np.matmul(x, np.transpose(w_ih)) + (0 if b_ih is None else b_ih)  # type: ignore[arg-type]
+    wide: list[Array] = [None if each is None else widened(each) for each in tensors]
+    x, hidden, cell, w_ih, w_hh, b_ih, b_hh, w_hr = wide
+    from_input: Array = np.matmul(x, np.transpose(w_ih)) + (0 if b_ih is None else b_ih)
     for time in range(len(from_input))[:: -1 if reverse else 1]:
-        from_state = hidden @ w_hh.T + (0 if b_hh is None else b_hh)  # type: ignore[union-attr]
+        from_state = hidden @ w_hh.T + (0 if b_hh is None else b_hh)
         raw, cell, pullback = _CELLS[kind](from_input[time], from_state, hidden, cell)
         before, hidden = hidden, raw if w_hr is None else raw @ w_hr.T
         yield time, before, raw, hidden, cell, pullback
@@ -97,14 +87,13 @@ def recurrent_layer(out: Any, *arguments: Any) -> None:
 @kernel("recurrent_layer_backward")
 def recurrent_layer_backward(out: Any, gradients: Sequence[Array], *arguments: Any) -> Any:
     x, _, _, w_ih, w_hh, _, _, w_hr = arguments[:8]
-    by_output, by_hidden, by_cell = (*map(widened, gradients), None)[:3]
+    given: list[Array] = [*map(widened, gradients), None]
+    by_output, by_hidden, by_cell = given[:3]
     by_input = np.empty(x.shape, by_output.dtype)
     totals: list[Any] = [0] * 5
     for time, before, raw, _, _, pullback in reversed(list(_steps(arguments[:8], *arguments[8:]))):
         by_hidden = by_hidden + by_output[time]
-        by_inputs, by_states, direct, by_cell = pullback(
-            by_hidden if w_hr is None else by_hidden @ w_hr, by_cell
-        )
+        by_inputs, by_states, direct, by_cell = pullback(by_hidden if w_hr is None else by_hidden @ w_hr, by_cell)
         parts = (
             by_inputs.T @ x[time],
             by_states.T @ before,

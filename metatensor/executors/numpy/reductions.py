@@ -10,13 +10,7 @@ from typing import Any
 import numpy as np
 
 from .pointwise import cast
-from .registry import (
-    Array,
-    along,
-    kernel,
-    numpy_dtype,
-    widened,
-)
+from .registry import Array, along, kernel, numpy_dtype, widened
 
 Axes = tuple[int, ...] | None
 
@@ -33,9 +27,7 @@ def _as_result(x: Array, out: Array) -> Array:
 
 def _row(names: str, reduce_over: Callable[[Array, Axes], Array], casts: bool = False) -> None:
     def compute(out: Array, x: Array, dim: Any = None, keepdim: bool = False, **_: Any) -> Array:
-        return np.reshape(
-            reduce_over(_as_result(x, out) if casts else widened(x), axes_of(x, dim)), out.shape
-        )
+        return np.reshape(reduce_over(_as_result(x, out) if casts else widened(x), axes_of(x, dim)), out.shape)
 
     kernel(*names.split())(compute)
 
@@ -112,15 +104,11 @@ for _name, _skips_nan in ("median", False), ("nanmedian", True):
     kernel(_name)(partial(_overall_median, _skips_nan))
 
 
-def _spread(
-    root: bool, out: Any, x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
-) -> Any:
+def _spread(root: bool, out: Any, x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
     x, axes = widened(x), axes_of(x, dim)
     count = _count(x, axes)
     mean = np.sum(x, axes, keepdims=True) / np.float32(count)
-    spread = np.sum(np.abs(x - mean) ** 2, axes) / np.float32(
-        max(count - (1 if correction is None else correction), 0)
-    )
+    spread = np.sum(np.abs(x - mean) ** 2, axes) / np.float32(max(count - (1 if correction is None else correction), 0))
     spread = np.sqrt(spread) if root else spread
     return (
         [np.reshape(each, out[0].shape) for each in (spread, mean)]
@@ -136,9 +124,7 @@ kernel("std.correction", "std_mean.correction")(partial(_spread, True))
 def norm(x: Array, order: float, axes: Any, keepdims: bool = False) -> Array:
     sizes = np.abs(widened(x))
     if math.isinf(order):
-        return (
-            sizes.max(axes, keepdims=keepdims, initial=0) if order > 0 else sizes.min(axes, keepdims=keepdims)
-        )
+        return sizes.max(axes, keepdims=keepdims, initial=0) if order > 0 else sizes.min(axes, keepdims=keepdims)
     return (
         np.sum(sizes != 0, axes, keepdims=keepdims)
         if order == 0
@@ -146,13 +132,7 @@ def norm(x: Array, order: float, axes: Any, keepdims: bool = False) -> Array:
     )
 
 
-@kernel(
-    "linalg_vector_norm",
-    "norm.Scalar",
-    "norm.ScalarOpt_dim",
-    "norm.ScalarOpt_dtype",
-    "norm.ScalarOpt_dim_dtype",
-)
+@kernel("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype")
 def vector_norm(
     out: Array, x: Array, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
@@ -178,19 +158,13 @@ def _scan(accumulate: Callable[..., Array], out: Array, x: Array, dim: int, **_:
 
 
 def _log_cumsum(x: Array, dim: int) -> Array:
-    return (
-        np.log(np.cumsum(np.exp(x.astype(complex)), dim))
-        if x.dtype.kind == "c"
-        else np.logaddexp.accumulate(x, dim)
-    )
+    return np.log(np.cumsum(np.exp(x.astype(complex)), dim)) if x.dtype.kind == "c" else np.logaddexp.accumulate(x, dim)
 
 
 def _running(extremum: np.ufunc, out: Any, x: Array, dim: int) -> Any:
     x = np.atleast_1d(widened(x))
     best = extremum.accumulate(x, dim)
-    index = np.maximum.accumulate(
-        np.where((x == best) | (x != x), along(dim, x.ndim, np.arange(x.shape[dim])), 0), dim
-    )
+    index = np.maximum.accumulate(np.where((x == best) | (x != x), along(dim, x.ndim, np.arange(x.shape[dim])), 0), dim)
     return best.reshape(out[0].shape), index.reshape(out[0].shape)
 
 

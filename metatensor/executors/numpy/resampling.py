@@ -10,12 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-    along,
-    kernel,
-    widened,
-)
+from .registry import Array, along, kernel, widened
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -35,9 +30,7 @@ def _triangle(distance: Array) -> Array:
 def _cubic(distance: Array, a: float = -0.75) -> Array:
     """Keys' kernel."""
     d = np.abs(distance)
-    return np.where(
-        d < 1, ((a + 2) * d - a - 3) * d * d + 1, np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0)
-    )
+    return np.where(d < 1, ((a + 2) * d - a - 3) * d * d + 1, np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
 
 
 def _lanczos(distance: Array) -> Array:
@@ -54,14 +47,8 @@ def _nearest(name: str, size: int, count: int, scale: float | None) -> Array:
 def _weights(name: str, size: int, count: int, align_corners: bool, scale: float | None) -> Array:
     if "nearest" in name:
         return np.eye(size)[_nearest(name, size, count, scale)]
-    step = (
-        (size - 1) / max(count - 1, 1) * (count > 1)
-        if align_corners
-        else 1 / scale
-        if scale
-        else size / count
-    )
-    centres = (np.arange(count)[:, None] + 0.5) * step - 0.5
+    step = (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / scale if scale else size / count
+    centres: Array = (np.arange(count)[:, None] + 0.5) * step - 0.5
     if name.endswith("_aa"):
         shape = _triangle if "linear" in name else _lanczos if "lanczos" in name else partial(_cubic, a=-0.5)
         weights = shape((np.arange(size) - centres) / max(step, 1))
@@ -85,9 +72,7 @@ def _matrices(name: str, sizes: Sequence[int], counts: Sequence[int], options: S
 
 def _upsample(name: str, out: Array, x: Array, counts: Sequence[int], *options: Any) -> Array:
     if "nearest" in name:
-        return x[
-            (..., *np.ix_(*map(partial(_nearest, name), x.shape[2:], counts, [*options, None, None, None])))
-        ]
+        return x[(..., *np.ix_(*map(partial(_nearest, name), x.shape[2:], counts, [*options, None, None, None])))]
     result = resampled(x, _matrices(name, x.shape[2:], counts, options))
     return np.clip(np.floor(result + 0.5), 0, 255) if out.dtype == np.uint8 else result
 
@@ -126,14 +111,10 @@ def _taps(
         at = confine(at)
         near = [np.rint(at)] if interpolation == _NEAREST else [np.floor(at), np.floor(at) + 1]
         taps = [(tap, np.ones_like(at) if interpolation == _NEAREST else _triangle(tap - at)) for tap in near]
-    return [
-        (np.clip(tap.astype(int), 0, size - 1), weight * ((tap >= 0) & (tap < size))) for tap, weight in taps
-    ]
+    return [(np.clip(tap.astype(int), 0, size - 1), weight * ((tap >= 0) & (tap < size))) for tap, weight in taps]
 
 
-def _corners(
-    shape: Sequence[int], grid: Array, options: Sequence[Any]
-) -> Iterator[tuple[tuple[Any, ...], Array]]:
+def _corners(shape: Sequence[int], grid: Array, options: Sequence[Any]) -> Iterator[tuple[tuple[Any, ...], Array]]:
     """Indices that give (batch, *points, channels), with their weights."""
     batch = along(0, grid.ndim - 1, np.arange(len(grid)))
     per_axis = [_taps(grid[..., -1 - axis], size, *options) for axis, size in enumerate(shape[2:])]
@@ -158,8 +139,7 @@ def grid_sample_backward(out: Any, grad: Array, x: Array, grid: Array, *options:
     # The interpolant is piecewise polynomial, so a central difference in float64 gives its slope.
     nudges = 1e-7 * np.eye(grid.shape[-1])
     slopes = [
-        (_sample(x, grid + nudge, options[:3]) - _sample(x, grid - nudge, options[:3])) / 2e-7
-        for nudge in nudges
+        (_sample(x, grid + nudge, options[:3]) - _sample(x, grid - nudge, options[:3])) / 2e-7 for nudge in nudges
     ]
     return total, np.stack([(grad * slope).sum(-1) for slope in slopes], -1) * (options[0] != _NEAREST)
 

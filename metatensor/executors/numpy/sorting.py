@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 
 from .reductions import chosen
-from .registry import (
-    Array,
-    kernel,
-    widened,
-)
+from .registry import Array, kernel, widened
 
 
 @kernel("sort", "sort.stable")
@@ -50,9 +46,7 @@ def searchsorted(
     ordered = widened(ordered if sorter is None else np.take_along_axis(ordered, sorter, -1))
     for batch in np.ndindex(ordered.shape[:-1]):
         out[batch] = np.searchsorted(
-            ordered[batch],
-            widened(np.asarray(wanted))[batch],
-            "right" if right or side == "right" else "left",
+            ordered[batch], widened(np.asarray(wanted))[batch], "right" if right or side == "right" else "left"
         )
 
 
@@ -85,9 +79,7 @@ def nonzero_static(out: Array, x: Array, size: int, fill_value: int = -1) -> Non
 
 
 @kernel("_convert_indices_from_csr_to_coo")
-def expand_rows(
-    out: Array, starts: Array, columns: Array, out_int32: bool = False, transpose: bool = False
-) -> Array:
+def expand_rows(out: Array, starts: Array, columns: Array, out_int32: bool = False, transpose: bool = False) -> Array:
     counts = np.diff(starts)
     *batch, rows = np.unravel_index(np.repeat(np.arange(counts.size), counts.ravel()), counts.shape)
     return np.stack([*batch, *[rows, columns.ravel()][:: -1 if transpose else 1]])
@@ -104,25 +96,17 @@ def _unique(x: Array, dim: int | None, consecutive: bool, inverse: bool, counts:
     values, nothing = items[order[starts]], np.empty(0, np.int64)
     if dim is not None:
         return np.moveaxis(values, 0, dim), positions, np.bincount(positions)
-    return (
-        values,
-        positions.reshape(x.shape) if inverse else nothing,
-        np.bincount(positions) if counts else nothing,
-    )
+    return (values, positions.reshape(x.shape) if inverse else nothing, np.bincount(positions) if counts else nothing)
 
 
-kernel("_unique2")(
-    lambda out, x, _=True, inverse=False, counts=False: _unique(x, None, False, inverse, counts)
-)
+kernel("_unique2")(lambda out, x, _=True, inverse=False, counts=False: _unique(x, None, False, inverse, counts))
 kernel("_unique")(lambda out, x, _=True, inverse=False: _unique(x, None, False, inverse, False)[:2])
 kernel("unique_dim")(lambda out, x, dim, *_: _unique(x, dim, False, True, True))
 kernel("unique_dim_consecutive")(lambda out, x, dim, *_: _unique(x, dim, True, True, True))
 
 
 @kernel("unique_consecutive")
-def unique_consecutive(
-    out: Any, x: Array, inverse: bool = False, counts: bool = False, dim: int | None = None
-) -> Any:
+def unique_consecutive(out: Any, x: Array, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
     return _unique(x, None if dim == 0 and x.ndim == 1 else dim, True, inverse, counts)
 
 

@@ -9,11 +9,7 @@ from functools import partial
 import numpy as np
 
 from .pointwise import cast, overloads, row, special
-from .registry import (
-    Array,
-    kernel,
-    scipy_special,
-)
+from .registry import Array, kernel, scipy_special
 
 _IN_SCIPY = {
     "erf": "erf",
@@ -41,9 +37,7 @@ row("special_xlog1py " + overloads("special_xlog1py", "self_scalar other_scalar"
 row(overloads("xlogy", "Tensor Scalar_Self Scalar_Other"), special("xlogy"), 2)
 row(
     "mvlgamma",
-    lambda x, p: (
-        sum(scipy_special().gammaln(x - j / 2) for j in range(p)) + p * (p - 1) / 4 * math.log(math.pi)
-    ),
+    lambda x, p: sum(scipy_special().gammaln(x - j / 2) for j in range(p)) + p * (p - 1) / 4 * math.log(math.pi),
 )
 
 

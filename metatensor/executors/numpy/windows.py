@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .registry import (
-    Array,
-)
+from .registry import Array
 
 
 class Windows:
@@ -22,9 +20,7 @@ class Windows:
             tuple(each) * (len(sizes) // len(each)) for each in options
         )
         reaches = zip(self.counts, self.kernel, self.stride, self.dilation, self.sizes, self.padding)
-        self.padded_sizes = tuple(
-            max((n - 1) * s + (k - 1) * d + 1, size + p) for n, k, s, d, size, p in reaches
-        )
+        self.padded_sizes = tuple(max((n - 1) * s + (k - 1) * d + 1, size + p) for n, k, s, d, size, p in reaches)
         self.inside = (..., *[slice(p, p + size) for p, size in zip(self.padding, self.sizes)])
 
     def blank(self, leading: Sequence[int], dtype: np.dtype[Any], fill: Any = 0) -> Array:

@@ -26,19 +26,14 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         arguments = list(gradients), *context.saved_tensors[2:], *context.options
-        return (
-            None,
-            None,
-            None,
-            *current().dispatch(operator("recurrent_layer_backward"), arguments, None, FRONTEND),
-        )
+        return (None, None, None, *current().dispatch(operator("recurrent_layer_backward"), arguments, None, FRONTEND))
 
 
 def _stack(kind: str) -> Any:
     def run(
         input: Tensor,
         state: Any,
-        weights: list[Tensor],
+        weights: list[Any],
         has_biases: bool,
         layers: int,
         dropout: float,
@@ -49,7 +44,7 @@ def _stack(kind: str) -> Any:
         directions = 1 + bidirectional
         hidden, cells = state if kind == "lstm" else (state, None)
         count = len(weights) // (layers * directions)
-        sequence = input.transpose(0, 1) if batch_first else input
+        sequence: Any = input.transpose(0, 1) if batch_first else input
         if torch.is_autocast_enabled(device := input.device.type) and (kind == "lstm" or input.is_cuda):
             dtype = torch.float16 if input.is_cuda else torch.get_autocast_dtype(device)
             sequence, hidden, cells, *weights = (
@@ -74,7 +69,7 @@ def _stack(kind: str) -> Any:
                 keeps_steps = torch.is_grad_enabled() and any(
                     each is not None and each.requires_grad for each in tensors
                 )
-                output, *final = _Layer.apply(kind, index % directions == 1, keeps_steps, *tensors)
+                output, *final = _Layer.apply(kind, index % directions == 1, keeps_steps, *tensors)  # type: ignore[no-untyped-call]
                 outputs.append(output)
                 finals.append(final)
             sequence = torch.cat(outputs, 2) if bidirectional else outputs[0]

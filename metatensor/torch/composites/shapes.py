@@ -24,12 +24,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     length = (size + chunks - 1) // chunks
     # Only small sizes give fewer chunks than were asked for.
     count = next(
-        (
-            count
-            for count in range(chunks, 1, -1)
-            if branch(term_of(length * (count - 1) < size), prefer=True)
-        ),
-        1,
+        (count for count in range(chunks, 1, -1) if branch(term_of(length * (count - 1) < size), prefer=True)), 1
     )
     return (
         aten.split_with_sizes(input, [*[length] * (count - 1), size - length * (count - 1)], dim)
@@ -44,18 +39,13 @@ def split_into_sections(input: Tensor, sections: int, dim: int = 0) -> Any:
         return NotImplemented
     size = input.shape[dim]
     return aten.tensor_split.indices(
-        input,
-        [part * (size // sections) + torch.sym_min(part, size % sections) for part in range(1, sections)],
-        dim,
+        input, [part * (size // sections) + torch.sym_min(part, size % sections) for part in range(1, sections)], dim
     )
 
 
 @composite("tensor_split.tensor_indices_or_sections", always=True)
 def split_by_tensor(input: Tensor, cuts: Tensor, dim: int = 0) -> Any:
-    require(
-        cuts.dtype == torch.int64 and cuts.ndim <= 1,
-        "tensor_split: the cuts must be an int64 number or vector",
-    )
+    require(cuts.dtype == torch.int64 and cuts.ndim <= 1, "tensor_split: the cuts must be an int64 number or vector")
     return (
         aten.tensor_split.indices(input, cuts.tolist(), dim)
         if cuts.ndim
@@ -80,12 +70,8 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     if input.ndim != indices.ndim or indices.dtype != torch.int64 or not input.ndim:
         return NotImplemented
     axis = axis_of(dim, input.ndim)
-    shape = broadcast_shapes(
-        *[with_size([term_of(size) for size in each.shape], axis, 1) for each in (input, indices)]
-    )
-    source, index = (
-        each.expand([to_torch(size) for size in with_size(shape, axis, -1)]) for each in (input, indices)
-    )
+    shape = broadcast_shapes(*[with_size([term_of(size) for size in each.shape], axis, 1) for each in (input, indices)])
+    source, index = (each.expand([to_torch(size) for size in with_size(shape, axis, -1)]) for each in (input, indices))
     return source.gather(axis, index % input.shape[axis])
 
 
@@ -98,9 +84,7 @@ def multi_dot(tensors: list[Tensor]) -> Any:
 
 
 @composite("cov")
-def cov(
-    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
-) -> Any:
+def cov(input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None) -> Any:
     if input.ndim > 2 or input.dtype == torch.bool:
         return NotImplemented
     rows = input if input.ndim == 2 else input.reshape(1, -1)
@@ -132,12 +116,7 @@ def corrcoef(input: Tensor) -> Any:
 def matrix_norm(
     input: Tensor, ord: Any, dim: Any = (-2, -1), keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Any:
-    if (
-        input.ndim < 2
-        or len(dim) != 2
-        or abs(ord) not in (1, 2, math.inf)
-        or (dim[0] - dim[1]) % input.ndim == 0
-    ):
+    if input.ndim < 2 or len(dim) != 2 or abs(ord) not in (1, 2, math.inf) or (dim[0] - dim[1]) % input.ndim == 0:
         return NotImplemented
     matrices = input.movedim(tuple(dim), (-2, -1)).to(dtype or input.dtype)
     sizes = (
@@ -153,7 +132,7 @@ def matrix_norm(
 def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     if input.dtype != torch.int64:
         return NotImplemented
-    count = input.max().item() + 1 if num_classes == -1 else num_classes
+    count: Any = input.max().item() + 1 if num_classes == -1 else num_classes
     return input.new_zeros([*input.shape, count]).scatter_(-1, input[..., None], 1)
 
 

@@ -36,9 +36,7 @@ for _name in (
 def _window(window: Tensor | None, n_fft: int, length: int, like: Tensor) -> Tensor:
     require(0 < length <= n_fft, "a window of {} does not suit transforms of {}", length, n_fft)
     window = like.new_ones(length) if window is None else window
-    require(
-        window.ndim == 1 and term_of(window.shape[0] == length), "the window must have {} elements", length
-    )
+    require(window.ndim == 1 and term_of(window.shape[0] == length), "the window must have {} elements", length)
     margin = n_fft - length
     return torch.constant_pad_nd(window, [margin // 2, margin - margin // 2]) if margin else window
 
@@ -103,7 +101,5 @@ def istft(
     start = n_fft // 2 if center else 0
     end = whole - start if length is None else start + length
     require(term_of(end > start), "istft: no sample is left")
-    signal = (overlapped(frames * weights) / overlapped(weights.square().expand(frames.shape[-2:])))[
-        ..., start:end
-    ]
+    signal = (overlapped(frames * weights) / overlapped(weights.square().expand(frames.shape[-2:])))[..., start:end]
     return torch.constant_pad_nd(signal, [0, end - start - signal.shape[-1]])
