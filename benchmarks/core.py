@@ -12,7 +12,6 @@ OURS = (
     PRELUDE
     + """
 tokens, weights = mt.spec("int64[{sizes}]"), t.make_weights(mt.empty, 32)
-mt.ops.mm
 started = time.perf_counter()
 mt.trace(t.transformer, tokens, weights)
 print(time.perf_counter() - started)

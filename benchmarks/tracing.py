@@ -13,8 +13,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 import metatensor as mt
-import metatensor.executors.numpy.executor
-import metatensor.executors.on_demand
 from metatensor.torch import fake_mode, function
 
 TOKENS = torch.int64, {"batch": 2, "seq": 128}
@@ -146,7 +144,6 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
-    metatensor.executors.numpy.executor.NumpyExecutor().kernel("add.Tensor")
     print(f"{'milliseconds':28} {'metatensor':>15} {'FakeTensorMode':>15} {'meta device':>15} {'floor':>15}")
     for name in options.models:
         for symbolic, backward in (False, False), (False, True), (True, False), (True, True):

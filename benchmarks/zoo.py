@@ -21,17 +21,16 @@ from metatensor.program.coverage import follow
 from metatensor.symbolic import Kind, substitute
 
 SMALL = {
-    2: ("num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
-    "num_decoder_layers num_experts_per_tok"),
-    4: ("num_attention_heads num_key_value_heads n_head n_heads num_heads "
-    "encoder_attention_heads decoder_attention_heads ")
-    "num_experts num_local_experts n_routed_experts moe_num_experts",
     1: "n_group topk_group first_k_dense_replace",
+    2: """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers
+        num_experts_per_tok""",
+    4: """num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads
+        decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts""",
+    16: """head_dim d_head d_kv kv_lora_rank q_lora_rank v_head_dim qk_nope_head_dim qk_rope_head_dim rotary_dim
+        hidden_size_per_layer_input""",
     64: "hidden_size n_embd d_model dim embedding_size emb_dim embed_dim word_embed_proj_dim lru_width",
-    16: ("head_dim d_head d_kv kv_lora_rank q_lora_rank v_head_dim qk_nope_head_dim "
-    "qk_rope_head_dim rotary_dim hidden_size_per_layer_input"),
-    128: "intermediate_size d_ff ffn_dim d_inner n_inner encoder_ffn_dim decoder_ffn_dim moe_intermediate_size "
-    "shared_expert_intermediate_size ffn_hidden_size dff hidden_dim",
+    128: """intermediate_size d_ff ffn_dim d_inner n_inner encoder_ffn_dim decoder_ffn_dim moe_intermediate_size
+        shared_expert_intermediate_size ffn_hidden_size dff hidden_dim""",
 }
 MAX_PARAMETERS = 130_000_000
 TIMM = [

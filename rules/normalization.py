@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from metatensor.core.checks import require
+from metatensor.core.checks import require, writes_nothing
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, HALVES, DType, float32, uint8
 from metatensor.core.errors import ArgumentValueError, DTypeError, OutOfRangeError
@@ -67,6 +67,8 @@ def batch_norm(
     has_statistics = running_mean is not None and running_var is not None
     reason = "running_mean and running_var go together, and evaluation needs them"
     require(has_statistics or (training and running_mean is running_var), reason, error=ArgumentValueError)
+    if not training:
+        writes_nothing()
     require(not training or input.numel > 0, "an empty batch has no statistics")
     saved = fresh(input, [channels if training or input.device != CPU else 0], _statistics_dtype(input, *parameters))
     return fresh(input, input.shape, memory_format=_batch_format(input)), saved, saved

@@ -49,7 +49,8 @@ class Breakdown:
         sizes: Mapping[str, int],
         peak_range: tuple[int, int],
     ) -> None:
-        self.device, self.sizes, self.peak_range, self.peak = device, dict(sizes), peak_range, peak_range[1]
+        self.device, self.peak_range, self.peak = device, peak_range, peak_range[1]
+        self.sizes = {name: sizes[name] for name in program.size_names}
         self._program, self._all, self._evaluate = program, buffers, Substitution(sizes)
 
     def _on(self, device: str) -> list[tuple[Buffer, int]]:
@@ -146,7 +147,7 @@ class Breakdown:
     @cached_property
     def executor_peak(self) -> int:
         """What `Program.run` plans to allocate, beside the inputs and weights."""
-        return int(late("metatensor.executors.planning:plan_for")(self._program, self.sizes).peak)
+        return int(late("metatensor.executors.planning:plan_for")(self._program, self._evaluate.values).peak)
 
     def __repr__(self) -> str:
         return str(late("metatensor.report.text:breakdown_text")(self))

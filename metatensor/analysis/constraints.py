@@ -150,10 +150,11 @@ def _within(size: Size, runs: Sequence[tuple[int, float]]) -> Truth:
 def _guesses(size: Size, members: list[int], grid: range) -> Iterable[list[Truth]]:
     low, high, chosen = members[0], members[-1], set(members)
     for period in range(1, 513):
-        residues = sorted({each % period for each in members})
+        occurring = {each % period for each in members}
+        residues = sorted(occurring)
         is_open = high + period * grid.step > grid[-1]
         if (period == 1 or high - low >= 2 * period) and all(
-            (each % period in set(residues)) == (each in chosen) for each in range(low, high + 1, grid.step)
+            (each % period in occurring) == (each in chosen) for each in range(low, high + 1, grid.step)
         ):
             has_floor = any(each % period in residues for each in range(grid[0], low, grid.step))
             limits = all_of([not has_floor or size >= low, is_open or size <= high])

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ..core.collector import collector_paused
 from ..core.devices import CPU, Device
 from ..core.graph import Node, Storage, Value
 from ..core.layout import Layout
@@ -58,6 +59,7 @@ class Buffer:
         return self.node.scope.path
 
 
+@collector_paused()
 def buffers_of(program: Program) -> list[Buffer]:
     end, marks = max(len(program.tape), 1), program.notes.get("backward", [])
     labels: dict[Storage, tuple[str, str]] = program.notes.get("labels", {})
@@ -104,7 +106,10 @@ def buffers_of(program: Program) -> list[Buffer]:
     if start := program.notes.get("start"):
         # What came before only sharded the model, and the whole parameters never exist on one rank.
         kept = [
-            each for each in found if each.freed > start and (each.node or each.kind == INPUTS or each.kind == BUFFERS)
+            each
+            for each in found
+            if each.freed > start
+            and (each.born >= start or each.kind in ((PARAMETERS,) if each.node else (INPUTS, BUFFERS)))
         ]
         found = [
             replace(each, born=0 if each.born < start else each.born, device=program.notes.get("device") or each.device)

@@ -9,6 +9,7 @@ from itertools import combinations
 from itertools import product as grid
 from random import Random
 
+from ..core.collector import collector_paused
 from ..symbolic import Size, Substitution, bounds, symbols_of
 from ..symbolic.bounds import shifted_terms
 from ..symbolic.sizes import Monomial, polynomial, terms_of
@@ -20,6 +21,7 @@ _MAX_SAMPLES = 96
 _MAX_CLOSE_LOOKS = 40
 
 
+@collector_paused()
 def peak_cases(buffers: Iterable[Buffer]) -> list[Size]:
     """Formulas of which the largest is the peak at every size."""
     monomials, totals = _local_maxima(buffers)

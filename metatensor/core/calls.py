@@ -14,7 +14,7 @@ from .layout import Layout
 from .operators import Operator, Returns
 from .trees import layouts_in, map_leaves
 
-GENERAL, ONE_NEW, ONE_VIEW = range(3)
+GENERAL, ONE_NEW, ONE_VIEW, SEVERAL_NEW = range(4)
 
 
 def named_arguments(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -41,7 +41,7 @@ def resolve(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], d
         plain = {name: arg for name, arg in given_kwargs.items() if name != "out"}
         root = operator.base.base or operator.base
         call.computed = call.result if call.binds else root.rule(*given_args, **plain)
-    find_roles(call)
+    find_roles(call, declared.writes)
     return call
 
 
@@ -54,10 +54,10 @@ def _simplified(tree: Any, decider: Decider) -> Any:
     return map_leaves(simplify, tree) if decider.rewrites_sizes else tree
 
 
-def find_roles(call: Call) -> None:
+def find_roles(call: Call, writes: bool) -> None:
     operator, returns = call.operator, call.operator.returns
     call.written = call.targets = ()
-    if operator.mutates:
+    if operator.mutates and (writes or returns is Returns.OUT):
         arguments = named_arguments(operator, call.args, call.kwargs)
         owners = [name for name, arg in arguments for _ in layouts_in(arg)]
         call.written = tuple(index for index, name in enumerate(owners) if name in operator.mutates)
@@ -66,8 +66,11 @@ def find_roles(call: Call) -> None:
         call.targets = (0,) if returns in (Returns.SELF, Returns.REBOUND) else ()
     is_special = operator.random or operator.uninitialized or operator.ignores_first or operator.unchecked_layout
     call.path, call.nbytes = GENERAL, 0
-    if type(call.result) is Layout and not (is_special or call.written or call.binds):
-        if returns is Returns.NEW:
-            call.path, call.nbytes = ONE_NEW, call.result.storage_bytes
-        elif returns is Returns.VIEW:
-            call.path = ONE_VIEW
+    if is_special or call.written or call.binds:
+        return
+    if type(call.result) is Layout and returns is Returns.NEW:
+        call.path, call.nbytes = ONE_NEW, call.result.storage_bytes
+    elif type(call.result) is Layout and returns is Returns.VIEW:
+        call.path = ONE_VIEW
+    elif type(call.result) is tuple and returns is Returns.NEW and len(call.result) == len(call.layouts):
+        call.path = SEVERAL_NEW

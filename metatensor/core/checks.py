@@ -17,6 +17,7 @@ class Effects:
     """What a rule declares besides its result."""
 
     scratch: Size = 0
+    writes: bool = True
     binds: list[Symbol] = field(default_factory=list)
 
 
@@ -61,3 +62,8 @@ def scratch(*buffers: Layout | Size) -> None:
     declared = effects.get(Effects())
     for buffer in buffers:
         declared.scratch += buffer.nbytes if isinstance(buffer, Layout) else buffer
+
+
+def writes_nothing() -> None:
+    """Declare that this call leaves alone the arguments that its operator may write to."""
+    effects.get(Effects()).writes = False

@@ -15,7 +15,7 @@ from typing import Any
 from ..symbolic import Assumptions, Steering, Term, scope
 from ..symbolic.limits import LimitError, current_limits
 from . import explain, mutation, values
-from .calls import ONE_NEW, ONE_VIEW, resolve
+from .calls import ONE_NEW, ONE_VIEW, SEVERAL_NEW, resolve
 from .errors import OperatorError
 from .frontend import Frontend
 from .graph import Call, Handle, Lease, Record, Storage, Value, next_serial
@@ -90,7 +90,7 @@ class Recorder:
             if kind is tensor_type:
                 tensors.append(arg)
                 key.append(arg._handle.value.layout)
-            elif kind is int:
+            elif kind is int or arg is None:
                 key.append(arg)
             else:
                 _flatten(arg, key, tensors, front)
@@ -134,6 +134,11 @@ class Recorder:
             record = (call, inputs, (value,), next_serial(), code, offset, self.scope)
             base = tensors[0]._handle
             handle = Handle(value, base.lease or base)
+        elif path == SEVERAL_NEW and not known:
+            outputs = [Value(layout, Storage(layout.storage_bytes, tape)) for layout in call.layouts]
+            if tape is not None:
+                tape.append((call, inputs, outputs, next_serial(), code, offset, self.scope))
+            return tuple([front.wrap(Lease(value, None)) for value in outputs])
         else:
             return self._apply((call, inputs, [], next_serial(), code, offset, self.scope), tensors, front)
         if tape is not None:
@@ -206,6 +211,8 @@ class Recorder:
             results = [front.wrap(handle) for handle in handles]
         if type(call.result) is Layout:
             return results[0]
+        if type(call.result) is list and len(call.result) == len(results):
+            return results
         numbered = map_leaves(lambda leaf: front.number(leaf) if isinstance(leaf, Term) else leaf, call.result)
         return with_tensors(numbered, results)
 

@@ -145,14 +145,29 @@ def contents_of(values: Sequence[Value], decider: Decider) -> Contents | None:
     fits_examples = all(example_sizes(each).items() <= sizes.items() for each in found.sources)
     if not names <= sizes.keys() or not fits_examples:
         return None
-    arrays = late(_COMPUTE)(found, values, sizes)
     is_constant = not names and all(getattr(each.source, "is_literal", False) for each in found.sources)
+    numbers: dict[Storage, Any] | None = {} if is_constant and decider.records else None
+    arrays = late(_COMPUTE)(found, values, sizes, numbers)
+    serials = {node.serial for node in found.nodes}
+    for storage, data in (numbers or {}).items():
+        if storage.history and (last := storage.history[-1][3]) in serials:
+            decider.memo[storage, last] = data
     return None if arrays is None else Contents(arrays, is_constant)
+
+
+def _kept_number(value: Value, decider: Decider) -> Any:
+    """A constant that was computed along with another. One list operator advances all of an optimizer's counts."""
+    storage, layout = value.storage, value.layout
+    data = decider.memo.get((storage, storage.history[-1][3])) if storage.known and storage.history else None
+    is_whole = data is not None and len(data) == layout.dtype.itemsize and not (layout.conj or layout.neg)
+    return data.view(layout.dtype.name).item() if data is not None and is_whole else None
 
 
 def read_number(record: Record, decider: Decider) -> Any:
     """The result of `.item()`: a constant, or else a symbol that `run` binds. A bool is a value branch."""
     call, (result,) = record[0], record[2]
+    if call.operator.name == "_local_scalar_dense" and (kept := _kept_number(record[1][0], decider)) is not None:
+        return kept
     contents = contents_of([result], decider)
     number = None if contents is None else contents.arrays[0].item()
     category = result.layout.dtype.category

@@ -16,14 +16,21 @@ from .protocol import find_executor
 MAX_BYTES = 256 << 20
 
 
-def compute(part: Slice, values: Sequence[Value], sizes: Mapping[str, Any]) -> list[Any] | None:
-    """The tensors as NumPy arrays, or None if they are too costly or cannot be computed."""
+def compute(
+    part: Slice, values: Sequence[Value], sizes: Mapping[str, Any], numbers: dict[Storage, Any] | None = None
+) -> list[Any] | None:
+    """The tensors as NumPy arrays, or None if they are too costly or cannot be computed.
+
+    `numbers` receives the bytes of the single numbers that were computed on the way.
+    """
     at_sizes = Substitution(sizes)
     storages = {storage for node in part.nodes for storage in written_storages(node)}
     try:
         if sum(bounds(at_sizes(storage.nbytes))[0] for storage in storages) > MAX_BYTES:
             return None
         machine = _run(part, sizes)
+        if numbers is not None:
+            numbers.update({storage: data for storage, data in machine.buffers.items() if len(data) <= 8})
         return [machine.read(value) for value in values]
     except (RunError, ArithmeticError, ValueError):
         return None

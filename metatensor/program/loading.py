@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..core import forms, values
 from ..core.calls import find_roles
+from ..core.collector import collector_paused
 from ..core.devices import Device, as_device
 from ..core.dtypes import as_dtype
 from ..core.errors import FormatError
@@ -165,10 +166,10 @@ class _Reader:
         call.operator = find(_typed(name, str)) or (
             operator(name) if base is None else forms.out_form(operator(base), name)
         )
-        args, kwargs, call.result, call.computed, scratch, binds = self.item(list(parts))
+        args, kwargs, call.result, call.computed, scratch, binds, writes = self.item(list(parts))
         call.args, call.kwargs, call.scratch = (_typed(args, tuple), _typed(kwargs, dict), _typed(scratch, Size))
         call.binds, call.layouts = (tuple(_typed(each, Dim).symbol for each in binds), tuple(layouts_in(call.result)))
-        find_roles(call)
+        find_roles(call, _typed(writes, bool))
         return call
 
     def _node(self, call: Any, inputs: Any, outputs: Any, place: Any) -> Record:
@@ -268,6 +269,7 @@ def _require_consistent(program: Program) -> None:
         raise ValueError("a size is used but not declared")
 
 
+@collector_paused()
 def load(path: container.FilePath) -> Program:
     """Read a program that `Program.save` or `metatensor trace` wrote."""
     document, data = container.read(path)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from ..core.collector import collector_paused
 from ..core.devices import Device
 from ..core.dtypes import DType
 from ..core.errors import FormatError
@@ -114,7 +115,7 @@ class _Writer:
             raise FormatError(
                 f"{operator.name} has no rule outside PyTorch, so it cannot be saved; add one with metatensor.rule"
             )
-        parts = call.args, call.kwargs, call.result, call.computed, call.scratch, list(call.binds)
+        parts = call.args, call.kwargs, call.result, call.computed, call.scratch, list(call.binds), bool(call.written)
         return [operator.name, operator.base and operator.base.name, *map(self.item, parts)]
 
     def scope(self, scope: Scope | None) -> int | None:
@@ -164,6 +165,7 @@ class _Writer:
         }
 
 
+@collector_paused()
 def save(program: Program, path: container.FilePath) -> None:
     writer = _Writer()
     paths = [writer.path(each) for each in program.paths]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.collector import collector_paused
 from ..core.dispatch import Recorder
 from ..core.frontend import Frontend, late
 from ..core.graph import Handle, Lease, Record, Source, Storage, Value
@@ -64,7 +65,7 @@ class Tracing:
 
     def attempt(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Attempt:
         result, error = None, None
-        with self.recorder.activated(), self.entered():
+        with collector_paused(), self.recorder.activated(), self.entered():
             self._declare_sizes((args, dict(kwargs)))
             names = argument_names(self.signature_of(function), len(args))
             callee = self.prepare(function, dict(zip(names, args)) | dict(kwargs))

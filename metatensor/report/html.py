@@ -26,7 +26,7 @@ _COLOURS = {
     ACTIVATIONS: "#e69f00",
     TEMPORARIES: "#cc79a7",
 }
-_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 880, 300, 84, 14, 20, 44
+_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 880, 300, 84, 14, 34, 44
 _MAX_POINTS, _MAX_MODULES = 800, 60
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 900px; margin: 1.5em auto;
@@ -75,9 +75,8 @@ def breakdown_tables(at: Breakdown) -> str:
 
 class _Chart:
     def __init__(self, right: float, top: float, x_label: str) -> None:
-        self._right, self._top, self.parts = max(right, 1), max(top, 1) * 1.06, list[str]()
-        for share in range(5):
-            level = self._top * share / 4
+        self._right, self._top, self.parts = max(right, 1), max(top, 1) * 1.1, list[str]()
+        for level in range(0, int(self._top) + 1, 1 << max(int(self._top).bit_length() - 3, 0)):
             self.level(level, "#e4e4e4")
             self.parts.append(
                 f'<text x="{_LEFT - 6}" y="{self.y(level) + 4:.1f}" text-anchor="end">{show_bytes(level)}</text>'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from .bounds import Range, bounds, linear_in
@@ -10,7 +11,7 @@ from .conditions import Cond, Truth, all_of, any_of, negate
 from .errors import SpecError
 from .sizes import Dim, Size, as_atom, atoms_of, declare, of_atom, polynomial, split_constant
 from .substitution import Substitution, symbols_of
-from .term import Bound, Symbol, Term
+from .term import MEMO_SIZE, Bound, Symbol, Term
 
 
 class Facts:
@@ -18,6 +19,7 @@ class Facts:
 
     def __init__(self) -> None:
         self._truths: dict[Cond, bool] = {}
+        self._open: set[Cond] = set()
         self._ranges: dict[Size, Range] = {}
         self._narrowed: dict[str, Size] = {}
         self._declared: dict[str, Size] = {}
@@ -40,10 +42,12 @@ class Facts:
         if isinstance(condition, bool):
             return condition
         known = self._truths.get(condition)
-        if known is None:
+        if known is None and condition not in self._open:
             reduced = self.reduce(condition)
             if isinstance(reduced, bool):
                 known = self._truths[condition] = reduced
+            else:
+                self._open.add(condition)
         return known
 
     def reduce(self, condition: Truth) -> Truth:
@@ -61,6 +65,8 @@ class Facts:
             return (all_of if condition.kind == "and" else any_of)(map(self._look_up, condition.args))
         if condition.kind not in ("eq", "ne", "ge"):
             return condition
+        if not self._ranges:
+            return condition
         body, sign, constant = _body(condition.args[0])
         if body not in self._ranges:
             return condition
@@ -74,6 +80,7 @@ class Facts:
     def add(self, condition: Truth) -> None:
         if isinstance(condition, bool):
             return
+        self._open.clear()
         reduced = self.reduce(condition)
         for form in (condition, reduced):
             if isinstance(form, Cond):
@@ -154,6 +161,7 @@ class Facts:
         self._refresh()
 
 
+@lru_cache(MEMO_SIZE)
 def _body(size: Size) -> tuple[Size, int, int]:
     """`size` as `sign * body + constant`, where the body's first coefficient is positive."""
     terms, constant = split_constant(size)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from .errors import SpecError
 from .limits import require_short
-from .term import MEMO_SIZE, Atom, Bound, Symbol, Term, intern, symbol
+from .term import MEMO_SIZE, Atom, Bound, Symbol, Term, intern, interned, symbol
 
 if TYPE_CHECKING:
     from .conditions import Truth
@@ -289,6 +289,8 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     kept = tuple(sorted([term for term in summed.items() if term[1]], key=_term_order))
     if not kept or not kept[0][0]:
         return kept[0][1] if kept else 0
+    if (existing := interned.get(kept)) is not None:
+        return existing  # type: ignore[no-any-return]
     return intern(kept, lambda: _build(kept)) if _names_are_distinct(kept) else _merged(kept)
 
 

@@ -31,16 +31,16 @@ _PYTHON_OPERATORS = dict(
     greater_equal="ge",
 )
 
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _interning = threading.RLock()
 
 
 def intern(key: tuple[Any, ...], build: Callable[[], T]) -> T:
-    found: T | None = _interned.get(key)
+    found: T | None = interned.get(key)
     if found is not None:
         return found
     with _interning:
-        shared: T = _interned.setdefault(key, build())
+        shared: T = interned.setdefault(key, build())
     return shared
 
 

@@ -11,6 +11,7 @@ from ..core.dispatch import current
 from ..core.dtypes import as_dtype
 from ..core.graph import allocate
 from ..core.layout import Layout, contiguous
+from ..core.operators import find
 from ..program.arrays import ArraySource, to_numpy
 from ..symbolic import Dim, Size, SpecError, Substitution, bounds
 from ..symbolic.parsing import Reader
@@ -67,6 +68,8 @@ def spec(text: str, example: Any = None) -> MetaTensor:
 
 def declared(layout: Layout, example: Any = None) -> MetaTensor:
     register_with_einops()
+    # Loads the rules, so that the first trace is as fast as later ones.
+    find("clone")
     return wrap(allocate(layout, current().tape, None if example is None else _example_source(layout, example)))
 
 

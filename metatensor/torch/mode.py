@@ -57,9 +57,10 @@ def intercepted() -> Iterator[None]:
     """Everything that is in force while fake tensors are made."""
     with ExitStack() as undo:
         undo.enter_context(overridden())
-        if torch._C._get_dispatch_mode(_Presence._mode_key) is None:
-            torch._C._set_dispatch_mode(_Presence())  # type: ignore[no-untyped-call]
-            undo.callback(torch._C._unset_dispatch_mode, _Presence._mode_key)
+        if (outer := torch._C._unset_dispatch_mode(_Presence._mode_key)) is not None:
+            undo.callback(torch._C._set_dispatch_mode, outer)
+        torch._C._set_dispatch_mode(_Presence())  # type: ignore[no-untyped-call]
+        undo.callback(torch._C._unset_dispatch_mode, _Presence._mode_key)
         # Makes `torch.tensor(..., device=)` move its data through dispatch.
         undo.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)

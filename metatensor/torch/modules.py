@@ -18,6 +18,7 @@ from .fake_tensor import FakeTensor
 _PLAIN = frozenset([int, float, bool, str, type(None)])
 _CONTAINERS = frozenset([dict, OrderedDict, list, set])
 _TENSOR_TABLES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER}
+_ALREADY_COPIED = frozenset([*_TENSOR_TABLES, "_modules", "_compiled_call_impl"])
 
 
 class ModuleCopier:
@@ -37,10 +38,15 @@ class ModuleCopier:
             own_path = state["_compiled_call_impl"].scope.path
             for name, item in state.items():
                 kind = type(item)
-                if kind in _PLAIN or name in _TENSOR_TABLES or name in ("_modules", "_compiled_call_impl"):
-                    continue
-                rebuilt = self._rebuild(item, join(own_path, name)) if kind not in _CONTAINERS or item else item
-                state[name] = item.copy() if rebuilt is item and kind in _CONTAINERS else rebuilt
+                if kind in _CONTAINERS and not item:
+                    state[name] = kind()
+                elif (
+                    kind not in _PLAIN
+                    and name not in _ALREADY_COPIED
+                    and not (kind is tuple and _PLAIN.issuperset(map(type, item)))
+                ):
+                    rebuilt = self._rebuild(item, join(own_path, name))
+                    state[name] = item.copy() if rebuilt is item and kind in _CONTAINERS else rebuilt
         return made
 
     def _shell(self, module: torch.nn.Module, path: str) -> torch.nn.Module:

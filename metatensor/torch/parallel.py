@@ -74,5 +74,8 @@ def collective(overload: Any, *args: Any, **kwargs: Any) -> Any:
     """A c10d operator, which fills tensors that exist already. Their values become unknown."""
     for tensor in torch.utils._pytree.tree_leaves(args[0]):
         tensor._handle.value.storage.known = False
+    if "reduce_scatter" in overload.name() and "device" not in current().notes:
+        # gloo reduces a copy of the whole input. NCCL needs none.
+        args[1].clone()
     work = torch._C._distributed_c10d.FakeWork().boxed()
     return (args[0], work) if len(overload._schema.returns) == 2 else work

@@ -96,7 +96,9 @@ def blocks_of(module: Module) -> Iterator[Module]:
 
 def _enable_checkpointing(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        # transformers is renaming this method.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable()
         return
     for block in blocks_of(model):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)

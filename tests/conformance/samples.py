@@ -40,7 +40,7 @@ def spread(items, limit):
 def valid_cases(info, dtype, limit=None, requires_grad=False):
     """Each sample as it is, and with gaps between its elements."""
     torch.manual_seed(0)
-    for sample in spread(info.sample_inputs("cpu", dtype, requires_grad=requires_grad), limit):
+    for sample in spread(info.sample_inputs_func(info, "cpu", dtype, requires_grad), limit):
         case = _case(info, sample)
         if is_dense((case.args, case.kwargs)):
             yield case
@@ -76,7 +76,7 @@ def derived_cases(info, dtype, limit=None):
 
 def invalid_cases(info):
     torch.manual_seed(0)
-    for error in info.error_inputs("cpu") if info.error_inputs_func else ():
+    for error in info.error_inputs_func(info, "cpu") if info.error_inputs_func else ():
         case = _case(info, error.sample_input)
         if is_dense((case.args, case.kwargs)):
             yield case

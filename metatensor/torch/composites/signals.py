@@ -103,3 +103,8 @@ def istft(
     require(term_of(end > start), "istft: no sample is left")
     signal = (overlapped(frames * weights) / overlapped(weights.square().expand(frames.shape[-2:])))[..., start:end]
     return torch.constant_pad_nd(signal, [0, end - start - signal.shape[-1]])
+
+
+@composite("max_pool1d")
+def max_pool1d(input: Tensor, *options: Any) -> Any:
+    return aten.max_pool1d_with_indices(input, *options)[0]
