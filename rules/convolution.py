@@ -104,7 +104,9 @@ def convolution(
     dtype = require_dtype(same_dtype(input, weight, bias), REALS if input.device == CPU else FLOATS)
     if transposed or any(not known(each == 1) for each in dilation):
         require_dtype(dtype, FLOATS | {int64})
-    onednn = uses_onednn(input, weight, stride, dilation, groups)
+    onednn = all(known(more < step) for more, step in zip(extra, stride)) and uses_onednn(
+        input, weight, stride, dilation, groups
+    )
     memory_format = _memory_format(input, weight, onednn)
     result = fresh(input, (batch, 0 if known(channels == 0) else made, *spatial), memory_format=memory_format)
     copied_unless_contiguous(input, weight, memory_format=memory_format)

@@ -20,8 +20,16 @@ def dist(input: Layout, other: Layout, p: Scalar = 2) -> Layout:
     return fresh(difference, (), difference.dtype.to_real())
 
 
-@rule("_cdist_forward", "_euclidean_dist")
-def cdist(x1: Layout, x2: Layout, p: float = 2.0, compute_mode: int | None = None) -> Layout:
+@rule("_cdist_forward")
+def cdist(x1: Layout, x2: Layout, p: float, compute_mode: int | None) -> Layout:
+    result = distances(x1, x2, p)
+    if p != 2 or compute_mode == 2:
+        require_dtype(result.dtype, FULL_FLOATS)
+    return result
+
+
+@rule("_euclidean_dist")
+def distances(x1: Layout, x2: Layout, p: float = 2.0) -> Layout:
     require(min(x1.ndim, x2.ndim) >= 2, "both sets of points need 2 axes at least")
     require(x1.shape[-1] == x2.shape[-1], "the points have {} and {} coordinates", x1.shape[-1], x2.shape[-1])
     require_argument(p >= 0, "p cannot be negative: {}", p)

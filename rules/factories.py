@@ -9,8 +9,8 @@ from typing import Any
 from metatensor.core import dtypes
 from metatensor.core.checks import known, require
 from metatensor.core.devices import CPU, Device
-from metatensor.core.dtypes import HALVES, INEXACT, NUMBERS, REALS, DType, default_dtype, int64
-from metatensor.core.errors import DTypeError, UnsupportedOpError
+from metatensor.core.dtypes import HALVES, INDICES, INEXACT, NUMBERS, REALS, DType, default_dtype, int64
+from metatensor.core.errors import ArgumentValueError, DTypeError, UnsupportedOpError
 from metatensor.core.layout import Layout, dense_strides
 from metatensor.core.operands import axes, require_argument, require_dtype, valid_shape
 from metatensor.core.operators import Returns, rule
@@ -140,7 +140,8 @@ def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
     require_argument(
         end >= start if ascends else end <= start, "steps of {} never lead from {} to {}", step, start, end
     )
-    if dtype is int64 and not is_integral and math.trunc(step) != 0:
+    if dtype is int64 and not is_integral:
+        require(math.trunc(step) != 0, "a step of {} is 0 as an integer", step, error=ArgumentValueError)
         start, end, step, is_integral = math.trunc(start), math.trunc(end), math.trunc(step), True
     count = -((start - end) // step) if is_integral else math.ceil((end - start) / step)
     require_argument(not isinstance(count, int) or count < 2**63, "the range has too many elements")
@@ -185,7 +186,9 @@ def _lower_triangle(rows: Size, columns: Size, offset: Size) -> Size:
 @rule("tril_indices")
 def tril_indices(row: Size, col: Size, offset: Size = 0, **options: Any) -> Layout:
     valid_shape((row, col))
-    return made((2, _lower_triangle(row, col, offset)), int64, **options)
+    result = made((2, _lower_triangle(row, col, offset)), int64, **options)
+    require_dtype(result.dtype, INDICES)
+    return result
 
 
 @rule("triu_indices")

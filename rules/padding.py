@@ -38,7 +38,7 @@ def constant_pad(input: Layout, pad: Sequence[Size], value: Scalar = 0) -> Layou
 
 def _register(kind: str, count: int) -> None:
     def laid_out(input: Layout, shape: Sequence[Size]) -> Layout:
-        keeps_format = input.device == CPU and input.ndim == count + 2
+        keeps_format = input.device == CPU and (input.ndim == count + 2 or count == 3)
         return fresh(input, shape, require_dtype(input.dtype, NUMBERS), suggest_format(input) if keeps_format else None)
 
     @rule(f"{kind}_pad{count}d", out=True)

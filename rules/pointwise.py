@@ -288,7 +288,14 @@ def heaviside(input: Layout, values: Layout) -> Layout:
     return pointwise(input, values, supported=ORDERED)
 
 
-@rule("complex", "polar", out=True)
+@rule("polar", out=True)
+def polar(magnitude: Layout, angle: Layout) -> Layout:
+    require_kind(magnitude, FULL_FLOATS | {dtypes.float16}, "the magnitude")
+    require_dtype(magnitude.dtype, FULL_FLOATS)
+    return make_complex(magnitude, angle)
+
+
+@rule("complex", out=True)
 def make_complex(real: Layout, imag: Layout) -> Layout:
     require_kind(real, FLOATS - {dtypes.bfloat16}, "each part")
     same_dtype(real, imag)

@@ -53,6 +53,7 @@ def reduced_axes(input: Layout, dim: Dims) -> list[int]:
 
 
 def reduced(input: Layout, dim: Dims, keepdim: bool, dtype: DType | None = None) -> Layout:
+    require(input.ndim <= 64, "a reduction takes 64 axes at most, not {}", input.ndim)
     gone = reduced_axes(input, dim)
     shape = [1 if axis in gone else size for axis, size in enumerate(input.shape) if keepdim or axis not in gone]
     return fresh(input, shape, dtype)
@@ -169,7 +170,7 @@ def var_mean(input: Layout, dim: Dims = None, **options: Any) -> tuple[Layout, L
 def vector_norm(
     input: Layout, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Layout:
-    require_kind(input, INEXACT, "the input")
+    require_kind(input, INEXACT | {dtypes.complex32}, "the input")
     require_argument(not isinstance(ord, complex), "the order cannot be complex")
     if dtype is not None:
         widens = dtype.category == input.dtype.category and promote_types(input.dtype, dtype) is dtype

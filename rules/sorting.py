@@ -9,6 +9,7 @@ from metatensor.core.checks import known, require, value_dependent_size
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import (
     FLOATS,
+    FULL_FLOATS,
     INDICES,
     INTS,
     ORDERED,
@@ -212,7 +213,7 @@ def _histogram(input: Layout, bins: Sequence[Layout | Size], *, weight: Layout |
     if weight is not None:
         require_shape(weight, input.shape[:-1], "the weights")
     dtype = same_dtype(input, weight, *[each for each in bins if isinstance(each, Layout)])
-    return fresh(input, counts, require_dtype(dtype, FLOATS))
+    return fresh(input, counts, require_dtype(dtype, FULL_FLOATS))
 
 
 @rule("_histogramdd_bin_edges")

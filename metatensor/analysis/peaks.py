@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from random import Random
 
 from ..core.collector import collector_paused
 from ..symbolic import Size, Substitution, bounds, symbols_of
-from ..symbolic.bounds import shifted_terms
+from ..symbolic.bounds import atom_bounds, shifted_terms
 from ..symbolic.sizes import Monomial, polynomial, terms_of
 from .lifetimes import Buffer
 
@@ -19,6 +20,7 @@ Vector = tuple[int, ...]
 _SAMPLE_SIZES = (1, 2, 7, 60, 500, 4000, 1 << 16, 1 << 24)
 _MAX_SAMPLES = 96
 _MAX_CLOSE_LOOKS = 40
+_NEIGHBOURS = 12
 
 
 @collector_paused()
@@ -36,7 +38,8 @@ def peak_cases(buffers: Iterable[Buffer]) -> list[Size]:
             total: tuple(sum(total[index] * weight for index, weight in column) for column in columns)
             for total in totals
         }
-        totals = _undominated(shifted, _winners(totals, units))
+        widths = [math.prod(atom_bounds(atom)[1] - atom_bounds(atom)[0] for atom in key) for key in basis]
+        totals = _undominated(shifted, _winners(totals, units), widths, basis.index(()) if () in basis else None)
     cases = [polynomial(zip(monomials, total)) for total in totals]
     for case in list(cases) if len(cases) <= _MAX_CLOSE_LOOKS else ():
         if any(other is not case and bounds(other - case)[0] >= 0 for other in cases):
@@ -87,15 +90,39 @@ def _winners(totals: Sequence[Vector], units: Sequence[Size]) -> list[Vector]:
     return [totals[index] for index in sorted(set(best.tolist()))]
 
 
-def _undominated(shifted: dict[Vector, Vector], winners: list[Vector]) -> list[Vector]:
+def _at_most(own: Vector, widths: Sequence[float], constant: int | None) -> Vector:
+    """With each variable that has an upper limit replaced by that limit."""
+    if constant is None:
+        return own
+    is_limited = [
+        (width != math.inf and factor > 0) or position == constant
+        for position, (factor, width) in enumerate(zip(own, widths))
+    ]
+    most = sum(factor * int(width) for factor, width, limited in zip(own, widths, is_limited) if limited)
+    return tuple(
+        most if position == constant else 0 if limited else factor
+        for position, (factor, limited) in enumerate(zip(own, is_limited))
+    )
+
+
+def _undominated(
+    shifted: dict[Vector, Vector], winners: list[Vector], widths: Sequence[float], constant: int | None
+) -> list[Vector]:
     """In the shifted coefficients every variable is at least 0, so they compare one by one."""
     kept = list(winners)
     pairs = [(shifted[a], shifted[b]) for a, b in combinations(winners, 2)]
     for total, own in sorted(shifted.items(), key=lambda item: -sum(item[1])):
-        if not any(all(map(int.__le__, own, shifted[other])) for other in kept) and not any(
-            _lies_under(own, *pair) for pair in pairs
-        ):
+        forms = {own, _at_most(own, widths, constant)}
+        is_below = any(all(map(int.__le__, form, shifted[other])) for form in forms for other in kept)
+        if not is_below and not any(_lies_under(form, *pair) for form in forms for pair in pairs):
             kept.append(total)
+    # Layer after layer gives formulas on one line, of which only the ends can lead.
+    kept.sort(key=shifted.__getitem__)
+    for total in list(kept):
+        position = kept.index(total)
+        near = kept[max(position - _NEIGHBOURS, 0) : position], kept[position + 1 : position + 1 + _NEIGHBOURS]
+        if any(_lies_under(shifted[total], shifted[a], shifted[b]) for a, b in grid(*near)):
+            kept.remove(total)
     return kept
 
 

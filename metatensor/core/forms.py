@@ -15,7 +15,7 @@ from .layout import Layout, contiguous
 from .operands import require_shape
 from .operators import Operator, Returns, Rule
 from .promotion import can_cast
-from .strides import self_overlaps
+from .strides import like, self_overlaps
 from .trees import layouts_in, map_layouts
 
 
@@ -67,10 +67,12 @@ def out_form(base: Operator, name: str | None = None) -> Operator:
 
     def fitted(result: Layout, target: Layout) -> Layout:
         require_storable(result, target, base.casts)
+        if base.name in ("index_select", "masked_select"):
+            require_writable(target)
         if target.ndim == result.ndim and all_of(a == b for a, b in zip(target.shape, result.shape)):
             require_writable(target)
             return target
-        return target.viewed(result.shape, result.strides)
+        return target.viewed(result.shape, like(result).strides)
 
     @wraps(base.rule)
     def rule(*args: Any, out: Any, **kwargs: Any) -> Any:
@@ -80,7 +82,15 @@ def out_form(base: Operator, name: str | None = None) -> Operator:
         return map_layouts(lambda each: fitted(each, targets.pop(0)), result)
 
     name = name or base.name + ("_out" if "." in base.name else ".out")
-    return replace(base, name=name, rule=rule, returns=Returns.OUT, mutates=("out", *base.mutates), base=base)
+    return replace(
+        base,
+        name=name,
+        rule=rule,
+        returns=Returns.OUT,
+        unchecked_layout=False,
+        mutates=("out", *base.mutates),
+        base=base,
+    )
 
 
 def copy_form(base: Operator) -> Operator:

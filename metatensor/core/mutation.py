@@ -12,12 +12,39 @@ from .layout import Layout
 from .operators import Returns
 from .strides import is_dense
 
+# These read elements at other positions than they write.
+_NEEDS_A_SEPARATE_TARGET = frozenset(
+    [
+        "cat",
+        "gather",
+        "take",
+        "put",
+        "index_select",
+        "masked_select",
+        "kthvalue",
+        "index_put",
+        "index_add",
+        "index_copy",
+        "scatter",
+        "scatter_add",
+    ]
+)
+
 
 def check_overlap(call: Call, inputs: Sequence[Value]) -> None:
     """Refuse to write to a tensor that partly overlaps an input. Like eager, look at dense tensors only."""
     if not call.targets:
         return
+    stem = call.operator.name.partition(".")[0].removesuffix("_")
+    read = [value for index, value in enumerate(inputs) if index not in call.targets]
     for target in [inputs[index] for index in call.targets]:
+        if stem in _NEEDS_A_SEPARATE_TARGET:
+            # An out= form may first copy its first argument, which may thus be the target.
+            for other in read[
+                call.operator.returns is Returns.OUT and stem.startswith(("scatter", "index_add", "index_copy")) :
+            ]:
+                is_same = other.storage is target.storage and other.layout is target.layout
+                require(not is_same, "an input is the tensor that is written to; clone it first", error=ArgumentError)
         for other in inputs:
             if other.storage is target.storage and other.layout is not target.layout:
                 _require_apart(target.layout, other.layout)

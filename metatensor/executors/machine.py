@@ -141,7 +141,7 @@ class Machine:
         outs = targets
         if own is None and operator.base is not None and not _may_write_directly(kernel, node):
             outs = leaves(map_layouts(self._temporary, call.computed))
-        if targets and not call.written and all(0 in each.shape for each in targets):
+        if targets and set(call.written) <= set(call.targets) and all(0 in each.shape for each in targets):
             return
         returned = kernel(with_tensors(call.result, outs), *args, **kwargs)
         results = outs if returned is None else _tensor_results(call.result, returned)

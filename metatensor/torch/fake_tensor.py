@@ -245,12 +245,13 @@ _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
 def handle_call(mode: Any, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """`__torch_dispatch__` of both the mode and the tensor."""
-    if types and types != _ONLY_OURS and not all(issubclass(kind, FakeTensor) or kind in _REAL_TYPES for kind in types):
-        # Another subclass, such as DTensor, goes first and comes back with its inner tensors.
-        return NotImplemented
-    if not types and hasattr(torch._C._get_dispatch_mode(_FAKE_SLOT), "fake_tensor_converter"):
-        # The model, or DTensor, has entered PyTorch's own FakeTensorMode, which allocates nothing in eager either.
-        return overload(*args, **(kwargs or {}))
+    if types != _ONLY_OURS:
+        if FakeTensor not in types and hasattr(torch._C._get_dispatch_mode(_FAKE_SLOT), "fake_tensor_converter"):
+            # The model, or DTensor, has entered PyTorch's own FakeTensorMode, which allocates nothing in eager either.
+            return overload(*args, **(kwargs or {}))
+        if not all(issubclass(kind, FakeTensor) or kind in _REAL_TYPES for kind in types):
+            # Another subclass, such as DTensor, goes first and comes back with its inner tensors.
+            return NotImplemented
     route = _routes.get(id(overload))
     if route is None:
         route = _routes[id(overload)] = route_for(overload)

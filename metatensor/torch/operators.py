@@ -15,7 +15,7 @@ from ..core.errors import UnsupportedOpError
 from ..core.frontend import late
 from ..core.operators import Operator, canonical_name, find
 from . import cuda
-from .overrides import COMPOSITE, decomposition
+from .overrides import COMPOSITE, computed_into, decomposition
 from .queries import QUERIES
 
 
@@ -63,6 +63,8 @@ def route_for(overload: OpOverload) -> Route:
         operator = late("metatensor.torch.custom_operators:custom_operator")(name, overload)
     if operator is None and out_names and (base := _functional_twin(overload)) is not None:
         operator = forms.out_form(base, name)
+    if operator is None and out_names == ("out",) and overload.namespace == "aten":
+        return Route(overload, function=partial(computed_into, overload.overloadpacket))
     if operator is None:
         raise UnsupportedOpError.of(name)
     gathered = out_names if out_names != ("out",) else ()

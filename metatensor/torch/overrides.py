@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
+from ..core.forms import require_storable
 from ..core.frontend import late
 from .symbols import SYMBOLIC_TYPES
 
@@ -67,6 +68,13 @@ def decomposition(name: str, overload: OpOverload) -> Callable[..., Any]:
         return overload._op_dk(COMPOSITE, *args, **kwargs)
 
     return decompose
+
+
+def computed_into(function: Callable[..., torch.Tensor], *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """The `out=` form of a composite."""
+    result = function(*args, **kwargs)
+    require_storable(result._handle.value.layout, out._handle.value.layout, casts=False)  # type: ignore[attr-defined]
+    return out.resize_(result.shape).copy_(result)
 
 
 @contextmanager

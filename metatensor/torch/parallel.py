@@ -17,9 +17,22 @@ from ..symbolic import UndecidedError
 from .conversion import device_of
 
 Module = torch.nn.Module
-# The inputs as the rank sees them, and the optimizer's defaults on its device.
-Rank = tuple[Any, dict[str, Any]]
 _process_group = threading.Lock()
+
+
+class Rank:
+    """The inputs as one rank sees them, what its optimizer works on, and that optimizer's defaults."""
+
+    def __init__(self, model: Module, inputs: Any, **defaults: bool) -> None:
+        self.inputs, self.defaults = inputs, defaults
+        self._trained = [each for each in model.parameters() if each.requires_grad]
+        # An optimizer does the same to a DTensor as to its shard, and takes far longer to trace.
+        self.parameters = [getattr(each, "_local_tensor", each) for each in self._trained]
+
+    def hand_gradients_to_shards(self) -> None:
+        for whole, shard in zip(self._trained, self.parameters):
+            if whole is not shard and whole.grad is not None:
+                shard.grad, whole.grad = whole.grad._local_tensor, None  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -34,7 +47,7 @@ def replicated(model: Module, blocks: Sequence[Module], world_size: int, inputs:
             device_of(trained[0].device),
         )
         current().notes["modelled"] = [buckets]
-    yield inputs, {}
+    yield Rank(model, inputs)
 
 
 @contextmanager
@@ -60,7 +73,7 @@ def sharded(model: Module, blocks: Sequence[Module], world_size: int, inputs: An
             for name, parameter in model.named_parameters():
                 recorder.label(parameter._local_tensor, PARAMETERS, name)  # type: ignore[attr-defined]
             recorder.notes["start"] = len(recorder.tape or ())
-            yield inputs, {"foreach": device.type != "cpu"}
+            yield Rank(model, inputs, foreach=device.type != "cpu")
         finally:
             distributed.destroy_process_group()
 

@@ -44,5 +44,6 @@ QUERIES: dict[str, Callable[..., Any]] = {
     "is_non_overlapping_and_dense": _is_dense,
     "sym_is_non_overlapping_and_dense": _is_dense,
     "sym_stride": _strides,
+    "size": lambda tensor: [int(size) for size in tensor._handle.value.layout.shape],
     "stride": lambda tensor: [int(stride) for stride in tensor._handle.value.layout.strides],
 }

@@ -175,24 +175,22 @@ def train_step(
         if checkpointing:
             _enable_checkpointing(model)
         spread = sharded if parallel == "fsdp" and world_size > 1 else replicated
-        with (
-            torch.enable_grad(),
-            spread(model, list(blocks_of(model)), world_size, (args, kwargs)) as (inputs, defaults),
-        ):
+        with torch.enable_grad(), spread(model, list(blocks_of(model)), world_size, (args, kwargs)) as rank:
             settings = (
                 options
                 if {"foreach", "fused"} & options.keys() or "Adafactor" in str(optimizer_class)
-                else defaults | options
+                else rank.defaults | options
             )
-            optimizer = optimizer_class([each for each in model.parameters() if each.requires_grad], **settings)
+            optimizer = optimizer_class(rank.parameters, **settings)
             losses = []
             for _ in range(steps):
                 for _ in range(accumulation):
                     with _autocasting(model, autocast):
-                        value = (loss or _usual_loss)(model, *inputs[0], **inputs[1])
+                        value = (loss or _usual_loss)(model, *rank.inputs[0], **rank.inputs[1])
                     (value / accumulation if accumulation > 1 else value).backward()
                 losses.append(value.detach())
                 del value
+                rank.hand_gradients_to_shards()
                 optimizer.step()
                 optimizer.zero_grad()
         return losses

@@ -91,6 +91,8 @@ class TorchTracing(Tracing):
                 raise UndecidedError(
                     "a real tensor cannot move to a modelled GPU; pass it or its module as an argument"
                 ) from error
+            if "its data is not allocated yet" in str(error):
+                raise UndecidedError("this code reads a tensor's memory, and a trace has none") from error
             if not _WANTS_NUMBERS.search(str(error)) or isinstance(error, MetaTensorError):
                 raise
             sizes = {name: each for name, each in self.assumptions.symbols.items() if not each.from_data}
@@ -107,7 +109,7 @@ class TorchTracing(Tracing):
         for optimizer in self._optimizers:
             for parameter, state in optimizer.state.items():
                 for key, tensor in state.items():
-                    self.recorder.label(_local(tensor), STATE, f"{self._name_of(parameter)}:{key}")
+                    self.recorder.label(tensor, STATE, f"{self._name_of(parameter)}:{key}")
         return result
 
     def convert(self, item: Any, path: str) -> Any:
@@ -207,7 +209,7 @@ class TorchTracing(Tracing):
             keep_optimizer(optimizer, self._undo)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                self.recorder.label(_local(parameter.grad), GRADIENTS, f"{self._name_of(parameter)}:grad")
+                self.recorder.label(parameter.grad, GRADIENTS, f"{self._name_of(parameter)}:grad")
 
     def _name_of(self, parameter: torch.Tensor) -> str:
         if len(self._names) < len(self._weights):
@@ -218,8 +220,3 @@ class TorchTracing(Tracing):
         for leaf in (*[fake for _, fake, _ in self._weights.values()], *self._real_leaves.values()):
             if leaf.is_leaf:
                 self.recorder.label(leaf.grad, GRADIENTS, f"{self._name_of(leaf)}:grad")
-
-
-def _local(tensor: Any) -> Any:
-    """This rank's part of a DTensor."""
-    return getattr(tensor, "_local_tensor", tensor)

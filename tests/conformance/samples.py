@@ -65,7 +65,8 @@ def derived_cases(info, dtype, limit=None):
     for case in valid_cases(info, dtype, limit):
         if info.inplace_variant is not None:
             yield replace(case, function=info.inplace_variant)
-        result = eager(case)[1] if info.supports_out else None
+        # Eager's narrow_copy writes outside an `out` that it has to resize.
+        result = eager(case)[1] if info.supports_out and info.name != "narrow_copy" else None
         if isinstance(result, torch.Tensor):
             yield replace(case, kwargs={**case.kwargs, "out": torch.empty(0, dtype=result.dtype)})
         elif isinstance(result, tuple) and all(isinstance(each, torch.Tensor) for each in result):

@@ -23,6 +23,9 @@ DTYPES = [
 ]
 SUITES = ("layouts", "variants", "rejection", "dtypes", "backward", "free", "formulas", "values", "gradients")
 
+# Resizing sends indices out of range, and these kernels of eager's then write outside their memory.
+_TRUSTS_ITS_INDICES = ("embedding_bag", "ldl_solve", "lu_unpack", "segment_reduce", "ctc_loss")
+
 
 def main_dtype(info):
     supported = info.supported_dtypes("cpu")
@@ -46,6 +49,8 @@ def comparisons(suite, info, dtypes=None, limit=None):
     elif suite == "dtypes":
         yield from ((oracle.rejection, case) for case in samples.unsupported_dtype_cases(info, DTYPES))
     elif suite in ("free", "formulas"):
+        if suite == "formulas" and any(word in info.name for word in _TRUSTS_ITS_INDICES):
+            return
         compare = oracle.free_sizes if suite == "free" else oracle.formulas
         yield from ((compare, case) for case in list(samples.valid_cases(info, main_dtype(info), limit))[::2])
     elif info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu"):

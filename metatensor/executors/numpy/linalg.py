@@ -23,10 +23,18 @@ def _each(
     outs: Sequence[Array], batch: Sequence[int], function: Callable[..., Any], *operands: tuple[Array, int]
 ) -> None:
     """Apply a function to each matrix of a batch. An operand comes with the number of its own axes."""
+    if not any(each.size for each in outs):
+        return
     arrays = [np.broadcast_to(x, (*batch, *x.shape[x.ndim - own :])) for x, own in operands]
     for position in np.ndindex(*batch):
         for out, result in zip(outs, function(*[x[position] for x in arrays])):
             out[position] = result
+
+
+def _require_pivots(pivots: Array, factors: Array) -> None:
+    """LAPACK would follow them outside the matrix."""
+    if pivots.size and not 1 <= pivots.min() <= pivots.max() <= factors.shape[-2]:
+        raise IndexError(f"pivots must be from 1 to {factors.shape[-2]}")
 
 
 def _factor(x: Array) -> Any:
@@ -73,6 +81,8 @@ kernel("_linalg_slogdet")(lambda out, x: (*np.linalg.slogdet(x), *_factors_of(x)
 
 @kernel("linalg_lu_solve")
 def lu_solve(out: Array, factors: Array, pivots: Array, sides: Array, left: bool = True, adjoint: bool = False) -> None:
+    _require_pivots(pivots, factors)
+
     def solve_one(factors: Array, pivots: Array, sides: Array) -> Any:
         solved = _lapack("getrs", factors, pivots - 1, sides if left else _adjoint(sides), trans=2 * (adjoint == left))[
             0
@@ -148,6 +158,7 @@ def ldl_factor(out: Any, x: Array, hermitian: bool = False, check_errors: bool =
 
 @kernel("linalg_ldl_solve")
 def ldl_solve(out: Array, factors: Array, pivots: Array, sides: Array, hermitian: bool = False) -> None:
+    _require_pivots(np.abs(pivots), factors)
     routine = partial(_lapack, f"{_symmetric_routine(factors, hermitian)}trs", lower=True)
     _each([out], out.shape[:-2], routine, (factors, 2), (pivots, 1), (sides, 2))
 

@@ -69,11 +69,12 @@ def _power(base: Array, exponent: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
 
 
-def _logaddexp(left: Array, right: Array) -> Array:
+def logaddexp(left: Array, right: Array) -> Array:
     if left.dtype.kind != "c":
         return np.logaddexp(left, right)
-    shift = np.maximum(left.real, right.real)
-    return shift + np.log(np.exp(left - shift) + np.exp(right - shift))
+    rises = left.real < right.real
+    high, low = np.where(rises, right, left), np.where(rises, left, right)
+    return high + np.log1p(np.exp(low - high))
 
 
 for _name in [
@@ -138,7 +139,7 @@ row("floor_divide floor_divide.Scalar", np.floor_divide, 2)
 row(overloads("fmod"), np.fmod, 2)
 row(overloads("remainder", "Tensor Scalar Scalar_Tensor"), np.remainder, 2)
 row(overloads("copysign"), np.copysign, 2)
-row("logaddexp", _logaddexp, 2)
+row("logaddexp", logaddexp, 2)
 row("ldexp.Tensor", lambda x, exponent: x * np.exp2(exponent), 2)
 row("heaviside", lambda x, at_zero: np.where(x == 0, at_zero, x > 0), 2)
 row("pow.Tensor_Tensor pow.Scalar", _power, 2)

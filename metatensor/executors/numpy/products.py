@@ -99,3 +99,10 @@ def grouped_product(out: Array, left: Array, right: Array, ends: Array | None = 
         else:
             out[:, part] = left[group] @ right[:, part]
     return out
+
+
+@kernel("_scaled_mm")
+def scaled_product(
+    out: Array, left: Array, right: Array, left_scale: Array, right_scale: Array, bias: Array | None = None, *_: Any
+) -> Array:
+    return (widened(left) * left_scale) @ (widened(right) * right_scale) + (0 if bias is None else widened(bias))

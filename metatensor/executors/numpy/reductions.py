@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .pointwise import cast
+from .pointwise import cast, logaddexp
 from .registry import Array, along, kernel, numpy_dtype, widened
 
 Axes = tuple[int, ...] | None
@@ -158,7 +159,9 @@ def _scan(accumulate: Callable[..., Array], out: Array, x: Array, dim: int, **_:
 
 
 def _log_cumsum(x: Array, dim: int) -> Array:
-    return np.log(np.cumsum(np.exp(x.astype(complex)), dim)) if x.dtype.kind == "c" else np.logaddexp.accumulate(x, dim)
+    if x.dtype.kind != "c":
+        return np.logaddexp.accumulate(x, dim)
+    return np.stack(list(itertools.accumulate(np.moveaxis(x, dim, 0), logaddexp)), dim)
 
 
 def _running(extremum: np.ufunc, out: Any, x: Array, dim: int) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core.checks import branch, require
 from ...core.operands import axis_of, broadcast_shapes, with_size
-from ..overrides import composite
+from ..overrides import composite, computed_into
 from ..symbols import term_of, to_torch
 
 aten = torch.ops.aten
@@ -116,7 +116,13 @@ def corrcoef(input: Tensor) -> Any:
 def matrix_norm(
     input: Tensor, ord: Any, dim: Any = (-2, -1), keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Any:
-    if input.ndim < 2 or len(dim) != 2 or abs(ord) not in (1, 2, math.inf) or (dim[0] - dim[1]) % input.ndim == 0:
+    if (
+        input.ndim < 2
+        or len(dim) != 2
+        or any(isinstance(size, int) and not size for size in input.shape)
+        or abs(ord) not in (1, 2, math.inf)
+        or (dim[0] - dim[1]) % input.ndim == 0
+    ):
         return NotImplemented
     matrices = input.movedim(tuple(dim), (-2, -1)).to(dtype or input.dtype)
     sizes = (
@@ -140,3 +146,21 @@ def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
 def has_compatible_type(left: Tensor, right: Tensor) -> Any:
     """Lets `Module.to` keep each parameter's identity, and so its ties, on the way to a modelled GPU."""
     return True if hasattr(left, "_handle") and hasattr(right, "_handle") else NotImplemented
+
+
+# PyTorch's asks whether two tensors share a storage, which its C++ cannot see for ours.
+composite("matmul.out", always=True)(partial(computed_into, torch.matmul))
+
+
+@composite("diff")
+def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Any:
+    if not input.ndim or n < 1:
+        return NotImplemented
+    parts = [each for each in (prepend, input, append) if each is not None]
+    for each in parts:
+        require(each.ndim == input.ndim, "diff: what is added must have as many axes as the input")
+    result = torch.cat(parts, dim) if len(parts) > 1 else input
+    for _ in range(n):
+        later, earlier = aten.slice(result, dim, 1), aten.slice(result, dim, 0, -1)
+        result = later.logical_xor(earlier) if result.dtype == torch.bool else later - earlier
+    return result

@@ -1,0 +1,53 @@
+"""Composite losses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.operands import require_shape
+from ..overrides import composite
+
+aten = torch.ops.aten
+_NONE, _MEAN, _SUM = range(3)
+
+
+@composite("cross_entropy_loss")
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: Any = -100,
+    smoothing: float = 0.0,
+) -> Any:
+    """For targets that are probabilities. PyTorch's own keeps sizes free for class indices."""
+    if not all(hasattr(each, "_handle") for each in (input, target, input if weight is None else weight)):
+        return NotImplemented
+    if (
+        not input.ndim
+        or input.ndim != target.ndim
+        or not target.is_floating_point()
+        or ignore_index >= 0
+        or smoothing > 1
+    ):
+        return NotImplemented
+    axis = min(input.ndim - 1, 1)
+    require_shape(target._handle.value.layout, input._handle.value.layout.shape, "the target")
+    terms = input.log_softmax(axis) * (
+        target * (1 - smoothing) + smoothing / input.shape[axis] if smoothing else target
+    )
+    if weight is not None:
+        require_shape(weight._handle.value.layout, [input._handle.value.layout.shape[axis]], "the weight")  # type: ignore[attr-defined]
+        terms = terms * weight.view(-1, *[1] * (input.ndim - 2))
+    if reduction == _NONE:
+        return -terms.sum(axis)
+    return -terms.sum() / (input.numel() // input.shape[axis]) if reduction == _MEAN else -terms.sum()
+
+
+@composite("ctc_loss.IntList", always=True)
+def ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *options: Any) -> Any:
+    """PyTorch's writes the lengths straight into a tensor's memory."""
+    return aten.ctc_loss.Tensor(log_probs, targets, torch.tensor(input_lengths), torch.tensor(target_lengths), *options)
