@@ -15,8 +15,11 @@ from .layout import Layout, contiguous
 from .operands import require_shape
 from .operators import Operator, Returns, Rule
 from .promotion import can_cast
-from .strides import like, self_overlaps
+from .strides import CONTIGUOUS, like, self_overlaps
 from .trees import layouts_in, map_layouts
+
+# Eager computes these apart and copies the result, so a resized `out` is contiguous.
+_COPIED_INTO_OUT = "_fft_", "cholesky_solve"
 
 
 @lru_cache(4096)
@@ -72,7 +75,8 @@ def out_form(base: Operator, name: str | None = None) -> Operator:
         if target.ndim == result.ndim and all_of(a == b for a, b in zip(target.shape, result.shape)):
             require_writable(target)
             return target
-        return target.viewed(result.shape, like(result).strides)
+        is_copied_in = base.name.startswith(_COPIED_INTO_OUT)
+        return target.viewed(result.shape, like(result, memory_format=CONTIGUOUS if is_copied_in else None).strides)
 
     @wraps(base.rule)
     def rule(*args: Any, out: Any, **kwargs: Any) -> Any:

@@ -73,7 +73,7 @@ def returned_handles(call: Call, handles: Sequence[Handle]) -> list[Handle]:
         elif (
             call.operator.unchecked_layout
             or known(layout.storage_bytes <= old.storage_bytes)
-            or layout.storage_bytes <= storage.nbytes
+            or (not call.binds and layout.storage_bytes <= storage.nbytes)
         ):
             returned.append(Handle(Value(layout, storage), handle.lease or handle))
         else:

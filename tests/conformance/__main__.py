@@ -57,7 +57,7 @@ def run_task(position):
 def main():
     reasons, totals, whole, unexplained = known_misses(), {}, {}, 0
     with ProcessPoolExecutor(OPTIONS.jobs, multiprocessing.get_context("fork")) as pool:
-        for suite, name, counts, misses in pool.map(run_task, range(len(TASKS)), chunksize=4):
+        for suite, name, counts, misses in pool.map(run_task, range(len(TASKS)), chunksize=9):
             totals.setdefault(suite, Counter()).update(counts)
             whole.setdefault(suite, Counter()).update(tried=bool(counts), agreed=bool(counts) and not misses)
             if misses:
@@ -89,4 +89,5 @@ TASKS = [
     for each in subjects(suite, OPTIONS)
     if re.fullmatch(OPTIONS.ops, each[0])
 ]
+TASKS.sort(key=lambda task: task[1])
 sys.exit(main())

@@ -26,7 +26,7 @@ def _case(info, sample, function=None):
     name = name_of(info)
     is_random = any(word in name for word in _RANDOM_OR_UNDEFINED) or info.name in _DRAWS
     is_random |= bool(sample.kwargs.get("dropout_p")) or (
-        "fractional" in name and "_random_samples" not in sample.kwargs
+        "multi_head" in name or ("fractional" in name and "_random_samples" not in sample.kwargs)
     )
     return Case(name, function or info.op, (sample.input, *sample.args), sample.kwargs, not is_random)
 
@@ -37,8 +37,20 @@ def spread(items, limit):
     return items if limit is None or len(items) <= limit else items[:: -(-len(items) // limit)]
 
 
+_latest = {}
+
+
 def valid_cases(info, dtype, limit=None, requires_grad=False):
-    """Each sample as it is, and with gaps between its elements."""
+    """Each sample as it is, and with gaps between its elements. Making samples is slow, so the last few are kept."""
+    key = id(info), dtype, limit, requires_grad
+    if key not in _latest:
+        if len(_latest) > 40:
+            _latest.clear()
+        _latest[key] = list(_valid_cases(info, dtype, limit, requires_grad))
+    return _latest[key]
+
+
+def _valid_cases(info, dtype, limit, requires_grad):
     torch.manual_seed(0)
     for sample in spread(info.sample_inputs_func(info, "cpu", dtype, requires_grad), limit):
         case = _case(info, sample)

@@ -164,3 +164,13 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None
         later, earlier = aten.slice(result, dim, 1), aten.slice(result, dim, 0, -1)
         result = later.logical_xor(earlier) if result.dtype == torch.bool else later - earlier
     return result
+
+
+# For a subclass, PyTorch's leave `out` unfilled.
+composite(
+    "linalg_matrix_rank.atol_rtol_float_out",
+    "linalg_matrix_rank.atol_rtol_tensor_out",
+    "linalg_matrix_rank.out",
+    "linalg_matrix_rank.out_tol_tensor",
+    always=True,
+)(partial(computed_into, torch.ops.aten.linalg_matrix_rank))
