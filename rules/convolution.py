@@ -151,6 +151,7 @@ def slow_conv_transpose2d(
     dilation: Sequence[Size] = (1,),
 ) -> Layout:
     require_rank(input, (3, 4))
+    require_shape(weight, (*weight.shape[:2], *kernel_size), "the weight")
     batched = input if input.ndim == 4 else fresh(input, (1, *input.shape))
     result = convolution(batched, weight, bias, stride, padding, dilation, True, output_padding, 1)
     return result if input.ndim == 4 else fresh(result, result.shape[1:])

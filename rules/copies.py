@@ -13,7 +13,7 @@ from metatensor.core.operators import Returns, rule
 from metatensor.core.strides import like
 
 
-@rule("clone", out=True)
+@rule("clone", "_lazy_clone", out=True)
 def clone(input: Layout, *, memory_format: str | None = None) -> Layout:
     return like(input, memory_format=memory_format)
 

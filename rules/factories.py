@@ -221,3 +221,9 @@ def window(length: Size, *_: Any, **options: Any) -> Layout:
 @rule("fft_rfftfreq")
 def one_sided_frequencies(length: Size, d: float = 1.0, **options: Any) -> Layout:
     return window(length // 2 + 1, **options)
+
+
+@rule("range", "range.step", out=True)
+def closed_range(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
+    arange(start, end, step)
+    return made([math.floor((end - start) / step) + 1], **options)

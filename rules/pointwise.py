@@ -324,3 +324,12 @@ def mvlgamma(input: Layout, p: int) -> Layout:
     require_argument(p >= 1, "p must be at least 1, not {}", p)
     require_dtype(input.dtype, REALS)
     return packed(input, to_inexact(input.dtype))
+
+
+register(operator("ldexp_.Tensor").renamed("ldexp_"))
+
+
+@rule("fake_quantize_per_tensor_affine_cachemask", "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def fake_quantize(input: Layout, *options: Any) -> tuple[Layout, Layout]:
+    require_argument(options[-2] <= options[-1], "quant_min {} exceeds quant_max {}", *options[-2:])
+    return like(input, require_dtype(input.dtype, FLOATS)), like(input, bool_)

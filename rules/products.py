@@ -254,3 +254,18 @@ def scaled_mm(
 @rule("_scaled_mm_v2")
 def scaled_mm_by_recipe(input: Layout, mat2: Layout, *options: Any) -> Layout:
     return _scaled_product(input, mat2, *options[6:8])
+
+
+@rule("_int_mm", out=True)
+def integer_product(input: Layout, mat2: Layout) -> Layout:
+    require_kind(input, (dtypes.int8, dtypes.uint8), "the first matrix")
+    require_kind(mat2, [dtypes.int8], "the second matrix")
+    return mm(*[each.replace(dtype=dtypes.int32) for each in (input, mat2)])
+
+
+@rule("_weight_int8pack_mm")
+def quantised_product(input: Layout, weight: Layout, scales: Layout) -> Layout:
+    rows, inner = axes(weight, 2, "the weight")
+    require_kind(weight, [dtypes.int8], "the weight")
+    require(scales.numel == rows, "there must be one scale for each of the {} rows", rows)
+    return mm(input, fresh(weight, (inner, rows), input.dtype))

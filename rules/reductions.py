@@ -99,7 +99,12 @@ def all_(input: Layout, dim: Dims = None, keepdim: bool = False) -> Layout:
     return like(input, dtype) if dim in ([], ()) else reduced(input, dim, keepdim, dtype)
 
 
-@rule("amax", "amin", "max", "min", out=True)
+@rule("max", "min")
+def overall_extremum(input: Layout) -> Layout:
+    return extremum(input)
+
+
+@rule("amax", "amin", out=True)
 def extremum(input: Layout, dim: Dims = None, keepdim: bool = False) -> Layout:
     require_elements(input, dim)
     return reduced(input, dim, keepdim, require_dtype(input.dtype, ORDERED))

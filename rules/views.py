@@ -29,7 +29,8 @@ def _with_axis(a: Layout, axis: int, size: Size, stride: Size, offset: Size) -> 
     return a.viewed(shape, strides, offset)
 
 
-@rule("alias", "detach", view=True, copy=True)
+@rule("alias", view=True, copy=True)
+@rule("detach", view=True, inplace=True, copy=True)
 @rule("lift_fresh", "lift", view=True)
 def alias(input: Layout) -> Layout:
     return input

@@ -18,7 +18,8 @@ MARKUP = "<img src=x onerror=alert(1)>"
 PROBE = """<script>document.title = JSON.stringify({
   areas: [...document.querySelectorAll("#timeline polygon")].filter(each => each.getBBox().width > 100).length,
   budget: document.querySelector("#growth .budget").getBoundingClientRect().width,
-  clipped: [...document.querySelectorAll("svg text")].filter(t => t.getBBox().x < 0 || t.getBBox().x + t.getBBox().width > 880).length,
+  clipped: [...document.querySelectorAll("svg text")].map(each => each.getBBox())
+    .filter(box => box.x < 0 || box.x + box.width > 880).length,
   overflows: document.documentElement.scrollWidth > innerWidth,
   fetched: performance.getEntriesByType("resource").length + document.images.length,
   text: document.body.innerText,

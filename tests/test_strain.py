@@ -1,6 +1,7 @@
 """Tracing leaves no mark, also in threads, after errors and at its limits."""
 
 import gc
+import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 import metatensor as mt
@@ -127,3 +129,32 @@ def runaway(x):
 def test_endless_work_stops_at_a_stated_limit(loop, limit):
     with mt.limits(operators=5000), pytest.raises(mt.UndecidedError, match=rf"limits\({limit}="):
         mt.trace(loop, mt.spec("f32[n, m]"))
+
+
+def test_an_empty_cache_stays_empty():
+    config = hf.LlamaConfig(
+        vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+    )
+    cache = hf.DynamicCache()
+    assert mt.check(hf.LlamaForCausalLM(config), mt.spec("int64[batch, seq]"), None, None, cache).ok
+    assert cache.get_seq_length() == 0
+
+
+SEVENTY_BILLION = """
+import resource, torch, metatensor as mt
+from metatensor.torch import fake_mode, function
+from transformers import LlamaConfig, LlamaForCausalLM
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+with fake_mode():
+    sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8)
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=80, vocab_size=128256))
+step = function(lambda model, x: model(x, labels=x).loss.backward())
+program = mt.trace(step, model, mt.spec("int64[batch, seq]"))
+print(model.num_parameters(), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
+def test_a_70b_model_traces_in_under_200_megabytes():
+    parameters, megabytes = map(int, subprocess.check_output([sys.executable, "-c", SEVENTY_BILLION]).split())
+    assert parameters > 70e9 and megabytes < 190

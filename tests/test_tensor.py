@@ -259,14 +259,15 @@ CALLS = [
 ]
 
 
+@pytest.mark.parametrize("executor", ["numpy", "torch"])
 @pytest.mark.parametrize("call", CALLS)
-def test_shapes_dtypes_and_values_are_pytorchs(call):
+def test_shapes_dtypes_and_values_are_pytorchs(call, executor):
     torch.manual_seed(0)
     x, w = torch.randn(2, 4, 6, 6), torch.randn(6, 6)
-    got = mt.trace(lambda x, w: call(mt, x, w), x.numpy(), w.numpy()).run(x, w)
+    got = mt.trace(lambda x, w: call(mt, x, w), x.numpy(), w.numpy()).run(x, w, executor=executor)
     for position, (ours, theirs) in enumerate(zip(tree_leaves(got), tree_leaves(call(Torch(), x, w)), strict=True)):
         np.testing.assert_allclose(
-            ours, theirs.resolve_conj().numpy(), 2e-3, 2e-4, err_msg=f"result {position}", strict=True
+            np.asarray(ours), theirs.resolve_conj().numpy(), 2e-3, 2e-4, err_msg=f"result {position}", strict=True
         )
 
 

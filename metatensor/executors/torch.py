@@ -47,6 +47,7 @@ class TorchExecutor(Executor):
         name = overload.name().removeprefix("aten::")
         if name.startswith(_DEVICE_BOUND) and (self.device.type == "cpu") != ("cpu" in name):
             return self._through_numpy(name, out, *args, **kwargs)
+        given = args, dict(kwargs)
         args, kwargs = map_leaves(self._argument, (args, kwargs))
         for option in "memory_format", "layout":
             if kwargs.get(option) is not None:
@@ -72,6 +73,9 @@ class TorchExecutor(Executor):
         try:
             result = overload(*args[: len(positional)], **kwargs)
         except RuntimeError as error:
+            # A rule may take more than ATen's schema does, such as several axes for `prod`.
+            if "Declaration:" in str(error) and self._numpy.kernel(name) is not None:
+                return self._through_numpy(name, out, *given[0], **given[1])
             raise ValueError(error) from error
         return torch.as_tensor(result, dtype=out.dtype) if isinstance(result, int | float | complex) else result
 

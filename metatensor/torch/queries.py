@@ -9,8 +9,9 @@ import torch
 
 from ..core import strides
 from ..core.layout import Layout
+from ..symbolic import all_of
 from ..symbolic.scope import current
-from .symbols import to_torch
+from .symbols import term_of, to_torch
 
 
 def _choice(question: Callable[[Layout, str | None], bool]) -> Callable[..., bool]:
@@ -33,6 +34,13 @@ def _strides(tensor: Any) -> list[Any]:
     return [to_torch(stride) for stride in tensor._handle.value.layout.strides]
 
 
+def _is_set_to(left: Any, right: Any) -> bool:
+    first, second = (getattr(each, "_handle", None) for each in (left, right))
+    return bool(
+        first and second and first.value.storage is second.value.storage and first.value.layout is second.value.layout
+    )
+
+
 _is_contiguous = _choice(strides.is_contiguous)
 _is_dense = _choice(lambda layout, _: strides.is_dense(layout))
 
@@ -44,6 +52,15 @@ QUERIES: dict[str, Callable[..., Any]] = {
     "is_non_overlapping_and_dense": _is_dense,
     "sym_is_non_overlapping_and_dense": _is_dense,
     "sym_stride": _strides,
+    "is_same_size": lambda left, right: (
+        left.ndim == right.ndim and bool(all_of(term_of(a == b) for a, b in zip(left.shape, right.shape)))
+    ),
+    "is_set_to": _is_set_to,
+    "is_pinned": lambda tensor, device=None: False,
+    "dense_dim": lambda tensor: tensor.ndim,
+    "sparse_dim": lambda tensor: 0,
+    # Keeps nn.TransformerEncoder off nested tensors, as a mask with gaps does.
+    "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
     "size": lambda tensor: [int(size) for size in tensor._handle.value.layout.shape],
     "stride": lambda tensor: [int(stride) for stride in tensor._handle.value.layout.strides],
 }

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from ..program.structure import KEEP, Rebuilder, instances
+from .fake_tensor import FakeTensor
+
 _MAX_DEPTH = 3
 
 
@@ -46,6 +49,22 @@ def keep_attributes(owner: Any, undo: ExitStack) -> None:
     for container in (vars(owner), *vars(owner).values()):
         if isinstance(container, dict) or type(container) is list:
             undo.callback(_restore, container, copy.copy(container))
+
+
+def keep_if_filled(item: Any, undo: ExitStack) -> None:
+    """An argument without tensors is passed as it is. If the model puts fake ones in, as in a cache, that is undone."""
+    snapshot = ExitStack()
+
+    def keep(part: Any, _: str) -> Any:
+        is_plain_object = (
+            hasattr(part, "__dict__") and not callable(part) and not isinstance(part, types.ModuleType | torch.Tensor)
+        )
+        if is_plain_object and type(vars(part)) is dict:
+            keep_attributes(part, snapshot)
+        return part if isinstance(part, torch.Tensor | torch.nn.Module) else KEEP
+
+    Rebuilder(keep)(item)
+    undo.callback(lambda: instances(FakeTensor, item) and snapshot.close())
 
 
 def keep_optimizer(optimizer: torch.optim.Optimizer, undo: ExitStack) -> None:

@@ -22,7 +22,7 @@ from .fake_tensor import FRONTEND, FakeTensor, real_handle, wrap
 from .mode import intercepted, on_cpu_if_meta
 from .modules import ModuleCopier
 from .subclasses import inner_tensors, is_wrapper_subclass, rebuilt_subclass
-from .surroundings import keep_attributes, keep_optimizer, kept_settings, reachable_modules
+from .surroundings import keep_attributes, keep_if_filled, keep_optimizer, kept_settings, reachable_modules
 from .symbols import SYMBOLIC_TYPES
 
 # How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
@@ -69,6 +69,9 @@ class TorchTracing(Tracing):
         function = getattr(function, "_marks", function)
         owner = getattr(function, "__self__", function)
         modules = {name: each for name, each in arguments.items() if isinstance(each, torch.nn.Module)}
+        for argument in arguments.values():
+            if hasattr(argument, "__dict__") and not isinstance(argument, torch.Tensor | torch.nn.Module):
+                keep_if_filled(argument, self._undo)
         if not isinstance(owner, torch.nn.Module):
             for module in {each for root in reachable_modules(function) for each in root.modules()}:
                 keep_attributes(module, self._undo)

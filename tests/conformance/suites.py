@@ -24,7 +24,15 @@ DTYPES = [
 SUITES = ("layouts", "variants", "rejection", "dtypes", "backward", "free", "formulas", "values", "gradients")
 
 # Resizing sends indices out of range, and these kernels of eager's then write outside their memory.
-_TRUSTS_ITS_INDICES = ("embedding_bag", "ldl_solve", "lu_unpack", "segment_reduce", "ctc_loss")
+_TRUSTS_ITS_INDICES = (
+    "embedding_bag",
+    "ldl_solve",
+    "lu_unpack",
+    "segment_reduce",
+    "ctc_loss",
+    "_convert_indices",
+    "_grouped_mm",
+)
 
 
 def main_dtype(info):
@@ -67,6 +75,8 @@ def row_comparisons(suite, case):
         "formulas": oracle.formulas,
         "values": oracle.values,
     }
+    if suite == "formulas" and any(word in case.name for word in _TRUSTS_ITS_INDICES):
+        return
     if suite in by_suite:
         yield by_suite[suite], case
     elif suite in ("backward", "gradients") and (backward := oracle.with_backward(case)) is not None:

@@ -21,7 +21,7 @@ _filling(
 )
 
 
-@kernel("arange", "arange.start", "arange.start_step")
+@kernel("arange", "arange.start", "arange.start_step", "range", "range.step")
 def arange(out: Array, *ends: Any, **_: Any) -> Array:
     start, step = ends[0] if len(ends) > 1 else 0, ends[2] if len(ends) > 2 else 1
     if out.dtype.kind in "iu":

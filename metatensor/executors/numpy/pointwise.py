@@ -211,3 +211,11 @@ def make_complex(out: Array, real: Array, imag: Array) -> Array:
 @kernel("frexp.Tensor")
 def frexp(out: Any, x: Array) -> Any:
     return np.frexp(widened(x))
+
+
+@kernel("fake_quantize_per_tensor_affine_cachemask", "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def fake_quantize(out: Any, x: Array, scale: Any, zero_point: Any, *options: Any) -> Any:
+    codes = np.rint(widened(x) * np.float32(1 / np.ravel(scale)[0])) + np.ravel(zero_point)[0]
+    clamped = np.clip(codes, *options[-2:])
+    is_enabled = len(options) == 2 or bool(options[0])
+    return ((clamped - np.ravel(zero_point)[0]) * np.ravel(scale)[0], clamped == codes) if is_enabled else (x, True)

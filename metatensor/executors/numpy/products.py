@@ -106,3 +106,7 @@ def scaled_product(
     out: Array, left: Array, right: Array, left_scale: Array, right_scale: Array, bias: Array | None = None, *_: Any
 ) -> Array:
     return (widened(left) * left_scale) @ (widened(right) * right_scale) + (0 if bias is None else widened(bias))
+
+
+kernel("_int_mm")(lambda out, left, right: left.astype(np.int32) @ right.astype(np.int32))
+kernel("_weight_int8pack_mm")(lambda out, x, weight, scales: widened(x) @ weight.T.astype(np.float32) * widened(scales))
