@@ -11,6 +11,8 @@ import numpy as np
 from .registry import Array, along, kernel, widened, working_dtype
 from .windows import Windows
 
+_BAND_ELEMENTS = 3 << 16
+
 
 def _filters(weight: Array, groups: int) -> Array:
     return widened(weight).reshape(groups, len(weight) // groups, -1)
@@ -23,10 +25,12 @@ def _patches(windows: Windows, sample: Array, groups: int) -> Array:
 def _correlate(out: Array, x: Array, weight: Array, windows: Windows, groups: int) -> None:
     filters = _filters(weight, groups)
     for sample, target in zip(x, out):
-        if target.flags.c_contiguous and target.dtype == filters.dtype:
-            np.matmul(filters, _patches(windows, sample, groups), out=target.reshape(*filters.shape[:2], -1))
-        else:
-            target[...] = (filters @ _patches(windows, sample, groups)).reshape(target.shape)
+        for rows, columns in windows.bands(widened(sample), _BAND_ELEMENTS):
+            part, patches = target[:, rows], columns.reshape(groups, -1, columns.shape[-1])
+            if target.flags.c_contiguous and target.dtype == filters.dtype:
+                np.matmul(filters, patches, out=part.reshape(*filters.shape[:2], -1))
+            else:
+                part[...] = (filters @ patches).reshape(part.shape)
 
 
 def _spread(out: Array, x: Array, weight: Array, windows: Windows, groups: int) -> None:

@@ -13,6 +13,8 @@ from .registry import Array, kernel, widened, working_dtype
 from .resampling import resampled
 from .windows import Windows
 
+_PIECE_ELEMENTS = 1 << 17
+
 
 def _flat(x: Array, count: int) -> Array:
     return x.reshape(math.prod(x.shape[:-count]), math.prod(x.shape[-count:]))
@@ -20,7 +22,12 @@ def _flat(x: Array, count: int) -> Array:
 
 def _max_pool(
     count: int, out: Any, x: Array, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *_: bool
-) -> Any:
+) -> None:
+    if x.size > _PIECE_ELEMENTS and x.ndim > count:
+        # Piece by piece, since the padded copy and the masks are as large as the input.
+        for position, piece in enumerate(x):
+            _max_pool(count, [each[position] for each in out], piece, kernel, stride, padding, dilation)
+        return
     x, sizes = widened(x), x.shape[-count:]
     windows = Windows(sizes, out[0].shape[-count:], kernel, stride or kernel, padding, dilation)
     padded = windows.padded(x, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
@@ -31,7 +38,7 @@ def _max_pool(
     for tap in reversed(taps):
         wins = (padded[tap] == best) | (padded[tap] != padded[tap])
         np.copyto(out[1], positions[tap], where=wins & (positions[tap] >= 0))
-    return best, out[1]
+    out[0][...] = best
 
 
 def _averaging(

@@ -46,6 +46,26 @@ class Windows:
         stacked = taps[0] if len(taps) == 1 else np.stack(taps, len(leading))
         return stacked.reshape(*leading, len(taps), math.prod(self.counts))
 
+    def bands(self, x: Array, most_elements: int) -> Iterator[tuple[slice, Array]]:
+        """`columns` for a few rows of windows at a time, so that the patches stay in the cache."""
+        per_row = x.size // self.sizes[0] // math.prod(self.sizes[1:]) * math.prod((*self.kernel, *self.counts[1:]))
+        is_a_view = math.prod((*self.kernel, *self.stride)) == 1 and self.padded_sizes == self.sizes
+        height = self.counts[0] if is_a_view else max(most_elements // max(per_row, 1), 1)
+        for first in range(0, self.counts[0], height):
+            count, start = min(height, self.counts[0] - first), first * self.stride[0] - self.padding[0]
+            end = start + (count - 1) * self.stride[0] + (self.kernel[0] - 1) * self.dilation[0] + 1
+            part = x[(..., slice(max(start, 0), max(end, 0)), *[slice(None)] * (len(self.sizes) - 1))]
+            padding = max(-start, 0), *self.padding[1:]
+            band = Windows(
+                part.shape[-len(self.sizes) :],
+                (count, *self.counts[1:]),
+                self.kernel,
+                self.stride,
+                padding,
+                self.dilation,
+            )
+            yield slice(first, first + count), band.columns(part)
+
     def folded(self, columns: Array) -> Array:
         """The adjoint of `columns`: overlapping windows add up."""
         leading = columns.shape[:-2]
