@@ -1,6 +1,7 @@
 """Verdicts, messages, and models that need no edits."""
 
 import copy
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -143,6 +144,15 @@ def test_constructors_may_read_values_copy_and_convert():
     assert rates == ([0, 0.25, 0.5], [0, 1, 2])
     assert twin[0].weight is twin[1].weight
     assert repr(mt.check(twin, mt.spec("f16[n, 4]@cuda")).outputs) == "MetaTensor(float16[n, 4]@cuda:0)"
+
+
+def test_square_roots_and_log_messages_pin_no_size():
+    def scaled(x):
+        print(f"{x.shape[0]:d} rows, mean {x.mean().item():.2f}")
+        return torch.distributions.Normal(x / math.sqrt(x.shape[0]), 1).log_prob(x)
+
+    report = mt.check(function(scaled), mt.spec("f32[n]"))
+    assert report.ok and report.path_count == 1
 
 
 def test_lazy_modules_stay_lazy():

@@ -54,7 +54,7 @@ class Report:
         for path in paths:
             path.error = path.error or path.program.lookups.error
         working = [path for path in paths if path.error is None]
-        self._main = next((path for path in working if not path.is_detour), (working or paths)[0])
+        self._main = min(working or paths[:1], key=lambda path: (path.is_detour, path.program.notes.get("fixings", 0)))
         self.program = self._main.program
         self._symbols = {
             name: each for path in paths for name, each in path.program.symbols.items() if not each.from_data

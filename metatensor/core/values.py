@@ -17,7 +17,7 @@ from .trees import leaves
 
 _COMPUTE = "metatensor.executors.on_demand:compute"
 _LOOK_BACK = 64
-_TRUE_WHEN_UNKNOWN = ("all", "all.dim", "all.dims")
+_TRUE_WHEN_UNKNOWN = ("all", "all.dim", "all.dims", "_is_all_true")
 _PASSES_TRUTH_ON = ("_to_copy", "clone", "_local_scalar_dense", "is_nonzero", "detach", "alias")
 
 
