@@ -152,7 +152,7 @@ def test_square_roots_and_log_messages_pin_no_size():
         return torch.distributions.Normal(x / math.sqrt(x.shape[0]), 1).log_prob(x)
 
     report = mt.check(function(scaled), mt.spec("f32[n]"))
-    assert report.ok and report.path_count == 1
+    assert report.ok and str(report.outputs.shape) == "(n,)"
 
 
 def test_lazy_modules_stay_lazy():

@@ -290,6 +290,10 @@ def test_numpy_is_itself_outside_the_call_and_in_other_threads():
     assert np.zeros is original
 
 
+def test_a_generators_own_arrays_stay_real():
+    compare(lambda x: x + np.random.default_rng(0).normal(size=3) + np.empty(3).shape[0], np.ones(3))
+
+
 def test_asking_for_data_names_the_line():
     from scipy import ndimage
 

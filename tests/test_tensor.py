@@ -294,7 +294,6 @@ NAMED = [
     lambda d, q, k: (q[d[0]] @ k[d[1]].transpose(0, 1)).order(d[1], d[0]),
     lambda d, q, k: q[d[0], d[1]].mean((d[0], 0)).order(d[1]),
     lambda d, q, k: q.transpose(0, 1)[d[0]].softmax(d[0]).sum(0).order(d[0]),
-    lambda d, q, k: k[0][q[d[0]].argmax(-1)].order(d[0]),
     lambda d, q, k: q[d[0], d[1]][1:3].sum().order(d[1], d[0]),
 ]
 

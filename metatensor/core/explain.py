@@ -7,8 +7,9 @@ import linecache
 import re
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from .calls import named_arguments
@@ -72,10 +73,14 @@ def _caller(frame: FrameType | None) -> FrameType | None:
 
 def called_name(frame: FrameType) -> str | None:
     """The function or operator that a frame is calling, as its source spells it."""
-    code = frame.f_code
-    position = next(islice(code.co_positions(), frame.f_lasti // 2, None), None)
+    return _called_at(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+@lru_cache(1024)
+def _called_at(code: CodeType, file: str, offset: int) -> str | None:
+    position = next(islice(code.co_positions(), offset // 2, None), None)
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return None
     for node in ast.walk(tree):

@@ -184,8 +184,10 @@ class Array:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         known = values.constant_array(self._handle.value, current().decider)
         if known is None:
-            where = current().place().with_source()
-            raise UndecidedError(f"this code needs the data of {self!r}, and a trace has none\n  {where}".rstrip())
+            reason = f"this code needs the data of {self!r}, and a trace has none"
+            error = UndecidedError(f"{reason}\n  {current().place().with_source()}".rstrip())
+            vars(error)["reason"] = reason
+            raise error
         return known.astype(dtype or known.dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

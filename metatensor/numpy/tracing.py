@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import reduce, wraps
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import UnsupportedOpError
+from ..core.explain import called_name
 from ..core.frontend import Frontend
 from ..program.tracer import marked
 from ..program.tracing import Tracing
@@ -75,6 +77,20 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     return marked(fn, f"{__name__}:NumpyTracing")
 
 
+def _is_internal(caller: FrameType) -> bool:
+    return str(caller.f_globals.get("__name__")).partition(".")[0] in _INTERNAL
+
+
+def _is_users_call(caller: FrameType, name: str, stand_in: Any) -> bool:
+    """Compiled code, such as a random generator's, has no frame, so its calls seem to come from the user's line."""
+    if _is_internal(caller):
+        return False
+    spelled = called_name(caller)
+    if spelled is None:
+        return name in caller.f_code.co_names
+    return spelled == name or stand_in is caller.f_globals.get(spelled)
+
+
 def _stand_in(name: str) -> tuple[Any, str, Any, Callable[..., Any]]:
     *parents, attribute = name.split(".")
     owner = reduce(getattr, parents, np)
@@ -82,10 +98,10 @@ def _stand_in(name: str) -> tuple[Any, str, Any, Callable[..., Any]]:
 
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
-        if not _is_tracing.get() or str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] in _INTERNAL:
-            return original(*args, **kwargs)
-        if is_traced((args, kwargs)):
+        if _is_tracing.get() and is_traced((args, kwargs)) and not _is_internal(sys._getframe(1)):
             return FUNCTIONS[name](*args, **kwargs)
+        if not _is_tracing.get() or not _is_users_call(sys._getframe(1), attribute, either):
+            return original(*args, **kwargs)
         try:
             return (FUNCTIONS[name] if name in _CREATORS else original)(*args, **kwargs)
         except UnsupportedOpError:

@@ -50,7 +50,7 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     (importlib.import_module("torch.cuda.amp.common"), "amp_definitely_not_available", lambda original: False),
     (torch.cuda, "is_bf16_supported", lambda original, *_, **__: True),
     (torch, "clear_autocast_cache", _clear_autocast_cache),
-    (math, "sqrt", lambda original, x: torch.sym_sqrt(x) if isinstance(x, SYMBOLIC_TYPES) else original(x)),  # type: ignore[attr-defined]
+    (math, "sqrt", lambda original, x: torch.sym_sqrt(x) if isinstance(x, SYMBOLIC_TYPES) else original(x)),
     # For the model's log messages, such as f"{loss.item():.3f}".
     (torch.SymInt, "__format__", lambda original, number, spec: str(number)),
     (torch.SymFloat, "__format__", lambda original, number, spec: str(number)),

@@ -64,7 +64,7 @@ def keep_if_filled(item: Any, undo: ExitStack) -> None:
         return part if isinstance(part, torch.Tensor | torch.nn.Module) else KEEP
 
     Rebuilder(keep)(item)
-    undo.callback(lambda: instances(FakeTensor, item) and snapshot.close())
+    undo.callback(lambda: snapshot.close() if instances(FakeTensor, item) else None)
 
 
 def keep_optimizer(optimizer: torch.optim.Optimizer, undo: ExitStack) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..analysis.lifetimes import GRADIENTS, STATE
+from ..analysis.lifetimes import GRADIENTS, PARAMETERS, STATE
 from ..core.errors import NeedsNumbersError
 from ..core.graph import Handle, Value
 from ..program.program import Given, Role
@@ -205,6 +205,8 @@ class TorchTracing(Tracing):
         if real.requires_grad and real.is_leaf and id(real) not in self._real_leaves:
             self._real_leaves[id(real)] = real
             self._undo.callback(setattr, real, "grad", real.grad)
+            if isinstance(real, torch.nn.Parameter) and not isinstance(real, FakeTensor):
+                self.recorder.label(wrap(real_handle(real)), PARAMETERS, "")
 
     def _watch_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._optimizers:

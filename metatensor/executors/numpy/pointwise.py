@@ -73,7 +73,8 @@ def logaddexp(left: Array, right: Array) -> Array:
     if left.dtype.kind != "c":
         return np.logaddexp(left, right)
     rises = left.real < right.real
-    high, low = np.where(rises, right, left), np.where(rises, left, right)
+    high: Array = np.where(rises, right, left)
+    low: Array = np.where(rises, left, right)
     return high + np.log1p(np.exp(low - high))
 
 
