@@ -4,6 +4,7 @@ import copy
 import statistics
 import sys
 import time
+import timeit
 import warnings
 
 import torch
@@ -70,6 +71,8 @@ MODELS = {
     "gru": (lambda: Recurrent(nn.GRU), SERIES),
     "lstm": (lambda: Recurrent(nn.LSTM), SERIES),
 }
+# ViT takes one size of image, and MobileNet pins it.
+FIXED_SIDES = ("vit", "mobilenet")
 SMALL = {"batch": 1, "seq": 8}
 STEPS = [
     *[(name, inference_step, {}) for name in MODELS if "lora" not in name],
@@ -128,9 +131,10 @@ def measure(name, kind, options):
     ours = memory.at(**sizes).peak
     started = time.perf_counter()
     tracked = tracked_peak(model, lambda fake: kind(fake, **options), x)
-    tracking, started = time.perf_counter() - started, time.perf_counter()
-    memory.at(batch=5, seq=96 if name == "vit" else 80).peak  # noqa: B018
-    speedup = tracking / (time.perf_counter() - started)
+    tracking = time.perf_counter() - started
+    # The first of these works the formula out, and the median leaves that aside.
+    others = [{"batch": batch, "seq": 96 if name in FIXED_SIDES else 75 + batch} for batch in range(3, 8)]
+    speedup = tracking / statistics.median(timeit.timeit(lambda at=at: memory.at(**at).peak, number=1) for at in others)
     real = real_peak(kind(model, **options), x, held=[model])
     return real, ours / real - 1, tracked and tracked / real - 1, speedup
 

@@ -102,8 +102,11 @@ class Memory:
         return str(late("metatensor.report.html:formula_table")(self))
 
     def _breakdown(self, sizes: Mapping[str, int]) -> Breakdown:
+        if not self.program.value_ranges:
+            peak = max(map(Substitution(sizes), self._cases))
+            return Breakdown(self.program, self._buffers, self.device, sizes, (peak, peak))
         lows, highs = dict(sizes), dict(sizes)
-        needed = {each.name for case in self._cases for each in symbols_of(case)} if self.program.value_ranges else ()
+        needed = {each.name for case in self._cases for each in symbols_of(case)}
         for name, (low, high) in self.program.value_ranges.items():
             if name not in sizes:
                 if high is None and name in needed:
@@ -121,15 +124,7 @@ class Memory:
         if broken is None:
             broken = next((each for each in program.lookups.requirements if not satisfies(at_sizes, each.test)), None)
         if broken is None:
-            exceptions = [each for each in program.layout_choices if at_sizes(each) is False]
-            names = {each.name for choice in exceptions for each in choice.symbols} & sizes.keys()
-            # Copies that other sizes need are often spared at size 1.
-            special = {name for name in names if sizes[name] <= 1} or names
-            return (
-                self._fixed({name: sizes[name] for name in special})._covering(sizes)
-                if special and program.subject
-                else self
-            )
+            return self._laid_out(sizes, at_sizes)
         if not isinstance(broken, Condition):
             raise SizeError(f"{broken.name}={sizes[broken.name]} lies outside what was declared for it")
         refusal = f"`{broken.test}` does not hold at {show_sizes(sizes)}\n  {broken.place.with_source()}".rstrip()
@@ -147,7 +142,23 @@ class Memory:
             and not program.notes.get("turned", -1) >= index
         ):
             return self._turned(index)._covering(sizes)
+        if broken.kind is Kind.PIN:
+            # The other sizes stay free, so that the variant serves again.
+            return self._fixed({each.name: sizes[each.name] for each in broken.test.symbols})._covering(sizes)
         return self._fixed({name: size for name, size in sizes.items() if name in program.size_names})
+
+    def _laid_out(self, sizes: Mapping[str, int], at_sizes: Substitution) -> Memory:
+        """This path with the copies and kernels that eager takes at these sizes."""
+        program = self.program
+        exceptions = tuple([each for each in program.layout_choices if at_sizes(each) is False])
+        if not exceptions or program.subject is None:
+            return self
+        names = {each.name for choice in exceptions for each in choice.symbols}
+        # Copies that other sizes need are often spared at size 1.
+        if degenerate := {name: sizes[name] for name in names if sizes[name] <= 1}:
+            return self._fixed(degenerate)._covering(sizes)
+        steering = Steering(program.witness, [each.test for each in program.conditions], sizes)
+        return self._variant(exceptions, lambda: self._retrace(steering, {}))._covering(sizes)
 
     def _variant(self, key: Any, trace: Callable[[], Program]) -> Memory:
         if key not in self._variants:

@@ -88,7 +88,7 @@ class Program:
     def inputs(self) -> list[Given]:
         return [each for each in self.given if each.role is Role.INPUT]
 
-    @property
+    @cached_property
     def size_names(self) -> list[str]:
         """The free sizes, apart from those that values decide."""
         return [name for name, declared in self.symbols.items() if not declared.from_data]
@@ -138,6 +138,8 @@ class Program:
 
     def bind_sizes(self, sizes: Mapping[Any, Any], partial: bool = False) -> dict[str, int]:
         """Check that `sizes` gives an integer for each free size, and for nothing else."""
+        if list(map(type, map(sizes.get, self.size_names))) == [int] * len(sizes):
+            return dict(sizes)
         named = {key.name if isinstance(key, Dim) else key: value for key, value in sizes.items()}
         free = ", ".join(self.size_names) or "none"
         for name, value in named.items():

@@ -48,6 +48,8 @@ class Steering:
 
     witness: Mapping[str, Any] = field(default_factory=dict)
     conditions: Sequence[Cond] = ()
+    # Sizes that settle the layout choices, in place of the general case.
+    layouts_at: Mapping[str, int] = field(default_factory=dict)
 
 
 class Assumptions(Decider):
@@ -68,6 +70,7 @@ class Assumptions(Decider):
         self.anchored: set[str] = set()
         self.computed: set[str] = set()
         self._locate = locate
+        self._at_layouts = Substitution(self.steering.layouts_at)
         self._value_names = (f"u{index}" for index in count())
         self._at_witness = Substitution(self.witness)
 
@@ -143,10 +146,13 @@ class Assumptions(Decider):
         known = self.facts.decide(condition)
         if known is not None:
             return known
-        general = condition if default else negate(condition)
-        if isinstance(general, Cond):
-            self.layout_choices[general] = None
-        return default
+        chosen = default
+        if self.steering.layouts_at and satisfies(self._at_layouts, negate(condition) if default else condition):
+            chosen = not default
+        assumed = condition if chosen else negate(condition)
+        if isinstance(assumed, Cond):
+            self.layout_choices[assumed] = None
+        return chosen
 
     def pin(self, term: Any) -> int | float:
         guesses = [each for each in term.symbols if each.from_data and each.name not in self.anchored]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import conditions, division, reals
-from .sizes import Expr, of_atom, product, total
+from .sizes import Expr, of_atom, total
 from .term import Atom, Symbol, Term
 
 _ATOMS = {"min": "minimum", "max": "maximum", **{kind: kind for kind in ("floordiv", "mod", "extent", "where")}}
@@ -26,15 +26,28 @@ class Substitution:
             return term
         result = self._done.get(term)
         if result is None:
-            result = self._done[term] = self._rewrite(term)
+            result = self._done[term] = self._sum(term) if isinstance(term, Expr) else self._rewrite(term)
         return result
+
+    def _sum(self, term: Expr) -> Any:
+        done, number, rest = self._done, 0, []
+        for monomial, part in term.terms:
+            for atom in monomial:
+                value = done.get(atom)
+                if value is None:
+                    value = done[atom] = self._rewrite(atom)
+                part *= value
+            if type(part) is int:
+                number += part
+            else:
+                rest.append(part)
+        return total([*rest, number]) if rest else number
 
     def _rewrite(self, term: Term) -> Any:
         if isinstance(term, Symbol):
             return self.values[term.name] if term.name in self.values else of_atom(term)
-        if isinstance(term, Expr):
-            parts = [factor * product(map(self, monomial)) for monomial, factor in term.terms]
-            return sum(parts) if all(type(part) is int for part in parts) else total(parts)
+        if term.kind in _RELATIONS and isinstance(term, conditions.Cond):
+            return _RELATIONS[term.kind](self(term.args[0]), 0)
         if term.kind == "value":
             return self.values.get(term.args[0].name, term)
         family = "atom" if isinstance(term, Atom) else "real" if isinstance(term, reals.Real) else "cond"
