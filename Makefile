@@ -22,7 +22,7 @@ demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python examples/transformer.py
 
 test: $(VENV)/installed
-	$(RUN) -m pytest -n 2
+	$(RUN) -m pytest -n 2 -p tests.every_rule
 
 lint: $(VENV)/installed
 	$(RUN) -m ruff check .

@@ -136,6 +136,11 @@ def _scores(query: Layout, key: Layout, width: int, heads: int) -> Shape:
     return batch, heads, length, length
 
 
+def _require_affine(weight: Layout, bias: Layout, outputs: Size, inputs: Size, what: str) -> None:
+    require_shape(weight, (outputs, inputs), f"the weight of the {what}")
+    require_shape(bias, (outputs,), f"the bias of the {what}")
+
+
 @rule("_native_multi_head_attention")
 def multi_head_attention(
     query: Layout,
@@ -155,6 +160,8 @@ def multi_head_attention(
     _scores(query, value, width, heads)
     scores = fresh(query, _scores(query, key, width, heads), same_dtype(query, key, value, qkv_weight, proj_weight))
     same_device(query, key, value, qkv_weight, mask)
+    _require_affine(qkv_weight, qkv_bias, 3 * width, width, "input projection")
+    _require_affine(proj_weight, proj_bias, width, width, "output projection")
     scratch(3 * query.nbytes, 0 if need_weights and not averages else scores)
     weights = fresh(query, (scores.shape[0], *scores.shape[2:])) if averages else scores
     return packed(query), weights if need_weights else None
@@ -165,6 +172,12 @@ def encoder_layer(src: Layout, width: int, heads: int, qkv_weight: Layout, *rest
     scores = fresh(src, _scores(src, src, width, heads), same_dtype(src, qkv_weight))
     same_device(src, qkv_weight)
     norm_first, hidden, is_masked = rest[4], rest[10].shape[0], len(rest) > 14 and rest[14] is not None
+    _require_affine(qkv_weight, rest[0], 3 * width, width, "input projection")
+    _require_affine(rest[1], rest[2], width, width, "output projection")
+    _require_affine(rest[10], rest[11], hidden, width, "first linear layer")
+    _require_affine(rest[12], rest[13], width, hidden, "second linear layer")
+    for each in rest[6:10]:
+        require_shape(each, (width,), "a norm's weight or bias")
     attending = (
         maximum(5 * src.nbytes, 2 * src.nbytes + scores.nbytes * (2 if is_masked else 1)) + norm_first * src.nbytes
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from metatensor.core import forms
 from metatensor.core.layout import Layout
-from metatensor.core.operands import require_argument
+from metatensor.core.operands import require_argument, require_shape
 from metatensor.core.operators import Operator, Rule, operator, register
 
 from . import activations, copies, factories, pointwise, products, reductions  # noqa: F401
@@ -22,6 +22,7 @@ def _member_operators() -> dict[str, str]:
     table = {name: name for name in _UNARY.split()}
     for stem in "add", "sub", "mul", "div":
         table |= {f"{stem}.{kind}": f"{stem}.Tensor" for kind in ("Scalar", "ScalarList", "List", "Tensor")}
+    del table["sub.Tensor"]
     for stem in "clamp_min", "clamp_max", "maximum", "minimum":
         side = "clamp_min" if stem in ("clamp_min", "maximum") else "clamp_max"
         table |= {f"{stem}.Scalar": side, f"{stem}.ScalarList": side, f"{stem}.List": f"{side}.Tensor"}
@@ -37,6 +38,8 @@ def _derive(name: str, member: Operator) -> None:
     def for_each(apply: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Layout]:
         lengths = {len(arg) for arg in args if isinstance(arg, list)}
         require_argument(len(lengths) == 1 and 0 not in lengths, "the lists must have one length above 0")
+        if member.name in ("addcmul", "addcdiv") and isinstance(factors := args[-1], Layout):
+            require_shape(factors, list(lengths), "the tensor of factors")
         return [apply(*own, **named) for own, named in forms.member_calls(member.name, args, kwargs)]
 
     def functional(input: Any, *args: Any, **kwargs: Any) -> list[Layout]:

@@ -110,6 +110,11 @@ class FakeTensor(torch.Tensor):
     def untyped_storage(self) -> Any:
         return FakeStorage(self)
 
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args and isinstance(args[0], FakeStorage):
+            args = args[0].as_tensor(self.dtype), *args[1:]
+        return super().set_(*args, **kwargs)
+
     def tolist(self) -> Any:
         known = values.constant_array(self._handle.value, current().decider)
         if known is not None:

@@ -38,6 +38,10 @@ class FakeStorage:
     def data_ptr(self) -> int:
         return self._cdata << 16
 
+    def as_tensor(self, dtype: Any) -> Any:
+        """All of it, on one axis."""
+        return self._tensor.detach().as_strided([self.nbytes() // self._tensor.element_size()], [1], 0).view(dtype)
+
     def resize_(self, nbytes: int) -> FakeStorage:
         current().resized[self._storage] = nbytes
         current().dispatch(

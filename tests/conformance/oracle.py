@@ -18,8 +18,6 @@ from .cases import tensors_in
 
 # Relative and absolute, the latter in units of the largest expected value.
 TOLERANCES = {2: (3e-2, 2e-2), 4: (1e-3, 1e-4), 8: (1e-6, 1e-7), 1: (0.3, 0.1)}
-# Every operator that a comparison has traced.
-reached = set()
 
 
 def eager(case):
@@ -39,9 +37,7 @@ def trace(case, inputs=None):
         tensors = [new.requires_grad_(old.requires_grad) for new, old in zip(tensors, distinct)]
         return case.with_tensors(tensors)(), tensors
 
-    program = mt.trace(function(call), *(distinct if inputs is None else inputs))
-    reached.update(record[0].operator.name for record in program.tape)
-    return program
+    return mt.trace(function(call), *(distinct if inputs is None else inputs))
 
 
 def describe(error):

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from ...core.checks import branch, require
+from ...core.dispatch import current
 from ...core.operands import axis_of, broadcast_shapes, with_size
+from ...core.operators import operator
+from ..fake_tensor import FRONTEND
 from ..overrides import composite, computed_into
 from ..symbols import term_of, to_torch
 
@@ -174,3 +177,9 @@ composite(
     "linalg_matrix_rank.out_tol_tensor",
     always=True,
 )(partial(computed_into, torch.ops.aten.linalg_matrix_rank))
+
+
+@composite("set_.source_Tensor_storage_offset", always=True)
+def set_to_part(*args: Any) -> Any:
+    """PyTorch's would hand on the wrapper's own storage, which stands for nothing."""
+    return current().dispatch(operator("set_.source_Tensor_storage_offset"), args, None, FRONTEND)

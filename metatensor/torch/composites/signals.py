@@ -28,7 +28,7 @@ def _upsampler(name: str) -> None:
 for _name in (
     *[f"{stem}{count}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for count in (1, 2, 3)],
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
-    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"),
 ):
     _upsampler(_name)
 

@@ -10,6 +10,13 @@ LONG = {"dtype": torch.int64, "low": 0}
 COMPLEX = {"dtype": torch.complex64}
 image, pairs = t(2, 3, 6, 8), [t(3, 4), t(5)]
 stats = t(3), t(3, low=0.5)
+tokens, attention = t(2, 5, 8), (t(24, 8), t(24), t(8, 8), t(8))
+rest_of_layer = *[t(8)] * 4, t(16, 8), t(16), t(8, 16), t(8)
+
+
+def set_to_storage(x, other):
+    return x.set_(other.untyped_storage(), 1, [2, 2], [1, 2])
+
 
 ROWS = [
     row(F.batch_norm, t(2, 3, 4).transpose(1, 2), None, None, training=True),
@@ -59,6 +66,22 @@ ROWS = [
     row(torch._foreach_maximum_, [t(3, 4)], [t(4)]),
     row(torch._foreach_zero_, pairs),
     row(torch._foreach_add, pairs, pairs[:1]),
+    row(aten._dirichlet_grad.default, t(3, low=0.2, high=0.8), t(3, low=1, high=2), t(3, low=3, high=4)),
+    row(aten._euclidean_dist.default, t(2, 3, 4), t(2, 5, 4)),
+    row(aten._linalg_eigvals.default, t(3, 3), compares_values=False),
+    row(aten._native_batch_norm_legit.no_stats, image, t(3), t(3), True, 0.1, 1e-5),
+    row(aten._native_multi_head_attention.default, *[tokens] * 3, 8, 2, *attention),
+    row(aten._transformer_encoder_layer_fwd.default, tokens, 8, 2, *attention, True, False, 1e-5, *rest_of_layer),
+    row(F.interpolate, image.clone().requires_grad_(), (4, 5), mode="lanczos", antialias=True),
+    row(F.interpolate, t(1, 2, 3, 4, 5).requires_grad_(), scale_factor=1.5, mode="nearest-exact"),
+    row(F.interpolate, t(1, 2, 3, 4, 5).requires_grad_(), (4, 4, 7)),
+    row(torch.binomial, torch.full((3,), 5.0), t(3, low=0, high=1), compares_values=False),
+    row(aten.polygamma_.default, t(3, low=0.5), 2),
+    row(aten.random_.default, t(3), compares_values=False),
+    row(aten.set_.default, t(3)),
+    row(aten.set_.source_Tensor_storage_offset, t(3), t(8), 1, [2, 3], [3, 1]),
+    row(set_to_storage, t(3), t(4, 2)),
+    row(aten.special_xlog1py.self_scalar, 2, t(3, low=0)),
     row(torch.add, t(3), t(3, dtype=torch.bool), alpha=True),
     row(torch.Tensor.add_, t(3, **LONG), t(3)),
     row(torch.Tensor.add_, t(1).expand(3), t(3)),
