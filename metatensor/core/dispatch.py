@@ -150,10 +150,11 @@ class Recorder:
         storage = handle.value.storage
         if self.tape is None or storage.tape is self.tape:
             return handle
-        if storage not in self.adopted:
+        lease = self.adopted.get(storage)
+        if lease is None:
             stand_in = Storage(storage.nbytes, self.tape, values.source_of(storage))
-            self.adopted[storage] = Lease(Value(handle.value.layout, stand_in), None)
-        lease = self.adopted[storage]
+            lease = self.adopted[storage] = Lease(Value(handle.value.layout, stand_in), None)
+            return lease
         return Handle(Value(handle.value.layout, lease.value.storage), lease)
 
     def _resolve(

@@ -21,7 +21,7 @@ LIBRARY, USER, BOUNDARY = range(3)
 file_kinds: dict[str, int] = {}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Scope:
     """One module of a model."""
 

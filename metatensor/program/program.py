@@ -42,7 +42,7 @@ class Given:
         return self.names[0]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ModuleCall:
     """One call of a module: the stretch of the tape that it covers, and the first tensor that it returned."""
 

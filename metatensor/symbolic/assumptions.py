@@ -69,6 +69,8 @@ class Assumptions(Decider):
         # Symbols whose value was given or computed. Only a requirement may move them.
         self.anchored: set[str] = set()
         self.computed: set[str] = set()
+        # For a front end that has work to do once sizes are symbolic.
+        self.on_symbol: Callable[[], None] = lambda: None
         self._locate = locate
         self._at_layouts = Substitution(self.steering.layouts_at)
         self._value_names = (f"u{index}" for index in count())
@@ -79,6 +81,7 @@ class Assumptions(Decider):
             if name in self.symbols:
                 continue
             self.symbols[name] = declared
+            self.on_symbol()
             example = (examples or {}).get(name, declared.example)
             if example is not None and admits(declared, example):
                 self.anchored.add(name)
@@ -167,6 +170,7 @@ class Assumptions(Decider):
         name = next(name for name in self._value_names if name not in self.symbols)
         made = self.symbols[name] = symbol(name, *numeric_range(low, high), from_data=True)
         self.value_ranges[name] = low, high
+        self.on_symbol()
         guess = default_value(made, self.witness.values())
         if high is not None:
             guess = min(guess, self.evaluate(high))

@@ -16,7 +16,7 @@ from ..symbolic import Assumptions, Kind, SpecError
 from ..symbolic.conditions import conjuncts
 from ..tensor.tensor import MetaTensor
 from .fake_tensor import FakeTensor, handle_call, real_handle, wrap
-from .overrides import overridden
+from .overrides import overridden, override_symbolic
 
 
 class Interception(TorchDispatchMode):
@@ -53,10 +53,12 @@ class _Presence(TorchDispatchMode):
 
 
 @contextmanager
-def intercepted() -> Iterator[None]:
+def intercepted(is_static: bool = False) -> Iterator[None]:
     """Everything that is in force while fake tensors are made."""
     with ExitStack() as undo:
         undo.enter_context(overridden())
+        if not is_static:
+            override_symbolic()
         if (outer := torch._C._unset_dispatch_mode(_Presence._mode_key)) is not None:
             undo.callback(torch._C._set_dispatch_mode, outer)
         torch._C._set_dispatch_mode(_Presence())  # type: ignore[no-untyped-call]

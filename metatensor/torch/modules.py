@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from .fake_tensor import FakeTensor
 
 _PLAIN = frozenset([int, float, bool, str, type(None)])
 _CONTAINERS = frozenset([dict, OrderedDict, list, set])
-_TENSOR_TABLES = {"_parameters": Role.PARAMETER, "_buffers": Role.BUFFER}
-_ALREADY_COPIED = frozenset([*_TENSOR_TABLES, "_modules", "_compiled_call_impl"])
+_HOOK_TABLES = tuple(name for name in vars(torch.nn.Module()) if "_hooks" in name)
+_STANDARD = frozenset([*vars(torch.nn.Module()), "_compiled_call_impl"])
 
 
 class ModuleCopier:
@@ -35,17 +35,17 @@ class ModuleCopier:
         made = self._shell(module, path)
         for shell in self.copies[first:]:
             state = vars(shell)
-            own_path = state["_compiled_call_impl"].scope.path
-            for name, item in state.items():
+            names = [name for name in state if name not in _STANDARD]
+            for name in _HOOK_TABLES:
+                if state.get(name):
+                    names.append(name)
+                else:
+                    state[name] = OrderedDict()
+            for name in names:
+                item = state[name]
                 kind = type(item)
-                if kind in _CONTAINERS and not item:
-                    state[name] = kind()
-                elif (
-                    kind not in _PLAIN
-                    and name not in _ALREADY_COPIED
-                    and not (kind is tuple and _PLAIN.issuperset(map(type, item)))
-                ):
-                    rebuilt = self._rebuild(item, join(own_path, name))
+                if kind not in _PLAIN and not (kind is tuple and _PLAIN.issuperset(map(type, item))):
+                    rebuilt = self._rebuild(item, join(state["_compiled_call_impl"].scope.path, name))
                     state[name] = item.copy() if rebuilt is item and kind in _CONTAINERS else rebuilt
         return made
 
@@ -60,21 +60,21 @@ class ModuleCopier:
         shell = object.__new__(type(module))
         self._rebuild.done[id(module)] = module, shell
         self.copies.append(shell)
-        state = vars(shell)
-        state.update(vars(module))
-        state["_compiled_call_impl"] = _ScopedCall(
-            shell, Scope(path, type(module).__name__), self._recorder, self.calls
-        )
-        for table, role in _TENSOR_TABLES.items():
-            tensors = state[table].items()
-            state[table] = {
-                name: None if each is None else self._weight(each, join(path, name), role) for name, each in tensors
-            }
-        children = state["_modules"].items()
-        state["_modules"] = {
-            name: None if each is None else self._shell(each, join(path, name)) for name, each in children
-        }
+        state, prefix = vars(module).copy(), f"{path}." if path else ""
+        object.__setattr__(shell, "__dict__", state)
+        scope = Scope(path, type(module).__name__)
+        state["_compiled_call_impl"] = _ScopedCall(shell, scope, self._recorder, self.calls)
+        state["_non_persistent_buffers_set"] = set(state["_non_persistent_buffers_set"])
+        parameters, buffers, children = state["_parameters"], state["_buffers"], state["_modules"]
+        state["_parameters"] = self._weights(parameters, prefix, Role.PARAMETER) if parameters else {}
+        state["_buffers"] = self._weights(buffers, prefix, Role.BUFFER) if buffers else {}
+        own = state["_modules"] = {}
+        for name, each in children.items():
+            own[name] = None if each is None else self._shell(each, prefix + name)
         return shell
+
+    def _weights(self, table: Mapping[str, Any], prefix: str, role: Role) -> dict[str, Any]:
+        return {name: None if each is None else self._weight(each, prefix + name, role) for name, each in table.items()}
 
 
 class _ScopedCall:

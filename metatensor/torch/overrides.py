@@ -79,7 +79,10 @@ def computed_into(function: Callable[..., torch.Tensor], *args: Any, out: torch.
 
 @contextmanager
 def overridden() -> Iterator[None]:
-    """These are global, so the first user in any thread installs them and the last one removes them."""
+    """These are global, so the first user in any thread installs them and the last one removes them.
+
+    Those for symbolic sizes wait for `override_symbolic`, since they would cost a static trace a tenth of its time.
+    """
     user = object()
     try:
         with _installing:
@@ -95,11 +98,22 @@ def overridden() -> Iterator[None]:
                 _installed.pop().close()
 
 
+def override_symbolic() -> None:
+    with _installing:
+        if len(_installed) == 1:
+            _installed.append(ExitStack())
+            _install_composites(_installed[1], _is_symbolic)
+
+
 def _install(undo: ExitStack) -> None:
+    _install_composites(undo, _is_fake)
+    late("metatensor.torch.patches:install")(undo)
+
+
+def _install_composites(undo: ExitStack, applies: Callable[[Any], bool]) -> None:
     library = torch.library.Library("aten", "IMPL")
     undo.callback(library._destroy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name in _composites:
+        for name in [name for name, (_, own) in _composites.items() if own is applies]:
             library.m.impl(name, "AutogradCPU", decomposition(name, overload_named(name)), False)  # type: ignore[union-attr]
-    late("metatensor.torch.patches:install")(undo)

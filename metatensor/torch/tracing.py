@@ -21,6 +21,7 @@ from ..symbolic.sizes import of_atom
 from .fake_tensor import FRONTEND, FakeTensor, real_handle, wrap
 from .mode import intercepted, on_cpu_if_meta
 from .modules import ModuleCopier
+from .overrides import override_symbolic
 from .subclasses import inner_tensors, is_wrapper_subclass, rebuilt_subclass
 from .surroundings import keep_attributes, keep_if_filled, keep_optimizer, kept_settings, reachable_modules
 from .symbols import SYMBOLIC_TYPES
@@ -51,6 +52,7 @@ class TorchTracing(Tracing):
         self._undo = ExitStack()
         self.recorder.on_real_tensor, self.recorder.on_optimizer = self._watch, self._watch_optimizer
         self.recorder.on_backward_end = self._label_gradients
+        self.assumptions.on_symbol = override_symbolic
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -87,7 +89,7 @@ class TorchTracing(Tracing):
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            with intercepted():
+            with intercepted(is_static=not self.assumptions.symbols):
                 result = callee(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             if "not linked with support for" in str(error):
@@ -177,7 +179,7 @@ class TorchTracing(Tracing):
         if tensor.requires_grad:
             fake.requires_grad_()
         if extras := vars(tensor):
-            vars(fake).update({key: item for key, item in extras.items() if key != "_handle"})
+            fake.__dict__ = {**extras, "_handle": fake._handle}
         if role is Role.PARAMETER:
             fake._is_param = True
         self._weights[id(tensor)] = tensor, fake, self.given[-1]
