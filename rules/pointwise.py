@@ -49,7 +49,7 @@ from metatensor.core.promotion import (
     to_inexact,
 )
 from metatensor.core.strides import elementwise_strides, like, packed
-from metatensor.symbolic import Expr
+from metatensor.symbolic import Expr, any_of, symbols_of
 
 Finish = Callable[[DType], DType]
 _WITH_HALF_COMPLEX = STANDARD | {dtypes.complex32}
@@ -148,7 +148,6 @@ row(
 )
 row(overloads("bitwise_left_shift bitwise_right_shift", "Tensor Tensor_Scalar Scalar_Tensor"), INTS, arity=2)
 row(overloads("__lshift__ __rshift__") + " gcd lcm", INTS, arity=2)
-row(overloads("fmod remainder") + " remainder.Scalar_Tensor floor_divide floor_divide.Scalar", REALS, arity=2)
 row("maximum minimum fmax fmin clamp_min.Tensor clamp_max.Tensor", ORDERED, arity=2)
 row("hypot nextafter igamma igammac logaddexp2", FLOATS, arity=2)
 row("logaddexp", INEXACT, arity=2)
@@ -191,12 +190,21 @@ def rsub(input: Layout, other: Operand, alpha: Scalar = 1) -> Layout:
     return sub(other, input, alpha)
 
 
+@arithmetic(*overloads("fmod remainder").split(), "remainder.Scalar_Tensor", "floor_divide", "floor_divide.Scalar")
+def whole_division(input: Operand, other: Operand) -> Layout:
+    result = pointwise(input, other, supported=REALS)
+    is_plain = isinstance(other, int | Expr) and not any(each.from_data for each in symbols_of(other))
+    if is_plain and result.dtype.is_integer and result.device == CPU:
+        require_argument(any_of([other != 0, result.numel == 0]), "integers cannot be divided by zero")
+    return result
+
+
 @arithmetic("div.Tensor_mode", "div.Scalar_mode")
 def div(input: Operand, other: Operand, *, rounding_mode: str | None) -> Layout:
     if rounding_mode is None:
         return pointwise(input, other, supported=INEXACT, promote=to_inexact)
     require_argument(rounding_mode in ("floor", "trunc"), "rounding is floor or trunc, not {!r}", rounding_mode)
-    return pointwise(input, other, supported=REALS)
+    return whole_division(input, other)
 
 
 @arithmetic("pow.Tensor_Tensor")

@@ -1,6 +1,7 @@
 """`report.holds` against eager at every point of a grid."""
 
 import itertools
+import math
 import re
 
 import pytest
@@ -57,6 +58,20 @@ def chunked(x):
     return first + third
 
 
+def shifted_sum(x):
+    """Eager sees the overlap only where both slices have no gaps, which is with one row."""
+    x[:, 1:] += x[:, :-1]
+
+
+def writes_to_a_copy(x):
+    """At size 1 there is no copy, and autograd refuses."""
+    x.requires_grad_().T.contiguous().add_(1)
+
+
+def overwrites_what_backward_needs(x):
+    x.requires_grad_().exp().mul_(2).sum().backward()
+
+
 IMAGE, MATRIX, VECTOR = "f32[1, 1, h, w]", "f32[h, w]", "f32[n]"
 PROGRAMS = {
     "unet": (UNet(2), IMAGE),
@@ -92,6 +107,20 @@ PROGRAMS = {
     "empty slice": (lambda x: x[3:].max(), VECTOR),
     "attention": (nn.TransformerEncoderLayer(8, 2, 16), "f32[h, 2, w]"),
     "lstm": (nn.LSTM(3, 4), "f32[h, 2, w]"),
+    "class targets": (lambda x: F.cross_entropy(x, torch.arange(x.shape[0])), MATRIX),
+    "sorted columns": (lambda x: x[:, x[:, 0].argsort()], MATRIX),
+    "upper triangle": (lambda x: x[tuple(torch.triu_indices(x.shape[0], x.shape[0], 1))], MATRIX),
+    "mask from sizes": (lambda x: x[torch.arange(x.shape[0]) < 3].view(3, -1), MATRIX),
+    "attention mask": (lambda x: F.scaled_dot_product_attention(x, x, x, torch.ones(3, 1)), MATRIX),
+    "truth of a tensor": (lambda x: bool(x[2:]), VECTOR),
+    "linspace": (lambda x: x[::2] * torch.linspace(0, 1, steps=x.shape[0] - 2), VECTOR),
+    "padded sequences": (lambda x: nn.utils.rnn.pad_sequence([x[:3], x[5:]]).view(8), VECTOR),
+    "division by a size": (lambda x: (x.long() // (x.shape[0] - 3), x * (1 / (x.shape[0] - 5))), VECTOR),
+    "root of a size": (lambda x: x * math.sqrt(x.shape[0] - 3), VECTOR),
+    "size in a byte": (lambda x: torch.full((), 5 * x.shape[0], dtype=torch.uint8), VECTOR),
+    "overlap with one row": (shifted_sum, MATRIX),
+    "no copy at size 1": (writes_to_a_copy, MATRIX),
+    "saved tensor overwritten": (overwrites_what_backward_needs, MATRIX),
     "mask": (lambda x: x[x > 0].sum() + x[6], VECTOR),
 }
 
@@ -117,6 +146,22 @@ def test_every_verdict_is_eagers(name):
 
 def test_a_caught_refusal_is_never_called_a_failure():
     assert all(ours is not False for _, ours, _ in verdicts(falls_back, VECTOR))
+
+
+@pytest.mark.parametrize("name", ["squared positions", "upper triangle", "mask from sizes"])
+def test_values_without_a_formula_are_never_called_fine(name):
+    model, spec = PROGRAMS[name]
+    report = mt.check(function(model), mt.spec(spec))
+    assert report.verdict == "undecided"
+    assert "the model fails at" in str(report)
+
+
+def test_both_sides_of_a_branch_on_computed_values_are_covered():
+    def rescales(x):
+        return x / 2 if torch.arange(x.shape[0]).max() > 20 else x
+
+    assert mt.check(function(rescales), mt.spec(VECTOR)).ok
+    assert all(ours is True for _, ours, _ in verdicts(rescales, VECTOR))
 
 
 STEPS = st.sampled_from(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -51,10 +52,13 @@ def show_sizes(sizes: Mapping[str, int]) -> str:
 class Space:
     """The free sizes, and questions about conditions on them."""
 
-    def __init__(self, symbols: Mapping[str, Symbol], near: Mapping[str, int]) -> None:
-        self.symbols, self.near = symbols, near
+    def __init__(self, symbols: Mapping[str, Symbol], near: Mapping[str, int], seconds: float = math.inf) -> None:
+        """After `seconds`, questions are left open."""
+        self.symbols, self.near, self._deadline = symbols, near, time.monotonic() + seconds
 
     def find(self, *tests: Truth, near: Mapping[str, int] | None = None) -> Witness | NoWitness:
+        if time.monotonic() > self._deadline:
+            return NoWitness.UNKNOWN
         return find_witness(tests, self.symbols, near or self.near)
 
     def is_impossible(self, *tests: Truth) -> bool:

@@ -16,9 +16,10 @@ from ..core.places import Place, place_of_error
 from ..program.program import Program
 from ..program.tracer import Subject, other_side
 from ..program.tracing import Attempt
-from ..symbolic import Condition, Kind, SpecError, Steering, Truth, UndecidedError, all_of, negate
+from ..symbolic import Condition, Kind, SpecError, Steering, Substitution, Truth, UndecidedError, all_of, negate
 from ..symbolic.limits import current_limits
-from ..symbolic.witness import NoWitness
+from ..symbolic.sizes import of_atom
+from ..symbolic.witness import NoWitness, find_witness
 
 Progress = Callable[[int, int], None]
 _MORE_PINNED_VALUES = 2
@@ -84,7 +85,8 @@ class Exploration:
         # Branches on values of which only one side was traced, or whose other side the model rejects.
         self.untaken: list[Condition] = []
         self._subject, self._order = subject, count()
-        self._waiting: list[tuple[tuple[int, int], Path, int]] = []
+        # Each with the position of a condition to flip, or the name of a size to try at 1.
+        self._waiting: list[tuple[tuple[int, int], Path, int | str]] = []
         self._flips: dict[Any, int] = {}
         limits, started = current_limits(), time.monotonic()
         self._add(subject.attempt(), 0, is_detour=False)
@@ -101,7 +103,9 @@ class Exploration:
             )
             if progress is not None:
                 progress(traced, len(self._waiting) + 1)
-            traced += self._flip(path, index, spent)
+            traced += (
+                self._flip(path, index, spent) if isinstance(index, int) else not spent and self._try_one(path, index)
+            )
 
     def _add(self, attempt: Attempt, start: int, is_detour: bool) -> Path:
         path = self._confirmed(Path(attempt.program, attempt.error, is_detour))
@@ -131,7 +135,35 @@ class Exploration:
                 # New branches on sizes come first, and other values for a pinned size last.
                 rank = {Kind.BRANCH: 0, Kind.VALUE: 1, Kind.PIN: 2}[condition.kind] * 1000 + repeats
                 heapq.heappush(self._waiting, ((rank, next(self._order)), path, index))
+        if path.error is None and not is_detour:
+            names = {each.name for choice in path.program.layout_choices for each in choice.symbols}
+            for name in sorted(names.intersection(path.program.size_names)):
+                heapq.heappush(self._waiting, ((1500, next(self._order)), path, name))
         return path
+
+    def _try_one(self, path: Path, name: str) -> bool:
+        """At size 1 eager spares copies, so that a later write or view may fail. If so, that is a path of its own."""
+        program = path.program
+        size, tests = of_atom(program.symbols[name]), [each.test for each in program.size_conditions]
+        sizes = find_witness([*tests, size == 1], program.symbols, program.witness, seconds=0)
+        if isinstance(sizes, NoWitness) or all(
+            Substitution({name: 1})(each) is True for each in program.layout_choices
+        ):
+            return False
+        fixed = {**program.notes.get("fixed", {}), name: 1}
+        attempt = self._subject.attempt(Steering(sizes), fixed)
+        attempt.program.notes["fixed"] = fixed
+        special = Path(attempt.program, attempt.error)
+        needs_more = any(
+            find_witness([*tests, size == 1, negate(each.test)], program.symbols, sizes) is not NoWitness.IMPOSSIBLE
+            for each in attempt.program.size_conditions
+            if each.kind is Kind.REQUIREMENT
+        )
+        if not special.is_undecided and (attempt.error is not None or needs_more):
+            place = place_of(attempt.error) if attempt.error else attempt.program.conditions[-1].place
+            program.conditions.append(Condition(Kind.BRANCH, size != 1, place))  # type: ignore[arg-type]
+            self._add(attempt, attempt.program.notes["fixings"], is_detour=False)
+        return True
 
     def _is_worth_flipping(self, path: Path, index: int, repeats: int, is_computed: bool) -> bool:
         """Once for each line, and not over how many elements a mask selects or what a number was pinned to."""

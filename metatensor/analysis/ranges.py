@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..core import values
@@ -12,6 +13,7 @@ from ..core.graph import Node, Storage, Value
 from ..core.layout import Layout
 from ..core.operands import size_at
 from ..core.trees import with_tensors
+from ..program.coverage import structure_of
 from ..program.program import Program, Role
 from ..symbolic import Cond, Condition, Expr, Kind, Size, Substitution, all_of, any_of, bounds, maximum, minimum
 from ..symbolic.substitution import satisfies
@@ -27,7 +29,9 @@ _ALONG_AN_AXIS = (
     "index_reduce",
     "index_fill",
 )
-_LOOKUPS = frozenset([*_ALONG_AN_AXIS, "embedding", "index", "index_put", "take"])
+_IN_ROWS = ("embedding", "_embedding_bag", "_embedding_bag_forward_only")
+_OF_CLASSES = ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss")
+_LOOKUPS = frozenset([*_ALONG_AN_AXIS, *_IN_ROWS, *_OF_CLASSES, "index", "index_put", "take"])
 _SAME_VALUES = ("clone", "_to_copy", "lift_fresh_copy", "repeat", "flip", "roll")
 _MAX_STEPS = 64
 
@@ -44,6 +48,8 @@ class Lookup(NamedTuple):
     indices: Value
     size: Size
     counts_from_end: bool
+    # A loss passes over targets of this value.
+    ignored: Size | None = None
 
 
 class Lookups:
@@ -56,22 +62,25 @@ class Lookups:
         self.error: OutOfRangeError | None = None
         self._inputs = {each.value.storage for each in program.given if each.role is Role.INPUT}
         self._spans: dict[Value, Span | None] = {}
+        permutations = _permutations(program)
         for lookup in _lookups_in(program):
-            if (
+            if (length := permutations.get(lookup.indices.storage)) is not None:
+                if _covers(lookup.indices, lookup.indices.storage):
+                    self._bound(lookup, Span(0, length - 1))
+            elif (
                 lookup.indices.storage.known
                 and lookup.indices.layout.dtype.is_integer
                 and self._follows_from_sizes(lookup)
             ):
-                self._bound(lookup)
+                self._bound(lookup, self._span(lookup.indices, lookup.node.serial, _MAX_STEPS))
 
     def _follows_from_sizes(self, lookup: Lookup) -> bool:
         return not self._inputs.intersection(values.slice_of([lookup.indices.storage], lookup.node.serial).sources)
 
-    def _bound(self, lookup: Lookup) -> None:
+    def _bound(self, lookup: Lookup, span: Span | None) -> None:
         node, size = lookup.node, lookup.size
-        span = self._span(lookup.indices, node.serial, _MAX_STEPS)
-        if span is None:
-            self.unbounded.append(lookup)
+        if span is None or (lookup.ignored is not None and (span.low > lookup.ignored) is not True):
+            self.unbounded += [lookup] * bool(lookup.indices.storage.known)
             return
         fits = all_of([span.low >= (-size if lookup.counts_from_end else 0), span.high < size])
         test = any_of([fits, lookup.indices.layout.numel == 0])
@@ -89,18 +98,27 @@ class Lookups:
 
     def hold(self, sizes: Mapping[str, int]) -> bool | None:
         """None if some indices are too many to compute."""
-        at_sizes, answer = Substitution(sizes), True
+        at_sizes = Substitution(sizes)
         if self.error or not all(satisfies(at_sizes, each.test) for each in self.requirements):
             return False
-        for node, index, size, counts_from_end in self.unbounded:
-            part = values.slice_of([index.storage], node.serial)
-            if part.symbol_names <= sizes.keys():
-                arrays = late("metatensor.executors.on_demand:compute")(part, [index], sizes)
-                answer &= arrays is not None
-                low, high = -at_sizes(size) * counts_from_end, at_sizes(size)
-                if arrays and arrays[0].size and not low <= arrays[0].min() <= arrays[0].max() < high:
-                    return False
-        return answer or None
+        answers = {fits for _, fits in self.computed(sizes)}
+        return False if False in answers else None if None in answers else True
+
+    @cached_property
+    def unbounded_slices(self) -> list[values.Slice]:
+        return [values.slice_of([each.indices.storage], each.node.serial) for each in self.unbounded]
+
+    def computed(self, sizes: Mapping[str, int], most_bytes: int | None = None) -> Iterator[tuple[Lookup, bool | None]]:
+        """Whether each unbounded lookup fits at these sizes. Layers that repeat one count once."""
+        at_sizes, seen = Substitution(sizes), set()
+        for lookup, part in zip(self.unbounded, self.unbounded_slices):
+            key = lookup.indices.layout, lookup.size, lookup.counts_from_end, lookup.ignored, structure_of(part)
+            if key not in seen and part.symbol_names <= sizes.keys():
+                seen.add(key)
+                arrays = late("metatensor.executors.on_demand:compute")(part, [lookup.indices], sizes, None, most_bytes)
+                high = at_sizes(lookup.size)
+                used = arrays and arrays[0][arrays[0] != at_sizes(lookup.ignored)]
+                yield lookup, arrays and bool(((used >= -high * lookup.counts_from_end) & (used < high)).all())
 
     def _span(self, value: Value, before: int, steps: int) -> Span | None:
         if value not in self._spans or len(value.storage.history) > 1:
@@ -164,12 +182,29 @@ def _lookups_in(program: Program) -> Iterator[Lookup]:
             table = args[0].layout
             if stem in _ALONG_AN_AXIS:
                 yield Lookup(node, args[2], size_at(table, args[1]), stem == "index_fill")
-            elif stem in ("embedding", "take"):
+            elif stem in _OF_CLASSES:
+                ignored = args[4] if stem.startswith("nll") else None
+                yield Lookup(node, args[1], size_at(table, min(table.ndim - 1, 1)), False, ignored)
+            elif stem in (*_IN_ROWS, "take"):
                 yield Lookup(node, args[1], table.numel if stem == "take" else table.shape[0], stem == "take")
             elif all(each is None or each.layout.dtype.itemsize > 1 for each in args[1]):
                 yield from (
                     Lookup(node, each, size, True) for each, size in zip(args[1], table.shape) if each is not None
                 )
+
+
+def _permutations(program: Program) -> dict[Storage, Size]:
+    """The storages that hold each number below some length, whatever the data are."""
+    found: dict[Storage, Size] = {}
+    for call, inputs, outputs, *_ in program.tape:
+        if call.operator.name in ("randperm", "randperm.generator"):
+            found[outputs[0].storage] = call.layouts[0].numel
+        elif call.operator.name in ("sort", "sort.stable"):
+            axis = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", -1)
+            found[outputs[1].storage] = size_at(call.layouts[1], axis)
+        for position in call.written:
+            found.pop(inputs[position].storage, None)
+    return found
 
 
 def _is_constant(span: Span) -> bool:

@@ -14,14 +14,28 @@ from ..core.places import Place
 from ..program.coverage import follow
 from ..program.program import Program
 from ..program.tracer import Subject
-from ..symbolic import Condition, Kind, MetaTensorError, Substitution, Symbol, Truth, all_of, any_of, negate, symbols_of
+from ..symbolic import (
+    Condition,
+    Kind,
+    MetaTensorError,
+    Steering,
+    Substitution,
+    Symbol,
+    Truth,
+    all_of,
+    any_of,
+    negate,
+    symbols_of,
+)
 from ..symbolic.conditions import conjuncts
+from ..symbolic.limits import current_limits
 from ..symbolic.sizes import admits, of_atom
 from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness
 from .annotations import annotated
 from .constraints import Constraint, Space, describe, show_sizes, simplified
 from .paths import Exploration, Gap, Path, Progress, place_of, size_witness
+from .probes import departure
 
 _MAX_COUNTEREXAMPLES = 8
 
@@ -61,10 +75,14 @@ class Report:
         }
         self._space = Space(self._symbols, size_witness(self.program))
         self.undecided = self._open_gaps(gaps)
-        self.requirements = simplified(self._failures([path for path in paths if not path.is_detour]), self._space)
+        # Unproved simplifications are left undone, so these queries may be cut short.
+        hurried = Space(self._symbols, self._space.near, current_limits().seconds / 8)
+        self.requirements = simplified(self._failures([path for path in paths if not path.is_detour]), hurried)
         self._works = all_of(each.test for each in self.requirements)
         self.errors: list[Finding] = []
         self._judge()
+        for path in [path for path in self._paths if path.error is None and not path.is_detour]:
+            self._probe(path)
 
     @property
     def verdict(self) -> str:
@@ -180,6 +198,32 @@ class Report:
             if isinstance(path.error, OperatorError) or not (path in failing and self._is_a_wrong_guess(path))
         ]
         self.errors = _distinct(self.errors)
+
+    def _probe(self, path: Path) -> None:
+        found = departure(path.program)
+        if found is None or self.holds(**found.sizes) is True:
+            return
+        shown, error = show_sizes(found.sizes), None
+        if self._subject is not None:
+            attempt = self._subject.attempt(Steering(found.sizes, path.turns))  # type: ignore[arg-type]
+            error = attempt.error or attempt.program.lookups.error
+            other = Path(attempt.program)
+            if not (error or found.fails) and self._space.is_impossible(
+                path.region,
+                self._works,
+                negate(all_of([other.region, *[each.test for each in other.program.lookups.requirements]])),
+            ):
+                # The other side of a branch on computed values, which needs nothing more.
+                self._paths.append(other)
+                return
+        fails = found.fails or (self._subject is not None and self._error_at(found.sizes) is not None)
+        if fails and any(map(_is_declared, self._symbols.values())):
+            blamed = Constraint(False, found.place, "values that follow from the sizes do not fit here")
+            self.errors.append(self._finding_at(found.sizes, f"fails at {shown}, which was declared", blamed))
+        else:
+            outcome = "fails" if fails else "takes another path"
+            reason = f"no formula was found for the values here; the model {outcome} at {shown}, and perhaps elsewhere"
+            self.undecided.append(Gap(path.region, reason, found.place))
 
     def _error_at(self, sizes: Mapping[str, int]) -> Exception | None:
         assert self._subject is not None

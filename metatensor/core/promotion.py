@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from ..symbolic import Cond, Expr, Real
 from . import dtypes
+from .checks import require
 from .dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, default_dtype
 from .errors import DTypeError
 from .layout import Layout
@@ -85,6 +86,11 @@ def accumulation_type(dtype: DType) -> DType:
 
 def require_fits(value: Scalar | None, dtype: DType) -> None:
     """Refuse a Python number that would overflow in `dtype` or lose its imaginary part."""
+    is_size = isinstance(value, Expr) and not any(each.from_data for each in value.symbols)
+    if is_size and dtype.is_integer and dtype.itemsize <= 2:
+        # Wider types hold any size that fits in memory.
+        most = 2 ** (8 * dtype.itemsize - dtype.is_signed) - 1
+        require(value <= most, "{} does not fit in {}", value, dtype, error=DTypeError)
     if not isinstance(value, int | float | complex) or dtype is dtypes.bool_:
         return
     parts = (value.real, value.imag)

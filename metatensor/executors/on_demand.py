@@ -17,7 +17,11 @@ MAX_BYTES = 256 << 20
 
 
 def compute(
-    part: Slice, values: Sequence[Value], sizes: Mapping[str, Any], numbers: dict[Storage, Any] | None = None
+    part: Slice,
+    values: Sequence[Value],
+    sizes: Mapping[str, Any],
+    numbers: dict[Storage, Any] | None = None,
+    most_bytes: int | None = None,
 ) -> list[Any] | None:
     """The tensors as NumPy arrays, or None if they are too costly or cannot be computed.
 
@@ -26,7 +30,7 @@ def compute(
     at_sizes = Substitution(sizes)
     storages = {storage for node in part.nodes for storage in written_storages(node)}
     try:
-        if sum(bounds(at_sizes(storage.nbytes))[0] for storage in storages) > MAX_BYTES:
+        if sum(bounds(at_sizes(storage.nbytes))[0] for storage in storages) > (most_bytes or MAX_BYTES):
             return None
         machine = _run(part, sizes)
         if numbers is not None:

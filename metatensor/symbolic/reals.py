@@ -157,7 +157,28 @@ def apply(kind: str, *args: Any) -> Any:
 
 def binary(kind: str, left: object, right: object) -> Any:
     left, right = _operand(left), _operand(right)
-    return NotImplemented if left is None or right is None else apply(kind, left, right)
+    if left is None or right is None:
+        return NotImplemented
+    is_inverse = kind == "pow" and not isinstance(right, Term) and right < 0
+    if kind == "div" or is_inverse:
+        _require_sign(left if is_inverse else right, operator.ne, ZeroDivisionError("division by zero"))
+    return apply(kind, left, right)
+
+
+def square_root(value: Any) -> Any:
+    """As `math.sqrt`, which refuses a negative number."""
+    _require_sign(value, operator.ge, ValueError("the square root of a negative number"))
+    return apply("sqrt", value)
+
+
+def _require_sign(value: Any, relation: Callable[[Any, int], Any], error: Exception) -> None:
+    """Only where a size has the same sign as `value`. Nothing is asked of the data."""
+    while isinstance(value, Real) and (value.kind == "sqrt" or (value.kind == "pow" and repr(value.args[1]) == "0.5")):
+        value = value.args[0]
+    size = (_ratio(value) or [None])[0]
+    is_on_sizes = isinstance(size, Expr) and not any(each.from_data for each in size.symbols)
+    if is_on_sizes and not scope.current().require(relation(size, 0), str(error)):
+        raise error
 
 
 def _exact_ratio(value: object) -> tuple[Size, int] | None:

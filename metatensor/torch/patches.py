@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from ..core.dispatch import current
+from ..symbolic import reals
+from . import factories
 from .fake_tensor import FakeTensor
-from .symbols import SYMBOLIC_TYPES
+from .symbols import SYMBOLIC_TYPES, to_torch
 
 _OPTIMIZERS: Any = importlib.import_module("torch.optim.optimizer")
 _FOREACH: Any = importlib.import_module("torch.utils._foreach_utils")
@@ -24,38 +26,19 @@ def _clear_autocast_cache(original: Callable[[], None]) -> None:
     original()
 
 
-def _has_symbols(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return any(map(_has_symbols, data))
-    return isinstance(data, (*SYMBOLIC_TYPES, FakeTensor))
-
-
-def _tensor(original: Callable[..., torch.Tensor], data: Any = None, *args: Any, **options: Any) -> torch.Tensor:
-    """PyTorch's C++ would turn each symbolic number into a plain one."""
-    if args or isinstance(data, torch.Tensor) or not _has_symbols(data):
-        return original(data, *args, **options)
-    placement = {name: options.get(name) for name in ("dtype", "device")}
-
-    def build(item: Any) -> torch.Tensor:
-        if isinstance(item, list | tuple):
-            return torch.stack([build(each) for each in item])
-        if isinstance(item, torch.Tensor):
-            return item.detach().reshape(()).to(device=placement["device"] or "cpu", dtype=placement["dtype"])
-        return torch.full((), item, **placement)
-
-    return build(data).requires_grad_(options.get("requires_grad", False))
+def _square_root(original: Callable[[Any], float], number: Any) -> Any:
+    return to_torch(reals.square_root(number.node.term)) if isinstance(number, SYMBOLIC_TYPES) else original(number)
 
 
 _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     (importlib.import_module("torch.cuda.amp.common"), "amp_definitely_not_available", lambda original: False),
     (torch.cuda, "is_bf16_supported", lambda original, *_, **__: True),
     (torch, "clear_autocast_cache", _clear_autocast_cache),
-    (math, "sqrt", lambda original, x: torch.sym_sqrt(x) if isinstance(x, SYMBOLIC_TYPES) else original(x)),
+    (math, "sqrt", _square_root),
     # For the model's log messages, such as f"{loss.item():.3f}".
     (torch.SymInt, "__format__", lambda original, number, spec: str(number)),
     (torch.SymFloat, "__format__", lambda original, number, spec: str(number)),
-    (torch, "tensor", _tensor),
-    (torch, "as_tensor", _tensor),
+    *factories.REPLACEMENTS,
 ]
 
 

@@ -183,6 +183,10 @@ class Node:
         return node_of(self.term // other.term)
 
     def truediv(self, other: Node) -> Node:
+        """C++ calls this one, and may divide by zero."""
+        return node_of(reals.apply("div", self.term, other.term))
+
+    def float_truediv(self, other: Node) -> Node:
         return node_of(self.term / other.term)
 
     def mod(self, other: Node) -> Node:
@@ -192,7 +196,7 @@ class Node:
         return node_of(self.term**other.term)
 
     int_floordiv = floordiv
-    int_truediv = float_truediv = truediv
+    int_truediv = float_truediv
     float_pow = pow_by_natural = pow
 
     def lshift(self, other: Node) -> Node:

@@ -12,11 +12,12 @@ import torch
 from ..analysis.lifetimes import GRADIENTS, PARAMETERS, STATE
 from ..core.errors import NeedsNumbersError
 from ..core.graph import Handle, Value
+from ..core.places import place_of_error
 from ..program.program import Given, Role
 from ..program.structure import KEEP, instances, join
 from ..program.tracer import marked
 from ..program.tracing import Tracing
-from ..symbolic import MetaTensorError, Term, UndecidedError
+from ..symbolic import Kind, MetaTensorError, Term, UndecidedError
 from ..symbolic.sizes import of_atom
 from .fake_tensor import FRONTEND, FakeTensor, real_handle, wrap
 from .mode import intercepted, on_cpu_if_meta
@@ -92,6 +93,11 @@ class TorchTracing(Tracing):
             with intercepted(is_static=not self.assumptions.symbols):
                 result = callee(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
+            if "modified by an inplace operation" in str(error):
+                # The message itself asked for the tensor's sizes.
+                conditions, line = self.assumptions.conditions, place_of_error(error).position
+                while conditions and conditions[-1].kind is Kind.PIN and conditions[-1].place.position == line:
+                    conditions.pop()
             if "not linked with support for" in str(error):
                 raise UndecidedError(
                     "a real tensor cannot move to a modelled GPU; pass it or its module as an argument"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core.checks import branch, require
 from ...core.dispatch import current
-from ...core.operands import axis_of, broadcast_shapes, with_size
+from ...core.operands import axis_of, broadcast_shapes, require_expandable, with_size
 from ...core.operators import operator
 from ..fake_tensor import FRONTEND
 from ..overrides import composite, computed_into
@@ -183,3 +183,37 @@ composite(
 def set_to_part(*args: Any) -> Any:
     """PyTorch's would hand on the wrapper's own storage, which stands for nothing."""
     return current().dispatch(operator("set_.source_Tensor_storage_offset"), args, None, FRONTEND)
+
+
+@composite("is_nonzero")
+def is_nonzero(input: Tensor) -> bool:
+    count = input.numel()
+    require(term_of(count == 1), "a tensor is true or false only if it has one element, and this has {}", count)
+    return bool(input.reshape(()))
+
+
+@composite("pad_sequence")
+def pad_sequence(sequences: list[Tensor], batch_first: bool = False, value: float = 0.0, side: str = "right") -> Any:
+    if side not in ("left", "right") or not all(each.ndim for each in sequences):
+        return NotImplemented
+    longest = reduce(torch.sym_max, [each.shape[0] for each in sequences])
+    outer = (len(sequences), longest) if batch_first else (longest, len(sequences))
+    padded = sequences[0].new_full((*outer, *sequences[0].shape[1:]), value)
+    for position, each in enumerate(sequences):
+        start = longest - each.shape[0] if side == "left" else 0
+        padded.select(0 if batch_first else 1, position).narrow(0, start, each.shape[0]).copy_(each)
+    return padded
+
+
+@composite("_scaled_dot_product_attention_math", always=True)
+def check_attention_mask(
+    query: Tensor, key: Tensor, _: Tensor, mask: Tensor | None = None, *__: Any, **options: Any
+) -> Any:
+    """Eager adds the mask in place. For a subclass PyTorch does not, so the mask could enlarge the scores."""
+    if mask is not None and query.ndim > 1 and key.ndim > 1:
+        ours, theirs = ([term_of(size) for size in each.shape] for each in (query, key))
+        if options.get("enable_gqa") and min(len(ours), len(theirs)) > 2:
+            theirs[-3] = 1
+        scores = (*broadcast_shapes(ours[:-2], theirs[:-2]), ours[-2], theirs[-2])
+        require_expandable([term_of(size) for size in mask.shape], scores, "the mask")
+    return NotImplemented
