@@ -168,6 +168,7 @@ def im2col(input: Layout, kernel: Shape, dilation: Shape, padding: Shape, stride
     require_rank(input, (3, 4))
     require(all_of(size > 0 for size in input.shape[-3:]), "only the batch may be empty in {}", list(input.shape))
     patches = _patch_count(input.shape[-2:], kernel, dilation, padding, stride)
+    copied_unless_contiguous(input)
     shape = (*input.shape[:-3], input.shape[-3] * product(kernel), patches)
     return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))
 
@@ -178,5 +179,6 @@ def col2im(input: Layout, output_size: Shape, kernel: Shape, dilation: Shape, pa
     patches, (rows, given) = _patch_count(output_size, kernel, dilation, padding, stride), input.shape[-2:]
     require(all_of([rows > 0, rows % product(kernel) == 0]), "{} rows are no multiple of the kernel's size", rows)
     require(given == patches, "the input has {} patches, the output needs {}", given, patches)
+    copied_unless_contiguous(input)
     shape = (*input.shape[:-2], rows // product(kernel), *output_size)
     return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))

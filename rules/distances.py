@@ -29,6 +29,12 @@ def cdist(x1: Layout, x2: Layout, p: float, compute_mode: int | None) -> Layout:
 
 
 @rule("_euclidean_dist")
+def by_products(x1: Layout, x2: Layout) -> Layout:
+    """Both sets of points are copied, with their norms as further coordinates."""
+    scratch(x1, x2)
+    return distances(x1, x2)
+
+
 def distances(x1: Layout, x2: Layout, p: float = 2.0) -> Layout:
     require(min(x1.ndim, x2.ndim) >= 2, "both sets of points need 2 axes at least")
     require(x1.shape[-1] == x2.shape[-1], "the points have {} and {} coordinates", x1.shape[-1], x2.shape[-1])

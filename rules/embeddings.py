@@ -108,6 +108,7 @@ def embedding_bag_backward(
     sparse: bool,
     *_: Any,
 ) -> Layout:
+    copied_unless_contiguous(grad)
     if sparse:
         raise UnsupportedOpError("only dense tensors are modelled, and this gradient is sparse")
     return fresh(grad, (num_weights, grad.shape[1]))

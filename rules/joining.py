@@ -23,7 +23,7 @@ from metatensor.core.operands import (
 )
 from metatensor.core.operators import Rule, rule
 from metatensor.core.promotion import result_type
-from metatensor.core.strides import fresh, is_empty, like, packed, suggest_format
+from metatensor.core.strides import copied_unless_contiguous, fresh, is_empty, like, packed, suggest_format
 from metatensor.symbolic import Size, all_of, ceildiv, product, total
 
 from . import views
@@ -187,6 +187,7 @@ def view_backward(grad_output: Layout, input_sizes: Sequence[Size], *_: Any) -> 
 
 def _shuffled(input: Layout, shape: Sequence[Size]) -> Layout:
     keeps_format = input.device == CPU and not known(input.numel == 0)
+    copied_unless_contiguous(input, memory_format=suggest_format(input))
     return fresh(input, shape, memory_format=suggest_format(input) if keeps_format else None)
 
 

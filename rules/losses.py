@@ -78,7 +78,7 @@ def with_logits(
     require_dtype(input.dtype, FLOATS)
     require_kind(target, FLOATS, "the target")
     same_device(input, target, weight, pos_weight)
-    scratch(2 * input.nbytes)
+    scratch(input.nbytes)
     return _reduced(pointwise(target, supported=FLOATS), reduction)
 
 

@@ -11,7 +11,7 @@ from metatensor.core.layout import Layout
 from metatensor.core.operands import require_argument, require_dtype, require_rank, require_shape, valid_shape
 from metatensor.core.operators import rule
 from metatensor.core.promotion import Scalar, require_fits
-from metatensor.core.strides import fresh, like, suggest_format
+from metatensor.core.strides import copied_unless_contiguous, fresh, like, suggest_format
 from metatensor.symbolic import Size, all_of, any_of, minimum
 
 
@@ -55,11 +55,13 @@ def _register(kind: str, count: int) -> None:
             require(amount < size, "a reflection of {} needs more than the {} elements there are", amount, size)
         shape = valid_shape(_padded_shape(input, padding))
         require(any_of(size >= 1 for size in shape[-count:]), "nothing is left of the input")
+        copied_unless_contiguous(input, memory_format=suggest_format(input))
         return laid_out(input, shape)
 
     @rule(f"{kind}_pad{count}d_backward")
     def backward(grad_output: Layout, input: Layout, padding: Sequence[Size]) -> Layout:
         require_shape(grad_output, _padded_shape(input, padding), "the gradient")
+        copied_unless_contiguous(grad_output, memory_format=suggest_format(input))
         return laid_out(input, input.shape)
 
 

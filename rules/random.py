@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from metatensor.core import dtypes, forms
-from metatensor.core.checks import require, scratch
+from metatensor.core.checks import known, require, scratch
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, INEXACT, ORDERED, REALS, WIDE_UNSIGNED, DType, bool_, int32, int64
 from metatensor.core.errors import DTypeError
@@ -172,6 +172,7 @@ def multinomial(input: Layout, num_samples: Size, replacement: bool = False, *, 
     classes = input.shape[-1]
     require(replacement or num_samples <= classes, "cannot draw {} of {} without replacement", num_samples, classes)
     require(classes <= 2**24, "there can be 2**24 classes at most, not {}", classes)
+    scratch(input if not replacement or known(num_samples == 1) else 0)
     return fresh(input, (*input.shape[:-1], num_samples), int64)
 
 

@@ -32,11 +32,16 @@ def recurrent_layer(
     kind: str,
     reverse: bool,
     keeps_steps: bool,
+    taken: Maybe = None,
 ) -> tuple[Layout, ...]:
+    """`taken` says which steps each sequence takes. At the others its state stays as it is."""
     steps, batch, features = axes(input, 3, "the input")
     (rows, expected), width = axes(w_ih, 2, "the input's weight"), axes(w_hh, 2, "the state's weight")[1]
     units = rows // GATES[kind]
-    require(steps > 0, "the sequence is empty")
+    if taken is None:
+        require(steps > 0, "the sequence is empty")
+    else:
+        require_shape(taken, (steps, batch), "the mask of steps")
     require(features == expected, "the input has {} features, the layer expects {}", features, expected)
     require_shape(hidden, (batch, width), "the hidden state")
     if cell is not None:
@@ -58,6 +63,6 @@ def recurrent_layer(
 
 @rule("recurrent_layer_backward")
 def recurrent_layer_backward(gradients: list[Layout], *arguments: Any) -> tuple[Maybe, ...]:
-    *tensors, kind, _ = arguments
+    tensors, kind = arguments[:8], arguments[8]
     scratch(gradients[0].nbytes * (GATES[kind] - (kind != "lstm")), *tensors[3:5] * (kind == "lstm"))
     return tuple(each and packed(each) for each in tensors)

@@ -131,6 +131,7 @@ def argmax(input: Layout, dim: int | None = None, keepdim: bool = False) -> Layo
 
 @rule("median", "nanmedian")
 def median(input: Layout) -> Layout:
+    scratch(input)
     return fresh(input, (), require_dtype(input.dtype, REALS))
 
 

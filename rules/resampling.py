@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from metatensor.core.checks import require
+from metatensor.core.checks import require, scratch
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, FULL_FLOATS, uint8
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import axes, require_argument, require_dtype, require_shape, same_device, same_dtype
 from metatensor.core.operators import rule
-from metatensor.core.strides import fresh, packed, suggest_format
+from metatensor.core.strides import copied_unless_contiguous, fresh, packed, suggest_format
 from metatensor.symbolic import Size, all_of
 
 _UPSAMPLERS = {
@@ -34,11 +34,15 @@ def _register(name: str, count: int) -> None:
         for size in (channels, *sizes, *output_size):
             require(size > 0, "cannot resample from {} to {}", list(input.shape), list(output_size))
         require_dtype(input.dtype, (supported if input.device == CPU else FLOATS) | ({uint8} if takes_bytes else set()))
+        if name.endswith("_aa") and input.device == CPU:
+            # The width is resampled first.
+            scratch(fresh(input, (batch, channels, sizes[0], output_size[1])))
         return fresh(input, (batch, channels, *output_size), memory_format=suggest_format(input))
 
     @rule(f"{name}_backward")
     def backward(grad_output: Layout, output_size: Sequence[Size], input_size: Sequence[Size], *_: Any) -> Layout:
         require_shape(grad_output, (*input_size[:2], *output_size), "the gradient")
+        copied_unless_contiguous(grad_output, memory_format=suggest_format(grad_output))
         keeps_format = "cubic" not in name or name.endswith("_aa")
         return fresh(grad_output, input_size, memory_format=suggest_format(grad_output) if keeps_format else None)
 

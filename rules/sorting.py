@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from metatensor.core.checks import known, require, value_dependent_size
+from metatensor.core.checks import known, require, scratch, value_dependent_size
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import (
     FLOATS,
@@ -72,6 +72,7 @@ def kthvalue(input: Layout, k: Size, dim: int = -1, keepdim: bool = False) -> tu
     result, size = extremum_and_index(input, dim, keepdim), size_at(input, axis_of(dim, input.ndim))
     require(all_of([k >= 1, k <= size]), "there is no element number {} among {}", k, size)
     require_dtype(input.dtype, REALS)
+    scratch(0 if input.device != CPU else input.nbytes + 8 * input.numel)
     return result
 
 

@@ -1,6 +1,7 @@
 """Verdicts, messages, and models that need no edits."""
 
 import copy
+import functools
 import math
 from dataclasses import dataclass
 
@@ -161,6 +162,36 @@ def test_lazy_modules_stay_lazy():
     )
     assert str(mt.check(model.eval(), mt.spec("f32[n, 3, length]")).outputs.shape) == "(n, 5)"
     assert model[0].has_uninitialized_params()
+    assert model(torch.ones(2, 3, 9)).shape == (2, 5)
+
+
+def test_a_constant_that_the_model_cached_serves_real_code_afterwards():
+    table = functools.cache(lambda length: torch.arange(length) * 2.0)
+    assert mt.check(function(lambda x: x + table(3)), mt.spec("f32[n, 3]")).ok
+    result = torch.ones(3) + table(3)
+    assert (type(result), result.tolist()) == (torch.Tensor, [1, 3, 5])
+
+
+def test_cond_is_a_branch_on_values_and_still_compiles_afterwards():
+    import torch._dynamo
+
+    def choose(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    program, x = mt.check(function(choose), mt.spec("f32[n]")).all_paths(), torch.ones(3)
+    for each in x, -x:
+        assert torch.allclose(program.run(each, executor="torch"), choose(each))
+
+
+def test_a_sparse_buffer_is_undecided():
+    model = nn.Linear(2, 2)
+    model.neighbours = torch.eye(2).to_sparse()
+    assert mt.check(lambda model, x: model.neighbours @ model(x), model, mt.empty(2, 2)).verdict == "undecided"
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_cells_and_numpy_functions_of_sizes_pin_nothing(kind):
+    assert mt.trace(lambda cell, x: cell(x / np.sqrt(x.shape[0])), kind(3, 4), mt.spec("f32[n, 3]")).constraints == []
 
 
 def test_dataclasses_and_nested_inputs():

@@ -190,3 +190,20 @@ def test_a_package_adds_an_executor_and_a_rule_by_entry_point(tmp_path, monkeypa
     )
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(package)]))
     assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() == ["17", "[1. 2. 4.]"]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_packed_sequences_keep_their_sizes_free_and_give_eagers_gradients(kind):
+    def step(layers, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        output, state = layers(packed)
+        padded, found = nn.utils.rnn.pad_packed_sequence(output, batch_first=True, total_length=x.shape[1])
+        last = state[-1]
+        return padded, found, last, *torch.autograd.grad(padded.sin().sum() + last.sum(), list(layers.parameters()))
+
+    layers = kind(3, 4, 2, bidirectional=True)
+    report = mt.check(step, layers, mt.spec("f32[batch, seq, 3]"), mt.spec("i64[batch]"))
+    assert (report.verdict, report.constraints, str(report.outputs[0].shape)) == ("ok", [], "(batch, seq, 8)")
+    x, lengths = torch.randn(4, 7, 3), torch.tensor([2, 6, 1, 5])
+    for got, expected in zip(report.program.run(x, lengths), step(layers, x, lengths), strict=True):
+        np.testing.assert_allclose(got, expected.detach(), atol=1e-5, rtol=1e-4)

@@ -108,7 +108,7 @@ class Exploration:
             )
 
     def _add(self, attempt: Attempt, start: int, is_detour: bool) -> Path:
-        path = self._confirmed(Path(attempt.program, attempt.error, is_detour))
+        path = self._confirmed(Path(attempt.program, attempt.error, is_detour), attempt.computed)
         self.paths.append(path)
         if path.is_undecided:
             assert path.error is not None
@@ -173,12 +173,17 @@ class Exploration:
         )
         return not (is_computed or (repeats and path.error is None) or (is_count and path.error is None) or repeats > 4)
 
-    def _confirmed(self, path: Path) -> Path:
+    def _confirmed(self, path: Path, computed: frozenset[str]) -> Path:
         """An error counts only if plain numbers give it too. Some code cannot take symbolic sizes."""
         error, sizes = path.error, size_witness(path.program)
         if isinstance(error, SpecError):
             raise error
-        is_guessed = any(each.kind is Kind.VALUE and each.test.kind == "eq" for each in path.program.conditions)
+        is_guessed = any(
+            each.kind is Kind.VALUE
+            and each.test.kind == "eq"
+            and computed.isdisjoint(one.name for one in each.test.symbols)
+            for each in path.program.conditions
+        )
         if error is not None and is_guessed and not isinstance(error, OperatorError):
             return _undecided(path, "a value that the trace had to guess led to an error")
         if error is None or path.is_undecided or not sizes:

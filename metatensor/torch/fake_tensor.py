@@ -12,14 +12,14 @@ import torch
 from torch._ops import OpOverload
 
 from ..core import values
-from ..core.dispatch import current
+from ..core.dispatch import OUTSIDE, current
 from ..core.errors import ArgumentTypeError
 from ..core.frontend import Frontend
 from ..core.graph import Handle, Lease, Storage, Value
 from ..core.layout import Layout
 from ..core.operators import operator as operator_named
 from ..symbolic import Term, UndecidedError
-from . import cuda
+from . import cuda, leftovers
 from .conversion import TORCH_DTYPES, StorageSource, carrier_of, device_of, dtype_of, layout_of
 from .operators import Route, route_for
 from .storages import FakeStorage
@@ -43,6 +43,9 @@ class FakeTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if current() is OUTSIDE and leftovers.has_leftovers((args, kwargs)):
+            args, kwargs = leftovers.with_real_tensors((args, kwargs or {}))
+            return overload(*args, **kwargs)
         return handle_call(None, overload, types, args, kwargs)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -174,13 +177,14 @@ def _wrapper_arguments(layout: Layout) -> tuple[Any, ...]:
 
 def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:
     """A handle from outside any trace, over a storage that has the real tensor's bytes."""
+    layout = layout_of(real)
     storage, seen = real.untyped_storage(), current().real_storages
     if (lease := seen.get(storage._cdata)) is None or is_literal:
         source = None if real.is_meta else StorageSource(real, is_literal)
-        lease = Lease(Value(layout_of(real), Storage(storage.nbytes(), None, source)), None)
+        lease = Lease(Value(layout, Storage(storage.nbytes(), None, source)), None)
         if current().tape is not None and source is not None:
             seen[storage._cdata] = lease
-    return Handle(Value(layout_of(real), lease.value.storage), lease)
+    return Handle(Value(layout, lease.value.storage), lease)
 
 
 def constant(real: torch.Tensor) -> FakeTensor:

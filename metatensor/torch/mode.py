@@ -23,6 +23,7 @@ class Interception(TorchDispatchMode):
     """Sends every operator to the current recorder, factories included."""
 
     __torch_dispatch__ = handle_call
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..core.dispatch import Recorder
 from ..core.graph import Value
@@ -27,27 +29,44 @@ class ModuleCopier:
     ) -> None:
         self.calls: list[ModuleCall] = []
         self.copies: list[torch.nn.Module] = []
+        # The user's tables that hold hooks.
+        self.hook_tables: list[Any] = []
         self._recorder, self._rebuild, self._weight = recorder, rebuild, weight
 
     def copy(self, module: torch.nn.Module, path: str) -> torch.nn.Module:
         """Parameters and buffers come first, so that caches which hold them get the same fakes."""
         first = len(self.copies)
         made = self._shell(module, path)
-        for shell in self.copies[first:]:
-            state = vars(shell)
-            names = [name for name in state if name not in _STANDARD]
+        states = [vars(shell) for shell in self.copies[first:]]
+        for state in states:
             for name in _HOOK_TABLES:
-                if state.get(name):
-                    names.append(name)
+                if table := state.get(name):
+                    state[name] = self._own_copy(table, "")
+                    self._rebuild.done[id(table)] = table, state[name]
+                    self.hook_tables.append(table)
                 else:
                     state[name] = OrderedDict()
-            for name in names:
+        for state in states:
+            for name in [name for name in state if name not in _STANDARD]:
                 item = state[name]
-                kind = type(item)
-                if kind not in _PLAIN and not (kind is tuple and _PLAIN.issuperset(map(type, item))):
-                    rebuilt = self._rebuild(item, join(state["_compiled_call_impl"].scope.path, name))
-                    state[name] = item.copy() if rebuilt is item and kind in _CONTAINERS else rebuilt
+                if type(item) not in _PLAIN and not (type(item) is tuple and _PLAIN.issuperset(map(type, item))):
+                    state[name] = self._own_copy(item, join(state["_compiled_call_impl"].scope.path, name))
         return made
+
+    def handle(self, original: RemovableHandle) -> RemovableHandle:
+        """One that removes a hook from the copy, as a lazy module does when it is first called."""
+
+        def to_copy(reference: Any) -> Any:
+            return weakref.ref(self._rebuild.done.get(id(reference()), (None, OrderedDict()))[1])
+
+        made = object.__new__(RemovableHandle)
+        made.id, made.hooks_dict_ref = original.id, to_copy(original.hooks_dict_ref)
+        made.extra_dict_ref = tuple(map(to_copy, original.extra_dict_ref))
+        return made
+
+    def _own_copy(self, item: Any, path: str) -> Any:
+        rebuilt = self._rebuild(item, path)
+        return item.copy() if rebuilt is item and type(item) in _CONTAINERS else rebuilt
 
     def _shell(self, module: torch.nn.Module, path: str) -> torch.nn.Module:
         seen = self._rebuild.done.get(id(module))

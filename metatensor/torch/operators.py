@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 
 from ..core import forms
 from ..core.errors import UnsupportedOpError
@@ -44,6 +44,10 @@ def name_of(overload: OpOverload) -> str:
 
 
 def route_for(overload: OpOverload) -> Route:
+    if isinstance(overload, HigherOrderOperator):
+        if overload.name() != "cond":  # type: ignore[no-untyped-call]
+            raise UnsupportedOpError(f"{overload.name()} takes functions as arguments, which is not modelled")  # type: ignore[no-untyped-call]
+        return Route(overload, function=lambda test, then, otherwise, given: (then if test else otherwise)(*given))
     name = name_of(overload)
     if name in QUERIES:
         return Route(overload, function=QUERIES[name], is_query=True)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import importlib
 import math
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partialmethod, wraps
 from typing import Any
 
 import torch
 
 from ..core.dispatch import current
 from ..symbolic import reals
-from . import factories
+from . import factories, packing
 from .fake_tensor import FakeTensor
 from .symbols import SYMBOLIC_TYPES, to_torch
 
@@ -30,6 +31,10 @@ def _square_root(original: Callable[[Any], float], number: Any) -> Any:
     return to_torch(reals.square_root(number.node.term)) if isinstance(number, SYMBOLIC_TYPES) else original(number)
 
 
+def _from_math(number: Any, name: str) -> Any:
+    return getattr(math, name)(number)
+
+
 _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     (importlib.import_module("torch.cuda.amp.common"), "amp_definitely_not_available", lambda original: False),
     (torch.cuda, "is_bf16_supported", lambda original, *_, **__: True),
@@ -39,6 +44,7 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.SymInt, "__format__", lambda original, number, spec: str(number)),
     (torch.SymFloat, "__format__", lambda original, number, spec: str(number)),
     *factories.REPLACEMENTS,
+    *packing.REPLACEMENTS,
 ]
 
 
@@ -60,6 +66,14 @@ def install(undo: ExitStack) -> None:
         original = getattr(owner, name)
         undo.callback(setattr, owner, name, original)
         setattr(owner, name, _while_faking(original, replacement))
+    for owner in torch.SymInt, torch.SymFloat:
+        # NumPy's functions call a method of their own name on an object that they do not know.
+        for name in "sqrt", "exp", "log", "log2", "log10":
+            undo.callback(delattr, owner, name)
+            setattr(owner, name, partialmethod(_from_math, name))
+    if "torch._dynamo" in sys.modules:
+        # Under a dispatch mode, Dynamo would give up on a compiled function for good.
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
     undo.callback(_OPTIMIZERS.register_optimizer_step_pre_hook(_before_step).remove)
 
 

@@ -44,11 +44,15 @@ def _restore(container: Any, contents: Any) -> None:
     (container.extend if isinstance(container, list) else container.update)(contents)
 
 
+def keep_contents(container: Any, undo: ExitStack) -> None:
+    undo.callback(_restore, container, copy.copy(container))
+
+
 def keep_attributes(owner: Any, undo: ExitStack) -> None:
     """Its attributes, and the contents of its own dicts and lists."""
     for container in (vars(owner), *vars(owner).values()):
         if isinstance(container, dict) or type(container) is list:
-            undo.callback(_restore, container, copy.copy(container))
+            keep_contents(container, undo)
 
 
 def keep_if_filled(item: Any, undo: ExitStack) -> None:
@@ -70,7 +74,7 @@ def keep_if_filled(item: Any, undo: ExitStack) -> None:
 def keep_optimizer(optimizer: torch.optim.Optimizer, undo: ExitStack) -> None:
     keep_attributes(optimizer, undo)
     for table in (*optimizer.state.values(), *optimizer.param_groups):
-        undo.callback(_restore, table, dict(table))
+        keep_contents(table, undo)
 
 
 @contextmanager

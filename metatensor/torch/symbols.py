@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import lru_cache
@@ -164,7 +165,8 @@ class Node:
 
     @lru_cache(MEMO_SIZE)  # noqa: B019
     def ge(self, other: Node) -> Node:
-        return node_of(self.term >= other.term)
+        # Indexing asks whether `x[:]` reaches to the end, and then spares a slice and its gradient's buffer.
+        return node_of((type(self.term) is int and self.term >= sys.maxsize) or self.term >= other.term)
 
     @lru_cache(MEMO_SIZE)  # noqa: B019
     def gt(self, other: Node) -> Node:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..analysis.lifetimes import GRADIENTS, PARAMETERS, STATE
 from ..core.errors import NeedsNumbersError
@@ -24,7 +25,14 @@ from .mode import intercepted, on_cpu_if_meta
 from .modules import ModuleCopier
 from .overrides import override_symbolic
 from .subclasses import inner_tensors, is_wrapper_subclass, rebuilt_subclass
-from .surroundings import keep_attributes, keep_if_filled, keep_optimizer, kept_settings, reachable_modules
+from .surroundings import (
+    keep_attributes,
+    keep_contents,
+    keep_if_filled,
+    keep_optimizer,
+    kept_settings,
+    reachable_modules,
+)
 from .symbols import SYMBOLIC_TYPES
 
 # How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
@@ -86,6 +94,9 @@ class TorchTracing(Tracing):
             self.rebuild(next(iter(modules.values())), "")
         for name, module in modules.items():
             self.rebuild(module, name)
+        for table in self.modules.hook_tables:
+            # A hook may remove itself through a handle that it closes over.
+            keep_contents(table, self._undo)
         return self.rebuild(function) if isinstance(owner, torch.nn.Module) else function
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -127,6 +138,8 @@ class TorchTracing(Tracing):
         if isinstance(item, torch.nn.Module):
             with self._inside(Role.CONSTANT):
                 return self.modules.copy(item, path)
+        if isinstance(item, RemovableHandle):
+            return self.modules.handle(item)
         if isinstance(item, torch.optim.Optimizer) and self._inner_role is not Role.STATE:
             with self._inside(Role.STATE):
                 return self.rebuild(item, path)
@@ -176,6 +189,9 @@ class TorchTracing(Tracing):
                 made = rebuilt_subclass(tensor, lambda inner, key: self._weight(inner, f"{name}.{key}", role))
                 made._is_param = role is Role.PARAMETER
                 return made
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            # The trace is undecided from the first operator that meets it.
+            return tensor
         if id(tensor) in self._weights:
             _, fake, given = self._weights[id(tensor)]
             if role in (Role.PARAMETER, Role.BUFFER) and name not in given.names:

@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, groupby
 
 import torch
 
@@ -54,10 +56,22 @@ def run_task(position):
     return suite, name, counts, misses
 
 
+def run_apart(positions):
+    """In a process of its own, since some of eager's kernels crash on what they do not check."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            return list(pool.map(run_task, positions))
+    except BrokenProcessPool:
+        if len(positions) > 1:
+            return [result for position in positions for result in run_apart([position])]
+        return [(*TASKS[positions[0]][:2], Counter(tried=1), ["    the process crashed"])]
+
+
 def main():
     reasons, totals, whole, unexplained = known_misses(), {}, {}, 0
     with ProcessPoolExecutor(OPTIONS.jobs, multiprocessing.get_context("fork")) as pool:
-        for suite, name, counts, misses in pool.map(run_task, range(len(TASKS)), chunksize=9):
+        by_name = [list(group) for _, group in groupby(range(len(TASKS)), lambda position: TASKS[position][1])]
+        for suite, name, counts, misses in chain.from_iterable(pool.map(run_apart, by_name)):
             totals.setdefault(suite, Counter()).update(counts)
             whole.setdefault(suite, Counter()).update(tried=bool(counts), agreed=bool(counts) and not misses)
             if misses:

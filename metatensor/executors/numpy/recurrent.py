@@ -64,21 +64,28 @@ _CELLS: dict[str, Any] = {
 }
 
 
-def _steps(tensors: Sequence[Array], kind: str, reverse: bool) -> Iterator[tuple[Any, ...]]:
+def _where_taken(taken: Array, time: int, new: Sequence[Array], old: Sequence[Array]) -> Sequence[Array]:
+    if taken is None:
+        return new
+    return [None if a is None else np.where(taken[time, :, None], a, b) for a, b in zip(new, old)]
+
+
+def _steps(tensors: Sequence[Array], kind: str, reverse: bool, taken: Array = None) -> Iterator[tuple[Any, ...]]:
     """For each step: its time, the hidden state before it, before projection and after it, the cell, the pullback."""
     wide: list[Array] = [None if each is None else widened(each) for each in tensors]
     x, hidden, cell, w_ih, w_hh, b_ih, b_hh, w_hr = wide
     from_input: Array = np.matmul(x, np.transpose(w_ih)) + (0 if b_ih is None else b_ih)
     for time in range(len(from_input))[:: -1 if reverse else 1]:
         from_state = hidden @ w_hh.T + (0 if b_hh is None else b_hh)
-        raw, cell, pullback = _CELLS[kind](from_input[time], from_state, hidden, cell)
-        before, hidden = hidden, raw if w_hr is None else raw @ w_hr.T
+        raw, new_cell, pullback = _CELLS[kind](from_input[time], from_state, hidden, cell)
+        before = hidden
+        hidden, cell = _where_taken(taken, time, (raw if w_hr is None else raw @ w_hr.T, new_cell), (hidden, cell))
         yield time, before, raw, hidden, cell, pullback
 
 
 @kernel("recurrent_layer")
 def recurrent_layer(out: Any, *arguments: Any) -> None:
-    for time, _, _, hidden, cell, _ in _steps(arguments[:8], *arguments[8:10]):
+    for time, _, _, hidden, cell, _ in _steps(arguments[:8], *arguments[8:10], *arguments[11:]):
         out[0][time] = out[1][...] = hidden
         if cell is not None:
             out[2][...] = cell
@@ -87,12 +94,14 @@ def recurrent_layer(out: Any, *arguments: Any) -> None:
 @kernel("recurrent_layer_backward")
 def recurrent_layer_backward(out: Any, gradients: Sequence[Array], *arguments: Any) -> Any:
     x, _, _, w_ih, w_hh, _, _, w_hr = arguments[:8]
+    taken = arguments[10] if len(arguments) > 10 else None
     given: list[Array] = [*map(widened, gradients), None]
     by_output, by_hidden, by_cell = given[:3]
     by_input = np.empty(x.shape, by_output.dtype)
     totals: list[Any] = [0] * 5
     for time, before, raw, _, _, pullback in reversed(list(_steps(arguments[:8], *arguments[8:]))):
-        by_hidden = by_hidden + by_output[time]
+        after = by_hidden + by_output[time], by_cell
+        by_hidden, by_cell = _where_taken(taken, time, after, (0, 0))
         by_inputs, by_states, direct, by_cell = pullback(by_hidden if w_hr is None else by_hidden @ w_hr, by_cell)
         parts = (
             by_inputs.T @ x[time],
@@ -103,4 +112,5 @@ def recurrent_layer_backward(out: Any, gradients: Sequence[Array], *arguments: A
         )
         totals = [total + part for total, part in zip(totals, parts)]
         by_input[time], by_hidden = by_inputs @ w_ih, by_states @ w_hh + direct
+        by_hidden, by_cell = _where_taken(taken, time, (by_hidden, by_cell), after)
     return by_input, by_hidden, by_cell, *totals

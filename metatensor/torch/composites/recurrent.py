@@ -11,22 +11,23 @@ from ...core.dispatch import current
 from ...core.operators import operator
 from ..fake_tensor import FRONTEND
 from ..overrides import composite
+from ..packing import places_of, steps_taken
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, kind: str, reverse: bool, keeps_steps: bool, *tensors: Any) -> Any:
+    def forward(context: Any, kind: str, reverse: bool, keeps_steps: bool, taken: Tensor | None, *tensors: Any) -> Any:
         *results, workspace = current().dispatch(
-            operator("recurrent_layer"), (*tensors, kind, reverse, keeps_steps), None, FRONTEND
+            operator("recurrent_layer"), (*tensors, kind, reverse, keeps_steps, taken), None, FRONTEND
         )
         context.save_for_backward(results[0], workspace, *tensors)
-        context.options = kind, reverse
+        context.options = kind, reverse, taken
         return tuple(results)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         arguments = list(gradients), *context.saved_tensors[2:], *context.options
-        return (None, None, None, *current().dispatch(operator("recurrent_layer_backward"), arguments, None, FRONTEND))
+        return (*[None] * 4, *current().dispatch(operator("recurrent_layer_backward"), arguments, None, FRONTEND))
 
 
 def _stack(kind: str) -> Any:
@@ -40,6 +41,7 @@ def _stack(kind: str) -> Any:
         train: bool,
         bidirectional: bool,
         batch_first: bool,
+        taken: Tensor | None = None,
     ) -> Any:
         directions = 1 + bidirectional
         hidden, cells = state if kind == "lstm" else (state, None)
@@ -69,7 +71,7 @@ def _stack(kind: str) -> Any:
                 keeps_steps = torch.is_grad_enabled() and any(
                     each is not None and each.requires_grad for each in tensors
                 )
-                output, *final = _Layer.apply(kind, index % directions == 1, keeps_steps, *tensors)  # type: ignore[no-untyped-call]
+                output, *final = _Layer.apply(kind, index % directions == 1, keeps_steps, taken, *tensors)  # type: ignore[no-untyped-call]
                 outputs.append(output)
                 finals.append(final)
             sequence = torch.cat(outputs, 2) if bidirectional else outputs[0]
@@ -79,7 +81,20 @@ def _stack(kind: str) -> Any:
     return run
 
 
+def _packed_stack(kind: str) -> Any:
+    def run(data: Tensor, batch_sizes: Tensor, *arguments: Any) -> Any:
+        taken = steps_taken(batch_sizes)
+        places = places_of(data, taken)
+        padded = data.new_zeros((*taken.shape, data.shape[1])).index_put_(places, data)
+        output, *states = _stack(kind)(padded, *arguments, False, taken.to(data.device))
+        return output[places], *states
+
+    return run
+
+
 # With plain sizes, eager's own loop is followed for all but the LSTM, which has a fused kernel there too.
 composite("lstm.input", always=True)(_stack("lstm"))
 for _kind in "gru", "rnn_tanh", "rnn_relu":
     composite(f"{_kind}.input")(_stack(_kind))
+for _kind in "lstm", "gru", "rnn_tanh", "rnn_relu":
+    composite(f"{_kind}.data", always=True)(_packed_stack(_kind))

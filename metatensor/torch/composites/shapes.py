@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.checks import branch, require
+from ...core.checks import branch, choose, require
 from ...core.dispatch import current
 from ...core.operands import axis_of, broadcast_shapes, require_expandable, with_size
 from ...core.operators import operator
+from ...symbolic import any_of
 from ..fake_tensor import FRONTEND
 from ..overrides import composite, computed_into
 from ..symbols import term_of, to_torch
@@ -20,7 +21,14 @@ from ..symbols import term_of, to_torch
 aten = torch.ops.aten
 
 
-@composite("chunk", "unsafe_chunk")
+@composite("unsafe_chunk")
+def unsafe_chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    if input.ndim and chunks > 0 and isinstance(size := input.shape[dim], int) and size:
+        return aten.unsafe_split(input, -(-size // chunks), dim)
+    return chunk(input, chunks, dim)
+
+
+@composite("chunk")
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     if not input.ndim or chunks <= 0 or isinstance(size := input.shape[dim], int):
         return NotImplemented
@@ -217,3 +225,12 @@ def check_attention_mask(
         scores = (*broadcast_shapes(ours[:-2], theirs[:-2]), ours[-2], theirs[-2])
         require_expandable([term_of(size) for size in mask.shape], scores, "the mask")
     return NotImplemented
+
+
+@composite("cdist")
+def cdist(left: Tensor, right: Tensor, p: float = 2.0, mode: int | None = None) -> Any:
+    """Eager takes matrix products for more than 25 points, which is the general case."""
+    if p != 2 or mode or min(left.ndim, right.ndim) < 2:
+        return NotImplemented
+    is_large = any_of([term_of(each.shape[-2] > 25) for each in (left, right)])
+    return aten.cdist(left, right, p, 1) if choose(is_large, True) else NotImplemented
