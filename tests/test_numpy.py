@@ -121,6 +121,20 @@ CALLS = {
     "keepdims": lambda x: x.sum((0, -1), keepdims=True),
     "weak scalars": lambda x: (x + 2, 1.5 * x, x / 2, x**2, x + np.float32(1), x == 300),
     "ufunc methods": lambda x: (np.add.reduce(x), np.maximum.accumulate(x), np.multiply.outer(x, x)),
+    "rows and columns": lambda x: (np.r_[x.ravel(), 0, 1:3], np.c_[x.ravel(), np.ones(x.size)]),
+    "grids": lambda x: (np.mgrid[: x.size, 0:1:3j], *np.ogrid[: x.size, 1:4:2]),
+    "block": lambda x: np.block([[x, x], [x, x]]),
+    "insert": lambda x: (np.insert(x, 0, 1), np.insert(x, 0, [1], -1)),
+    "resize": lambda x: np.resize(x, (2, 5)),
+    "apply_along_axis": lambda x: np.apply_along_axis(lambda line: line[None, :2] * 2, 0, x) if x.size else x,
+    "piecewise": lambda x: np.piecewise(x, [x > 1], [lambda part: part * 2, 1]),
+    "lexsort": lambda x: np.lexsort((x.ravel(), x.ravel() > 0)),
+    "sets": lambda x: (np.union1d(x, [1]), np.setdiff1d(x, [1, 2]), np.intersect1d(x, [0, 1, 2])),
+    "ediff1d": lambda x: np.ediff1d(x),
+    "unwrap": lambda x: np.unwrap(x.ravel() * np.float64(2)),
+    "a list of arrays": lambda x: np.mean([x, x], axis=0),
+    "polyfit": lambda x: np.polyfit(np.arange(x.size), x.ravel() * np.float64(1), 1) if x.size > 1 else x,
+    "flat": lambda x: (x.flat.__setitem__(slice(None, None, 2), [1, 0]), x.flat[::-1])[1],
     "windows": lambda x: np.lib.stride_tricks.sliding_window_view(x, 2, -1),
     "einsum": lambda x: np.einsum("...i,...i->...", x, x),
     "take_along_axis": lambda x: np.take_along_axis(x, np.argsort(x, -1), -1),
@@ -299,3 +313,12 @@ def test_asking_for_data_names_the_line():
 
     with pytest.raises(mt.UndecidedError, match=r"(?s)needs the data.*(ndimage|test_numpy)"):
         mt.trace(function(lambda x: ndimage.gaussian_filter(x, 1)), mt.spec("f64[n]"))
+
+
+def test_compiled_code_never_gets_a_look_alike():
+    def noisy(x):
+        return x + np.random.default_rng(0).normal(size=x.shape) + np.empty(0).sum()
+
+    program = mt.trace(function(noisy), mt.empty(mt.Dim("n", example=3), dtype="float64"))
+    np.testing.assert_array_equal(program.run(np.ones(3)), noisy(np.ones(3)))
+    assert not program.holds(n=4)

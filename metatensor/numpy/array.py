@@ -17,7 +17,7 @@ from ..core.frontend import late
 from ..core.graph import Handle
 from ..symbolic import Size, UndecidedError
 from ..tensor.tensor import MetaTensor
-from .conversion import FUNCTIONS, our_dtype, with_numpy_errors
+from .conversion import FUNCTIONS, as_array, our_dtype, with_numpy_errors
 
 _UFUNCS = "metatensor.numpy.ufuncs"
 
@@ -94,6 +94,10 @@ class Array:
     def shape(self) -> tuple[Size, ...]:
         return self._tensor.shape
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        self._tensor = self.reshape(shape, copy=False)._tensor
+
     @property
     def ndim(self) -> int:
         return self._tensor.ndim
@@ -138,7 +142,12 @@ class Array:
     mT = property(_method("matrix_transpose"))
     real = property(_method("real"))
     imag = property(_method("imag"))
-    flat = property(_method("ravel"))
+    flat = property(lambda self: _Flat(self), lambda self, value: _Flat(self).__setitem__(..., value))
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            raise UnsupportedOpError(f"ndarray.{name} cannot be traced")
+        raise AttributeError(f"an array has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"Array({self._tensor._layout})"
@@ -227,6 +236,12 @@ class Array:
     def sort(self, axis: int = -1, **options: Any) -> None:
         self[...] = np.sort(self, axis, **options)
 
+    def partition(self, kth: Any, axis: int = -1) -> None:
+        self.sort(axis)
+
+    def put(self, indices: Any, values: Any) -> None:
+        self.flat[indices] = values
+
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return FUNCTIONS["compress"](condition, self, axis)
 
@@ -239,6 +254,8 @@ class Array:
     argmin = _method("argmin")
     argsort = _method("argsort")
     astype = _method("astype")
+    argpartition = _method("argpartition")
+    choose = _method("choose")
     clip = _method("clip")
     cumprod = _method("cumprod")
     cumsum = _method("cumsum")
@@ -285,6 +302,28 @@ class Array:
     __pos__ = _unary(np.positive)
     __abs__ = _unary(np.absolute)
     __invert__ = _unary(np.invert)
+
+
+class _Flat:
+    """The elements in a row. Unlike `ravel`, it is written through whatever the strides are."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return int(self._array.size)
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self._array.flatten())  # type: ignore[no-any-return]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array.ravel()[key].copy()[()]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        elements = self._array.flatten()
+        # Values that are too few are repeated.
+        elements[key] = FUNCTIONS["resize"](as_array(value), elements[key].shape) if np.ndim(value) else value
+        self._array[...] = elements.reshape(self._array.shape)
 
 
 class _Flags(SimpleNamespace):

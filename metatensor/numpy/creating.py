@@ -178,3 +178,8 @@ creates("random.uniform")(lambda low=0.0, high=1.0, size=(): FUNCTIONS["random.r
 creates("random.randint")(
     lambda low, high=None, size=(): creation.randint(*[low] if high is None else [low, high], sizes_of(size))
 )
+
+
+@creates("random.permutation")
+def permutation(x: Any) -> Any:
+    return x[as_array(call("randperm", x.shape[0]))] if getattr(x, "ndim", 0) else call("randperm", number(x))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import fft, linalg
-from ..core.checks import known, require
+from ..core.checks import branch, known, require
 from ..core.errors import ArgumentTypeError
 from ..core.operands import with_size
 from ..tensor.tensor import MetaTensor
@@ -91,6 +91,7 @@ def solve(a: Any, b: Any) -> Any:
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
     system, sides = _for_lapack(a, b)
     require(system.ndim == 2, "the matrix must be 2-D")
+    branch(system.shape[0] > system.shape[1], prefer=True)
     solution, residuals, rank, values = linalg.lstsq(system, sides, rcond, driver="gelsd")
     return solution.contiguous(), residuals, rank.int(), values
 

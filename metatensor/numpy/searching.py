@@ -119,7 +119,8 @@ implements("put_along_axis")(
 )
 implements("compress")(lambda condition, a, axis=None: take(a, nonzero(as_array(condition))[0], axis))
 implements("extract")(lambda condition, arr: take(arr, nonzero(as_array(condition).ravel())[0]))
-implements("putmask")(lambda a, mask, values: np.copyto(a, values, where=mask))
+implements("putmask")(lambda a, mask, values: np.copyto(a, np.resize(as_array(values), a.shape), where=mask))
+implements("put")(lambda a, ind, v: a.put(ind, v))
 
 
 @implements("choose")

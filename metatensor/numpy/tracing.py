@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import dis
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import reduce, wraps
-from types import FrameType
+from functools import lru_cache, reduce, wraps
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import UnsupportedOpError
-from ..core.explain import called_name
 from ..core.frontend import Frontend
 from ..program.tracer import marked
 from ..program.tracing import Tracing
+from ..symbolic import Term, reals
 from ..tensor.frontend import wrap
 from .array import Array
 from .conversion import FUNCTIONS, as_array, is_traced
@@ -64,8 +66,12 @@ _ON_DEMAND = [
     "random.normal",
     "random.uniform",
     "random.randint",
+    "random.permutation",
+    # NumPy looks for look-alikes in its arguments, but not in a list that is one.
+    *["sum", "prod", "mean", "std", "var", "median", "max", "min", "argmax", "argmin", "any", "all"],
 ]
 _INTERNAL = ("metatensor", "numpy", "scipy", "ml_dtypes", "sympy", "mpmath")
+_SQRT = math.sqrt
 _is_tracing = ContextVar("metatensor_numpy", default=False)
 _patching = threading.Lock()
 _patches = ExitStack()
@@ -81,14 +87,44 @@ def _is_internal(caller: FrameType) -> bool:
     return str(caller.f_globals.get("__name__")).partition(".")[0] in _INTERNAL
 
 
-def _is_users_call(caller: FrameType, name: str, stand_in: Any) -> bool:
-    """Compiled code, such as a random generator's, has no frame, so its calls seem to come from the user's line."""
+def _is_users_call(caller: FrameType, name: str, stand_in: Any, if_unclear: bool) -> bool:
+    """Compiled code, such as a random generator's, has no frame, so its calls seem to come from the user's line.
+
+    It would take a look-alike for a real array, and crash.
+    """
     if _is_internal(caller):
         return False
-    spelled = called_name(caller)
+    spelled = _callee_name(caller.f_code, caller.f_lasti)
     if spelled is None:
-        return name in caller.f_code.co_names
-    return spelled == name or stand_in is caller.f_globals.get(spelled)
+        return if_unclear and name != "empty"
+    return spelled == name or any(stand_in is table.get(spelled) for table in (caller.f_globals, caller.f_locals))
+
+
+@lru_cache(1024)
+def _callee_name(code: CodeType, offset: int) -> str | None:
+    """Such as `zeros` for the running call `np.zeros(n)`, or None if the callee is itself computed."""
+    *earlier, call = [
+        each for each in dis.get_instructions(code) if each.offset <= offset and each.opname != "KW_NAMES"
+    ]
+    span: Any = call.positions
+    parts = [each for each in earlier if each.positions != span and each.positions[::2] == span[::2]]  # type: ignore[index]
+    return parts[-1].argval if parts and parts[-1].opname.startswith("LOAD") else None
+
+
+class _Indexed:
+    """Stands in for `np.r_`, `np.mgrid` and their kin."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._original = name, getattr(np, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        ends = [(each.start, each.stop, each.step) if isinstance(each, slice) else each for each in parts]
+        return FUNCTIONS[self._name](key) if _is_tracing.get() and is_traced(ends) else self._original[key]
+
+
+def _square_root(number: Any, /) -> Any:
+    return reals.square_root(number) if isinstance(number, Term) else _SQRT(number)
 
 
 def _stand_in(name: str) -> tuple[Any, str, Any, Callable[..., Any]]:
@@ -98,10 +134,11 @@ def _stand_in(name: str) -> tuple[Any, str, Any, Callable[..., Any]]:
 
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
-        if _is_tracing.get() and is_traced((args, kwargs)) and not _is_internal(sys._getframe(1)):
-            return FUNCTIONS[name](*args, **kwargs)
-        if not _is_tracing.get() or not _is_users_call(sys._getframe(1), attribute, either):
+        has_traced = _is_tracing.get() and is_traced((args, kwargs))
+        if not _is_tracing.get() or not _is_users_call(sys._getframe(1), attribute, either, has_traced):
             return original(*args, **kwargs)
+        if has_traced:
+            return FUNCTIONS[name](*args, **kwargs)
         try:
             return (FUNCTIONS[name] if name in _CREATORS else original)(*args, **kwargs)
         except UnsupportedOpError:
@@ -111,7 +148,11 @@ def _stand_in(name: str) -> tuple[Any, str, Any, Callable[..., Any]]:
     return owner, attribute, original, either
 
 
-_STAND_INS = list(map(_stand_in, _CREATORS + _ON_DEMAND))
+_STAND_INS = [
+    *map(_stand_in, _CREATORS + _ON_DEMAND),
+    *[(np, name, getattr(np, name), _Indexed(name)) for name in ("r_", "c_", "mgrid", "ogrid")],
+    (math, "sqrt", _SQRT, _square_root),
+]
 
 
 @contextmanager

@@ -1,0 +1,145 @@
+"""Functions that NumPy itself composes of simpler ones: building from parts, sets, and fitting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..core.checks import require
+from ..core.errors import UnsupportedOpError
+from ..symbolic import Expr
+from .conversion import FUNCTIONS, as_array, axis_in, common_type, implements, weak_number
+from .shaping import at_least, concatenate
+
+
+def _range_of(part: slice) -> Any:
+    """An imaginary step is a count of points."""
+    start = 0 if part.start is None else part.start
+    if isinstance(part.step, complex):
+        return FUNCTIONS["linspace"](start, part.stop, int(abs(part.step)))
+    return FUNCTIONS["arange"](start, part.stop, 1 if part.step is None else part.step)
+
+
+def _grid(is_open: bool, key: Any) -> Any:
+    if isinstance(key, slice):
+        return _range_of(key)
+    ranges = list(map(_range_of, key))
+    lines = FUNCTIONS["meshgrid"](
+        *[each.astype(common_type(*ranges)) for each in ranges], sparse=is_open, indexing="ij"
+    )
+    return lines if is_open else np.stack(lines)
+
+
+def _joined(as_columns: bool, key: Any) -> Any:
+    items = key if isinstance(key, tuple) else [key]
+    require(not isinstance(items[0], str), "directives in text cannot be traced", error=UnsupportedOpError)
+    items = [_range_of(each) if isinstance(each, slice) else each for each in items]
+    dtype = common_type(*items)
+    parts = [as_array(at_least(1, as_array(each, dtype if weak_number(each) is not None else None))) for each in items]
+    columns = [each[:, None] if as_columns and each.ndim == 1 else each for each in parts]
+    return concatenate(columns, -as_columns, dtype=dtype)
+
+
+# What `np.mgrid[...]` and its kin give.
+for _name, _flag in ("mgrid", False), ("ogrid", True):
+    implements(_name, scalars=False)(lambda key, is_open=_flag: _grid(is_open, key))
+for _name, _flag in ("r_", False), ("c_", True):
+    implements(_name, scalars=False)(lambda key, as_columns=_flag: _joined(as_columns, key))
+
+
+@implements("block", scalars=False)
+def block(arrays: Any) -> Any:
+    def depth(item: Any) -> int:
+        return 1 + depth(item[0]) if isinstance(item, list) else 0
+
+    def rank(item: Any) -> int:
+        return max(map(rank, item)) if isinstance(item, list) else as_array(item).ndim
+
+    def join(item: Any) -> Any:
+        if isinstance(item, list):
+            return concatenate(list(map(join, item)), -depth(item))
+        return as_array(item)[(None,) * (ndim - rank(item))]
+
+    ndim = max(depth(arrays), rank(arrays))
+    return join(arrays)
+
+
+@implements("insert")
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    require(isinstance(obj, int | np.integer | Expr), "only one position can be traced", error=UnsupportedOpError)
+    array = as_array(arr).ravel() if axis is None else as_array(arr)
+    along = axis_in(axis or 0, array.ndim)
+    rows, added = np.moveaxis(array, along, 0), as_array(values, array.dtype)
+    require((obj >= -rows.shape[0]) & (obj <= rows.shape[0]), "there is no position {} among {}", obj, rows.shape[0])
+    added = added[(None,) * (array.ndim - added.ndim)]
+    added = np.broadcast_to(added, (added.shape[0], *rows.shape[1:]))
+    return concatenate([np.moveaxis(each, 0, along) for each in (rows[:obj], added, rows[obj:])], along)
+
+
+@implements("resize")
+def resize(a: Any, new_shape: Any) -> Any:
+    flat, result = as_array(a).ravel(), FUNCTIONS["zeros"](new_shape, a.dtype)
+    return flat[FUNCTIONS["arange"](result.size) % flat.size].reshape(result.shape) if flat.size else result
+
+
+@implements("apply_along_axis")
+def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
+    """One call for each line, which pins the other sizes."""
+    along = axis_in(axis, arr.ndim)
+    lines = np.moveaxis(arr, along, -1)
+    results = np.stack([as_array(func1d(each, *args, **kwargs)) for each in lines.reshape(-1, lines.shape[-1])])
+    added = range(results.ndim - 1)
+    results = results.reshape(*lines.shape[:-1], *results.shape[1:])
+    return np.moveaxis(results, [arr.ndim - 1 + each for each in added], [along + each for each in added])
+
+
+@implements("piecewise", scalars=False)
+def piecewise(x: Any, condlist: Any, funclist: Any) -> Any:
+    conditions = [as_array(each, bool) for each in (condlist if isinstance(condlist, list) else [condlist])]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~np.stack(conditions).any(0))
+    result = np.zeros_like(x := as_array(x))
+    for condition, piece in zip(conditions, funclist, strict=True):
+        result[condition] = piece(x[condition]) if callable(piece) else piece
+    return result
+
+
+@implements("lexsort")
+def lexsort(keys: Any) -> Any:
+    first, *others = map(as_array, keys)
+    order = np.argsort(first, stable=True)
+    for key in others:
+        order = np.take_along_axis(order, np.argsort(np.take_along_axis(key, order, -1), stable=True), -1)
+    return order
+
+
+def _distinct_members(left: Any, right: Any, invert: bool) -> Any:
+    distinct = np.unique(as_array(left))
+    return distinct[np.isin(distinct, right, invert=invert)]
+
+
+implements("union1d")(lambda ar1, ar2: np.unique(as_array(concatenate([ar1, ar2], None))))
+implements("setdiff1d")(lambda ar1, ar2: _distinct_members(ar1, ar2, True))
+implements("intersect1d")(lambda ar1, ar2: _distinct_members(ar1, ar2, False).astype(common_type(ar1, ar2)))
+implements("ediff1d")(lambda ary: ary.ravel()[1:] - ary.ravel()[:-1])
+
+
+@implements("unwrap")
+def unwrap(p: Any, axis: int = -1, *, period: float = 2 * math.pi) -> Any:
+    require(isinstance(period, float), "only a period that is a float can be traced", error=UnsupportedOpError)
+    phases = np.moveaxis(p, axis, -1).astype(common_type(p, period))
+    steps = np.diff(phases)
+    turns = np.sign(steps) * np.ceil(abs(steps) / period - 0.5)
+    phases[..., 1:] -= turns.cumsum(-1) * period
+    return np.moveaxis(phases, -1, axis)
+
+
+@implements("polyfit")
+def polyfit(x: Any, y: Any, deg: int) -> Any:
+    powers = np.vander(as_array(x, float), deg + 1)
+    # Columns of one length keep the system well conditioned.
+    lengths = np.linalg.norm(powers, axis=0)
+    return ((np.linalg.pinv(powers / lengths) @ as_array(y)).T / lengths).T
