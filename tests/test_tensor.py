@@ -31,6 +31,28 @@ def assign(x, key, value):
 
 # Each takes the library, an image of (2, 4, 6, 6) and a matrix of (6, 6).
 CALLS = [
+    lambda m, x, w: (x.diff(2, 1), x.rot90(3, (1, 2)), x.take_along_dim(x.argmax(1, True), 1), x.nanmean(1)),
+    lambda m, x, w: (x.quantile(0.3, 2), x.quantile(0.5, keepdim=True), x.kthvalue(2).values, x.cummax(1).indices),
+    lambda m, x, w: (x.long().mode().values, *x.aminmax(), x.dist(w), w.addr(w[0], w[1]), w[0].addmv(w, w[1])),
+    lambda m, x, w: (
+        x.clone().square_().log1p_().round_().clamp_min_(1),
+        x.less(w).logical_or_(x > 1),
+        w.new_tensor([1]),
+    ),
+    lambda m, x, w: (*x.chunk(4, 2), *x[:0].chunk(2), x.slice_scatter(x[:1], 0, 1), x.renorm(2, 1, 1.0)),
+    lambda m, x, w: (
+        m.functional.local_response_norm(x, 2, 0.1),
+        m.functional.lp_pool2d(x, 2, 2),
+        m.functional.softmin(m.functional.tanhshrink(x), 1),
+        m.functional.dropout2d(x, 1.0),
+        m.functional.affine_grid(x[:, 0, :2, :3], x.shape, False),
+    ),
+    lambda m, x, w: (
+        m.functional.margin_ranking_loss(w, w.T, w.sign(), 0.2),
+        m.functional.hinge_embedding_loss(w, w.T.sign()),
+        m.functional.cosine_embedding_loss(w, w.T, w[0].sign(), 0.1),
+        m.functional.soft_margin_loss(w, w.T.sign()),
+    ),
     lambda m, x, w: (
         x + 1,
         2 - x,

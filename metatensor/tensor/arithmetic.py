@@ -83,18 +83,18 @@ class Arithmetic:
     __ifloordiv__ = floor_divide_ = binary("floor_divide_.Tensor")
     __imod__ = remainder_ = binary("remainder_.Tensor")
     __ipow__ = pow_ = binary("pow_.Tensor", "pow_.Scalar")
-    __iand__ = binary("bitwise_and_.Tensor")
-    __ior__ = binary("bitwise_or_.Tensor")
-    __ixor__ = binary("bitwise_xor_.Tensor")
+    __iand__ = bitwise_and_ = binary("bitwise_and_.Tensor")
+    __ior__ = bitwise_or_ = binary("bitwise_or_.Tensor")
+    __ixor__ = bitwise_xor_ = binary("bitwise_xor_.Tensor")
     __eq__ = eq = _equality("eq.Tensor")
-    __ne__ = ne = _equality("ne.Tensor")
-    __lt__ = lt = binary("lt.Tensor")
-    __le__ = le = binary("le.Tensor")
-    __gt__ = gt = binary("gt.Tensor")
-    __ge__ = ge = binary("ge.Tensor")
+    __ne__ = ne = not_equal = _equality("ne.Tensor")
+    __lt__ = lt = less = binary("lt.Tensor")
+    __le__ = le = less_equal = binary("le.Tensor")
+    __gt__ = gt = greater = binary("gt.Tensor")
+    __ge__ = ge = greater_equal = binary("ge.Tensor")
     __neg__ = neg = negative = unary("neg")
     __pos__ = unary("alias")
-    __abs__ = abs = unary("abs")
+    __abs__ = abs = absolute = unary("abs")
     __invert__ = bitwise_not = unary("bitwise_not")
     __hash__ = object.__hash__
 
@@ -156,6 +156,28 @@ class Arithmetic:
     sqrt_ = unary("sqrt_")
     tanh_ = unary("tanh_")
     zero_ = unary("zero_")
+    acos_ = unary("acos_")
+    asin_ = unary("asin_")
+    atan_ = unary("atan_")
+    cosh_ = unary("cosh_")
+    erf_ = unary("erf_")
+    erfinv_ = unary("erfinv_")
+    exp2_ = unary("exp2_")
+    expm1_ = unary("expm1_")
+    frac_ = unary("frac_")
+    log10_ = unary("log10_")
+    log1p_ = unary("log1p_")
+    log2_ = unary("log2_")
+    logical_not_ = unary("logical_not_")
+    bitwise_not_ = unary("bitwise_not_")
+    sgn_ = unary("sgn_")
+    sign_ = unary("sign_")
+    sinh_ = unary("sinh_")
+    tan_ = unary("tan_")
+    trunc_ = unary("trunc_")
+    isneginf = unary("isneginf")
+    isposinf = unary("isposinf")
+    i0 = unary("i0")
 
     atan2 = binary("atan2")
     fmax = binary("fmax")
@@ -169,6 +191,14 @@ class Arithmetic:
     logical_xor = binary("logical_xor")
     maximum = binary("maximum")
     minimum = binary("minimum")
+    heaviside = binary("heaviside")
+    logaddexp2 = binary("logaddexp2")
+    nextafter = binary("nextafter")
+    logical_and_ = binary("logical_and_")
+    logical_or_ = binary("logical_or_")
+    logical_xor_ = binary("logical_xor_")
+    fmod_ = binary("fmod_.Tensor")
+    ldexp = binary("ldexp.Tensor")
     copysign = binary("copysign.Tensor")
     fmod = binary("fmod.Tensor")
     xlogy = binary("xlogy.Tensor")
@@ -194,12 +224,20 @@ class Arithmetic:
     masked_fill_ = method("masked_fill_")
     nan_to_num = method("nan_to_num")
     round = method("round")
-    clip = clamp
+    round_ = method("round_")
+    nan_to_num_ = method("nan_to_num_")
+    clamp_min_ = method("clamp_min_")
+    clamp_max_ = method("clamp_max_")
+    clip, clip_ = clamp, clamp_
+    arccos, arcsin, arctan, arctan2 = acos, asin, atan, atan2
     subtract = sub
     divide = div
 
     def square(self: Any) -> MetaTensor:
         return tensor_from("pow.Tensor_Scalar", self, 2)
+
+    def square_(self: Any) -> MetaTensor:
+        return tensor_from("pow_.Scalar", self, 2)
 
     def isfinite(self: Any) -> MetaTensor:
         return ~(tensor_from("isinf", self) | tensor_from("isnan", self))

@@ -176,6 +176,26 @@ adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
 )
 
 
+def _lp_pool(count: int) -> Layer:
+    def lp_pool(
+        input: MetaTensor, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
+    ) -> MetaTensor:
+        means = _avg_pool(count)(input**norm_type, kernel_size, stride, 0, ceil_mode)
+        return (means * product(_spatial(kernel_size, count))) ** (1 / norm_type)
+
+    return lp_pool
+
+
+lp_pool1d, lp_pool2d, lp_pool3d = (_lp_pool(count) for count in (1, 2, 3))
+
+
+def local_response_norm(
+    input: MetaTensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> MetaTensor:
+    squares = pad(input.square().movedim(1, -1), [size // 2, (size - 1) // 2])
+    return input / (squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1) * alpha + k) ** beta  # type: ignore[no-any-return]
+
+
 def layer_norm(
     input: MetaTensor, normalized_shape: Any, weight: Maybe = None, bias: Maybe = None, eps: float = 1e-5
 ) -> MetaTensor:
@@ -281,6 +301,14 @@ def softsign(input: MetaTensor) -> MetaTensor:
     return input / (input.abs() + 1)
 
 
+def tanhshrink(input: MetaTensor) -> MetaTensor:
+    return input - input.tanh()
+
+
+def softmin(input: MetaTensor, dim: Any = -1) -> MetaTensor:
+    return (-input).softmax(dim)
+
+
 def prelu(input: MetaTensor, weight: MetaTensor) -> MetaTensor:
     return tensor_from("_prelu_kernel", input, weight.view(-1, *[1] * (input.ndim - 2)))
 
@@ -289,6 +317,16 @@ def dropout(input: MetaTensor, p: float = 0.5, training: bool = True, inplace: b
     require(0 <= p <= 1, "dropout: p must be from 0 to 1, not {}", p, error=ArgumentValueError)
     result: MetaTensor = call("native_dropout", input, p, True)[0] if training and p else input
     return input.copy_(result) if inplace and result is not input else result
+
+
+def _channel_dropout(count: int) -> Layer:
+    def drop_channels(input: MetaTensor, p: float = 0.5, training: bool = True) -> MetaTensor:
+        return input * dropout(input.new_ones(*input.shape[:-count], *[1] * count), p) if training and p else input
+
+    return drop_channels
+
+
+dropout1d, dropout2d, dropout3d = (_channel_dropout(count) for count in (1, 2, 3))
 
 
 def scaled_dot_product_attention(
@@ -427,6 +465,10 @@ def grid_sample(
         choice("padding_mode", padding_mode, ("zeros", "border", "reflection")),
     )
     return tensor_from(f"grid_sampler_{3 if input.ndim == 5 else 2}d", input, grid, *options, bool(align_corners))
+
+
+def affine_grid(theta: MetaTensor, size: Sequence[Size], align_corners: bool | None = None) -> MetaTensor:
+    return tensor_from("affine_grid_generator", theta, list(size), bool(align_corners))
 
 
 def pixel_shuffle(input: MetaTensor, upscale_factor: int) -> MetaTensor:

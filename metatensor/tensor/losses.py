@@ -124,3 +124,26 @@ def triplet_margin_loss(
 ) -> MetaTensor:
     gap = pairwise_distance(anchor, positive, p, eps) - pairwise_distance(anchor, negative, p, eps)
     return _reduced((gap + margin).relu(), reduction)
+
+
+def margin_ranking_loss(
+    input1: MetaTensor, input2: MetaTensor, target: MetaTensor, margin: float = 0, *, reduction: str = "mean"
+) -> MetaTensor:
+    return _reduced((margin - target * (input1 - input2)).relu(), reduction)
+
+
+def hinge_embedding_loss(
+    input: MetaTensor, target: MetaTensor, margin: float = 1.0, *, reduction: str = "mean"
+) -> MetaTensor:
+    return _reduced(where(target != -1, input, 0.0) + where(target != 1, (margin - input).relu(), 0.0), reduction)
+
+
+def cosine_embedding_loss(
+    input1: MetaTensor, input2: MetaTensor, target: MetaTensor, margin: float = 0, *, reduction: str = "mean"
+) -> MetaTensor:
+    cosine = cosine_similarity(input1, input2, -1)
+    return _reduced(where(target == 1, 1 - cosine, 0.0) + where(target == -1, (cosine - margin).relu(), 0.0), reduction)
+
+
+def soft_margin_loss(input: MetaTensor, target: MetaTensor, *, reduction: str = "mean") -> MetaTensor:
+    return tensor_from("soft_margin_loss", input, target, _code(reduction))

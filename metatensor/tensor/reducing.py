@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..core.checks import require
 from ..core.dtypes import as_dtype
 from .frontend import FRONTEND, call, tensor_from
+from .operators import Op
 from .shaping import listed
 
 if TYPE_CHECKING:
@@ -95,6 +98,31 @@ def argsort(input: MetaTensor, dim: Any = -1, descending: bool = False, stable: 
 
 def topk(input: MetaTensor, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Chosen:
     return Chosen(*call("topk", input, k, dim, largest, sorted))
+
+
+def choosing(name: str) -> Callable[..., Chosen]:
+    op = Op(name)
+    return lambda input, *args, **kwargs: Chosen(*op(input, *args, **kwargs))
+
+
+def mode(input: MetaTensor, dim: Any = -1, keepdim: bool = False) -> Chosen:
+    return Chosen(*call("mode", input, dim, keepdim))
+
+
+def nanmean(input: MetaTensor, dim: Any = None, keepdim: bool = False) -> MetaTensor:
+    return input.nansum(dim, keepdim) / (~input.isnan()).sum(dim, keepdim)
+
+
+def quantile(input: MetaTensor, q: float, dim: int | None = None, keepdim: bool = False) -> MetaTensor:
+    """Interpolated between the two nearest elements."""
+    require(0 <= q <= 1, "quantile: q must be from 0 to 1, not {}", q)
+    axis = dim or 0
+    ranked = sort(input.flatten() if dim is None else input, axis).values
+    at = tensor_from("full", [1], ranked.size(axis) - 1, dtype=as_dtype("float64"), device=input.device) * q
+    low, high = (ranked.index_select(axis, each.long()) for each in (at.floor(), at.ceil()))
+    result: MetaTensor = low.lerp(high, at.frac().to(input.dtype))
+    result = result.masked_fill(ranked.isnan().any(axis, True), math.nan)
+    return result.squeeze(axis) if not keepdim else result.view([1] * input.ndim) if dim is None else result  # type: ignore[no-any-return]
 
 
 def count_nonzero(input: MetaTensor, dim: Any = None) -> MetaTensor:

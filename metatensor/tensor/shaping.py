@@ -6,9 +6,9 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..core.checks import known, require
+from ..core.checks import branch, require
 from ..core.errors import OperatorError
-from ..core.operands import axes_of, axis_of, broadcast_shapes
+from ..core.operands import axes_of, axis_of, broadcast_shapes, with_size
 from ..core.reshaping import infer_shape, reshape_strides
 from ..core.strides import CONTIGUOUS, is_contiguous
 from ..symbolic import Expr, Size, SpecError, ceildiv, minimum, product
@@ -163,7 +163,14 @@ def split(input: MetaTensor, split_size_or_sections: Any, dim: Any = 0) -> tuple
 def chunk(input: MetaTensor, chunks: int, dim: Any = 0) -> tuple[MetaTensor, ...]:
     require(chunks > 0, "chunk: the number of chunks must be positive, not {}", chunks)
     size = input.size(dim)
-    return split(input, [0] * chunks if known(size == 0) else ceildiv(size, chunks), dim)
+    length = ceildiv(size, chunks)
+    # Only small sizes give fewer chunks than were asked for.
+    count = next(
+        count
+        for count in range(chunks, 0, -1)
+        if count == 1 or branch((length * (count - 1) < size) | (size == 0), True)
+    )
+    return split(input, [*[length] * (count - 1), size - length * (count - 1)], dim)
 
 
 def tensor_split(input: MetaTensor, indices_or_sections: Any, dim: Any = 0) -> tuple[MetaTensor, ...]:
@@ -189,6 +196,26 @@ def roll(input: MetaTensor, shifts: Any, dims: Any = ()) -> MetaTensor:
 def diag(input: MetaTensor, diagonal: int = 0) -> MetaTensor:
     require(input.ndim in (1, 2), "diag: the input must be 1-D or 2-D, not {}-D", input.ndim)
     return tensor_from("diag_embed" if input.ndim == 1 else "diagonal_copy", input, diagonal)
+
+
+def diff(input: MetaTensor, n: int = 1, dim: int = -1) -> MetaTensor:
+    for _ in range(n):
+        later, earlier = (tensor_from("slice.Tensor", input, dim, *ends) for ends in ((1, None), (0, -1)))
+        input = later ^ earlier if input.dtype == "bool" else later - earlier
+    return input
+
+
+def rot90(input: MetaTensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> MetaTensor:
+    flipped = flip(input, [[], [dims[1]], dims, [dims[0]]][k % 4])
+    return transpose(flipped, *dims) if k % 2 else flipped
+
+
+def take_along_dim(input: MetaTensor, indices: MetaTensor, dim: int | None = None) -> MetaTensor:
+    if dim is None:
+        return tensor_from("gather", flatten(input), 0, flatten(indices))
+    axis = axis_of(dim, input.ndim)
+    shape = with_size(broadcast_shapes(*[with_size(each.shape, axis, 1) for each in (input, indices)]), axis, -1)
+    return tensor_from("gather", expand(input, shape), axis, expand(indices, shape))
 
 
 def cat(tensors: Tensors, dim: Any = 0) -> MetaTensor:

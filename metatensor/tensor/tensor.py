@@ -75,6 +75,9 @@ class MetaTensor(Arithmetic):
     def element_size(self) -> builtins.int:
         return self.dtype.itemsize
 
+    itemsize = property(element_size)
+    nelement, ndimension = numel, dim
+
     def is_contiguous(self, memory_format: Any = None) -> builtins.bool:
         return strides.is_contiguous(self._layout, shaping.format_name(memory_format))
 
@@ -147,6 +150,9 @@ class MetaTensor(Arithmetic):
             return self
         return tensor_from("_to_copy", self, **wanted, memory_format=memory_format)
 
+    def type(self, dtype: Any) -> MetaTensor:
+        return self.to(dtype=dtype)
+
     def type_as(self, other: MetaTensor) -> MetaTensor:
         return self.to(other)
 
@@ -194,6 +200,9 @@ class MetaTensor(Arithmetic):
 
     def new_full(self, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> MetaTensor:
         return tensor_from("new_full", self, shaping.listed([size]), fill_value, **creation.options(dtype, device))
+
+    def new_tensor(self, data: Any, *, dtype: Any = None, device: Any = None) -> MetaTensor:
+        return creation.tensor(data, dtype=dtype or self.dtype, device=device or self.device)
 
     @property
     def T(self) -> MetaTensor:
@@ -269,6 +278,9 @@ class MetaTensor(Arithmetic):
     flip = shaping.flip
     roll = shaping.roll
     diag = shaping.diag
+    diff = shaping.diff
+    rot90 = shaping.rot90
+    take_along_dim = shaping.take_along_dim
     broadcast_to = shaping.expand
     swapaxes = swapdims = shaping.transpose
     moveaxis = shaping.movedim
@@ -296,14 +308,39 @@ class MetaTensor(Arithmetic):
     softmax = reducing.softmax
     log_softmax = reducing.log_softmax
     norm = reducing.norm
+    mode = reducing.mode
+    nanmean = reducing.nanmean
+    quantile = reducing.quantile
+    argwhere = reducing.nonzero
     sort = reducing.sort
     argsort = reducing.argsort
     topk = reducing.topk
+    kthvalue = reducing.choosing("kthvalue")
+    cummax = reducing.choosing("cummax")
+    cummin = reducing.choosing("cummin")
     count_nonzero = reducing.count_nonzero
     nonzero = reducing.nonzero
     unique = reducing.unique
 
+    addbmm = method("addbmm")
     addmm = method("addmm")
+    addmm_ = method("addmm_")
+    addmv = method("addmv")
+    addr = method("addr")
+    aminmax = method("aminmax")
+    bernoulli = method("bernoulli")
+    dist = method("dist")
+    exponential_ = method("exponential_")
+    histc = method("histc")
+    index_reduce = method("index_reduce")
+    masked_scatter_ = method("masked_scatter_")
+    put_ = method("put_")
+    random_ = method("random_")
+    renorm = method("renorm")
+    scatter_reduce_ = method("scatter_reduce_")
+    select_scatter = method("select_scatter")
+    slice_scatter = method("slice_scatter")
+    vdot = method("vdot")
     allclose = method("allclose")
     as_strided = method("as_strided")
     baddbmm = method("baddbmm")
@@ -311,8 +348,6 @@ class MetaTensor(Arithmetic):
     bincount = method("bincount")
     bmm = method("bmm")
     copy_ = method("copy_")
-    cummax = method("cummax")
-    cummin = method("cummin")
     diag_embed = method("diag_embed")
     diagonal = method("diagonal")
     dot = method("dot")
@@ -328,7 +363,6 @@ class MetaTensor(Arithmetic):
     index_put = method("index_put")
     index_put_ = method("index_put_")
     index_select = method("index_select")
-    kthvalue = method("kthvalue")
     masked_scatter = method("masked_scatter")
     masked_select = method("masked_select")
     mm = method("mm")
