@@ -1,5 +1,6 @@
 """Verdicts, messages, and models that need no edits."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+import transformers
 import transformers as hf
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -269,3 +271,14 @@ def test_the_summary_counts_flops_as_pytorch_does():
         f"{sum(each.numel() for each in model.parameters()):,}",
         f"{counter.get_total_flops()}*batch",
     ]
+
+
+@pytest.mark.parametrize(("kind", "names"), [("Roberta", ["input_ids"]), ("OPT", ["input_ids", "attention_mask"])])
+def test_positions_that_count_tokens_are_bounded_for_inputs_without_padding(kind, names):
+    sizes = dict(vocab_size=50, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=12)
+    model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**sizes)).eval()
+    report = mt.check(model, **{name: mt.spec("i64[batch, seq]") for name in names})
+    for seq in range(8, 16):
+        inputs = {"input_ids": torch.full((2, seq), 7), "attention_mask": torch.ones(2, seq, dtype=torch.int64)}
+        with contextlib.nullcontext() if report.holds(batch=2, seq=seq) else pytest.raises((IndexError, RuntimeError)):
+            model(**{name: inputs[name] for name in names})

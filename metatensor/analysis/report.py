@@ -246,7 +246,16 @@ class Report:
         sizes = self._space.find(negate(constraint.test), *others)
         if isinstance(sizes, NoWitness):
             return constraint
-        nearest = self._space.nearest(self._works, sizes, {each.name for each in symbols_of(constraint.test)})
+        names = {each.name for each in symbols_of(constraint.test)}
+        # Far from the sizes that work, some other line may fail first.
+        working = self._space.find(self._works, near=sizes)
+        failing = all_of([negate(constraint.test), *others])
+        if not isinstance(working, NoWitness):
+            closest = self._space.nearest(self._works, sizes, names) or [working]
+            sizes = min(
+                self._space.nearest(failing, closest[0], names) or [sizes], key=lambda each: _distance(each, closest[0])
+            )
+        nearest = self._space.nearest(self._works, sizes, names)
         error = self._error_at(sizes) if self._subject else None
         if error is None and self._subject:
             # The model may catch the operator's exception, which a requirement cannot know.
@@ -284,6 +293,10 @@ class Report:
                 if self._space.is_impossible(constraint.test, *pinned):
                     return sizes
         return None
+
+
+def _distance(first: Mapping[str, int], second: Mapping[str, int]) -> int:
+    return sum(abs(size - second[name]) for name, size in first.items())
 
 
 def _is_declared(symbol: Symbol) -> bool:

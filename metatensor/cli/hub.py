@@ -101,7 +101,9 @@ def default_inputs(model: Any) -> tuple[dict[str, str], dict[str, int]]:
     parameters = inspect.signature(model.forward).parameters
     if name == "input_ids" and "pixel_values" in parameters and "return_loss" in parameters:
         inputs["pixel_values"] = images.replace("batch", "images")
-    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters:
+    # A classifier on top of an encoder and a decoder makes the decoder's input from the encoder's.
+    classifies = "labels" in parameters and model.get_output_embeddings() is None
+    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters and not classifies:
         inputs["decoder_input_ids"] = "int64[batch, target]"
     length = (
         getattr(config, "max_length", None)

@@ -60,7 +60,8 @@ def _run_path(
         if not admits(program.symbols[name], size):
             raise RunError(f"{name} = {size} lies outside what was declared for it")
     machine = Machine(executor, sizes, checking)
-    pending = _check([*program.conditions, *program.lookups.requirements], machine)
+    looked_up = [each for each in program.lookups.requirements if each not in program.lookups.without_padding]
+    pending = _check([*program.conditions, *looked_up], machine)
     plan = plan_for(program, sizes)
     if not any(each.from_data for each in program.symbols.values()):
         machine.memo = plan.concrete

@@ -123,7 +123,7 @@ class Program:
     @cached_property
     def lookups(self) -> Any:
         """What the program's indices require of the sizes."""
-        return late("metatensor.analysis.ranges:Lookups")(self)
+        return late("metatensor.analysis.lookups:Lookups")(self)
 
     def holds(self, /, **sizes: int) -> bool:
         """Whether this trace, or one of its alternatives, is right for these sizes."""

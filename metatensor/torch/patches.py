@@ -35,6 +35,13 @@ def _from_math(number: Any, name: str) -> Any:
     return getattr(math, name)(number)
 
 
+def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`is_causal=length > 1 and ...` may be a SymBool, which PyTorch's parser refuses."""
+    if isinstance(kwargs.get("is_causal"), torch.SymBool):
+        kwargs["is_causal"] = bool(kwargs["is_causal"])
+    return original(*args, **kwargs)
+
+
 _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     (importlib.import_module("torch.cuda.amp.common"), "amp_definitely_not_available", lambda original: False),
     (torch.cuda, "is_bf16_supported", lambda original, *_, **__: True),
@@ -43,6 +50,7 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     # For the model's log messages, such as f"{loss.item():.3f}".
     (torch.SymInt, "__format__", lambda original, number, spec: str(number)),
     (torch.SymFloat, "__format__", lambda original, number, spec: str(number)),
+    (torch.nn.functional, "scaled_dot_product_attention", _attention),
     *factories.REPLACEMENTS,
     *packing.REPLACEMENTS,
 ]

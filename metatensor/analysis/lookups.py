@@ -1,0 +1,130 @@
+"""What a program's indices require of its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from ..core import values
+from ..core.errors import Operand, OutOfRangeError
+from ..core.frontend import late
+from ..core.graph import Node, Value
+from ..core.operands import size_at
+from ..core.trees import with_tensors
+from ..program.coverage import structure_of
+from ..program.program import Program
+from ..symbolic import Cond, Condition, Kind, Size, Substitution, all_of, any_of
+from ..symbolic.substitution import satisfies
+from .spans import Span, Spans, stem_of
+
+_ALONG_AN_AXIS = (
+    "index_select",
+    "gather",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+    "index_add",
+    "index_copy",
+    "index_reduce",
+    "index_fill",
+)
+_IN_ROWS = ("embedding", "_embedding_bag", "_embedding_bag_forward_only")
+_OF_CLASSES = ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss")
+_LOOKUPS = frozenset([*_ALONG_AN_AXIS, *_IN_ROWS, *_OF_CLASSES, "index", "index_put", "take"])
+
+
+class Lookup(NamedTuple):
+    node: Node
+    indices: Value
+    size: Size
+    counts_from_end: bool
+    # A loss passes over targets of this value.
+    ignored: Size | None = None
+
+
+class Lookups:
+    """`requirements` come from indices with known bounds. `unbounded` ones can still be computed at given sizes."""
+
+    def __init__(self, program: Program) -> None:
+        self.requirements: list[Condition] = []
+        # Those of the requirements that padding in the inputs may lift, so that a run leaves them to its kernels.
+        self.without_padding: list[Condition] = []
+        self.unbounded: list[Lookup] = []
+        # The first lookup that fails at every size.
+        self.error: OutOfRangeError | None = None
+        spans, inputs = Spans(program), {each.value.storage for each in program.inputs}
+        for lookup in _lookups_in(program):
+            indices, now = lookup.indices, lookup.node.serial
+            is_exact = spans.is_permutation(indices) or spans.follows_from_sizes(indices, now)
+            # Real inputs of plain sizes may well have padding.
+            has_example = indices.storage.known and not indices.layout.symbols
+            if indices.layout.dtype.is_integer and (is_exact or not (has_example or indices.storage in inputs)):
+                self._bound(lookup, spans.of(indices, now), is_exact)
+
+    def _bound(self, lookup: Lookup, span: Span | None, is_exact: bool) -> None:
+        node, size = lookup.node, lookup.size
+        if span is None or (lookup.ignored is not None and (span.low > lookup.ignored) is not True):
+            self.unbounded += [lookup] * (is_exact and bool(lookup.indices.storage.known))
+            return
+        fits = all_of([span.low >= (-size if lookup.counts_from_end else 0), span.high < size])
+        test = any_of([fits, lookup.indices.layout.numel == 0])
+        reason = f"indices from {span.low} to {span.high} must lie below {size}" + (
+            "" if is_exact else ", if no input is padded"
+        )
+        if test is False and self.error is None:
+            error = self.error = OutOfRangeError(reason)
+            error.operator, error.place = stem_of(node), node.place
+            error.operands = (
+                Operand("input", repr(node.inputs[0].layout)),
+                Operand("index", repr(lookup.indices.layout)),
+            )
+        elif (
+            isinstance(test, Cond)
+            and not any(each.from_data for each in test.symbols)
+            and all(each.test is not test for each in self.requirements)
+        ):
+            self.requirements.append(Condition(Kind.REQUIREMENT, test, node.place, reason))
+            self.without_padding += self.requirements[-1:] * (not is_exact)
+
+    def hold(self, sizes: Mapping[str, int]) -> bool | None:
+        """None if some indices are too many to compute."""
+        at_sizes = Substitution(sizes)
+        if self.error or not all(satisfies(at_sizes, each.test) for each in self.requirements):
+            return False
+        answers = {fits for _, fits in self.computed(sizes)}
+        return False if False in answers else None if None in answers else True
+
+    @cached_property
+    def unbounded_slices(self) -> list[values.Slice]:
+        return [values.slice_of([each.indices.storage], each.node.serial) for each in self.unbounded]
+
+    def computed(self, sizes: Mapping[str, int], most_bytes: int | None = None) -> Iterator[tuple[Lookup, bool | None]]:
+        """Whether each unbounded lookup fits at these sizes. Layers that repeat one count once."""
+        at_sizes, seen = Substitution(sizes), set()
+        for lookup, part in zip(self.unbounded, self.unbounded_slices):
+            key = lookup.indices.layout, lookup.size, lookup.counts_from_end, lookup.ignored, structure_of(part)
+            if key not in seen and part.symbol_names <= sizes.keys():
+                seen.add(key)
+                arrays = late("metatensor.executors.on_demand:compute")(part, [lookup.indices], sizes, None, most_bytes)
+                high = at_sizes(lookup.size)
+                used = arrays and arrays[0][arrays[0] != at_sizes(lookup.ignored)]
+                yield lookup, arrays and bool(((used >= -high * lookup.counts_from_end) & (used < high)).all())
+
+
+def _lookups_in(program: Program) -> Iterator[Lookup]:
+    for node in program.nodes:
+        if (stem := stem_of(node)) in _LOOKUPS:
+            args, _ = with_tensors((node.call.args, node.call.kwargs), list(node.inputs))
+            table = args[0].layout
+            if stem in _ALONG_AN_AXIS:
+                yield Lookup(node, args[2], size_at(table, args[1]), stem == "index_fill")
+            elif stem in _OF_CLASSES:
+                ignored = args[4] if stem.startswith("nll") else None
+                yield Lookup(node, args[1], size_at(table, min(table.ndim - 1, 1)), False, ignored)
+            elif stem in (*_IN_ROWS, "take"):
+                yield Lookup(node, args[1], table.numel if stem == "take" else table.shape[0], stem == "take")
+            elif all(each is None or each.layout.dtype.itemsize > 1 for each in args[1]):
+                yield from (
+                    Lookup(node, each, size, True) for each, size in zip(args[1], table.shape) if each is not None
+                )
