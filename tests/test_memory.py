@@ -216,3 +216,15 @@ def test_a_cuda_step_takes_cudas_kernels(dtype, kernel):
     )
     at = memory.at(batch=4, seq=128)
     assert at.device == "cuda:0" and at.peak <= at.allocator().allocated <= at.allocator().reserved < at.total()
+
+
+def test_code_that_calls_the_cuda_runtime_traces_without_a_gpu():
+    def step(x):
+        torch.cuda.synchronize()
+        with torch.cuda.device(x.device), torch.random.fork_rng([x.device]), torch.device("cuda"):
+            made = torch.tensor([1.0]) + x.new(1) + x.new_tensor([2.0]) + torch.ones(1, device="cpu").type(x.type())
+        return x.to(torch.cuda.current_device()) + made.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    assert repr(mt.trace(function(step), mt.spec("f32[n]@cuda")).outputs) == "MetaTensor(float32[n]@cuda:0)"
+    if not torch.cuda.is_available():
+        assert mt.check(function(lambda x: torch.cuda.get_device_name()), mt.empty(1)).verdict == "undecided"

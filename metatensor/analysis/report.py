@@ -51,7 +51,7 @@ class Finding(MetaTensorError):
 
     def __str__(self) -> str:
         lines = [f"{type(self.error).__name__}: {self.error}".removesuffix(": ")]
-        if not isinstance(self.error, OperatorError) and (where := self.place.with_source()):
+        if not (isinstance(self.error, OperatorError) and self.error.place) and (where := self.place.with_source()):
             lines.append(f"  {where}")
         return "\n".join([*lines, f"  {self.remark}"] if self.remark else lines)
 

@@ -44,7 +44,7 @@ class Recorder:
         self.on_real_tensor: Callable[[Any], None] | None = None
         self.on_optimizer: Callable[[Any], None] | None = None
         self.on_backward_end: Callable[[], None] | None = None
-        self.in_backward = False
+        self.in_backward = self.has_gpu = False
         self.autocast_cache: dict[int, tuple[Any, Any]] = {}
         self.resized: dict[Storage, int] = {}
         # These become the program's. "backward" has the positions at which a backward pass began or ended.

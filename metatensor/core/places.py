@@ -95,6 +95,8 @@ def place_of_error(error: BaseException) -> Place:
     """The innermost line of the user's code that an exception came through."""
     scope = getattr(error, "_metatensor_scope", None)
     passed = list(traceback.walk_tb(error.__traceback__))
+    if error.__cause__ is not None and all(classify(frame) != USER for frame, _ in passed):
+        return place_of_error(error.__cause__)
     own = [each for each in passed if classify(each[0]) == USER] or passed[-1:]
     return Place(own[-1][0].f_code.co_filename, own[-1][1], scope) if own else Place(scope=scope)
 

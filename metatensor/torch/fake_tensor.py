@@ -107,6 +107,27 @@ class FakeTensor(torch.Tensor):
     ) -> torch.Tensor:
         return self.to("cuda" if device is None else device, memory_format=memory_format)
 
+    def new_tensor(self, data: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        return torch.tensor(data, dtype=dtype or self.dtype, device=device or self.device, **options)
+
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        """PyTorch's would lose the index of the device, by which we know a GPU."""
+        if args and all(isinstance(each, int | torch.SymInt) for each in args):
+            return self.new_empty(args)
+        if len(args) == 1 and isinstance(args[0], torch.Size | list):
+            return (self.new_tensor if isinstance(args[0], list) else self.new_empty)(args[0])
+        return super().new(*args, **kwargs) if args or kwargs else self.new_empty(0)
+
+    def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is None:
+            return super().type().replace(".meta.", ".cuda." if self.is_cuda else ".meta.")
+        name = (
+            dtype if isinstance(dtype, str) else f"{getattr(dtype, '__module__', '')}.{getattr(dtype, '__name__', '')}"
+        )
+        if name.startswith("torch.cuda."):
+            return self.to(self.device if self.is_cuda else "cuda", getattr(torch, name.rpartition(".")[2]).dtype)
+        return super().type(dtype, *args, **kwargs)
+
     def pin_memory(self, device: Any = None) -> torch.Tensor:
         return self.clone()
 
@@ -125,6 +146,8 @@ class FakeTensor(torch.Tensor):
         return [row.tolist() for row in self.detach().unbind()] if self.ndim else self.item()
 
     def numpy(self, *, force: bool = False) -> Any:
+        if self.is_cuda and not force:
+            raise ArgumentTypeError(f"{self!r} must be moved to the CPU before it can be a NumPy array")
         known = values.constant_array(self._handle.value, current().decider)
         if known is None:
             raise UndecidedError(f"the model asks for the data of {self!r} as a NumPy array, and it has none")

@@ -7,18 +7,19 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partialmethod, wraps
+from functools import cache, partialmethod, wraps
 from typing import Any
 
 import torch
 
 from ..core.dispatch import current
 from ..symbolic import reals
-from . import factories, packing
+from . import factories, packing, runtime
 from .fake_tensor import FakeTensor
 from .symbols import SYMBOLIC_TYPES, to_torch
 
 _OPTIMIZERS: Any = importlib.import_module("torch.optim.optimizer")
+_SCRIPT: Any = importlib.import_module("torch.jit._builtins")
 _FOREACH: Any = importlib.import_module("torch.utils._foreach_utils")
 
 
@@ -44,23 +45,27 @@ def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     (importlib.import_module("torch.cuda.amp.common"), "amp_definitely_not_available", lambda original: False),
-    (torch.cuda, "is_bf16_supported", lambda original, *_, **__: True),
     (torch, "clear_autocast_cache", _clear_autocast_cache),
     (math, "sqrt", _square_root),
     # For the model's log messages, such as f"{loss.item():.3f}".
     (torch.SymInt, "__format__", lambda original, number, spec: str(number)),
     (torch.SymFloat, "__format__", lambda original, number, spec: str(number)),
     (torch.nn.functional, "scaled_dot_product_attention", _attention),
+    *runtime.REPLACEMENTS,
     *factories.REPLACEMENTS,
     *packing.REPLACEMENTS,
 ]
 
 
+@cache
 def _while_faking(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs) if current().decider.records else original(*args, **kwargs)
 
+    if (builtin := _SCRIPT._find_builtin(original)) is not None:
+        # A library that is imported meanwhile may compile a function that calls it.
+        _SCRIPT._register_builtin(either, builtin)
     return either
 
 
@@ -88,3 +93,7 @@ def install(undo: ExitStack) -> None:
 # Optimizers and gradient clipping take their list operators only for these types.
 for _owner in _OPTIMIZERS, _FOREACH:
     _owner._foreach_supported_types.append(FakeTensor)
+# PyTorch lists its functions on first use, and must not find ours in their place then.
+importlib.import_module("torch.utils._device")._device_constructors()
+for _owner, _name, _replacement in _REPLACEMENTS:
+    _while_faking(getattr(_owner, _name), _replacement)

@@ -11,6 +11,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ..analysis.lifetimes import GRADIENTS, PARAMETERS, STATE
+from ..core.devices import CPU
 from ..core.errors import NeedsNumbersError
 from ..core.graph import Handle, Value
 from ..core.places import place_of_error
@@ -37,6 +38,7 @@ from .symbols import SYMBOLIC_TYPES
 
 # How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
 _WANTS_NUMBERS = re.compile(r"with symbolic sizes|\bSym(Int|Float|Bool)(ArrayRef)?\b|is_heap_allocated|concrete int")
+_WANTS_A_DRIVER = re.compile(r"compiled with(out)? CUDA|requires CUDA support|ATen_cuda|NVIDIA driver|No CUDA GPUs")
 
 
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,10 +102,13 @@ class TorchTracing(Tracing):
         return self.rebuild(function) if isinstance(owner, torch.nn.Module) else function
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        self.recorder.has_gpu = any(each.value.layout.device != CPU for each in self.given)
         try:
             with intercepted(is_static=not self.assumptions.symbols):
                 result = callee(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, AssertionError) as error:
+            if _WANTS_A_DRIVER.search(str(error)):
+                raise UndecidedError(f"this code needs a real GPU: {str(error).partition(chr(10))[0][:80]}") from error
             if "modified by an inplace operation" in str(error):
                 # The message itself asked for the tensor's sizes.
                 conditions, line = self.assumptions.conditions, place_of_error(error).position
