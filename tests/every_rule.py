@@ -17,6 +17,8 @@ def pytest_configure():
         used.add(operator.name)
         return resolve(operator, *arguments)
 
+    # Frames outside the package count as the user's, and errors would point at this one.
+    noting.__code__ = noting.__code__.replace(co_filename=resolve.__code__.co_filename)
     dispatch.resolve = noting
 
 
