@@ -228,3 +228,20 @@ def test_code_that_calls_the_cuda_runtime_traces_without_a_gpu():
     assert repr(mt.trace(function(step), mt.spec("f32[n]@cuda")).outputs) == "MetaTensor(float32[n]@cuda:0)"
     if not torch.cuda.is_available():
         assert mt.check(function(lambda x: torch.cuda.get_device_name()), mt.empty(1)).verdict == "undecided"
+
+
+def test_cudas_fused_rms_norm_has_the_gradients_of_the_cpus():
+    def gradients(x, weight, device):
+        x, weight = (each.to(device).requires_grad_() for each in (x, weight))
+        return torch.autograd.grad(nn.functional.rms_norm(x, [8], weight).square().sum(), [x, weight])
+
+    program = mt.trace(function(lambda x, w: gradients(x, w, "cuda")), mt.spec("f32[n, 8]"), mt.spec("f32[8]"))
+    assert "_fused_rms_norm_backward" in operators_of(program)
+    x, weight = torch.randn(3, 8), torch.randn(8)
+    for got, expected in zip(program.run(x.numpy(), weight.numpy()), gradients(x, weight, "cpu"), strict=True):
+        torch.testing.assert_close(torch.as_tensor(got), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_pinning_makes_a_copy_on_the_host():
+    pinned = mt.estimate_memory(function(lambda x: x.pin_memory()), ROWS)
+    assert pinned.at(n=4).by_device == {"cpu": 2 * 4 * 256 * 4}

@@ -103,8 +103,11 @@ def _dropout(input: Any, p: float, train: bool) -> Any:
 
 
 def _rms_norm(input: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
-    is_fused = weight is None or weight.dtype == input.dtype
-    return aten._fused_rms_norm(input, [int(size) for size in shape], weight, eps)[0] if is_fused else NotImplemented
+    if weight is not None and weight.dtype != input.dtype:
+        return NotImplemented
+    # The meta device has no kernel for this operator, so a plain call would take it apart.
+    fused = partial(aten._fused_rms_norm.default._op_dk, torch._C.DispatchKey.Autograd)
+    return fused(input, [int(size) for size in shape], weight, eps)[0]
 
 
 def _softmax(kernel: Any) -> Callable[..., Any]:
