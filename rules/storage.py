@@ -7,10 +7,11 @@ from typing import Any
 
 from metatensor.core.checks import known
 from metatensor.core.devices import Device
+from metatensor.core.errors import DeviceError
 from metatensor.core.layout import Layout, dense_strides
 from metatensor.core.operands import same_device, same_dtype, valid_shape
 from metatensor.core.operators import Returns, rule
-from metatensor.core.strides import PRESERVE, format_order, fresh, like, suggest_format
+from metatensor.core.strides import PRESERVE, format_order, fresh, suggest_format
 from metatensor.symbolic import Size
 
 from .views import as_strided
@@ -67,7 +68,9 @@ def check_of_values(*_: Any, **__: Any) -> None:
 
 @rule("_pin_memory")
 def pin_memory(input: Layout, device: Device | None = None) -> Layout:
-    return like(input)
+    if input.device.type != "cpu":
+        raise DeviceError(f"only host memory can be pinned, and this tensor is on {input.device}")
+    return input.viewed(input.shape, input.strides, 0).replace(conj=False, neg=False)
 
 
 @rule("_resize_storage", uninitialized=True)

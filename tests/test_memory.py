@@ -245,3 +245,5 @@ def test_cudas_fused_rms_norm_has_the_gradients_of_the_cpus():
 def test_pinning_makes_a_copy_on_the_host():
     pinned = mt.estimate_memory(function(lambda x: x.pin_memory()), ROWS)
     assert pinned.at(n=4).by_device == {"cpu": 2 * 4 * 256 * 4}
+    with pytest.raises(mt.DeviceError, match="pinned"):
+        mt.trace(function(lambda x: x.cuda().pin_memory()), ROWS)

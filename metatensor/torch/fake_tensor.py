@@ -129,7 +129,8 @@ class FakeTensor(torch.Tensor):
         return super().type(dtype, *args, **kwargs)
 
     def pin_memory(self, device: Any = None) -> torch.Tensor:
-        return self.clone()
+        pinned: torch.Tensor = torch.ops.aten._pin_memory(self)
+        return pinned
 
     def untyped_storage(self) -> Any:
         return FakeStorage(self)
