@@ -120,13 +120,19 @@ def floor(name, symbolic, backward):
         return timed(lambda: step(models[1], x, backward))
 
 
-def in_fresh_process(tool, *arguments, repeats):
-    """Each run is forked from this process, which has imported everything and traced nothing."""
-    with get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+def in_fresh_process(tool, *arguments):
+    """Forked from this process, which has imported everything and traced nothing."""
+    with get_context("fork").Pool(1) as pool:
         try:
-            return min(pool.apply(tool, arguments) for _ in range(repeats))
+            return pool.apply(tool, arguments)
         except Exception:
             return None
+
+
+def fastest(tools, *arguments, repeats):
+    """The tools take turns, so that a busy spell of the machine does not fall on one alone."""
+    rounds = [[in_fresh_process(tool, *arguments) for tool in tools] for _ in range(repeats)]
+    return [None if None in times else min(times) for times in zip(*rounds)]
 
 
 def cell(seconds, own=None):
@@ -140,7 +146,7 @@ def cell(seconds, own=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--repeats", type=int, default=3, help="the fastest of this many processes counts")
+    parser.add_argument("--repeats", type=int, default=5, help="processes for each static time; the fastest counts")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
@@ -148,16 +154,11 @@ def main():
     for name in options.models:
         for symbolic, backward in (False, False), (False, True), (True, False), (True, True):
             tools = [ours, fake_tensor_mode] + ([] if symbolic else [meta_device, floor])
-            own, *others = (
-                in_fresh_process(
-                    tool, name, symbolic, backward, repeats=1 if symbolic and tool is not ours else options.repeats
-                )
-                for tool in tools
-            )
+            own, *others = fastest(tools, name, symbolic, backward, repeats=2 if symbolic else options.repeats)
             label = f"{name} {'symbolic' if symbolic else 'static'} {'backward' if backward else 'forward'}"
             print(f"{label:28} {cell(own)}", *[cell(each, own) for each in others], flush=True)
             if name == "llama" and symbolic and not backward:
-                checking = in_fresh_process(full_check, name, True, False, repeats=1)
+                (checking,) = fastest([full_check], name, True, False, repeats=2)
                 print(f"{'llama full check':28} {cell(checking)} {cell(others[0], checking)}")
 
 

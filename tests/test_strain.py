@@ -80,6 +80,21 @@ def test_an_interrupt_at_any_operator_leaves_no_mark():
     assert interrupted == 40
 
 
+COMPILED_AFTERWARDS = """
+import math, sys, torch, metatensor as mt
+from metatensor.torch import train_step
+assert "torch._dynamo" not in sys.modules
+mt.trace(train_step(torch.nn.Linear(4, 4)), mt.spec("f32[n, 4]"))
+def shift(x):
+    return x + torch.tensor(1.0) + math.sqrt(x.shape[0]) + torch.cuda.is_available()
+print(torch.equal(torch.compile(shift, backend="eager", fullgraph=True)(torch.ones(4)), shift(torch.ones(4))))
+"""
+
+
+def test_compiling_works_after_a_trace_that_imported_the_compiler():
+    assert subprocess.check_output([sys.executable, "-c", COMPILED_AFTERWARDS], text=True).split() == ["True"]
+
+
 def test_eight_threads_get_the_answers_that_one_does():
     models = [convnet(width) for width in range(1, 9)] * 3
 

@@ -74,11 +74,25 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         current().on_optimizer(optimizer)  # type: ignore[misc]
 
 
+def _correct_dynamo() -> None:
+    """Dynamo lists functions by identity when it is imported, as the first optimizer does. It may have found ours."""
+    rules, calls = (sys.modules.get(f"torch._dynamo.{name}") for name in ("trace_rules", "variables.torch"))
+    tables = [getattr(calls, name, {}) for name in ("constant_fold_functions", "constant_fold_functions_need_guards")]
+    if (rule_map := getattr(rules, "get_torch_obj_rule_map", None)) and rule_map.cache_info().currsize:
+        tables.append(rule_map())
+    for owner, name, _ in _REPLACEMENTS:
+        ours = getattr(owner, name)
+        for table in tables:
+            if ours in table and hasattr(ours, "__wrapped__"):
+                table.setdefault(ours.__wrapped__, table[ours])
+
+
 def install(undo: ExitStack) -> None:
     for owner, name, replacement in _REPLACEMENTS:
         original = getattr(owner, name)
         undo.callback(setattr, owner, name, original)
         setattr(owner, name, _while_faking(original, replacement))
+    undo.callback(_correct_dynamo)
     for owner in torch.SymInt, torch.SymFloat:
         # NumPy's functions call a method of their own name on an object that they do not know.
         for name in "sqrt", "exp", "log", "log2", "log10":
