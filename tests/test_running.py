@@ -207,3 +207,35 @@ def test_packed_sequences_keep_their_sizes_free_and_give_eagers_gradients(kind):
     x, lengths = torch.randn(4, 7, 3), torch.tensor([2, 6, 1, 5])
     for got, expected in zip(report.program.run(x, lengths), step(layers, x, lengths), strict=True):
         np.testing.assert_allclose(got, expected.detach(), atol=1e-5, rtol=1e-4)
+
+
+def writes_to_a_reshaped_copy(x):
+    x.t().reshape(-1).add_(1)
+    return x * 2
+
+
+def writes_to_the_original(x):
+    doubled = x * 2
+    copied = doubled.t().contiguous()
+    doubled.add_(1)
+    return copied
+
+
+@pytest.mark.parametrize("write", [writes_to_a_reshaped_copy, writes_to_the_original])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 1)])
+def test_a_write_reaches_both_sides_of_a_copy_that_eager_spares(write, shape, tmp_path):
+    x, spec = torch.randn(shape), mt.spec("f32[a, b]")
+    mt.check(function(write), spec).all_paths().save(tmp_path / "all.mtp")
+    np.testing.assert_allclose(mt.load(tmp_path / "all.mtp").run(x.clone().numpy()), write(x.clone()))
+    general = mt.trace(function(write), spec)
+    assert general.holds(a=2, b=2) and not general.holds(a=shape[0], b=shape[1])
+    with pytest.raises(mt.RunError, match="no copy here"):
+        general.run(x.numpy())
+
+
+def test_a_spared_copy_is_harmless_if_the_original_is_not_read_again():
+    def shifted(x):
+        return (x * 2).t().contiguous().add_(1)
+
+    x = torch.randn(1, 3)
+    np.testing.assert_allclose(mt.trace(function(shifted), mt.spec("f32[a, b]")).run(x.numpy()), shifted(x))

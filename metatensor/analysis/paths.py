@@ -13,6 +13,7 @@ from typing import Any
 
 from ..core.errors import OperatorError, UnsupportedOpError
 from ..core.places import Place, place_of_error
+from ..program.aliasing import spared_copy_that_shows
 from ..program.program import Program
 from ..program.tracer import Subject, other_side
 from ..program.tracing import Attempt
@@ -142,7 +143,7 @@ class Exploration:
         return path
 
     def _try_one(self, path: Path, name: str) -> bool:
-        """At size 1 eager spares copies, so that a later write or view may fail. If so, that is a path of its own."""
+        """At size 1 eager spares copies, so a later write may fail or reach further. If so, that is a new path."""
         program = path.program
         size, tests = of_atom(program.symbols[name]), [each.test for each in program.size_conditions]
         sizes = find_witness([*tests, size == 1], program.symbols, program.witness, seconds=0)
@@ -159,8 +160,9 @@ class Exploration:
             for each in attempt.program.size_conditions
             if each.kind is Kind.REQUIREMENT
         )
-        if not special.is_undecided and (attempt.error is not None or needs_more):
-            place = place_of(attempt.error) if attempt.error else attempt.program.conditions[-1].place
+        copy = spared_copy_that_shows(program, {each: sizes[each] for each in program.size_names})
+        if not special.is_undecided and (attempt.error is not None or needs_more or copy):
+            place = place_of(attempt.error) if attempt.error else (copy or attempt.program.conditions[-1]).place
             program.conditions.append(Condition(Kind.BRANCH, size != 1, place))  # type: ignore[arg-type]
             self._add(attempt, attempt.program.notes["fixings"], is_detour=False)
         return True

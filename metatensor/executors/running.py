@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.errors import RunError
 from ..core.graph import Value
+from ..program.aliasing import spared_copy_that_shows
 from ..program.program import Program, Role
 from ..program.structure import map_instances
 from ..symbolic import Condition, Term
@@ -62,6 +63,9 @@ def _run_path(
     machine = Machine(executor, sizes, checking)
     looked_up = [each for each in program.lookups.requirements if each not in program.lookups.without_padding]
     pending = _check([*program.conditions, *looked_up], machine)
+    if (copy := spared_copy_that_shows(program, sizes)) is not None:
+        message = "at these sizes eager makes no copy here, so a later write reaches both tensors; trace with them"
+        raise _OffPathError(f"{message}\n  {copy.place.with_source()}".rstrip())
     plan = plan_for(program, sizes)
     if not any(each.from_data for each in program.symbols.values()):
         machine.memo = plan.concrete

@@ -127,10 +127,16 @@ class Program:
 
     def holds(self, /, **sizes: int) -> bool:
         """Whether this trace, or one of its alternatives, is right for these sizes."""
+        from .aliasing import spared_copy_that_shows
         from .coverage import follow
 
         bound = self.bind_sizes(sizes)
-        return any(follow(path, bound) is None and path.lookups.hold(bound) is not False for path in self.paths)
+        return any(
+            follow(path, bound) is None
+            and path.lookups.hold(bound) is not False
+            and spared_copy_that_shows(path, bound) is None
+            for path in self.paths
+        )
 
     @property
     def paths(self) -> list[Program]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..core import strides
+from ..core.checks import choose
 from ..core.layout import Layout
 from ..symbolic import all_of
 from ..symbolic.scope import current
@@ -41,6 +42,10 @@ def _is_set_to(left: Any, right: Any) -> bool:
     )
 
 
+def _storage_numel(tensor: Any) -> Any:
+    return tensor._handle.value.storage.nbytes // tensor.element_size()
+
+
 _is_contiguous = _choice(strides.is_contiguous)
 _is_dense = _choice(lambda layout, _: strides.is_dense(layout))
 
@@ -56,6 +61,8 @@ QUERIES: dict[str, Callable[..., Any]] = {
         left.ndim == right.ndim and bool(all_of(term_of(a == b) for a, b in zip(left.shape, right.shape)))
     ),
     "is_set_to": _is_set_to,
+    # Forward-mode differentiation asks, and makes a copy of the tangent if not.
+    "_has_same_storage_numel": lambda left, right: choose(_storage_numel(left) == _storage_numel(right), False),
     "is_pinned": lambda tensor, device=None: False,
     "dense_dim": lambda tensor: tensor.ndim,
     "sparse_dim": lambda tensor: 0,
