@@ -65,11 +65,12 @@ def pooled_sizes(
     for size, width, step, pad, spread in zip(_spatial(input, count), kernel, stride, padding, dilation):
         require_argument(pad <= width // 2, "padding {} is more than half the kernel size {}", pad, width)
         reach = spread * (width - 1) + 1
-        windows = (size + 2 * pad - reach + (step - 1 if ceil_mode else 0)) // step + 1
+        room = size + 2 * pad - reach + (step - 1 if ceil_mode else 0)
+        require(room >= 0, "a window of {} does not fit in a padded input of {}", reach, size + 2 * pad)
+        windows = room // step + 1
         if ceil_mode:
             # The last window must start before the padding on the right.
             windows = minimum(windows, ceildiv(size + pad, step))
-        require(windows >= 1, "a window of {} does not fit in a padded input of {}", reach, size + 2 * pad)
         sizes.append(windows)
     return sizes
 

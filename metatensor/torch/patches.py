@@ -14,7 +14,7 @@ import torch
 
 from ..core.dispatch import current
 from ..symbolic import reals
-from . import factories, packing, runtime
+from . import factories, packing, runtime, size_arguments
 from .fake_tensor import FakeTensor
 from .symbols import SYMBOLIC_TYPES, to_torch
 
@@ -54,6 +54,7 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     *runtime.REPLACEMENTS,
     *factories.REPLACEMENTS,
     *packing.REPLACEMENTS,
+    *size_arguments.REPLACEMENTS,
 ]
 
 

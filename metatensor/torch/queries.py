@@ -46,6 +46,13 @@ def _storage_numel(tensor: Any) -> Any:
     return tensor._handle.value.storage.nbytes // tensor.element_size()
 
 
+def _zeros_laid_out_as(tangent: Any, primal: Any, self_num_batch_dims: int = 0) -> Any:
+    zeros = primal.new_zeros([*tangent.shape[:self_num_batch_dims], to_torch(_storage_numel(primal))])
+    return zeros.as_strided(
+        [*zeros.shape[:-1], *primal.shape], [*zeros.stride()[:-1], *primal.stride()], primal.storage_offset()
+    )
+
+
 _is_contiguous = _choice(strides.is_contiguous)
 _is_dense = _choice(lambda layout, _: strides.is_dense(layout))
 
@@ -63,6 +70,7 @@ QUERIES: dict[str, Callable[..., Any]] = {
     "is_set_to": _is_set_to,
     # Forward-mode differentiation asks, and makes a copy of the tangent if not.
     "_has_same_storage_numel": lambda left, right: choose(_storage_numel(left) == _storage_numel(right), False),
+    "_new_zeros_with_same_feature_meta": _zeros_laid_out_as,
     "is_pinned": lambda tensor, device=None: False,
     "dense_dim": lambda tensor: tensor.ndim,
     "sparse_dim": lambda tensor: 0,

@@ -32,6 +32,7 @@ _TRUSTS_ITS_INDICES = (
     "ctc_loss",
     "_convert_indices",
     "_grouped_mm",
+    "with_indices_backward",
 )
 
 

@@ -153,6 +153,14 @@ def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     return input.new_zeros([*input.shape, count]).scatter_(-1, input[..., None], 1)
 
 
+@composite("fill_diagonal_")
+def fill_diagonal(input: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if input.ndim != 2 or wrap:
+        return NotImplemented
+    input.diagonal().fill_(fill_value)
+    return input
+
+
 @composite("_has_compatible_shallow_copy_type", always=True)
 def has_compatible_type(left: Tensor, right: Tensor) -> Any:
     """Lets `Module.to` keep each parameter's identity, and so its ties, on the way to a modelled GPU."""

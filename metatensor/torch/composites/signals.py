@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.checks import require
+from ...core.errors import DTypeError
 from ..overrides import composite, overload_named
 from ..symbols import term_of
 
@@ -105,6 +106,9 @@ def istft(
     return torch.constant_pad_nd(signal, [0, end - start - signal.shape[-1]])
 
 
-@composite("max_pool1d")
+@composite("max_pool1d", always=True)
 def max_pool1d(input: Tensor, *options: Any) -> Any:
-    return aten.max_pool1d_with_indices(input, *options)[0]
+    """Eager's own kernel for the CPU takes no integers, but PyTorch never picks it for a subclass."""
+    is_taken = input.is_floating_point() or input.device.type != "cpu"
+    require(is_taken, "max_pool1d: the CPU has no kernel for {}", input.dtype, error=DTypeError)
+    return aten.max_pool1d_with_indices(input, *options)[0] if input._has_symbolic_sizes_strides else NotImplemented

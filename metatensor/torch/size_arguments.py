@@ -1,0 +1,165 @@
+"""Functions that take only plain integers where models pass a size, as in `avg_pool2d(x, x.size(2))`.
+
+PyTorch's parser would pin the size before dispatch sees the call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..core.checks import branch
+from .composites.shapes import one_hot
+from .composites.signals import istft
+from .fake_tensor import FakeTensor, handle_call
+from .overrides import overload_named
+from .symbols import term_of
+
+
+def _past_the_parser(name: str, *args: Any) -> Any:
+    return handle_call(None, overload_named(name), (FakeTensor,), args)
+
+
+class _Pooling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, input: Tensor, options: tuple[Any, ...]) -> Any:
+        result = _past_the_parser(name, input, *options)
+        indices = () if isinstance(result, Tensor) else result[1:]
+        ctx.name, ctx.options = name, () if name.startswith("adaptive") else options
+        ctx.save_for_backward(input, *indices)
+        ctx.mark_non_differentiable(*indices)
+        ctx.set_materialize_grads(False)
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
+        input, *indices = ctx.saved_tensors
+        if grad is None:
+            return None, None, None
+        return None, _past_the_parser(f"{ctx.name}_backward", grad, input, *ctx.options, *indices), None
+
+
+def _pooled(name: str, count: int, input: Tensor, per_axis: list[Any], neutral: list[Any], *flags: Any) -> Any:
+    """One axis is pooled as two, as in eager. `neutral` has the values for the added axis."""
+    lists = [list(each) if isinstance(each, list | tuple) else [each] * count for each in per_axis]
+    if count == 1:
+        input, lists = input.unsqueeze(-2), [each and [first, *each] for first, each in zip(neutral, lists)]
+    result = _Pooling.apply(name.format(max(count, 2)), input, (*lists, *flags))  # type: ignore[no-untyped-call]
+    if count > 1:
+        return result
+    return result.squeeze(-2) if isinstance(result, Tensor) else tuple(each.squeeze(-2) for each in result)
+
+
+def _avg_pool(
+    count: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    if count == 1 and divisor_override is not None:
+        return NotImplemented
+    per_axis = [kernel_size, () if stride is None else stride, padding]
+    return _pooled("avg_pool{}d", count, input, per_axis, [1, 1, 0], ceil_mode, count_include_pad, divisor_override)
+
+
+def _max_pool_with_indices(
+    count: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    per_axis = [kernel_size, stride, padding, dilation]
+    return _pooled("max_pool{}d_with_indices", count, input, per_axis, [1, 1, 0, 1], ceil_mode)
+
+
+def _max_pool(count: int, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _max_pool_with_indices(count, input, *args, **kwargs)[0] if input.is_floating_point() else NotImplemented
+
+
+def _adaptive_max_pool(count: int, input: Tensor, output_size: Any) -> Any:
+    return _pooled("adaptive_max_pool{}d", count, input, [output_size], [1])
+
+
+def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Any:
+    (length,) = output_size if isinstance(output_size, list | tuple) else (output_size,)
+    return torch._C._nn.adaptive_avg_pool2d(input.unsqueeze(-2), (1, length)).squeeze(-2)
+
+
+def _diagonal(input: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    is_above = branch(term_of(offset >= 0), prefer=True)
+    rest = torch.ops.aten.slice(input, dim2 if is_above else dim1, offset if is_above else -offset)
+    return rest.diagonal(0, dim1, dim2)
+
+
+def _diag(input: Tensor, diagonal: Any = 0) -> Any:
+    return _diagonal(input, diagonal).clone() if input.ndim == 2 else NotImplemented
+
+
+class _Unfolding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, *options: Any) -> Any:
+        ctx.options = list(input.shape), *options
+        windows = _past_the_parser("unfold", input, *options)
+        # Autograd must see that this is a view, or it would miss a write through it.
+        return input.as_strided(windows.shape, windows.stride())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _past_the_parser("unfold_backward", grad, *ctx.options), None, None, None
+
+
+def _unfold(input: Tensor, dimension: int, size: Any, step: Any) -> Any:
+    return _Unfolding.apply(input, dimension, size, step)  # type: ignore[no-untyped-call]
+
+
+def _if_given_sizes(function: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    given = [*args[1:], *options.values()]
+    kinds = {type(part) for each in given for part in (each if isinstance(each, list | tuple) else [each])}
+    is_ours = torch.SymInt in kinds and kinds.isdisjoint((float, torch.SymFloat)) and "out" not in options
+    if is_ours and args and type(args[0]) is FakeTensor:
+        result = function(*args, **options)
+        if result is not NotImplemented:
+            return result
+    return original(*args, **options)
+
+
+def _unless_cast(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The CPU's autocast casts the input of pooling over three axes, which dispatch past the parser would skip."""
+    return NotImplemented if torch.is_autocast_enabled("cpu") else function(3, *args, **options)
+
+
+_FUNCTIONS: list[tuple[Any, str, Callable[..., Any]]] = [
+    *[
+        (owner, name.format(count), partial(_unless_cast, function) if count == 3 else partial(function, count))
+        for count, inner in ((1, torch), (2, torch._C._nn), (3, torch._C._nn))
+        for owner, name, function in (
+            (functional, "avg_pool{}d", _avg_pool),
+            (torch, "max_pool{}d", _max_pool),
+            (inner, "max_pool{}d_with_indices", _max_pool_with_indices),
+            (inner, "adaptive_max_pool{}d", _adaptive_max_pool),
+        )
+    ],
+    (functional, "adaptive_avg_pool1d", _adaptive_avg_pool1d),
+    (functional, "one_hot", one_hot),
+    (torch, "istft", istft),
+    *[(owner, "diagonal", _diagonal) for owner in (torch, FakeTensor)],
+    *[(owner, "diag", _diag) for owner in (torch, FakeTensor)],
+    (FakeTensor, "unfold", _unfold),
+]
+REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (owner, name, partial(_if_given_sizes, function)) for owner, name, function in _FUNCTIONS
+]
