@@ -51,6 +51,8 @@ class Real(Term):
         signs = [_is_nonnegative(arg) for arg in self.args]
         if self.kind in ("float", "add", "mul", "div", "min"):
             return all(signs)
+        if self.kind == "log":
+            return isinstance(self.args[0], Expr) and bounds(self.args[0])[0] >= 1
         return self.kind in ("sqrt", "exp", "abs") or (self.kind in ("pow", "max") and signs[0])
 
     def __add__(self, other: object) -> Any:
@@ -137,6 +139,19 @@ def _is_nonnegative(value: object) -> bool:
     return isinstance(value, int | float) and value >= 0
 
 
+def _is_positive(value: object) -> bool:
+    if isinstance(value, Expr):
+        return bounds(value)[0] > 0
+    if not isinstance(value, Real):
+        return isinstance(value, int | float) and value > 0
+    signs = [_is_positive(arg) for arg in value.args]
+    if value.kind == "add":
+        return any(signs) and value.is_nonnegative()
+    if value.kind in ("float", "mul", "div", "min", "sqrt", "abs"):
+        return all(signs)
+    return value.kind == "exp" or (value.kind == "pow" and signs[0]) or (value.kind == "max" and any(signs))
+
+
 def _operand(value: object) -> Any:
     if isinstance(value, Expr | Real):
         return value
@@ -171,13 +186,21 @@ def square_root(value: Any) -> Any:
     return apply("sqrt", value)
 
 
+def logarithm(value: Any) -> Any:
+    """As `math.log`, which refuses zero too."""
+    _require_sign(value, operator.gt, ValueError("the logarithm of a number that is not positive"))
+    return apply("log", value)
+
+
 def _require_sign(value: Any, relation: Callable[[Any, int], Any], error: Exception) -> None:
-    """Only where a size has the same sign as `value`. Nothing is asked of the data."""
+    """In terms of a size that has the same sign as `value`, if there is one. Nothing is asked of the data."""
+    if not isinstance(value, Term) or any(each.from_data for each in value.symbols) or _is_positive(value):
+        return
     while isinstance(value, Real) and (value.kind == "sqrt" or (value.kind == "pow" and repr(value.args[1]) == "0.5")):
         value = value.args[0]
-    size = (_ratio(value) or [None])[0]
-    is_on_sizes = isinstance(size, Expr) and not any(each.from_data for each in size.symbols)
-    if is_on_sizes and not scope.current().require(relation(size, 0), str(error)):
+    if isinstance(value, Real) and value.kind == "log":
+        value = value.args[0] - 1
+    if not scope.current().require(relation((_ratio(value) or [value])[0], 0), str(error)):
         raise error
 
 

@@ -32,6 +32,17 @@ def _square_root(original: Callable[[Any], float], number: Any) -> Any:
     return to_torch(reals.square_root(number.node.term)) if isinstance(number, SYMBOLIC_TYPES) else original(number)
 
 
+def _logarithm(original: Callable[..., float], number: Any, *base: Any) -> Any:
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return original(number, *base)
+    natural = to_torch(reals.logarithm(number.node.term))
+    return natural / math.log(*base) if base else natural
+
+
+def _divmod(number: Any, divisor: Any) -> tuple[Any, Any]:
+    return number // divisor, number % divisor
+
+
 def _from_math(number: Any, name: str) -> Any:
     return getattr(math, name)(number)
 
@@ -47,6 +58,7 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     (importlib.import_module("torch.cuda.amp.common"), "amp_definitely_not_available", lambda original: False),
     (torch, "clear_autocast_cache", _clear_autocast_cache),
     (math, "sqrt", _square_root),
+    (math, "log", _logarithm),
     # For the model's log messages, such as f"{loss.item():.3f}".
     (torch.SymInt, "__format__", lambda original, number, spec: str(number)),
     (torch.SymFloat, "__format__", lambda original, number, spec: str(number)),
@@ -99,6 +111,8 @@ def install(undo: ExitStack) -> None:
         for name in "sqrt", "exp", "log", "log2", "log10":
             undo.callback(delattr, owner, name)
             setattr(owner, name, partialmethod(_from_math, name))
+    undo.callback(delattr, torch.SymInt, "__divmod__")
+    torch.SymInt.__divmod__ = _divmod  # type: ignore[operator]
     if "torch._dynamo" in sys.modules:
         # Under a dispatch mode, Dynamo would give up on a compiled function for good.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
