@@ -111,6 +111,8 @@ PROGRAMS = {
     "sorted columns": (lambda x: x[:, x[:, 0].argsort()], MATRIX),
     "upper triangle": (lambda x: x[tuple(torch.triu_indices(x.shape[0], x.shape[0], 1))], MATRIX),
     "mask from sizes": (lambda x: x[torch.arange(x.shape[0]) < 3].view(3, -1), MATRIX),
+    "values for a mask": (lambda x: x.clone().index_put_((torch.arange(x.shape[0]) < 2,), torch.ones(2, 1)), MATRIX),
+    "source for a mask": (lambda x: x.masked_scatter(torch.arange(x.shape[1]) > 1, torch.ones(9)), MATRIX),
     "attention mask": (lambda x: F.scaled_dot_product_attention(x, x, x, torch.ones(3, 1)), MATRIX),
     "truth of a tensor": (lambda x: bool(x[2:]), VECTOR),
     "linspace": (lambda x: x[::2] * torch.linspace(0, 1, steps=x.shape[0] - 2), VECTOR),
@@ -152,12 +154,19 @@ def test_a_caught_refusal_is_never_called_a_failure():
     assert all(ours is not False for _, ours, _ in verdicts(falls_back, VECTOR))
 
 
-@pytest.mark.parametrize("name", ["squared positions", "upper triangle", "mask from sizes"])
+@pytest.mark.parametrize("name", ["squared positions", "upper triangle", "mask from sizes", "source for a mask"])
 def test_values_without_a_formula_are_never_called_fine(name):
     model, spec = PROGRAMS[name]
     report = mt.check(function(model), mt.spec(spec))
     assert report.verdict == "undecided"
     assert "the model fails at" in str(report)
+
+
+def test_a_model_that_works_only_for_a_batch_of_one_is_decided():
+    recurrent = nn.GRU(8, 4, bidirectional=True, batch_first=True)
+    last_states = function(lambda x: recurrent(x)[1].transpose(0, 1).view(x.shape[0], -1))
+    report = mt.check(last_states, mt.spec("f32[batch, seq, 8]"))
+    assert report.ok and [each.text for each in report.requirements] == ["batch == 1"]
 
 
 def test_both_sides_of_a_branch_on_computed_values_are_covered():

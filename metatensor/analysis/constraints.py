@@ -98,13 +98,23 @@ def simplified(failures: Sequence[tuple[Sequence[Truth], Constraint]], space: Sp
         if space.is_impossible(negate(constraint.test), *[each.test for each in others]):
             kept = others
     by_names: dict[frozenset[str], list[Constraint]] = {}
-    for constraint in kept:
+    for constraint in [replace(each, test=_fewest_cases(each.test, space)) for each in kept]:
         by_names.setdefault(frozenset(each.name for each in symbols_of(constraint.test)), []).append(constraint)
     return [
         each
         for names, group in by_names.items()
         for each in (_in_plain_words(group, space) if len(names) == 1 else group)
     ]
+
+
+def _fewest_cases(test: Truth, space: Space) -> Truth:
+    """Without the sides of an `or` that the others cover."""
+    cases = list(test.args) if isinstance(test, Cond) and test.kind == "or" else [test]
+    for case in sorted(cases, key=lambda each: -len(str(each))):
+        others = [each for each in cases if each is not case]
+        if others and space.is_impossible(case, *map(negate, others)):
+            cases = others
+    return any_of(cases)
 
 
 def _in_plain_words(group: list[Constraint], space: Space) -> list[Constraint]:

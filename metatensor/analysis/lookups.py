@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..core import values
 from ..core.errors import Operand, OutOfRangeError
@@ -14,7 +14,7 @@ from ..core.operands import size_at
 from ..core.trees import with_tensors
 from ..program.coverage import structure_of
 from ..program.program import Program
-from ..symbolic import Cond, Condition, Kind, Size, Substitution, all_of, any_of
+from ..symbolic import Cond, Condition, Kind, Size, Substitution, all_of, any_of, symbols_of
 from ..symbolic.substitution import satisfies
 from .spans import Span, Spans, stem_of
 
@@ -31,7 +31,7 @@ _ALONG_AN_AXIS = (
 )
 _IN_ROWS = ("embedding", "_embedding_bag", "_embedding_bag_forward_only")
 _OF_CLASSES = ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss")
-_LOOKUPS = frozenset([*_ALONG_AN_AXIS, *_IN_ROWS, *_OF_CLASSES, "index", "index_put", "take"])
+_LOOKUPS = frozenset([*_ALONG_AN_AXIS, *_IN_ROWS, *_OF_CLASSES, "index", "index_put", "take", "masked_scatter"])
 
 
 class Lookup(NamedTuple):
@@ -41,6 +41,8 @@ class Lookup(NamedTuple):
     counts_from_end: bool
     # A loss passes over targets of this value.
     ignored: Size | None = None
+    # For a mask, `size` is how many values there are for the elements that it selects.
+    is_mask: bool = False
 
 
 class Lookups:
@@ -59,8 +61,14 @@ class Lookups:
             is_exact = spans.is_permutation(indices) or spans.follows_from_sizes(indices, now)
             # Real inputs of plain sizes may well have padding.
             has_example = indices.storage.known and not indices.layout.symbols
-            if indices.layout.dtype.is_integer and (is_exact or not (has_example or indices.storage in inputs)):
+            if (
+                not lookup.is_mask
+                and indices.layout.dtype.is_integer
+                and (is_exact or not (has_example or indices.storage in inputs))
+            ):
                 self._bound(lookup, spans.of(indices, now), is_exact)
+            elif lookup.is_mask and is_exact and indices.storage.known:
+                self.unbounded.append(lookup)
 
     def _bound(self, lookup: Lookup, span: Span | None, is_exact: bool) -> None:
         node, size = lookup.node, lookup.size
@@ -103,13 +111,38 @@ class Lookups:
         """Whether each unbounded lookup fits at these sizes. Layers that repeat one count once."""
         at_sizes, seen = Substitution(sizes), set()
         for lookup, part in zip(self.unbounded, self.unbounded_slices):
-            key = lookup.indices.layout, lookup.size, lookup.counts_from_end, lookup.ignored, structure_of(part)
+            key = lookup.is_mask and lookup.node.call, lookup.indices.layout, *lookup[2:], structure_of(part)
             if key not in seen and part.symbol_names <= sizes.keys():
                 seen.add(key)
                 arrays = late("metatensor.executors.on_demand:compute")(part, [lookup.indices], sizes, None, most_bytes)
-                high = at_sizes(lookup.size)
-                used = arrays and arrays[0][arrays[0] != at_sizes(lookup.ignored)]
-                yield lookup, arrays and bool(((used >= -high * lookup.counts_from_end) & (used < high)).all())
+                yield lookup, arrays and _fits(lookup, arrays[0], at_sizes)
+
+
+def _fits(lookup: Lookup, indices: Any, at_sizes: Substitution) -> bool:
+    high = at_sizes(lookup.size)
+    if not lookup.is_mask:
+        used = indices[indices != at_sizes(lookup.ignored)]
+        return bool(((used >= -high * lookup.counts_from_end) & (used < high)).all())
+    if stem_of(lookup.node) == "index_put":
+        return high in (1, int(indices.sum()))
+    repeats = at_sizes(lookup.node.outputs[0].layout.numel) // max(indices.size, 1)
+    return bool(indices.sum() * repeats <= high)
+
+
+def _masks_of(node: Node, args: Any) -> Iterator[Lookup]:
+    """A lone mask that selects where a number of values go."""
+    if stem_of(node) == "masked_scatter":
+        mask, count = args[1], args[2].layout.numel
+    else:
+        *skipped, mask = args[1]
+        if mask is None or any(each is not None for each in skipped):
+            return
+        from_end = args[0].layout.ndim - len(skipped) - mask.layout.ndim + 1
+        count = args[2].layout.shape[-from_end] if args[2].layout.ndim >= from_end else 1
+        if (count == 1) is True:
+            return
+    if not any(each.from_data for each in symbols_of(count)):
+        yield Lookup(node, mask, count, False, is_mask=True)
 
 
 def _lookups_in(program: Program) -> Iterator[Lookup]:
@@ -124,7 +157,9 @@ def _lookups_in(program: Program) -> Iterator[Lookup]:
                 yield Lookup(node, args[1], size_at(table, min(table.ndim - 1, 1)), False, ignored)
             elif stem in (*_IN_ROWS, "take"):
                 yield Lookup(node, args[1], table.numel if stem == "take" else table.shape[0], stem == "take")
-            elif all(each is None or each.layout.dtype.itemsize > 1 for each in args[1]):
+            elif stem != "masked_scatter" and all(each is None or each.layout.dtype.itemsize > 1 for each in args[1]):
                 yield from (
                     Lookup(node, each, size, True) for each, size in zip(args[1], table.shape) if each is not None
                 )
+            elif stem != "index":
+                yield from _masks_of(node, args)

@@ -17,9 +17,10 @@ from ..program.aliasing import spared_copy_that_shows
 from ..program.program import Program
 from ..program.tracer import Subject, other_side
 from ..program.tracing import Attempt
-from ..symbolic import Condition, Kind, SpecError, Steering, Substitution, Truth, UndecidedError, all_of, negate
+from ..symbolic import Cond, Condition, Kind, SpecError, Steering, Substitution, Truth, UndecidedError, all_of, negate
 from ..symbolic.limits import current_limits
 from ..symbolic.sizes import of_atom
+from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness, find_witness
 
 Progress = Callable[[int, int], None]
@@ -152,7 +153,8 @@ class Exploration:
         ):
             return False
         fixed = {**program.notes.get("fixed", {}), name: 1}
-        attempt = self._subject.attempt(Steering(sizes), fixed)
+        turns = [each for each in map(Substitution(fixed), tests) if isinstance(each, Cond)]
+        attempt = self._subject.attempt(Steering(sizes, turns), fixed)
         attempt.program.notes["fixed"] = fixed
         special = Path(attempt.program, attempt.error)
         needs_more = any(
@@ -161,7 +163,8 @@ class Exploration:
             if each.kind is Kind.REQUIREMENT
         )
         copy = spared_copy_that_shows(program, {each: sizes[each] for each in program.size_names})
-        if not special.is_undecided and (attempt.error is not None or needs_more or copy):
+        is_on_path = satisfies(Substitution(sizes), all_of(special.turns))
+        if is_on_path and not special.is_undecided and (attempt.error is not None or needs_more or copy):
             place = place_of(attempt.error) if attempt.error else (copy or attempt.program.conditions[-1]).place
             program.conditions.append(Condition(Kind.BRANCH, size != 1, place))  # type: ignore[arg-type]
             self._add(attempt, attempt.program.notes["fixings"], is_detour=False)
