@@ -1,5 +1,6 @@
 """MetaTensors by themselves: one call, a whole transformer, starting up, and growth with the number of operators."""
 
+import compileall
 import importlib.util
 import os
 import subprocess
@@ -95,6 +96,9 @@ def one_call():
 
 
 def main():
+    # As pip leaves an installed package, NumPy and JAX included.
+    for folder in "metatensor", "rules":
+        compileall.compile_dir(folder, quiet=1)
     numpy, ours, shown = (
         wall_time(*each)
         for each in (("-c", "import numpy"), ("-c", "import metatensor"), ("-m", "metatensor", "--help"))
