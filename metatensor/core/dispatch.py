@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from sys import _getframe
 from typing import Any
 
-from ..symbolic import Assumptions, Steering, Term, scope
+from ..symbolic import Assumptions, Size, Steering, Term, scope
 from ..symbolic.limits import LimitError, current_limits
 from . import explain, mutation, values
 from .calls import ONE_NEW, ONE_VIEW, SEVERAL_NEW, resolve
@@ -37,6 +37,7 @@ class Recorder:
         self.scope: Scope | None = None
         # A rule's conditions are recorded when it first runs, so answers are shared within a trace only.
         self.calls: dict[tuple[Any, ...], Call] = {}
+        self._answers: dict[tuple[Any, ...], bool] = {}
         # Storages from outside the trace: the stand-in for each, kept alive to the end.
         self.adopted: dict[Storage, Lease] = {}
         # For a front end: the real storages that it has met, and whom to tell of each real tensor.
@@ -68,6 +69,15 @@ class Recorder:
         """Say what a tensor is for, such as a gradient. With no kind, it takes no memory in eager code."""
         if self.tape is not None and hasattr(tensor, "_handle"):
             self.notes["labels"][self.own(tensor._handle).value.storage] = kind, name
+
+    def once(self, question: Callable[..., bool], *arguments: Layout | Size) -> bool:
+        """`question(*arguments)`, whose answer is kept as a rule's is."""
+        answer = self._answers.get(key := (question, *arguments))
+        if answer is None:
+            if len(self._answers) >= _CACHED_CALLS:
+                self._answers.clear()
+            answer = self._answers[key] = question(*arguments)
+        return answer
 
     def place(self) -> Place:
         return here(self.scope)

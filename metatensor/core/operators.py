@@ -119,6 +119,16 @@ def all_operators(installed: bool = True) -> list[Operator]:
     return sorted(_operators.values(), key=lambda each: each.name)
 
 
+def overloads_of(stem: str, wanted: Callable[[Operator], bool] = bool) -> list[Operator]:
+    """As with `find`, installed packages are searched only if need be: that takes longer than most traces."""
+    for what, importer in ("built-in", _import_built_in), ("installed", _import_installed):
+        _load(what, importer)
+        named = sorted(name for name in list(_operators) if name == stem or name.startswith(f"{stem}."))
+        if found := [_operators[name] for name in named if wanted(_operators[name])]:
+            break
+    return found
+
+
 def _load(what: str, importer: Callable[[], None]) -> None:
     with _loading:
         if what not in _loaded:

@@ -23,6 +23,7 @@ from .structure import KEEP, Rebuilder, holds_tensors, instances
 
 # Tells `core.places` that frames above this module are not the model's.
 _IS_TRACE_BOUNDARY = True
+_META_TENSOR = "metatensor.tensor.tensor:MetaTensor"
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Tracing:
         if is_ndarray(item):
             layout = layout_of(item)
             return self.frontend.wrap(self.add(path, Role.INPUT, layout, ArraySource(lambda: item, layout)))
-        if type(item) is late("metatensor.tensor.tensor:MetaTensor"):
+        if type(item) is late(_META_TENSOR):
             return self.frontend.wrap(self.add_input(path, item._handle.value))
         return KEEP
 
@@ -136,15 +137,16 @@ class Tracing:
 
     def values_in(self, tree: Any) -> list[Value]:
         """The tensors among the arguments that may have symbolic sizes."""
-        found = instances(late("metatensor.tensor.tensor:MetaTensor"), tree, skip=self.holders_of_weights)
+        found = instances(late(_META_TENSOR), tree, skip=self.holders_of_weights)
         return [each._handle.value for each in found.values()]
 
     def _declare_sizes(self, arguments: Any) -> None:
         values = self.values_in(arguments)
         terms: list[Any] = [size for value in values for size in (*value.layout.shape, *value.layout.strides)]
-        terms += self.terms_in(arguments)
+        terms += [size for value in values for size in (value.layout.offset, value.storage.nbytes)]
+        terms += instances((Term, late(_META_TENSOR)), arguments, skip=self.holders_of_weights).values()
         found: list[Symbol] = [
-            each for term in terms for each in sorted(getattr(term, "symbols", ()), key=lambda one: one.name)
+            each for term in terms if isinstance(term, Term) for each in sorted(term.symbols, key=lambda one: one.name)
         ]
         examples: dict[str, int] = {}
         for value in values:
@@ -160,9 +162,6 @@ class Tracing:
                 merged[fixing.name] = fixing.size
         self._resize = Substitution(merged)
         self.notes["fixings"] = len(self.assumptions.conditions)
-
-    def terms_in(self, tree: Any) -> list[Term]:
-        return list(instances(Term, tree, skip=self.holders_of_weights).values())
 
     def _program(self, function: Callable[..., Any], result: Any) -> Program:
         named = {each.value.storage for each in self.given}

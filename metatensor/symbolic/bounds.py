@@ -97,6 +97,8 @@ def _floor_ratio(top: Bound, bottom: Bound) -> Bound:
 
 
 def _product_range(left: Range, right: Range) -> Range:
+    if right[0] >= 0:
+        return _times(left[0], right[left[0] < 0]), _times(left[1], right[left[1] >= 0])
     corners = [_times(a, b) for a in left for b in right]
     return min(corners), max(corners)
 

@@ -152,6 +152,9 @@ def _extremum(kind: str, left: Size, right: Size) -> Size:
     sign = 1 if kind == "max" else -1
 
     def beats(first: Size, second: Size) -> bool:
+        # One difference answers for both orders.
+        if _digest(first) < _digest(second):
+            return bounds(sign * (second - first))[1] <= 0
         return bounds(sign * (first - second))[0] >= 0
 
     if beats(left, right) or beats(right, left):

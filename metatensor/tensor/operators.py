@@ -9,7 +9,7 @@ from typing import Any
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
 from ..core.errors import ArgumentTypeError, UnsupportedOpError
-from ..core.operators import Operator, Returns, all_operators, find, operator
+from ..core.operators import Operator, Returns, all_operators, find, operator, overloads_of
 from .frontend import FRONTEND, apply
 
 _MAY_HOLD_TENSORS = ("Layout", "Operand", "Maybe", "Indices", "Any")
@@ -53,10 +53,10 @@ class Op:
         return apply(op, *_as_kernels_take_them(op, args, kwargs))
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operator:
-        overloads = _overloads(self.name)
-        fitting = [op for op in overloads if _fits(op, args, kwargs)]
+        fitting = overloads_of(self.name, lambda op: _fits(op, args, kwargs))
         if not fitting:
-            raise ArgumentTypeError(f"these arguments fit none of: {', '.join(op.name for op in overloads)}")
+            names = ", ".join(op.name for op in overloads_of(self.name))
+            raise ArgumentTypeError(f"these arguments fit none of: {names}")
         has_numbers = any(not isinstance(arg, FRONTEND.tensor_type) for arg in args[:2])
 
         def misfit(op: Operator) -> tuple[int, bool]:
@@ -64,10 +64,6 @@ class Op:
             return len(kwargs.keys() - signature_of(op).parameters.keys()), ("Scalar" in op.name) != has_numbers
 
         return min(fitting, key=misfit)
-
-
-def _overloads(stem: str) -> list[Operator]:
-    return [op for op in all_operators() if op.name.partition(".")[0] == stem]
 
 
 def _fits(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -113,7 +109,7 @@ def _as_kernels_take_them(
 
 class Operators:
     def __getattr__(self, name: str) -> Op:
-        if name.startswith("__") or not _overloads(name):
+        if name.startswith("__") or not overloads_of(name):
             raise NoSuchOperatorError.of(name)
         found = vars(self)[name] = Op(name)
         return found

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..core.checks import branch, require
+from ..core.dispatch import current
 from ..core.errors import OperatorError
+from ..core.layout import Layout
 from ..core.operands import axes_of, axis_of, broadcast_shapes, with_size
 from ..core.reshaping import infer_shape, reshape_strides
 from ..core.strides import CONTIGUOUS, is_contiguous
@@ -22,7 +24,7 @@ Tensors = Sequence["MetaTensor"]
 
 def as_sizes(shape: Any, what: str = "a shape") -> tuple[Size, ...]:
     """A size or a sequence of sizes as a tuple, with NumPy's integers made Python's."""
-    items = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
+    items = shape if isinstance(shape, (tuple, list, Sequence)) and not isinstance(shape, str) else [shape]
     try:
         return tuple([size if isinstance(size, Expr) else operator.index(size) for size in items])
     except TypeError:
@@ -44,13 +46,17 @@ def view(input: MetaTensor, *shape: Any) -> MetaTensor:
 
 def reshape(input: MetaTensor, *shape: Any) -> MetaTensor:
     """A view if the strides allow one, else a copy."""
-    wanted, layout = listed(shape), input._layout
+    wanted = listed(shape)
+    copies = current().once(_needs_copy, input._layout, *wanted)
+    return tensor_from("view", clone(input, memory_format=CONTIGUOUS) if copies else input, wanted)
+
+
+def _needs_copy(layout: Layout, *wanted: Size) -> bool:
     try:
-        copies = not is_contiguous(layout) and reshape_strides(layout, infer_shape(wanted, layout)) is None
+        return not is_contiguous(layout) and reshape_strides(layout, infer_shape(wanted, layout)) is None
     except OperatorError:
         # Dispatch raises it again, with the operands and the line.
-        copies = False
-    return tensor_from("view", clone(input, memory_format=CONTIGUOUS) if copies else input, wanted)
+        return False
 
 
 def clone(input: MetaTensor, *, memory_format: Any = None) -> MetaTensor:
