@@ -244,6 +244,19 @@ def matrix_exp(input: Layout) -> Layout:
     return packed(input)
 
 
+@rule("linalg_matrix_sqrth", out=True)
+def hermitian_root(input: Layout) -> Layout:
+    _squares(input)
+    return packed(input)
+
+
+@rule("linalg_polar", out=True)
+def polar(input: Layout) -> Layouts:
+    batch, rows, columns = _matrices(input)
+    require(rows >= columns, "a matrix of {} by {} is wider than it is tall", rows, columns)
+    return packed(input), fresh(input, (*batch, columns, columns))
+
+
 @rule("linalg_lstsq", out=True)
 def lstsq(system: Layout, sides: Layout, rcond: float | None = None, *, driver: str | None = None) -> Layouts:
     own_batch, rows, columns = _matrices(system)

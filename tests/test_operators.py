@@ -58,6 +58,17 @@ def test_what_other_engines_got_wrong():
         mt.empty(1).copy_(mt.empty(2, 1, 2, 1))
 
 
+def test_operators_of_a_newer_pytorch_meet_their_definitions():
+    def factors(x):
+        return *mt.ops.linalg_polar(x), mt.ops.linalg_matrix_sqrth(x.mT @ x)
+
+    x = torch.rand(2, 5, 3, dtype=torch.float64, generator=torch.manual_seed(0))
+    rotation, stretch, root = map(torch.as_tensor, mt.trace(factors, mt.spec("float64[2, n, 3]")).run(x.numpy()))
+    torch.testing.assert_close(rotation @ stretch, x)
+    torch.testing.assert_close(root @ root, x.mT @ x)
+    torch.testing.assert_close(root, stretch)
+
+
 @pytest.mark.parametrize("frontend", [function, lambda plain: plain])
 def test_a_slice_needs_no_constraint(frontend):
     program = mt.trace(frontend(lambda x: x[:, :5]), mt.spec("float32[4, n]"))

@@ -173,6 +173,18 @@ def svd(out: Any, x: Array, full_matrices: bool = False, compute_uv: bool = True
     return np.linalg.svd(x, full_matrices) if compute_uv else (0, np.linalg.svdvals(x), 0)
 
 
+@kernel("linalg_matrix_sqrth")
+def hermitian_root(out: Array, x: Array) -> Any:
+    values, vectors = np.linalg.eigh(x)
+    return vectors * np.sqrt(np.maximum(values, 0))[..., None, :] @ _adjoint(vectors)
+
+
+@kernel("linalg_polar")
+def polar(out: Any, x: Array) -> Any:
+    left, values, right = np.linalg.svd(x, full_matrices=False)
+    return left @ right, _adjoint(right) * values[..., None, :] @ right
+
+
 kernel("linalg_eig")(lambda out, x: np.linalg.eig(x))
 kernel("linalg_eigvals", "_linalg_eigvals")(lambda out, x: np.linalg.eigvals(x))
 kernel("linalg_qr")(lambda out, x, mode="reduced": (0, np.linalg.qr(x, mode)) if mode == "r" else np.linalg.qr(x, mode))
