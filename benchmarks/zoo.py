@@ -38,7 +38,7 @@ TIMM = [
     "resnext50_32x4d",
     "seresnet18",
     "densenet121",
-    "vgg11",
+    "xcit_nano_12_p16_224",
     "efficientnet_b0",
     "mobilenetv3_small_050",
     "convnext_atto",
@@ -255,7 +255,7 @@ def main():
         ):
             skipped += [name] * (verdicts is None)
             if verdicts is not None:
-                counts.update(models=1, shapes=not verdicts[0], values=not verdicts[1])
+                counts.update(models=1, shapes=int(not verdicts[0]), values=int(not verdicts[1]))
                 if any(verdicts):
                     print(
                         f"{name}: shapes: {verdicts[0][:240] or 'agree'}; values: {verdicts[1] or 'agree'}", flush=True

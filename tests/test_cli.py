@@ -48,6 +48,12 @@ def test_fit_and_budget_set_the_status(cli):
     assert cli("memory", *MLP, "float32[8,4]", "--set", "batch=101", "--budget", "6528").exit_code == 1
 
 
+@pytest.mark.parametrize(("budget", "warns"), [("1MiB", True), ("1GiB", False)])
+def test_a_budget_that_the_card_would_exceed_says_so(cli, budget, warns):
+    result = cli("memory", *MLP, "float32[8,4]", "--device", "cuda", "--set", "batch=2", "--budget", budget)
+    assert (result.exit_code, "live tensors only" in result.stdout) == (0, warns)
+
+
 def test_declared_sizes_and_undecided_ones_set_the_status(cli):
     target = "check", "models.py:make", "--input", "f32[n,8]"
     assert [cli(*target, *more).exit_code for more in ([], ["--dim", "n<=9"], ["--dim", "n % 2 == 0"])] == [0, 1, 0]

@@ -222,6 +222,8 @@ def memory(
         if limit is not None:
             extra |= {"budget": limit, "fits": needed(sizes) <= limit}
             lines.append(f"{'fits' if extra['fits'] else 'does not fit'} in {show_bytes(limit)}")
+            if extra["fits"] and at.total(expandable_segments) > limit:
+                lines[-1] += ", counting live tensors only. The total on the card is more; --gpu limits that."
         if page is not None:
             with replacing(page) as file:
                 file.write(html.memory_page(found, at, fit, limit).encode())

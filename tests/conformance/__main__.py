@@ -73,7 +73,7 @@ def main():
         by_name = [list(group) for _, group in groupby(range(len(TASKS)), lambda position: TASKS[position][1])]
         for suite, name, counts, misses in chain.from_iterable(pool.map(run_apart, by_name)):
             totals.setdefault(suite, Counter()).update(counts)
-            whole.setdefault(suite, Counter()).update(tried=bool(counts), agreed=bool(counts) and not misses)
+            whole.setdefault(suite, Counter()).update(tried=int(bool(counts)), agreed=int(bool(counts) and not misses))
             if misses:
                 reason = reasons.get((name, suite))
                 unexplained += reason is None
