@@ -55,10 +55,17 @@ def convolution_workspace(
         scratch(maximum(patches, output.nbytes if gradients is None else weight.nbytes))
     else:
         # An image's few channels are read as they lie.
-        is_first_layer = known(groups == 1) and known(input.shape[1] < _BLOCK)
-        reordered = (0 if is_first_layer else _blocked(input)) + _blocked(output)
-        if gradients is None:
-            scratch(maximum(reordered + weight.nbytes - output.nbytes, _blocked(output) + transposed * output.nbytes))
+        image, features = (output, input) if transposed else (input, output)
+        is_read_in_place = known(groups == 1) and known(image.shape[1] < _BLOCK)
+        reordered = (0 if is_read_in_place else _blocked(image)) + _blocked(features)
+        if gradients is None and transposed:
+            written = output.nbytes if is_read_in_place else _blocked(output)
+            scratch(maximum(_blocked(input) + weight.nbytes + written - output.nbytes, written + output.nbytes))
+        elif gradients is None:
+            scratch(maximum(reordered + weight.nbytes - output.nbytes, _blocked(output)))
+        elif is_depthwise and not all(known(each <= 3) for each in weight.shape[2:]):
+            # oneDNN has no blocked kernel for the weight's gradient then.
+            scratch(maximum(reordered - input.nbytes, _blocked(input)) if gradients[0] else patches)
         else:
             scratch(
                 maximum(reordered, weight.nbytes)

@@ -21,7 +21,7 @@ from metatensor.core.operands import (
 )
 from metatensor.core.operators import rule
 from metatensor.core.promotion import accumulation_type
-from metatensor.core.strides import fresh, like, packed
+from metatensor.core.strides import copied_unless_contiguous, fresh, like, packed
 from metatensor.symbolic import Size, ceildiv, maximum, minimum, where
 
 Maybe = Layout | None
@@ -78,6 +78,8 @@ def cpu_attention_backward(
     grad_out: Layout, query: Layout, key: Layout, value: Layout, *_: Any, **__: Any
 ) -> tuple[Layout, ...]:
     _block_buffers(query, key, 2, 0)
+    shape, strides = ((each[0], each[2], each[1], each[3]) for each in (grad_out.shape, grad_out.strides))
+    copied_unless_contiguous(grad_out.viewed(shape, strides))
     return tuple(_heads_inside(each, each.shape) for each in (query, key, value))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from metatensor.core.checks import choose, known, require
+from metatensor.core.checks import choose, known, require, scratch
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import BOOLS, FLOATS, INEXACT, REALS, float32, int64
 from metatensor.core.layout import Layout, Shape
@@ -27,7 +27,7 @@ from metatensor.core.strides import (
     fresh,
     suggest_format,
 )
-from metatensor.symbolic import Size, all_of, any_of, negate, product
+from metatensor.symbolic import Size, all_of, any_of, maximum, negate, product
 
 from ._workspaces import convolution_workspace
 
@@ -169,6 +169,8 @@ def im2col(input: Layout, kernel: Shape, dilation: Shape, padding: Shape, stride
     require(all_of(size > 0 for size in input.shape[-3:]), "only the batch may be empty in {}", list(input.shape))
     patches = _patch_count(input.shape[-2:], kernel, dilation, padding, stride)
     copied_unless_contiguous(input)
+    # Here and in `col2im`, the result starts out as large as the input and is resized.
+    scratch(input)
     shape = (*input.shape[:-3], input.shape[-3] * product(kernel), patches)
     return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))
 
@@ -181,4 +183,6 @@ def col2im(input: Layout, output_size: Shape, kernel: Shape, dilation: Shape, pa
     require(given == patches, "the input has {} patches, the output needs {}", given, patches)
     copied_unless_contiguous(input)
     shape = (*input.shape[:-2], rows // product(kernel), *output_size)
-    return fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))
+    output = fresh(input, shape, require_dtype(input.dtype, INEXACT | BOOLS))
+    scratch(maximum(input.nbytes - output.nbytes, 0))
+    return output

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from metatensor.core.checks import known, require
+from metatensor.core.checks import known, require, scratch
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, INDICES, float64
 from metatensor.core.errors import DTypeError, UnsupportedOpError
@@ -81,6 +81,9 @@ def _embedding_bag(
         sums_quickly &= per_sample_weights is None or known(per_sample_weights.strides[0] == 1)
         sizes = bags if for_backward or mode != _SUM else starts
         shapes = [(0 if sums_quickly else count,), (sizes,), (bags, width) if mode == _MAX else (sizes,)]
+        if not sums_quickly:
+            # Each index's bag comes from a running sum.
+            scratch(fresh(weight, [count], dtype))
     return output, *[fresh(weight, shape, dtype) for shape in shapes]
 
 
@@ -111,6 +114,9 @@ def embedding_bag_backward(
     copied_unless_contiguous(grad)
     if sparse:
         raise UnsupportedOpError("only dense tensors are modelled, and this gradient is sparse")
+    if grad.device == CPU and mode != _MAX:
+        # The indices are sorted, and their bags with them.
+        scratch(indices.nbytes * (3 + known(offset2bag.numel == 0)))
     return fresh(grad, (num_weights, grad.shape[1]))
 
 

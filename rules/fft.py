@@ -48,5 +48,6 @@ def complex_to_real(input: Layout, dim: Sequence[int], normalization: int, last_
     require_argument(last_dim_size >= 1, "the signal needs one point at least, not {}", last_dim_size)
     if len(dim) > 1:
         input = _transformed(input, dim[:-1], None, input.dtype)
-        scratch(input)
+        # The other axes go first, and their result is copied to bring the last one innermost.
+        scratch(input, input)
     return _transformed(input, dim[-1:], last_dim_size, input.dtype.to_real())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from metatensor.core.checks import require
+from metatensor.core.checks import require, scratch
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import COMPLEXES, FULL_FLOATS, INTS, DType, int32, int64
 from metatensor.core.layout import Layout, Shape, dense_strides
@@ -135,10 +135,17 @@ def triangular_solve(sides: Layout, system: Layout, *_: bool) -> Layouts:
     return result, by_columns(system, (*result.shape[:-2], *system.shape[-2:]))
 
 
-@rule("linalg_cholesky_ex", "linalg_inv_ex", out=True)
+@rule("linalg_cholesky_ex", out=True)
 def square_with_status(input: Layout, **_: bool) -> Layouts:
     batch, _order = _squares(input)
     return by_columns(input, input.shape), fresh(input, batch, int32)
+
+
+@rule("linalg_inv_ex", out=True)
+def inverse(input: Layout, **_: bool) -> Layouts:
+    # The LU factors.
+    scratch(input)
+    return square_with_status(input)
 
 
 @rule("cholesky", "cholesky_inverse", out=True)

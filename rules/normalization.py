@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from metatensor.core.checks import require, writes_nothing
+from metatensor.core.checks import require, scratch, writes_nothing
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, HALVES, DType, float32, uint8
 from metatensor.core.errors import ArgumentValueError, DTypeError, OutOfRangeError
@@ -99,6 +99,9 @@ def batch_norm_with_update(
 @rule("native_batch_norm_backward", "batch_norm_backward")
 def batch_norm_backward(grad_out: Layout, input: Layout, weight: Maybe, *options: Any) -> Layouts:
     per_channel = fresh(input, [input.shape[1]], (weight or options[0] or input).dtype)
+    if input.device == CPU and options[6][0]:
+        # The input's gradient is allocated twice.
+        scratch(input)
     return _masked(
         (fresh(input, input.shape, memory_format=_batch_format(input)), per_channel, per_channel), options[6]
     )

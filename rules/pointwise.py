@@ -84,7 +84,11 @@ def pointwise(
             scratch(each)
         tensors.append(each)
     shape = broadcast_shapes(*[each.shape for each in tensors])
-    return Layout(shape, elementwise_strides(shape, tensors), finish(common), device)
+    result = Layout(shape, elementwise_strides(shape, tensors), finish(common), device)
+    if common.is_complex and result.dtype is common.to_real():
+        # Such as `abs`, which computes complex numbers and then drops their imaginary parts.
+        scratch(like(result, common))
+    return result
 
 
 def row(

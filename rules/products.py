@@ -196,6 +196,9 @@ def trilinear(
         require(operand.ndim + len(added) == rank, "the operands do not come to the same number of axes")
         own = iter(operand.shape)
         shapes.append([1 if axis in added else next(own) for axis in range(rank)])
+    # For each position of the unrolled axis, the first two operands are multiplied and summed as far as they can be.
+    gone = {unroll_dim, *(axis for axis in sumdim if axis in expand3)}
+    scratch(fresh(i1, [size for axis, size in enumerate(broadcast_shapes(*shapes[:2])) if axis not in gone]))
     shape = tuple(size for axis, size in enumerate(broadcast_shapes(*shapes)) if axis not in sumdim)
     return _result(shape, NUMBERS, i1, i2, i3)
 

@@ -51,18 +51,26 @@ def recurrent_layer(
     same_device(*operands)
     copied_unless_contiguous(input)
     passing, kept = units * (_PASSING[kind] - keeps_steps), units * _KEPT[kind]
+    places = steps
     if kind == "lstm":
         # oneDNN reorders both weights, and pads its states to the wider of the input and the output.
         widest = maximum(features, units)
         passing, kept = 4 * units if keeps_steps else passing + 2 * widest, kept + 7 * widest
         scratch(w_ih, w_hh)
-    scratch(steps * batch * passing * input.dtype.itemsize)
+        # The states before the first step have a place too.
+        places = steps + 1
+    elif reverse:
+        # The gates, and the single steps of both directions, last until the two are joined.
+        passing = units * (GATES[kind] + 2 + 2 * (not keeps_steps))
+    scratch(places * batch * passing * input.dtype.itemsize)
     finals = [packed(each) for each in (hidden, cell) if each is not None]
-    return (fresh(input, (steps, batch, width)), *finals, fresh(input, [steps * batch * kept * keeps_steps]))
+    return (fresh(input, (steps, batch, width)), *finals, fresh(input, [places * batch * kept * keeps_steps]))
 
 
 @rule("recurrent_layer_backward")
 def recurrent_layer_backward(gradients: list[Layout], *arguments: Any) -> tuple[Maybe, ...]:
     tensors, kind = arguments[:8], arguments[8]
-    scratch(gradients[0].nbytes * (GATES[kind] - (kind != "lstm")), *tensors[3:5] * (kind == "lstm"))
+    if kind == "lstm":
+        # The others free each step as they pass it, which makes room for its gradients.
+        scratch(gradients[0].nbytes * GATES[kind], *tensors[3:5] * 2)
     return tuple(each and packed(each) for each in tensors)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from metatensor.core import dtypes
-from metatensor.core.checks import require, scratch
+from metatensor.core.checks import known, require, scratch
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import (
     FLOATS,
@@ -138,7 +138,10 @@ def median(input: Layout) -> Layout:
 @rule("median.dim", "nanmedian.dim", out=True)
 def median_and_index(input: Layout, dim: int, keepdim: bool = False) -> tuple[Layout, Layout]:
     require_dtype(input.dtype, REALS)
-    return extremum_and_index(input, dim, keepdim)
+    found = extremum_and_index(input, dim, keepdim)
+    if input.ndim and not known(input.strides[dim] == 1):
+        scratch(input)
+    return found
 
 
 @rule("count_nonzero", "count_nonzero.dim_IntList")

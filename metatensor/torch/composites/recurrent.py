@@ -20,7 +20,8 @@ class _Layer(torch.autograd.Function):
         *results, workspace = current().dispatch(
             operator("recurrent_layer"), (*tensors, kind, reverse, keeps_steps, taken), None, FRONTEND
         )
-        context.save_for_backward(results[0], workspace, *tensors)
+        is_fused = kind == "lstm" or results[0].is_cuda
+        context.save_for_backward(results[0] if is_fused else None, workspace, *tensors)
         context.options = kind, reverse, taken
         return tuple(results)
 
@@ -52,6 +53,9 @@ def _stack(kind: str) -> Any:
             sequence, hidden, cells, *weights = (
                 each if each is None else each.to(dtype) for each in (sequence, hidden, cells, *weights)
             )
+        if kind == "lstm" or torch.is_grad_enabled():
+            # Eager keeps this copy until the last layer is done, or for the backward pass.
+            sequence = _copy = sequence.contiguous()
         finals = []
         for layer in range(layers):
             if layer and train and dropout:
