@@ -60,14 +60,16 @@ def _valid_cases(info, dtype, limit, requires_grad):
                 yield _case(info, sample.noncontiguous())
 
 
-def permuted_cases(info, dtype, limit=None):
-    """Samples whose tensors lie channels-last, or with their axes reversed."""
+def permuted_cases(info, dtype, limit=None, requires_grad=False):
+    """Samples whose tensors lie channels-last or with their axes reversed, or contiguous if they were not."""
 
     def permuted(tensor):
-        order = [0, *range(2, tensor.ndim), 1] if tensor.ndim > 3 else range(tensor.ndim)[::-1]
-        return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype).copy_(tensor)
+        axes = range(tensor.ndim)
+        order = axes if not tensor.is_contiguous() else [0, *axes[2:], 1] if tensor.ndim > 3 else axes[::-1]
+        made = torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype).copy_(tensor.detach())
+        return made.requires_grad_(tensor.requires_grad)
 
-    for case in islice(valid_cases(info, dtype, limit), None, None, 2):
+    for case in islice(valid_cases(info, dtype, limit, requires_grad), None, None, 2):
         if any(each.ndim > 1 for each in case.tensors) and "as_strided" not in info.name:
             yield case.map(permuted)
 

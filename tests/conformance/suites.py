@@ -64,7 +64,8 @@ def comparisons(suite, info, dtypes=None, limit=None):
         yield from ((compare, case) for case in list(samples.valid_cases(info, main_dtype(info), limit))[::2])
     elif info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu"):
         compare = oracle.layouts if suite == "backward" else oracle.values
-        cases = map(oracle.with_backward, samples.valid_cases(info, torch.float32, limit, requires_grad=True))
+        makers = samples.valid_cases, samples.permuted_cases
+        cases = (oracle.with_backward(case) for make in makers for case in make(info, torch.float32, limit, True))
         yield from ((compare, case) for case in cases if case is not None)
 
 

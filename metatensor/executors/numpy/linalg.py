@@ -74,9 +74,14 @@ def _factors_of(x: Array) -> Any:
     return parts
 
 
+def _determinant_factors(x: Array) -> Any:
+    """Autograd's formula expects those of the transpose if the matrix is real and contiguous."""
+    return _factors_of(x.mT if x.flags.c_contiguous and x.dtype.kind != "c" else x)[:2]
+
+
 kernel("linalg_lu")(lambda out, x, **_: lu_unpack(out, *_factors_of(x)[:2]))
-kernel("_linalg_det")(lambda out, x: (np.linalg.det(x), *_factors_of(x)[:2]))
-kernel("_linalg_slogdet")(lambda out, x: (*np.linalg.slogdet(x), *_factors_of(x)[:2]))
+kernel("_linalg_det")(lambda out, x: (np.linalg.det(x), *_determinant_factors(x)))
+kernel("_linalg_slogdet")(lambda out, x: (*np.linalg.slogdet(x), *_determinant_factors(x)))
 
 
 @kernel("linalg_lu_solve")

@@ -25,11 +25,11 @@ aten = torch.ops.aten
 def unsafe_chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     if input.ndim and chunks > 0 and isinstance(size := input.shape[dim], int) and size:
         return aten.unsafe_split(input, -(-size // chunks), dim)
-    return chunk(input, chunks, dim)
+    return chunk(input, chunks, dim, aten.unsafe_split_with_sizes)
 
 
 @composite("chunk")
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+def chunk(input: Tensor, chunks: int, dim: int = 0, split: Any = aten.split_with_sizes) -> Any:
     if not input.ndim or chunks <= 0 or isinstance(size := input.shape[dim], int):
         return NotImplemented
     length = (size + chunks - 1) // chunks
@@ -37,11 +37,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     count = next(
         (count for count in range(chunks, 1, -1) if branch(term_of(length * (count - 1) < size), prefer=True)), 1
     )
-    return (
-        aten.split_with_sizes(input, [*[length] * (count - 1), size - length * (count - 1)], dim)
-        if size > 0
-        else NotImplemented
-    )
+    return split(input, [*[length] * (count - 1), size - length * (count - 1)], dim) if size > 0 else NotImplemented
 
 
 @composite("tensor_split.sections")
