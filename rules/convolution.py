@@ -44,9 +44,11 @@ def require_window(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape
     require_argument(all_of(each >= 0 for each in padding), "padding cannot be negative: {}", list(padding))
 
 
-def uses_onednn(input: Layout, weight: Layout, stride: Shape, dilation: Shape, groups: Size) -> bool:
+def uses_onednn(input: Layout, weight: Layout, stride: Shape, dilation: Shape, extra: Shape, groups: Size) -> bool:
     """Whether the CPU takes oneDNN over its own matrix products, with one thread and AVX2."""
     if input.device != CPU or input.dtype is not float32:
+        return False
+    if not all(known(more < step) for more, step in zip(extra, stride)):
         return False
     kernel = (1, *weight.shape[2:])[-2:]
     is_plain = all_of(each == 1 for each in (*stride, *dilation, *kernel))
@@ -104,9 +106,7 @@ def convolution(
     dtype = require_dtype(same_dtype(input, weight, bias), REALS if input.device == CPU else FLOATS)
     if transposed or any(not known(each == 1) for each in dilation):
         require_dtype(dtype, FLOATS | {int64})
-    onednn = all(known(more < step) for more, step in zip(extra, stride)) and uses_onednn(
-        input, weight, stride, dilation, groups
-    )
+    onednn = uses_onednn(input, weight, stride, dilation, extra, groups)
     memory_format = _memory_format(input, weight, onednn)
     result = fresh(input, (batch, 0 if known(channels == 0) else made, *spatial), memory_format=memory_format)
     copied_unless_contiguous(input, weight, memory_format=memory_format)
@@ -128,7 +128,7 @@ def convolution_backward(
     groups: Size,
     output_mask: Sequence[bool],
 ) -> tuple[Layout | None, ...]:
-    onednn = uses_onednn(input, weight, tuple(stride), tuple(dilation), groups)
+    onednn = uses_onednn(input, weight, tuple(stride), tuple(dilation), tuple(output_padding), groups)
     memory_format = _memory_format(input, weight, onednn)
     copied_unless_contiguous(grad_output, input, weight, memory_format=memory_format)
     convolution_workspace(

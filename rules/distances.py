@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from metatensor.core.checks import require, scratch
+from metatensor.core.checks import known, require, scratch
 from metatensor.core.dtypes import FLOATS, FULL_FLOATS, INEXACT
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import axes, broadcast_shapes, require_argument, require_dtype, same_device, same_dtype
 from metatensor.core.operators import rule
 from metatensor.core.promotion import Scalar
-from metatensor.core.strides import fresh, packed
+from metatensor.core.strides import fresh, like, packed
 
 from .pointwise import pointwise
 
@@ -45,7 +45,8 @@ def distances(x1: Layout, x2: Layout, p: float = 2.0) -> Layout:
 
 @rule("_cdist_backward")
 def cdist_backward(grad: Layout, x1: Layout, x2: Layout, p: float, distances: Layout) -> Layout:
-    return fresh(x1, (*distances.shape[:-2], *x1.shape[-2:]))
+    shape = (*distances.shape[:-2], *x1.shape[-2:])
+    return like(x1) if known(x1.numel * distances.numel == 0) else fresh(x1, shape)
 
 
 @rule("_pdist_forward")

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import metatensor as mt
 from metatensor.analysis.allocator import MIB, simulate
 from metatensor.analysis.budgets import parse_budget
+from metatensor.report.text import memory_text
 from metatensor.torch import decode_step, fake_mode, function, train_step
 from tests.memory_oracle import real_peak
 
@@ -116,6 +117,21 @@ def test_one_formula_gives_a_transformers_peak_at_three_sizes(make_step):
         assert not memory.program.holds(batch=batch, seq=seq) or memory.peak.subs(
             dict(zip(sympy.sympify(TOKENS.shape), (batch, seq)))
         ) == pytest.approx(real, rel=0.02)
+
+
+def test_a_formula_is_short_where_sizes_must_be_multiples():
+    def levels(x, depth=3):
+        below = levels(nn.functional.avg_pool2d(x, 2), depth - 1) if depth else None
+        return x.sin() if below is None else torch.cat([x, nn.functional.interpolate(below, scale_factor=2)], 1)
+
+    images = mt.spec("float32[batch, 4, height, width]")
+    memory = mt.estimate_memory(function(levels), images)
+    assert "//" not in memory.formula
+    assert str(memory.program.outputs.shape) == "(batch, 16, height, width)"
+    assert memory_text(memory).endswith("where height % 8 == 0 and width % 8 == 0")
+    for shape in (2, 4, 16, 24), (3, 4, 128, 96):
+        formula = memory.peak.subs(dict(zip(sympy.sympify(images.shape), shape)))
+        assert formula == pytest.approx(real_peak(levels, torch.ones(shape)), rel=0.01)
 
 
 def test_tying_an_embedding_removes_exactly_its_bytes():

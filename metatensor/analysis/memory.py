@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,9 @@ from ..program.coverage import follow
 from ..program.program import Program, Role
 from ..program.tracer import Subject, other_side
 from ..symbolic import Condition, Kind, Size, Steering, Substitution, Truth, symbols_of, total
+from ..symbolic.facts import Facts
 from ..symbolic.limits import current_limits
+from ..symbolic.multiples import Multiples
 from ..symbolic.sizes import admits, of_atom
 from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness, find_witness
@@ -23,7 +26,7 @@ from .breakdown import Breakdown
 from .budgets import parse_budget
 from .constraints import show_sizes
 from .lifetimes import buffers_of
-from .peaks import peak_cases, split_common
+from .peaks import flattened, peak_cases, split_common
 
 _NO_END = 1 << 62
 _KEPT_VARIANTS = 16
@@ -45,11 +48,24 @@ class Memory:
         return peak_cases(each for each in self._buffers if each.device == self.device)
 
     @cached_property
+    def _short_cases(self) -> list[Size]:
+        """As `_cases`, but right only for sizes that meet the path's conditions."""
+        facts = Facts()
+        for condition in self.program.size_conditions:
+            facts.add(condition.test)
+        multiples = Multiples(self.program.symbols.values(), facts)
+        if not multiples.steps:
+            return flattened(self._cases)
+        own = [each for each in self._buffers if each.device == self.device]
+        counted = peak_cases(replace(each, nbytes=multiples.in_steps(each.nbytes)) for each in own)
+        return [multiples.from_steps(case) for case in flattened(counted)]
+
+    @cached_property
     def peak(self) -> Any:
         """The bytes of the live tensors at their most, as a sympy expression in the free sizes."""
         from ..symbolic.export import largest_of, to_sympy
 
-        common, rest = split_common(self._cases)
+        common, rest = split_common(self._short_cases)
         return to_sympy(common) + largest_of(rest)
 
     @property
@@ -59,7 +75,7 @@ class Memory:
 
     def formula_at(self, sizes: Mapping[str, int]) -> str:
         """The formula with some of the sizes put in."""
-        common, rest = split_common(list(dict.fromkeys(map(Substitution(sizes), self._cases))))
+        common, rest = split_common(list(dict.fromkeys(map(Substitution(sizes), self._short_cases))))
         return str(common) if len(rest) == 1 else f"{common} + max({', '.join(map(str, rest))})".removeprefix("0 + ")
 
     @property

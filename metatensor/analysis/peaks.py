@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import combinations
+from itertools import combinations, islice
 from itertools import product as grid
 from random import Random
 
 from ..core.collector import collector_paused
 from ..symbolic import Size, Substitution, bounds, symbols_of
 from ..symbolic.bounds import atom_bounds, shifted_terms
-from ..symbolic.sizes import Monomial, polynomial, terms_of
+from ..symbolic.sizes import Monomial, of_atom, polynomial, terms_of
 from .lifetimes import Buffer
 
 Vector = tuple[int, ...]
@@ -26,7 +26,29 @@ _NEIGHBOURS = 12
 @collector_paused()
 def peak_cases(buffers: Iterable[Buffer]) -> list[Size]:
     """Formulas of which the largest is the peak at every size."""
-    monomials, totals = _local_maxima(buffers)
+    return _leading(*_local_maxima(buffers))
+
+
+def flattened(cases: list[Size]) -> list[Size]:
+    """With each `max` inside a case made cases of their own, if fewer terms are left once they are pruned."""
+    tables = [dict(terms_of(each)) for case in cases for each in islice(_alternatives(case), _MAX_CLOSE_LOOKS + 1)]
+    if not len(cases) < len(tables) <= _MAX_CLOSE_LOOKS:
+        return cases
+    monomials = list({monomial: None for table in tables for monomial in table})
+    totals = {tuple(table.get(each, 0) for each in monomials): None for table in tables}
+    return min(cases, _leading(monomials, list(totals)), key=lambda each: len(str(each)))
+
+
+def _alternatives(case: Size) -> Iterator[Size]:
+    for monomial, factor in terms_of(case):
+        if len(monomial) == 1 and monomial[0].kind == "max" and factor > 0:
+            for part in monomial[0].args:
+                yield from _alternatives(case + factor * (part - of_atom(monomial[0])))
+            return
+    yield case
+
+
+def _leading(monomials: list[Monomial], totals: list[Vector]) -> list[Size]:
     if monomials in ([], [()]):
         return [max([sum(each) for each in totals], default=0)]
     units = [polynomial([(each, 1)]) for each in monomials]

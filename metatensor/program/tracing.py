@@ -16,6 +16,7 @@ from ..core.layout import Layout
 from ..core.places import Place
 from ..core.values import example_sizes, source_of
 from ..symbolic import Assumptions, Kind, SpecError, Steering, Substitution, Symbol, Term
+from ..symbolic.multiples import Multiples
 from ..symbolic.sizes import merge_symbols, of_atom
 from .arrays import ArraySource, is_ndarray, layout_of
 from .program import Given, Program, Role
@@ -115,7 +116,9 @@ class Tracing:
         if isinstance(item, self.frontend.tensor_type) and not holds_tensors(item):
             value = self.recorder.own(item._handle).value  # type: ignore[attr-defined]
             if self.assumptions.rewrites_sizes:
-                return Value(value.layout.map_sizes(self.assumptions.simplify), value.storage)
+                layout = value.layout.map_sizes(self.assumptions.simplify)
+                multiples = Multiples(self.assumptions.symbols.values(), self.assumptions.facts)
+                return Value(layout.map_sizes(multiples.shortest) if multiples.steps else layout, value.storage)
             return value
         return KEEP
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ..analysis.breakdown import Breakdown
 from ..analysis.budgets import show_bytes
-from ..analysis.constraints import show_sizes
+from ..analysis.constraints import Constraint, Space, show_sizes, simplified
 from ..analysis.flops import flops
 from ..analysis.memory import Memory
 from ..analysis.report import Finding, Report
@@ -17,6 +17,7 @@ from ..symbolic import Size, total
 
 _MAX_OUTPUTS = 6
 _MAX_FORMULA = 900
+_SECONDS_TO_SIMPLIFY = 2
 MODELLED = "CUDA figures are modelled; none has been compared with a real card."
 
 
@@ -120,10 +121,20 @@ def memory_text(memory: Memory) -> str:
     if memory.parameter_count != 0:
         lines.append(f"parameters: {memory.parameter_count:,}")
     lines.append(f"peak bytes on {memory.device}: {formula}")
-    conditions = [*memory.program.size_conditions, *memory.program.lookups.requirements]
-    if conditions:
-        lines.append(f"  where {' and '.join(dict.fromkeys(str(each.test) for each in conditions))}")
+    if conditions := _conditions_of(memory.program):
+        joined = " and ".join(f"({each})" if " or " in each and len(conditions) > 1 else each for each in conditions)
+        lines.append(f"  where {joined}")
     return "\n".join(lines)
+
+
+def _conditions_of(program: Program) -> list[str]:
+    tests = dict.fromkeys(each.test for each in (*program.size_conditions, *program.lookups.requirements))
+    constraints = [Constraint(test, None, "") for test in tests]
+    # Two read well as they are, which spares the solver.
+    if len(constraints) > 2:
+        space = Space(program.symbols, program.witness, _SECONDS_TO_SIMPLIFY)
+        constraints = simplified([((), each) for each in constraints], space)
+    return [each.text for each in constraints]
 
 
 def breakdown_text(at: Breakdown, expandable_segments: bool = False) -> str:

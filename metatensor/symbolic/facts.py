@@ -32,6 +32,10 @@ class Facts:
     def _refresh(self) -> None:
         self._narrow, self._widen = Substitution(self._narrowed), Substitution(self._declared)
 
+    def narrowed(self, declared: Symbol) -> Size:
+        """The symbol with all that is known of its range, or what it equals."""
+        return self._narrowed.get(declared.name, of_atom(declared))
+
     def simplify(self, term: Any) -> Any:
         """An equal term, as far as the facts go, in the symbols as they were declared."""
         if not self._narrowed or not isinstance(term, Term):
@@ -120,7 +124,7 @@ class Facts:
                 self._narrow_atom(top, low * bottom - constant, high * bottom + bottom - 1 - constant)
 
     def _restrict(self, declared: Symbol, low: Bound, high: Bound, multiple: int) -> None:
-        now = self._narrowed.get(declared.name, of_atom(declared))
+        now = self.narrowed(declared)
         if not isinstance(now, Dim) or now.name != declared.name:
             return
         old = now.symbol

@@ -32,6 +32,8 @@ def pdist(out: Array, points: Array, p: float = 2.0) -> Array:
 
 @kernel("_cdist_backward")
 def cdist_backward(out: Array, grad: Array, left: Array, right: Array, p: float, distances: Array) -> Array:
+    if not distances.size or not left.size:
+        return np.zeros_like(out)
     differences, distances = _differences(left, right), distances[..., None]
     shares = (
         np.abs(differences) == distances if math.isinf(p) else (np.abs(differences) / distances) ** (p - 1) * (p > 0)
