@@ -146,7 +146,7 @@ def cell(seconds, own=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--repeats", type=int, default=5, help="processes for each static time; the fastest counts")
+    parser.add_argument("--repeats", type=int, default=5, help="processes for each time; the fastest counts")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
@@ -154,11 +154,11 @@ def main():
     for name in options.models:
         for symbolic, backward in (False, False), (False, True), (True, False), (True, True):
             tools = [ours, fake_tensor_mode] + ([] if symbolic else [meta_device, floor])
-            own, *others = fastest(tools, name, symbolic, backward, repeats=2 if symbolic else options.repeats)
+            own, *others = fastest(tools, name, symbolic, backward, repeats=options.repeats)
             label = f"{name} {'symbolic' if symbolic else 'static'} {'backward' if backward else 'forward'}"
             print(f"{label:28} {cell(own)}", *[cell(each, own) for each in others], flush=True)
             if name == "llama" and symbolic and not backward:
-                (checking,) = fastest([full_check], name, True, False, repeats=2)
+                (checking,) = fastest([full_check], name, True, False, repeats=options.repeats)
                 print(f"{'llama full check':28} {cell(checking)} {cell(others[0], checking)}")
 
 
