@@ -153,6 +153,13 @@ def test_random_operators_have_eagers_distribution_and_take_a_seed(draw):
     ).any()
 
 
+@pytest.mark.parametrize("pool", [torch.nn.AvgPool2d, torch.nn.MaxPool2d])
+def test_a_pooling_window_may_be_far_larger_than_its_input(pool):
+    layer, x = pool(20_000, ceil_mode=True), torch.rand(2, 3, 7, 5)
+    got = mt.trace(layer, mt.spec("float32[batch, 3, 7, 5]")).run(x)
+    torch.testing.assert_close(torch.as_tensor(got), layer(x))
+
+
 def test_narrow_floats_accumulate_in_float32():
     x = torch.ones(4096, dtype=torch.bfloat16)
     assert [float(each) for each in mt.trace(lambda x: (x.sum(), x @ x), mt.spec("bf16[n]")).run(x)] == [x.sum(), x @ x]

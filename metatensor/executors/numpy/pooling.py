@@ -29,7 +29,7 @@ def _max_pool(
             _max_pool(count, [each[position] for each in out], piece, kernel, stride, padding, dilation)
         return
     x, sizes = widened(x), x.shape[-count:]
-    windows = Windows(sizes, out[0].shape[-count:], kernel, stride or kernel, padding, dilation)
+    windows = Windows(sizes, out[0].shape[-count:], kernel, stride or kernel, padding, dilation).clipped()
     padded = windows.padded(x, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
     positions = windows.padded(np.arange(math.prod(sizes)).reshape(sizes), -1)
     taps = list(windows.taps())
@@ -59,7 +59,7 @@ def _averaging(
     ):
         starts, margin = np.arange(number) * step - pad, pad * counts_padding
         lengths.append(np.minimum(starts + width, size + margin) - np.maximum(starts, -margin))
-    return windows, divisor or reduce(np.multiply.outer, lengths)
+    return windows.clipped(), divisor or reduce(np.multiply.outer, lengths)
 
 
 def _avg_pool(count: int, out: Array, x: Array, *options: Any) -> Array:

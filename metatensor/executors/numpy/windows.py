@@ -23,6 +23,12 @@ class Windows:
         self.padded_sizes = tuple(max((n - 1) * s + (k - 1) * d + 1, size + p) for n, k, s, d, size, p in reaches)
         self.inside = (..., *[slice(p, p + size) for p, size in zip(self.padding, self.sizes)])
 
+    def clipped(self) -> Windows:
+        """Without the kernel's positions that lie past the input in every window, as with `ceil_mode`."""
+        reaches = zip(self.kernel, self.sizes, self.padding, self.dilation)
+        kernel = [min(k, (size + p - 1) // d + 1) for k, size, p, d in reaches]
+        return Windows(self.sizes, self.counts, kernel, self.stride, self.padding, self.dilation)
+
     def blank(self, leading: Sequence[int], dtype: np.dtype[Any], fill: Any = 0) -> Array:
         return np.full((*leading, *self.padded_sizes), fill, dtype)
 
