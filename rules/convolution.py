@@ -13,6 +13,7 @@ from metatensor.core.operands import (
     per_axis,
     require_argument,
     require_dtype,
+    require_filled_samples,
     require_rank,
     require_shape,
     same_device,
@@ -166,7 +167,7 @@ def _patch_count(sizes: Sequence[Size], kernel: Shape, dilation: Shape, padding:
 @rule("im2col", out=True)
 def im2col(input: Layout, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Layout:
     require_rank(input, (3, 4))
-    require(all_of(size > 0 for size in input.shape[-3:]), "only the batch may be empty in {}", list(input.shape))
+    require_filled_samples(input, input.shape[-3:])
     patches = _patch_count(input.shape[-2:], kernel, dilation, padding, stride)
     copied_unless_contiguous(input)
     # Here and in `col2im`, the result starts out as large as the input and is resized.

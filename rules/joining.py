@@ -60,13 +60,9 @@ def stack(tensors: Sequence[Layout], dim: int = 0) -> Layout:
     for position, each in enumerate(tensors):
         require_shape(each, tensors[0].shape, f"tensor {position}")
     shape, axis = tensors[0].shape, axis_of(dim, tensors[0].ndim + 1)
-    if axis == len(shape):
+    if axis == len(shape) or is_empty(tensors[0]):
         return cat([views.unsqueeze(each, axis) for each in tensors], axis)
-    return (
-        views.view(cat(tensors, axis), (*shape[:axis], len(tensors), *shape[axis:]))
-        if shape and not is_empty(tensors[0])
-        else cat([views.unsqueeze(each, axis) for each in tensors], axis)
-    )
+    return views.view(cat(tensors, axis), (*shape[:axis], len(tensors), *shape[axis:]))
 
 
 @rule("_chunk_cat", out=True, casts=True)

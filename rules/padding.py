@@ -8,11 +8,18 @@ from metatensor.core.checks import known, require
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import NUMBERS
 from metatensor.core.layout import Layout
-from metatensor.core.operands import require_argument, require_dtype, require_rank, require_shape, valid_shape
+from metatensor.core.operands import (
+    require_argument,
+    require_dtype,
+    require_filled_samples,
+    require_rank,
+    require_shape,
+    valid_shape,
+)
 from metatensor.core.operators import rule
 from metatensor.core.promotion import Scalar, require_fits
 from metatensor.core.strides import copied_unless_contiguous, fresh, like, suggest_format
-from metatensor.symbolic import Size, all_of, any_of, minimum
+from metatensor.symbolic import Size, any_of, minimum
 
 
 def _padded_shape(input: Layout, pad: Sequence[Size]) -> list[Size]:
@@ -45,11 +52,7 @@ def _register(kind: str, count: int) -> None:
     def pad(input: Layout, padding: Sequence[Size]) -> Layout:
         require_argument(len(padding) == 2 * count, "padding needs {} numbers, not {}", 2 * count, len(padding))
         require_rank(input, (count + 1, count + 2))
-        require(
-            all_of(size > 0 for size in input.shape[-count - 1 :]),
-            "only the batch may be empty in {}",
-            list(input.shape),
-        )
+        require_filled_samples(input, input.shape[-count - 1 :])
         for position, amount in enumerate(padding if kind == "reflection" else ()):
             size = input.shape[-1 - position // 2]
             require(amount < size, "a reflection of {} needs more than the {} elements there are", amount, size)

@@ -15,6 +15,7 @@ from metatensor.core.operands import (
     per_axis,
     require_argument,
     require_dtype,
+    require_filled_samples,
     require_kind,
     require_rank,
     require_shape,
@@ -32,9 +33,7 @@ Layouts = tuple[Layout, Layout]
 
 def _spatial(input: Layout, count: int) -> Shape:
     require_rank(input, (count + 1, count + 2))
-    require(
-        all_of(size > 0 for size in input.shape[-count - 1 :]), "only the batch may be empty in {}", list(input.shape)
-    )
+    require_filled_samples(input, input.shape[-count - 1 :])
     return input.shape[-count:]
 
 
@@ -117,7 +116,7 @@ def _register(count: int) -> None:
 
     @rule(f"adaptive_max_pool{count}d", out=True)
     def adaptive_max_pool(input: Layout, output_size: Shape) -> Layouts:
-        require(all_of(size > 0 for size in input.shape[1:]), "only the batch may be empty in {}", list(input.shape))
+        require_filled_samples(input, input.shape[1:])
         return _with_indices(adaptive_avg_pool(input, output_size))
 
     @rule(f"fractional_max_pool{count}d", out=True)

@@ -42,6 +42,10 @@ def describe(test: Truth) -> str:
         (name, _, low), (other, _, high) = parts[0].partition(" >= "), parts[1].partition(" <= ")
         if name == other and low.isdigit() and high.isdigit():
             parts[:2] = [f"{low} <= {name} <= {high}"]
+    return joined(parts)
+
+
+def joined(parts: Sequence[str]) -> str:
     return " and ".join(f"({part})" if " or " in part and len(parts) > 1 else part for part in parts) or "True"
 
 

@@ -16,7 +16,7 @@ from ..program.coverage import structure_of
 from ..program.program import Program
 from ..symbolic import Cond, Condition, Kind, Size, Substitution, all_of, any_of, symbols_of
 from ..symbolic.substitution import satisfies
-from .spans import Span, Spans, stem_of
+from .spans import Span, Spans
 
 _ALONG_AN_AXIS = (
     "index_select",
@@ -82,7 +82,7 @@ class Lookups:
         )
         if test is False and self.error is None:
             error = self.error = OutOfRangeError(reason)
-            error.operator, error.place = stem_of(node), node.place
+            error.operator, error.place = node.call.operator.stem, node.place
             error.operands = (
                 Operand("input", repr(node.inputs[0].layout)),
                 Operand("index", repr(lookup.indices.layout)),
@@ -123,7 +123,7 @@ def _fits(lookup: Lookup, indices: Any, at_sizes: Substitution) -> bool:
     if not lookup.is_mask:
         used = indices[indices != at_sizes(lookup.ignored)]
         return bool(((used >= -high * lookup.counts_from_end) & (used < high)).all())
-    if stem_of(lookup.node) == "index_put":
+    if lookup.node.call.operator.stem == "index_put":
         return high in (1, int(indices.sum()))
     repeats = at_sizes(lookup.node.outputs[0].layout.numel) // max(indices.size, 1)
     return bool(indices.sum() * repeats <= high)
@@ -131,7 +131,7 @@ def _fits(lookup: Lookup, indices: Any, at_sizes: Substitution) -> bool:
 
 def _masks_of(node: Node, args: Any) -> Iterator[Lookup]:
     """A lone mask that selects where a number of values go."""
-    if stem_of(node) == "masked_scatter":
+    if node.call.operator.stem == "masked_scatter":
         mask, count = args[1], args[2].layout.numel
     else:
         *skipped, mask = args[1]
@@ -147,7 +147,7 @@ def _masks_of(node: Node, args: Any) -> Iterator[Lookup]:
 
 def _lookups_in(program: Program) -> Iterator[Lookup]:
     for node in program.nodes:
-        if (stem := stem_of(node)) in _LOOKUPS:
+        if (stem := node.call.operator.stem) in _LOOKUPS:
             args, _ = with_tensors((node.call.args, node.call.kwargs), list(node.inputs))
             table = args[0].layout
             if stem in _ALONG_AN_AXIS:

@@ -100,30 +100,26 @@ class Spans:
     def _progression(self, storage: Storage, part: values.Slice, before: int) -> tuple[Size, Size] | None:
         """The first element and the step, if the storage's elements rise evenly."""
         node = part.nodes[-1] if part.nodes else None
-        if node is not None and stem_of(node) == "arange" and node.outputs[0].storage is storage:
+        if node is not None and node.call.operator.stem == "arange" and node.outputs[0].storage is storage:
             ends = node.call.args
             start, step = ends[0] if len(ends) > 1 else 0, ends[2] if len(ends) > 2 else 1
             return (start, step) if all(isinstance(each, int | Expr) for each in (start, step)) else None
         if (
             node is not None
-            and stem_of(node) in ("add", "sub")
+            and node.call.operator.stem in ("add", "sub")
             and node.call.operator.base is None
             and not node.call.kwargs
         ):
             source, shift = node.inputs[0], node.call.args[1]
             if isinstance(shift, int | Expr) and source.layout is node.outputs[0].layout and len(node.call.args) == 2:
                 inner = self._progression(source.storage, values.slice_of([source.storage], node.serial), before)
-                return inner and (inner[0] + (shift if stem_of(node) == "add" else -shift), inner[1])
+                return inner and (inner[0] + (shift if node.call.operator.stem == "add" else -shift), inner[1])
         if node is None and storage.source is not None:
             flat = storage.source()
             flat = flat[: len(flat) // 8 * 8].view("int64")
             if len(flat) > 1 and (flat[1:] - flat[:-1] == 1).all():
                 return int(flat[0]), 1
         return None
-
-
-def stem_of(node: Node) -> str:
-    return node.call.operator.name.partition(".")[0].removesuffix("_")
 
 
 def _permutations(program: Program) -> dict[Storage, Size]:
@@ -171,7 +167,7 @@ def _vary_apart(operands: Sequence[Any], spans: Sequence[Span]) -> bool:
 
 
 def _result_span(node: Node, args: Sequence[Any], span_of: Any) -> Span | None:
-    stem, made = stem_of(node), node.outputs[0].layout
+    stem, made = node.call.operator.stem, node.outputs[0].layout
     if (filling := stem.removeprefix("new_").removesuffix("_like")) in ("ones", "zeros", "zero", "full", "fill"):
         return span_of(args[-1] if filling in ("full", "fill") else int(filling == "ones"))  # type: ignore[no-any-return]
     if stem in ("eq", "ne", "masked_fill") and _is_constant(

@@ -35,7 +35,7 @@ def check_overlap(call: Call, inputs: Sequence[Value]) -> None:
     """Refuse to write to a tensor that partly overlaps an input. Like eager, look at dense tensors only."""
     if not call.targets:
         return
-    stem = call.operator.name.partition(".")[0].removesuffix("_")
+    stem = call.operator.stem
     read = [value for index, value in enumerate(inputs) if index not in call.targets]
     for target in [inputs[index] for index in call.targets]:
         if stem in _NEEDS_A_SEPARATE_TARGET:

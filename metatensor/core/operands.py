@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from ..symbolic import Size, Truth, any_of, where
+from ..symbolic import Size, Truth, all_of, any_of, where
 from ..symbolic.scope import current
 from .checks import branch, known, require
 from .devices import CPU, Device
@@ -109,6 +109,10 @@ def axes(operand: Layout, count: int, name: str) -> Shape:
 def require_rank(operand: Layout, ranks: Collection[int], name: str = "the input") -> None:
     allowed = " or ".join(f"{rank}-D" for rank in ranks)
     require(operand.ndim in ranks, "{} must be {}, but has shape {}", name, allowed, list(operand.shape))
+
+
+def require_filled_samples(operand: Layout, sample: Sequence[Size]) -> None:
+    require(all_of(size > 0 for size in sample), "only the batch may be empty in {}", list(operand.shape))
 
 
 def require_argument(condition: Truth, reason: str, *parts: object) -> None:

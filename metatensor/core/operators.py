@@ -49,6 +49,11 @@ class Operator:
     # For a `_foreach` operator, the one that it applies to each member of its lists.
     member: Operator | None = None
 
+    @property
+    def stem(self) -> str:
+        """`add` for `add.Tensor`, `add.out` and `add_.Scalar` alike."""
+        return self.name.partition(".")[0].removesuffix("_")
+
     def renamed(self, name: str) -> Operator:
         return replace(self, name=name)
 

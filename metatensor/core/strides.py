@@ -21,10 +21,6 @@ _CHANNELS_LAST_RANKS = {CHANNELS_LAST: 4, CHANNELS_LAST_3D: 5}
 _TYPICAL_SIZE = 1 << 16
 
 
-def is_one(size: Size) -> bool:
-    return size == 1 if isinstance(size, int) else choose(size == 1, False)
-
-
 def is_empty(layout: Layout) -> bool:
     return choose(any_of([size == 0 for size in layout.shape]), False)
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ..analysis.breakdown import Breakdown
 from ..analysis.budgets import show_bytes
-from ..analysis.constraints import Constraint, Space, show_sizes, simplified
+from ..analysis.constraints import Constraint, Space, joined, show_sizes, simplified
 from ..analysis.flops import flops
 from ..analysis.memory import Memory
 from ..analysis.report import Finding, Report
@@ -122,8 +122,7 @@ def memory_text(memory: Memory) -> str:
         lines.append(f"parameters: {memory.parameter_count:,}")
     lines.append(f"peak bytes on {memory.device}: {formula}")
     if conditions := _conditions_of(memory.program):
-        joined = " and ".join(f"({each})" if " or " in each and len(conditions) > 1 else each for each in conditions)
-        lines.append(f"  where {joined}")
+        lines.append(f"  where {joined(conditions)}")
     return "\n".join(lines)
 
 

@@ -24,7 +24,6 @@ class Kind(Enum):
     REQUIREMENT = "requirement"
     BRANCH = "size branch"
     PIN = "pinned size"
-    LAYOUT = "layout choice"
     VALUE = "value branch"
 
 

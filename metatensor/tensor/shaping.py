@@ -6,14 +6,15 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..core.checks import branch, require
+from ..core.checks import require
+from ..core.cutting import chunk_lengths, section_starts
 from ..core.dispatch import current
 from ..core.errors import OperatorError
 from ..core.layout import Layout
 from ..core.operands import axes_of, axis_of, broadcast_shapes, with_size
 from ..core.reshaping import infer_shape, reshape_strides
 from ..core.strides import CONTIGUOUS, is_contiguous
-from ..symbolic import Expr, Size, SpecError, ceildiv, minimum, product
+from ..symbolic import Expr, Size, SpecError, product
 from .frontend import call, tensor_from
 
 if TYPE_CHECKING:
@@ -168,22 +169,14 @@ def split(input: MetaTensor, split_size_or_sections: Any, dim: Any = 0) -> tuple
 
 def chunk(input: MetaTensor, chunks: int, dim: Any = 0) -> tuple[MetaTensor, ...]:
     require(chunks > 0, "chunk: the number of chunks must be positive, not {}", chunks)
-    size = input.size(dim)
-    length = ceildiv(size, chunks)
-    # Only small sizes give fewer chunks than were asked for.
-    count = next(
-        count
-        for count in range(chunks, 0, -1)
-        if count == 1 or branch((length * (count - 1) < size) | (size == 0), True)
-    )
-    return split(input, [*[length] * (count - 1), size - length * (count - 1)], dim)
+    return split(input, chunk_lengths(input.size(dim), chunks), dim)
 
 
 def tensor_split(input: MetaTensor, indices_or_sections: Any, dim: Any = 0) -> tuple[MetaTensor, ...]:
     cuts, size = indices_or_sections, input.size(dim)
     if isinstance(cuts, int):
         require(cuts > 0, "tensor_split: the number of sections must be positive, not {}", cuts)
-        cuts = [part * (size // cuts) + minimum(part, size % cuts) for part in range(1, cuts)]
+        cuts = section_starts(size, cuts)
     return tuple(call("slice.Tensor", input, dim, start, end) for start, end in zip([0, *cuts], [*cuts, None]))
 
 

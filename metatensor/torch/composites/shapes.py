@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.checks import branch, choose, require
+from ...core.checks import choose, require
+from ...core.cutting import chunk_lengths, section_starts
 from ...core.dispatch import current
 from ...core.operands import axis_of, broadcast_shapes, require_expandable, with_size
 from ...core.operators import operator
@@ -32,22 +33,15 @@ def unsafe_chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
 def chunk(input: Tensor, chunks: int, dim: int = 0, split: Any = aten.split_with_sizes) -> Any:
     if not input.ndim or chunks <= 0 or isinstance(size := input.shape[dim], int):
         return NotImplemented
-    length = (size + chunks - 1) // chunks
-    # Only small sizes give fewer chunks than were asked for.
-    count = next(
-        (count for count in range(chunks, 1, -1) if branch(term_of(length * (count - 1) < size), prefer=True)), 1
-    )
-    return split(input, [*[length] * (count - 1), size - length * (count - 1)], dim) if size > 0 else NotImplemented
+    return split(input, [to_torch(each) for each in chunk_lengths(term_of(size), chunks)], dim)
 
 
 @composite("tensor_split.sections")
 def split_into_sections(input: Tensor, sections: int, dim: int = 0) -> Any:
     if not input.ndim or sections <= 0:
         return NotImplemented
-    size = input.shape[dim]
-    return aten.tensor_split.indices(
-        input, [part * (size // sections) + torch.sym_min(part, size % sections) for part in range(1, sections)], dim
-    )
+    starts = section_starts(term_of(input.shape[dim]), sections)
+    return aten.tensor_split.indices(input, [to_torch(each) for each in starts], dim)
 
 
 @composite("tensor_split.tensor_indices_or_sections", always=True)
