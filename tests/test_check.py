@@ -273,6 +273,19 @@ def test_the_summary_counts_flops_as_pytorch_does():
     ]
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: nn.GRU(3, 4, 2, bidirectional=True), lambda: nn.RNN(3, 4), lambda: nn.LSTM(3, 4, proj_size=2)]
+)
+def test_the_summary_counts_the_flops_of_recurrent_layers(make):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = make()
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 2, 3))
+    root = mt.check(model, mt.spec("f32[steps, 2, 3]")).summary().splitlines()[1]
+    assert root.split()[-1] == f"{counter.get_total_flops()}*steps"
+
+
 @pytest.mark.parametrize(("kind", "names"), [("Roberta", ["input_ids"]), ("OPT", ["input_ids", "attention_mask"])])
 def test_positions_that_count_tokens_are_bounded_for_inputs_without_padding(kind, names):
     sizes = dict(vocab_size=50, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=12)
