@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import metatensor as mt
 from examples import transformer, wrappers
-from metatensor.torch import function
+from metatensor.torch import fake_mode, function
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -89,6 +89,9 @@ CALLS = [
         x.argmin(2),
         x.var(1),
         x.std(),
+        x.std(False),
+        x.norm("nuc", (1, 2), True),
+        w.norm("nuc"),
         x.norm(),
         x.all(),
         x.any(1),
@@ -291,6 +294,29 @@ def test_shapes_dtypes_and_values_are_pytorchs(call, executor):
         np.testing.assert_allclose(
             np.asarray(ours), theirs.resolve_conj().numpy(), 2e-3, 2e-4, err_msg=f"result {position}", strict=True
         )
+
+
+def test_activations_take_pytorchs_arguments_and_no_others():
+    for x, functional in (torch.ones(2), torch.nn.functional), (mt.ones(2), mt.functional):
+        assert functional.relu(x, True) is functional.elu(x, 2.0, True) is functional.selu(x, inplace=True) is x
+        with pytest.raises(TypeError, match="slope"):
+            functional.elu(x, slope=3)
+
+
+def test_the_number_0_names_the_first_gpu():
+    x = mt.ones(2)
+    made = x.cuda(0), x.cuda(None), x.to(0), x.to(device=0), x.new_tensor([1], device=0), mt.as_tensor([1], device=0)
+    assert {each.device for each in made} == {"cuda:0"}
+    with fake_mode():
+        fake = torch.ones(2)
+        made = fake.cuda(0), fake.new_tensor([1], device=0), torch.tensor([fake[0]], device=0)
+    assert {each.device for each in made} == {torch.device("cuda", 0)}
+
+
+def test_a_gpu_given_by_number_is_no_fault_of_the_model():
+    report = mt.check(function(lambda x: x + torch.ones(1, device=0)), mt.spec("f32[n]@cuda"))
+    assert not report.errors
+    assert report.ok or "needs a real GPU" in str(report)
 
 
 def test_einops_keeps_sizes_free():

@@ -100,5 +100,5 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None) -> MetaTensor:
         array = to_numpy(data)
         if dtype is None and not hasattr(data, "dtype") and array.dtype.kind in "fc":
             dtype = default_dtype() if array.dtype.kind == "f" else default_dtype().to_complex()
-        data, device = constant(array), device or CPU
+        data, device = constant(array), CPU if device is None else device
     return tensor_from("_to_copy", data, **options(dtype, device))

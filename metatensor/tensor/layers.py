@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
 from typing import Any
 
 from ..core.checks import require
@@ -260,10 +261,15 @@ def normalize(input: MetaTensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-1
     return input / input.norm(p, dim, keepdim=True).clamp_min(eps)  # type: ignore[no-any-return]
 
 
-def _activation(name: str, **defaults: Any) -> Layer:
-    def activate(input: MetaTensor, *args: Any, inplace: bool = False, **kwargs: Any) -> MetaTensor:
-        options = defaults | dict(zip(defaults, args)) | kwargs
-        return tensor_from(name + "_" * inplace, input, *options.values())
+def _activation(name: str, *fixed: Any, **defaults: Any) -> Layer:
+    """The operator takes the arguments in `defaults`, which a caller may set, and then those in `fixed`."""
+    signature = Signature(
+        [Parameter(each, Parameter.POSITIONAL_OR_KEYWORD, default=None) for each in (*defaults, "inplace")]
+    )
+
+    def activate(input: MetaTensor, *args: Any, **kwargs: Any) -> MetaTensor:
+        given = signature.bind(*args, **kwargs).arguments if args or kwargs else {}
+        return tensor_from(name + "_" * given.pop("inplace", False), input, *(defaults | given).values(), *fixed)
 
     return activate
 
@@ -278,9 +284,9 @@ hardswish = _activation("hardswish")
 leaky_relu = _activation("leaky_relu", negative_slope=0.01)
 elu = _activation("elu", alpha=1.0)
 celu = _activation("celu", alpha=1.0)
-selu = _activation("elu", alpha=1.6732632423543772, scale=1.0507009873554805)
+selu = _activation("elu", 1.6732632423543772, 1.0507009873554805)
 hardtanh = _activation("hardtanh", min_val=-1.0, max_val=1.0)
-relu6 = _activation("hardtanh", min_val=0, max_val=6)
+relu6 = _activation("hardtanh", 0, 6)
 softplus = _activation("softplus", beta=1.0, threshold=20.0)
 softshrink = _activation("softshrink", lambd=0.5)
 hardshrink = _activation("hardshrink", lambd=0.5)

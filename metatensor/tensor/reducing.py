@@ -45,6 +45,8 @@ def spread(name: str) -> Callable[..., Any]:
     def reduce(
         input: MetaTensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> Any:
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
         return call(
             name, input, axes(dim), correction=int(unbiased) if correction is None else correction, keepdim=keepdim
         )
@@ -84,6 +86,11 @@ def log_softmax(input: MetaTensor, dim: Any = -1, dtype: Any = None) -> MetaTens
 
 
 def norm(input: MetaTensor, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> MetaTensor:
+    if p == "nuc":
+        from ..linalg import matrix_norm
+
+        require(bool(dim) or input.ndim == 2, "norm: the nuclear norm needs a matrix or two axes")
+        return matrix_norm(input.to(dtype=dtype), p, dim or (0, 1), keepdim)
     order = 2 if p in ("fro", None) else p
     return tensor_from("linalg_vector_norm", input, order, axes(dim), keepdim, dtype=dtype and as_dtype(dtype))
 

@@ -14,7 +14,7 @@ from ..core.dtypes import DType, as_dtype
 from ..core.errors import ArgumentTypeError
 from ..core.graph import Handle
 from ..core.layout import Layout, Shape
-from ..core.operands import axis_of
+from ..core.operands import axis_of, require_argument
 from ..symbolic import Size, SpecError, UndecidedError
 from . import creation, indexing, products, reducing, shaping
 from .arithmetic import Arithmetic, method, unary
@@ -142,7 +142,7 @@ class MetaTensor(Arithmetic):
             except SpecError:
                 dtype = as_dtype(target)
         wanted, memory_format = (
-            creation.options(dtype or self.dtype, device or self.device),
+            creation.options(dtype or self.dtype, self.device if device is None else device),
             shaping.format_name(memory_format),
         )
         keeps_format = memory_format in (None, strides.PRESERVE) or self.is_contiguous(memory_format)
@@ -156,8 +156,10 @@ class MetaTensor(Arithmetic):
     def type_as(self, other: MetaTensor) -> MetaTensor:
         return self.to(other)
 
-    def cuda(self, device: Any = "cuda") -> MetaTensor:
-        return self.to(device=device)
+    def cuda(self, device: Any = None) -> MetaTensor:
+        target = as_device("cuda" if device is None else device)
+        require_argument(target.type == "cuda", "cuda: {} is no GPU", target)
+        return self.to(device=target)
 
     def cpu(self) -> MetaTensor:
         return self.to(device="cpu")
@@ -202,7 +204,7 @@ class MetaTensor(Arithmetic):
         return tensor_from("new_full", self, shaping.listed([size]), fill_value, **creation.options(dtype, device))
 
     def new_tensor(self, data: Any, *, dtype: Any = None, device: Any = None) -> MetaTensor:
-        return creation.tensor(data, dtype=dtype or self.dtype, device=device or self.device)
+        return creation.tensor(data, dtype=dtype or self.dtype, device=self.device if device is None else device)
 
     @property
     def T(self) -> MetaTensor:

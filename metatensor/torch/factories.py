@@ -23,14 +23,14 @@ def _has_symbols(data: Any) -> bool:
 def _tensor(original: Callable[..., torch.Tensor], data: Any = None, *args: Any, **options: Any) -> torch.Tensor:
     if args or isinstance(data, torch.Tensor) or not _has_symbols(data):
         return original(data, *args, **options)
-    placement = {name: options.get(name) for name in ("dtype", "device")}
+    dtype, device = options.get("dtype"), options.get("device")
 
     def build(item: Any) -> torch.Tensor:
         if isinstance(item, list | tuple):
             return torch.stack([build(each) for each in item])
         if isinstance(item, torch.Tensor):
-            return item.detach().reshape(()).to(device=placement["device"] or "cpu", dtype=placement["dtype"])
-        return torch.full((), item, **placement)
+            return item.detach().reshape(()).to(device="cpu" if device is None else device, dtype=dtype)
+        return torch.full((), item, dtype=dtype, device=device)
 
     return build(data).requires_grad_(options.get("requires_grad", False))
 

@@ -108,7 +108,8 @@ class FakeTensor(torch.Tensor):
         return self.to("cuda" if device is None else device, memory_format=memory_format)
 
     def new_tensor(self, data: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:  # type: ignore[override]
-        return torch.tensor(data, dtype=dtype or self.dtype, device=device or self.device, **options)
+        target = self.device if device is None else _device_named(device)
+        return torch.tensor(data, dtype=dtype or self.dtype, device=target, **options)
 
     def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
         """PyTorch's would lose the index of the device, by which we know a GPU."""
@@ -165,8 +166,12 @@ def _torch_device(device: str) -> torch.device:
     return torch.device(device)
 
 
+def _device_named(device: Any) -> torch.device:
+    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+
 def _carrier_for(device: Any) -> torch.device:
-    return carrier_of(device_of(torch.device("cuda", device) if isinstance(device, int) else torch.device(device)))
+    return carrier_of(device_of(_device_named(device)))
 
 
 def wrap(handle: Handle) -> FakeTensor:

@@ -38,7 +38,9 @@ from .symbols import SYMBOLIC_TYPES
 
 # How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
 _WANTS_NUMBERS = re.compile(r"with symbolic sizes|\bSym(Int|Float|Bool)(ArrayRef)?\b|is_heap_allocated|concrete int")
-_WANTS_A_DRIVER = re.compile(r"compiled with(out)? CUDA|requires CUDA support|ATen_cuda|NVIDIA driver|No CUDA GPUs")
+_WANTS_A_DRIVER = re.compile(
+    r"compiled with(out)? CUDA|requires CUDA support|ATen_cuda|NVIDIA driver|No CUDA GPUs|access accelerator"
+)
 
 
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
