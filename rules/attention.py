@@ -24,6 +24,8 @@ from metatensor.core.promotion import accumulation_type
 from metatensor.core.strides import copied_unless_contiguous, fresh, like, packed
 from metatensor.symbolic import Size, ceildiv, maximum, minimum, where
 
+from .views import transpose
+
 Maybe = Layout | None
 
 
@@ -78,8 +80,7 @@ def cpu_attention_backward(
     grad_out: Layout, query: Layout, key: Layout, value: Layout, *_: Any, **__: Any
 ) -> tuple[Layout, ...]:
     _block_buffers(query, key, 2, 0)
-    shape, strides = ((each[0], each[2], each[1], each[3]) for each in (grad_out.shape, grad_out.strides))
-    copied_unless_contiguous(grad_out.viewed(shape, strides))
+    copied_unless_contiguous(transpose(grad_out, 1, 2))
     return tuple(_heads_inside(each, each.shape) for each in (query, key, value))
 
 

@@ -70,7 +70,7 @@ class Recorder:
         if self.tape is not None and hasattr(tensor, "_handle"):
             self.notes["labels"][self.own(tensor._handle).value.storage] = kind, name
 
-    def once(self, question: Callable[..., bool], *arguments: Layout | Size) -> bool:
+    def once(self, question: Callable[..., bool], *arguments: Layout | Size | str | None) -> bool:
         """`question(*arguments)`, whose answer is kept as a rule's is."""
         answer = self._answers.get(key := (question, *arguments))
         if answer is None:

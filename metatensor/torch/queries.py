@@ -9,9 +9,10 @@ import torch
 
 from ..core import strides
 from ..core.checks import choose
+from ..core.dispatch import current
 from ..core.layout import Layout
 from ..symbolic import all_of
-from ..symbolic.scope import current
+from ..tensor.shaping import format_name
 from .symbols import term_of, to_torch
 
 
@@ -19,14 +20,7 @@ def _choice(question: Callable[[Layout, str | None], bool]) -> Callable[..., boo
     """Answers as a layout choice, once for each trace."""
 
     def answer(tensor: Any, memory_format: torch.memory_format | None = None) -> bool:
-        decider, layout = current(), tensor._handle.value.layout
-        key = question, layout, memory_format
-        found: bool | None = decider.memo.get(key)
-        if found is None:
-            found = question(layout, None if memory_format is None else str(memory_format).removeprefix("torch."))
-            if decider.records:
-                decider.memo[key] = found
-        return found
+        return current().once(question, tensor._handle.value.layout, format_name(memory_format))
 
     return answer
 
