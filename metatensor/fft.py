@@ -12,7 +12,8 @@ from .core.promotion import to_inexact
 from .symbolic import Size
 from .tensor import creation
 from .tensor.frontend import tensor_from
-from .tensor.layers import choice, pad
+from .tensor.layers.arguments import choice
+from .tensor.layers.padding import pad
 from .tensor.shaping import listed
 from .tensor.tensor import MetaTensor
 

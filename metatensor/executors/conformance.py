@@ -7,7 +7,8 @@ from typing import Any
 
 from ..program.arrays import to_numpy
 from ..program.tracer import trace
-from ..tensor import creation, layers, losses, shaping
+from ..tensor import creation, losses, shaping
+from ..tensor.layers import activations, convolution, normalization, pooling
 from ..tensor.specs import spec
 from .machine import can_run
 from .protocol import Executor, find_executor
@@ -22,20 +23,20 @@ def _writes_through_a_view(x: Any, y: Any) -> Any:
 _PROGRAMS: dict[str, Callable[[Any, Any], Any]] = {
     "arithmetic": lambda x, y: (x + y * 2 - x / (y.abs() + 1)).clamp(-2, 2),
     "functions": lambda x, y: x.exp().log1p() + y.tanh() * x.sigmoid() + (y * y).sqrt(),
-    "activations": lambda x, y: x.relu() + layers.gelu(y) + layers.silu(x),
+    "activations": lambda x, y: x.relu() + activations.gelu(y) + activations.silu(x),
     "comparisons": lambda x, y: x.where(x > y, y),
     "casts": lambda x, y: (x * 4).long().double() + y,
     "products": lambda x, y: x @ y.T,
     "batched products": lambda x, y: x.view(-1, 2, 3) @ y.view(-1, 3, 2),
     "reductions": lambda x, y: x.sum(0) + y.mean(0) * x.amax(0),
-    "softmax and norms": lambda x, y: layers.layer_norm(x.softmax(-1) + y, 6),
+    "softmax and norms": lambda x, y: normalization.layer_norm(x.softmax(-1) + y, 6),
     "views": lambda x, y: x.T[1::2].expand(2, -1, -1) + 0,
     "aliasing": _writes_through_a_view,
     "joining": lambda x, y: shaping.cat([x, y.flip(0)], 1).cumsum(1),
     "indexing": lambda x, y: x[creation.arange(x.shape[0]), y.argmax(1)],
     "sorting": lambda x, y: x.sort(1).values,
     "sizes from values": lambda x, y: x[y > 0],
-    "convolution": lambda x, y: layers.max_pool1d(layers.conv1d(x[:, None], y[:, None, :3], padding=1), 2),
+    "convolution": lambda x, y: pooling.max_pool1d(convolution.conv1d(x[:, None], y[:, None, :3], padding=1), 2),
     "losses": lambda x, y: losses.cross_entropy(x, y.argmax(1)),
 }
 

@@ -12,8 +12,9 @@ import numpy as np
 from ..core.checks import branch, require
 from ..core.errors import UnsupportedOpError
 from ..core.operands import with_size
-from ..tensor import creation, layers, products, shaping
+from ..tensor import creation, products, shaping
 from ..tensor.frontend import call
+from ..tensor.layers import padding
 from ..tensor.products import contract, parse_equation
 from ..tensor.tensor import MetaTensor
 from .conversion import FUNCTIONS, as_array, as_tensor, axes_in, axis_in, common_type, implements, tensors_alike
@@ -221,7 +222,7 @@ def _slide(mode: str, signal: MetaTensor, taps: MetaTensor) -> MetaTensor:
     width = taps.shape[0]
     margins = {"full": (width - 1, width - 1), "same": (width // 2, (width - 1) // 2), "valid": (0, 0)}
     require(mode in margins, "mode is full, same or valid, not {!r}", mode)
-    return layers.pad(signal, margins[mode]).unfold(0, width, 1) @ taps.flip(0)  # type: ignore[no-any-return]
+    return padding.pad(signal, margins[mode]).unfold(0, width, 1) @ taps.flip(0)  # type: ignore[no-any-return]
 
 
 @implements("convolve")

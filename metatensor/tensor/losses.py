@@ -6,7 +6,8 @@ from ..core.operands import require_shape
 from ..symbolic import product
 from .arithmetic import where
 from .frontend import call, tensor_from
-from .layers import Maybe, choice, normalize
+from .layers.arguments import Maybe, choice
+from .layers.normalization import normalize
 from .shaping import broadcast_tensors
 from .tensor import MetaTensor
 

@@ -1,0 +1,1 @@
+"""Layers as functions of MetaTensors, with the arguments of `torch.nn.functional`."""

@@ -1,0 +1,77 @@
+"""Interpolation, sampling on a grid, and moving pixels between axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.checks import require
+from ...core.errors import ArgumentValueError
+from ...symbolic import Size
+from ..frontend import tensor_from
+from ..tensor import MetaTensor
+from .arguments import choice, spatial
+from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+
+
+def interpolate(
+    input: MetaTensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> MetaTensor:
+    choice("mode", mode, ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear", "area"))
+    require(
+        (size is None) != (scale_factor is None),
+        "interpolate: give either size or scale_factor",
+        error=ArgumentValueError,
+    )
+    count = input.ndim - 2
+    choice(
+        "the number of spatial axes",
+        count,
+        {"linear": [1], "bilinear": [2], "bicubic": [2], "trilinear": [3]}.get(mode, [1, 2, 3]),
+    )
+    scales = list(scale_factor) if isinstance(scale_factor, list | tuple) else [scale_factor] * count
+    sizes = (
+        [math.floor(own * scale) for own, scale in zip(input.shape[2:], scales)]
+        if size is None
+        else spatial(size, count)
+    )
+    if mode == "area":
+        pooled: MetaTensor = (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[count - 1](input, sizes)
+        return pooled
+    name = f"upsample_{mode.replace('-', '_')}{count}d"
+    name = f"_{name}_aa" if antialias else f"_{name}" if mode == "nearest-exact" else name
+    corners = [] if "nearest" in mode else [bool(align_corners)]
+    return tensor_from(name, input, sizes, *corners, *([] if recompute_scale_factor else scales))
+
+
+def grid_sample(
+    input: MetaTensor,
+    grid: MetaTensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> MetaTensor:
+    options = (
+        choice("mode", mode, ("bilinear", "nearest", "bicubic")),
+        choice("padding_mode", padding_mode, ("zeros", "border", "reflection")),
+    )
+    return tensor_from(f"grid_sampler_{3 if input.ndim == 5 else 2}d", input, grid, *options, bool(align_corners))
+
+
+def affine_grid(theta: MetaTensor, size: Sequence[Size], align_corners: bool | None = None) -> MetaTensor:
+    return tensor_from("affine_grid_generator", theta, list(size), bool(align_corners))
+
+
+def pixel_shuffle(input: MetaTensor, upscale_factor: int) -> MetaTensor:
+    return tensor_from("pixel_shuffle", input, upscale_factor)
+
+
+def pixel_unshuffle(input: MetaTensor, downscale_factor: int) -> MetaTensor:
+    return tensor_from("pixel_unshuffle", input, downscale_factor)
