@@ -7,7 +7,6 @@ import resource
 import signal
 import warnings
 from collections import Counter
-from contextlib import suppress
 from multiprocessing import get_context
 
 import numpy as np
@@ -32,12 +31,13 @@ SMALL = {
     128: """intermediate_size d_ff ffn_dim d_inner n_inner encoder_ffn_dim decoder_ffn_dim moe_intermediate_size
         shared_expert_intermediate_size ffn_hidden_size dff hidden_dim""",
 }
-MAX_PARAMETERS = 130_000_000
+MAX_PARAMETERS = 140_000_000
 TIMM = [
     "resnet18",
     "resnext50_32x4d",
     "seresnet18",
     "densenet121",
+    "vgg11",
     "xcit_nano_12_p16_224",
     "efficientnet_b0",
     "mobilenetv3_small_050",
@@ -169,7 +169,7 @@ def first_output(result):
 def eager_runs(build, describe):
     with torch.device("meta"):
         if sum(each.numel() for each in build().parameters()) > MAX_PARAMETERS:
-            raise MemoryError("too large")
+            raise MemoryError(f"more than {MAX_PARAMETERS:,} parameters")
     torch.manual_seed(0)
     model = build().eval()
     specs, points = describe(model)
@@ -230,37 +230,43 @@ def out_of_time(*_):
 
 @torch.no_grad()
 def run_case(name):
+    """The name, and either the two verdicts or the reason why eager gave nothing to compare with."""
     resource.setrlimit(resource.RLIMIT_AS, (11 << 30, 11 << 30))
     signal.signal(signal.SIGALRM, out_of_time)
     signal.alarm(100)
-    prepared = None
+    prepared, failures = None, []
     try:
         candidates, describe = CASES[name]()
         for build in candidates:
-            with suppress(Exception):
+            try:
                 prepared = prepared or eager_runs(build, describe)
-        return name, prepared and judge(*prepared)
+            except Exception as error:
+                failures.append(describe_error(error))
+        return name, judge(*prepared) if prepared else failures[0]
     except (Exception, KeyboardInterrupt) as error:
-        return name, prepared and (describe_error(error), "not traced")
+        return name, (describe_error(error), "not traced") if prepared else describe_error(error)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--jobs", type=int, default=2)
-    options, counts, skipped = parser.parse_args(), Counter(), []
+    options, counts, skipped = parser.parse_args(), Counter(), {}
     with get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
         for name, verdicts in pool.imap_unordered(
             run_case, [name for name in CASES if re.search(options.pattern, name)]
         ):
-            skipped += [name] * (verdicts is None)
-            if verdicts is not None:
+            if isinstance(verdicts, str):
+                skipped[name] = verdicts
+            else:
                 counts.update(models=1, shapes=int(not verdicts[0]), values=int(not verdicts[1]))
                 if any(verdicts):
                     print(
                         f"{name}: shapes: {verdicts[0][:240] or 'agree'}; values: {verdicts[1] or 'agree'}", flush=True
                     )
-    print(f"no small instance runs in eager: {', '.join(sorted(skipped))}")
+    print(f"{len(skipped)} left out, for want of a small instance that runs in eager:")
+    for name, reason in sorted(skipped.items()):
+        print(f"  {name}: {reason}")
     print(
         f"{counts['models']} models; free sizes and eager's shapes: {counts['shapes']}; "
         f"eager's values: {counts['values']}"
