@@ -32,6 +32,7 @@ SMALL = {
         shared_expert_intermediate_size ffn_hidden_size dff hidden_dim""",
 }
 MAX_PARAMETERS = 140_000_000
+MAX_SECONDS = 100
 TIMM = [
     "resnet18",
     "resnext50_32x4d",
@@ -221,11 +222,12 @@ def judge(model, specs, runs):
 
 
 def describe_error(error):
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:150]} at {place_of_error(error).position}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:150]} at {place_of_error(error).position}"
 
 
 def out_of_time(*_):
-    raise KeyboardInterrupt
+    raise KeyboardInterrupt(f"not done after {MAX_SECONDS} seconds")
 
 
 @torch.no_grad()
@@ -233,7 +235,7 @@ def run_case(name):
     """The name, and either the two verdicts or the reason why eager gave nothing to compare with."""
     resource.setrlimit(resource.RLIMIT_AS, (11 << 30, 11 << 30))
     signal.signal(signal.SIGALRM, out_of_time)
-    signal.alarm(100)
+    signal.alarm(MAX_SECONDS)
     prepared, failures = None, []
     try:
         candidates, describe = CASES[name]()
