@@ -143,10 +143,11 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program, with its buffers and constants but without its parameters."""
-        from ..graph.container import replacing
+        from ..graph.container import PROGRAM_FILE
+        from ..graph.outputs import replacing
 
         parts = self._encode(with_parameters=False)
-        with replacing(path) as file:
+        with replacing(path, PROGRAM_FILE) as file:
             file.writelines(parts)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,10 +14,24 @@ from ..executors.arrays import is_torch_tensor, to_numpy
 from ..executors.binding import match_inputs
 from ..executors.numpy.registry import widened
 from ..executors.sparse import as_jagged_array, as_sparse_array
-from ..graph.container import replacing
+from ..graph.outputs import FileFormat, replacing, require_not_output, starts_with
 from ..graph.structure import KEEP, Rebuilder
 from ..symbolic import SpecError
 from ..workloads.inputs import split_name
+
+
+def _is_archive(file: IO[bytes]) -> bool:
+    """A checkpoint of PyTorch's is a zip file too."""
+    return zipfile.is_zipfile(file) and all(name.endswith(".npy") for name in zipfile.ZipFile(file).namelist())
+
+
+_ARRAY = FileFormat("a NumPy array", (".npy",), starts_with(np.lib.format.MAGIC_PREFIX))
+_ARCHIVE = FileFormat("an archive of NumPy arrays", (".npz",), _is_archive)
+
+
+def array_format(path: str | None) -> FileFormat:
+    """The format in which results are written to this path."""
+    return _ARRAY if path is not None and path.lower().endswith(".npy") else _ARCHIVE
 
 
 def inputs_in_order(program: Program, inputs: Sequence[str], read: Callable[[str], Any]) -> list[Any]:
@@ -36,6 +50,7 @@ def read_array(path: str) -> Any:
 
 
 def map_array(path: str) -> Any:
+    require_not_output(path)
     try:
         return np.lib.format.open_memmap(path, "r")  # type: ignore[no-untyped-call,unused-ignore]
     except Exception as error:
@@ -65,15 +80,15 @@ def write_arrays(result: Any, path: str | None) -> dict[str, str]:
         return item
 
     Rebuilder(collect)(result)
-    if path is not None and path.lower().endswith(".npy"):
+    if path is not None and array_format(path) is _ARRAY:
         if len(arrays) != 1:
             found = f"{len(arrays)} ({', '.join(arrays)})" if arrays else "none"
             raise RunError(f"a .npy file holds one array, and the result has {found}; write to an .npz file")
         (only,) = arrays.values()
-        with replacing(path) as file:
+        with replacing(path, _ARRAY) as file:
             np.save(file, only)
     elif path is not None:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with replacing(path, _ARCHIVE) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

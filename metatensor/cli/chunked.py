@@ -11,6 +11,7 @@ import numpy as np
 
 from ..core.errors import FormatError, RunError
 from ..executors.numpy.registry import working_dtype
+from ..graph.outputs import require_not_output, reserving
 from ..graph.structure import instances
 from ..symbolic import SpecError
 from .arrays import map_array
@@ -30,18 +31,20 @@ def open_array(path: str) -> Any:
     """A Zarr array or a mapped .npy file, by its full path, since the workers open it too. Nothing is read yet."""
     if not os.path.isdir(path):
         return map_array(path)
+    require_not_output(path)
     try:
         return zarr.open_array(os.path.abspath(path), mode="r")
     except Exception as error:
         raise FormatError(f"cannot read {path} as a Zarr array: {error}") from error
 
 
-def checked_store(path: str | None) -> str:
+@contextmanager
+def reserving_store(path: str | None) -> Iterator[str]:
     """Refuse an output that cannot be written, before any work is done."""
     if path is None or not path.rstrip("/").lower().endswith(".zarr"):
         raise SpecError("--over streams its results into a Zarr store; name one, as in -o out.zarr")
-    require_replaceable(path)
-    return path
+    with reserving(path, require_replaceable):
+        yield path
 
 
 @contextmanager

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..api.program import load
+from ..graph.container import PROGRAM_FILE
+from ..graph.outputs import HTML_PAGE, replacing, reserving
 from ..symbolic import SpecError
 from .dry_run import dry_run
 from .measuring import cap_option, measure_option, measuring
 from .options import named_numbers, no_cache_option, traces_a_target
-from .outcomes import FAULT, FINE, STATUS_OF_VERDICT, Commands, Outcome, prints_outcome, progress_line
+from .outcomes import FAULT, FINE, STATUS_OF_VERDICT, Commands, Outcome, prints_outcome, progress_line, writes
 from .plan import plan
 from .streams import plain_warnings
 
@@ -56,11 +58,10 @@ _strict = click.option("--strict", is_flag=True, help="Exit with 1 if there is a
 def _write_page(
     path: str | None, memory: Memory, at: Breakdown, varied: str | None = None, budget: int | None = None
 ) -> None:
-    from ..graph.container import replacing
     from ..report import html
 
     if path is not None:
-        with replacing(path) as file:
+        with replacing(path, HTML_PAGE) as file:
             file.write(html.memory_page(memory, at, varied, budget).encode())
 
 
@@ -107,6 +108,7 @@ def shapes(strict: bool, **request: Any) -> Outcome:
 @measure_option
 @cap_option
 @no_cache_option
+@writes("page", HTML_PAGE)
 def memory(
     settings: Sequence[str],
     fit: str | None,
@@ -168,6 +170,7 @@ def memory(
 @click.option(
     "-o", "--output", required=True, type=click.Path(dir_okay=False), help="The file to write, such as model.mtp."
 )
+@writes("output", PROGRAM_FILE)
 def trace(output: str, **request: Any) -> Outcome:
     """Save every path that works, to be run without PyTorch."""
     from ..api.check import runnable_program
@@ -213,7 +216,7 @@ def run(
 ) -> Outcome:
     """Compute a saved program's results."""
     from ..api.text import table
-    from .arrays import inputs_in_order, read_array, write_arrays
+    from .arrays import array_format, inputs_in_order, read_array, write_arrays
 
     if over is None and (scheduler is not None or memory is not None):
         raise SpecError("--scheduler and --memory go with --over")
@@ -221,15 +224,17 @@ def run(
         raise SpecError("a Zarr store as the output needs --over")
     if over is not None and executor != "numpy":
         raise SpecError("--over runs on the numpy executor only")
-    loaded = load(program)
-    with plain_warnings():
-        if over is None:
+    if over is None:
+        with plain_warnings(), reserving(output, array_format(output).require_replaceable):
+            loaded = load(program)
             arrays = inputs_in_order(loaded, inputs, read_array)
             shown = write_arrays(loaded.run(*arrays, weights=weights, executor=executor, seed=seed), output)
-        else:
-            from .chunked import checked_store, cluster_at, open_array, stream_arrays
+    else:
+        from .chunked import cluster_at, open_array, reserving_store, stream_arrays
 
-            store, arrays = checked_store(output), inputs_in_order(loaded, inputs, open_array)
+        with plain_warnings(), reserving_store(output) as store:
+            loaded = load(program)
+            arrays = inputs_in_order(loaded, inputs, open_array)
             with cluster_at(scheduler) as client:
                 lazy = loaded.map(*arrays, over=over, weights=weights, memory=memory, seed=seed)
                 shown = stream_arrays(lazy, store, client)

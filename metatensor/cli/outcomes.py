@@ -15,6 +15,7 @@ from typing import Any
 import click
 
 from ..core.errors import FailsAtSizesError, FormatError, RunError, SizeError, UnsupportedOpError
+from ..graph.outputs import FileFormat, reserving
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import limits
 from ..workloads.model import TargetError
@@ -103,6 +104,20 @@ def prints_outcome(function: Callable[..., Outcome]) -> Command:
     return invoke
 
 
+def writes(option: str, file_format: FileFormat) -> Callable[[Command], Command]:
+    """Check the file that an option names before the command does any work, and keep it from being an input."""
+
+    def decorate(function: Command) -> Command:
+        @wraps(function)
+        def invoke(**options: Any) -> Any:
+            with reserving(options[option], file_format.require_replaceable):
+                return function(**options)
+
+        return invoke
+
+    return decorate
+
+
 def _print(text: str) -> None:
     try:
         click.echo(text)
@@ -118,6 +133,9 @@ def progress_line() -> Iterator[Callable[[str], None]]:
         yield lambda text: None
         return
     from rich.console import Console
+    from rich.text import Text
 
-    with Console(stderr=True).status("starting") as status:
-        yield status.update
+    # What the model prints goes through this console too, and must come out as it is.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with console.status("starting") as status:
+        yield lambda text: status.update(Text(text))

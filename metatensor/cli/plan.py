@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+from ..graph.outputs import HTML_PAGE, replacing
 from .options import named_numbers, no_cache_option, traces_a_target
-from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line
+from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line, writes
 
 
 @click.command
@@ -18,6 +19,7 @@ from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a page with memory against time.")
 @no_cache_option
+@writes("page", HTML_PAGE)
 def plan(
     target: str, inputs: Sequence[str], settings: Sequence[str], page: str | None, no_cache: bool, **options: Any
 ) -> Outcome:
@@ -26,13 +28,12 @@ def plan(
     Without --gpu, list the cards on which it fits.
     """
     from .. import workloads
-    from ..graph.container import replacing
     from ..report import plans
 
     with progress_line() as say:
         sizes = named_numbers(settings, "--set")
         found = workloads.plan(target, *inputs, sizes=sizes, progress=say, cache=not no_cache, **options)
     if page is not None:
-        with replacing(page) as file:
+        with replacing(page, HTML_PAGE) as file:
             file.write(plans.plan_page(found, target).encode())
     return Outcome(lambda: repr(found), lambda: plans.plan_data(found), FINE if found.fits else FAULT, written=page)

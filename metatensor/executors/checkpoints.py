@@ -13,6 +13,7 @@ from typing import Any
 from ..core.dtypes import as_dtype
 from ..core.errors import FormatError, RunError
 from ..core.locations import warn_caller
+from ..graph.outputs import require_not_output
 from .arrays import is_torch_tensor, numpy_dtype, to_numpy
 from .sparse import with_sparse_parts
 
@@ -62,6 +63,7 @@ def has_config_beside(source: object) -> bool:
 
 
 def _arrays_in(file: Path) -> dict[str, Any]:
+    require_not_output(file)
     with open(file, "rb") as opened:
         # Whatever it is called, a safetensors file has the length of its JSON header and then that.
         is_safetensors = opened.read(9)[8:] == b"{"
@@ -122,6 +124,7 @@ def some(names: Iterable[str]) -> str:
 def _npz(path: Path) -> dict[str, Any]:
     import numpy
 
+    require_not_output(path)
     with open(path, "rb") as file, numpy.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         return dict(archive)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +18,62 @@ from dask.base import compute, persist
 from dask.diagnostics.progress import ProgressBar
 from distributed import Client, progress
 
-from ..graph.container import FileError
+from ..graph.outputs import FileError, FilePath, replacing_folder
 from .dask import current_workers
 
-_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_METADATA, _CHUNKS = "zarr.json", "c"
+# The attribute in which a store lists the arrays that a run wrote to it.
+_OUTPUTS = "metatensor_outputs"
 
 
-def require_replaceable(path: str) -> None:
-    """Replacing a folder deletes all that is in it, so only a Zarr store or an empty folder will do."""
-    target = Path(path)
-    is_store = any((target / name).is_file() for name in _METADATA)
-    if target.exists() and not is_store and not (target.is_dir() and not any(target.iterdir())):
+def require_replaceable(path: FilePath) -> None:
+    """Replacing a folder deletes all that is in it, so it may hold nothing but the results of an earlier run."""
+    root = Path(path)
+    if not root.exists() or (root.is_dir() and not any(root.iterdir())):
+        return
+    if not any((root / name).is_file() for name in (_METADATA, ".zarray", ".zgroup")):
         raise FileError(f"cannot write {path}: it exists, and is no Zarr store")
+    if (other := _other_data(root)) is not None:
+        raise FileError(f"cannot write {path}: the store holds {other}, which would be lost; name another output")
+
+
+def _other_data(root: Path) -> str | None:
+    """What a store holds beside the results that it lists."""
+    try:
+        attributes = json.loads((root / _METADATA).read_bytes())["attributes"]
+        arrays = [root / name for name in attributes.pop(_OUTPUTS)]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return "data that is not marked as the result of a run"
+    if attributes:
+        return f"the attribute {next(iter(attributes))}"
+    nodes = {root, *arrays, *[group for array in arrays for group in array.parents if group.is_relative_to(root)]}
+    own = nodes | {node / _METADATA for node in nodes} | {array / _CHUNKS for array in arrays}
+    others = [entry for node in nodes if node.is_dir() for entry in node.iterdir() if entry not in own]
+    return str(min(others).relative_to(root)) if others else None
+
+
+@dataclass(frozen=True)
+class _Target:
+    """An array of a store that is being written."""
+
+    array: Any
+    folder: str
+
+    def __setitem__(self, region: Any, values: Any) -> None:
+        try:
+            self.array[region] = values
+        finally:
+            # A cluster's task may outlive a run that failed, and its write then makes the deleted folder again.
+            if not os.path.exists(os.path.join(self.folder, _METADATA)):
+                shutil.rmtree(self.folder, ignore_errors=True)
+                raise FileError(f"cannot write {self.folder}: it is gone, or not on a file system that workers share")
 
 
 def store(arrays: Mapping[str, da.Array], path: str, client: Client | None) -> None:
     """Compute the arrays into a group, by their names. The name "" makes the store that one array."""
-    with _replacing_folder(path) as folder:
-        root = None if "" in arrays else zarr.create_group(folder)
+    with replacing_folder(path, require_replaceable) as folder:
+        marked: dict[str, Any] = {"attributes": {_OUTPUTS: list(arrays)}, "zarr_format": 3}
+        root = None if "" in arrays else zarr.create_group(folder, **marked)
         sources = []
         targets: list[Any] = []
         for name, array in arrays.items():
@@ -42,9 +81,10 @@ def store(arrays: Mapping[str, da.Array], path: str, client: Client | None) -> N
             chunks = tuple(max(int(size), 1) for size in array.chunksize)
             sources.append(array.rechunk(array.chunksize) if array.size else array)
             if root is None:
-                targets.append(zarr.create_array(folder, shape=array.shape, dtype=array.dtype, chunks=chunks))
+                created = zarr.create_array(folder, shape=array.shape, dtype=array.dtype, chunks=chunks, **marked)
             else:
-                targets.append(root.create_array(name, shape=array.shape, dtype=array.dtype, chunks=chunks))
+                created = root.create_array(name, shape=array.shape, dtype=array.dtype, chunks=chunks)
+            targets.append(_Target(created, folder))
         _compute(da.store(sources, targets, lock=False, compute=False), client)
 
 
@@ -61,28 +101,3 @@ def _compute(writes: object, client: Client | None) -> None:
         compute(pending)
     finally:
         client.cancel(futures)
-
-
-@contextmanager
-def _replacing_folder(path: str) -> Iterator[str]:
-    target = os.path.realpath(path)
-    partial, earlier = (f"{target}.{os.urandom(4).hex()}.{suffix}" for suffix in ("partial", "earlier"))
-    try:
-        os.mkdir(partial)
-        yield partial
-        require_replaceable(path)
-        # A folder cannot be renamed onto one that has files, so the earlier one steps aside first.
-        try:
-            if os.path.exists(target):
-                os.rename(target, earlier)
-            os.rename(partial, target)
-        finally:
-            if os.path.exists(earlier) and not os.path.exists(target):
-                os.rename(earlier, target)
-        shutil.rmtree(earlier, ignore_errors=True)
-    except FileError:
-        raise
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

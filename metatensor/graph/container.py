@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 import os
-import stat
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import IO, Any
 
 from ..core.errors import FormatError
+from .outputs import FileError, FileFormat, FilePath, require_not_output, starts_with
 
 MAGIC = b"\x89MTP\r\n\x1a\n"
 VERSION = 2
@@ -22,60 +21,8 @@ MAX_DATA_BYTES = 16 << 30
 # The magic, the version, and the lengths of the compressed JSON and of the data. A SHA-256 follows.
 _PREAMBLE = struct.Struct("<8sIQQ")
 _DIGEST_BYTES = 32
-_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
-FilePath = str | os.PathLike[str]
+PROGRAM_FILE = FileFormat("a saved program", (".mtp",), starts_with(MAGIC), allows_unknown_suffix=True)
 Chunk = bytes | memoryview
-
-
-@contextmanager
-def replacing(path: FilePath) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole. A pipe or a device is written to instead."""
-    writing = _into_stream if _is_stream(path) else _into_new_file
-    try:
-        with writing(path) as file:
-            yield file
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def _is_stream(path: FilePath) -> bool:
-    # An open descriptor may lead to a plain file, which its owner would lose if it were replaced.
-    if os.path.abspath(path).startswith(_DESCRIPTORS):
-        return True
-    try:
-        return not stat.S_ISREG(os.stat(path).st_mode)
-    except OSError:
-        return False
-
-
-@contextmanager
-def _into_stream(path: FilePath) -> Iterator[IO[bytes]]:
-    """By way of memory, since writers seek, and a reader must not get half a file."""
-    whole = io.BytesIO()
-    yield whole
-    with open(path, "ab" if os.path.isfile(path) else "wb") as stream:
-        stream.write(whole.getbuffer())
-
-
-@contextmanager
-def _into_new_file(path: FilePath) -> Iterator[IO[bytes]]:
-    target = os.path.realpath(path)
-    temporary = f"{target}.{os.urandom(4).hex()}.tmp"
-    try:
-        with open(temporary, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            os.chmod(temporary, os.stat(target).st_mode)
-        os.replace(temporary, target)
-    finally:
-        with suppress(OSError):
-            os.unlink(temporary)
-
-
-class FileError(FormatError, OSError):
-    """The system refused to read or write a file."""
 
 
 def pack(document: Mapping[str, object], chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -102,6 +49,7 @@ def is_program_file(path: FilePath) -> bool:
 
 def read(path: FilePath) -> tuple[Any, memoryview]:
     """A file's graph as JSON data, and the bytes of its constants."""
+    require_not_output(path)
     try:
         with open(path, "rb") as file:
             return unpack(file, os.fstat(file.fileno()).st_size, path)

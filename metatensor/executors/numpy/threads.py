@@ -6,12 +6,14 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
 from itertools import product
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 T = TypeVar("T")
 # So many elements of a few operands fit a core's own cache, and take far longer than Python needs to start on them.
@@ -32,6 +34,9 @@ def _thread_count() -> int:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    # This import fails once the main thread has ended.
+    from concurrent.futures import ThreadPoolExecutor
+
     return ThreadPoolExecutor(_MOST_THREADS - 1, "metatensor")
 
 
@@ -58,8 +63,10 @@ def share(tasks: Sequence[T], work: Callable[[Iterator[T]], None]) -> None:
         work(waiting)
         return
     with on_one_thread():
-        helpers = [_pool().submit(copy_context().run, work, waiting) for _ in range(count - 1)]
+        helpers: list[Future[None]] = []
         try:
+            with _unless_shutting_down():
+                helpers.extend(_pool().submit(copy_context().run, work, waiting) for _ in range(count - 1))
             work(waiting)
         finally:
             # After an error or a Ctrl-C, the others find no more tasks.
@@ -67,6 +74,16 @@ def share(tasks: Sequence[T], work: Callable[[Iterator[T]], None]) -> None:
             errors = [each.exception() for each in helpers if not each.cancel()]
     if error := next(filter(None, errors), None):
         raise error
+
+
+@contextmanager
+def _unless_shutting_down() -> Iterator[None]:
+    """Once the main thread has ended, pools take no more work, and the caller does all of it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
 
 
 def for_each(tasks: Sequence[T], function: Callable[[T], object]) -> None:
