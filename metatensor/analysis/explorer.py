@@ -67,6 +67,7 @@ class Path:
     # Whether it was reached by taking the unlikely side of a branch on values.
     is_detour: bool = False
     warnings: Sequence[ModelWarning] = ()
+    unpinned_at: Sequence[SourceLocation] = ()
 
     @property
     def is_undecided(self) -> bool:
@@ -179,6 +180,7 @@ class PathExplorer:
             value_branches=traced.value_branches,
             sides=steering.sides,
             warnings=traced.warnings,
+            unpinned_at=traced.unpinned_at,
         )
 
     def take_care(self) -> None:

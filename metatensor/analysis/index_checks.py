@@ -48,6 +48,8 @@ class IndexChecks:
         self.unbounded: list[IndexCheck] = []
         # Those inside a `try`. Where they fail, the model goes on in a way that was not traced.
         self.caught: list[CaughtLookup] = []
+        # Those that may fail inside a `try` of an installed package, which mostly just rewords the error.
+        self.in_installed_try: list[SourceLocation] = []
         # The first lookup that fails at every size.
         self.error: OutOfRangeError | None = None
         spans, inputs = IndexRanges(graph), {each.value.storage for each in graph.user_inputs}
@@ -73,6 +75,8 @@ class IndexChecks:
         reason = f"indices from {span.low} to {span.high} must lie below {size}"
         if not is_exact:
             reason += ", if no input is padded"
+        if test is not True and node.is_in_try and not node.is_in_own_try:
+            self.in_installed_try.append(node.place)
         if test is not True and node.is_in_own_try and not any(each.from_data for each in symbols_of(test)):
             self.caught.append(CaughtLookup(test, node.place))
         elif test is False and self.error is None:

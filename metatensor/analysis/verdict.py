@@ -78,6 +78,24 @@ class Verdict:
         """Whether samples stand in for all that is undecided."""
         return bool(self.samples) and all(gap.pinned for gap in self.undecided)
 
+    @property
+    def assumptions(self) -> list[str]:
+        """What was chosen for the user, and what was guessed about installed code."""
+        sentences = list(self.main.graph.memory.assumptions)
+        working = [path for path in self.paths if path.error is None]
+        if lines := dict.fromkeys(place.position for path in working for place in path.unpinned_at):
+            sentences.append(
+                f"Installed code makes text or a key of a size or a value at {', '.join(lines)}. That is taken not to "
+                "change what the model computes."
+            )
+        lookups = [place for path in self.paths for place in index_checks(path.graph).in_installed_try]
+        if lines := dict.fromkeys(place.position for place in lookups):
+            sentences.append(
+                f"Installed code looks indices up inside a `try` at {', '.join(lines)}. It is taken not to go on when "
+                "they are out of range."
+            )
+        return sentences
+
     def holds(self, sizes: Mapping[str, int], explorer: PathExplorer) -> bool | None:
         """Whether the function works at these sizes, or None if not even a trace at them can tell."""
         bound = checked_sizes(self.symbols, sizes)

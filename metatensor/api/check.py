@@ -84,6 +84,11 @@ class Report:
         """The branches on values that were followed on one side only, and what operators need of values."""
         return [*self._found.value_branches, *self._found.value_requirements]
 
+    @property
+    def assumptions(self) -> list[str]:
+        """What was chosen for you, and what was guessed about installed code."""
+        return self._found.assumptions
+
     @cached_property
     def independence(self) -> dict[str, Independence]:
         """For each free size, whether its rows are independent, or else the operator and line that mix them."""

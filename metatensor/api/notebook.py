@@ -38,7 +38,7 @@ def verdict_tables(verdict: Verdict, independence: Mapping[str, Independence]) -
     rows += [("needs", each.text, each.place or "") for each in verdict.requirements if each.test is not False]
     rows += [("undecided", f"{each.sizes}: {each.reason}", each.place or "") for each in verdict.undecided]
     findings = table(("", "finding", "where"), rows) if rows else ""
-    findings += bullets(independence_lines(independence))
+    findings += bullets([*independence_lines(independence), *verdict.assumptions])
     return f"<p><b>{escape(headline(verdict))}</b></p>{graph_table(verdict.main.graph)}{findings}"
 
 

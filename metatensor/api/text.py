@@ -138,8 +138,8 @@ def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> 
             lines += ["", f"needs values that give {needed.test}", f"  {needed.place.with_source()}".rstrip()]
     if independence:
         lines += ["", *independence_lines(independence)]
-    if graph.memory.assumptions:
-        lines += ["", *caveat_lines((), graph.memory.assumptions)]
+    if assumptions := verdict.assumptions:
+        lines += ["", *caveat_lines((), assumptions)]
     return "\n".join(lines)
 
 

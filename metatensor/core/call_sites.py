@@ -1,4 +1,4 @@
-"""What the user's code does at the instruction that is running: is it in a `try`, a `while`, or a log message?
+"""What the user's code does at the instruction that is running: is it in a `try` or a `while`?
 
 The answers come from bytecode and source. Where the source is not at hand, they are the cautious ones.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import dis
 import linecache
-import re
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -16,13 +15,7 @@ from types import CodeType, FrameType
 
 from .locations import BOUNDARY, USER, classify
 
-# Functions whose arguments are only shown to a person, where their result is not used. That of `math.log` is.
-_SHOWS_TEXT = re.compile(
-    r"_?(p?print\w*|\w*_print|log\w*|debug|info|warn\w*|error|exception|critical|write|echo|set_description\w*"
-    r"|set_postfix\w*|_check|_assert)"
-)
-_EXCEPTION = re.compile(r"\w*(Error|Exception|Warning)")
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 def model_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -105,7 +98,8 @@ def _path_to(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> lis
     return []
 
 
-def _syntax_at(frame: FrameType) -> list[ast.AST]:
+def syntax_at(frame: FrameType) -> list[ast.AST]:
+    """The pieces of syntax around the running instruction, from the outermost to the innermost."""
     return _enclosing(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
 
 
@@ -116,55 +110,36 @@ def callee_name(node: ast.AST) -> str | None:
 
 def running_expression(frame: FrameType) -> ast.AST | None:
     """The innermost piece of syntax that a frame is evaluating."""
-    return next(reversed(_syntax_at(frame)), None)
+    return next(reversed(syntax_at(frame)), None)
 
 
 def index_into_result(frame: FrameType, callee: str) -> int | None:
     """The 1 of `x.split(4)[1]`, if the frame is calling `callee` and at once indexes the result by a literal."""
-    match _syntax_at(frame)[-2:]:
+    match syntax_at(frame)[-2:]:
         case [ast.Subscript(value=call, slice=index), running] if call is running and callee_name(call) == callee:
             text = ast.unparse(index)
             return int(text) if text.removeprefix("-").isdecimal() else None
     return None
 
 
-def only_shows_text(frame: FrameType) -> bool:
-    """Whether the text that a frame is building is printed, logged or raised, so that nothing depends on it."""
-    enclosing = _syntax_at(frame)
-    if _is_shown(enclosing):
-        return True
-    # As in the constructor of an exception.
-    if any(isinstance(node, ast.Raise) for caller in islice(model_frames(frame), 1, 3) for node in _syntax_at(caller)):
-        return True
-    # As in `message = f"..."`, where the function does nothing else with the variable.
-    inner_first = [each for each in reversed(enclosing) if isinstance(each, ast.stmt | ast.Lambda)]
-    function = next((each for each in inner_first if isinstance(each, _FUNCTIONS)), None)
-    if function is None or not isinstance(statement := inner_first[0], ast.Assign | ast.AugAssign):
-        return False
-    target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
-    names = [each for each in ast.walk(function) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)]
-    uses = [(each.lineno, each.col_offset) for each in names if isinstance(target, ast.Name) and each.id == target.id]
-    return bool(uses) and all(
-        _is_shown(_path_to(function, (line, column), (line, column + 1))) for line, column in uses
-    )
+def definition_of(code: CodeType) -> ast.FunctionDef | None:
+    """The source of a function. None for a lambda, or if Python kept no source."""
+    return _definition_at(code, code.co_filename)
 
 
-def _is_shown(enclosing: list[ast.AST]) -> bool:
-    for inner, node in zip([None, *reversed(enclosing)], reversed(enclosing)):
-        if isinstance(node, ast.Raise) or _EXCEPTION.fullmatch(callee_name(node) or ""):
-            return True
-        if isinstance(node, ast.Assert):
-            return inner is node.msg
-        if isinstance(node, ast.stmt | ast.Lambda):
-            name = (inner and callee_name(inner)) or ""
-            return name == "print" or (isinstance(node, ast.Expr) and bool(_SHOWS_TEXT.fullmatch(name)))
-    return False
+@lru_cache(256)
+def _definition_at(code: CodeType, file: str) -> ast.FunctionDef | None:
+    tree = _parsed("".join(linecache.getlines(file)))
+    for node in () if tree is None else ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and [*node.decorator_list, node][0].lineno == code.co_firstlineno:
+            return node if node.name == code.co_name else None
+    return None
 
 
 def is_only_exit_of_loop(frame: FrameType) -> bool:
     """Whether the frame is testing what alone ends a `while` loop: its condition, or the `if` of its only `break`."""
-    enclosing = _syntax_at(frame)
-    loops = [each for each in enclosing if isinstance(each, (ast.While, ast.For, *_FUNCTIONS))]
+    enclosing = syntax_at(frame)
+    loops = [each for each in enclosing if isinstance(each, (ast.While, ast.For, *FUNCTIONS))]
     if not loops or not isinstance(loop := loops[-1], ast.While):
         return False
     statement = next(each for each in reversed(enclosing) if isinstance(each, ast.stmt))

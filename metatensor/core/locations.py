@@ -1,27 +1,54 @@
-"""Where in the user's program something happened: the source line and the module path."""
+"""Where in the user's program something happened: the source line, the module path, and whose code it is."""
 
 from __future__ import annotations
 
 import linecache
 import os
+import site
 import sys
 import sysconfig
 import traceback
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
+from pathlib import Path
 from types import CodeType, FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # In a clone the rules lie beside the package.
 PACKAGE_FOLDERS = _PACKAGE, os.path.join(os.path.dirname(os.path.dirname(_PACKAGE)), "rules") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_FRAMEWORKS = frozenset(["metatensor", "torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard"])
+# They only pass the model's calls on, so a report names the line that called them.
+_HELPER_PACKAGES = frozenset(["einops", "jaxtyping", "beartype", "typeguard"])
 _KNOWN_FILES_LIMIT = 4096
 
 LIBRARY, USER, BOUNDARY = range(3)
 # What kind of code each file holds. By file name, because hashing a code object is slow.
 file_kinds: dict[str, int] = {}
+
+
+class Origin(Enum):
+    """Where code comes from."""
+
+    USER = auto()
+    INSTALLED = auto()
+    # PyTorch and NumPy, whose globals hold nothing of a model's.
+    FRAMEWORK = auto()
+    PYTHON = auto()
+    # This package, and the libraries that its sizes come from.
+    TRACER = auto()
+
+
+_ORIGIN_OF_PACKAGE = {
+    "torch": Origin.FRAMEWORK,
+    "numpy": Origin.FRAMEWORK,
+    "metatensor": Origin.TRACER,
+    "sympy": Origin.TRACER,
+    "mpmath": Origin.TRACER,
+    "z3": Origin.TRACER,
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -73,31 +100,87 @@ def short_path(file: str) -> str:
     return inside if marker else file.removeprefix(os.getcwd() + os.sep)
 
 
-def is_installed(file: str) -> bool:
-    """Whether a file belongs to an installed package, such as transformers."""
-    return "-packages" in file
+@lru_cache(4096)
+def origin_of_file(file: str) -> Origin:
+    """Whose file it is. That of a framework counts as installed, since only its module's name tells more."""
+    if file.startswith(PACKAGE_FOLDERS[0]) or (file.startswith(PACKAGE_FOLDERS) and not _is_installed(_PACKAGE)):
+        return Origin.TRACER
+    if _is_installed(file):
+        return Origin.INSTALLED
+    return Origin.PYTHON if file.startswith((_STANDARD_LIBRARY, "<frozen")) else Origin.USER
+
+
+def origin_of_frame(frame: FrameType) -> Origin:
+    """Whose code a frame runs."""
+    return _ORIGIN_OF_PACKAGE.get(package_of(frame)) or origin_of_file(frame.f_code.co_filename)
+
+
+@lru_cache(4096)
+def origin_of(module: str | None) -> Origin:
+    """For the name of a Python module. One that was never imported, as for `exec`, is the user's."""
+    package = str(module).partition(".")[0]
+    if package in _ORIGIN_OF_PACKAGE:
+        return _ORIGIN_OF_PACKAGE[package]
+    namespace = getattr(sys.modules.get(package), "__dict__", {})
+    location = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), None)
+    if package == "__main__" or not isinstance(location, str):
+        return Origin.PYTHON if package in sys.stdlib_module_names else Origin.USER
+    return origin_of_file(location)
+
+
+def package_of(frame: FrameType) -> str:
+    """Such as `torch` for a frame of `torch.nn.functional`."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def is_own_file(file: str) -> bool:
     """Whether a file is the user's, as against one of Python, of an installed package or of this one."""
-    return not is_installed(file) and not file.startswith((_STANDARD_LIBRARY, "<frozen", *PACKAGE_FOLDERS))
+    return origin_of_file(file) is Origin.USER
+
+
+def _is_installed(file: str) -> bool:
+    """Whether it lies where Python installs packages, or an installer put it in another folder on the path."""
+    folders = _site_folders()
+    if file.startswith(folders) or (os.path.isabs(file) and os.path.realpath(file).startswith(folders)):
+        return True
+    roots = [os.path.join(entry, "") for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
+    return any(
+        file.removeprefix(root).split(os.sep)[0] in _recorded_in(root) for root in roots if file.startswith(root)
+    )
+
+
+@lru_cache(1)
+def _site_folders() -> tuple[str, ...]:
+    folders = {*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("purelib", "platlib"))}
+    # Windows lists the environment itself, which may be the user's project.
+    folders -= {sys.prefix, sys.base_prefix}
+    return tuple({os.path.join(form, "") for folder in folders for form in (folder, os.path.realpath(folder))})
+
+
+@lru_cache(64)
+def _recorded_in(folder: str) -> frozenset[str]:
+    """The files and folders directly in `folder` that an installer lists as its own, as after `pip --target`."""
+    names: set[str] = set()
+    for record in Path(folder).glob("*.dist-info/RECORD"):
+        with suppress(OSError):
+            names.update(row.partition(",")[0].partition("/")[0] for row in record.read_text("latin-1").splitlines())
+    return frozenset(names)
 
 
 def classify(frame: FrameType) -> int:
+    """USER for the model's code, installed or not; LIBRARY for what it calls; BOUNDARY for the tracer that calls it."""
     file = frame.f_code.co_filename
     if (known := file_kinds.get(file)) is not None:
         return known
-    module = str(frame.f_globals.get("__name__"))
-    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and not is_installed(file)
     if frame.f_globals.get("_IS_TRACE_BOUNDARY"):
         # Above the tracer lies the caller of `trace`, who is no part of the model.
         kind = BOUNDARY
-    elif is_standard or file.startswith(_PACKAGE) or module.partition(".")[0] in _FRAMEWORKS:
-        kind = LIBRARY
-    else:
+    elif origin_of_frame(frame) in (Origin.USER, Origin.INSTALLED) and package_of(frame) not in _HELPER_PACKAGES:
         kind = USER
+    else:
+        kind = LIBRARY
     # Generated methods, such as those of our own dataclasses, share their file name with the user's `python -c`.
-    if file != "<string>" or module == "__main__":
+    if file != "<string>" or package_of(frame) == "__main__":
         if len(file_kinds) > _KNOWN_FILES_LIMIT:
             file_kinds.clear()
         file_kinds[file] = kind

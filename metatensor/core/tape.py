@@ -18,7 +18,7 @@ from .call_sites import is_in_try
 from .devices import Device
 from .dtypes import DType
 from .layout import Layout, Shape
-from .locations import Scope, SourceLocation, is_installed, location_of_instruction
+from .locations import Scope, SourceLocation, is_own_file, location_of_instruction
 from .operators import Operator
 from .schema import call_by_name
 from .trees import with_tensors
@@ -137,11 +137,14 @@ class Node:
         return location_of_instruction(self.code, self.offset, self.scope)
 
     @property
+    def is_in_try(self) -> bool:
+        """Whether the function that made the call has a `try` around it."""
+        return isinstance(self.code, CodeType) and is_in_try(self.code, self.offset)
+
+    @property
     def is_in_own_try(self) -> bool:
         """Whether the call stands in a `try` of the user's own files."""
-        code = self.code
-        is_direct = isinstance(code, CodeType) and is_in_try(code, self.offset) and not is_installed(code.co_filename)
-        return is_direct or self.call.in_try
+        return self.call.in_try or (self.is_in_try and is_own_file(self.place.file or ""))
 
     def has_site_of(self, other: Node) -> bool:
         """Whether one instruction of the user's made both calls, as a composite function does."""

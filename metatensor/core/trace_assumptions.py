@@ -32,15 +32,9 @@ from ..symbolic.limits import LimitError, current_limits
 from ..symbolic.sizes import of_atom
 from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness
-from .call_sites import (
-    instruction_key,
-    is_in_try,
-    is_only_exit_of_loop,
-    model_frames,
-    only_shows_text,
-    running_expression,
-)
-from .locations import USER, SourceLocation, classify, is_installed
+from .call_sites import instruction_key, is_in_try, is_only_exit_of_loop, model_frames, running_expression
+from .locations import USER, Origin, SourceLocation, classify, location_of_frame, origin_of_frame
+from .shown_text import is_inside_logging, only_shows_text
 
 # How often a loop that only values can end goes round. Three rounds show whether its memory grows.
 LOOP_ROUNDS = 3
@@ -74,6 +68,8 @@ class TraceAssumptions(Assumptions):
         # The model's functions that were running when a size or a value was pinned, by `id`.
         self.pinning_code: dict[int, CodeType] = {}
         self.pinning_globals: dict[CodeType, dict[str, Any]] = {}
+        # Lines of installed code that made text or a key of a formula, where eager has a number.
+        self.unpinned_at: dict[SourceLocation, None] = {}
         # Lines, as `position`s, at which the model is known to catch an operator's refusal.
         self.caught_at: Collection[str] = ()
         # In a trace for one run's inputs: the true outputs of the last call on the tape, if they can be had.
@@ -142,14 +138,16 @@ class TraceAssumptions(Assumptions):
         return super().pin(term)
 
     def reveal(self, term: Term, caller: FrameType) -> int | float | None:
-        """Installed packages build messages that they seldom use, so only the user's own code pins in this way."""
-        is_generated_by_us = str(caller.f_globals.get("__name__")).startswith("metatensor.")
-        if (
-            is_generated_by_us
-            or classify(caller) != USER
-            or is_installed(caller.f_code.co_filename)
-            or only_shows_text(caller)
-        ):
+        """Installed packages build messages that they seldom use, so there the line is noted and nothing is pinned."""
+        # Python's library, such as `string.Template`, works for its caller.
+        while (origin := origin_of_frame(caller)) is Origin.PYTHON and caller.f_back is not None:
+            caller = caller.f_back
+        if origin is Origin.TRACER or classify(caller) != USER or is_inside_logging(caller):
+            return None
+        if origin is Origin.INSTALLED:
+            self.unpinned_at[location_of_frame(caller, None)] = None
+            return None
+        if only_shows_text(caller):
             return None
         return bool(term) if isinstance(term, Cond) else self.pin(term)
 
@@ -222,7 +220,7 @@ class TraceAssumptions(Assumptions):
     def is_in_try(self) -> bool:
         """Installed packages wrap whole models in `try`, so theirs count only once a refusal was seen to be caught."""
         for frame in model_frames(sys._getframe(1)):
-            if not is_installed(frame.f_code.co_filename) and is_in_try(frame.f_code, frame.f_lasti):
+            if is_in_try(frame.f_code, frame.f_lasti) and origin_of_frame(frame) is Origin.USER:
                 return True
         return bool(self.caught_at) and self._place().position in self.caught_at
 
@@ -252,7 +250,7 @@ def _site(frame: FrameType | None) -> tuple[Hashable, bool]:
         if is_users and is_only_exit_of_loop(frame):
             # Python compiles the test of a `while` twice, before the body and after it.
             return (code.co_filename, getattr(running_expression(frame), "lineno", None)), True
-        if not str(frame.f_globals.get("__name__")).startswith("metatensor."):
+        if origin_of_frame(frame) is not Origin.TRACER:
             instructions.append(instruction_key(code, frame.f_lasti))
         if is_users or frame.f_globals.get("_IS_TRACE_BOUNDARY"):
             break

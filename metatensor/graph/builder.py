@@ -50,6 +50,8 @@ class TraceResult:
     # Where the trace guessed at values, by the keys that `Steering.sides` takes.
     value_branches: Mapping[Hashable, ValueBranch]
     warnings: Sequence[ModelWarning]
+    # Lines of installed code that made text or a key of a formula, where eager has a number.
+    unpinned_at: Sequence[SourceLocation]
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,8 @@ class GraphBuilder:
         self.recorder.calls.clear()
         graph = self._graph(getattr(function, "__name__", type(function).__name__), result if error is None else None)
         computed, branches = frozenset(self.assumptions.computed), self.assumptions.value_branches
-        return TraceResult(graph, error, computed, specialized_conditions, branches, self._warnings)
+        unpinned = list(self.assumptions.unpinned_at)
+        return TraceResult(graph, error, computed, specialized_conditions, branches, self._warnings, unpinned)
 
     @contextmanager
     def _watching(self) -> Iterator[list[Exception]]:

@@ -1,4 +1,4 @@
-"""Whose code a class or function is, which variables it reads, and whether other threads run the user's code."""
+"""Which variables a function reads, and whether other threads run the user's code."""
 
 from __future__ import annotations
 
@@ -6,56 +6,12 @@ import dis
 import sys
 import threading
 from collections.abc import Iterator
-from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from ..core.locations import PACKAGE_FOLDERS, is_installed, is_own_file
+from ..core.locations import Origin, origin_of_file
 
 _ADDING_METHODS = frozenset(["add", "append", "appendleft", "extend", "update"])
-
-
-class Origin(Enum):
-    """Where code comes from."""
-
-    USER = auto()
-    INSTALLED = auto()
-    # PyTorch and NumPy, whose globals hold nothing of a model's.
-    FRAMEWORK = auto()
-    PYTHON = auto()
-    # This package, and the libraries that its sizes come from.
-    TRACER = auto()
-
-
-_ORIGIN_OF_PACKAGE = {
-    "torch": Origin.FRAMEWORK,
-    "numpy": Origin.FRAMEWORK,
-    "metatensor": Origin.TRACER,
-    "sympy": Origin.TRACER,
-    "z3": Origin.TRACER,
-}
-
-
-@lru_cache(4096)
-def _origin_of_file(file: str) -> Origin:
-    if is_own_file(file):
-        return Origin.USER
-    if file.startswith(PACKAGE_FOLDERS):
-        return Origin.TRACER
-    return Origin.INSTALLED if is_installed(file) else Origin.PYTHON
-
-
-@lru_cache(4096)
-def origin_of(module: str | None) -> Origin:
-    """For the name of a Python module. One that was never imported, as for `exec`, is the user's."""
-    package = str(module).partition(".")[0]
-    if package in _ORIGIN_OF_PACKAGE:
-        return _ORIGIN_OF_PACKAGE[package]
-    namespace = getattr(sys.modules.get(package), "__dict__", {})
-    location = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), None)
-    if package == "__main__" or not isinstance(location, str):
-        return Origin.PYTHON if package in sys.stdlib_module_names else Origin.USER
-    return _origin_of_file(location)
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:
@@ -130,14 +86,14 @@ def _waiting_frames() -> dict[int, FrameType] | None:
         frames = sys._current_frames()
         del frames[own]
         frames = {thread: frame for thread, frame in frames.items() if _works_for_user(frame)}
-    origins = {_origin_of_file(frame.f_code.co_filename) for frame in frames.values()}
+    origins = {origin_of_file(frame.f_code.co_filename) for frame in frames.values()}
     return frames if origins <= {Origin.PYTHON} else None
 
 
 def _works_for_user(frame: FrameType | None) -> bool:
     """Notebooks and progress bars have threads of their own, which touch no model."""
     while frame is not None:
-        if _origin_of_file(frame.f_code.co_filename) in (Origin.USER, Origin.TRACER):
+        if origin_of_file(frame.f_code.co_filename) in (Origin.USER, Origin.TRACER):
             return True
         frame = frame.f_back
     return False

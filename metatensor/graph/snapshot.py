@@ -23,10 +23,10 @@ from enum import Enum
 from itertools import compress
 from typing import Any
 
-from ..core.locations import is_installed
+from ..core.locations import Origin, origin_of, origin_of_file
 from ..core.tape import Handle, Node
 from ..symbolic import Term
-from .ownership import Origin, OtherThreads, globals_assigned, origin_of, with_inner_code
+from .ownership import OtherThreads, globals_assigned, with_inner_code
 from .saved_state import (
     ABSENT,
     Saved,
@@ -302,7 +302,7 @@ def clear_caches_named_by(pinning: Mapping[types.CodeType, dict[str, Any]]) -> N
     next trace would get that answer, and record no pin.
     """
     for code, namespace in pinning.items():
-        namespaces = [namespace] if is_installed(code.co_filename) else []
+        namespaces = [namespace] if origin_of_file(code.co_filename) is Origin.INSTALLED else []
         for each in namespaces:
             for value in [each[name] for name in code.co_names if name in each]:
                 if type(value) is _CACHE:

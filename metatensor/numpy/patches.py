@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.dispatch import current
 from ..core.errors import UnsupportedOpError
+from ..core.locations import Origin, origin_of_frame, package_of
 from ..core.patching import Patch, Patcher, unpatched
 from ..core.trees import leaves
 from ..core.values import constant_array
@@ -91,14 +92,14 @@ _OF_LISTS = [
     ],
     *["cumsum", "cumprod", "diff", "sort", "argsort", "transpose", "diag", "linalg.norm", "linalg.det", "linalg.inv"],
 ]
-_INTERNAL = ("metatensor", "numpy", "scipy", "ml_dtypes", "sympy", "mpmath")
 _is_tracing = ContextVar("metatensor_numpy", default=False)
 
 
 def _is_internal(caller: FrameType, arguments: object = ()) -> bool:
     """SciPy is mostly compiled, so it gets look-alikes only where no real array can be had."""
-    package = str(caller.f_globals.get("__name__")).partition(".")[0]
-    return package in _INTERNAL and not (package == "scipy" and any(map(_lacks_data, leaves(arguments))))
+    if (package := package_of(caller)) == "scipy":
+        return not any(map(_lacks_data, leaves(arguments)))
+    return package in ("numpy", "ml_dtypes") or origin_of_frame(caller) is Origin.TRACER
 
 
 def _lacks_data(item: object) -> bool:

@@ -82,7 +82,7 @@ def check_data(report: Report, with_summary: bool = False, depth: int | None = N
         "independent": report.independent,
         "independence": {name: independence_data(each) for name, each in report.independence.items()},
         "paths": report.path_count,
-        "assumptions": graph_of(report.program).memory.assumptions,
+        "assumptions": report.assumptions,
     }
     if with_summary:
         data["summary"] = [vars(row) for row in summarize(graph_of(report.program), depth)]

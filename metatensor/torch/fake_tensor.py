@@ -23,6 +23,7 @@ from ..core.adapter import TensorAdapter
 from ..core.dispatch import OUTSIDE, Recorder, current
 from ..core.errors import ArgumentError, ArgumentTypeError, NotDenseError
 from ..core.layout import Layout
+from ..core.locations import Origin, origin_of_frame
 from ..core.operators import Operator
 from ..core.operators import operator as operator_named
 from ..core.tape import Handle, Storage, TracedTensor, Value, has_handle
@@ -117,8 +118,8 @@ class FakeTensor(torch.Tensor):
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
         """A model may compute something else by the answer. PyTorch's own code only chooses whether to copy."""
-        layout, caller = self._handle.value.layout, sys._getframe(1).f_globals.get("__name__", "")
-        if not layout.symbols or caller.startswith(("torch.", "metatensor.")):
+        layout = self._handle.value.layout
+        if not layout.symbols or origin_of_frame(sys._getframe(1)) in (Origin.FRAMEWORK, Origin.TRACER):
             return super().is_contiguous(memory_format=memory_format)
         return strides.is_contiguous_exactly(layout, str(memory_format).removeprefix("torch."))
 

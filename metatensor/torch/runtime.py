@@ -11,6 +11,7 @@ import torch
 
 from ..core.cards import Card, chosen_card
 from ..core.dispatch import current
+from ..core.locations import Origin, origin_of_frame
 from ..hardware.cards import current_card
 from ..symbolic import UndecidedError
 from ..torch_private import EXCHANGE_DEVICE, MAYBE_EXCHANGE_DEVICE
@@ -68,8 +69,8 @@ class DeviceProperties:
 def _is_shown_the_gpu() -> bool:
     """Only the user's own files are, since a library might keep the answer for good."""
     # Above this frame are the replacement, and the function that stands in the original's place.
-    is_library = "-packages" in sys._getframe(3).f_code.co_filename
-    return not is_library and (trace_state().has_gpu or chosen_card() is not None)
+    is_own = origin_of_frame(sys._getframe(3)) is Origin.USER
+    return is_own and (trace_state().has_gpu or chosen_card() is not None)
 
 
 def _is_available(original: Callable[[], bool]) -> bool:

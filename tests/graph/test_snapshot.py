@@ -5,6 +5,7 @@ import copy
 import functools
 import random
 import sys
+import sysconfig
 import threading
 import types
 import weakref
@@ -194,7 +195,7 @@ def test_a_functools_cache_is_emptied_only_if_it_got_stand_ins():
 
 def test_an_installed_package_loses_only_stand_ins(monkeypatch):
     package = types.ModuleType("installed")
-    package.__file__ = "/site-packages/installed.py"
+    package.__file__ = sysconfig.get_path("purelib") + "/installed.py"
     monkeypatch.setitem(sys.modules, "installed", package)
     source = """
 import torch

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 
 import numpy as np
 import pytest
@@ -39,12 +40,11 @@ def test_scipy_as_it_comes(call):
     assert_agrees(call)
 
 
-def test_a_cache_in_a_library_does_not_hide_a_pin(tmp_path):
+def test_a_cache_in_a_library_does_not_hide_a_pin():
     """The cache would hold the answer for one size under the symbol."""
-    (folder := tmp_path / "site-packages").mkdir()
     source = "def padded(x):\n    return np.fft.fft(x, fft.next_fast_len(x.shape[0]), 0)"
     library = {"np": np, "fft": fft, "__name__": "library"}
-    exec(compile(source, str(folder / "library.py"), "exec"), library)
+    exec(compile(source, sysconfig.get_path("purelib") + "/library.py", "exec"), library)
     for _ in range(2):
         assert_agrees(lambda x: library["padded"](x), keeps_sizes_free=False)
 

@@ -15,6 +15,7 @@ import torch
 
 from ... import torch_private
 from ...core.errors import ArgumentError, OperatorError, UnsupportedOpError
+from ...core.frames import variables_of
 from ...core.memory_annotations import INPUTS, NO_MEMORY, Label
 from ...core.operators import operator
 from ...core.tape import Handle, Value
@@ -23,7 +24,6 @@ from ...torch.conversion import TORCH_DTYPES, layout_of
 from ...torch.fake_tensor import ADAPTER, FakeTensor, Interception, handle_call, wrap
 from ...torch_private import OpOverload
 from .contents import Bytes
-from .frames import variables_of
 from .recorder import ScriptRecorder
 
 # The largest new tensors that are real: in the model's own work, in a module's constructor, and anywhere else.

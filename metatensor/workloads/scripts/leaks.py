@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import torch
 
+from ...core.frames import variables_of
 from ...core.locations import SourceLocation, is_own_file
 from ...core.memory_annotations import STATE
 from ...core.tape import Storage
 from ...torch.fake_tensor import FakeTensor
-from .frames import variables_of
 from .usage import Allocation, Usage
 
 # How many steps in a row must show growth. Fewer could be a cache that fills once.
