@@ -1,13 +1,13 @@
 """Which kernel a card takes for `scaled_dot_product_attention`, after ATen's transformers/cuda/sdp_utils.cpp.
 
 The choice decides memory: the fused kernels never hold the matrix of scores, and plain products do. The limits are
-those of PyTorch 2.13 with the cuDNN 9.20 that it ships with.
+those of the installed PyTorch, 2.13 or 2.14, with cuDNN 9.20.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -18,8 +18,11 @@ from ..core.errors import ArgumentError
 from ..core.layout import Layout
 from ..symbolic import Size, Truth, all_of, any_of
 from ..symbolic.scope import current
+from . import releases
 
 _AMPERE, _NEWEST = (8, 0), (12, 1)
+# From this release on, every fused kernel takes grouped heads, one head of keys for all queries, and no batch axis.
+_LENIENT_RELEASE = 2, 14
 _WIDTH_MULTIPLE = 8
 _MASK_ALIGNMENT = 8
 _ALIGNMENT_BYTES = 16
@@ -54,6 +57,27 @@ class Attention:
     @property
     def operands(self) -> tuple[Layout, Layout, Layout]:
         return self.query, self.key, self.value
+
+    @property
+    def gets_batch_axis(self) -> bool:
+        """Whether a fused kernel runs on the operands with a new first axis, which its result then loses."""
+        return all(each.ndim == 3 for each in self.operands) and _is_lenient()
+
+    def batched(self) -> Attention:
+        """The call as the fused kernels see it."""
+        if not self.gets_batch_axis:
+            return self
+        query, key, value = map(_with_four_axes, self.operands)
+        return replace(self, query=query, key=key, value=value, mask=self.mask and _with_four_axes(self.mask))
+
+
+def _is_lenient() -> bool:
+    return releases.torch_release() >= _LENIENT_RELEASE
+
+
+def _with_four_axes(layout: Layout) -> Layout:
+    added = [1] * (4 - layout.ndim)
+    return layout.viewed([*added, *layout.shape], [*added, *layout.strides])
 
 
 class Choice(NamedTuple):
@@ -99,7 +123,7 @@ def attention_kernel(call: Attention, card: Card, order: Sequence[AttentionKerne
 
     What depends on a batch or a length is a layout choice, so memory is right at each size and no path is added.
     """
-    order = default_order(card) if order is None else order
+    call, order = call.batched(), default_order(card) if order is None else order
     if AttentionKernel.MATH not in order:
         return Choice(_without_fallback(call, card, order), {})
     obstacles: dict[AttentionKernel, str] = {}
@@ -113,7 +137,7 @@ def attention_kernel(call: Attention, card: Card, order: Sequence[AttentionKerne
 
 def kernel_takes(kernel: AttentionKernel, call: Attention, card: Card) -> bool:
     """Whether a fused kernel takes the call. The model's code goes by the answer, so it is a branch on the sizes."""
-    return branch(all_of(need.condition for need in _NEEDS[kernel](call, card)), prefer=True)
+    return branch(all_of(need.condition for need in _NEEDS[kernel](call.batched(), card)), prefer=True)
 
 
 def _without_fallback(call: Attention, card: Card, order: Sequence[AttentionKernel]) -> AttentionKernel:
@@ -143,6 +167,8 @@ def _common_needs(call: Attention, shares_heads: bool, takes_unit_width: bool) -
     yield _Need(same_batch, "does not broadcast the batch", is_usual=False)
     if not (call.enable_gqa and shares_heads):
         same_heads = all_of(each.shape[1] == query.shape[1] for each in (key, value))
+        if _is_lenient():
+            same_heads = any_of([same_heads, all_of(each.shape[1] == 1 for each in (key, value))])
         yield _Need(same_heads, "takes no grouped heads" if call.enable_gqa else "does not broadcast heads", False)
     else:
         yield _Need(key.shape[1] == value.shape[1], "needs as many heads of keys as of values", is_usual=False)
@@ -187,7 +213,7 @@ def _efficient_needs(call: Attention, card: Card) -> Iterator[_Need]:
     yield _Need(_has_four_axes(call), "needs operands with four axes")
     if not _has_four_axes(call):
         return
-    yield from _common_needs(call, shares_heads=False, takes_unit_width=False)
+    yield from _common_needs(call, shares_heads=_is_lenient(), takes_unit_width=False)
     uses_tensor_cores = card.capability >= _AMPERE or (card.capability >= (7, 0) and query.dtype in HALVES)
     multiple = max(_ALIGNMENT_BYTES // query.dtype.itemsize, 1) if uses_tensor_cores else 1
     is_aligned = all_of(each.shape[-1] % multiple == 0 for each in (query, value))

@@ -130,17 +130,26 @@ def fused_attention(
     current().memory.assume(choice.sentence())
     if choice.kernel is AttentionKernel.MATH:
         return None
-    if choice.kernel is AttentionKernel.FLASH:
-        return _flash_attention(operands, dropout_p, is_causal, scale)
+    if not call.gets_batch_axis:
+        return _with_kernel(choice.kernel, call, operands, mask, scale)
+    return _with_kernel(choice.kernel, call, [each.unsqueeze(0) for each in operands], mask, scale).squeeze(0)
+
+
+def _with_kernel(
+    chosen: AttentionKernel, call: Attention, operands: Sequence[Tensor], mask: Tensor | None, scale: float | None
+) -> Tensor:
+    query, key, _ = operands
+    if chosen is AttentionKernel.FLASH:
+        return _flash_attention(operands, call.dropout_p, call.is_causal, scale)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), -torch.inf)
     kernel = torch_private.cudnn_attention
-    if choice.kernel is AttentionKernel.EFFICIENT:
+    if chosen is AttentionKernel.EFFICIENT:
         kernel = torch_private.efficient_attention
         if mask is not None:
             mask = _aligned(mask).expand(*query.shape[:3], key.shape[2])
     # Only the backward pass reads each row's log-sum-exp.
-    result: Tensor = kernel(*operands, mask, call.needs_gradients, dropout_p, is_causal, scale=scale)[0]
+    result: Tensor = kernel(*operands, mask, call.needs_gradients, call.dropout_p, call.is_causal, scale=scale)[0]
     return result
 
 

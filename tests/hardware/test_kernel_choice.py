@@ -9,7 +9,7 @@ import metatensor as mt
 from metatensor.core.devices import as_device
 from metatensor.core.dtypes import as_dtype
 from metatensor.core.layout import contiguous
-from metatensor.hardware import fusion
+from metatensor.hardware import fusion, releases
 from metatensor.hardware.attention import Attention, AttentionKernel, attention_kernel, flash_padding
 from metatensor.hardware.cards import find_card
 from metatensor.torch import function
@@ -92,14 +92,61 @@ BY_CARD = [
 ]
 
 
+FROM_2_14 = {
+    "grouped heads": ("t4", GROUPED, dict(enable_gqa=True), EFFICIENT),
+    "grouped heads with a mask": ("a100-80gb", GROUPED, dict(enable_gqa=True, mask=MASK), EFFICIENT),
+    "one head of keys": ("a100-80gb", [heads(), heads(1), heads(1)], {}, FLASH),
+    "one head of keys only": ("a100-80gb", [heads(), heads(1), heads()], {}, MATH),
+    "three axes": ("a100-80gb", [layout(BATCH, SEQ, 64)] * 3, {}, FLASH),
+    "three axes and a mask": ("h100", [layout(BATCH, SEQ, 64)] * 3, dict(mask=layout(BATCH, SEQ, SEQ)), CUDNN),
+    "five axes": ("a100-80gb", [layout(2, BATCH, 8, SEQ, 64)] * 3, {}, MATH),
+}
+
+
+@pytest.fixture
+def release(monkeypatch):
+    return lambda *numbers: monkeypatch.setattr(releases, "torch_release", lambda: numbers)
+
+
+@pytest.mark.parametrize(("card", "operands", "options", "expected"), FROM_2_14.values(), ids=FROM_2_14)
+def test_the_kernel_follows_the_release(release, card, operands, options, expected):
+    for minor, kernel in (13, MATH), (14, expected):
+        release(2, minor)
+        assert attention_kernel(Attention(*operands, **options), find_card(card)).kernel is kernel
+
+
+def test_the_release_is_the_installed_one():
+    assert torch.__version__.startswith("{}.{}.".format(*releases.torch_release()))
+
+
+@pytest.mark.parametrize("is_pytorch", [True, False])
+@pytest.mark.parametrize(("shapes", "grouped"), [(("1, 8", "1, 2"), True), (("1, 8", "1, 1"), False), ("88", False)])
+def test_2_14_holds_no_scores_where_2_13_does(release, is_pytorch, shapes, grouped):
+    def attend(query, key, mask):
+        owner = functional if is_pytorch else mt.nn
+        return owner.scaled_dot_product_attention(query, key, key, mask, enable_gqa=grouped)
+
+    specs = [*[mt.spec(f"float16[{each}, seq, 64]@cuda") for each in shapes], mt.spec("bool[seq, seq]@cuda")]
+    peaks = []
+    for minor in 13, 14:
+        release(2, minor)
+        with mt.gpu("t4"):
+            memory = mt.estimate_memory(function(attend) if is_pytorch else attend, *specs)
+        assert memory.program.outputs.ndim == specs[0].ndim
+        peaks.append(memory.at(seq=4096).peak)
+    assert peaks[1] < 8 * 4096**2 * 4 < peaks[0]
+
+
 @pytest.mark.parametrize(("operands", "options", "expected"), ON_AMPERE.values(), ids=ON_AMPERE)
-def test_attention_takes_the_first_kernel_that_fits(operands, options, expected):
+def test_attention_takes_the_first_kernel_that_fits(release, operands, options, expected):
     """Outside a trace a branch on a size raises, so this also shows that none is taken."""
+    release(2, 13)
     assert attention_kernel(Attention(*operands, **options), find_card("a100-80gb")).kernel is expected
 
 
 @pytest.mark.parametrize(("card", "operands", "options", "expected"), BY_CARD)
-def test_the_kernel_follows_the_card(card, operands, options, expected):
+def test_the_kernel_follows_the_card(release, card, operands, options, expected):
+    release(2, 13)
     assert attention_kernel(Attention(*operands, **options), find_card(card)).kernel is expected
 
 

@@ -98,4 +98,5 @@ def efficient_attention_backward(grad_out: Layout, query: Layout, key: Layout, v
         workspace = maximum(workspace, grad_out.nbytes)
     elif is_wide and current_card().capability == (7, 0):
         workspace = maximum(workspace, 3 * _FLOAT * grad_out.numel)
-    return workspace + _FLOAT * batch * heads * length + copies(by_position(grad_out))
+    sums = _FLOAT * batch * heads * length
+    return workspace + sums + _ungrouped_gradients(query, key, value) + copies(by_position(grad_out))

@@ -98,7 +98,12 @@ def _on_gpu(
 ) -> MetaTensor:
     operands = [query, key, value]
     layouts = query._layout, key._layout, value._layout, None if mask is None else mask._layout
-    choice = attention_kernel(Attention(*layouts, dropout_p, is_causal, enable_gqa), current_card())
+    attention = Attention(*layouts, dropout_p, is_causal, enable_gqa)
+    choice = attention_kernel(attention, current_card())
+    if attention.gets_batch_axis and choice.kernel is not AttentionKernel.MATH:
+        query, key, value = (each.unsqueeze(0) for each in operands)
+        mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
+        return _on_gpu(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa).squeeze(0)
     if current().decider.records:
         current().memory.assume(choice.sentence())
     mask = _additive(mask, query)
