@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 from ..core.locations import SourceLocation
 from ..core.memory_annotations import KINDS, Overhead
-from ..hardware.allocator import Usage
+from ..hardware.allocator import Allocator, Usage
 from ..hardware.assumptions import workspace_assumptions
-from ..hardware.overheads import card_capacity, cublas_overhead, overheads_beside_allocator
+from ..hardware.overheads import allocator_for, bytes_beside_allocator, cublas_overhead, overheads_beside_allocator
 from ..symbolic import Substitution
 from .caches import cache_bytes_per_token
 from .lifetimes import Buffer
@@ -44,7 +45,7 @@ class MemoryAtSizes:
         self.peak_range, self.peak = (peak.least, peak.most), peak.most
         self.sizes = {name: peak.sizes[name] for name in self._graph.size_names}
         self._path = peak.path
-        self._usages: dict[tuple[str, bool], Usage] = {}
+        self._allocators: dict[tuple[str, bool], Allocator] = {}
 
     @cached_property
     def timeline(self) -> list[int]:
@@ -99,19 +100,22 @@ class MemoryAtSizes:
         return [LiveTensor(nbytes, each.kind, self._describe(each), each.place) for each, nbytes in largest]
 
     def allocator(self, expandable_segments: bool = False) -> Usage:
-        """What CUDA's caching allocator would hand out and reserve on the card, cuBLAS's workspaces included."""
-        return self._allocator_on(self.device, expandable_segments)
+        """What CUDA's caching allocator would hand out and reserve on the card, cuBLAS's workspaces included.
 
-    def _allocator_on(self, device: str, expandable_segments: bool) -> Usage:
-        if (device, expandable_segments) not in self._usages:
-            capacity = self.capacity - self._beside_allocator if device.startswith("cuda") else None
-            usage = self._path.on_device(device).usage(self._at_sizes, expandable_segments, capacity)
-            self._usages[device, expandable_segments] = usage
-        return self._usages[device, expandable_segments]
+        It has the settings of `PYTORCH_ALLOC_CONF`, and `expandable_segments` turns that one on besides.
+        """
+        allocator = self._allocator_on(self.device, expandable_segments)
+        return Usage(allocator.most_allocated, allocator.most_reserved)
 
-    @property
-    def _beside_allocator(self) -> int:
-        return sum(each.nbytes for each in overheads_beside_allocator(self._graph))
+    def _allocator_on(self, device: str, expandable_segments: bool) -> Allocator:
+        if (device, expandable_segments) not in self._allocators:
+            is_gpu = device.startswith("cuda")
+            allocator = allocator_for(self._graph) if is_gpu else Allocator()
+            if expandable_segments:
+                allocator.configure(replace(allocator.settings, expandable_segments=True))
+            self._path.on_device(device).replay(self._at_sizes, allocator)
+            self._allocators[device, expandable_segments] = allocator
+        return self._allocators[device, expandable_segments]
 
     @cached_property
     def overheads(self) -> list[Overhead]:
@@ -132,13 +136,17 @@ class MemoryAtSizes:
         if not self.overheads:
             return self.peak
         # The GPU with the most live bytes need not be the one that reserves the most.
-        reserved = max(self._allocator_on(each, expandable_segments).reserved for each in self._devices)
-        return reserved + self._beside_allocator
+        reserved = max(self._allocator_on(each, expandable_segments).most_reserved for each in self._devices)
+        return reserved + bytes_beside_allocator(self._graph)
 
     @property
     def capacity(self) -> int:
-        """The most that `total` may be: the card's memory, or a server's share of it."""
-        return card_capacity(self._graph)
+        """The most that `total` may be: the card's memory, a server's share, or what a memory fraction leaves."""
+        if self.overheads and any(call.fraction is not None for call in self._graph.memory.allocator_calls):
+            limit = self._allocator_on(self.device, expandable_segments=False).binding_limit
+        else:
+            limit = allocator_for(self._graph).limit
+        return int(limit) + bytes_beside_allocator(self._graph)
 
     def fits_on_card(self, expandable_segments: bool = False) -> bool:
         """Whether every request is served on the card of the trace, once the allocator has freed its cached blocks."""

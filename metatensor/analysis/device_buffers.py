@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from ..graph.graph import Graph
-from ..hardware.allocator import Request, Schedule, Usage, on_streams
+from ..hardware.allocator import Allocator, Request, Schedule, on_streams
 from ..hardware.overheads import cublas_workspaces
 from ..symbolic import Substitution
 from .lifetimes import Buffer
@@ -36,9 +36,8 @@ class DeviceBuffers:
         """Of the buffers, and then of the workspaces."""
         requests = [Request(0, each.born, each.freed) for each in self.buffers] + self.workspaces
         switches = [each for each in self._graph.memory.stream_switches if each.device == self._device]
-        return Schedule(on_streams(requests, switches))
+        return Schedule(on_streams(requests, switches), self._graph.memory.allocator_calls)
 
-    def usage(self, at_sizes: Substitution, expandable_segments: bool, capacity: int | None) -> Usage:
-        """What the caching allocator would hand out and reserve."""
-        nbytes = self.nbytes(at_sizes) + [each.nbytes for each in self.workspaces]
-        return self.schedule.replay(nbytes, expandable_segments, capacity)
+    def replay(self, at_sizes: Substitution, allocator: Allocator) -> None:
+        """Have a new allocator serve them all."""
+        self.schedule.replay(self.nbytes(at_sizes) + [each.nbytes for each in self.workspaces], allocator)

@@ -29,8 +29,9 @@ from ..core.locations import SourceLocation
 from ..core.tape import Call
 from ..graph.blame import internal_errors_as_ours
 from ..graph.target import TraceTarget
+from ..hardware.allocator_settings import settings_sentences
 from ..hardware.cards import CardName, card_of, find_card, moved_to
-from ..hardware.overheads import card_capacity, overheads_beside_allocator
+from ..hardware.overheads import allocator_for
 from ..hardware.timing import CallTime, call_time, has_rates
 from ..symbolic import Dim, Kind, MetaTensorError, Size, SpecError, Substitution
 from ..symbolic.witness import NoWitness, find_witness
@@ -80,7 +81,8 @@ class Breakdown(MemoryAtSizes):
     def assumptions(self) -> list[str]:
         """What you did not state and was chosen for you, or cannot be modelled, in short sentences."""
         of_scratch = scratch_sentences(self._peak) if self._measured is None else self._measured.sentences
-        return assumptions_of(self._peak, self._forced, self._value_branches) + of_scratch
+        of_allocator = settings_sentences(self._graph.memory.allocator_settings) if self.overheads else []
+        return assumptions_of(self._peak, self._forced, self._value_branches) + of_allocator + of_scratch
 
     @property
     def warnings(self) -> list[str]:
@@ -267,7 +269,7 @@ class Memory:
             except SizeError:
                 return False
 
-        room = card_capacity(self._graph) - sum(each.nbytes for each in overheads_beside_allocator(self._graph))
+        room = int(allocator_for(self._graph).limit)
         found = largest_on_card(varied, fits_at, largest_size(self._model, name, room, varied.others))
         at = self._at_value(varied, found.value, sizes)
         return Fit(at.fits_on_card(expandable_segments), at.capacity, at, found.value, found.limit, card.name)

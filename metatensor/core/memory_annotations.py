@@ -59,6 +59,16 @@ class StreamSwitch(NamedTuple):
     stream: int
 
 
+class AllocatorCall(NamedTuple):
+    """What the code tells the GPUs' allocator before the call at `step`. With neither of the rest, `empty_cache`."""
+
+    step: int
+    # The share of the card that may be reserved from here on.
+    fraction: float | None = None
+    # New settings, in the syntax of `PYTORCH_ALLOC_CONF`.
+    settings: str | None = None
+
+
 class Transfer(NamedTuple):
     """A collective among GPUs, before the call at `step`. It passes `nbytes` once around the ring of its ranks."""
 
@@ -77,6 +87,10 @@ class MemoryAnnotations:
     backward_boundaries: list[int] = field(default_factory=list)
     # In the order of their steps. A GPU's allocator keeps its cached blocks apart for each stream.
     stream_switches: list[StreamSwitch] = field(default_factory=list)
+    # The settings that the allocator got before CUDA started, in turn. None leaves them to this process's variables.
+    allocator_settings: list[str] | None = None
+    # In the order of their steps.
+    allocator_calls: list[AllocatorCall] = field(default_factory=list)
     labels: dict[Storage, Label] = field(default_factory=dict)
     modelled_buffers: list[ModelledBuffer] = field(default_factory=list)
     # Where each stretch of steps begins and ends that is one kernel in eager. Its calls have no scratch of their own.

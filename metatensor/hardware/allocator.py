@@ -1,22 +1,22 @@
-"""A model of PyTorch's CUDA caching allocator. Its constants are from c10/core/AllocatorConfig.h."""
+"""A model of PyTorch's CUDA caching allocator. It follows c10/cuda/CUDACachingAllocator.cpp."""
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..core.memory_annotations import StreamSwitch
+from ..core.memory_annotations import AllocatorCall, StreamSwitch
+from .allocator_settings import GRAIN, MIB, AllocatorSettings, round_up
 
-MIB = 1 << 20
-_GRAIN = 512
 _SMALL_REQUEST, _SMALL_SEGMENT = MIB, 2 * MIB
-_MEDIUM_REQUEST, _MEDIUM_SEGMENT = 10 * MIB, 20 * MIB
-_LARGE_GRAIN = 2 * MIB
+_MEDIUM_REQUEST, _LARGE_GRAIN = 10 * MIB, 2 * MIB
 # An expandable segment is a range of addresses that is larger than any card, of which only some pages are mapped.
-_ADDRESS_RANGE = _MEDIUM_SEGMENT << 200
+_ADDRESS_RANGE = 1 << 200
+_DEFAULTS = AllocatorSettings()
 
 
 class Request(NamedTuple):
@@ -47,18 +47,21 @@ _USED, _CACHED, _UNMAPPED = _State
 
 
 @dataclass(eq=False, slots=True)
-class _Block:
+class Block:
     """A stretch of a segment, linked to its neighbours there."""
 
     address: int
     size: int
     state: _State
-    before: _Block | None = None
-    after: _Block | None = None
+    pool: _Pool
+    before: Block | None = None
+    after: Block | None = None
+    # The pool's count of searches when the block was last cached.
+    cached_at: int = 0
 
-    def split(self, size: int) -> _Block:
+    def split(self, size: int) -> Block:
         """Keep `size` bytes, and return the rest as a new block."""
-        rest = _Block(self.address + size, self.size - size, self.state, self, self.after)
+        rest = Block(self.address + size, self.size - size, self.state, self.pool, self, self.after)
         if self.after is not None:
             self.after.before = rest
         self.size, self.after = size, rest
@@ -72,50 +75,58 @@ class _Block:
             gone.after.before = self
 
 
-def _round_up(size: int, grain: int) -> int:
-    return -(-size // grain) * grain
-
-
 class _Pool:
     """The segments for small or for large requests. Each is taken from the driver whole, and handed back whole."""
 
-    def __init__(self, is_small: bool) -> None:
-        self.reserved = 0
-        self._page = _SMALL_SEGMENT if is_small else _MEDIUM_SEGMENT
-        self._least_spare = _GRAIN if is_small else _SMALL_REQUEST + 1
+    def __init__(self, is_small: bool, settings: AllocatorSettings) -> None:
+        self.reserved = self.searches = 0
+        self.is_small, self.settings = is_small, settings
+        self._page = _SMALL_SEGMENT if is_small else settings.large_segment
+        self._least_spare = GRAIN if is_small else _SMALL_REQUEST + 1
+        self._splits_all = is_small
         # Sorted by size and address.
-        self._cached: list[tuple[int, int, _Block]] = []
+        self._cached: list[tuple[int, int, Block]] = []
         self._next_address = 0
 
-    def take_best_fit(self, size: int) -> _Block | None:
+    def take_best_fit(self, size: int) -> Block | None:
         """The smallest cached block that is large enough, which is then in use."""
+        self.searches += 1
         position = bisect_left(self._cached, (size,))
-        return self._take(position, size) if position < len(self._cached) else None
+        if position == len(self._cached):
+            return None
+        position = self._best_from(position)
+        found, settings = self._cached[position][0], self.settings
+        if found >= settings.max_split and (size < settings.max_split or found >= size + settings.max_rounding):
+            return None
+        return self._take(position, size)
+
+    def _best_from(self, position: int) -> int:
+        return position
 
     def growth_for(self, size: int) -> int:
         """The bytes that `grow` would ask of the driver."""
-        return _round_up(size, self._page if size < _MEDIUM_REQUEST else _LARGE_GRAIN)
+        return round_up(size, self._page if size < _MEDIUM_REQUEST else _LARGE_GRAIN)
 
-    def grow(self, size: int) -> _Block:
+    def grow(self, size: int) -> Block:
         """A new cached block of at least this size."""
-        block = _Block(self._next_address, self.growth_for(size), _CACHED)
+        block = Block(self._next_address, self.growth_for(size), _CACHED, self)
         self._next_address += block.size
         self.reserved += block.size
         return self.cache(block)
 
-    def use(self, block: _Block, size: int) -> None:
+    def use(self, block: Block, size: int) -> None:
         """Take this cached block."""
         self._take(bisect_left(self._cached, (block.size, block.address)), size)
 
-    def _take(self, position: int, size: int) -> _Block:
+    def _take(self, position: int, size: int) -> Block:
         """It is split if enough would be left over."""
         block = self._cached.pop(position)[2]
-        if block.size - size >= self._least_spare:
+        if block.size - size >= self._least_spare and (self._splits_all or size < self.settings.max_split):
             self._list(block.split(size))
         block.state = _USED
         return block
 
-    def cache(self, block: _Block) -> _Block:
+    def cache(self, block: Block) -> Block:
         """Keep a block for later requests, joined with its cached neighbours."""
         if block.after is not None and block.after.state is _CACHED:
             self._unlist(block.after)
@@ -128,64 +139,82 @@ class _Pool:
         self._list(block)
         return block
 
-    def release(self) -> None:
-        """Hand back the segments of which no part is in use."""
-        for block in [each for _, _, each in self._cached if each.before is None and each.after is None]:
-            self._unlist(block)
-            self.reserved -= block.size
+    def unused_segments(self) -> list[Block]:
+        """Those of which no part is in use, from the smallest."""
+        return [block for _, _, block in self._cached if block.before is None and block.after is None]
 
-    def _list(self, block: _Block) -> None:
+    def hand_back(self, segment: Block) -> None:
+        self._unlist(segment)
+        self.reserved -= segment.size
+
+    def release(self) -> None:
+        """Hand back all that can be."""
+        for segment in self.unused_segments():
+            self.hand_back(segment)
+
+    def release_oversized(self, size: int) -> None:
+        """Hand back one segment that is too large to split and makes room for this size, or else several."""
+        missing = max(size, self.settings.max_split)
+        oversized = [segment for segment in self.unused_segments() if segment.size >= self.settings.max_split]
+        for segment in [segment for segment in oversized if segment.size >= missing][:1] or reversed(oversized):
+            if missing > 0:
+                self.hand_back(segment)
+                missing -= segment.size
+
+    def _list(self, block: Block) -> None:
+        block.cached_at = self.searches
         insort(self._cached, (block.size, block.address, block))
 
-    def _unlist(self, block: _Block) -> None:
+    def _unlist(self, block: Block) -> None:
         del self._cached[bisect_left(self._cached, (block.size, block.address))]
 
 
 class _ExpandablePool(_Pool):
     """One segment, whose pages are mapped and unmapped one by one."""
 
-    def __init__(self, is_small: bool) -> None:
-        super().__init__(is_small)
-        self._least_spare = _GRAIN
+    def __init__(self, is_small: bool, settings: AllocatorSettings) -> None:
+        super().__init__(is_small, settings)
+        self._least_spare, self._splits_all = GRAIN, True
         # By address. The last has no end.
-        self._unmapped = [_Block(0, _ADDRESS_RANGE, _UNMAPPED)]
+        self._unmapped = [Block(0, _ADDRESS_RANGE, _UNMAPPED, self)]
 
-    def take_best_fit(self, size: int) -> _Block | None:
+    def _best_from(self, position: int) -> int:
         """A block counts with the unmapped pages after it, so that one that can grow is used last."""
-        position = bisect_left(self._cached, (size,))
         last = len(self._cached) - 1
         while position < last and _reach(self._cached[position + 1][2]) < _reach(self._cached[position][2]):
             position += 1
-        return self._take(position, size) if position <= last else None
+        return position
 
     def growth_for(self, size: int) -> int:
-        return sum(nbytes for _, nbytes in self._pages_for(size))
+        return sum(nbytes for _, nbytes in self._stretch_for(size)[1])
 
-    def grow(self, size: int) -> _Block:
-        for gap, nbytes in self._pages_for(size):
+    def grow(self, size: int) -> Block:
+        block, pages = self._stretch_for(size)
+        for gap, nbytes in pages:
             position = self._unmapped.index(gap)
             self._unmapped[position : position + 1] = [gap.split(nbytes)] if nbytes < gap.size else []
             self.reserved += nbytes
             block = self.cache(gap)
         return block
 
-    def _pages_for(self, size: int) -> list[tuple[_Block, int]]:
-        """The first stretch of addresses that no block in use breaks: its gaps, with the bytes to map in each."""
-        for first in self._unmapped:
-            starts_cached = first.before is not None and first.before.state is _CACHED
-            block, missing, pages = first.before if starts_cached else first, size, []
+    def _stretch_for(self, size: int) -> tuple[Block, list[tuple[Block, int]]]:
+        """The first stretch of addresses that no block in use breaks: its start, and the bytes to map in each gap."""
+        for gap in self._unmapped:
+            start = gap.before if gap.before is not None and gap.before.state is _CACHED else gap
+            block: Block | None = start
+            missing, pages = size, []
             while block is not None and block.state is not _USED and missing > 0:
                 if block.state is _UNMAPPED:
-                    pages.append((block, min(block.size, _round_up(missing, self._page))))
+                    pages.append((block, min(block.size, round_up(missing, self._page))))
                 missing, block = missing - block.size, block.after
             if missing <= 0:
-                return pages
+                return start, pages
         raise AssertionError("the last gap has no end")
 
     def release(self) -> None:
         """Unmap the pages of which no part is in use."""
         for _, _, block in list(self._cached):
-            start, end = _round_up(block.address, self._page), (block.address + block.size) // self._page * self._page
+            start, end = round_up(block.address, self._page), (block.address + block.size) // self._page * self._page
             if start >= end:
                 continue
             self._unlist(block)
@@ -197,7 +226,7 @@ class _ExpandablePool(_Pool):
             self.reserved -= block.size
             self._unmap(block)
 
-    def _unmap(self, block: _Block) -> None:
+    def _unmap(self, block: Block) -> None:
         block.state = _UNMAPPED
         if block.after is not None and block.after.state is _UNMAPPED:
             self._unmapped.remove(block.after)
@@ -208,70 +237,151 @@ class _ExpandablePool(_Pool):
             insort(self._unmapped, block, key=lambda each: each.address)
 
 
-def _reach(block: _Block) -> int:
+def _reach(block: Block) -> int:
     """The size that a block can grow to."""
     if block.after is not None and block.after.state is _UNMAPPED:
         return block.size + block.after.size
     return block.size
 
 
+class Allocator:
+    """The allocator of one card, with the figures that `torch.cuda` reports of it.
+
+    Before it would reserve more than its `limit`, it hands back what it has cached. If that is not enough, the real
+    one fails. This one calls `on_full` with the request's bytes, and unless that raises, it goes on.
+    """
+
+    def __init__(self, settings: AllocatorSettings = _DEFAULTS, room: float = math.inf, card_bytes: int = 0) -> None:
+        """`room` is what the card has left for the allocator, and a memory fraction is one of `card_bytes`."""
+        self.settings, self.room, self._card_bytes = settings, room, card_bytes
+        self.on_full: Callable[[int], None] = lambda nbytes: None
+        self.allocated = self.reserved = self.most_allocated = self.most_reserved = self.retries = 0
+        # The limit that was first passed, or else the one under which the most was reserved.
+        self.binding_limit, self.has_run_out = self.limit, False
+        # By stream, whether they are for small requests, and whether they are expandable.
+        self._pools: dict[tuple[int, bool, bool], _Pool] = {}
+        # The block's size and its pool, by a request's bytes and stream.
+        self._routes: dict[tuple[int, int], tuple[int, _Pool]] = {}
+
+    @property
+    def limit(self) -> float:
+        """The most that it may reserve."""
+        fraction = self.settings.fraction
+        return self.room if fraction == 1 else min(self.room, int(fraction * self._card_bytes))
+
+    def allocate(self, nbytes: int, stream: int = 0) -> Block:
+        """A block for a request of at least one byte."""
+        size, pool = self._routes.get((nbytes, stream)) or self._route(nbytes, stream)
+        block = pool.take_best_fit(size) or self._new_block(size, pool)
+        allocated = self.allocated = self.allocated + block.size
+        if allocated > self.most_allocated:
+            self.most_allocated = allocated
+        return block
+
+    def free(self, block: Block) -> None:
+        self.allocated -= block.size
+        block.pool.cache(block)
+
+    def empty_cache(self) -> None:
+        for pool in self._pools.values():
+            pool.release()
+        self._count_reserved()
+
+    def reset_peaks(self) -> None:
+        self.most_allocated, self.most_reserved = self.allocated, self.reserved
+
+    def apply(self, call: AllocatorCall) -> None:
+        """Do what the traced code has told the allocator."""
+        if call.fraction is not None:
+            self.configure(replace(self.settings, fraction=call.fraction))
+        elif call.settings is not None:
+            # A fraction among the settings is read only when CUDA starts.
+            self.configure(replace(self.settings.updated(call.settings), fraction=self.settings.fraction))
+        else:
+            self.empty_cache()
+
+    def configure(self, settings: AllocatorSettings) -> None:
+        """The blocks that there are stay."""
+        self.settings = settings
+        self._routes.clear()
+        for pool in self._pools.values():
+            pool.settings = settings
+
+    def _route(self, nbytes: int, stream: int) -> tuple[int, _Pool]:
+        size, is_expandable = self.settings.rounded(nbytes), self.settings.expandable_segments
+        key = stream, size <= _SMALL_REQUEST, is_expandable
+        if key not in self._pools:
+            self._pools[key] = (_ExpandablePool if is_expandable else _Pool)(size <= _SMALL_REQUEST, self.settings)
+        route = self._routes[nbytes, stream] = size, self._pools[key]
+        return route
+
+    def _new_block(self, size: int, pool: _Pool) -> Block:
+        limit = self.limit
+        if self.settings.collection_threshold and self.settings.fraction < 1:
+            self._collect_garbage()
+        if self.reserved + pool.growth_for(size) > limit:
+            pool.release_oversized(size)
+            self._count_reserved()
+        if self.reserved + pool.growth_for(size) > limit:
+            self.retries += 1
+            self.empty_cache()
+        if self.reserved + pool.growth_for(size) > limit:
+            self.on_full(size)
+        block = pool.grow(size)
+        pool.use(block, size)
+        self._count_reserved()
+        if not self.has_run_out and (self.reserved > limit or self.reserved > self.most_reserved):
+            self.binding_limit, self.has_run_out = limit, self.reserved > limit
+        self.most_reserved = max(self.most_reserved, self.reserved)
+        return block
+
+    def _collect_garbage(self) -> None:
+        """Hand back the large segments that have lain unused for at least the mean time, until few enough are left."""
+        threshold = self.settings.collection_threshold * self.settings.fraction * self._card_bytes
+        pools = [pool for pool in self._pools.values() if not pool.is_small]
+        while self.reserved > threshold:
+            ages = {block: pool.searches - block.cached_at for pool in pools for block in pool.unused_segments()}
+            if not ages:
+                return
+            mean = sum(ages.values()) / len(ages)
+            for segment in [segment for segment, age in ages.items() if age >= mean]:
+                segment.pool.hand_back(segment)
+            self._count_reserved()
+
+    def _count_reserved(self) -> None:
+        self.reserved = sum(pool.reserved for pool in self._pools.values())
+
+
+# The order of what happens at one step.
+FREE, CALL, BIRTH = range(3)
+
+
 class Schedule:
     """The order in which requests are made and given back. It is the same at all sizes, so it is sorted once."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[Request], calls: Sequence[AllocatorCall] = ()) -> None:
         events = [
-            (step, is_birth, position)
-            for position, each in enumerate(requests)
-            if each.born < each.freed
-            for step, is_birth in ((each.born, True), (each.freed, False))
+            (step, kind, position)
+            for position, request in enumerate(requests)
+            if request.born < request.freed
+            for step, kind in ((request.born, BIRTH), (request.freed, FREE))
         ]
-        # A request's position where it is made, and the complement of that where it is given back.
-        self._events = [position if is_birth else ~position for _, is_birth, position in sorted(events)]
-        self._streams = [each.stream for each in requests]
+        events += [(call.step, CALL, position) for position, call in enumerate(calls)]
+        self._events = [(kind, position) for _, kind, position in sorted(events)]
+        self._streams, self._calls = [request.stream for request in requests], calls
 
-    def replay(self, nbytes: Sequence[int], expandable_segments: bool = False, capacity: int | None = None) -> Usage:
-        """Serve the requests, with these bytes for each.
-
-        Before it would reserve more than `capacity`, the allocator hands back what it has cached. If that is not
-        enough, the real one fails, and this one goes on: `reserved` is above `capacity` just when memory runs out.
-        """
-        make_pool = _ExpandablePool if expandable_segments else _Pool
-        pools = {stream: (make_pool(is_small=False), make_pool(is_small=True)) for stream in set(self._streams)}
-        every_pool = [pool for pair in pools.values() for pool in pair]
-        rounded = {each: _round_up(each, _GRAIN) for each in set(nbytes)}
-        sizes = [rounded[each] for each in nbytes]
-        pool_of = [pools[stream][size <= _SMALL_REQUEST] for stream, size in zip(self._streams, sizes)]
-        blocks: list[_Block | None] = [None] * len(sizes)
-        allocated = most_allocated = most_reserved = 0
-        for position in self._events:
-            if position < 0:
-                if (block := blocks[~position]) is not None:
-                    allocated -= block.size
-                    pool_of[~position].cache(block)
-            elif size := sizes[position]:
-                pool = pool_of[position]
-                block = pool.take_best_fit(size)
-                if block is None:
-                    if capacity is not None and _reserved(every_pool) + pool.growth_for(size) > capacity:
-                        for each in every_pool:
-                            each.release()
-                    block = pool.grow(size)
-                    pool.use(block, size)
-                    most_reserved = max(most_reserved, _reserved(every_pool))
-                blocks[position] = block
-                allocated += block.size
-                if allocated > most_allocated:
-                    most_allocated = allocated
-        return Usage(most_allocated, most_reserved)
-
-
-def _reserved(pools: Iterable[_Pool]) -> int:
-    return sum(each.reserved for each in pools)
-
-
-def simulate(requests: Sequence[Request], expandable_segments: bool = False, capacity: int | None = None) -> Usage:
-    """Serve the requests in the order of their steps."""
-    return Schedule(requests).replay([each.nbytes for each in requests], expandable_segments, capacity)
+    def replay(self, nbytes: Sequence[int], allocator: Allocator) -> None:
+        """Have a new allocator serve the requests, with these bytes for each."""
+        blocks: list[Block | None] = [None] * len(nbytes)
+        allocate, free, streams = allocator.allocate, allocator.free, self._streams
+        for kind, position in self._events:
+            if kind == FREE:
+                if (block := blocks[position]) is not None:
+                    free(block)
+            elif kind == CALL:
+                allocator.apply(self._calls[position])
+            elif nbytes[position]:
+                blocks[position] = allocate(nbytes[position], streams[position])
 
 
 def on_streams(requests: Iterable[Request], switches: Sequence[StreamSwitch]) -> list[Request]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.memory_annotations import MemoryAnnotations, Overhead
-from .allocator import MIB
+from .allocator_settings import MIB
 
 _NAME = "NCCL buffers"
 # A connection has a buffer for each of NCCL's protocols: 4 MiB (NCCL_BUFFSIZE), 4.7 MiB for LL128 and 0.5 MiB for LL.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from ..core.cards import Card
 from ..core.memory_annotations import Overhead
+from ..core.operators import Operator
 from ..graph.graph import Graph
-from .allocator import MIB, Request
+from .allocator import Allocator, Request
+from .allocator_settings import MIB, settings_of
 from .cards import card_of
 from .occupancy import threads_per_multiprocessor
 
@@ -25,14 +27,16 @@ def cublas_workspace_bytes(card: Card) -> int:
     return 32 * MIB if card.capability[0] in (9, 10, 12) else 8 * MIB + 128 * _KIB
 
 
+def uses_cublas(operator: Operator) -> bool:
+    return operator.is_product or operator.name in _MULTIPLYING
+
+
 def cublas_workspaces(graph: Graph, device: str) -> list[Request]:
     """Each thread takes one from the allocator at its first product, and keeps it. Autograd has a thread of its own."""
     memory = graph.memory
     first_steps: dict[bool, int] = {}
     for step, node in enumerate(graph.nodes):
-        operator = node.call.operator
-        multiplies = operator.is_product or operator.name in _MULTIPLYING
-        if multiplies and (memory.counted_device or node.inputs[0].layout.device) == device:
+        if uses_cublas(node.call.operator) and (memory.counted_device or node.inputs[0].layout.device) == device:
             first_steps.setdefault(memory.is_in_backward(step), step)
     nbytes = cublas_workspace_bytes(card_of(graph))
     return [Request(nbytes, step, len(graph.nodes)) for step in first_steps.values()]
@@ -64,7 +68,17 @@ def overheads_beside_allocator(graph: Graph) -> list[Overhead]:
     return [Overhead("CUDA context", context_bytes(card_of(graph)), source), *graph.memory.overheads]
 
 
+def bytes_beside_allocator(graph: Graph) -> int:
+    return sum(overhead.nbytes for overhead in overheads_beside_allocator(graph))
+
+
 def card_capacity(graph: Graph) -> int:
     """What the process may hold on the card. A server's share does not count its context, as in vLLM."""
     card = card_of(graph)
     return min(int(graph.memory.card_share * card.usable_bytes) + context_bytes(card), card.usable_bytes)
+
+
+def allocator_for(graph: Graph) -> Allocator:
+    """The allocator of the graph's card, as it is when CUDA starts."""
+    room = card_capacity(graph) - bytes_beside_allocator(graph)
+    return Allocator(settings_of(graph.memory.allocator_settings), room, card_of(graph).usable_bytes)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import metatensor as mt
-from metatensor.hardware.allocator import MIB
+from metatensor.hardware.allocator_settings import MIB
 from metatensor.hardware.cards import find_card
 from metatensor.hardware.overheads import context_bytes
 from metatensor.report.data import memory_data
