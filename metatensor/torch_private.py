@@ -535,6 +535,7 @@ def dynamo_function_tables() -> list[dict[object, object]]:
 # What starts CUDA's driver, and what tells C++'s accelerator.
 START_CUDA = _location("torch.cuda._lazy_init")
 ACCELERATOR = _location("torch._C._accelerator_getAccelerator"), _location("torch._C._get_accelerator")
+SET_ALLOCATOR_SETTINGS = _location("torch._C._accelerator_setAllocatorSettings")
 MEMORY_HISTORY = _location("torch.cuda.memory._record_memory_history"), _location("torch.cuda.memory._dump_snapshot")
 # What `Module.to` reads its arguments with.
 PARSE_TO = _location("torch._C._nn._parse_to")

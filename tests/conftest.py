@@ -12,6 +12,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Figures for a card follow the allocator's settings.
+for name in [name for name in os.environ if name.endswith("_ALLOC_CONF")]:
+    del os.environ[name]
+
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch):

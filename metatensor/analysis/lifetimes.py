@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 from ..core.collector import collector_paused
@@ -68,49 +68,79 @@ class Buffer:
         return self.node.scope.path
 
 
+class BufferFinder:
+    """Goes through a graph's calls in order. The graph may still be growing, as that of a dry run is."""
+
+    def __init__(self, graph: Graph, end: int) -> None:
+        """`end` is the step at which what stays alive is taken to be freed."""
+        self._graph, self._end = graph, end
+        self.by_storage = _input_buffers(graph, end)
+        self.input_storages = {each.value.storage for each in graph.inputs}
+        # The buffers so far, and those that a later call has ended before their storage was freed.
+        self.found, self.cut_short = list(self.by_storage.values()), list[Buffer]()
+
+    def follow(self, steps: range, scratch: Mapping[Call, Size], fused: Container[int]) -> None:
+        """Add the results and scratch of the next calls. Those at the steps in `fused` have no scratch."""
+        graph, end, alive, found = self._graph, self._end, self.by_storage, self.found
+        memory, input_storages = graph.memory, self.input_storages
+        # Scratch is modelled for PyTorch's kernels, and NumPy has others.
+        has_scratch = memory.library != "numpy"
+        for step in steps:
+            node = graph.nodes[step]
+            call = node.call
+            if call.operator.name == "_resize_storage" and (old := alive.get(storage := node.inputs[0].storage)):
+                alive[storage] = replace(old, nbytes=call.argument("nbytes"), born=step + 1, node=node)
+                self._cut_short(old, step + 1)
+                found.append(alive[storage])
+            if has_scratch and step not in fused and (type(scratch[call]) is not int or scratch[call]):
+                device = next((each.layout.device for each in (*node.outputs, *node.inputs)), CPU)
+                found.append(Buffer(scratch[call], device, TEMPORARIES, step, step + 1, None, node=node))
+            if call.operator.returns in (Returns.VIEW, Returns.NUMBER):
+                continue
+            for position, value in enumerate(node.outputs):
+                storage = value.storage
+                if storage in alive or storage in input_storages or _is_spared(graph, step, value):
+                    continue
+                label = memory.labels.get(storage)
+                if label is None:
+                    # Outside any module and past the forward pass, it is autograd's or the optimizer's.
+                    label = _TEMPORARY if node.scope is None and memory.follows_backward(step) else _ACTIVATION
+                elif label.kind == NO_MEMORY:
+                    continue
+                freed = end if storage.freed is None else min(max(storage.freed, step + 1), end)
+                if label.kind == KV_CACHE and memory.is_in_backward(freed - 1):
+                    # It outlived its cache because autograd saved it.
+                    label = _ACTIVATION
+                layout = value.layout
+                buffer = Buffer(storage.nbytes, layout.device, label.kind, step, freed, layout, label.name, node)
+                if call.operator.name in OVERSIZED and (nbytes := oversized_storage(call, position)) is not None:
+                    buffer.nbytes = nbytes
+                alive[storage] = buffer
+                found.append(buffer)
+                first = alive.get(node.inputs[0].storage) if node.inputs else None
+                if first is not None and first.freed <= _deadline_for_in_place(node, first, step, memory):
+                    self._cut_short(first, step)
+
+    def is_undecided(self, step: int) -> bool:
+        """Whether calls that are yet to come decide if eager does this one in place."""
+        node = self._graph.nodes[step]
+        first = self.by_storage.get(node.inputs[0].storage) if node.inputs and node.outputs else None
+        if first is None or first.freed < self._end:
+            return False
+        return len(self._graph.nodes) <= _deadline_for_in_place(node, first, step, self._graph.memory)
+
+    def _cut_short(self, buffer: Buffer, step: int) -> None:
+        buffer.freed = step
+        self.cut_short.append(buffer)
+
+
 @collector_paused()
 def buffers_of(graph: Graph, scratch: Mapping[Call, Size]) -> list[Buffer]:
     """All the memory that the graph takes: inputs and weights, results, scratch, and what is only modelled."""
     memory, end = graph.memory, max(len(graph.nodes), 1)
-    alive = _input_buffers(graph, end)
-    found = list(alive.values())
-    # Scratch is modelled for PyTorch's kernels, and NumPy has others.
-    has_scratch = memory.library != "numpy"
-    input_storages = {each.value.storage for each in graph.inputs}
-    fused = {step for start, stop in memory.fused for step in range(start, stop)}
-    for step, node in enumerate(graph.nodes):
-        call = node.call
-        if call.operator.name == "_resize_storage" and (old := alive.get(storage := node.inputs[0].storage)):
-            alive[storage] = replace(old, nbytes=call.argument("nbytes"), born=step + 1, node=node)
-            old.freed = step + 1
-            found.append(alive[storage])
-        if has_scratch and step not in fused and (type(scratch[call]) is not int or scratch[call]):
-            device = next((each.layout.device for each in (*node.outputs, *node.inputs)), CPU)
-            found.append(Buffer(scratch[call], device, TEMPORARIES, step, step + 1, None, node=node))
-        if call.operator.returns in (Returns.VIEW, Returns.NUMBER):
-            continue
-        for position, value in enumerate(node.outputs):
-            storage = value.storage
-            if storage in alive or storage in input_storages or _is_spared(graph, step, value):
-                continue
-            label = memory.labels.get(storage)
-            if label is None:
-                # Outside any module and past the forward pass, it is autograd's or the optimizer's.
-                label = _TEMPORARY if node.scope is None and memory.follows_backward(step) else _ACTIVATION
-            elif label.kind == NO_MEMORY:
-                continue
-            freed = end if storage.freed is None else min(max(storage.freed, step + 1), end)
-            if label.kind == KV_CACHE and memory.is_in_backward(freed - 1):
-                # It outlived its cache because autograd saved it.
-                label = _ACTIVATION
-            layout = value.layout
-            alive[storage] = Buffer(storage.nbytes, layout.device, label.kind, step, freed, layout, label.name, node)
-            if call.operator.name in OVERSIZED and (nbytes := oversized_storage(call, position)) is not None:
-                alive[storage].nbytes = nbytes
-            found.append(alive[storage])
-            first = alive.get(node.inputs[0].storage) if node.inputs else None
-            if first is not None and _eager_writes_in_place(node, first, step, memory):
-                first.freed = step
+    finder = BufferFinder(graph, end)
+    finder.follow(range(len(graph.nodes)), scratch, {step for span in memory.fused for step in range(*span)})
+    found, alive, input_storages = finder.found, finder.by_storage, finder.input_storages
     if memory.setup_end:
         # A parameter that the setup left whole has a label, and one that it sharded has none.
         sharded = {alive[each] for each in input_storages if each in alive and each not in memory.labels}
@@ -156,10 +186,11 @@ def _without_setup(buffers: list[Buffer], memory: MemoryAnnotations) -> list[Buf
     return kept
 
 
-def _eager_writes_in_place(node: Node, first: Buffer, step: int, memory: MemoryAnnotations) -> bool:
-    """PyTorch goes out of place for tensor subclasses in a few composites and in autograd.
+def _deadline_for_in_place(node: Node, first: Buffer, step: int, memory: MemoryAnnotations) -> int:
+    """The step by which a call's first operand must be freed for eager to have written into it, or -1 if none.
 
-    Only these patterns are put right, since eager itself goes out of place in others, as for a tied embedding.
+    PyTorch goes out of place for tensor subclasses in a few composites and in autograd. Only these patterns are put
+    right, since eager itself goes out of place in others, as for a tied embedding.
     """
     name, maker, layout = node.call.operator.name, first.node, node.inputs[0].layout
     if (
@@ -167,21 +198,20 @@ def _eager_writes_in_place(node: Node, first: Buffer, step: int, memory: MemoryA
         or (name != "add.Tensor" and name not in _SCATTERS)
         or layout.dtype is not node.outputs[0].layout.dtype
     ):
-        return False
+        return -1
     made_by, in_backward = maker.operator, memory.is_in_backward(step)
     if name in _SCATTERS:
-        return in_backward and made_by in ("new_zeros", "zeros") and first.freed <= step + 2
-    if first.freed != step + 1 or len(node.inputs) < 2 or node.inputs[1].storage is node.inputs[0].storage:
-        return False
+        return step + 2 if in_backward and made_by in ("new_zeros", "zeros") else -1
+    if first.freed <= step or len(node.inputs) < 2 or node.inputs[1].storage is node.inputs[0].storage:
+        return -1
     if in_backward and node.scope is None:
         # Gradients add up in place unless the first is a view, whose base holds the storage too.
-        return node.inputs[0] in maker.outputs and (layout.nbytes == first.nbytes) is True
-    # One Python call that multiplies and then adds: `linear` with a bias, or attention with a mask.
-    return (
-        made_by in ("mm", "bmm")
-        and maker.has_site_of(node)
-        and (layout.nbytes == node.outputs[0].layout.nbytes) is True
-    )
+        fits = node.inputs[0] in maker.outputs and (layout.nbytes == first.nbytes) is True
+    else:
+        # One Python call that multiplies and then adds: `linear` with a bias, or attention with a mask.
+        is_composite = made_by in ("mm", "bmm") and maker.has_site_of(node)
+        fits = is_composite and (layout.nbytes == node.outputs[0].layout.nbytes) is True
+    return step + 1 if fits else -1
 
 
 def _is_spared(graph: Graph, step: int, value: Value) -> bool:

@@ -78,7 +78,11 @@ def card_capacity(graph: Graph) -> int:
     return min(int(graph.memory.card_share * card.usable_bytes) + context_bytes(card), card.usable_bytes)
 
 
+def allocator_room(graph: Graph) -> int:
+    """What the card has left for the allocator's segments."""
+    return card_capacity(graph) - bytes_beside_allocator(graph)
+
+
 def allocator_for(graph: Graph) -> Allocator:
     """The allocator of the graph's card, as it is when CUDA starts."""
-    room = card_capacity(graph) - bytes_beside_allocator(graph)
-    return Allocator(settings_of(graph.memory.allocator_settings), room, card_of(graph).usable_bytes)
+    return Allocator(settings_of(graph.memory.allocator_settings), allocator_room(graph), card_of(graph).usable_bytes)

@@ -11,6 +11,7 @@ from ..api.program import Program, graph_of
 from ..api.text import breakdown_text, caveat_lines, peak_line, show_seconds, signature, table
 from ..hardware import evidence
 from ..hardware.cards import card_of
+from ..hardware.overheads import card_capacity
 from .formulas import formula_lines, summarised
 
 _COSTLIEST = 5
@@ -57,7 +58,10 @@ def fit_text(memory: Memory, fit: Fit, varied: str | None, expandable_segments: 
     needed = total if fit.gpu else fit.at.peak
     whole = "budget"
     if fit.gpu:
-        whole = "card" if graph_of(memory.program).memory.card_share == 1 else "server's share of the card"
+        graph = graph_of(memory.program)
+        whole = "card" if graph.memory.card_share == 1 else "server's share of the card"
+        if fit.capacity < card_capacity(graph):
+            whole = "part of the card that the memory fraction allows"
     amount = f"{show_bytes(needed)}, {needed / fit.capacity:.0%} of the {whole}"
     answer = [f"fits in {capacity}: takes {amount}" if fit.fits else f"does not fit in {capacity}: needs {amount}"]
     if varied is not None:

@@ -18,7 +18,7 @@ from ..core.dtypes import uint8
 from ..core.errors import NeedsNumbersError
 from ..core.layout import contiguous
 from ..core.locations import location_of_error
-from ..core.memory_annotations import CUBLAS, CUDNN, GRADIENTS, PARAMETERS, STATE
+from ..core.memory_annotations import GRADIENTS, PARAMETERS, STATE
 from ..core.tape import Handle, Storage, Value, has_handle
 from ..executors.arrays import ArraySource
 from ..executors.sparse import as_jagged_array
@@ -42,6 +42,7 @@ from .modules import ModuleCopier, path_of, weight_tables
 from .new_parameters import NewParameters
 from .packed_parameters import note_if_packed
 from .patches import override_symbolic, stand_in_for
+from .runtime import allowed_tf32
 from .saved_tensors import spoiling_write
 from .sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 from .stand_ins import SHAPE_METHODS, TorchStandIns
@@ -66,12 +67,6 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     function acts as before.
     """
     return FRONTEND.mark(fn)
-
-
-def _allowed_tf32() -> tuple[str, ...]:
-    """All of PyTorch's ways to allow TF32 show in these two settings."""
-    settings: dict[str, Any] = {CUBLAS: torch.backends.cuda.matmul, CUDNN: torch.backends.cudnn.conv}  # type: ignore[attr-defined]
-    return tuple(library for library, each in settings.items() if each.fp32_precision == "tf32")
 
 
 class _Weight(NamedTuple):
@@ -116,7 +111,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
                 self._state.observer = self
                 yield
                 self._new_parameters.name_after(self.modules.copies)
-                self.recorder.memory.tf32 = _allowed_tf32()
+                self.recorder.memory.tf32 = allowed_tf32()
             finally:
                 self._state.observer = None
                 self._state.autocast_cache.clear()

@@ -24,6 +24,7 @@ from ..core.patching import Patch, Patcher, unpatched
 from ..symbolic import reals
 from . import (
     caches,
+    card_memory,
     cuda_attention,
     dtensors,
     experts,
@@ -137,6 +138,7 @@ _REPLACEMENTS = [
     Replacement(torch.nn.RNNBase, "flatten_parameters", lambda original, module: None),
     Replacement(DeviceMesh, "__init__", _new_mesh),
     *runtime.REPLACEMENTS,
+    *card_memory.REPLACEMENTS,
     *streams.REPLACEMENTS,
     *cuda_attention.REPLACEMENTS,
     *random_state.REPLACEMENTS,

@@ -10,6 +10,7 @@ import torch
 
 from ..core.dispatch import Recorder, current
 from ..core.tape import Handle, Storage
+from ..hardware.allocator import Allocator
 from .generators import OwnGenerators
 from .shared_memory import SharedMemory
 
@@ -30,6 +31,21 @@ class TraceObserver(Protocol):
         """A backward pass has ended."""
 
 
+class Machine(Protocol):
+    """The machine that a whole script sees, whose sizes are all plain numbers."""
+
+    gpu_count: Callable[[], int]
+
+    def start_cuda(self) -> None:
+        """The script does something that starts the driver."""
+
+    def add_to_first_settings(self, text: str) -> bool:
+        """Take settings for the allocator, unless CUDA has started. Return whether they were taken."""
+
+    def allocator(self) -> Allocator:
+        """The first card's, after all calls so far."""
+
+
 class CachedCast(NamedTuple):
     """A weight in autocast's dtype. The weight is kept so that its `id` stays its own."""
 
@@ -42,6 +58,8 @@ class TraceState:
     """The front end's share of a recorder's state."""
 
     observer: TraceObserver | None = None
+    # Only a dry run has one.
+    machine: Machine | None = None
     # Whether an input or a weight is on a modelled GPU.
     has_gpu: bool = False
     # The stand-in for each real storage met so far, by PyTorch's identity of it, so that real views stay views.

@@ -1,15 +1,21 @@
 """The model of CUDA's caching allocator."""
 
+import math
 import random
 
 import pytest
 
-from metatensor.hardware import allocator
-from metatensor.hardware.allocator import MIB, Request
+from metatensor.core.memory_annotations import AllocatorCall
+from metatensor.hardware.allocator import Allocator, Request, Schedule, Usage
+from metatensor.hardware.allocator_settings import MIB, settings_of
 
 
-def simulate(rows, *args, **options):
-    return allocator.simulate([Request(*each) for each in rows], *args, **options)
+def simulate(rows, expandable_segments=False, capacity=None, settings="", calls=()):
+    """On a card of 1,000 MiB."""
+    settings = settings_of([f"expandable_segments:{expandable_segments},{settings}"])
+    allocator = Allocator(settings, capacity or math.inf, 1000 * MIB)
+    Schedule([Request(*row) for row in rows], calls).replay([row[0] for row in rows], allocator)
+    return Usage(allocator.most_allocated, allocator.most_reserved)
 
 
 def test_the_allocator_rounds_pools_and_splits():
@@ -42,19 +48,62 @@ def test_the_pages_of_a_hole_are_unmapped_and_mapped_again():
     assert simulate(requests, expandable_segments=True, capacity=220 * MIB).reserved == 220 * MIB
 
 
+@pytest.mark.parametrize("settings", ["", "max_split_size_mb:32,roundup_power2_divisions:4,large_segment_size_mb:24"])
 @pytest.mark.parametrize("expandable", [False, True])
-def test_any_requests_are_served_and_a_capacity_that_is_not_reached_changes_nothing(expandable):
+def test_any_requests_are_served_and_a_capacity_that_is_not_reached_changes_nothing(expandable, settings):
     draw = random.Random(0)
     for _ in range(60):
         births = [draw.randrange(40) for _ in range(50)]
         requests = [(int(2 ** draw.uniform(8, 28)), born, born + draw.randint(1, 9)) for born in births]
         live = max(sum(nbytes for nbytes, born, freed in requests if born <= step < freed) for step in range(40))
-        unlimited = simulate(requests, expandable)
-        assert simulate(requests, expandable, unlimited.reserved) == unlimited
-        tight = simulate(requests, expandable, live)
+        unlimited = simulate(requests, expandable, None, settings)
+        assert simulate(requests, expandable, unlimited.reserved, settings) == unlimited
+        tight = simulate(requests, expandable, live, settings)
         assert live <= tight.allocated <= tight.reserved
 
 
 def test_other_streams_hand_their_cached_segments_back_before_memory_runs_out():
     requests = [Request(100 * MIB, 0, 1, stream=1), Request(100 * MIB, 1, 2)]
     assert [simulate(requests, capacity=each).reserved for each in (None, 150 * MIB)] == [200 * MIB, 100 * MIB]
+
+
+def test_a_block_above_the_largest_split_serves_only_a_request_of_nearly_its_size():
+    pinning = [(100 * MIB, 0, 1), (2 * MIB, 1, 3), (120 * MIB, 2, 3)]
+    assert simulate(pinning, capacity=150 * MIB, settings="max_split_size_mb:64").reserved == 140 * MIB
+    for second, expected in (90, (100, 100)), (70, (100, 170)):
+        usage = simulate([(100 * MIB, 0, 1), (second * MIB, 1, 2)], settings="max_split_size_mb:64")
+        assert usage == tuple(size * MIB for size in expected)
+
+
+def test_one_oversized_segment_is_handed_back_before_the_whole_cache():
+    allocator = Allocator(settings_of(["max_split_size_mb:64"]), room=300 * MIB)
+    for block in [allocator.allocate(size * MIB) for size in (30, 200)]:
+        allocator.free(block)
+    allocator.allocate(100 * MIB)
+    assert (allocator.reserved, allocator.retries) == (130 * MIB, 0)
+
+
+def test_divisions_let_growing_requests_share_a_block():
+    growing = [(size * MIB, step, step + 1) for step, size in enumerate((66, 70, 74))]
+    assert simulate(growing).reserved == 210 * MIB
+    assert simulate(growing, settings="roundup_power2_divisions:4").reserved == 80 * MIB
+
+
+def test_garbage_is_collected_only_under_a_fraction():
+    settings = "garbage_collection_threshold:0.1"
+    assert simulate(GROWING, settings=settings).reserved == 120 * MIB
+    # Above 50 MiB, the older of the two unused segments goes.
+    assert simulate(GROWING, settings=f"{settings},per_process_memory_fraction:0.5").reserved == 90 * MIB
+
+
+@pytest.mark.parametrize(
+    ("call", "reserved"),
+    [
+        (AllocatorCall(2), 70),
+        (AllocatorCall(1, fraction=0.06), 50),
+        (AllocatorCall(0, settings="expandable_segments:True"), 60),
+        (AllocatorCall(0, settings="per_process_memory_fraction:0.06"), 120),
+    ],
+)
+def test_calls_take_effect_at_their_step(call, reserved):
+    assert simulate(GROWING, calls=[call]).reserved == reserved * MIB

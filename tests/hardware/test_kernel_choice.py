@@ -123,7 +123,7 @@ def test_the_release_is_the_installed_one():
 @pytest.mark.parametrize(("shapes", "grouped"), [(("1, 8", "1, 2"), True), (("1, 8", "1, 1"), False), ("88", False)])
 def test_2_14_holds_no_scores_where_2_13_does(release, is_pytorch, shapes, grouped):
     def attend(query, key, mask):
-        owner = functional if is_pytorch else mt.nn
+        owner = functional if is_pytorch else mt.functional
         return owner.scaled_dot_product_attention(query, key, key, mask, enable_gqa=grouped)
 
     specs = [*[mt.spec(f"float16[{each}, seq, 64]@cuda") for each in shapes], mt.spec("bool[seq, seq]@cuda")]

@@ -29,7 +29,7 @@ from . import (  # noqa: F401
     spatial,
 )
 from .decider import PathDecider
-from .registry import scratch_of_call
+from .registry import scratch_of_call as scratch_of_call
 
 
 class Scratch(NamedTuple):

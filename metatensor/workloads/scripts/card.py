@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +11,8 @@ from torch.backends import cudnn
 from torch.nn.parallel import comm
 
 from ... import torch_private
-from ...core.cards import Card
 from ...core.dispatch import current
 from ...core.errors import DeviceError
-from ...hardware.overheads import context_bytes
 from ...symbolic import UndecidedError
 from ...torch import cuda, fake_tensor
 from . import device_numbers
@@ -38,6 +34,7 @@ class Generator(_RealGenerator, metaclass=_AnyGenerator):
     """A generator that may say that it is on the GPU. Fake operators draw nothing from it."""
 
     modelled_device: torch.device
+    _offset = 0
 
     def __new__(cls, device: torch.device | str | int = "cpu") -> Any:
         if torch.device(device).type != "cuda":
@@ -52,6 +49,13 @@ class Generator(_RealGenerator, metaclass=_AnyGenerator):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self.modelled_device
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> Generator:
+        self._offset = offset
+        return self
 
 
 def use_real_generators() -> None:
@@ -80,35 +84,23 @@ def limit_devices(count: Callable[[], int]) -> None:
 
 def hide_card() -> None:
     """A machine without a GPU, whatever this one has."""
-    answer_with(torch.cuda, "is_available", False)
-    answer_with(torch.cuda, "device_count", 0)
     answer_with(torch.backends.mps, "is_available", False)
     answer_with(torch.accelerator, "current_accelerator", None)
 
 
-def show_card(card: Card, count: Callable[[], int], usage: Usage) -> None:
-    """A machine with `count()` such cards."""
+def show_card(usage: Usage) -> None:
+    """A machine with cards. `torch/runtime.py` answers for those; here is what only a whole process may be told."""
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
-    answer_with(torch.cuda, "is_available", True)
     answer_with(torch.backends.cuda, "is_built", True)
     answer_with(torch.backends.mps, "is_available", False)
     answer_with(cudnn, "version", _CUDNN_VERSION)
     answer_with(cudnn, "is_available", True)
-    replace(torch.cuda, "device_count", lambda original: count())
-    answer_with(torch.cuda, "is_tf32_supported", card.capability >= (8, 0))
-    answer_with(torch.cuda, "get_arch_list", [f"sm_{card.capability[0]}{card.capability[1]}"])
-    for name in "utilization", "memory_usage", "temperature", "power_draw", "clock_rate":
-        answer_with(torch.cuda, name, 0)
     answer_with(torch.cuda.nccl, "version", _NCCL_VERSION)
-    answer_with(torch.cuda, "memory_snapshot", [])
     for owner, name in (torch.cuda.profiler, "start"), (torch.cuda.profiler, "stop"), *torch_private.MEMORY_HISTORY:
         answer_with(owner, name, None)
     replace(torch, "set_default_tensor_type", _set_default_type)
-    for name in "init", "empty_cache", "ipc_collect", "set_device", "set_sync_debug_mode":
-        answer_with(torch.cuda, name, None)
-    for name in "range_push", "range_pop", "mark":
-        answer_with(torch.cuda.nvtx, name, 0)
-    answer_with(*torch_private.START_CUDA, None)
+    replace(*torch_private.START_CUDA, lambda original: usage.start_cuda())
+    vars(torch.cuda)["default_generators"] = tuple(Generator(f"cuda:{index}") for index in range(usage.gpu_count()))
     replace(torch.autograd.profiler.profile, "__init__", _profile_the_host)
     replace(comm, "scatter", _scatter)
     replace(torch.cuda.CUDAGraph, "__new__", _refuse_graphs)
@@ -118,7 +110,7 @@ def show_card(card: Card, count: Callable[[], int], usage: Usage) -> None:
     device_numbers.install()
     when_imported("bitsandbytes.functional", _without_paging)
     _show_accelerator()
-    _show_memory(card, usage)
+    usage.install()
 
 
 def _without_paging(module: object) -> None:
@@ -175,40 +167,5 @@ def _show_accelerator() -> None:
     answer_with(accelerator, "device_index", nullcontext())
     for name in "current_device_index", "current_device_idx":
         answer_with(accelerator, name, 0)
-    for name in "set_device_index", "set_device_idx", "synchronize", "empty_cache", "empty_host_cache":
+    for name in "set_device_index", "set_device_idx", "synchronize", "empty_host_cache":
         answer_with(accelerator, name, None)
-
-
-def _show_memory(card: Card, usage: Usage) -> None:
-    def free_and_total() -> tuple[int, int]:
-        return max(card.usable_bytes - context_bytes(card) - usage.reserved(), 0), card.usable_bytes
-
-    def statistics() -> dict[str, int]:
-        counts: dict[str, int] = defaultdict(int)
-        for name in "allocated", "active", "requested":
-            counts[f"{name}_bytes.all.current"] = usage.allocated()
-            counts[f"{name}_bytes.all.peak"] = usage.most_allocated()
-        counts["reserved_bytes.all.current"] = counts["reserved_bytes.all.peak"] = usage.reserved()
-        return counts
-
-    def summary() -> str:
-        return "\n".join(f"{name}: {count:,} (modelled)" for name, count in statistics().items())
-
-    functions: dict[str, Callable[[], object]] = {
-        "memory_allocated": usage.allocated,
-        "max_memory_allocated": usage.most_allocated,
-        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), usage.reserved),
-        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), usage.reset_peak),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
-        **dict.fromkeys(("reset_accumulated_memory_stats", "set_per_process_memory_fraction"), lambda: None),
-        "memory_stats": statistics,
-        "memory_summary": summary,
-    }
-    for owner in torch.cuda, torch.cuda.memory, torch.accelerator, torch.accelerator.memory:
-        for name in functions.keys() & vars(owner).keys():
-            replace(owner, name, partial(_without_arguments, functions[name]))
-
-
-def _without_arguments(function: Callable[[], object], *_: object, **__: object) -> object:
-    """There is one card's worth of figures, whichever card is named."""
-    return function()

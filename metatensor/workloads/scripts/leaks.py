@@ -14,12 +14,14 @@ from typing import NamedTuple
 
 import torch
 
+from ...analysis.lifetimes import Buffer
 from ...core.frames import variables_of
 from ...core.locations import SourceLocation, is_own_file
 from ...core.memory_annotations import STATE
 from ...core.tape import Storage
+from ...hardware.allocator_settings import round_up
 from ...torch.fake_tensor import FakeTensor
-from .usage import Allocation, Usage
+from .usage import Usage
 
 # How many steps in a row must show growth. Fewer could be a cache that fills once.
 STEPS_TO_CONFIRM = 4
@@ -53,7 +55,7 @@ class _Held(NamedTuple):
 
 @dataclass(frozen=True)
 class _Survey:
-    alive: dict[Storage, Allocation]
+    alive: dict[Storage, Buffer]
     held: dict[_Variable, _Held]
 
 
@@ -68,7 +70,7 @@ class Leaks:
         """Call this at the same point of each step."""
         # An optimizer's history, such as that of L-BFGS, has an end.
         alive = self._usage.alive(without=[STATE])
-        on_card = {storage: each for storage, each in alive.items() if each.layout.device.type == "cuda"}
+        on_card = {storage: each for storage, each in alive.items() if each.device.type == "cuda"}
         self._surveys.append(_Survey(on_card or alive, _held_by_variables(sys._getframe())))
 
     def forget(self) -> None:
@@ -101,8 +103,8 @@ class Leaks:
         for each in self._surveys[-1].alive.values():
             if (site := _site(each)) in sites:
                 share = (counts[-1][site] - counts[-2][site]) / counts[-1][site]
-                nbytes[site] += round(each.counted_bytes * share)
-                places[site] = each.node.place
+                nbytes[site] += round(_counted_bytes(each) * share)
+                places[site] = each.place
         return nbytes.total(), places[nbytes.most_common(1)[0][0]] if nbytes else SourceLocation()
 
     def _growing_variables(self) -> list[_Variable]:
@@ -115,8 +117,13 @@ class Leaks:
         return list(filter(grows, self._surveys[-1].held))
 
 
-def _site(allocation: Allocation) -> object:
-    node = allocation.node
+def _counted_bytes(buffer: Buffer) -> int:
+    return round_up(int(buffer.nbytes)) if buffer.device.type == "cuda" else int(buffer.nbytes)
+
+
+def _site(buffer: Buffer) -> object:
+    node = buffer.node
+    assert node is not None
     return node.code, node.offset, node.operator
 
 

@@ -18,6 +18,7 @@ from ..adapters import use_quantized_lora
 from ..hub_files import Repository
 from ..quantization import quantize
 from .hooks import replace, when_imported
+from .placement import Placement
 from .tensors import blank_tensor
 
 _Function = Callable[..., Any]
@@ -60,7 +61,7 @@ class _Transformers:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         # What the model that is being loaded asks for. Our own layers stand in for the quantisation libraries'.
-        self._quantization: ContextVar[dict[str, Any] | None] = ContextVar("quantization", default=None)
+        self._quantization: ContextVar[Placement | None] = ContextVar("quantization", default=None)
 
     def install(self, module: Any) -> None:
         self._module = module
@@ -89,21 +90,26 @@ class _Transformers:
     ) -> Any:
         if named.get("gguf_file"):
             raise UndecidedError("a model that is loaded from a GGUF file is not modelled")
-        settings = getattr(config, "quantization_config", None) or asked
-        self._quantization.set(settings if settings is None or isinstance(settings, dict) else settings.to_dict())
+        own = getattr(config, "quantization_config", None)
+        settings, placement = own or asked, None
+        if settings is not None:
+            placement = Placement(settings if isinstance(settings, dict) else settings.to_dict(), bool(own))
+            placement.validate_environment(device_map)
+        self._quantization.set(placement)
         if settings is not None and device_map is None and torch.cuda.is_available():
             device_map = {"": torch.device("cuda", 0)}
         return None, config, device_map
 
-    def _device_map(self, original: _Function, model: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        """A quantised model is packed first, so that it is placed by its true size."""
+    def _device_map(self, original: _Function, model: Any, device_map: Any, max_memory: Any, quantizer: Any) -> Any:
+        """A quantised model is packed first, so that it is placed by its packed size."""
+        placement = self._quantization.get()
         self._quantize(model)
-        return original(model, device_map, *args, **kwargs)
+        return original(model, device_map, max_memory, placement)
 
     def _quantize(self, model: Any) -> None:
-        if (settings := self._quantization.get()) is not None:
+        if (placement := self._quantization.get()) is not None:
             self._quantization.set(None)
-            quantized = quantize(model, settings, on_gpu=torch.cuda.is_available(), in_transformers=True)
+            quantized = quantize(model, placement.settings, on_gpu=torch.cuda.is_available(), in_transformers=True)
             for sentence in quantized.assumptions:
                 current().memory.assume(sentence)
 

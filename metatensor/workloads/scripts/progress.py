@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ... import torch_private
 from .hooks import replace
 from .host import ScriptInterception
 from .leaks import Leaks
@@ -47,7 +48,7 @@ class Progress:
         # The class of the last optimizer that was made.
         self._newest: str | None = None
         self._is_done = False
-        self.backward_passes = 0
+        self.backward_passes = self._optimizer_steps = 0
         # Optimizers that work side by side count once.
         self.steps = 0
 
@@ -74,6 +75,24 @@ class Progress:
     def is_steady(self) -> bool:
         """Whether the run has gone as far as it was meant to."""
         return self._is_done
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the present call may be part of a step that the run still waits for."""
+        is_in_step = torch.is_grad_enabled() or torch_private.backward_task_id() >= 0 or self._mode.is_optimizing
+        has_begun = bool(self._counts or self.backward_passes) or torch_private.backward_task_id() >= 0
+        return is_in_step and has_begun and not self._is_done
+
+    @property
+    def training_done(self) -> int:
+        """A number that rises with each step, or without an optimizer with each backward pass."""
+        return self._optimizer_steps if self._newest else self.backward_passes
+
+    def abandon_step(self) -> None:
+        """An exception is about to leave any optimizer's step that is running."""
+        self._mode.is_optimizing = False
+        for count in self._counts.values():
+            count.depth = 0
 
     def _new_optimizer(self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -119,6 +138,7 @@ class Progress:
         self._mode.is_optimizing = False
         self._models.label_state(optimizer)
         count.steps += 1
+        self._optimizer_steps += 1
         if count.earlier + count.steps > self.steps:
             self.steps = count.earlier + count.steps
             self._leaks.survey()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ...core.calls import find_roles
 from ...core.dispatch import Recorder
 from ...core.errors import Operand, OutOfRangeError
 from ...core.locations import SourceLocation, user_frame
-from ...core.operators import Returns
+from ...core.operators import Operator, Returns
 from ...core.tape import Call, Node, Storage, Value, next_serial
 from ...core.traits import Lookup
 from ...executors.folding import FOLDER
@@ -43,6 +44,28 @@ class ScriptRecorder(Recorder):
         # The lines at which made-up values chose a side, and those at which they chose a size.
         self.made_up_branches: dict[str, SourceLocation] = {}
         self.made_up_sizes: dict[str, SourceLocation] = {}
+        # Runs after each of eager's kernels, and may raise in its place.
+        self.after_call: Callable[[], None] = lambda: None
+        self._fused_depth = 0
+
+    def dispatch(
+        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any] | None, adapter: TensorAdapter
+    ) -> Any:
+        result = super().dispatch(operator, args, kwargs, adapter)
+        if not self._fused_depth:
+            self.after_call()
+        return result
+
+    @contextmanager
+    def fused(self) -> Iterator[None]:
+        self._fused_depth += 1
+        try:
+            with super().fused():
+                yield
+        finally:
+            self._fused_depth -= 1
+        if self.tape and not self._fused_depth:
+            self.after_call()
 
     def read(self, value: Value) -> NDArray[Any]:
         """A tensor's values, for the script."""

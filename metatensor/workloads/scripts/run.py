@@ -22,10 +22,12 @@ from ...api.program import Program
 from ...core.locations import is_own_file, location_of_frame
 from ...core.patching import Setup
 from ...graph.model_warnings import ModelWarning, hearing_warnings
+from ...symbolic import MetaTensorError
 from ...symbolic.errors import refusals
 from ...symbolic.limits import LimitError
 from ...torch.mode import intercepted
 from ...torch.patches import LIBRARY_SETUPS, PATCHER
+from ...torch.runtime import allowed_tf32
 from ...torch.trace_state import trace_state
 from ..model import TargetError
 from . import card, compilers, pretrained, uploads
@@ -37,6 +39,7 @@ from .host import HostTensors, ScriptInterception
 from .leaks import Leak, Leaks
 from .loaders import Loaders
 from .models import Models
+from .out_of_memory import OutOfMemory
 from .progress import Progress
 from .ranks import Ranks
 from .recorder import ScriptRecorder
@@ -74,7 +77,9 @@ class ScriptRun:
         self._models, self._leaks, self._loaders = Models(recorder, host), Leaks(self._usage), Loaders()
         self._progress = Progress(request.steps, self._models, self._leaks, self._stop, self._reach_limit)
         self._ranks = Ranks(request.world_size, recorder)
+        self._out_of_memory = OutOfMemory(recorder, self._usage, self._progress)
         state = trace_state(recorder)
+        state.machine = self._usage
         state.observer, state.twin_of, state.has_gpu = self._models, host.twin, request.card is not None
         self._forever = ExitStack()
         self._forever.enter_context(self._intercepted())
@@ -91,11 +96,13 @@ class ScriptRun:
     def _install(self) -> None:
         request = self._request
         card.use_real_generators()
-        card.limit_devices(lambda: self._ranks.gpus if request.card else 0)
+        self._usage.gpu_count = lambda: self._ranks.gpus if request.card else 0
+        card.limit_devices(self._usage.gpu_count)
         if request.card is None:
             card.hide_card()
         else:
-            card.show_card(request.card, lambda: self._ranks.gpus, self._usage)
+            card.show_card(self._usage)
+            self._out_of_memory.install()
         TensorMethods(self._recorder, self._host).install()
         self._models.install()
         self._progress.install(self._mode)
@@ -181,6 +188,14 @@ class ScriptRun:
             raise AssertionError("delivering ends the process")
 
     def _result(self, ending: Ending, raised: Exception | None) -> ScriptResult:
+        if (
+            ending is not Ending.LIMIT
+            and not isinstance(raised, MetaTensorError)
+            and self._out_of_memory.is_unrecovered
+        ):
+            # However the script has ended, the cause is that it does not fit.
+            self._out_of_memory.count_last_failure()
+            ending, raised = Ending.FINISHED if raised else ending, None
         error, batches = judged(raised, self._refusals, self._recorder), dict(self._models.batches)
         measured = self._measured() if error is None else None
         return ScriptResult(
@@ -199,6 +214,9 @@ class ScriptRun:
         )
 
     def _other_warnings(self, ending: Ending, measured: Measured | None) -> Iterator[str]:
+        yield from self._out_of_memory.warnings()
+        if self._request.card and self._usage.settings_came_too_late:
+            yield "The script set the allocator's variable after CUDA had started, so PyTorch ignores it."
         if self._request.card and measured and not measured.at.overheads:
             yield "The script put nothing on the GPU, so the figures are the host's."
         if ending is Ending.FINISHED and self._progress.steps == 1:
@@ -225,13 +243,14 @@ class ScriptRun:
     def _measured(self) -> Measured:
         request = self._request
         self._note_made_up_values()
+        self._recorder.memory.tf32 = allowed_tf32()
         graph = graph_so_far(self._recorder, os.path.basename(request.script))
         memory = ScriptMemory(Program([Path(graph)], None), self._models.parameter_count)
         fit = demand = None
         if request.budget is not None:
             fit = memory.fit(budget=request.budget)
         elif request.must_fit_card and request.card and memory.device.startswith("cuda"):
-            fit = _fit_on_card(memory, request)
+            fit = _fit_on_card(memory, request, self._out_of_memory.has_given_up)
         at = memory.at() if fit is None else fit.at
         if fit is not None:
             needed = at.total(request.expandable_segments) if fit.gpu else at.peak
@@ -247,7 +266,7 @@ class ScriptRun:
         if request.budget is not None:
             room = request.budget - at.peak
         elif request.card is not None and at.overheads:
-            room = request.card.usable_bytes - at.total(request.expandable_segments)
+            room = at.capacity - at.total(request.expandable_segments)
         else:
             return None
         return self._progress.steps + max(math.ceil(room / leak.nbytes), 0)
@@ -257,7 +276,8 @@ def _set_up(setup: Setup, library: object) -> None:
     PATCHER.add_setup(setup)
 
 
-def _fit_on_card(memory: Memory, request: ScriptRequest) -> Fit:
+def _fit_on_card(memory: Memory, request: ScriptRequest, has_given_up: bool) -> Fit:
     assert request.card is not None
     at = memory.at()
-    return Fit(at.fits_on_card(request.expandable_segments), request.card.usable_bytes, at, gpu=request.card.name)
+    fits = at.fits_on_card(request.expandable_segments) and not has_given_up
+    return Fit(fits, at.capacity, at, gpu=request.card.name)
