@@ -104,6 +104,8 @@ def settings_sentences(texts: Sequence[str] | None) -> list[str]:
         sentences.append(f"The backend {settings.backend} is not modelled, so reserved bytes are the native one's.")
     if settings.collection_threshold and settings.fraction == 1:
         sentences.append("PyTorch applies garbage_collection_threshold only under a memory fraction below 1.")
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        sentences.append("PYTORCH_NO_CUDA_MEMORY_CACHING is not modelled, so reserved bytes include cached blocks.")
     return sentences
 
 

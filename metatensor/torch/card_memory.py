@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from ..core.memory_annotations import AllocatorCall
 from ..hardware.allocator import Allocator
 from ..hardware.allocator_settings import AllocatorSettings, settings_of
 from ..torch_private import SET_ALLOCATOR_SETTINGS
-from .overrides import Replacement
+from .overrides import Replacement, instead
 from .runtime import started_card
 from .trace_state import trace_state
 
@@ -98,16 +97,12 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
 }
 
 
-def _instead(function: Callable[..., object]) -> Callable[..., Any]:
-    return lambda original, *args, **kwargs: function(*args, **kwargs)
-
-
 # There is one card's worth of figures, whichever card is named.
 REPLACEMENTS = [
     Replacement(*SET_ALLOCATOR_SETTINGS, _set_settings),
     *[
         Replacement(owner, name, replacement)
-        for name, replacement in zip(_FUNCTIONS, map(_instead, _FUNCTIONS.values()))
+        for name, replacement in zip(_FUNCTIONS, map(instead, _FUNCTIONS.values()))
         for owner in (torch.cuda, torch.cuda.memory, torch.accelerator, torch.accelerator.memory)
         if name in vars(owner)
     ],

@@ -33,6 +33,11 @@ class Replacement(NamedTuple):
     function: Callable[..., Any]
 
 
+def instead(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function of a `Replacement` that has no use for the original."""
+    return lambda original, *args, **kwargs: function(*args, **kwargs)
+
+
 class _Composite(NamedTuple):
     function: Callable[..., Any]
     # It is used for any fake tensor, and not only for symbolic sizes.

@@ -19,7 +19,7 @@ from ..core.dispatch import Recorder, current
 from ..core.errors import ArgumentError
 from ..core.memory_annotations import StreamSwitch
 from ..core.patching import Patch
-from .overrides import Replacement
+from .overrides import Replacement, instead
 from .trace_state import trace_state
 
 DeviceLike = torch.device | str | int | None
@@ -186,10 +186,6 @@ def _for_any_device(real: type, modelled: type, make: Callable[..., object]) -> 
     return stand_in
 
 
-def _instead(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda original, *args, **kwargs: function(*args, **kwargs)
-
-
 PATCHES = [
     Patch.fixed(torch, "Stream", _for_any_device(_AnyStream, Stream, Stream)),
     Patch.fixed(torch, "Event", _for_any_device(_AnyEvent, Event, lambda device=None, **options: Event(**options))),
@@ -197,11 +193,11 @@ PATCHES = [
 REPLACEMENTS = [
     Replacement(_CudaStream, "__new__", lambda original, cls, *args, **kwargs: Stream(*args, **kwargs)),
     Replacement(_CudaEvent, "__new__", lambda original, cls, *args, **kwargs: Event(*args, **kwargs)),
-    Replacement(torch.cuda, "current_stream", _instead(current_stream)),
-    Replacement(torch.cuda, "default_stream", _instead(default_stream)),
-    Replacement(torch.cuda, "set_stream", _instead(set_stream)),
-    Replacement(torch.cuda, "stream", _instead(_using)),
+    Replacement(torch.cuda, "current_stream", instead(current_stream)),
+    Replacement(torch.cuda, "default_stream", instead(default_stream)),
+    Replacement(torch.cuda, "set_stream", instead(set_stream)),
+    Replacement(torch.cuda, "stream", instead(_using)),
     Replacement(torch.cuda, "is_current_stream_capturing", lambda original: False),
-    Replacement(torch.accelerator, "current_stream", _instead(current_stream)),
-    Replacement(torch.accelerator, "set_stream", _instead(set_stream)),
+    Replacement(torch.accelerator, "current_stream", instead(current_stream)),
+    Replacement(torch.accelerator, "set_stream", instead(set_stream)),
 ]

@@ -59,9 +59,11 @@ def test_later_settings_reset_splitting_and_keep_expandable_segments():
     )
 
 
-def test_what_is_not_modelled_is_said():
+def test_what_is_not_modelled_is_said(monkeypatch):
     assert "cudaMallocAsync is not modelled" in settings_sentences(["backend:cudaMallocAsync"])[1]
     assert settings_sentences([""]) == []
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    assert "is not modelled" in settings_sentences([""])[0]
 
 
 @pytest.mark.parametrize("variable", VARIABLES)

@@ -60,7 +60,7 @@ def test_code_that_calls_the_cuda_runtime_traces_without_a_gpu():
 
     assert repr(mt.trace(function(step), mt.spec("f32[n]@cuda")).outputs) == "MetaTensor(float32[n]@cuda:0)"
     if not torch.cuda.is_available():
-        assert mt.check(function(lambda x: torch.cuda.init()), mt.empty(1)).verdict == "undecided"
+        assert mt.check(function(lambda x: torch.cuda.cudart()), mt.empty(1)).verdict == "undecided"
 
 
 def test_cudas_fused_rms_norm_has_the_gradients_of_the_cpus():
