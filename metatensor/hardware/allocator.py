@@ -94,14 +94,14 @@ class _Pool:
         position = bisect_left(self._cached, (size,))
         if position == len(self._cached):
             return None
-        position = self._best_from(position)
-        found, settings = self._cached[position][0], self.settings
-        if found >= settings.max_split and (size < settings.max_split or found >= size + settings.max_rounding):
+        return self._take(position, size) if self.settings.max_split is None else self._take_if_near(position, size)
+
+    def _take_if_near(self, position: int, size: int) -> Block | None:
+        """A block that is too large to split serves only a request of nearly its size."""
+        found, least = self._cached[position][0], self.settings.max_split
+        if least is not None and found >= least and (size < least or found >= size + self.settings.max_rounding):
             return None
         return self._take(position, size)
-
-    def _best_from(self, position: int) -> int:
-        return position
 
     def growth_for(self, size: int) -> int:
         """The bytes that `grow` would ask of the driver."""
@@ -121,8 +121,10 @@ class _Pool:
     def _take(self, position: int, size: int) -> Block:
         """It is split if enough would be left over."""
         block = self._cached.pop(position)[2]
-        if block.size - size >= self._least_spare and (self._splits_all or size < self.settings.max_split):
-            self._list(block.split(size))
+        if block.size - size >= self._least_spare:
+            least_whole = self.settings.max_split
+            if least_whole is None or size < least_whole or self._splits_all:
+                self._list(block.split(size))
         block.state = _USED
         return block
 
@@ -154,8 +156,10 @@ class _Pool:
 
     def release_oversized(self, size: int) -> None:
         """Hand back one segment that is too large to split and makes room for this size, or else several."""
-        missing = max(size, self.settings.max_split)
-        oversized = [segment for segment in self.unused_segments() if segment.size >= self.settings.max_split]
+        if (least := self.settings.max_split) is None:
+            return
+        missing = max(size, least)
+        oversized = [segment for segment in self.unused_segments() if segment.size >= least]
         for segment in [segment for segment in oversized if segment.size >= missing][:1] or reversed(oversized):
             if missing > 0:
                 self.hand_back(segment)
@@ -178,12 +182,13 @@ class _ExpandablePool(_Pool):
         # By address. The last has no end.
         self._unmapped = [Block(0, _ADDRESS_RANGE, _UNMAPPED, self)]
 
-    def _best_from(self, position: int) -> int:
+    def take_best_fit(self, size: int) -> Block | None:
         """A block counts with the unmapped pages after it, so that one that can grow is used last."""
+        position = bisect_left(self._cached, (size,))
         last = len(self._cached) - 1
         while position < last and _reach(self._cached[position + 1][2]) < _reach(self._cached[position][2]):
             position += 1
-        return position
+        return self._take_if_near(position, size) if position <= last else None
 
     def growth_for(self, size: int) -> int:
         return sum(nbytes for _, nbytes in self._stretch_for(size)[1])
@@ -320,20 +325,25 @@ class Allocator:
         if self.settings.collection_threshold and self.settings.fraction < 1:
             self._collect_garbage()
         if self.reserved + pool.growth_for(size) > limit:
-            pool.release_oversized(size)
-            self._count_reserved()
-        if self.reserved + pool.growth_for(size) > limit:
-            self.retries += 1
-            self.empty_cache()
-        if self.reserved + pool.growth_for(size) > limit:
-            self.on_full(size)
+            self._make_room(size, pool)
+        others = self.reserved - pool.reserved
         block = pool.grow(size)
         pool.use(block, size)
-        self._count_reserved()
-        if not self.has_run_out and (self.reserved > limit or self.reserved > self.most_reserved):
-            self.binding_limit, self.has_run_out = limit, self.reserved > limit
-        self.most_reserved = max(self.most_reserved, self.reserved)
+        reserved = self.reserved = others + pool.reserved
+        if not self.has_run_out and (reserved > limit or reserved > self.most_reserved):
+            self.binding_limit, self.has_run_out = limit, reserved > limit
+        if reserved > self.most_reserved:
+            self.most_reserved = reserved
         return block
+
+    def _make_room(self, size: int, pool: _Pool) -> None:
+        pool.release_oversized(size)
+        self._count_reserved()
+        if self.reserved + pool.growth_for(size) > self.limit:
+            self.retries += 1
+            self.empty_cache()
+        if self.reserved + pool.growth_for(size) > self.limit:
+            self.on_full(size)
 
     def _collect_garbage(self) -> None:
         """Hand back the large segments that have lain unused for at least the mean time, until few enough are left."""

@@ -5,7 +5,6 @@ Keys, limits and precedence are those of c10/core/AllocatorConfig.cpp and c10/cu
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -43,7 +42,7 @@ class AllocatorSettings:
     # The segment for requests of 1 to 10 MiB, and the page of an expandable segment.
     large_segment: int = 20 * MIB
     # A block of this size is never split. It serves only a request that is within `max_rounding` of it.
-    max_split: float = math.inf
+    max_split: int | None = None
     max_rounding: int = 20 * MIB
     # For each interval between powers of two, into how many sizes it is divided. 0 and 1 leave requests as they are.
     divisions: tuple[int, ...] = (0,) * _INTERVALS

@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any
 
 from ...analysis.lifetimes import Buffer, BufferFinder
+from ...core.calls import ONE_VIEW
 from ...core.devices import as_device
 from ...core.memory_annotations import NO_MEMORY, TEMPORARIES
 from ...core.tape import Call, Lease, Storage
@@ -24,7 +25,6 @@ from ...hardware.cards import card_of
 from ...hardware.overheads import allocator_for, allocator_room, cublas_workspace_bytes, uses_cublas
 from ...hardware.scratch import scratch_of_call
 from ...symbolic import Size
-from .hooks import replace as replace_function
 from .recorder import ScriptRecorder
 
 _CARD = as_device("cuda:0")
@@ -84,11 +84,13 @@ class Usage:
 
     def install(self) -> None:
         """Hear of each storage that is freed, since looking for those would take as long as there are live ones."""
-        replace_function(Lease, "__del__", self._note_freed)
+        release, note = Lease.__del__, self._freed.append
 
-    def _note_freed(self, original: Callable[[Lease], None], lease: Lease) -> None:
-        original(lease)
-        self._freed.append(lease.value.storage)
+        def release_and_note(lease: Lease) -> None:
+            release(lease)
+            note(lease.value.storage)
+
+        Lease.__del__ = release_and_note  # type: ignore[method-assign,assignment]
 
     def start_cuda(self) -> None:
         """PyTorch reads the allocator's variables here, and not when it is imported."""
@@ -161,14 +163,19 @@ class Usage:
 
     def _follow(self, may_wait: bool) -> None:
         """With `may_wait`, stop before a call of which only the next ones tell whether eager works in place."""
-        end = len(self._recorder.tape)
+        tape = self._recorder.tape
+        end = len(tape)
         self._note_annotations()
         for step in range(self._steps_followed, end):
+            if tape[step].call.path == ONE_VIEW:
+                continue
             if may_wait and self._finder.is_undecided(step):
+                self._steps_followed = step
                 return
             self._steps_followed = step + 1
             self._schedule_buffers(step)
             self._serve(step)
+        self._steps_followed = end
         self._serve(end)
 
     def _note_annotations(self) -> None:
@@ -181,12 +188,13 @@ class Usage:
                 self._schedule(buffer.freed, FREE, buffer)
         if self._has_started and len(memory.overheads) != self._overheads_followed:
             self._overheads_followed, self._allocator.room = len(memory.overheads), allocator_room(self._graph)
-        for call in memory.allocator_calls[self._calls_followed :]:
+        while self._calls_followed < len(memory.allocator_calls):
+            call = memory.allocator_calls[self._calls_followed]
             self._calls_followed += 1
             heapq.heappush(self._due, (call.step, CALL, next(self._serials), call))
-        for start, stop in memory.fused[self._stretches_followed :]:
+        while self._stretches_followed < len(memory.fused):
+            self._fused.update(range(*memory.fused[self._stretches_followed]))
             self._stretches_followed += 1
-            self._fused.update(range(start, stop))
 
     def _schedule_buffers(self, step: int) -> None:
         finder, node = self._finder, self._recorder.tape[step]
