@@ -61,6 +61,8 @@ class Exploration:
     gaps: list[Gap] = field(default_factory=list)
     # Branches on values of which only one side was traced, or whose other side the model rejects.
     untaken: list[Condition] = field(default_factory=list)
+    # The traces of the sides that it rejects.
+    rejected: list[Path] = field(default_factory=list)
 
 
 def explore_all(explorer: PathExplorer, progress: Progress | None = None) -> Exploration:
@@ -274,6 +276,7 @@ class _Scheduler:
         if is_detour and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
             # The model's own check of its data, which is no fault of the model.
             self._found.untaken.append(condition)
+            self._found.rejected.append(other)
             return
         taken = other.tests
         has_turned = len(taken) > index and taken[:index] == path.tests[:index]

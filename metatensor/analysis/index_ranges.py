@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..core.checks import known
 from ..core.dataflow import Slice, slice_of, written_storages
 from ..core.layout import Layout
 from ..core.operands import size_at
@@ -14,7 +15,8 @@ from ..core.tape import Node, Storage, Value
 from ..core.value_bounds import drawn_range
 from ..executors.folding import FOLDER
 from ..graph.graph import Graph
-from ..symbolic import Expr, Size, bounds, maximum, minimum
+from ..symbolic import Expr, Size, Truth, bounds, maximum, minimum, scope
+from ..symbolic.facts import Facts
 
 _SAME_VALUES = ("clone", "_to_copy", "lift_fresh_copy", "repeat", "flip", "roll")
 _FILLED_WITH = {"ones": 1, "ones_like": 1, "new_ones": 1, "zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0}
@@ -30,6 +32,8 @@ _COMBINATIONS: dict[str, Callable[[Size, Size], Size]] = {
     "maximum": maximum,
     "clamp_min": maximum,
 }
+_BY_ELEMENT = ("clone", "_to_copy", "masked_fill", "neg", "clamp", *_COMBINATIONS)
+_PADDING_TESTS = ("ne.Scalar", "ne.Tensor", "isin.Tensor_Tensor")
 _MAX_STEPS = 64
 
 
@@ -40,8 +44,28 @@ class IndexRange(NamedTuple):
     high: Size
 
 
+class _Columns(NamedTuple):
+    """A stretch of a tensor's last axis, as in `positions[:, -1:]`."""
+
+    start: Size
+    stop: Size
+
+
 # Gives the range of one of a call's operands, which is a tensor or a number.
 SpanOf = Callable[[object], IndexRange | None]
+
+
+class _OnPath(scope.Decider):
+    """Knows what a path assumed of the sizes. After `n == 1`, its layouts have both `n` and 1 for the same axis."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._facts = Facts()
+        for condition in graph.size_conditions:
+            self._facts.add(condition.test)
+
+    def decide(self, condition: Truth) -> bool | None:
+        return self._facts.decide(condition)
 
 
 class IndexRanges:
@@ -50,13 +74,21 @@ class IndexRanges:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._permutations = graph, _permutations(graph)
         self._inputs = {each.value.storage: each for each in graph.user_inputs}
-        self._spans: dict[tuple[Value, int], IndexRange | None] = {}
+        self._spans: dict[tuple[Layout, Storage, Node | None], IndexRange | None] = {}
 
     def of(self, value: Value, before: int) -> IndexRange | None:
         """The range of a tensor just before the call with this serial number, if it can be told."""
-        if value.storage not in self._permutations:
-            return self._span(value, before, _MAX_STEPS)
-        return IndexRange(0, self._permutations[value.storage] - 1) if _covers(value, value.storage) else None
+        outer = scope.active.set(self._on_path)
+        try:
+            if value.storage not in self._permutations:
+                return self._span(value, before, _MAX_STEPS)
+            return IndexRange(0, self._permutations[value.storage] - 1) if _covers(value, value.storage) else None
+        finally:
+            scope.active.reset(outer)
+
+    @cached_property
+    def _on_path(self) -> _OnPath:
+        return _OnPath(self._graph)
 
     def is_permutation(self, value: Value) -> bool:
         return value.storage in self._permutations
@@ -74,9 +106,11 @@ class IndexRanges:
         return bool(value.storage.known) and self._inputs.keys().isdisjoint(slice_of([value.storage], before).sources)
 
     def _span(self, value: Value, before: int, steps: int) -> IndexRange | None:
-        if (value, before) not in self._spans:
-            self._spans[value, before] = self._find_span(value, before, steps) if steps else None
-        return self._spans[value, before]
+        writers = self._writers.get(value.storage, [])
+        key = value.layout, value.storage, next((node for node in reversed(writers) if node.serial < before), None)
+        if key not in self._spans:
+            self._spans[key] = self._find_span(value, before, steps) if steps else None
+        return self._spans[key]
 
     def _find_span(self, value: Value, before: int, steps: int) -> IndexRange | None:
         storage = value.storage
@@ -95,8 +129,8 @@ class IndexRanges:
         node = next((each for each in reversed(writers) if each.serial < before), None)
         if node is None and storage in self._inputs and self._inputs[storage].name.endswith("attention_mask"):
             return IndexRange(1, 1)
-        if node is not None and self._finds_tokens(node):
-            return IndexRange(1, 1)
+        if node is not None and self._looks_for_padding(node):
+            return IndexRange(1, 1) if _stem(node) == "ne" else IndexRange(0, 0)
         if node is None or len(node.outputs) != 1 or not _covers(node.outputs[0], value.storage):
             return None
 
@@ -105,12 +139,20 @@ class IndexRanges:
                 return self._span(operand, node.serial, steps - 1)
             return IndexRange(operand, operand) if isinstance(operand, int | Expr) else None
 
-        whole = _result_span(node, span_of)
+        columns = None if _covers(value, value.storage) else _columns_of(value.layout, node.outputs[0].layout)
+        if columns is not None and (span := _span_of_columns(node, columns, span_of)) is not None:
+            return span
+        whole = _result_span(node, node.arguments, span_of)
         return whole if whole is None or _is_constant(whole) or _covers(value, value.storage) else None
 
-    def _finds_tokens(self, node: Node) -> bool:
-        """Whether the call is `tokens != padding` for an input."""
-        if node.call.operator.name != "ne.Scalar" or not node.inputs[0].layout.dtype.is_integer:
+    def _looks_for_padding(self, node: Node) -> bool:
+        """Whether the call is `tokens != padding` or `isin(tokens, padding)`, for an input and one constant."""
+        if node.call.operator.name not in _PADDING_TESTS or not node.inputs[0].layout.dtype.is_integer:
+            return False
+        for padding in node.inputs[1:]:
+            if not known(padding.layout.numel == 1) or not self.follows_from_sizes(padding, node.serial):
+                return False
+        if node.arguments.get("invert"):
             return False
         given = self._inputs.get(node.inputs[0].storage)
         return given is not None and not given.name.endswith("mask")
@@ -143,7 +185,7 @@ def _stem(node: Node) -> str | None:
 
 
 def _is_scaled(node: Node) -> bool:
-    return (node.call.arguments.get("alpha", 1) == 1) is not True
+    return not known(node.call.arguments.get("alpha", 1) == 1)
 
 
 def _stored_progression(storage: Storage) -> tuple[Size, Size] | None:
@@ -172,14 +214,14 @@ def _permutations(graph: Graph) -> dict[Storage, Size]:
 
 
 def _is_constant(span: IndexRange) -> bool:
-    return (span.low == span.high) is True
+    return known(span.low == span.high)
 
 
 def _covers(value: Value, storage: Storage) -> bool:
     """Whether the tensor has as many distinct elements as the storage holds."""
     layout = value.layout
-    spread = [size for size, stride in zip(layout.shape, layout.strides) if (stride == 0) is not True]
-    return (layout.viewed(spread, spread).nbytes == storage.nbytes) is True
+    spread = [size for size, stride in zip(layout.shape, layout.strides) if not known(stride == 0)]
+    return known(layout.viewed(spread, spread).nbytes == storage.nbytes)
 
 
 def _along(layout: Layout, start: Size, step: Size) -> IndexRange:
@@ -194,14 +236,55 @@ def _varying_axes(operand: object, span: IndexRange) -> set[int]:
     if not isinstance(operand, Value) or _is_constant(span):
         return set()
     shape, strides = operand.layout.shape, operand.layout.strides
-    return {
-        axis for axis in range(-len(shape), 0) if (shape[axis] == 1) is not True and (strides[axis] == 0) is not True
-    }
+    return {axis for axis in range(-len(shape), 0) if not known(shape[axis] == 1) and not known(strides[axis] == 0)}
 
 
-def _result_span(node: Node, span_of: SpanOf) -> IndexRange | None:
-    """The range of a call's only result, from those of its operands."""
+def _columns_of(view: Layout, whole: Layout) -> _Columns | None:
+    """The stretch of the last axis that a view has, if it has all of the other axes."""
+    if not whole.ndim or view.ndim != whole.ndim or view.dtype is not whole.dtype:
+        return None
+    columns = _Columns(view.offset - whole.offset, view.offset - whole.offset + view.shape[-1])
+    tests = [whole.strides[-1] == 1, columns.start >= 0, columns.stop <= whole.shape[-1]]
+    tests += [size == full for size, full in zip(view.shape[:-1], whole.shape)]
+    tests += [known(size == 1) or own == other for size, own, other in zip(view.shape, view.strides, whole.strides)]
+    return columns if all(map(known, tests)) else None
+
+
+def _narrowed(operand: object, columns: _Columns) -> object:
+    """Those columns of an operand. A number, or a tensor that is broadcast along them, stays as it is."""
+    if not isinstance(operand, Value) or not operand.shape or known(operand.shape[-1] == 1):
+        return operand
+    layout = operand.layout
+    shape = (*layout.shape[:-1], columns.stop - columns.start)
+    return Value(
+        layout.viewed(shape, layout.strides, layout.offset + columns.start * layout.strides[-1]), operand.storage
+    )
+
+
+def _span_of_columns(node: Node, columns: _Columns, span_of: SpanOf) -> IndexRange | None:
+    """The range of some columns of a call's only result. That is how `generate` takes its next position."""
     stem, arguments, made = _stem(node), node.arguments, node.outputs[0].layout
+    if stem in _BY_ELEMENT:
+        return _result_span(node, {name: _narrowed(given, columns) for name, given in arguments.items()}, span_of)
+    if stem not in ("cat", "cumsum") or arguments["dim"] not in (-1, made.ndim - 1) or made.dtype.itemsize < 4:
+        return None
+    if stem == "cumsum":
+        step = span_of(arguments["input"])
+        if step is None or not _is_constant(step) or bounds(step.low)[0] < 0:
+            return None
+        return IndexRange(step.low * (columns.start + 1), step.low * columns.stop)
+    start: Size = 0
+    for part in arguments["tensors"]:
+        stop = start + part.shape[-1]
+        if known(start <= columns.start) and known(columns.stop <= stop):
+            return span_of(_narrowed(part, _Columns(columns.start - start, columns.stop - start)))
+        start = stop
+    return None
+
+
+def _result_span(node: Node, arguments: Mapping[str, Any], span_of: SpanOf) -> IndexRange | None:
+    """The range of a call's only result, from those of its operands."""
+    stem, made = _stem(node), node.outputs[0].layout
 
     def stored_span(operand: object) -> IndexRange | None:
         """A range is not followed into a dtype so narrow that it may wrap around."""
@@ -220,10 +303,15 @@ def _result_span(node: Node, span_of: SpanOf) -> IndexRange | None:
         return span_of(arguments["value"])
     if stem == "masked_fill":
         mask = span_of(arguments["mask"])
-        fills_nothing = mask is not None and _is_constant(mask) and (mask.low == 0) is True
+        fills_nothing = mask is not None and _is_constant(mask) and known(mask.low == 0)
         return span_of(arguments["input"]) if fills_nothing else None
     if stem in ("eq", "ne"):
         return _compared(span_of(arguments["input"]), arguments["other"], wants_equal=stem == "eq")
+    if stem in ("bitwise_not", "logical_not") and made.dtype == "bool":
+        return _compared(span_of(arguments["input"]), 0, wants_equal=True)
+    if stem == "any":
+        span = span_of(arguments["input"])
+        return span if span is not None and _is_constant(span) and known(span.low == 0) else None
     if stem in ("cat", "stack"):
         return _joined(arguments["tensors"], stored_span)
     if stem in _COMBINATIONS and not _is_scaled(node):

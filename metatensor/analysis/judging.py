@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from ..core.errors import OperatorError
+from ..core.errors import OperatorError, UnsupportedOpError
 from ..graph.blame import is_operators_refusal
 from ..graph.graph import show_sizes
 from ..symbolic import (
@@ -31,12 +31,14 @@ from .audit import audit
 from .constraints import Constraint, Failure, SizeSpace, describe, simplified
 from .exploration import Exploration, Gap, Progress, explore_all
 from .explorer import Path, PathExplorer, error_location, error_of
+from .general_path import most_general
 from .index_checks import index_checks, size_guards
 from .inner_annotations import annotation_warnings
-from .plain_sampling import Sample, sample_sizes
+from .plain_sampling import Sample, is_sure_to_work, sample_sizes
 from .size_sampling import departure
 from .suspicions import suspicions
 from .usual_sizes import Squares
+from .value_room import require_room
 from .value_sampling import no_draw_takes, unlikely_requirement, value_requirements
 from .verdict import Finding, Verdict
 
@@ -53,6 +55,7 @@ def judge(explorer: PathExplorer, progress: Progress | None = None) -> Verdict:
         explorer.target.lessons.keeps_warnings = True
     while True:
         explored = explore_all(explorer, progress)
+        require_room(explored.paths, explored.rejected)
         for path in explored.paths:
             path.error = error_of(path)
         if not _agrees_with_plain_traces(explorer, explored.paths):
@@ -75,8 +78,7 @@ class _Judge:
         """Lines at which the model is found to catch a refusal are added to `caught_at`."""
         self._caught_at = caught_at
         paths = explored.paths
-        working = [path for path in paths if path.error is None]
-        main = min(working or paths[:1], key=lambda path: (path.is_detour, path.specialized_conditions))
+        main = most_general(paths)
         symbols = {name: each for path in paths for name, each in path.graph.symbols.items() if not each.from_data}
         self._explorer, self._gaps = explorer, explored.gaps
         self._can_trace = explorer.target is not None
@@ -84,6 +86,7 @@ class _Judge:
         self._space = SizeSpace(symbols, main.graph.size_witness)
         # The condition that all the requirements make together.
         self._works: Truth = True
+        self._seen_to_work: dict[Hashable, bool] = {}
 
     def run(self) -> Verdict:
         verdict = self._verdict
@@ -215,7 +218,7 @@ class _Judge:
                 return
         shown = show_sizes(found.sizes)
         fails = found.fails or self._error_at(found.sizes) is not None
-        if fails and any(map(_is_declared, verdict.symbols.values())):
+        if fails and any(_is_declared(symbol, found.sizes) for symbol in verdict.symbols.values()):
             blamed = Constraint(False, found.place, "values that follow from the sizes do not fit here")
             verdict.errors.append(self._finding_at(found.sizes, f"fails at {shown}, which was declared", blamed))
         else:
@@ -231,7 +234,10 @@ class _Judge:
         if len(pinned) > 1:
             groups.append(pinned)
         for names in groups:
-            samples = sample_sizes(self._explorer, names, self._works, verdict.symbols, self._space.near)
+            # The other sizes stay where the main path works.
+            working = self._space.find(self._works, verdict.main.region)
+            near = self._space.near if isinstance(working, NoWitness) else working
+            samples = sample_sizes(self._explorer, names, self._works, verdict.symbols, near)
             verdict.samples += [each for each in samples if all(each.sizes != old.sizes for old in verdict.samples)]
             if fault := next(filter(None, [self._fault_in(each, names) for each in samples]), None):
                 verdict.errors.append(fault)
@@ -239,7 +245,9 @@ class _Judge:
 
     def _fault_in(self, sample: Sample, varied: Sequence[str]) -> Finding | None:
         """A sample is a fault if its declared sizes fail whatever the others are."""
-        declared = {name: sample.sizes[name] for name in varied if _is_declared(self._verdict.symbols[name])}
+        declared = {
+            name: sample.sizes[name] for name in varied if _is_declared(self._verdict.symbols[name], sample.sizes)
+        }
         if sample.error is None or not declared:
             return None
         path = self._explorer.trace(Steering(sample.sizes), declared)
@@ -301,19 +309,40 @@ class _Judge:
             return constraint
         names = {each.name for each in symbols_of(constraint.test)}
         # Far from the sizes that work, some other line may fail first.
-        working = space.find(self._works, near=sizes)
+        works = self._works_where_decided()
+        working = space.find(works, near=sizes)
         if not isinstance(working, NoWitness):
-            closest = (space.nearest(self._works, sizes, names) or [working])[0]
+            closest = (space.nearest(works, sizes, names) or [working])[0]
             candidates = space.nearest(all_of([negate(constraint.test), *others]), closest, names) or [sizes]
             sizes = min(candidates, key=lambda each: _distance(each, closest))
-        nearest = space.nearest(self._works, sizes, names)
-        if squares := self._square_examples(constraint, others):
+        nearest = space.nearest(works, sizes, names)
+        if (squares := self._square_examples(constraint, others)) and self._is_seen_to_work(squares[0]):
             nearest, sizes = [squares[0]], squares[1]
+        nearest = [example for example in nearest if self._is_seen_to_work(example)]
         error = self._error_at(sizes)
+        if isinstance(error, UndecidedError | UnsupportedOpError):
+            return replace(constraint, nearest=nearest)
         if error is None and self._can_trace:
             self._doubt(constraint, sizes)
         place = error_location(error) if error else constraint.place
         return replace(constraint, counterexample=sizes, error=error, nearest=nearest, place=place)
+
+    def _works_where_decided(self) -> Truth:
+        """The sizes that are known to work. If there are none, those that are not known to fail."""
+        gaps = [gap.sizes for gap in self._verdict.undecided if not gap.depends_on_values]
+        decided = all_of([self._works, *map(negate, gaps)])
+        return self._works if gaps and isinstance(self._space.find(decided), NoWitness) else decided
+
+    def _is_seen_to_work(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a trace with these plain numbers works. For a loaded program, its paths must say so."""
+        key = frozenset(sizes.items())
+        if key not in self._seen_to_work and self._can_trace:
+            plain = self._explorer.trace(None, sizes)
+            if plain.error is not None and plain.value_branches and not is_operators_refusal(plain.error):
+                # The model rejects the values that were guessed, and may take others.
+                plain = self._explorer.working_at(sizes) or plain
+            self._seen_to_work[key] = is_sure_to_work(plain)
+        return self._seen_to_work[key] if self._can_trace else self._verdict.covers(sizes) is True
 
     def _square_examples(
         self, constraint: Constraint, others: Sequence[Truth]
@@ -341,16 +370,17 @@ class _Judge:
 
     def _excluded_declared_sizes(self, constraint: Constraint) -> Mapping[str, int] | None:
         """Values of the declared sizes at which the model fails, whatever the other sizes are."""
-        declared = [each for each in symbols_of(constraint.test) if _is_declared(each)]
-        if not declared:
+        symbols = sorted(symbols_of(constraint.test), key=lambda symbol: symbol.name)
+        ends = [(symbol, int(end)) for symbol in symbols for end in (symbol.low, symbol.high) if end != math.inf]
+        trials = [
+            {**self._space.near, symbol.name: end} for symbol, end in ends if _is_declared(symbol, {symbol.name: end})
+        ]
+        if not trials:
             return None
-        trials = [constraint.counterexample or self._space.find(negate(constraint.test))]
-        for each in declared:
-            trials += [{**self._space.near, each.name: int(end)} for end in (each.low, each.high) if end != math.inf]
-        for sizes in trials:
+        for sizes in [constraint.counterexample or self._space.find(negate(constraint.test)), *trials]:
             if not isinstance(sizes, NoWitness):
-                pinned = [of_atom(each) == sizes[each.name] for each in declared]
-                if self._space.is_impossible(constraint.test, *pinned):
+                pinned = [of_atom(symbol) == sizes[symbol.name] for symbol in symbols if _is_declared(symbol, sizes)]
+                if pinned and self._space.is_impossible(constraint.test, *pinned):
                     return sizes
         return None
 
@@ -359,8 +389,9 @@ def _distance(first: Mapping[str, int], second: Mapping[str, int]) -> int:
     return sum(abs(size - second[name]) for name, size in first.items())
 
 
-def _is_declared(symbol: Symbol) -> bool:
-    return symbol.low != 1 or symbol.high != math.inf or symbol.multiple != 1
+def _is_declared(symbol: Symbol, sizes: Mapping[str, int]) -> bool:
+    """Whether the user said that this value must work. `min=0` alone adds 0, and says nothing of the other values."""
+    return sizes.get(symbol.name) == 0 or symbol.low > 1 or symbol.high != math.inf or symbol.multiple != 1
 
 
 def _finding_on(path: Path) -> Finding:

@@ -12,7 +12,9 @@ from ..symbolic import Symbol, Truth
 from ..symbolic.limits import current_limits
 from ..symbolic.sizes import admits
 from ..symbolic.witness import NoWitness, find_witness
-from .explorer import PathExplorer, error_of
+from .explorer import Path, PathExplorer, error_of
+from .guards import broken_guard
+from .index_checks import index_checks
 
 # 1, small, odd, round and realistic sizes.
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 32, 64, 100, 128, 256, 512, 1024)
@@ -54,10 +56,20 @@ def sample_sizes(
         error = error_of(path)
         if error is None:
             costs.append(_Cost(size, len(path.graph.nodes), time.thread_time() - started))
+        if error is None and not is_sure_to_work(path):
+            continue
         # The model's own exception behind a guess at values says nothing of the sizes.
         if error is None or not path.value_branches or is_operators_refusal(error):
             samples.append(Sample(sizes, error))
     return samples
+
+
+def is_sure_to_work(plain: Path) -> bool:
+    """Whether a trace at plain sizes ended well, with no number made up and no index or mask that does not fit."""
+    if error_of(plain) is not None or plain.guessed_numbers:
+        return False
+    sizes = plain.graph.size_witness
+    return broken_guard(plain.graph, sizes) is None and index_checks(plain.graph).hold(sizes) is True
 
 
 def _trials(

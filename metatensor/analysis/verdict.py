@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..core.errors import OperatorError
 from ..core.locations import SourceLocation
@@ -12,12 +13,15 @@ from ..graph.graph import checked_sizes
 from ..graph.model_warnings import ModelWarning
 from ..graph.overlaps import may_overlap
 from ..symbolic import Condition, Kind, MetaTensorError, Substitution, Symbol, Truth, all_of, negate
+from ..symbolic.conditions import tightest
+from ..symbolic.limits import current_limits
 from ..symbolic.sizes import admits
 from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness, find_witness
-from .constraints import Constraint
+from .constraints import Constraint, SizeSpace, describe
 from .exploration import Gap
 from .explorer import Path, PathExplorer, error_location
+from .general_path import outputs_condition
 from .guards import broken_guard
 from .index_checks import all_guards, index_checks
 from .plain_sampling import Sample
@@ -77,6 +81,20 @@ class Verdict:
     def is_sampled(self) -> bool:
         """Whether samples stand in for all that is undecided."""
         return bool(self.samples) and all(gap.pinned for gap in self.undecided)
+
+    @property
+    def main_where(self) -> str | None:
+        """The condition under which sizes take the main path. None if all do that work."""
+        is_alone = not self.undecided and all(
+            path.error or set(path.turns) == set(self.main.turns) for path in self.paths
+        )
+        return None if is_alone or not self.main.turns else describe(tightest(self.main.turns))
+
+    @cached_property
+    def outputs_where(self) -> str | None:
+        """The condition under which the outputs are those of `main`. None if they are wherever the model works."""
+        space = SizeSpace(self.symbols, self.main.graph.size_witness, current_limits().seconds / 8)
+        return outputs_condition(self.main, self.paths, self.undecided, space)
 
     @property
     def assumptions(self) -> list[str]:

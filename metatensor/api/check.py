@@ -107,8 +107,19 @@ class Report:
 
     @property
     def outputs(self) -> Any:
-        """The result of `program`, with MetaTensors in it."""
+        """The result of `program`, with MetaTensors in it. See `outputs_where`."""
         return self.program.outputs
+
+    @property
+    def outputs_where(self) -> str | None:
+        """The condition under which `outputs` is right, in words. None if it is wherever the model works."""
+        with internal_errors_as_ours():
+            return self._found.outputs_where
+
+    @property
+    def program_where(self) -> str | None:
+        """The condition under which sizes take the path of `program` and `summary`. None if all do that work."""
+        return self._found.main_where
 
     @property
     def path_count(self) -> int:
@@ -130,7 +141,7 @@ class Report:
         """The module tree down to `depth`, with output shapes, bytes, parameters and FLOPs."""
         from .text import summary_text
 
-        return summary_text(self._found.main.graph, depth)
+        return summary_text(self._found, depth)
 
     def __repr__(self) -> str:
         from .text import verdict_text

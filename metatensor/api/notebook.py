@@ -39,7 +39,8 @@ def verdict_tables(verdict: Verdict, independence: Mapping[str, Independence]) -
     rows += [("undecided", f"{each.sizes}: {each.reason}", each.place or "") for each in verdict.undecided]
     findings = table(("", "finding", "where"), rows) if rows else ""
     findings += bullets([*independence_lines(independence), *verdict.assumptions])
-    return f"<p><b>{escape(headline(verdict))}</b></p>{graph_table(verdict.main.graph)}{findings}"
+    where = f"<p>where {escape(verdict.outputs_where)}</p>" if verdict.outputs_where else ""
+    return f"<p><b>{escape(headline(verdict))}</b></p>{graph_table(verdict.main.graph)}{where}{findings}"
 
 
 def breakdown_table(at: MemoryAtSizes, caveats: Sequence[str]) -> str:

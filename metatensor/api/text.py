@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from ..analysis.breakdown import MemoryAtSizes
 from ..analysis.budgets import show_bytes
-from ..analysis.constraints import Constraint, describe
+from ..analysis.constraints import Constraint
 from ..analysis.plain_sampling import Sample
 from ..analysis.rows.independence import Independence
 from ..analysis.summary import summarize
@@ -17,7 +17,6 @@ from ..core.memory_annotations import KV_CACHE
 from ..graph.graph import Graph, show_sizes
 from ..graph.model_warnings import ModelWarning
 from ..hardware import evidence
-from ..symbolic.conditions import tightest
 from ..symbolic.limits import current_limits
 
 _MAX_TENSORS = 6
@@ -91,7 +90,17 @@ def _samples_text(verdict: Verdict) -> str:
 
 
 def _sample_lines(verdict: Verdict) -> list[str]:
+    failing = [sample for sample in verdict.samples if sample.error is not None]
+    # The sizes that were not varied are shown where they may decide the outcome.
+    others_matter = bool(failing or verdict.requirements)
+    others = {
+        show_sizes({name: size for name, size in sample.sizes.items() if name not in verdict.pinned})
+        for sample in verdict.samples
+    }
+
     def listed(samples: Sequence[Sample]) -> str:
+        if len(others) > 1 and others_matter:
+            return "; ".join(show_sizes(sample.sizes) for sample in samples)
         if len(verdict.pinned) == 1:
             (name,) = verdict.pinned
             return f"{name} = {', '.join(str(each.sizes[name]) for each in samples)}"
@@ -100,10 +109,12 @@ def _sample_lines(verdict: Verdict) -> list[str]:
     lines = []
     if working := [each for each in verdict.samples if each.error is None]:
         lines.append(_wrapped(f"works at {listed(working)}"))
-    if failing := [each for each in verdict.samples if each.error is not None]:
+    if failing:
         assert failing[0].error is not None
         lines.append(_wrapped(f"fails at {listed(failing)}"))
         lines.append(textwrap.indent(str(Finding(failing[0].error, failing[0].sizes)), "    "))
+    if len(others) == 1 and others_matter and (shared := others.pop()):
+        lines.append(f"  all with {shared}")
     few = current_limits().paths // 2
     advice = (
         "For a proof, put operations on whole tensors in place of the Python code above, or declare a range of a few "
@@ -115,9 +126,8 @@ def _sample_lines(verdict: Verdict) -> list[str]:
 def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> str:
     graph = verdict.main.graph
     lines = [signature(graph), *_output_lines(graph)]
-    pins = [each for each in verdict.main.turns if any(size.name in verdict.pinned for size in each.symbols)]
-    if pins and graph.output_values:
-        lines.append(_wrapped(f"where {describe(tightest(pins))}"))
+    if verdict.outputs_where is not None:
+        lines.append(_wrapped(f"where {verdict.outputs_where}"))
     lines += ["", headline(verdict)]
     lines += [f"\n{finding}" for finding in verdict.errors]
     lines += [f"\nwarning: {warning_text(each)}" for each in verdict.warnings]
@@ -182,7 +192,9 @@ def _requirement_lines(needed: Constraint, with_error: bool) -> list[str]:
     return lines
 
 
-def summary_text(graph: Graph, depth: int | None = None) -> str:
+def summary_text(verdict: Verdict, depth: int | None = None) -> str:
+    """The module tree of the main path, and the sizes that take that path."""
+    graph, where = verdict.main.graph, verdict.main_where
     rows = [("module", "output", "bytes", "trainable", "parameters", "FLOPs")]
     for each in summarize(graph, depth):
         name = each.module.rpartition(".")[2]
@@ -191,7 +203,7 @@ def summary_text(graph: Graph, depth: int | None = None) -> str:
         trainable = "?" if each.trainable is None else f"{each.trainable:,}"
         counts = trainable, f"{each.parameters:,}", f"{each.flops:,}"
         rows.append(("  " * each.depth + label, each.output, nbytes, *counts))
-    return "\n".join(table(rows, ""))
+    return "\n".join([*table(rows, ""), *([f"where {where}"] if where else [])])
 
 
 def caveat_lines(warnings: Sequence[str], assumptions: Sequence[str]) -> list[str]:

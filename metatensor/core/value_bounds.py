@@ -6,6 +6,7 @@ range, and a branch on it may need no guess: that is how `generate` ends at its 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ class _Search:
 
     def of(self, operand: object, before: int, depth: int) -> Interval:
         if isinstance(operand, Cond):
-            return _EITHER
+            return _TRUE if known(operand) else _FALSE if known(~operand) else _EITHER
         if isinstance(operand, int | Expr):
             return Interval(operand + 0, operand + 0)
         if not isinstance(operand, Value) or operand.dtype.category > INTEGER:
@@ -183,13 +184,21 @@ def _is_flag(interval: Interval) -> bool:
 
 
 def _and(node: Node, index: int, of: Operands) -> Interval:
-    """Also a product, which is the same for zeros and ones."""
     left, right = _pair(node, of)
     if 0 in (left.constant, right.constant):
         return _FALSE
     if left.constant == right.constant == 1:
         return _TRUE
     return _EITHER if _is_flag(left) and _is_flag(right) else _UNLIMITED
+
+
+def _product(node: Node, index: int, of: Operands) -> Interval:
+    left, right = _pair(node, of)
+    if 0 in (left.constant, right.constant):
+        return _FALSE
+    if left.low is None or right.low is None or not (known(left.low >= 0) and known(right.low >= 0)):
+        return _UNLIMITED
+    return Interval(left.low * right.low, _combined(left.high, right.high, operator.mul))
 
 
 def _or(node: Node, index: int, of: Operands) -> Interval:
@@ -256,12 +265,13 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["add", "sub"], _add),
     **dict.fromkeys(["sum", "cumsum"], _sum),
     **dict.fromkeys(["clamp", "clamp_min", "clamp_max"], _clamp),
-    **dict.fromkeys(["bitwise_and", "logical_and", "mul"], _and),
+    **dict.fromkeys(["bitwise_and", "logical_and"], _and),
     **dict.fromkeys(["bitwise_or", "logical_or"], _or),
     **dict.fromkeys(["bitwise_not", "logical_not"], _not),
-    **dict.fromkeys(["all", "any", "is_nonzero"], _all_or_any),
+    **dict.fromkeys(["all", "any", "is_nonzero", "_is_all_true"], _all_or_any),
     **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], _compared),
     **dict.fromkeys(["bincount", "count_nonzero"], _count),
+    "mul": _product,
     "randint": _random_integers,
     "nonzero": _positions,
 }

@@ -70,6 +70,7 @@ def check_data(report: Report, with_summary: bool = False, depth: int | None = N
         "ok": report.ok,
         "verdict": report.verdict,
         **program_data(report.program),
+        "outputs_where": report.outputs_where,
         "constraints": [each.text for each in report.requirements],
         "constraint_details": details,
         "errors": list(map(finding_data, report.errors)),
@@ -86,6 +87,7 @@ def check_data(report: Report, with_summary: bool = False, depth: int | None = N
     }
     if with_summary:
         data["summary"] = [vars(row) for row in summarize(graph_of(report.program), depth)]
+        data["summary_where"] = report.program_where
     return data
 
 

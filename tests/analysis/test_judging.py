@@ -145,3 +145,24 @@ def test_positions_that_count_tokens_are_bounded_for_inputs_without_padding(kind
         inputs = {"input_ids": torch.full((2, seq), 7), "attention_mask": torch.ones(2, seq, dtype=torch.int64)}
         with contextlib.nullcontext() if report.holds(batch=2, seq=seq) else pytest.raises((IndexError, RuntimeError)):
             model(**{name: inputs[name] for name in names})
+
+
+def test_an_example_is_given_only_if_a_trace_works_there():
+    def pinned_and_folded(x, y):
+        assert {x.shape[0], y.shape[0]}
+        return x.view(-1, 3)
+
+    report = mt.check(function(pinned_and_folded), mt.spec("float32[h]"), mt.spec("float32[s]"))
+    examples = [sizes for needed in report.requirements for sizes in needed.nearest]
+    assert examples
+    assert all(sizes["h"] % 3 == 0 for sizes in examples)
+
+
+def test_allowing_an_empty_size_declares_only_that():
+    def continued(cache, x):
+        return torch.zeros(16, 2)[torch.arange(cache.shape[0], cache.shape[0] + x.shape[0])]
+
+    past = mt.empty(mt.Dim("past", min=0))
+    report = mt.check(function(continued), past, mt.spec("float32[s]"))
+    assert (report.verdict, report.holds(past=0, s=16), report.holds(past=1, s=16)) == ("ok", True, False)
+    assert mt.check(function(lambda cache: cache.max()), past).errors[0].sizes == {"past": 0}
