@@ -15,7 +15,7 @@ from ..hardware.allocator import Allocator, Usage
 from ..hardware.assumptions import workspace_assumptions
 from ..hardware.overheads import allocator_for, bytes_beside_allocator, cublas_overhead, overheads_beside_allocator
 from ..symbolic import Substitution
-from .caches import cache_bytes_per_token
+from .caches import TokenBytes, token_bytes
 from .lifetimes import Buffer
 from .memory import Peak
 
@@ -73,10 +73,19 @@ class MemoryAtSizes:
         """The bytes at the peak that are parameters, activations, gradients and so on."""
         return {kind: sum(nbytes for each, nbytes in self._at_peak if each.kind == kind) for kind in KINDS}
 
-    @cached_property
+    @property
     def cache_bytes_per_token(self) -> int | None:
         """What a token adds to the KV cache while no sliding window is full. None if there is no cache."""
-        return cache_bytes_per_token(self._buffers, self._at_sizes)
+        return None if self._token_bytes is None else self._token_bytes.added
+
+    @property
+    def mean_cache_bytes_per_token(self) -> int | None:
+        """What the KV cache holds for each token at these sizes, with its windows. None if there is no cache."""
+        return None if self._token_bytes is None else self._token_bytes.mean
+
+    @cached_property
+    def _token_bytes(self) -> TokenBytes | None:
+        return token_bytes(self._graph, self._buffers, self._at_sizes)
 
     @cached_property
     def by_device(self) -> dict[str, int]:

@@ -230,8 +230,9 @@ def peak_line(at: MemoryAtSizes) -> str:
 def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
     lines = ["at the peak:"]
     lines += table([(kind, show_bytes(nbytes)) for kind, nbytes in at.by_kind.items() if nbytes])
-    if (per_token := at.cache_bytes_per_token) and at.by_kind[KV_CACHE]:
-        lines.append(f"kv cache for each token: {show_bytes(per_token)} ({per_token:,} bytes)")
+    if (mean := at.mean_cache_bytes_per_token) and (added := at.cache_bytes_per_token) and at.by_kind[KV_CACHE]:
+        windows = f" at this length; {show_bytes(added)} until a sliding window is full" if added > mean else ""
+        lines.append(f"kv cache for each token: {show_bytes(mean)} ({mean:,} bytes){windows}")
     devices = [(device, show_bytes(nbytes)) for device, nbytes in at.by_device.items() if nbytes]
     if len(devices) > 1:
         lines.append("peak of each device:")

@@ -64,9 +64,11 @@ def traces_a_target(function: Command) -> Command:
         click.option("--sampled", type=click.IntRange(1), help="The sequences that it samples at once; 256."),
         click.option("--train", is_flag=True, help="A training step in steady state."),
         click.option("--loss", help="Such as cross_entropy, with the labels as the last input, or your own function."),
-        click.option("--optimizer", help="adamw (the default), adam, sgd, adamw8bit, or another in torch.optim."),
+        click.option("--optimizer", help="adamw (the default), adam, sgd, muon, adafactor, adamw8bit and more."),
         click.option(
-            "--optimizer-form", type=click.Choice(["loop", "foreach", "fused"]), help="The default is PyTorch's."
+            "--optimizer-form",
+            type=click.Choice(["loop", "foreach", "fused"]),
+            help="The default is PyTorch's; for an hf: model, AdamW is fused as in Trainer.",
         ),
         click.option("--checkpointing", is_flag=True, help="Recompute each block in the backward pass."),
         click.option("--accumulation", type=click.IntRange(1), help="Batches for each optimizer step."),

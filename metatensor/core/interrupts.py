@@ -24,6 +24,15 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") i
 _CLEANUP_FUNCTIONS = frozenset(["__enter__", "__exit__", "__del__"])
 
 
+def is_cleaning_up(frame: FrameType | None, caller: FrameType) -> bool:
+    """Whether a finalizer, an `__enter__` or an `__exit__` is running in `frame`, or between that and `caller`."""
+    while frame is not None and frame is not caller:
+        if frame.f_code.co_name in _CLEANUP_FUNCTIONS or frame.f_code.co_filename == weakref.__file__:
+            return True
+        frame = frame.f_back
+    return False
+
+
 class _Guard:
     """The signal handler for one call."""
 
@@ -56,19 +65,12 @@ class _Guard:
             if not is_first:
                 raise
             if self.is_active:
-                if not self._is_cleaning_up(frame):
+                if not is_cleaning_up(frame, self._caller):
                     raise
                 sys.setprofile(self._raise_when_safe)
 
-    def _is_cleaning_up(self, frame: FrameType | None) -> bool:
-        while frame is not None and frame is not self._caller:
-            if frame.f_code.co_name in _CLEANUP_FUNCTIONS or frame.f_code.co_filename == weakref.__file__:
-                return True
-            frame = frame.f_back
-        return False
-
     def _raise_when_safe(self, frame: FrameType, event: str, _: object) -> None:
-        if self.interrupt is not None and self.is_active and event == "call" and not self._is_cleaning_up(frame):
+        if self.interrupt and self.is_active and event == "call" and not is_cleaning_up(frame, self._caller):
             self._stop_waiting()
             raise self.interrupt
 

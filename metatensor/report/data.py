@@ -115,6 +115,7 @@ def memory_data(memory: Memory, at: Breakdown | None, expandable_segments: bool 
         "peak_range": at.peak_range,
         "by_kind": at.by_kind,
         "kv_cache_bytes_per_token": at.cache_bytes_per_token,
+        "kv_cache_mean_bytes_per_token": at.mean_cache_bytes_per_token,
         "by_device": at.by_device,
         "by_module": at.by_module,
         "largest_tensors": [

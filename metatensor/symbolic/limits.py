@@ -24,6 +24,11 @@ class Limits(NamedTuple):
     # For one size: the factors in its formula, and how deeply they nest.
     formula_factors: int = 20_000
     formula_depth: int = 100
+    # For building a model, which `seconds` limits too: the Python objects that it makes, and what it is asked for.
+    objects: int = 10_000_000
+    layers: int = 10_000
+    labels: int = 1_000_000
+    ranks: int = 16_384
 
 
 class LimitError(UndecidedError):
@@ -61,3 +66,9 @@ def require_short(factors: int, depth: int = 0) -> None:
         raise LimitError.of(f"a size's formula passed {most.formula_factors:,} factors", "formula_factors")
     if depth > most.formula_depth:
         raise LimitError.of(f"a size's formula nests deeper than {most.formula_depth}", "formula_depth")
+
+
+def require_at_most(limit: str, count: int, what: str) -> None:
+    """Refuse a count, which `what` names, that is past the named limit."""
+    if count > (most := getattr(current_limits(), limit)):
+        raise LimitError.of(f"{what} is {count:,}, and more than {most:,} {limit} are not built", limit)

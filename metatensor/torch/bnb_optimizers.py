@@ -18,7 +18,8 @@ class BitsAndBytesOptimizer(torch.optim.Optimizer):
     """Has the state of Adam or Lion in bitsandbytes 0.51, whose kernel updates it in place without scratch.
 
     `moments` is 2 for Adam and 1 for Lion. A tensor under `min_8bit_size` elements has float32 moments, and so has
-    every tensor if `bits` is 32. `foreach` and `fused` change nothing, since there is only the one kernel.
+    every tensor if `bits`, or the `optim_bits` of its group, is 32. `foreach` and `fused` change nothing, since there
+    is only the one kernel.
     """
 
     def __init__(
@@ -52,16 +53,16 @@ class BitsAndBytesOptimizer(torch.optim.Optimizer):
                     if parameter.grad is None:
                         continue
                     if not self.state[parameter]:
-                        self.state[parameter] = self._new_state(parameter)
+                        self.state[parameter] = self._new_state(parameter, group.get("optim_bits", self._bits))
                     parameter.add_(parameter.grad, alpha=-group["lr"])
                     # The kernel reads and writes the moments too, which counts in the step's time.
                     for moment in range(1, self._moments + 1):
                         self.state[parameter][f"state{moment}"].neg_()
         return loss
 
-    def _new_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _new_state(self, parameter: torch.Tensor, bits: int) -> dict[str, torch.Tensor]:
         state, count = {}, parameter.numel()
-        is_8_bit = self._bits == 8 and count >= self._min_8bit_size
+        is_8_bit = bits == 8 and count >= self._min_8bit_size
         for moment in range(1, self._moments + 1):
             state[f"state{moment}"] = torch.zeros_like(parameter, dtype=torch.uint8 if is_8_bit else torch.float32)
             if is_8_bit:
@@ -75,8 +76,12 @@ class BitsAndBytesOptimizer(torch.optim.Optimizer):
         memory = current().memory
         memory.lacks_values = "bitsandbytes' optimizers are modelled by their memory alone, and compute no real values"
         if self._bits == 8:
+            spares_embeddings = any(group.get("optim_bits") == 32 for group in self.param_groups)
+            embeddings = (
+                "but float32 for embeddings, as under Trainer," if spares_embeddings else "embeddings included,"
+            )
             memory.assume(
-                f"The optimizer's state is bitsandbytes': 8 bits in blocks of {_BLOCK}, embeddings included, "
+                f"The optimizer's state is bitsandbytes': 8 bits in blocks of {_BLOCK}, {embeddings} "
                 f"and float32 for tensors under {self._min_8bit_size} elements."
             )
         if self._is_paged:

@@ -43,8 +43,13 @@ def device_type_of(model: Module) -> str:
 
 
 @contextmanager
-def one_rank(model: Module, ranks: Ranks, compute_dtype: torch.dtype | None = None) -> Iterator[None]:
-    """A block in which a trace's copy of the model is what one rank holds. FSDP2 gathers weights in `compute_dtype`."""
+def one_rank(
+    model: Module, ranks: Ranks, compute_dtype: torch.dtype | None = None, like_trainer: bool = False
+) -> Iterator[None]:
+    """A block in which a trace's copy of the model is what one rank holds.
+
+    FSDP2 gathers weights in `compute_dtype`. With `like_trainer`, its mixed precision is set up as by accelerate.
+    """
     if ranks.offload and device_type_of(model) != "cuda":
         raise SpecError("offloading moves tensors from a GPU to the host, and this model is not on a GPU")
     for sentence in ranks.assumptions():
@@ -58,10 +63,12 @@ def one_rank(model: Module, ranks: Ranks, compute_dtype: torch.dtype | None = No
             shape, names = (ranks.data, ranks.tensor), ("data", "tp")
             mesh = init_device_mesh(device_type_of(model), shape, mesh_dim_names=names)
             with _setting_up(model):
+                if ranks.uses_fsdp and compute_dtype is not None and like_trainer:
+                    _upcast_trained_weights(model)
                 if ranks.tensor > 1:
                     split_layers(model, mesh["tp"], ranks.repeats_heads)
                 if ranks.uses_fsdp:
-                    _fully_shard(model, mesh["data"], ranks, compute_dtype)
+                    _fully_shard(model, mesh["data"], ranks, compute_dtype, like_trainer)
         if ranks.data > 1 and not ranks.uses_fsdp:
             _add_ddp_buckets(model)
         yield
@@ -91,16 +98,29 @@ def _add_ddp_buckets(model: Module) -> None:
             note_communicator("DDP")
 
 
-def _fully_shard(model: Module, mesh: DeviceMesh, ranks: Ranks, compute_dtype: torch.dtype | None) -> None:
+def _upcast_trained_weights(model: Module) -> None:
+    narrow = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter.itemsize < 4]
+    for parameter in narrow:
+        parameter.data = parameter.data.float()
+    if narrow:
+        current().memory.assume(
+            "The trained weights become float32 master weights, as accelerate makes them for FSDP2 in mixed precision."
+        )
+
+
+def _fully_shard(
+    model: Module, mesh: DeviceMesh, ranks: Ranks, compute_dtype: torch.dtype | None, like_trainer: bool
+) -> None:
     """Each block is one unit, and the rest of the model another."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
     precision = MixedPrecisionPolicy()
     if compute_dtype is not None:
+        reduce_dtype = compute_dtype if like_trainer else torch.float32
         # Autocast stays on and casts the operands, so inputs that must stay exact, such as times, do.
-        precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        name = str(compute_dtype).removeprefix("torch.")
-        current().memory.assume(f"FSDP2 gathers the weights as {name}, and reduces their gradients as float32.")
+        precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype, cast_forward_inputs=False)
+        gathered, reduced = (str(dtype).removeprefix("torch.") for dtype in (compute_dtype, reduce_dtype))
+        current().memory.assume(f"FSDP2 gathers the weights as {gathered}, and reduces their gradients as {reduced}.")
     # Pinned memory is no larger.
     offload = CPUOffloadPolicy(pin_memory=False) if ranks.offload else OffloadPolicy()
     whole = _unshardable(model, is_cast=compute_dtype is not None)
@@ -163,17 +183,24 @@ class OptimizedShare:
             for (name, _), copy in zip(self._own, self.parameters):
                 current().label(copy, PARAMETERS, name)
 
+    @property
+    def updated(self) -> list[tuple[Tensor, Tensor]]:
+        """Each of the model's parameters that this rank updates, with its tensor among `parameters`."""
+        return [(parameter, tensor) for (_, parameter), tensor in zip(self._own, self.parameters)]
+
     def reduce_gradients(self) -> None:
         """Call this right after a step's last backward pass, during which DDP adds up the ranks' gradients."""
         note_transfer([local_shard(each) for _, each in self._trained], self._replicas, reduces_all=True, overlaps=True)
 
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
+    def step(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         """Update the parameters and drop their gradients."""
         self._hand_over_gradients()
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         if self._is_on_host:
-            for (_, parameter), copy in zip(self._own, self.parameters):
+            for parameter, copy in self.updated:
                 local_shard(parameter).detach().copy_(copy)
         if self._stage == 1:
             # Each rank sends the others the weights that it has updated.
@@ -185,7 +212,7 @@ class OptimizedShare:
         for name, parameter in self._trained:
             if parameter.grad is not None:
                 current().label(local_shard(parameter.grad), GRADIENTS, f"{name}:grad")
-        for (_, parameter), updated in zip(self._own, self.parameters):
+        for parameter, updated in self.updated:
             if updated is not parameter and parameter.grad is not None:
                 updated.grad = _own_part(parameter.grad, parameter).to(updated.device)
 

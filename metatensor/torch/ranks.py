@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..symbolic import SpecError
+from ..symbolic.limits import require_at_most
 
 _STAGES = {
     0: "DDP keeps the whole model and optimizer on each of {} ranks, with buckets for a second copy of the gradients.",
@@ -39,6 +40,7 @@ class Ranks:
         for name, count in ("world_size", world_size), ("tensor_parallel", tensor_parallel):
             if not isinstance(count, int) or count < 1:
                 raise SpecError(f"{name} counts ranks, so it is 1 at least, and not {count!r}")
+            require_at_most("ranks", count, name)
         if parallel not in ("fsdp", "ddp"):
             raise SpecError(f"parallel is fsdp or ddp, not {parallel!r}")
         if zero not in (None, 1, 2, 3):

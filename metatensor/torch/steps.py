@@ -20,7 +20,7 @@ from ..torch_private import uncompiled
 from .caches import cache_parameter, label_cache
 from .conversion import TORCH_DTYPES
 from .default_loss import default_loss
-from .optimizers import OptimizerFactory, find_optimizer
+from .optimizers import OptimizerChoice, OptimizerFactory
 from .parallel import OptimizedShare, blocks_of, device_type_of, one_rank
 from .ranks import Ranks
 
@@ -28,12 +28,6 @@ Step = Callable[..., Any]
 Module = torch.nn.Module
 # A dtype or its name; True for bfloat16; or None or False for no autocast.
 Autocast = torch.dtype | str | bool | None
-_FORMS: dict[str | None, dict[str, bool]] = {
-    None: {},
-    "loop": {"foreach": False},
-    "foreach": {"foreach": True},
-    "fused": {"fused": True},
-}
 
 
 def _require_module(model: object) -> None:
@@ -65,16 +59,12 @@ def _state_autocast(dtype: torch.dtype | None) -> None:
     current().memory.assume("Autocast is off." if dtype is None else f"The forward pass is under autocast to {name}.")
 
 
-def _state_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    settings, name = optimizer.defaults, type(optimizer).__name__
-    if "foreach" not in settings:
-        current().memory.assume(f"The optimizer is {name}.")
-        return
-    is_on_gpu = all(each.is_cuda for each in optimizer.param_groups[0]["params"])
-    # Left to itself, PyTorch takes the foreach form on a GPU for all but Adafactor.
-    is_foreach = is_on_gpu and name != "Adafactor" if settings["foreach"] is None else settings["foreach"]
-    form = "foreach" if is_foreach else "loop"
-    current().memory.assume(f"The optimizer is {name}, in its {'fused' if settings.get('fused') else form} form.")
+def _state_master_weights(updated: Sequence[torch.Tensor]) -> None:
+    if any(tensor.itemsize == 2 for tensor in updated):
+        current().memory.assume(
+            "The optimizer updates 16-bit weights, without float32 master weights such as DeepSpeed keeps; "
+            "--dtype float32 with --autocast has those."
+        )
 
 
 @contextmanager
@@ -163,6 +153,7 @@ def train_step(
     zero: int | None = None,
     offload: bool = False,
     tensor_parallel: int = 1,
+    like_trainer: bool = False,
     **optimizer_options: Any,
 ) -> Step:
     """A function of the model's inputs that trains for `steps` steps and returns their losses.
@@ -172,7 +163,8 @@ def train_step(
 
     Args:
         optimizer: A name or class from `torch.optim`, or a name of bitsandbytes' such as "adamw8bit". It
-            gets `optimizer_options`, such as `momentum=0.9`.
+            gets `optimizer_options`, such as `momentum=0.9`. Muon takes the matrices but embeddings and the head,
+            and AdamW the rest.
         loss: `loss(model, *inputs)`. By default the loss that the model returns, or else the mean square of its
             first output.
         optimizer_form: "loop", "foreach" or "fused". By default the one that PyTorch picks for the device.
@@ -187,20 +179,17 @@ def train_step(
         offload: Whether the optimizer is on the host. With FSDP, the shards of weights and gradients are there too.
         tensor_parallel: The number of ranks over which the model's own plan splits its layers. It divides `world_size`,
             if that is given.
+        like_trainer: Whether defaults are those of transformers' Trainer: fused AdamW, float32 moments for embeddings
+            under an 8-bit optimizer, and under FSDP with autocast, float32 master weights and a 16-bit reduction.
     """
     _require_module(model)
-    optimizer_class = find_optimizer(optimizer)
-    if optimizer_form not in _FORMS or min(accumulation, steps) < 1:
-        raise SpecError("optimizer_form is loop, foreach or fused, and counts are 1 at least")
+    choice = OptimizerChoice(optimizer, optimizer_form, optimizer_options, like_trainer)
+    if min(accumulation, steps) < 1:
+        raise SpecError("accumulation and steps are counts, so they are 1 at least")
     compute_dtype, ranks = (
         compute_dtype_of(autocast),
         Ranks.chosen(world_size, parallel, zero, offload, tensor_parallel),
     )
-    options = _FORMS[optimizer_form] | optimizer_options
-    try:
-        inspect.signature(optimizer_class).bind([], **options)
-    except TypeError as error:
-        raise SpecError(f"the optimizer does not take these options: {error}") from None
     for pattern in freeze:
         if not any(fnmatch(name, pattern) for name, _ in model.named_parameters()):
             raise SpecError(f"no parameter matches {pattern!r}")
@@ -220,10 +209,10 @@ def train_step(
             # A command traces fewer passes than it was asked for, since they repeat.
             passes = current().memory.passes or accumulation
             current().memory.assume(f"Gradients add up over {passes} batches of these sizes{reduced}.")
-        with torch.enable_grad(), one_rank(model, ranks, compute_dtype):
+        with torch.enable_grad(), one_rank(model, ranks, compute_dtype, like_trainer):
             share = OptimizedShare(model, ranks)
-            optimizer = optimizer_class(share.parameters, **options)
-            _state_optimizer(optimizer)
+            optimizers = choice.build(model, share.updated)
+            _state_master_weights(share.parameters)
             losses = []
             for _ in range(steps):
                 for _ in range(accumulation):
@@ -233,7 +222,7 @@ def train_step(
                 share.reduce_gradients()
                 losses.append(value.detach())
                 del value
-                share.step(optimizer)
+                share.step(optimizers)
         return losses
 
     return bound_step(step, model)

@@ -3,31 +3,58 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..symbolic import UndecidedError
 from .model import TargetError
 from .quantization.bnb import FourBit
 from .quantization.layers import PackedModule, QuantizedLinear
 from .quantization.weights import is_transformers_model
 
+# The fields of an adapter's config that decide its tensors. Others name modules to import, or data to start from.
+_SAVED_FIELDS = (
+    *("r", "rank_pattern", "bias", "lora_bias", "lora_dropout", "use_dora", "fan_in_fan_out"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices", "layer_replication"),
+)
+
+
+def _peft() -> Any:
+    try:
+        return importlib.import_module("peft")
+    except ImportError as error:
+        raise TargetError("LoRA adapters need peft; install it") from error
+
+
+def add_saved_adapter(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    """Freeze the model and give it the adapters that an adapter_config.json describes."""
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise UndecidedError(f"of peft's adapters only LORA is modelled, and this one is {kind}; name its base model")
+    lora_config = _peft().LoraConfig
+    try:
+        _inject(model, lora_config(**{name: settings[name] for name in _SAVED_FIELDS if name in settings}))
+    except (ValueError, TypeError) as error:
+        raise TargetError(f"the adapter does not go with its base model: {error}") from error
+
 
 def add_lora(model: nn.Module, rank: int) -> None:
-    """Freeze the model and give its linear layers adapters, in float32 as `get_peft_model` makes them."""
-    try:
-        peft = importlib.import_module("peft")
-    except ImportError as error:
-        raise TargetError("--lora needs peft; install it") from error
+    """Freeze the model and give its linear layers adapters."""
     layers = [name for name, each in model.named_modules() if name and _is_linear(each)]
     if not layers:
         raise TargetError(f"--lora finds no linear layer inside {type(model).__name__}")
     targets = "all-linear" if is_transformers_model(model) else layers
     has_conv1d = any(type(each).__name__ == "Conv1D" for each in model.modules())
-    config = peft.LoraConfig(r=rank, target_modules=targets, fan_in_fan_out=has_conv1d)
-    peft.inject_adapter_in_model(config, model)
+    _inject(model, _peft().LoraConfig(r=rank, target_modules=targets, fan_in_fan_out=has_conv1d))
+
+
+def _inject(model: nn.Module, config: object) -> None:
+    """Add adapters, in float32 as `get_peft_model` makes them."""
+    _peft().inject_adapter_in_model(config, model)
     for name, parameter in model.named_parameters():
         if "lora_" in name and parameter.dtype.itemsize < 4:
             parameter.data = parameter.data.float()

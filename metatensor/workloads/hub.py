@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 from dataclasses import replace
 
-from .hub_files import Repository, Settings
+from ..symbolic import UndecidedError
+from .build_limits import require_buildable
+from .hub_files import ADAPTER_CONFIG, PIPELINE_INDEX, Repository, Settings
 from .model import HubOptions, Target, TargetError
 
-_PIPELINE_INDEX = "model_index.json"
 _DENOISERS = ("transformer", "unet")
 
 
@@ -17,14 +18,57 @@ def hub_target(source: str, options: HubOptions) -> Target:
     _require("hf", "torch", "transformers")
     repository = Repository.named(source, options.revision)
     settings = repository.read(repository.config_name)
-    if settings is None or repository.config_name == _PIPELINE_INDEX:
-        if repository.config_name in ("config.json", _PIPELINE_INDEX) and (index := repository.read(_PIPELINE_INDEX)):
+    if repository.config_name in ("config.json", ADAPTER_CONFIG) and (adapter := repository.read(ADAPTER_CONFIG)):
+        return _adapted(repository, adapter, options)
+    if settings is None or repository.config_name == PIPELINE_INDEX:
+        if repository.config_name in ("config.json", PIPELINE_INDEX) and (index := repository.read(PIPELINE_INDEX)):
             return _denoiser(repository, index, options)
+        _refuse_gguf(repository)
         raise TargetError(f"cannot read the config of {source!r}: there is no file {repository.config_path}")
     return _model(repository, settings, options)
 
 
+def _adapted(repository: Repository, adapter: Settings, options: HubOptions) -> Target:
+    """The base model of a peft adapter. As for `AutoModel`, a local folder with a config of its own is the base."""
+    base = replace(repository, config_name="config.json")
+    if not repository.is_local or base.read(base.config_name) is None:
+        name = adapter.get("base_model_name_or_path")
+        if not isinstance(name, str) or not name:
+            raise TargetError(f"{repository} is an adapter, and its {ADAPTER_CONFIG} names no base model")
+        base = Repository.named(name, None)
+    settings = base.read(base.config_name)
+    if settings is None:
+        raise TargetError(f"{repository} is an adapter for {base}, and there is no file {base.config_path}")
+    target = _model(base, settings, options)
+    return replace(target, adapter=adapter, assumptions=[f"The adapter's base model is {base}.", *target.assumptions])
+
+
+def _refuse_gguf(repository: Repository) -> None:
+    if repository.holds_gguf():
+        raise UndecidedError(
+            f"{repository} holds GGUF files, which are not modelled, and no config gives their sizes; "
+            "name the model that they were made from, with --quantize for packed weights"
+        )
+
+
+def _has_sizes(settings: object) -> bool:
+    """Whether a config holds any whole number."""
+    if isinstance(settings, dict | list):
+        return any(map(_has_sizes, settings.values() if isinstance(settings, dict) else settings))
+    return type(settings) is int
+
+
 def _model(repository: Repository, settings: Settings, options: HubOptions) -> Target:
+    require_buildable(settings)
+    if _has_sizes(settings):
+        return _built(repository, settings, options)
+    _refuse_gguf(repository)
+    target = _built(repository, settings, options)
+    sentence = "The config gives no sizes, so the library's defaults are taken; a checkpoint may have others."
+    return replace(target, assumptions=[sentence, *target.assumptions])
+
+
+def _built(repository: Repository, settings: Settings, options: HubOptions) -> Target:
     if "_class_name" in settings and "model_type" not in settings:
         _require("diffusers", "diffusers")
         from .hub_diffusers import diffusers_target

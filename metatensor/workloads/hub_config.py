@@ -71,9 +71,7 @@ def choose_dtype(config: Config, repository: Repository, asked: str | None) -> t
 
 
 def quantization_beside(repository: Repository) -> Settings | None:
-    """The `quantization_config` of a local checkpoint whose tool wrote that to a file of its own."""
-    if not repository.is_local:
-        return None
+    """The `quantization_config` of a checkpoint whose tool wrote that to a file of its own."""
     if settings := repository.read("quantize_config.json"):
         return {"quant_method": "gptq"} | settings
     if (settings := repository.read("quant_config.json")) and "w_bit" in settings:

@@ -13,6 +13,7 @@ from typing import Any
 from .model import TargetError
 
 Settings = dict[str, Any]
+PIPELINE_INDEX, ADAPTER_CONFIG = "model_index.json", "adapter_config.json"
 _FLOAT_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -68,7 +69,11 @@ class Repository:
 
     def _downloaded(self, name: str) -> Path | None:
         import huggingface_hub
+        from huggingface_hub import errors
 
+        # Looking the config up has told the Hub's cache the commit, and a commit's other files never change.
+        if name != self.config_name and (known := self._in_hub_cache(name)) is not None:
+            return Path(known) if isinstance(known, str) else None
         try:
             return Path(
                 huggingface_hub.hf_hub_download(
@@ -78,14 +83,38 @@ class Repository:
         except Exception as error:
             if type(error).__name__ in ("RemoteEntryNotFoundError", "EntryNotFoundError"):
                 return None
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError) and not _statuses(error)
+            # Offline, the copy in the cache is the repository, as it is for `from_pretrained`.
+            if is_offline and any(map(self._in_hub_cache, ("config.json", PIPELINE_INDEX, ADAPTER_CONFIG))):
+                return None
             raise TargetError(self._why_unreadable(error)) from error
+
+    def _in_hub_cache(self, name: str) -> object:
+        """A file's path, a marker if the file is known not to exist, or None if nothing is known."""
+        import huggingface_hub
+
+        file = f"{self.subfolder}/{name}".lstrip("/")
+        with suppress(OSError, ValueError):
+            return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+        return None
+
+    def holds_gguf(self) -> bool:
+        """Whether any of its files is in that format. False if they cannot be listed."""
+        if self.is_local:
+            return any(Path(self.name, self.subfolder).glob("*.gguf"))
+        import huggingface_hub
+
+        # This only improves a message, and the client's errors have no common base.
+        with suppress(Exception):
+            files = huggingface_hub.list_repo_files(self.name, revision=self.revision)
+            return any(file.endswith(".gguf") for file in files)
+        return False
 
     def _why_unreadable(self, error: Exception) -> str:
         from huggingface_hub import errors
 
         log_in = "log in with `hf auth login`, or set HF_TOKEN"
         causes = list(_causes(error))
-        statuses = {getattr(getattr(each, "response", None), "status_code", None) for each in causes}
         if any(isinstance(each, errors.GatedRepoError) for each in causes):
             return (
                 f"{self.name} is a gated repository: ask for access on its page on the Hub, then {log_in}. "
@@ -93,7 +122,7 @@ class Repository:
             )
         if any(isinstance(each, errors.RevisionNotFoundError) for each in causes):
             return f"{self.name} has no branch, tag or commit {self.revision!r}"
-        if any(isinstance(each, errors.RepositoryNotFoundError) for each in causes) or statuses & {401, 403}:
+        if any(isinstance(each, errors.RepositoryNotFoundError) for each in causes) or _statuses(error) & {401, 403}:
             return (
                 f"{self.name} is neither a local path nor a repository that you may read. "
                 f"If it is private or gated, {log_in}"
@@ -158,6 +187,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def _statuses(error: Exception) -> set[int]:
+    """The HTTP statuses among an error's causes."""
+    responses = [getattr(cause, "response", None) for cause in _causes(error)]
+    return {response.status_code for response in responses if response is not None}
 
 
 def reason(error: Exception) -> str:

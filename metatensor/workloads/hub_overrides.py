@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from itertools import cycle, islice
 from typing import Any
 
+from .build_limits import require_buildable
 from .hub_files import Settings, reason
 from .model import TargetError
 
@@ -42,7 +43,9 @@ def parse_overrides(texts: Sequence[str]) -> dict[Key, object]:
         key, equals, value = (each.strip() for each in part.partition("="))
         if not equals or not value or not all(key.split(".")):
             raise TargetError(f"cannot read --config {part!r}; write KEY=VALUE, such as num_hidden_layers=2")
-        overrides[tuple(key.split("."))] = _value(value)
+        names = tuple(key.split("."))
+        overrides[names] = _value(value)
+        require_buildable(overrides[names], names[-1])
     return overrides
 
 

@@ -37,6 +37,8 @@ class Target:
     omissions: Sequence[Omission] = ()
     # Whether `--dtype` was followed when it was built, so that weights in another dtype are meant to be so.
     has_asked_dtype: bool = False
+    # The adapter_config.json of a peft adapter. The module is its base model, and is built without it.
+    adapter: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

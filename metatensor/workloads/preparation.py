@@ -11,7 +11,8 @@ from ..core.dtypes import as_dtype
 from ..torch.conversion import TORCH_DTYPES
 from ..torch.mode import FakeMode, fake_mode
 from ..torch.modules import weight_tables
-from .adapters import add_lora, has_adapters
+from .adapters import add_lora, add_saved_adapter, has_adapters
+from .hub_files import ADAPTER_CONFIG
 from .model import Target, TargetError
 from .quantization import Quantized, config_named, quantize
 
@@ -34,7 +35,7 @@ def prepared(target: Target, options: Preparation) -> Target:
     model = target.function
     assert isinstance(model, Module)
     is_quantized = options.quantize is not None or bool(target.quantization)
-    if not (options.device or options.dtype or options.lora_rank or is_quantized):
+    if not (options.device or options.dtype or options.lora_rank or target.adapter or is_quantized):
         return target
     assumptions = list(target.assumptions)
     with fake_mode() as mode:
@@ -49,6 +50,11 @@ def prepared(target: Target, options: Preparation) -> Target:
         if options.lora_rank:
             add_lora(model, options.lora_rank)
             assumptions.append("LoRA is in float32 without dropout, on each linear layer but a language model's head.")
+            if target.adapter:
+                assumptions.append(f"--lora takes the place of the {ADAPTER_CONFIG}.")
+        elif target.adapter:
+            add_saved_adapter(model, target.adapter)
+            assumptions.append(f"LoRA follows the {ADAPTER_CONFIG}, in float32 and not merged into the weights.")
         if options.train and quantized is not None and quantized.is_packed:
             assumptions += _for_training(model, quantized)
         if options.device:

@@ -23,6 +23,7 @@ from ..hardware.cards import find_card, gpu
 from ..symbolic import SpecError
 from ..tensor.specs import declared
 from ..tensor.tensor import MetaTensor
+from .build_limits import build_within_limits
 from .hub_files import Repository
 from .inputs import nested, parse_arguments, parse_inputs, require_fitting, with_omissions
 from .model import HubOptions, Target, TargetError
@@ -128,16 +129,20 @@ class Request:
     def resolve(self) -> TraceTarget:
         """The function and inputs that the options describe."""
         if self.gpu is None:
-            return self._resolve()
+            return build_within_limits(self._resolve)
         if as_device(self.device or "cuda").type != "cuda":
             raise SpecError(f"--gpu runs the model on cuda, so it does not go with --device {self.device}")
         with gpu(self.gpu):
-            return replace(self, device=self.device or "cuda")._resolve()
+            return build_within_limits(replace(self, device=self.device or "cuda")._resolve)
 
     @property
     def _runs_only_installed_code(self) -> bool:
-        is_from_hub = isinstance(self.target, str) and self.target.startswith("hf:")
-        return is_from_hub and not self.trust_remote_code and ":" not in (self.loss or "")
+        return self.is_from_hub and not self.trust_remote_code and ":" not in (self.loss or "")
+
+    @property
+    def is_from_hub(self) -> bool:
+        """Whether the target is an `hf:` model."""
+        return isinstance(self.target, str) and self.target.startswith("hf:")
 
     @property
     def is_saved(self) -> bool:
@@ -176,7 +181,7 @@ class Request:
             raise SpecError(f"--{_flag(stray[0])} goes with --serve")
         if len(steps := [name for name in given if name in ("train", "decode", "serve")]) > 1:
             raise SpecError(f"choose either --{steps[0]} or --{steps[1]}")
-        if not str(self.target).startswith("hf:") and (stray := [name for name in given if name in _HUB_OPTIONS]):
+        if not self.is_from_hub and (stray := [name for name in given if name in _HUB_OPTIONS]):
             raise SpecError(f"--{_flag(stray[0])} goes with an hf: target")
         target = self._target()
         positional, named = parse_inputs(target, self.inputs, self.dims)
@@ -237,7 +242,7 @@ class Request:
             options |= {name: getattr(self, name) for name in _SERVING_OPTIONS if getattr(self, name) is not None}
             return serving.serve_step(model, **options)
         if self.train:
-            return steps.train_step(model, **options)
+            return steps.train_step(model, like_trainer=self.is_from_hub, **options)
         return (steps.decode_step if self.decode else steps.inference_step)(model, **options)
 
 

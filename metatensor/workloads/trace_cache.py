@@ -1,7 +1,8 @@
 """The traces behind a memory estimate of an `hf:` target, kept on disk, so that later questions need no PyTorch.
 
-A key holds all that is known before a trace: the options, the card, the limits and the installed packages. An entry
-lists what the trace then read, the repository's files and the code that ran, and is used only while those are the same.
+A key holds all that is known before a trace: the options, the card, the limits and what can be imported from where.
+An entry lists what the trace then read, the repository's files and the code that ran, and is used only while those
+are the same.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
+from importlib.machinery import all_suffixes
 from typing import Any
 
 from ..analysis.explorer import Path, PathExplorer
@@ -32,6 +34,7 @@ from .hub_files import Reading, Repository, noting_readings
 TRACES = DiskCache("traces", most_bytes=512 << 20)
 # The variables that start so steer PyTorch or transformers.
 _VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "DIFFUSERS", "CUBLAS", "CUDNN", "ONEDNN", "DNNL", "USE_", "DISABLE_")
+_SUFFIXES = (*all_suffixes(), ".dist-info", ".egg-info")
 _MAIN = "main"
 _OPERATORS = {PAGED_ATTENTION.name: PAGED_ATTENTION}
 # What does not go through: something in the trace that only a framework can rebuild.
@@ -109,7 +112,7 @@ class _Entries:
 
     def __init__(self, description: object) -> None:
         settings = sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES))
-        self._prefix = repr((description, current_limits(), settings, sys.version, _installed_packages(), __file__))
+        self._prefix = repr((description, current_limits(), settings, sys.version, _importable(), __file__))
         self.readings: list[Reading] = []
 
     def get(self, name: str) -> Any:
@@ -138,13 +141,27 @@ class _Entries:
             TRACES.store({digest(self._prefix + name): head + b"\n" + to_bytes(item, _OPERATORS)})
 
 
-def _installed_packages() -> list[str]:
-    """Their names and versions. A package that is added may change what transformers does."""
-    names = []
-    for folder in sys.path:
-        with suppress(OSError):
-            names += [each for each in os.listdir(folder or ".") if each.endswith((".dist-info", ".egg-info"))]
-    return sorted(names)
+def _importable() -> list[object]:
+    """Each place on the module path, in order, with its modules and the versions of its packages.
+
+    So a key changes if a module would come from elsewhere. A package that is added may change what transformers does.
+    """
+    places: list[object] = []
+    for place in dict.fromkeys(map(os.path.realpath, sys.path)):
+        try:
+            names = sorted(name for name in os.listdir(place) if _is_importable(place, name))
+        except OSError:
+            # A zip file, or nothing.
+            places.append((place, _stamp(place)))
+            continue
+        # `python -m` puts the working folder on the path, and answers should carry over between folders of data.
+        if names or not os.path.samefile(place, os.curdir):
+            places.append((place, names))
+    return places
+
+
+def _is_importable(folder: str, name: str) -> bool:
+    return name.endswith(_SUFFIXES) or os.path.isfile(os.path.join(folder, name, "__init__.py"))
 
 
 def _code_files() -> list[str]:
@@ -159,4 +176,5 @@ def _stamp(file: str) -> list[int] | None:
         status = os.stat(file)
     except OSError:
         return None
-    return [status.st_mtime_ns, status.st_size]
+    # The inode tells where a link leads, since a copy may keep both the time and the size.
+    return [status.st_mtime_ns, status.st_size, status.st_ino]

@@ -176,3 +176,14 @@ def test_what_is_no_decoder_is_refused():
     for model, message in (torch.nn.Linear(2, 2), "no transformers model"), (both, "encoder"), (encoder, "BertModel"):
         with pytest.raises(mt.SpecError, match=message):
             serve_step(model)
+
+
+@pytest.mark.parametrize("layer_types", [["sliding_attention", "full_attention"], ["sliding_attention"] * 2])
+def test_the_bytes_for_each_token_follow_the_windows(layer_types):
+    config = hf.Gemma2Config(**GROUPED, head_dim=8, sliding_window=8, layer_types=layer_types)
+    memory = mt.estimate_memory(serve_step(hf.AutoModelForCausalLM.from_config(config), chunk=16), TOKENS)
+    for seq in 4, 64:
+        at = memory.at(batch=3, seq=seq)
+        assert at.mean_cache_bytes_per_token * 3 * seq == at.by_kind["kv cache"]
+        assert f"({at.mean_cache_bytes_per_token} bytes)" in repr(at)
+        assert ("until a sliding window is full" in repr(at)) == (seq > 8)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from unittest.mock import Mock
 
+import peft
 import pytest
 import transformers as hf
 from huggingface_hub import errors
@@ -208,7 +209,11 @@ def test_a_vision_language_model_says_how_to_give_it_images(cli):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """A stand-in for the Hub's client, with a gated repository and an open one that has the revision `v2`."""
+    """A stand-in for the Hub's client, with a gated repository and an open one that has the revision `v2`.
+
+    It gives the open one's files, which a test may change.
+    """
+    files = {"config.json": LLAMA}
 
     def download(name, file, subfolder, revision):
         def refusal(kind, status):
@@ -220,10 +225,79 @@ def hub(monkeypatch, tmp_path):
             raise refusal(errors.RepositoryNotFoundError, 404)
         if revision not in (None, "v2"):
             raise refusal(errors.RevisionNotFoundError, 404)
-        (tmp_path / "cached.json").write_text(json.dumps(LLAMA | {"vocab_size": 22 if revision else 11}))
+        if file not in files:
+            raise refusal(errors.RemoteEntryNotFoundError, 404)
+        changes = {"vocab_size": 22 if revision else 11} if file == "config.json" else {}
+        (tmp_path / "cached.json").write_text(json.dumps(files[file] | changes))
         return tmp_path / "cached.json"
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name, revision: list(files))
+    return files
+
+
+def answer(cli, target, *words):
+    result = cli("memory", target, "--set", "batch=1,seq=8", "--gpu", "h100", "--json", *words)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def write_folder(name, files):
+    Path(name).mkdir(parents=True)
+    for file, settings in files.items():
+        Path(name, file).write_text(json.dumps(settings))
+
+
+def test_quantisation_in_a_file_of_its_own_counts_by_id_as_in_a_folder(cli, hub):
+    hub["config.json"] = LLAMA | dict(hidden_size=64, intermediate_size=64, vocab_size=11)
+    dense = answer(cli, "hf:owner/open")["peak"]
+    hub["quantize_config.json"] = {"bits": 4, "group_size": 32}
+    write_folder("copy", hub)
+    assert answer(cli, "hf:owner/open")["peak"] == answer(cli, "hf:copy")["peak"] != dense
+
+
+def test_a_repository_in_the_hubs_cache_works_offline(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    vae = {"_class_name": "AutoencoderKL", "block_out_channels": [32]}
+    commit = "a" * 40
+    for name, files in ("model", {"config.json": LLAMA}), ("pipeline", {"model_index.json": {"unet": ["a", "b"]}}):
+        write_folder(f"models--owner--{name}/snapshots/{commit}", files)
+        write_folder(f"models--owner--{name}/refs", {})
+        Path(f"models--owner--{name}/refs/main").write_text(commit)
+    write_folder(f"models--owner--pipeline/snapshots/{commit}/unet", {"config.json": vae})
+    assert type(hub_target("owner/model", HubOptions()).function).__name__ == "LlamaForCausalLM"
+    assert type(hub_target("owner/pipeline", HubOptions()).function).__name__ == "AutoencoderKL"
+    assert cli("memory", "hf:owner/absent").exit_code == 2
+
+
+def test_an_adapter_is_its_base_model_with_the_weights_that_peft_adds(cli, hub):
+    config = peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], base_model_name_or_path="owner/open")
+    config.save_pretrained("adapter")
+    real = peft.get_peft_model(hf.LlamaForCausalLM(hf.LlamaConfig.from_dict(LLAMA | {"vocab_size": 11})), config)
+    trained, count = real.get_nb_trainable_parameters()
+    assert answer(cli, "hf:adapter")["parameters"] == count
+    step = cli("memory", "hf:adapter", "--train", "--set", "batch=1,seq=8", "--json", "--no-cache")
+    tensors = sum(parameter.requires_grad for parameter in real.parameters())
+    assert json.loads(step.stdout)["by_kind"]["optimizer state"] == 2 * 4 * trained + 4 * tensors
+
+
+@pytest.mark.parametrize("files", [{}, {"config.json": {"model_type": "llama"}}])
+def test_gguf_files_are_undecided_by_name(cli, files):
+    write_folder("packed", files | {"model-q4.gguf": {}})
+    result = cli("memory", "hf:packed")
+    assert (result.exit_code, "GGUF" in result.stderr) == (3, True)
+
+
+def test_a_gguf_repository_on_the_hub_is_undecided_by_name(cli, hub):
+    hub["model-q4.gguf"] = hub.pop("config.json")
+    result = cli("memory", "hf:owner/open")
+    assert (result.exit_code, "GGUF" in result.stderr) == (3, True)
+
+
+def test_training_has_trainers_defaults(cli, hub):
+    usual = answer(cli, "hf:owner/open", "--train")
+    assert usual == answer(cli, "hf:owner/open", "--train", "--optimizer-form", "fused")
+    assert usual != answer(cli, "hf:owner/open", "--train", "--optimizer-form", "foreach")
 
 
 def test_a_revision_chooses_the_config(cli, hub):

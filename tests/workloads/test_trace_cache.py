@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,28 @@ def install_package(_):
     Path("site/flash_attn-2.0.dist-info").mkdir()
 
 
+def add_package_without_a_version(_):
+    Path("site/kernels").mkdir()
+    Path("site/kernels/__init__.py").touch()
+
+
+def put_a_checkout_first(monkeypatch):
+    Path("checkout/transformers").mkdir(parents=True)
+    Path("checkout/transformers/__init__.py").touch()
+    monkeypatch.syspath_prepend("checkout")
+
+
+def reorder_the_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path[1:], sys.path[0]])
+
+
+def link_to_a_copy(_):
+    """Of the same time and size."""
+    shutil.copy2("helper.py", "copy")
+    Path("helper.py").unlink()
+    Path("helper.py").symlink_to("copy")
+
+
 def damage_entry(_):
     file = trace_cache.TRACES.file
     file.write_bytes(file.read_bytes().replace(b"lm_head", b"lm_hexd"))
@@ -98,7 +121,11 @@ def set_variable(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "change", [edit_config, add_quantization, edit_code, install_package, damage_entry, set_variable]
+    "change",
+    [
+        *(edit_config, add_quantization, edit_code, install_package, damage_entry, set_variable),
+        *(add_package_without_a_version, put_a_checkout_first, reorder_the_path, link_to_a_copy),
+    ],
 )
 def test_a_stale_or_damaged_entry_is_not_used(cli, builds, monkeypatch, change):
     Path("site").mkdir()

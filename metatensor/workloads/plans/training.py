@@ -68,7 +68,9 @@ class TrainingSearch:
         request = variant.request
         if self._weights.are_float32 and not request.autocast and request.dtype == self._asked.request.dtype:
             variant = variant.changed("autocast", autocast=self._half)
-        if not request.optimizer_form and not request.offload and (request.optimizer or "adamw").lower() in _FUSED:
+        optimizer = (request.optimizer or "adamw").lower()
+        has_form = request.optimizer_form or (request.is_from_hub and optimizer == "adamw")
+        if not has_form and not request.offload and optimizer in _FUSED:
             variant = variant.changed("fused optimizer", optimizer_form="fused")
         return variant
 
