@@ -77,7 +77,9 @@ def test_qlora_trains_float32_adapters_alone_and_fsdp_shards_them_with_the_packe
     alone, sharded = kinds(memory(*flags)), kinds(memory(*flags, "--world-size", "4"))
     # Each block has four square or nearly square layers in attention, and three in its MLP.
     adapters = 2 * 8 * (2 * (256 + 256) + 2 * (256 + 128) + 3 * (256 + 512))
-    assert alone["optimizer state"] == 2 * 4 * adapters == 4 * sharded["optimizer state"]
+    # Fused AdamW counts each tensor's steps on the card.
+    counters = 4 * 28
+    assert alone["optimizer state"] - counters == 2 * 4 * adapters == 4 * (sharded["optimizer state"] - counters)
     assert sharded["parameters"] == pytest.approx(alone["parameters"] / 4, rel=0.02)
 
 
