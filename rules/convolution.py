@@ -22,7 +22,7 @@ from metatensor.core.operands import (
     same_dtype,
 )
 from metatensor.core.operators import rule
-from metatensor.core.strides import fresh
+from metatensor.core.strides import CHANNELS_LAST, fresh, is_contiguous, suggest_format
 from metatensor.core.traits import AxisFlow
 from metatensor.symbolic import Size, all_of, any_of, product
 
@@ -110,9 +110,30 @@ def convolution(
     if transposed or any(not known(each == 1) for each in dilation):
         require_dtype(dtype, FLOATS | {int64})
     memory_format = convolution_format(input, weight, stride, dilation, extra, groups)
-    return fresh(
-        input, (batch, 0 if branch(channels == 0, prefer=False) else made, *spatial), memory_format=memory_format
-    )
+    shape = (batch, 0 if branch(channels == 0, prefer=False) else made, *spatial)
+    if count == 1 and _is_row_channels_last(input, weight):
+        return _channels_last_row(input, shape)
+    return fresh(input, shape, memory_format=memory_format)
+
+
+def _is_row_channels_last(input: Layout, weight: Layout) -> bool:
+    """Eager convolves along one axis as over an image of one row, which may come out as channels-last.
+
+    It makes the input contiguous first, but that leaves the strides of one that is a single position long.
+    """
+
+    def as_image(row: Layout) -> Layout:
+        (first, channels, length), (outer, per_channel, step) = row.shape, row.strides
+        return Layout((first, channels, 1, length), (outer, per_channel, length * step, step), row.dtype, row.device)
+
+    if known(weight.strides[1] == 1) and suggest_format(as_image(weight)) == CHANNELS_LAST:
+        return True
+    return known(input.strides[1] == 1) and is_contiguous(input) and suggest_format(as_image(input)) == CHANNELS_LAST
+
+
+def _channels_last_row(model: Layout, shape: Shape) -> Layout:
+    _, channels, length = shape
+    return Layout(shape, (channels * length, 1, channels), model.dtype, model.device)
 
 
 @rule("convolution_backward", flops=_backward_flops)
@@ -131,6 +152,8 @@ def convolution_backward(
 ) -> tuple[Layout | None, ...]:
     memory_format = convolution_format(input, weight, stride, dilation, output_padding, groups)
     gradients = [fresh(each, each.shape, memory_format=memory_format) for each in (input, weight)]
+    if input.ndim == 3 and _is_row_channels_last(input, weight):
+        gradients = [_channels_last_row(operand, operand.shape) for operand in (input, weight)]
     gradients.append(fresh(weight, [grad_output.shape[1]]))
     return tuple(each if wanted else None for each, wanted in zip(gradients, output_mask))
 

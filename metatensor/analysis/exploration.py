@@ -24,6 +24,7 @@ from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness, find_witness
 from .explorer import Path, PathExplorer, error_location, steer_to_other_side
 from .value_loops import loops_whose_rounds_matter
+from .value_sides import changes_operands, spare_traces
 
 # Is told the number of paths that were traced, and of branches that wait.
 Progress = Callable[[int, int], None]
@@ -33,6 +34,9 @@ _NEEDS_PLAIN_SIZES = "this code needs plain numbers for sizes"
 # Lower goes first: new branches on sizes, and other values for a pinned size last. Each repeat of a line adds 1.
 _PRIORITY = {Kind.BRANCH: 0, Kind.VALUE: 1000, Kind.PIN: 2000}
 _SIZE_ONE_PRIORITY = 1500
+# Each side that a path has taken already subtracts 1, so that all the unlikely sides are soon taken together.
+_COMBINATION_PRIORITY = 10_000
+_LEAST_SPARE_COMBINATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class _Flip:
 
     path: Path
     index: int
+    # Whether that side of a branch on values was traced before, but not after the sides that this path takes.
+    is_combination: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,14 @@ class _Coincidence:
     test: Cond
 
 
+@dataclass(frozen=True)
+class _Detours:
+    """How many unlikely sides a path takes, and whether each of them changes the tensors that later code gets."""
+
+    count: int = 0
+    all_matter: bool = True
+
+
 @dataclass(order=True)
 class _Waiting:
     priority: int
@@ -113,6 +127,9 @@ class _Scheduler:
         self._times_met: Counter[Hashable] = Counter()
         self._pins_tried: Counter[str] = Counter()
         self._coincidences: dict[Graph, Condition] = {}
+        # For each path: the unlikely sides of branches on values that lead to it.
+        self._detours: dict[Graph, _Detours] = {}
+        self._spare_combinations = 0
 
     def run(self, progress: Progress | None) -> Exploration:
         limits, started = current_limits(), time.monotonic()
@@ -126,9 +143,11 @@ class _Scheduler:
                 spent = f"{limits.seconds:g} seconds"
             if progress is not None:
                 progress(self._traced, len(self._waiting) + 1)
+            if isinstance(task, _Flip) and task.is_combination and not self._combines(task.path, spent):
+                continue
             if isinstance(task, _Flip) and is_late:
                 # Even asking the solver whether there is another side may take seconds.
-                self._leave(task.path, task.index, f"the limit of {spent} was reached")
+                self._leave(task.path, task.index, f"the limit of {spent} was reached", is_cut_short=True)
             elif isinstance(task, _Flip):
                 self._flip(task.path, task.index, spent)
             elif spent is None and isinstance(task, _SizeOne):
@@ -136,6 +155,18 @@ class _Scheduler:
             elif spent is None and isinstance(task, _Coincidence):
                 self._try_coincidence(task.path, task.test)
         return self._found
+
+    def _combines(self, path: Path, spent: str | None) -> bool:
+        """Whether to go on from the path to another unlikely side.
+
+        That is needed where its own sides change later tensors. Other paths get a few traces too, since a side may
+        also leave its mark in a Python variable.
+        """
+        if self._detours[path.graph].all_matter:
+            return True
+        self._spare_combinations += 1
+        most = max(spare_traces(path.graph), len(path.value_branches), _LEAST_SPARE_COMBINATIONS)
+        return spent is None and self._spare_combinations <= most
 
     def _trace(self, steering: Steering | None, specialized: dict[str, int]) -> Path:
         self._traced += 1
@@ -159,17 +190,24 @@ class _Scheduler:
             reason = "later code depends on how often values let this loop go round, and only a few rounds were traced"
             self._found.gaps.append(Gap(path.region, reason, place, depends_on_values=True))
         visits: Counter[SourceLocation] = Counter()
+        detours, own_sites = self._detours.setdefault(path.graph, _Detours()), set[Hashable]()
         for index, condition in enumerate(path.graph.conditions):
             visits[condition.place] += 1
-            if index < first_new or condition.kind is Kind.REQUIREMENT:
+            if condition.kind is Kind.REQUIREMENT:
                 continue
             site = _site_of(condition, path, visits[condition.place])
+            if index < first_new:
+                own_sites.add(site)
+                continue
             repeats = self._times_met[site]
             self._times_met[site] += 1
             if condition.kind is not Kind.VALUE or _is_worth_flipping(path, condition, repeats):
                 self._queue(_PRIORITY[condition.kind] + repeats, _Flip(path, index))
             elif not repeats:
                 self._found.untaken.append(condition)
+            elif detours.count and site not in own_sites and _is_worth_flipping(path, condition, 0):
+                self._queue(_COMBINATION_PRIORITY - detours.count, _Flip(path, index, is_combination=True))
+            own_sites.add(site)
         if path.error is None and not is_detour and not path.layouts_at:
             names = {each.name for choice in path.graph.layout_choices for each in choice.symbols}
             for name in sorted(names.intersection(path.graph.size_names)):
@@ -253,7 +291,7 @@ class _Scheduler:
         elif isinstance(steering, NoWitness):
             self._leave(path, index, steering.value)
         elif spent is not None:
-            self._leave(path, index, f"the limit of {spent} was reached")
+            self._leave(path, index, f"the limit of {spent} was reached", is_cut_short=True)
         else:
             self._add_other_side(path, index, steering)
 
@@ -272,6 +310,10 @@ class _Scheduler:
             self._set_coincidence(other, case)
         on_values = condition.kind is Kind.VALUE
         is_detour = path.is_detour or (on_values and path.error is None)
+        detours = self._detours.get(path.graph, _Detours())
+        if on_values and path.error is None:
+            detours = _Detours(detours.count + 1, detours.all_matter and changes_operands(path, other))
+        self._detours[other.graph], other.is_combination = detours, detours.count > 1
         is_rejected = other.error is not None and not other.is_undecided and not is_operators_refusal(other.error)
         if is_detour and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
             # The model's own check of its data, which is no fault of the model.
@@ -297,11 +339,14 @@ class _Scheduler:
             stand_in = replace(path.graph, conditions=[*path.graph.conditions[:index], replace(pin, test=tried)])
             self._queue(_PRIORITY[Kind.PIN], _Flip(replace(path, graph=stand_in, error=None), index))
 
-    def _leave(self, path: Path, index: int, reason: str) -> None:
+    def _leave(self, path: Path, index: int, reason: str, is_cut_short: bool = False) -> None:
         """Note that the other side of a condition stays untraced."""
         *earlier, condition = path.graph.conditions[: index + 1]
         if condition.kind is Kind.VALUE:
             self._found.untaken.append(condition)
+            if is_cut_short:
+                reason = f"{reason} before the other side of this branch on values was traced in every combination"
+                self._found.gaps.append(Gap(all_of(path.turns), reason, condition.place, depends_on_values=True))
         else:
             sizes = tightest([*[each.test for each in earlier if not each.reads_values], negate(condition.test)])
             # A `while` loop over a size is a chain of branches, which ends at the limit of paths.
@@ -335,7 +380,7 @@ def _site_of(condition: Condition, path: Path, visit: int) -> Hashable:
 
 
 def _is_worth_flipping(path: Path, on_values: Condition, repeats: int) -> bool:
-    """Once for each line, so that independent branches add paths and do not multiply them."""
+    """Once for each line. Combinations with other branches wait until all else is traced."""
     if path.reads_computed_value(on_values):
         return False
     if path.error is not None and not path.is_undecided:

@@ -68,6 +68,8 @@ class Path:
     is_detour: bool = False
     warnings: Sequence[ModelWarning] = ()
     unpinned_at: Sequence[SourceLocation] = ()
+    # Whether it was reached by taking the unlikely sides of several such branches.
+    is_combination: bool = False
 
     @property
     def is_undecided(self) -> bool:

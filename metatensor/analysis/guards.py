@@ -9,6 +9,7 @@ from typing import Any
 from ..core.dataflow import Slice, slice_of
 from ..core.operators import Returns
 from ..core.tape import Node, Value
+from ..core.values import only_mask
 from ..executors.folding import FOLDER
 from ..graph.graph import Graph, cached_per_graph
 from ..symbolic import Condition, Dim, Substitution, Symbol
@@ -90,17 +91,8 @@ def _find_recipe(graph: Graph, name: str) -> Recipe | None:
     return Recipe(part, part.symbol_names - bound, (part.structure, *[each.layout for each in deciding]))
 
 
-def _only_mask(node: Node) -> Value | None:
-    """The mask that alone decides how much a call selects, whatever it selects from."""
-    masks = [each for each in node.inputs[1:] if each.dtype == "bool"]
-    if len(masks) != 1:
-        return None
-    is_whole = node.operator == "masked_select" and (masks[0].layout.numel == node.inputs[0].layout.numel) is True
-    return masks[0] if node.operator == "index.Tensor" or is_whole else None
-
-
 def _deciding_tensors(binder: Node) -> list[Value]:
-    mask = _only_mask(binder)
+    mask = only_mask(binder)
     return list(binder.outputs) if mask is None else [mask]
 
 
@@ -117,7 +109,7 @@ def _value_from_sizes(
     arrays = folded[recipe.key]
     if arrays is None:
         return None
-    if _only_mask(binder) is not None:
+    if only_mask(binder) is not None:
         return int(arrays[0].sum())
     if binder.call.operator.returns is Returns.NUMBER:
         number: Number = arrays[0].item()

@@ -251,7 +251,7 @@ class MemoryModel:
 
     def take_worst_case(self) -> None:
         """Make `main` the path on which values take the most memory. Raises if nothing limits that."""
-        found = worst_case(self.explorer, self.main, self._most)
+        found = worst_case(self.explorer, self.main, self)
         self.main, *self.rivals = found.paths
         self.value_branches = found.branches
         for path in found.paths:
@@ -260,9 +260,7 @@ class MemoryModel:
     def _require_bounded(self, path: Path) -> None:
         for branch in path.value_branches.values():
             if branch.endless_rounds is not None:
-                *_, before, after = (
-                    self.on(path).live_bytes(step, typical_sizes(path)) for step in branch.endless_rounds
-                )
+                *_, before, after = (self.live_bytes(path, step, typical_sizes(path)) for step in branch.endless_rounds)
                 if after > before:
                     reason = "values decide how often this loop goes round, and each round keeps more memory"
                     raise UndecidedError(f"{reason}\n  {branch.place.with_source()}".rstrip())
@@ -284,10 +282,15 @@ class MemoryModel:
             start = self.explorer.working_at({name: sizes[name] for name in self.main.graph.size_names})
             if start is None:
                 raise
-            return self._highest(worst_case(self.explorer, start, self._most).paths, sizes)
+            return self._highest(worst_case(self.explorer, start, self).paths, sizes)
 
-    def _most(self, path: Path, sizes: Mapping[str, int]) -> int:
+    def most_bytes(self, path: Path, sizes: Mapping[str, int]) -> int:
+        """The peak of the path that these sizes take, setting out from `path`."""
         return self._peak_from(path, sizes).most
+
+    def live_bytes(self, path: Path, step: int, sizes: Mapping[str, int]) -> int:
+        """Just before one of the path's calls."""
+        return self.on(path).live_bytes(step, sizes)
 
     def _highest(self, paths: Sequence[Path], sizes: Mapping[str, int]) -> Peak:
         peaks, errors = [], []

@@ -6,16 +6,16 @@ size, and it hardly ever is. No formula tells the two apart, but a few small run
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import product
+from random import Random
+from typing import Any
 
 from ..core.dataflow import read_storages, written_storages
 from ..core.dtypes import BOOL, INTEGER
 from ..core.errors import RunError
-from ..core.layout import Layout
 from ..core.operators import Returns
 from ..core.tape import Node, Storage
 from ..executors.discovery import find_executor
@@ -26,30 +26,15 @@ from ..symbolic.assumptions import PINNED
 from ..symbolic.substitution import satisfies
 from .explorer import Path
 from .index_checks import all_guards
+from .random_data import COMMON, NOT_FINITE, STANDARD, UNUSUAL, Distribution, random_array
 from .size_sampling import sizes_near
 
-_DRAWS = 8
+_DRAWS, _DRAWS_OF_A_KIND = 8, 3
 # The share of draws that must fail for a requirement to count as one that nearly no values meet.
 _NEARLY_ALL = 0.75
 _MAX_BYTES = 128 << 20
 # For a question about given sizes, which should be answered at once.
 _CHEAP_BYTES, _CHEAP_DRAWS = 1 << 16, 32
-# Nothing says what integer inputs hold, so draws take turns with these limits.
-_INTEGER_LIMITS = (2, 3, 5, 8)
-
-
-class _Spread(NamedTuple):
-    """The normal distribution that floats are drawn from."""
-
-    mean: float
-    deviation: float
-
-
-_STANDARD = _Spread(0, 1)
-# To reach the rare side of a branch: shifted, tiny, huge and constant values.
-_UNUSUAL = [_Spread(mean, deviation) for deviation in (1, 0.1, 5, 0) for mean in (0, 1, -1, 8, -8)]
-_UNUSUAL += [_Spread(0, 1e-6), _Spread(0, 1e3), _Spread(1e9, 1), _Spread(-1e9, 1)]
-_NOT_FINITE = [_Spread(math.nan, 0), _Spread(math.inf, 0), _Spread(-math.inf, 0)]
 _TESTS_FOR_NOT_FINITE = {"isnan", "isinf", "isposinf", "isneginf", "ne"}
 
 
@@ -63,6 +48,16 @@ class UnlikelyRequirement:
     values: dict[str, Any] | None
     # Real integers, such as lengths or token ids, may have a structure that random ones lack.
     rests_on_integer_inputs: bool = False
+    # A common kind of data other than normal that does meet it, such as "data in [0, 1]".
+    met_by: str | None = None
+
+    @property
+    def doubt(self) -> str | None:
+        """Why this is undecided, or None if it is a fault."""
+        if self.met_by is None and self.values is not None and not self.rests_on_integer_inputs:
+            return None
+        which = "few do" if self.met_by is None else f"{self.met_by} did and normal data did not"
+        return f"this works only if the values give `{self.condition.test}`, as {which}; an `example` would settle it"
 
 
 def value_requirements(path: Path) -> list[Condition]:
@@ -76,13 +71,14 @@ def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
     graph, requirements = path.graph, value_requirements(path)
     if not requirements:
         return None
-    sizes = sizes_near(graph, {name: 16 + 4 * size for name, size in graph.size_witness.items()})
+    sizes = _ample_sizes(graph)
     if sizes is None:
         return None
     nodes, sources = _needed(graph, requirements[-1])
     if _least_bytes(nodes, sources, sizes) > _MAX_BYTES:
         return _unlikely_by_form(graph, requirements, sizes)
-    outcomes = [each for seed in range(_DRAWS) if (each := _draw(graph, nodes, sources, sizes, seed)) is not None]
+    draws = [_draw(graph, nodes, sources, sizes, seed) for seed in range(_DRAWS)]
+    outcomes = [outcome for outcome in draws if outcome is not None and outcome.refused_by is None]
     if len(outcomes) < _DRAWS // 2:
         return _unlikely_by_form(graph, requirements, sizes)
     failures = [each for each in outcomes if each.broken is not None]
@@ -91,7 +87,67 @@ def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
     first = min(failures, key=lambda each: all_guards(graph).index(each.broken))  # type: ignore[arg-type]
     assert first.broken is not None
     is_doubtful = _reads_integer_inputs(graph, sources) and not _fixes_a_count(graph, first.broken)
-    return UnlikelyRequirement(first.broken, sizes, first.values, is_doubtful)
+    met_by = _data_that_passes(graph, nodes, sources, sizes, first.broken)
+    return UnlikelyRequirement(first.broken, sizes, first.values, is_doubtful, met_by)
+
+
+def _data_that_passes(
+    graph: Graph, nodes: Sequence[Node], sources: set[Storage], sizes: Mapping[str, int], needed: Condition
+) -> str | None:
+    """A common kind of data that meets the path's requirements, in all the inputs of floats or in one of them."""
+    floats = [each.value.storage for each in graph.user_inputs if each.value.dtype.category > INTEGER]
+    floats = [storage for storage in floats if storage in sources]
+    groups = [floats] if floats else []
+    if len(floats) > 1:
+        groups += [[storage] for storage in floats]
+    for (kind, distribution), group in product(COMMON.items(), groups):
+        chosen = dict.fromkeys(group, distribution)
+        outcomes = (_draw(graph, nodes, sources, sizes, seed, chosen) for seed in range(_DRAWS_OF_A_KIND))
+        if all(_passes(outcome) and not _selects_all(graph, needed, sizes, outcome) for outcome in outcomes):
+            return kind
+    return None
+
+
+def _selects_all(graph: Graph, needed: Condition, sizes: Mapping[str, int], outcome: _Outcome | None) -> bool:
+    """Whether a selection left nothing out. `x[x > 0] + y` works for such data, but was not written for them."""
+    assert outcome is not None
+    names = [symbol.name for symbol in needed.test.symbols if symbol.name in graph.binders]
+    counts = [name for name in names if graph.binders[name].call.operator.returns is not Returns.NUMBER]
+    at_draw = Substitution({**sizes, **outcome.values})
+    return bool(counts) and all(outcome.values.get(name) == at_draw(graph.value_ranges[name][1]) for name in counts)
+
+
+def unfit_masked_write(path: Path) -> Node | None:
+    """A call such as `x[mask] = values` at which random data never select as many elements as there are values.
+
+    No symbol stands for that count, so it is no requirement of the path.
+    """
+    graph = path.graph
+    # Layers that repeat a line count once.
+    writes = {node.place.position: node for node in reversed(graph.nodes) if _is_masked_write(node)}
+    sizes = _ample_sizes(graph) if writes else None
+    if sizes is None:
+        return None
+    for write in reversed(writes.values()):
+        nodes, sources = _needed_for(graph, [write])
+        if _least_bytes(nodes, sources, sizes) <= _MAX_BYTES:
+            outcomes = (_draw(graph, nodes, sources, sizes, seed) for seed in range(_DRAWS))
+            if all(outcome is not None and outcome.refused_by is write for outcome in outcomes):
+                return write
+    return None
+
+
+def _is_masked_write(node: Node) -> bool:
+    """Of more than one value, so that their number matters."""
+    if node.call.operator.stem not in ("index_put", "_index_put_impl"):
+        return False
+    _, *indices, values = node.inputs
+    return any(index.dtype.category == BOOL for index in indices) and values.layout.ndim > 0
+
+
+def _ample_sizes(graph: Graph) -> dict[str, int] | None:
+    """Sizes on the path that are not tiny, since at tiny ones counts agree by chance."""
+    return sizes_near(graph, {name: 16 + 4 * size for name, size in graph.size_witness.items()})
 
 
 def no_draw_passes(path: Path, sizes: Mapping[str, int]) -> bool:
@@ -102,7 +158,7 @@ def no_draw_passes(path: Path, sizes: Mapping[str, int]) -> bool:
     requirements = value_requirements(path)
     graph = path.graph
     own = {name: sizes[name] for name in graph.size_names}
-    if _found_places_never_fit(graph, own):
+    if _indices_never_fit(graph, own):
         return True
     # A count that became a Python number stands in for what later operators require of it.
     pins = [each for each in graph.conditions if each.kind is Kind.VALUE and each.reason == PINNED]
@@ -112,16 +168,16 @@ def no_draw_passes(path: Path, sizes: Mapping[str, int]) -> bool:
     if _least_bytes(nodes, sources, own) > _CHEAP_BYTES or (not requirements and _reads_integer_inputs(graph, sources)):
         return False
     outcomes = (_draw(graph, nodes, sources, own, seed) for seed in range(_CHEAP_DRAWS))
-    return not any(each is not None and each.broken is None for each in outcomes)
+    return not any(map(_passes, outcomes))
 
 
-def _found_places_never_fit(graph: Graph, sizes: Mapping[str, int]) -> bool:
-    """Whether the places that `nonzero` finds in random values are always out of range where they are looked up."""
+def _indices_never_fit(graph: Graph, sizes: Mapping[str, int]) -> bool:
+    """Whether in random values, the places that `nonzero` finds or a mask selects never fit where they are used."""
     found: set[Storage] = set()
     lookups = []
     for node in graph.nodes:
         is_derived = not found.isdisjoint(read_storages(node))
-        if is_derived and node.call.operator.indexing is not None:
+        if (is_derived and node.call.operator.indexing is not None) or _is_masked_write(node):
             lookups.append(node)
         if is_derived or node.operator == "nonzero":
             found.update(each.storage for each in node.outputs if each.dtype.is_integer)
@@ -130,25 +186,32 @@ def _found_places_never_fit(graph: Graph, sizes: Mapping[str, int]) -> bool:
     nodes, sources = _needed_for(graph, lookups)
     if _reads_integer_inputs(graph, sources) or _least_bytes(nodes, sources, sizes) > _CHEAP_BYTES:
         return False
-    return all(_draw(graph, nodes, sources, sizes, seed) is None for seed in range(_DRAWS))
+    return not any(_passes(_draw(graph, nodes, sources, sizes, seed)) for seed in range(_CHEAP_DRAWS))
 
 
-def no_draw_takes(path: Path) -> bool:
-    """Whether random values of many scales all turn off the path, if that is cheap to find out.
+def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
+    """Whether random values of some kind or scale take the path. None if that is not cheap to find out.
 
     A trace takes both sides of `if x.abs().sum() < 0`, but only one of them is a side of the model.
     """
-    graph, sizes = path.graph, path.graph.size_witness
+    graph = path.graph
     guesses = [each for each in graph.conditions if each.kind is Kind.VALUE and not path.reads_computed_value(each)]
     if not guesses:
-        return False
+        return True
+    own = {name: sizes[name] for name in graph.size_names}
     nodes, sources = _needed(graph, guesses[-1])
-    if _reads_integer_inputs(graph, sources) or _least_bytes(nodes, sources, sizes) > _CHEAP_BYTES:
-        return False
+    if _least_bytes(nodes, sources, own) > _CHEAP_BYTES:
+        return None
     expects_them = any(node.call.operator.stem in _TESTS_FOR_NOT_FINITE for node in nodes)
-    spreads = [*[_STANDARD] * _DRAWS, *_UNUSUAL, *(_NOT_FINITE if expects_them else ())]
-    outcomes = (_draw(graph, nodes, sources, sizes, seed, spread) for seed, spread in enumerate(spreads))
-    return not any(each is not None and each.broken is None for each in outcomes)
+    distributions = [*[STANDARD] * _DRAWS, *UNUSUAL, *COMMON.values(), *(NOT_FINITE if expects_them else ())]
+    trials = [dict.fromkeys(sources, distribution) for distribution in distributions]
+    # Branches that read different inputs may need other data in each.
+    if len(guesses) > 1 and len(sources) > 1:
+        draw, ordered = Random(0), [each.value.storage for each in graph.inputs if each.value.storage in sources]
+        trials += [{storage: draw.choice(distributions) for storage in ordered} for _ in range(2 * _CHEAP_DRAWS)]
+    if any(_passes(_draw(graph, nodes, sources, own, seed, chosen)) for seed, chosen in enumerate(trials)):
+        return True
+    return None if _reads_integer_inputs(graph, sources) else False
 
 
 def _reads_integer_inputs(graph: Graph, sources: set[Storage]) -> bool:
@@ -204,8 +267,15 @@ def _needed_for(graph: Graph, goals: Sequence[Node]) -> tuple[list[Node], set[St
 
 @dataclass(frozen=True)
 class _Outcome:
+    """The values that a draw read, and the requirement or the kernel that stopped it, if one did."""
+
     values: dict[str, Any]
-    broken: Condition | None
+    broken: Condition | None = None
+    refused_by: Node | None = None
+
+
+def _passes(outcome: _Outcome | None) -> bool:
+    return outcome is not None and outcome.broken is None and outcome.refused_by is None
 
 
 def _draw(
@@ -214,9 +284,9 @@ def _draw(
     sources: set[Storage],
     sizes: Mapping[str, int],
     seed: int,
-    spread: _Spread = _STANDARD,
+    distributions: Mapping[Storage, Distribution] | None = None,
 ) -> _Outcome | None:
-    """None if the draw takes another path, or is no valid input."""
+    """None if the draw takes another path. Floats are standard normal, unless `distributions` names their input."""
     import numpy
 
     generator, executor = numpy.random.default_rng(seed), find_executor("numpy")
@@ -229,6 +299,11 @@ def _draw(
             # A condition counts only once the draw has taken the branches before it. Those of indices have no order.
             earlier = [max(unknowns + (earlier if index < len(graph.conditions) else []), key=lambda node: node.serial)]
             waiting[earlier[0].call.binds[0].name].append(condition)
+
+    def read_values() -> dict[str, Any]:
+        return {name: value for name, value in interpreter.sizes.items() if name not in sizes}
+
+    node = None
     try:
         with executor.running(seed):
             for each in graph.inputs:
@@ -238,21 +313,13 @@ def _draw(
                         interpreter.load(storage, private=True)
                     else:
                         layout = interpreter.concrete(each.value.layout)
-                        interpreter.store(each.value, _random(layout, generator, seed, spread), True)
+                        floats = (distributions or {}).get(storage, STANDARD)
+                        interpreter.store(each.value, random_array(layout, generator, seed, floats), True)
             for node in nodes:
                 interpreter.step(node)
                 for condition in waiting[node.call.binds[0].name] if node.call.binds else ():
                     if not satisfies(interpreter.evaluate, condition.test):
-                        values = {name: value for name, value in interpreter.sizes.items() if name not in sizes}
-                        return _Outcome(values, condition) if condition.kind is Kind.REQUIREMENT else None
+                        return _Outcome(read_values(), condition) if condition.kind is Kind.REQUIREMENT else None
     except RunError:
-        return None
-    return _Outcome({}, None)
-
-
-def _random(layout: Layout, generator: Any, seed: int, spread: _Spread) -> Any:
-    if layout.dtype.category == BOOL:
-        return generator.random(layout.shape) < 0.5
-    if layout.dtype.category == INTEGER:
-        return generator.integers(_INTEGER_LIMITS[seed % len(_INTEGER_LIMITS)], size=layout.shape)
-    return spread.mean + spread.deviation * generator.standard_normal(layout.shape)
+        return None if node is None else _Outcome(read_values(), refused_by=node)
+    return _Outcome(read_values())

@@ -20,13 +20,14 @@ from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness, find_witness
 from .constraints import Constraint, SizeSpace, describe
 from .exploration import Gap
-from .explorer import Path, PathExplorer, error_location
+from .explorer import Path, PathExplorer, error_location, error_of
 from .general_path import outputs_condition
 from .guards import broken_guard
 from .index_checks import all_guards, index_checks
 from .plain_sampling import Sample
 from .value_checks import refused_values
-from .value_sampling import no_draw_passes, value_requirements
+from .value_sampling import is_taken, no_draw_passes, value_requirements
+from .value_sides import other_combinations, spare_traces
 
 
 class Finding(MetaTensorError):
@@ -123,6 +124,9 @@ class Verdict:
         working = list(self._working_at(bound)) if answer else []
         if answer and all(no_draw_passes(path, bound) for path in working):
             return None
+        # All the values that can occur may take a side that the model rejects, or that was not traced.
+        if answer and self.value_branches and all(is_taken(path, bound) is False for path in working):
+            return None
         if explorer.can_trace and any(may_overlap(path.graph) for path in working):
             # Eager refuses some writes whose operands overlap, which the rules see only with plain sizes.
             plain = explorer.trace(None, bound)
@@ -139,7 +143,7 @@ class Verdict:
         if value_requirements(plain) or (plain.value_branches and self.errors):
             return None
         # The trace may have guessed at a count that these sizes settle, such as that of a constant mask.
-        if broken_guard(plain.graph, bound):
+        if broken_guard(plain.graph, bound) or _fails_for_some_values(explorer, plain):
             return None
         fits = index_checks(plain.graph).hold(bound)
         return None if fits is False and plain.value_branches else fits
@@ -189,6 +193,17 @@ class Verdict:
     def _depends_on_values(self, sizes: Mapping[str, int]) -> bool:
         at_sizes = Substitution(sizes)
         return any(gap.depends_on_values and satisfies(at_sizes, gap.sizes) for gap in self.undecided)
+
+
+def _fails_for_some_values(explorer: PathExplorer, plain: Path) -> bool:
+    """Whether a trace at plain sizes works only thanks to the sides that it took at branches on values."""
+    if not plain.value_branches:
+        return False
+    most = len(plain.value_branches) + spare_traces(plain.graph)
+    for other in other_combinations(explorer, [plain], most):
+        if other.is_undecided or is_operators_refusal(error_of(other)) or value_requirements(other):
+            return True
+    return is_taken(plain, plain.graph.size_witness) is False
 
 
 def _take_all_values(paths: list[Path], sizes: Mapping[str, int]) -> bool:

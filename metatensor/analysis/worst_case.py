@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
+from typing import Protocol
 
 from ..core.errors import SizeError
 from ..core.locations import SourceLocation
+from ..core.trace_assumptions import OTHER_COUNTS
 from ..symbolic import UndecidedError
+from ..symbolic.limits import LimitError, current_limits
 from .explorer import Path, PathExplorer
-from .index_checks import index_checks
 from .size_sampling import sizes_near
+from .value_sides import changes_operands, other_combinations, spare_traces, works
 
 _MAX_BRANCHES = 24
-_MAX_COMBINATIONS, _NODES_FOR_COMBINATIONS = 24, 2000
 _TYPICAL_SIZE = 256
-# The peak of a path at given sizes.
-PeakOf = Callable[[Path, Mapping[str, int]], int]
+
+
+class Sizer(Protocol):
+    """Gives a path's memory at given sizes. Both methods raise `SizeError` if no values take it there."""
+
+    def most_bytes(self, path: Path, sizes: Mapping[str, int]) -> int: ...
+
+    def live_bytes(self, path: Path, step: int, sizes: Mapping[str, int]) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -28,67 +37,104 @@ class WorstCase:
     branches: list[SourceLocation]
 
 
-def worst_case(explorer: PathExplorer, start: Path, peak_of: PeakOf) -> WorstCase:
-    """Try the other side of each branch on values in turn, and keep it if it takes more.
+def worst_case(explorer: PathExplorer, start: Path, sizer: Sizer) -> WorstCase:
+    """Try the other side of each branch on values in turn, and go on from each side that may yet take the most.
 
     A branch gets the same answer each time that it is met, so that 32 layers cost one trace and not 2**32.
     """
     if not explorer.can_trace or not start.value_branches:
         return WorstCase([start], [])
-    # A loop over a count is traced anew for all its rounds, and at typical sizes those may be millions.
-    pins_a_count = any(not each.test.kind.startswith("real") for each in start.guessed_numbers)
-    sizes = start.graph.size_witness if pins_a_count else typical_sizes(start)
+    search = _Search(explorer, start, sizer)
+    paths = search.run()
+    # A side may also leave its mark in a Python variable. Small programs can afford to try every combination.
+    if len(search.branches) > 1:
+        paths += filter(works, other_combinations(explorer, paths, spare_traces(start.graph)))
+    paths += _other_counts(explorer, paths)
+    worst = max(paths, key=search.rank)
+    return WorstCase(
+        [worst, *[path for path in paths if path is not worst]], list(dict.fromkeys(search.branches.values()))
+    )
 
-    def peak(path: Path) -> int:
-        try:
-            return peak_of(path, sizes)
-        except SizeError:
-            return -1
 
-    worst, others = start, list[Path]()
-    tried: dict[Hashable, SourceLocation] = {}
-    while untried := [site for site in worst.value_branches if site not in tried]:
-        if len(tried) >= _MAX_BRANCHES:
+class _Search:
+    def __init__(self, explorer: PathExplorer, start: Path, sizer: Sizer) -> None:
+        self._explorer, self._start, self._sizer = explorer, start, sizer
+        # A loop over a count is traced anew for all its rounds, and at typical sizes those may be millions.
+        pins_a_count = any(not each.test.kind.startswith("real") for each in start.guessed_numbers)
+        self._sizes = start.graph.size_witness if pins_a_count else typical_sizes(start)
+        self.branches: dict[Hashable, SourceLocation] = {}
+        self.rank = cache(self._rank)
+
+    def run(self) -> list[Path]:
+        """All the paths that were traced and work."""
+        traced = [self._start]
+        waiting = [(self._start, frozenset[Hashable]())]
+        while waiting:
+            path, tried = waiting.pop()
+            site = next((site for site in path.value_branches if site not in tried), None)
+            if site is None:
+                continue
+            if len(traced) >= (most := current_limits().paths):
+                raise LimitError.of(
+                    f"branches on values combine to more than {most} paths that may be the worst", "paths"
+                )
+            traced.append(other := self._other_side(path, site))
+            tried |= {site}
+            higher, lower = (other, path) if self.rank(other) > self.rank(path) else (path, other)
+            if self._may_overtake(lower, higher, tried):
+                waiting.append((lower, tried))
+            waiting.append((higher, tried))
+        return [self._start, *filter(works, traced[1:])]
+
+    def _other_side(self, path: Path, site: Hashable) -> Path:
+        branch = path.value_branches[site]
+        self.branches[site] = branch.place
+        if len(self.branches) > _MAX_BRANCHES:
             raise UndecidedError(f"values decide more than {_MAX_BRANCHES} branches, so the worst case was not found")
-        site, branch = untried[0], worst.value_branches[untried[0]]
-        tried[site] = branch.place
-        other = explorer.with_side(worst, site, not branch.taken)
+        other = self._explorer.with_side(path, site, not branch.taken)
         if other.error is not None and other.is_undecided:
             cause = str(other.error).partition("\n")[0]
             message = f"the other side of a branch on values cannot be sized: {cause}\n  {branch.place.with_source()}"
             raise UndecidedError(message.rstrip()) from other.error
-        if other.error is not None or index_checks(other.graph).error is not None:
-            continue
-        # An equal peak with more branches ahead may still lead to a higher one.
-        if (peak(other), len(other.graph.nodes)) > (peak(worst), len(worst.graph.nodes)):
-            worst, other = other, worst
-        others.append(other)
-    others += _other_combinations(explorer, [worst, *others])
-    return WorstCase(_worst_first([worst, *others], peak), list(dict.fromkeys(tried.values())))
+        return other
+
+    def _rank(self, path: Path) -> tuple[int, int]:
+        """By the peak. Of equal ones, that with more calls is likelier to lead to a higher one."""
+        if path is not self._start and not works(path):
+            return -2, 0
+        try:
+            return self._sizer.most_bytes(path, self._sizes), len(path.graph.nodes)
+        except SizeError:
+            return -1, len(path.graph.nodes)
+
+    def _may_overtake(self, lower: Path, higher: Path, tried: frozenset[Hashable]) -> bool:
+        """Whether `lower` has branches ahead that `higher` lacks, or comes to them with other or more tensors."""
+        ahead = [site for site in lower.value_branches if site not in tried]
+        if not ahead:
+            return False
+        if any(site not in higher.value_branches for site in ahead) or changes_operands(higher, lower):
+            return True
+        return works(lower) and any(self._live(lower, site) > self._live(higher, site) for site in ahead)
+
+    def _live(self, path: Path, site: Hashable) -> int:
+        try:
+            return self._sizer.live_bytes(path, path.value_branches[site].step, self._sizes)
+        except SizeError:
+            return -1
 
 
-def _other_combinations(explorer: PathExplorer, found: list[Path]) -> list[Path]:
-    """Two sides may each take no more, and yet take more together. Small programs can afford to try them all."""
-    known, new = list(found), list[Path]()
-    tried = {frozenset(path.sides_taken.items()) for path in known}
-    budget = min(_MAX_COMBINATIONS, _NODES_FOR_COMBINATIONS // max(len(found[0].graph.nodes), 1))
-    for path in known:
-        for site, branch in path.value_branches.items():
-            sides = frozenset((path.sides_taken | {site: not branch.taken}).items())
-            if sides in tried or len(path.value_branches) < 2 or not budget:
-                continue
-            tried.add(sides)
-            budget -= 1
-            other = explorer.with_side(path, site, not branch.taken)
-            if other.error is None and index_checks(other.graph).error is None:
-                known.append(other)
-                new.append(other)
-    return new
+def _other_counts(explorer: PathExplorer, found: list[Path]) -> Iterator[Path]:
+    """Code may branch unseen on a count that became a Python number, so counts other than the largest are tried.
 
-
-def _worst_first(paths: list[Path], peak: Callable[[Path], int]) -> list[Path]:
-    worst = max(paths, key=peak)
-    return [worst, *[each for each in paths if each is not worst]]
+    Those are kept that reach a line that the `found` paths do not.
+    """
+    counts = {site: path for path in found for site, branch in path.value_branches.items() if branch.is_count}
+    lines = {node.place.position for path in found for node in path.graph.nodes} if counts else set()
+    for site, path in counts.items():
+        choices = OTHER_COUNTS[: spare_traces(path.graph)]
+        for other in filter(works, (explorer.with_side(path, (site, count), True) for count in choices)):
+            if any(node.place.position not in lines for node in other.graph.nodes):
+                yield other
 
 
 def typical_sizes(path: Path) -> dict[str, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..symbolic import UndecidedError, all_of, any_of, negate
+from ..symbolic import Truth, UndecidedError, all_of, any_of, negate
 from .checks import branch, known, require
 from .errors import ArgumentError, ShapeError
 from .forms import require_writable
@@ -35,7 +35,8 @@ def check_overlap(call: Call, inputs: Sequence[Value]) -> None:
             require_writable(target.layout)
         for other in inputs:
             if other.storage is target.storage and other.layout is not target.layout:
-                _require_apart(target.layout, other.layout)
+                reason = "an input partly overlaps the tensor that is written to; clone it first"
+                require(passes_overlap_test(target.layout, other.layout), reason, error=ArgumentError)
             if other is not target and other.storage is target.storage:
                 _require_known_strides(target.layout)
 
@@ -47,16 +48,16 @@ def _require_known_strides(target: Layout) -> None:
             raise UndecidedError(f"whether eager takes this write for an overlap is not modelled where {size} is 1")
 
 
-def _require_apart(target: Layout, other: Layout) -> None:
+def passes_overlap_test(target: Layout, other: Layout) -> Truth:
+    """When eager lets a call write to `target` and read `other`, in the same storage."""
     if not (is_dense(target) and is_dense(other)):
-        return
+        return True
     start, other_start = target.offset * target.dtype.itemsize, other.offset * other.dtype.itemsize
     end, other_end = start + target.nbytes, other_start + other.nbytes
     same_order = target.ndim == other.ndim and all_of(a == b for a, b in zip(target.strides, other.strides))
     identical = all_of([start == other_start, end == other_end, same_order])
     crossing = all_of([start < other_end, other_start < end, end > start, other_end > other_start])
-    reason = "an input partly overlaps the tensor that is written to; clone it first"
-    require(any_of([identical, negate(crossing)]), reason, error=ArgumentError)
+    return any_of([identical, negate(crossing)])
 
 
 def returned_handles(call: Call, handles: Sequence[Handle]) -> list[Handle]:

@@ -39,6 +39,9 @@ from .shown_text import is_inside_logging, only_shows_text
 # How often a loop that only values can end goes round. Three rounds show whether its memory grows.
 LOOP_ROUNDS = 3
 _MOST_CORNERS = 16
+# What a count that becomes a Python number can be steered to, by the side `(site, count)`. Negative ones lie that far
+# below its largest value.
+OTHER_COUNTS = (-1, 0, 1, 2, -2, 3, -3, 4)
 
 
 @dataclass
@@ -48,6 +51,9 @@ class ValueBranch:
     place: SourceLocation
     # The first answer. For a count that becomes a Python number, true stands for its largest value.
     taken: bool
+    # The step of the tape at which it was first met.
+    step: int
+    is_count: bool = False
     # For the test of a loop: the steps of the tape at which it got the same answer in a row, and that answer.
     rounds: list[int] = field(default_factory=list)
     last: bool | None = None
@@ -115,7 +121,7 @@ class TraceAssumptions(Assumptions):
             prefer = wanted
         taken = super().branch(condition, prefer)
         if met is None:
-            met = self.value_branches[site] = ValueBranch(self._place(), taken)
+            met = self.value_branches[site] = ValueBranch(self._place(), taken, len(self._tape))
         if is_loop:
             met.rounds = [*met.rounds, len(self._tape)] if taken == met.last else [len(self._tape)]
             met.last = taken
@@ -190,9 +196,15 @@ class TraceAssumptions(Assumptions):
         if most is None:
             return
         site, _ = _site(sys._getframe(2))
-        self.value_branches.setdefault(site, ValueBranch(self._place(), self.steering.sides.get(site, False)))
-        if self.steering.sides.get(site) and not any(each.from_data for each in symbols_of(most)):
+        sides = self.steering.sides
+        self.value_branches.setdefault(site, ValueBranch(self._place(), sides.get(site, False), len(self._tape), True))
+        wanted = next((count for count in OTHER_COUNTS if sides.get((site, count))), None)
+        if wanted is not None and wanted >= 0:
+            self._move_guesses(term == wanted)
+        elif (wanted or sides.get(site)) and not any(each.from_data for each in symbols_of(most)):
             self._raise_count(term, int(super().pin(most)) if isinstance(most, Expr) else most)
+            if wanted:
+                self._move_guesses(term == self.evaluate(term) + wanted)
 
     def _upper_limit(self, count: Expr) -> Size | None:
         """None if nothing limits it. A count such as `n - start` is highest at an end of each value's range."""

@@ -198,6 +198,10 @@ def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
     real = decider.real_results() if isinstance(decider, TraceAssumptions) else None
     contents = contents_of(node.outputs, decider, folder) if real is None else Contents(real, is_constant=False)
     if contents is None:
+        if (mask := only_mask(node)) is not None and not mask.layout.symbols:
+            selected = constant_array(mask, decider, folder)
+            if selected is not None:
+                decider.observe(node.call.binds[0].name, int(selected.sum()), computed=True)
         return
     for value, array in zip(node.outputs, contents.arrays):
         for size, actual in zip(value.layout.shape, array.shape):
@@ -205,6 +209,15 @@ def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
                 decider.observe(size.name, actual, not contents.is_guess)
                 if real is not None:
                     decider.facts.add(size == actual)
+
+
+def only_mask(node: Node) -> Value | None:
+    """The mask that alone decides how much a call selects, whatever it selects from."""
+    masks = [each for each in node.inputs[1:] if each.dtype == "bool"]
+    if len(masks) != 1:
+        return None
+    is_whole = node.operator == "masked_select" and (masks[0].layout.numel == node.inputs[0].layout.numel) is True
+    return masks[0] if node.operator == "index.Tensor" or is_whole else None
 
 
 def constant_array(value: Value, decider: Decider, folder: ConstantFolder) -> NDArray[Any] | None:

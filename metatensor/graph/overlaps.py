@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..core.layout import Layout
+from ..core.mutation import passes_overlap_test
 from ..core.tape import Node
 from .graph import Graph, cached_per_graph
 
@@ -26,7 +27,11 @@ def order_dependent_write(graph: Graph, concrete: Callable[[Layout], Layout]) ->
         if operator.stem not in _SAME_IF_REPEATED and _overlap(steps):
             return node
         sources = [concrete(each.layout) for each in node.inputs if each.storage is target.storage]
-        if any(not each.symbols and _is_read_too_late(each, written) for each in sources):
+        sources = [source for source in sources if not source.symbols]
+        # At some sizes a view with gaps is dense, and then eager refuses it where it differs in strides only.
+        if node.call.targets and not all(passes_overlap_test(written, source) for source in sources):
+            return node
+        if any(_is_read_too_late(source, written) for source in sources):
             return node
     return None
 

@@ -232,3 +232,20 @@ def test_a_value_that_makes_a_later_count_a_constant(assert_right):
             if len(chosen := (y.sum(1) > limit).nonzero().flatten()):
                 v[chosen] += y[chosen]
     """)
+
+
+def test_the_count_of_a_constant_mask_is_no_guess():
+    @function
+    def every_third(x):
+        return [x * 2 for _ in range(len(x[torch.arange(60) % 3 == 0]))]
+
+    assert len(mt.trace(every_third, mt.spec("float32[60, n]")).outputs) == 20
+
+
+def test_run_refuses_an_overlap_that_eager_sees_only_at_size_one(graded):
+    assert graded("x[::2] += x[-2:]").kind == "run refuses"
+
+
+@pytest.mark.parametrize("layer", ["nn.ConvTranspose1d(2, 2, 3)", "nn.Conv1d(2, 2, 1, padding=1)"])
+def test_a_convolution_of_one_position_may_come_out_channels_last(assert_right, layer):
+    assert_right("v = self.conv(torch.stack([x, x], -1).mT).view(-1)", f"self.conv = {layer}")

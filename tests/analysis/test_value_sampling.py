@@ -1,0 +1,50 @@
+"""What operators need of values, judged on several kinds of random data. Eager shows that each kind works."""
+
+import pytest
+import torch
+
+import metatensor as mt
+from metatensor.torch import function
+
+ROWS = mt.spec("f32[n, 8]")
+
+
+def hardest(x, mask):
+    return x.flatten().topk(int(mask.byte().float().sum())).values
+
+
+def labelled(x, one_hot):
+    return x[one_hot == 1] + x[:, 0]
+
+
+def with_stray_pixels(x, image):
+    return torch.cat([x[0], x[image > 1]]) + x[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "second"),
+    [(hardest, torch.rand(5, 8).round()), (labelled, torch.eye(8)[:5]), (with_stray_pixels, torch.rand(5, 8))],
+)
+def test_what_a_common_kind_of_data_meets_is_no_fault(model, second):
+    model(torch.randn(5, 8), second)
+    report = mt.check(function(model), ROWS, ROWS)
+    assert report.verdict == "undecided" and "did and normal data did not" in str(report)
+
+
+def test_data_of_which_a_selection_leaves_nothing_out_do_not_excuse_it():
+    report = mt.check(function(lambda x: x[x > 0] + x.flatten()), ROWS)
+    assert report.verdict == "fault" and "fails for nearly all values" in str(report)
+
+
+@pytest.mark.parametrize(("limit", "verdict", "holds"), [(0, "ok", True), (-9, "undecided", None)])
+def test_a_write_by_a_mask_needs_as_many_values_as_it_selects(limit, verdict, holds):
+    def model(x):
+        result = torch.zeros_like(x)
+        result[x > 0] = x[x > limit]
+        return result
+
+    if verdict != "ok":
+        with pytest.raises(RuntimeError):
+            model(torch.linspace(-1, 1, 40).view(5, 8))
+    report = mt.check(function(model), ROWS)
+    assert (report.verdict, report.holds(n=5)) == (verdict, holds)
