@@ -97,6 +97,14 @@ class Weights:
     def __init__(self, source: Any, formats: Sequence[CheckpointFormat]) -> None:
         self._source, self._formats, self._checkpoint = source, formats, Checkpoint(source, formats)
 
+    @property
+    def files(self) -> list[str]:
+        """The checkpoint's file, or those in its folder."""
+        if isinstance(self._source, Mapping):
+            return []
+        path = os.path.abspath(self._source)
+        return [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
+
     def model_of(self, graph: Graph, needed: Collection[Storage]) -> Model:
         """Workers open a checkpoint by its full path. A mapping is sent to them as NumPy arrays."""
         matched = self._checkpoint.match(graph, needed)
@@ -134,7 +142,9 @@ class ChunkJob:
         sizes = {name: each for name, each in self._known.items() if name not in loaded.split.selections}
         sizes |= dict.fromkeys(loaded.flow.count.names, rows)
         stage, reductions = loaded.split.chunk, loaded.split.reductions
-        results, sizes = stage.run({**loaded.weights, **_by_value(stage, arrays)}, sizes, self.seed, index)
+        results, sizes = stage.run(
+            {**loaded.weights, **_by_value(stage, arrays)}, sizes, self.seed, index, reductions.values
+        )
         outputs = len(results) - len(reductions.values)
         terms = reductions.start(results[outputs:], rows / max(self.sizes[self.over], 1))
         lengths = np.array([sizes[name] for name in loaded.split.counted], np.int64)

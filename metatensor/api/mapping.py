@@ -20,7 +20,9 @@ from ..core.errors import RunError, SizeError
 from ..core.tape import Value
 from ..executors.binding import bind_sizes, match_inputs
 from ..executors.numpy.registry import numpy_dtype
+from ..executors.row_sources import files_behind
 from ..executors.running import OffPathError
+from ..executors.shared_inputs import sharing_groups, written_in
 from ..executors.stages import Stage
 from ..graph.aliasing import spared_copy_that_shows
 from ..graph.graph import Graph, Role
@@ -189,6 +191,7 @@ class _PathRun:
         self._require_path(count)
         flow = follow_rows(graph, count)
         self._require_independence(flow)
+        self._require_separate_inputs()
         # The numbers that values decide are not known yet. They are few, and the same in every chunk.
         first, provisional = split_for_numbers(flow, self._sizes), split_for_outputs(flow, self._sizes)
         splits = [provisional] if first is None else [first, provisional]
@@ -254,6 +257,13 @@ class _PathRun:
         if not flow.inputs and not flow.count.is_fixed:
             raise RunError(f"cannot map over {self._request.over}: no input has an axis of that size")
 
+    def _require_separate_inputs(self) -> None:
+        """A chunk writes to copies of its inputs, so a write to one would not show in another."""
+        supplied = {given: self._request.arrays[given.name] for given in self._graph.user_inputs}
+        if groups := sharing_groups(supplied, written_in(self._graph)):
+            names = " and ".join(given.name for given in groups[0])
+            raise RunError(f"cannot map over {self._request.over}: {names} share memory, and the program writes to it")
+
     def _require_defined_writes(self, known: Mapping[str, Any]) -> None:
         write = order_dependent_write(self._graph, lambda layout: layout.map_sizes(Substitution(known)))
         if write is not None:
@@ -300,7 +310,9 @@ class _PathRun:
 
         job = ChunkJob(model, self._request.over, self._sizes, self._request.seed, numbers)
         reduces = bool(split.reductions.values or split.counted)
-        return ChunkedRun(job, chunks, inputs_of(split.chunk), inputs_of(split.final), reduces)
+        files = [file for array in self._request.arrays.values() for file in files_behind(array)]
+        files += [] if self._request.weights is None else self._request.weights.files
+        return ChunkedRun(job, chunks, inputs_of(split.chunk), inputs_of(split.final), reduces, files)
 
     def _outputs(self, flow: RowFlow, split: Split, tasks: ChunkedRun, at_whole: Substitution) -> Any:
         def output(leaf: Value | Term) -> Any:

@@ -18,6 +18,7 @@ from ..core.tape import Value
 from ..executors.binding import arrays_in, bind_sizes, match_inputs
 from ..executors.lockstep import Lockstep
 from ..executors.running import OffPathError, run
+from ..executors.shared_inputs import sharing_groups, written_in
 from ..graph.graph import Graph
 from ..symbolic import Kind, Steering, Symbol
 from ..symbolic.limits import current_limits
@@ -51,8 +52,11 @@ def run_paths(
     graph = explorer.known[0].graph
     sizes = _declared_sizes(graph, arrays, by_name)
     # Another executor may round otherwise, and a checkpoint is matched only with a whole graph.
-    if graph.binders and options["executor"].name == "numpy" and options.get("weights") is None:
-        named = {given.name: array for given, array in match_inputs(graph, arrays, by_name).items()}
+    can_follow = graph.binders and options["executor"].name == "numpy" and options.get("weights") is None
+    supplied = match_inputs(graph, arrays, by_name)
+    # Nor would the trace see a write to one input in another that shares its memory.
+    if can_follow and not sharing_groups(supplied, written_in(graph)):
+        named = {given.name: array for given, array in supplied.items()}
         target = replace(explorer.target, lockstep=lambda inputs, tape: Lockstep(named, inputs, tape).latest_results)
         explorer = PathExplorer(target, explorer.known)
     return _run_retraced(explorer, sizes, attempt, first)

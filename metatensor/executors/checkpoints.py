@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +18,18 @@ from ..graph.outputs import require_not_output
 from .arrays import is_torch_tensor, numpy_dtype, to_numpy
 from .sparse import with_sparse_parts
 
-_SAFETENSORS_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_SAFETENSORS_DTYPES = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "C64": "complex64",
+}
+# Floats of less than a byte have no dtype here. They are read as the bytes that they are packed in.
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+# transformers puts a variant's name before the last suffix, and the number of a shard after it.
+_VARIANT = re.compile(r"(?:\w*model(?:-\d+-of-\d+)?|.*\.index)\.(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|bin|json)")
 _PICKLED_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 # Where training scripts keep the model's weights, beside the optimizer's state and the like.
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
@@ -79,9 +91,9 @@ def _shards(index: Path) -> list[Path]:
 
 def _files_of_folder(folder: Path) -> list[Path]:
     """The shards that its indices list, or else all its files. Safetensors go before pickles."""
-    files, indices = sorted(folder.glob("*.safetensors")), sorted(folder.glob("*.safetensors.index.json"))
+    files, indices = _plain_variant(folder, "*.safetensors", "*.safetensors.index*.json")
     if not indices and not files:
-        files, indices = sorted(folder.glob("*pytorch_model*.bin")), sorted(folder.glob("*.bin.index.json"))
+        files, indices = _plain_variant(folder, "*pytorch_model*.bin", "*.bin.index*.json")
     if not indices and not files:
         files = sorted(each for each in folder.iterdir() if each.suffix in _PICKLED_SUFFIXES)
         if not files:
@@ -94,6 +106,16 @@ def _files_of_folder(folder: Path) -> list[Path]:
     if others := [each.name for each in files if each not in shards]:
         warn_caller(f"the weights are those that {indices[0]} lists; not read: {some(others)}")
     return shards
+
+
+def _plain_variant(folder: Path, *patterns: str) -> list[list[Path]]:
+    """The files that match each pattern. As in `from_pretrained`, variants such as `model.fp16.bin` are passed over.
+
+    A folder that has nothing else keeps them.
+    """
+    found = [sorted(folder.glob(pattern)) for pattern in patterns]
+    plain = [[file for file in files if not _VARIANT.fullmatch(file.name)] for files in found]
+    return plain if any(plain) else found
 
 
 def _merged(files: Sequence[Path]) -> dict[str, Any]:
@@ -144,8 +166,12 @@ def _mapped(path: Path) -> dict[str, Any]:
     for name, entry in json.loads(data[8:start].tobytes()).items():
         if name != "__metadata__":
             first, last = entry["data_offsets"]
-            dtype = as_dtype(_SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]))
-            arrays[name] = data[start + first : start + last].view(numpy_dtype(dtype)).reshape(entry["shape"])
+            kind, shape, content = entry["dtype"], entry["shape"], data[start + first : start + last]
+            if kind in _PACKED_BITS:
+                row_bytes, spare_bits = divmod(shape[-1] * _PACKED_BITS[kind], 8)
+                arrays[name] = content if spare_bits else content.reshape(*shape[:-1], row_bytes)
+            else:
+                arrays[name] = content.view(numpy_dtype(as_dtype(_SAFETENSORS_DTYPES.get(kind, kind)))).reshape(shape)
     return arrays
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,8 +19,9 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from distributed import default_client
 from distributed.system import MEMORY_LIMIT
 
+from ..graph.outputs import require_apart
 from .numpy.registry import Array
-from .row_sources import as_source, read, region_of
+from .row_sources import as_source, local_path, read, region_of
 from .task_settings import task_settings
 
 # How many chunks' reductions one task adds up.
@@ -91,6 +93,19 @@ def _stretch(results: Sequence[Array], position: int, axis: int, stretch: int, c
     return array if count == 1 else array.take(range(stretch * length, (stretch + 1) * length), axis)
 
 
+class LazyResult(da.Array):
+    """A Dask array that knows the files from which it is computed."""
+
+    files: Sequence[str] = ()
+
+    def to_zarr(self, url: Any, component: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As Dask's, which would empty an input's store before the input is read. That raises `FormatError` here."""
+        if (store := local_path(url)) is not None:
+            for file in self.files:
+                require_apart(os.path.join(store, component) if component else store, file)
+        return da.to_zarr(self, url, component, *args, **kwargs)
+
+
 class ChunkedRun:
     """The tasks of one job. Each output is a lazy array over them."""
 
@@ -101,7 +116,10 @@ class ChunkedRun:
         chunk_inputs: Sequence[Input],
         final_inputs: Sequence[Input],
         reduces: bool,
+        files: Sequence[str],
     ) -> None:
+        """`files` are the files and stores that the tasks read."""
+        self._files = files
         self._chunks, self._token = chunks, uuid.uuid4().hex
         self._job = DataNode(self._name("program"), job)
         self._tasks: dict[Any, Any] = {self._job.key: self._job}
@@ -149,7 +167,9 @@ class ChunkedRun:
     ) -> da.Array:
         layers = {**self._graph.layers, name: {task.key: task for task in tasks}}
         graph = HighLevelGraph(layers, {**self._graph.dependencies, name: {self._name("map")}})
-        return da.Array(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype))
+        array = LazyResult(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype))
+        array.files = self._files
+        return array
 
     def _parts(self, given: Input) -> list[TaskRef | DataNode]:
         """What each chunk's task is handed of an input."""

@@ -137,11 +137,12 @@ class Interpreter:
             array = self.executor.flipped(array, value.layout.conj, value.layout.neg)
         self.executor.copy(self.raw(value), array)
 
-    def step(self, node: Node) -> None:
+    def step(self, node: Node, targets: list[Any] | None = None) -> None:
+        """Carry out a call. `targets` are arrays that take its results in place of its own tensors."""
         call, operator = node.call, node.call.operator
         if needs_kernel(operator):
             try:
-                self._compute(node)
+                self._compute(node, targets)
             except KERNEL_ERRORS as error:
                 raise failure(node, error) from error
         elif operator.base is not None:
@@ -152,7 +153,7 @@ class Interpreter:
             kept = contiguous([self.evaluate(old.nbytes)], uint8, call.layouts[0].device)
             self._write(Value(kept, new), self.raw(Value(kept, old)))
 
-    def _compute(self, node: Node) -> None:
+    def _compute(self, node: Node, targets: list[Any] | None) -> None:
         call, operator = node.call, node.call.operator
         own = self.executor.kernel(operator.name)
         kernel = own or kernel_for(self.executor, operator)
@@ -163,7 +164,10 @@ class Interpreter:
         if call.binds and operator.returns is not Returns.NUMBER:
             self._bind_results(node, kernel(None, *args, **kwargs))
             return
-        targets = [self.read(each) if each.layout.conj or each.layout.neg else self.raw(each) for each in node.outputs]
+        if targets is None:
+            targets = [
+                self.read(each) if each.layout.conj or each.layout.neg else self.raw(each) for each in node.outputs
+            ]
         if operator.returns is Returns.SELF:
             targets = arrays[:1]
         outs = targets

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import mmap
 import os
+import sys
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
@@ -11,25 +11,10 @@ from typing import Any
 import numpy as np
 
 from .arrays import is_torch_tensor, to_numpy
+from .mapped_files import mapped_file
 from .numpy.registry import Array
 
 Region = tuple[slice, ...]
-
-
-@dataclass(frozen=True)
-class MappedFile:
-    """A memory-mapped array by its file. A pickled `np.memmap` would carry the data along."""
-
-    path: str
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def __getitem__(self, region: Region) -> Array:
-        # Each read has a mapping of its own, so that its pages leave the worker's memory when its task ends.
-        data = np.memmap(self.path, np.uint8, "r")
-        return np.ndarray(self.shape, self.dtype, data, self.offset, self.strides)[region]
 
 
 @dataclass(frozen=True)
@@ -44,15 +29,31 @@ def as_source(array: Any) -> Any:
     """What regions are taken from. A mapping that is private to this process stays an array."""
     if is_torch_tensor(array) or isinstance(array, np.generic):
         return to_numpy(array)
-    root = array
-    while isinstance(root, np.ndarray) and not isinstance(root.base, mmap.mmap):
-        root = root.base
-    if not isinstance(root, np.memmap) or root.mode == "c" or not root.filename or not os.path.isfile(root.filename):
-        return array
-    offset = root.offset + array.ctypes.data - root.ctypes.data
-    return (
-        MappedFile(os.fspath(root.filename), offset, array.shape, array.strides, array.dtype) if array.size else array
-    )
+    return mapped_file(array) or array
+
+
+def local_path(place: Any) -> str | None:
+    """Where a path, a Zarr store or a Zarr array lies on this machine, if it does."""
+    if isinstance(place, str | os.PathLike):
+        return os.fspath(place).removeprefix("file://")
+    if (zarr := sys.modules.get("zarr")) is None:
+        return None
+    if isinstance(place, zarr.Array):
+        store = local_path(place.store)
+        return store and os.path.join(store, place.path)
+    if isinstance(place, zarr.storage.FsspecStore) and "file" in place.fs.protocol:
+        return str(place.path)
+    return str(place.root) if isinstance(place, zarr.storage.LocalStore) else None
+
+
+def files_behind(array: Any) -> list[str]:
+    """The files and stores that an input is read from."""
+    if hasattr(array, "dask"):
+        # `from_zarr` and `from_array` keep their source in a layer of its own.
+        layers = [layer for name, layer in array.dask.layers.items() if name.startswith("original-")]
+        return [path for layer in layers for source in layer.values() for path in files_behind(source)]
+    path = file.path if (file := mapped_file(array)) is not None else local_path(array)
+    return [] if path is None else [os.path.abspath(path)]
 
 
 def region_of(source: Any, region: Region) -> Array | Unread:

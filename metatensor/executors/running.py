@@ -21,6 +21,7 @@ from .discovery import numpy_executor_class
 from .interpreter import Interpreter, can_run
 from .planning import Plan, plan_for
 from .protocol import Executor
+from .shared_inputs import SharedInputs, sharing_groups
 from .steps import steps_of
 from .weights import Checkpoint
 
@@ -66,7 +67,7 @@ class PreparedRun:
             raise RunError(f"the {executor.name} executor has no kernel for: {', '.join(missing)}")
         functions = steps_of(self.plan, self._interpreter())
         binds = [isinstance(step, Node) and bool(step.call.binds) for step in self.plan.steps]
-        self._steps = list(zip(functions, binds, self.plan.releases))
+        self._steps = list(zip(self.plan.steps, functions, binds, self.plan.releases))
 
     def _interpreter(self) -> Interpreter:
         interpreter = Interpreter(self._executor, self._sizes, self._checking)
@@ -80,15 +81,14 @@ class PreparedRun:
         interpreter = self._interpreter()
         # While an assumption may still break, writes go to copies, so that a refused run changes nothing.
         may_refuse = bool(pending) or (not self._shares_memo and writes_to_copies(graph))
-        written_back = {}
-        for given, data in supplied.items():
-            array, is_written = executor.as_array(data), given.value.storage in plan.written
-            is_private = is_written and (may_refuse or not executor.is_writable(array))
-            if not interpreter.store(given.value, array, is_private) and is_written and executor.is_writable(array):
-                written_back[given] = array
+        written_back, shared = self._store(interpreter, supplied, may_refuse)
         load_constants(graph, interpreter, plan)
-        for function, binds, releases in self._steps:
+        for step, function, binds, releases in self._steps:
             function(interpreter)
+            # No chain writes to an input.
+            if shared and isinstance(step, Node):
+                for group in shared:
+                    group.pass_on(step, interpreter)
             if binds:
                 pending = check_conditions(pending, interpreter)
                 _require_traced_copies(graph, interpreter)
@@ -98,6 +98,28 @@ class PreparedRun:
         for given, array in written_back.items():
             executor.copy(array, interpreter.read(given.value))
         return self._result(interpreter, supplied)
+
+    def _store(
+        self, interpreter: Interpreter, supplied: Mapping[GraphInput, Any], may_refuse: bool
+    ) -> tuple[dict[GraphInput, Any], list[SharedInputs]]:
+        """Bring in the caller's arrays. Returns those to write back at the end, and the groups that share memory."""
+        executor, written = self._executor, self.plan.written
+        arrays = {given: executor.as_array(data) for given, data in supplied.items()}
+        copied = set()
+        for given, array in arrays.items():
+            is_private = given.value.storage in written and (may_refuse or not executor.is_writable(array))
+            if not interpreter.store(given.value, array, is_private):
+                copied.add(given)
+        # Inputs that are all used where they lie share their memory by themselves.
+        shared = [SharedInputs(group, supplied) for group in sharing_groups(supplied, written) if copied & group.keys()]
+        for given in [given for group in shared for given in group.views if given not in copied]:
+            interpreter.release(given.value.storage, None)
+            interpreter.store(given.value, arrays[given], private=True)
+            copied.add(given)
+        changed = {
+            given: array for given, array in arrays.items() if given in copied and given.value.storage in written
+        }
+        return {given: array for given, array in changed.items() if executor.is_writable(array)}, shared
 
     def _result(self, interpreter: Interpreter, supplied: Mapping[GraphInput, Any]) -> Any:
         graph, written = self.graph, self.plan.written

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from ..core.errors import RunError
+from ..core.operators import Returns
 from ..core.tape import Node, Storage, Value
 from ..core.traits import Combine
 from ..graph.graph import Graph
 from .interpreter import Interpreter, can_run
 from .numpy.executor import NumpyExecutor
-from .numpy.registry import Array, numpy_dtype
+from .numpy.registry import Array, numpy_dtype, working_dtype
 from .planning import plan_for
 from .running import check_conditions, load_constants
 from .steps import steps_of
@@ -53,10 +54,22 @@ class Stage:
             raise RunError(f"the numpy executor has no kernel for: {', '.join(missing)}")
 
     def run(
-        self, arrays: Mapping[Value, Array], sizes: Mapping[str, Any], seed: int, chunk: int = 0
+        self,
+        arrays: Mapping[Value, Array],
+        sizes: Mapping[str, Any],
+        seed: int,
+        chunk: int = 0,
+        parts: Sequence[Value] = (),
     ) -> tuple[list[Array], dict[str, Any]]:
-        """The results, and the sizes with the numbers that were read. The arrays are never written to."""
+        """The results, and the sizes with the numbers that were read. The arrays are never written to.
+
+        `parts` are the results that add up over the chunks. Halves among them come in float32, to be rounded only once.
+        """
         graph = self.graph
+        halves = {
+            value.storage for value in parts if working_dtype(numpy_dtype(value.dtype)) != numpy_dtype(value.dtype)
+        }
+        unrounded: dict[Value, Array] = {}
         interpreter = Interpreter(_EXECUTOR, sizes)
         plan = plan_for(graph, sizes)
         if not any(node.call.binds for node in plan.nodes):
@@ -69,13 +82,20 @@ class Stage:
             pending = check_conditions(graph.conditions, interpreter)
             for step, function, releases in zip(plan.steps, steps_of(plan, interpreter), plan.releases):
                 with self._stream_of(step, seed, chunk):
-                    function(interpreter)
+                    if halves and _makes_one_of(step, halves):
+                        unrounded |= _unrounded(step, interpreter)
+                    else:
+                        function(interpreter)
                 if isinstance(step, Node) and step.call.binds:
                     pending = check_conditions(pending, interpreter)
                 for storage, heir in releases:
                     interpreter.release(storage, heir)
             borrowed = {given.value.storage for given in graph.inputs}
-            return [_owned(interpreter, value, borrowed) for value in graph.result], interpreter.sizes
+            results = [
+                unrounded[value] if value in unrounded else _owned(interpreter, value, borrowed)
+                for value in graph.result
+            ]
+            return results, interpreter.sizes
 
     def _stream_of(self, step: object, seed: int, chunk: int) -> AbstractContextManager[object]:
         if not isinstance(step, Node) or step not in self.streams:
@@ -83,6 +103,21 @@ class Stage:
         position, is_per_chunk = self.streams[step]
         sequence = np.random.SeedSequence(seed, spawn_key=(position, chunk if is_per_chunk else 0))
         return _EXECUTOR.running(int.from_bytes(sequence.generate_state(4).tobytes(), "little"))
+
+
+def _makes_one_of(step: object, storages: set[Storage]) -> TypeGuard[Node]:
+    if not isinstance(step, Node) or step.call.operator.returns is not Returns.NEW or step.call.operator.base:
+        return False
+    return any(value.storage in storages for value in step.outputs)
+
+
+def _unrounded(node: Node, interpreter: Interpreter) -> dict[Value, Array]:
+    """Carry out a call with results in the dtype that its kernel computes in."""
+    results = {
+        value: np.empty(interpreter.raw(value).shape, working_dtype(numpy_dtype(value.dtype))) for value in node.outputs
+    }
+    interpreter.step(node, list(results.values()))
+    return results
 
 
 def _owned(interpreter: Interpreter, value: Value, borrowed: set[Storage]) -> Array:

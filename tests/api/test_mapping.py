@@ -409,3 +409,18 @@ def test_a_mixture_of_experts_with_padding_in_some_chunks():
     lazy = program.map(**inputs, memory="8KiB").last_hidden_state
     assert lazy.numblocks[0] > 2
     np.testing.assert_allclose(lazy.compute(), model(**inputs).last_hidden_state, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_chunks_parts_of_a_sum_of_halves_are_not_rounded(dtype):
+    x = torch.cat([torch.full([3000, 2], 301.0), torch.full([3000, 2], -300.0)]).to(dtype)
+    x[0] += 64
+    program = mt.trace(function(lambda x: (x.sum(0), x.mean(0))), mt.spec(f"{str(dtype)[6:]}[batch, 2]"))
+    for got, expected in zip(program.map(x, memory="4KiB"), (x.sum(0), x.mean(0))):
+        np.testing.assert_allclose(got.compute().astype("float32"), expected.float(), torch.finfo(dtype).eps)
+
+
+def test_a_mean_over_millions_of_rows_is_accurate():
+    x = np.full((4_000_000, 2), 0.1, "float32")
+    mean = mt.trace(lambda x: x.mean(0), mt.spec("float32[batch, 2]")).map(x).compute()
+    np.testing.assert_allclose(mean, x[0], 1e-6)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import metatensor as mt
+from metatensor.cli.outcomes import progress_line
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full and FIFOs")
 TARGET = "net.py:double", "--input", "f32[n]"
@@ -72,3 +73,14 @@ def test_the_status_is_the_verdict_when_nobody_reads():
 def test_characters_that_the_encoding_lacks_are_escaped():
     done = command("check", "net.py:double", "--input", "f32[批]", PYTHONIOENCODING="cp1252")
     assert (done.returncode, rb"float32[\u6279]" in done.stdout) == (0, True)
+
+
+def test_text_on_a_terminal_is_not_markup(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress_line() as say:
+        say("looking for the largest [/n]")
+        print("loading [/data] [bold] :smile:", end="", flush=True)
+    assert "loading [/data] [bold] :smile:" in terminal.getvalue() and "largest [/n]" in terminal.getvalue()

@@ -1,5 +1,8 @@
 """Values that eager rejects, and sizes of 0 and 1 at which it acts otherwise."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -104,3 +107,32 @@ def test_scattering_to_a_view_takes_keywords():
         return x.select_scatter(x[0], dim=1, index=0).slice_scatter(x[:1], dim=0, start=1)
 
     np.testing.assert_array_equal(mt.trace(scatter, mt.spec("f32[2, 2]")).run(X), scatter(X))
+
+
+LATE_RUN = """
+import atexit, threading, numpy as np, metatensor as mt
+from metatensor.executors.numpy import threads
+threads._thread_count = lambda: 2
+program = mt.trace(lambda x: x.erf() * 2 + 1, mt.spec("float32[n]"))
+run = lambda: print(program.run(np.zeros(500_000, "float32")).min())
+{}
+atexit.register(run)
+threading.Thread(target=lambda: (threading.main_thread().join(), run())).start()
+"""
+
+
+@pytest.mark.parametrize("earlier", ["", "run()"])
+def test_a_large_run_works_after_the_main_thread_has_ended(earlier):
+    done = subprocess.run([sys.executable, "-c", LATE_RUN.format(earlier)], capture_output=True, text=True)
+    assert done.stdout.split() == ["1.0"] * (2 + bool(earlier)), done.stderr
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
+def test_a_pixel_that_is_not_finite_reaches_only_its_neighbours(special):
+    def resize(x):
+        return F.adaptive_avg_pool2d(x, 3), F.interpolate(x, size=(5, 5), mode="bilinear")
+
+    x = torch.rand(1, 2, 8, 8)
+    x[0, 0, 3, 4] = special
+    for got, expected in zip(mt.trace(function(resize), x).run(x), resize(x)):
+        np.testing.assert_allclose(got, expected, 1e-5)

@@ -6,10 +6,12 @@ import os
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 
 import metatensor as mt
+from metatensor.executors.checkpoints import read_weights
 
 X = torch.ones(1, 4)
 
@@ -127,3 +129,25 @@ def test_a_pickle_without_weights_says_what_it_holds(program, tmp_path, content,
     torch.save(content, tmp_path / "weights.pt")
     with pytest.raises(mt.FormatError, match=reason):
         program.run(X, weights=tmp_path / "weights.pt")
+
+
+@pytest.mark.parametrize("shard_size", [10**9, 40])
+def test_a_variant_is_read_only_if_the_folder_has_nothing_else(tmp_path, shard_size):
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1
+    )
+    model = transformers.LlamaForCausalLM(config)
+    for variant, dtype in ("fp16", "float16"), (None, "float32"):
+        model.to(getattr(torch, dtype)).save_pretrained(tmp_path, variant=variant, max_shard_size=shard_size)
+        weights = read_weights(tmp_path)
+        assert weights.keys() == model.state_dict().keys()
+        assert {array.dtype.name for array in weights.values()} == {dtype}
+
+
+def test_every_dtype_of_safetensors_is_read(tmp_path):
+    packed = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    others = {name: torch.ones(2).to(getattr(torch, name)) for name in ("float8_e4m3fnuz", "complex64")}
+    save_file({"packed": packed.view(torch.float4_e2m1fn_x2), **others}, tmp_path / "model.safetensors")
+    weights = read_weights(tmp_path)
+    np.testing.assert_array_equal(weights["packed"], packed)
+    assert all(weights[name].dtype.name == name and (weights[name] == 1).all() for name in others)

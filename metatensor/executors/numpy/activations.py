@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import summed
 from .pointwise import cast, row, sigmoid
 from .registry import Array, generator, kernel, scipy_special, widened, working_dtype
 
@@ -169,7 +170,7 @@ def _shifted(out: Array, x: Array, dim: int) -> Array:
 def softmax(out: Array, x: Array, dim: int, *_: Any) -> Array:
     weights = _shifted(out, x, dim)
     np.exp(weights, out=weights)
-    weights /= weights.sum(dim, keepdims=True)
+    weights /= summed(weights, dim, keepdims=True)
     return weights if out.shape else weights[0]
 
 
@@ -182,16 +183,16 @@ def safe_softmax(out: Array, x: Array, dim: int, *_: Any) -> Array:
 @kernel("_log_softmax")
 def log_softmax(out: Array, x: Array, dim: int, *_: Any) -> Array:
     shifted = _shifted(out, x, dim)
-    shifted -= np.log(np.exp(shifted).sum(dim, keepdims=True))
+    shifted -= np.log(summed(np.exp(shifted), dim, keepdims=True))
     return shifted if out.shape else shifted[0]
 
 
 @kernel("_softmax_backward_data")
 def softmax_backward(out: Array, grad: Array, y: Array, dim: int, _: Any) -> Array:
     product = widened(grad) * widened(y)
-    return product - y * product.sum(dim if y.shape else None, keepdims=True)
+    return product - y * summed(product, dim, keepdims=True)
 
 
 @kernel("_log_softmax_backward_data")
 def log_softmax_backward(out: Array, grad: Array, y: Array, dim: int, _: Any) -> Array:
-    return grad - np.exp(widened(y)) * widened(grad).sum(dim if y.shape else None, keepdims=True)
+    return grad - np.exp(widened(y)) * summed(grad, dim, keepdims=True)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .accumulation import matmul, summed
 from .activations import gelu
 from .normalization import layer_norm
 from .registry import Array, generator, kernel, widened
@@ -31,7 +32,7 @@ def _weights(query: Array, key: Array, mask: Maybe, is_causal: bool, scale: floa
     shift = scores.max(-1, keepdims=True, initial=-np.inf)
     shift[shift == -np.inf] = 0
     scores -= shift
-    sums = np.exp(scores, out=scores).sum(-1, keepdims=True)
+    sums = summed(np.exp(scores, out=scores), -1, keepdims=True)
     # A row that is masked throughout attends to nothing.
     sums[sums == 0] = 1
     scores /= sums
@@ -56,7 +57,7 @@ def _attend(
         if dropout_p:
             is_kept = generator.get().random(weights.shape) >= dropout_p
             weights = np.where(is_kept, weights / (1 - dropout_p), 0) if dropout_p < 1 else np.zeros_like(weights)
-        out[0][at] = weights @ _shared(value[at], query.shape[1])
+        out[0][at] = matmul(weights, _shared(value[at], query.shape[1]))
         if out[1].size:
             out[1][at, :, : query.shape[2]] = sums
 
@@ -76,11 +77,11 @@ def _gradients(
     grad, heads = widened(grad), query.shape[1]
     weights, _ = _weights(query, key, mask, is_causal, scale)
     by_score = weights * (grad @ _shared(value, heads).mT)
-    by_score -= weights * by_score.sum(-1, keepdims=True)
+    by_score -= weights * summed(by_score, -1, keepdims=True)
     scaled = by_score * _scale(query, scale)
-    per_head = scaled.mT @ widened(query), weights.mT @ grad
+    per_head = matmul(scaled.mT, widened(query)), matmul(weights.mT, grad)
     shared = [each.reshape(*key.shape[:2], -1, *each.shape[2:]).sum(2) for each in per_head]
-    return scaled @ _shared(key, heads), *shared, by_score
+    return matmul(scaled, _shared(key, heads)), *shared, by_score
 
 
 @kernel("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype, matmul, summed
 from .depthwise import correlate_depthwise
 from .registry import Array, along, kernel, widened, working_dtype
 from .threads import pieces
@@ -16,6 +17,8 @@ from .windows import Windows
 _BAND_ELEMENTS, _MOST_BAND_ELEMENTS = 3 << 16, 1 << 20
 # Samples with fewer windows than this share one product.
 _FEW_WINDOWS = 256
+# The depthwise kernel adds its taps one at a time.
+_MOST_DEPTHWISE_TAPS = 1024
 
 
 def _filters(weight: Array, groups: int) -> Array:
@@ -27,7 +30,7 @@ def _patches(windows: Windows, sample: Array, groups: int) -> Array:
 
 
 def _correlate(out: Array, x: Array, weight: Array, windows: Windows, groups: int) -> None:
-    if groups == x.shape[1] == len(weight) > 1 and x.ndim == 4 and x.size:
+    if groups == x.shape[1] == len(weight) > 1 and x.ndim == 4 and x.size and weight[0].size <= _MOST_DEPTHWISE_TAPS:
         correlate_depthwise(out, x, weight, windows)
         return
     filters = _filters(weight, groups)
@@ -37,23 +40,23 @@ def _correlate(out: Array, x: Array, weight: Array, windows: Windows, groups: in
     for samples in pieces(len(x), groups * filters.shape[2] * area, most_elements):
         if samples.stop - samples.start > 1 and 0 < area < _FEW_WINDOWS:
             patches = windows.columns_of_all(widened(x[samples]).swapaxes(0, 1))
-            product = filters @ patches.reshape(groups, filters.shape[2], -1)
+            product = matmul(filters, patches.reshape(groups, filters.shape[2], -1))
             out[samples] = product.reshape(len(weight), -1, *windows.counts).swapaxes(0, 1)
             continue
         for sample, target in zip(x[samples], out[samples]):
             for rows, columns in windows.bands(widened(sample), most_elements):
                 part, patches = target[:, rows], columns.reshape(groups, -1, columns.shape[-1])
                 if target.flags.c_contiguous and target.dtype == filters.dtype:
-                    np.matmul(filters, patches, out=part.reshape(*filters.shape[:2], -1))
+                    matmul(filters, patches, out=part.reshape(*filters.shape[:2], -1))
                 else:
-                    part[...] = (filters @ patches).reshape(part.shape)
+                    part[...] = matmul(filters, patches).reshape(part.shape)
 
 
 def _spread(out: Array, x: Array, weight: Array, windows: Windows, groups: int) -> None:
     """The adjoint of `_correlate`."""
     filters = _filters(weight, groups)
     for sample, target in zip(x, out):
-        columns = filters.mT @ widened(sample).reshape(*filters.shape[:2], -1)
+        columns = matmul(filters.mT, widened(sample).reshape(*filters.shape[:2], -1))
         target[...] = windows.folded(columns.reshape(len(target), -1, columns.shape[-1]))
 
 
@@ -103,12 +106,12 @@ def convolution_backward(
     if out[0] is not None:
         (_correlate if transposed else _spread)(out[0], grad, weight, windows, groups)
     if out[1] is not None:
-        total = np.zeros_like(_filters(weight, groups))
+        total = np.zeros_like(_filters(weight, groups), accumulator_dtype(weight.dtype, len(x)))
         for wide, narrow in zip(grad, x) if transposed else zip(x, grad):
-            total += widened(narrow).reshape(*total.shape[:2], -1) @ _patches(windows, wide, groups).mT
+            total += matmul(widened(narrow).reshape(*total.shape[:2], -1), _patches(windows, wide, groups).mT)
         out[1][...] = total.reshape(weight.shape)
     if out[2] is not None:
-        out[2][...] = widened(grad).sum((0, *range(2, grad.ndim)))
+        out[2][...] = summed(grad, (0, *range(2, grad.ndim)))
 
 
 @kernel("slow_conv_transpose2d")

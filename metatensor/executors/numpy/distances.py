@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import summed
 from .reductions import norm
 from .registry import Array, kernel, widened
 
@@ -38,7 +39,7 @@ def cdist_backward(out: Array, grad: Array, left: Array, right: Array, p: float,
     shares = (
         np.abs(differences) == distances if math.isinf(p) else (np.abs(differences) / distances) ** (p - 1) * (p > 0)
     )
-    return np.where(differences == 0, 0, grad[..., None] * np.sign(differences) * shares).sum(-2)
+    return summed(np.where(differences == 0, 0, grad[..., None] * np.sign(differences) * shares), -2)
 
 
 @kernel("_pdist_backward")

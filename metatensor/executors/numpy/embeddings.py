@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import add_at, averaged, summed
 from .indexing import from_zero
 from .reductions import norm
 from .registry import Array, kernel, require_values, widened, working_dtype
@@ -19,7 +20,7 @@ def embedding_backward(
     out: Array, grad: Array, indices: Array, rows: int, padding_idx: int, by_frequency: bool
 ) -> Array:
     indices, total = indices.ravel(), np.zeros(out.shape, working_dtype(out.dtype))
-    np.add.at(total, indices, widened(grad).reshape(len(indices), out.shape[1]))
+    add_at(total, indices, widened(grad).reshape(len(indices), out.shape[1]))
     if padding_idx >= 0:
         total[padding_idx] = 0
     return total / np.maximum(np.bincount(indices, minlength=rows), 1)[:, None] if by_frequency else total
@@ -66,7 +67,7 @@ def embedding_bag(
             output[bag], winners[bag] = rows.max(0), indices[members][rows.argmax(0)]
         elif len(members):
             rows = rows if sample_weights is None else rows * sample_weights[members, None]
-            output[bag] = rows.sum(0) if mode == _SUM else rows.mean(0)
+            output[bag] = summed(rows, 0) if mode == _SUM else averaged(rows, 0)
 
 
 @kernel("_embedding_bag_backward")
@@ -88,7 +89,7 @@ def embedding_bag_backward(
     grad, sizes = widened(grad), sizes[: len(grad)]
     if mode == _MAX:
         total = np.zeros(out.shape, grad.dtype)
-        np.add.at(total, (winners[sizes > 0], np.arange(out.shape[1])), grad[sizes > 0])
+        add_at(total, (winners[sizes > 0], np.arange(out.shape[1])), grad[sizes > 0])
         return total
     shares = (grad / np.maximum(sizes, 1)[:, None] if mode == _MEAN else grad)[_bag_of(indices, offsets)]
     shares = shares if sample_weights is None else shares * sample_weights[:, None]
@@ -106,4 +107,4 @@ def sample_weights_backward(
     mode: int,
     padding_idx: int = -1,
 ) -> Array:
-    return (widened(grad)[_bag_of(indices, offsets)] * weight[indices]).sum(-1) * (indices != padding_idx)
+    return summed(widened(grad)[_bag_of(indices, offsets)] * weight[indices], -1) * (indices != padding_idx)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype, add_at
 from .pointwise import cast
 from .registry import Array, kernel, widened, working_dtype
 
@@ -58,7 +59,7 @@ def index_put(
     while values.ndim and len(values) == 1:
         values = values[0, ...]
     if accumulate:
-        np.add.at(out, _key(indices), values)
+        add_at(out, _key(indices), values)
     else:
         out[_key(indices)] = values
 
@@ -74,7 +75,7 @@ def masked_index(out: Array, x: Array, mask: Array, indices: Sequence[Array | No
 
 @kernel("_unsafe_masked_index_put_accumulate")
 def masked_accumulate(out: Array, x: Array, mask: Array, indices: Sequence[Array | None], values: Array) -> None:
-    np.add.at(_start_from(out, x), _clamped(x, indices), np.where(mask, values, cast(0, x.dtype)))
+    add_at(_start_from(out, x), _clamped(x, indices), np.where(mask, values, cast(0, x.dtype)))
 
 
 def _slices(x: Array, dim: int, index: Array) -> tuple[Any, ...]:
@@ -88,12 +89,13 @@ def _elements(dim: int, index: Array) -> tuple[Any, ...]:
 
 
 def _combine(out: Array, x: Array, key: Any, source: Array, reduce: str, include_self: bool = True) -> Array:
-    result = np.atleast_1d(x).astype(working_dtype(x.dtype))
-    source = cast(source, result.dtype)
+    combine = _COMBINE[reduce]
+    dtype = accumulator_dtype(x.dtype) if combine in (np.add, np.multiply) else working_dtype(x.dtype)
+    result, source = np.atleast_1d(x).astype(dtype), cast(cast(source, working_dtype(x.dtype)), dtype)
     if not include_self:
         # Any of the candidates is neutral to a minimum or a maximum.
         result[key] = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source)
-    _COMBINE[reduce].at(result, key, source)
+    combine.at(result, key, source)
     if reduce == "mean":
         counts = np.full(result.shape, int(include_self))
         np.add.at(counts, key, 1)

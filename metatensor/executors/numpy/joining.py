@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .registry import Array, kernel, widened, working_dtype
+from .accumulation import accumulator_dtype
+from .registry import Array, kernel, widened
 
 
 def _at(axis: int, ndim: int, index: Any) -> tuple[Any, ...]:
@@ -104,7 +105,7 @@ def as_strided_scatter(
 def unfold_backward(out: Array, grad: Array, sizes: Any, dim: int, size: int, step: int) -> Array:
     if not out.ndim:
         return widened(grad).sum()
-    total = np.zeros(out.shape, working_dtype(out.dtype))
+    total = np.zeros(out.shape, accumulator_dtype(out.dtype, size // step))
     for position in range(size):
         _slice(total, dim, position, position + step * grad.shape[dim % out.ndim], step)[...] += grad[..., position]
     return total

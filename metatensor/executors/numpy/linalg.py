@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import RefusedValuesError
+from .accumulation import summed
 from .registry import Array, kernel, scipy_linalg, widened
 
 
@@ -258,7 +259,7 @@ def lstsq(out: Any, system: Array, sides: Array, rcond: Any = None, driver: str 
     is_vectors = out[0].ndim < system.ndim
     sides = sides[..., None] if is_vectors else sides
     solution = np.linalg.pinv(system, rtol=rcond) @ sides
-    residuals = np.sum(np.abs(system @ solution - sides) ** 2, -2)
+    residuals = summed(np.abs(system @ solution - sides) ** 2, -2)
     extras = (residuals, np.linalg.matrix_rank(system, rtol=rcond) if system.size else 0, np.linalg.svdvals(system))
     return solution[..., 0] if is_vectors else solution, *[
         each if wanted.size else 0 for each, wanted in zip(extras, out[1:])

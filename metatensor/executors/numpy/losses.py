@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .accumulation import averaged, summed
 from .indexing import from_zero
 from .pointwise import sigmoid
 from .registry import Array, kernel, require_values, widened, working_dtype
@@ -16,7 +17,7 @@ Maybe: TypeAlias = Array | None
 
 
 def _reduced(each: Array, reduction: int) -> Array:
-    return each if reduction == NONE else each.sum() / (np.float32(each.size) if reduction == MEAN else 1)
+    return each if reduction == NONE else averaged(each) if reduction == MEAN else summed(each)
 
 
 def _shares(grad: Array, count: int, reduction: int) -> Array:
@@ -36,7 +37,7 @@ def _pair(name: str, loss: Callable[..., Array], slope: Callable[..., Array]) ->
 
 
 def _smooth_l1(x: Array, y: Array, beta: float = 1.0) -> Array:
-    return np.where(np.abs(x - y) < beta, (x - y) ** 2 / np.float32(2 * beta), np.abs(x - y) - beta / 2)
+    return np.where(np.abs(x - y) < beta, (x - y) ** 2 / (2 * beta), np.abs(x - y) - beta / 2)
 
 
 _pair("mse_loss", lambda x, y: (x - y) ** 2, lambda x, y: 2 * (x - y))
@@ -100,7 +101,8 @@ def nll_loss(out: Any, x: Array, target: Array, weight: Maybe, reduction: int, i
     each = np.where(weights == 0, 0, -widened(np.take_along_axis(x, classes, axis)) * weights)
     if reduction == NONE:
         return each.reshape(out[0].shape), weights.sum() if x.ndim == 1 else 0
-    return each.sum() / (weights.sum() if reduction == MEAN else 1), weights.sum()
+    total_weight = summed(weights)
+    return summed(each) / (total_weight if reduction == MEAN else 1), total_weight
 
 
 @kernel("nll_loss_backward", "nll_loss2d_backward")
@@ -127,7 +129,7 @@ def multi_margin_loss(
     out: Array, x: Array, target: Array, p: int = 1, margin: float = 1, weight: Maybe = None, reduction: int = MEAN
 ) -> Array:
     gaps, _, scale = _margins(x, target, margin, weight)
-    return np.reshape(_reduced((gaps**p * scale).sum(1), reduction), out.shape)
+    return np.reshape(_reduced(summed(gaps**p * scale, 1), reduction), out.shape)
 
 
 @kernel("multi_margin_loss_backward")
@@ -136,7 +138,7 @@ def multi_margin_loss_backward(
 ) -> Array:
     gaps, classes, scale = _margins(x, target, margin, weight)
     slopes = (gaps > 0 if p == 1 else 2 * gaps) * scale * _shares(grad, len(gaps), reduction).reshape(-1, 1)
-    np.put_along_axis(slopes, classes, -slopes.sum(1, keepdims=True), 1)
+    np.put_along_axis(slopes, classes, -summed(slopes, 1, keepdims=True), 1)
     return slopes.reshape(out.shape)
 
 
@@ -153,7 +155,7 @@ def _label_margins(x: Array, target: Array) -> tuple[Array, Array]:
 def multilabel_margin_loss(out: Any, x: Array, target: Array, reduction: int) -> Any:
     require_values((target >= -1) & (target < np.atleast_1d(x).shape[-1]), "a target is no class, and not -1")
     gaps, classes = _label_margins(x, target)
-    return np.reshape(_reduced(gaps.sum((1, 2)), reduction), out[0].shape), classes.any(1).reshape(target.shape)
+    return np.reshape(_reduced(summed(gaps, (1, 2)), reduction), out[0].shape), classes.any(1).reshape(target.shape)
 
 
 @kernel("multilabel_margin_loss_backward")

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .accumulation import LONGEST_PRODUCT, averaged, summed
 from .registry import Array, along, kernel, widened
 from .threads import BLOCK_ELEMENTS, for_each, row_blocks
 
@@ -16,12 +17,12 @@ Maybe: TypeAlias = Array | None
 def _standardized(x: Array, axes: tuple[int, ...], eps: float, out: Maybe = None) -> tuple[Array, Array, Array]:
     """The input with mean 0 and variance 1 over `axes`, the mean, and one over the deviation."""
     x = widened(x)
-    mean = x.mean(axes, keepdims=True)
+    mean = averaged(x, axes, keepdims=True)
     centred = np.subtract(x, mean, out=out if out is not None and out.dtype == x.dtype else None)
-    if axes == (x.ndim - 1,):
+    if axes == (x.ndim - 1,) and x.shape[-1] <= LONGEST_PRODUCT:
         variance = np.vecdot(centred, centred)[..., None] / x.shape[-1]
     else:
-        variance = np.square(centred).mean(axes, keepdims=True)
+        variance = averaged(np.square(centred), axes, keepdims=True)
     scale = 1 / np.sqrt(variance + eps)
     centred *= scale
     return centred, mean, scale
@@ -35,7 +36,7 @@ def _affine(x: Array, weight: Maybe, bias: Maybe, per_channel: bool = False) -> 
 
 
 def _input_gradient(grad: Array, unit: Array, scale: Array, axes: tuple[int, ...]) -> Array:
-    return scale * (grad - grad.mean(axes, keepdims=True) - unit * (grad * unit).mean(axes, keepdims=True))
+    return scale * (grad - averaged(grad, axes, keepdims=True) - unit * averaged(grad * unit, axes, keepdims=True))
 
 
 def _all_but_channels(x: Array) -> tuple[int, ...]:
@@ -72,7 +73,7 @@ def batch_norm(
     unit, mean, scale = _standardized(x, _all_but_channels(x), eps, out[0])
     if running_mean is not None:
         count = x.size // x.shape[1]
-        unbiased = widened(x).var(_all_but_channels(x)) * count / np.float32(count - 1)
+        unbiased = summed(np.square(widened(x) - mean), _all_but_channels(x)) / (count - 1)
         for running, new in (running_mean, mean.ravel()), (running_var, unbiased):
             running[...] = (1 - momentum) * widened(running) + momentum * new
     return _affine(unit, weight, bias, per_channel=True), mean.ravel(), scale.ravel()
@@ -109,7 +110,7 @@ def batch_norm_backward(
     grad, axes, scale = widened(grad), _all_but_channels(x), along(1, x.ndim, widened(scale))
     unit = (widened(x) - along(1, x.ndim, widened(mean))) * scale
     gradient = _input_gradient(grad, unit, scale, axes) if training else grad * scale
-    return _affine(gradient, weight, None, per_channel=True), (grad * unit).sum(axes), grad.sum(axes)
+    return _affine(gradient, weight, None, per_channel=True), summed(grad * unit, axes), summed(grad, axes)
 
 
 @kernel("native_layer_norm")
@@ -136,13 +137,13 @@ def layer_norm_backward(
 ) -> Any:
     grad, unit, outer = widened(grad), (widened(x) - mean) * scale, tuple(range(x.ndim - len(shape)))
     gradient = _input_gradient(grad if weight is None else grad * weight, unit, scale, tuple(range(len(outer), x.ndim)))
-    return gradient, (grad * unit).sum(outer), grad.sum(outer)
+    return gradient, summed(grad * unit, outer), summed(grad, outer)
 
 
 @kernel("_fused_rms_norm")
 def rms_norm(out: Any, x: Array, shape: Sequence[int], weight: Maybe, eps: float | None) -> Any:
     x = widened(x)
-    power = np.square(x).mean(tuple(range(-len(shape), 0)), keepdims=True)
+    power = averaged(np.square(x), tuple(range(-len(shape), 0)), keepdims=True)
     scale = 1 / np.sqrt(power + (np.finfo(x.dtype).eps if eps is None else eps))
     return _affine(x * scale, weight, None), scale
 
@@ -152,8 +153,8 @@ def rms_norm_backward(
     out: Any, grad: Array, x: Array, shape: Sequence[int], scale: Array, weight: Maybe, _: Any
 ) -> Any:
     unit, weighted = widened(x) * scale, widened(grad if weight is None else grad * weight)
-    along_unit = (weighted * unit).mean(tuple(range(-len(shape), 0)), keepdims=True)
-    return scale * (weighted - unit * along_unit), (grad * unit).sum(tuple(range(x.ndim - len(shape))))
+    along_unit = averaged(weighted * unit, tuple(range(-len(shape), 0)), keepdims=True)
+    return scale * (weighted - unit * along_unit), summed(grad * unit, tuple(range(x.ndim - len(shape))))
 
 
 @kernel("native_group_norm")
@@ -182,11 +183,11 @@ def group_norm_backward(
     unit = (widened(x).reshape(grouped) - mean[..., None]) * scale[..., None]
     weighted = _affine(grad.copy(), weight, None, per_channel=True).reshape(grouped)
     gradient = _input_gradient(weighted, unit, scale[..., None], (2,)).reshape(x.shape)
-    return gradient, (grad * unit.reshape(x.shape)).sum(axes), grad.sum(axes)
+    return gradient, summed(grad * unit.reshape(x.shape), axes), summed(grad, axes)
 
 
 def _sum_beside(x: Array, dim: int) -> Array:
-    return x.sum(tuple(axis for axis in range(x.ndim) if axis != dim), keepdims=True)
+    return summed(x, tuple(axis for axis in range(x.ndim) if axis != dim), keepdims=True)
 
 
 @kernel("_weight_norm_interface")

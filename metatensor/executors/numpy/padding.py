@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype
 from .pointwise import cast
-from .registry import Array, kernel, widened, working_dtype
+from .registry import Array, kernel
 
 
 @kernel("constant_pad_nd")
@@ -41,8 +42,8 @@ def _pad(reflects: bool, out: Array, x: Array, padding: Sequence[int]) -> Array:
 
 
 def _backward(reflects: bool, out: Array, grad: Array, x: Array, padding: Sequence[int]) -> Array:
-    total = np.zeros(out.shape, working_dtype(out.dtype))
-    np.add.at(total, _sources(reflects, x, grad, padding), widened(grad))
+    total = np.zeros(out.shape, accumulator_dtype(out.dtype))
+    np.add.at(total, _sources(reflects, x, grad, padding), grad.astype(total.dtype))
     return total
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype, add_at
 from .indexing import from_zero
 from .registry import Array, kernel, widened, working_dtype
 from .resampling import resampled
@@ -72,15 +73,17 @@ def _averaging(
 def _avg_pool(count: int, out: Array, x: Array, *options: Any) -> Array:
     windows, divisors = _averaging(count, x, out, *options)
     padded = windows.padded(widened(x))
+    dtype = accumulator_dtype(x.dtype, math.prod(windows.kernel))
+    if dtype != padded.dtype or math.prod(windows.kernel) > out.size:
+        return windows.view(padded).sum(tuple(range(-2 * count, -count)), dtype) / divisors
     return sum(padded[tap] for tap in windows.taps()) / divisors
 
 
 def _avg_pool_backward(count: int, out: Array, grad: Array, x: Array, *options: Any) -> Array:
     windows, divisors = _averaging(count, x, grad, *options)
-    shares, total = widened(grad) / divisors, windows.blank(x.shape[:-count], working_dtype(grad.dtype))
-    for tap in windows.taps():
-        total[tap] += shares
-    return total[windows.inside]
+    shares = widened(grad) / divisors
+    columns = shares.reshape(*x.shape[:-count], 1, math.prod(windows.counts))
+    return windows.folded(np.broadcast_to(columns, (*x.shape[:-count], math.prod(windows.kernel), columns.shape[-1])))
 
 
 def _adaptive_bounds(size: int, count: int) -> tuple[Array, Array]:
@@ -131,7 +134,7 @@ def _to_indices(count: int, out: Array, values: Array, indices: Array, adds: boo
     total = _flat(np.zeros(out.shape, working_dtype(out.dtype)), count)
     key = np.arange(len(total))[:, None], _flat(indices, count)
     if adds:
-        np.add.at(total, key, _flat(widened(values), count))
+        add_at(total, key, _flat(widened(values), count))
     else:
         total[key] = _flat(values, count)
     return total.reshape(out.shape)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype, matmul
 from .activations import gelu
 from .registry import Array, float_info, kernel, widened, working_dtype
 
@@ -39,13 +40,13 @@ def _scale_and_add(product: Array, addend: Array, beta: Any, alpha: Any) -> Arra
 @kernel("mm", "bmm", "mv", "dot")
 def product(out: Array, left: Array, right: Array) -> Array:
     result = _accumulator(out)
-    np.matmul(_for_blas(left), _for_blas(right), out=result)
+    matmul(_for_blas(left), _for_blas(right), out=result)
     return result
 
 
 @kernel("vdot")
 def vdot(out: Array, left: Array, right: Array) -> Array:
-    return np.asarray(np.vdot(widened(left), widened(right)))
+    return product(out, widened(left).conj(), right)
 
 
 @kernel("addmm", "baddbmm", "addmv")
@@ -74,7 +75,9 @@ def activated_product(
 
 @kernel("addbmm")
 def summed_products(out: Array, addend: Array, left: Array, right: Array, beta: Any = 1, alpha: Any = 1) -> Array:
-    return _scale_and_add(np.tensordot(widened(left), widened(right), ([0, 2], [0, 1])), addend, beta, alpha)
+    inner = len(left) * left.shape[2]
+    left, right = left.swapaxes(0, 1).reshape(left.shape[1], inner), right.reshape(inner, right.shape[2])
+    return _scale_and_add(matmul(_for_blas(left), _for_blas(right)), addend, beta, alpha)
 
 
 @kernel("addr")
@@ -89,11 +92,10 @@ def cross(out: Array, left: Array, right: Array, dim: int = -1) -> Array:
 
 @kernel("_trilinear")
 def trilinear(out: Array, *arguments: Any) -> Array:
-    operands, added, summed = arguments[:3], arguments[3:6], arguments[6]
+    added, summed = arguments[3:6], arguments[6]
+    operands = [operand.astype(accumulator_dtype(operand.dtype)) for operand in arguments[:3]]
     axes = range(operands[0].ndim + len(added[0]))
-    labelled = [
-        part for each, gone in zip(operands, added) for part in (widened(each), [a for a in axes if a not in gone])
-    ]
+    labelled = [part for each, gone in zip(operands, added) for part in (each, [a for a in axes if a not in gone])]
     return np.einsum(*labelled, [axis for axis in axes if axis not in summed], optimize=True)
 
 
@@ -101,15 +103,15 @@ def trilinear(out: Array, *arguments: Any) -> Array:
 def grouped_product(out: Array, left: Array, right: Array, ends: Array | None = None, *_: Any) -> Array:
     left, right = widened(left), widened(right)
     if ends is None:
-        return left @ right
+        return matmul(left, right)
     out[...] = 0
     for group, part in enumerate(map(slice, [0, *ends], ends)):
         if left.ndim == right.ndim:
-            out[group] = left[:, part] @ right[part]
+            out[group] = matmul(left[:, part], right[part])
         elif left.ndim == 2:
-            out[part] = left[part] @ right[group]
+            out[part] = matmul(left[part], right[group])
         else:
-            out[:, part] = left[group] @ right[:, part]
+            out[:, part] = matmul(left[group], right[:, part])
     return out
 
 
@@ -117,7 +119,7 @@ def grouped_product(out: Array, left: Array, right: Array, ends: Array | None = 
 def scaled_product(
     out: Array, left: Array, right: Array, left_scale: Array, right_scale: Array, bias: Array | None = None, *_: Any
 ) -> Array:
-    product = (widened(left) * left_scale) @ (widened(right) * right_scale) + (0 if bias is None else widened(bias))
+    product = matmul(widened(left) * left_scale, widened(right) * right_scale) + (0 if bias is None else widened(bias))
     if out.dtype.name == "float8_e4m3fn":
         # This type has no infinity. Eager saturates on overflow, where NumPy's cast would give NaN.
         largest = float(float_info(out.dtype).max)
@@ -146,4 +148,6 @@ def scaled_product_by_recipe(
 
 
 kernel("_int_mm")(lambda out, left, right: left.astype(np.int32) @ right.astype(np.int32))
-kernel("_weight_int8pack_mm")(lambda out, x, weight, scales: widened(x) @ weight.T.astype(np.float32) * widened(scales))
+kernel("_weight_int8pack_mm")(
+    lambda out, x, weight, scales: matmul(widened(x), weight.T.astype(np.float32)) * widened(scales)
+)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype, matmul, summed
 from .pointwise import sigmoid
 from .registry import Array, kernel, widened
 
@@ -98,17 +99,17 @@ def recurrent_layer_backward(out: Any, gradients: Sequence[Array], *arguments: A
     given: list[Array] = [*map(widened, gradients), None]
     by_output, by_hidden, by_cell = given[:3]
     by_input = np.empty(x.shape, by_output.dtype)
-    totals: list[Any] = [0] * 5
+    totals: list[Any] = [np.zeros((), accumulator_dtype(x.dtype, len(x)))] * 5
     for time, before, raw, _, _, pullback in reversed(list(_steps(arguments[:8], *arguments[8:]))):
         after = by_hidden + by_output[time], by_cell
         by_hidden, by_cell = _where_taken(taken, time, after, (0, 0))
         by_inputs, by_states, direct, by_cell = pullback(by_hidden if w_hr is None else by_hidden @ w_hr, by_cell)
         parts = (
-            by_inputs.T @ x[time],
-            by_states.T @ before,
-            by_inputs.sum(0),
-            by_states.sum(0),
-            0 if w_hr is None else by_hidden.T @ raw,
+            matmul(by_inputs.T, x[time]),
+            matmul(by_states.T, before),
+            summed(by_inputs, 0),
+            summed(by_states, 0),
+            0 if w_hr is None else matmul(by_hidden.T, raw),
         )
         totals = [total + part for total, part in zip(totals, parts)]
         by_input[time], by_hidden = by_inputs @ w_ih, by_states @ w_hh + direct

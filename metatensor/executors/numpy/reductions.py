@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype, averaged, summed, term_count
 from .pointwise import cast, logaddexp
 from .registry import Array, along, kernel, numpy_dtype, widened
 
@@ -33,20 +34,20 @@ def _row(names: str, reduce_over: Callable[[Array, Axes], Array], casts: bool = 
     kernel(*names.split())(compute)
 
 
-def _count(x: Array, axes: Axes) -> int:
-    return math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
-
-
 def logsumexp(x: Array, axes: Axes) -> Array:
     shift = np.max(x.real, axes, keepdims=True, initial=-np.inf)
     shift = np.where(np.isfinite(shift), shift, 0)
-    return np.log(np.exp(x - shift).sum(axes, keepdims=True)) + shift
+    return np.log(summed(np.exp(x - shift), axes, keepdims=True)) + shift
 
 
-_row("sum sum.dim_IntList", np.sum, casts=True)
-_row("nansum", lambda x, axes: np.nansum(x, axes))
-_row("prod prod.dim_int", np.prod, casts=True)
-_row("mean mean.dim", lambda x, axes: np.sum(x, axes) / np.asarray(_count(x, axes), x.dtype), casts=True)
+def _mean(x: Array, axes: Axes) -> Array:
+    return summed(x, axes) / np.asarray(term_count(x, axes), x.dtype)
+
+
+_row("sum sum.dim_IntList", summed, casts=True)
+_row("nansum", lambda x, axes: summed(np.where(x != x, x.dtype.type(0), x), axes))
+_row("prod prod.dim_int", lambda x, axes: np.prod(x, axes, accumulator_dtype(x.dtype, term_count(x, axes))), casts=True)
+_row("mean mean.dim", _mean, casts=True)
 _row("logsumexp", logsumexp, casts=True)
 _row("amax max", np.max)
 _row("amin min", np.min)
@@ -106,10 +107,12 @@ for _name, _skips_nan in ("median", False), ("nanmedian", True):
 
 
 def _spread(root: bool, out: Any, x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
-    x, axes = widened(x), axes_of(x, dim)
-    count = _count(x, axes)
-    mean = np.sum(x, axes, keepdims=True) / np.float32(count)
-    spread = np.sum(np.abs(x - mean) ** 2, axes) / np.float32(max(count - (1 if correction is None else correction), 0))
+    # In double precision, as in eager: the deviations may be tiny beside the mean, and their squares may overflow.
+    deviations, axes = np.array(x, accumulator_dtype(x.dtype)), axes_of(x, dim)
+    mean = averaged(deviations, axes, keepdims=True)
+    deviations -= mean
+    squares = np.abs(deviations) ** 2 if deviations.dtype.kind == "c" else np.square(deviations, out=deviations)
+    spread = summed(squares, axes) / max(term_count(x, axes) - (1 if correction is None else correction), 0)
     spread = np.sqrt(spread) if root else spread
     return (
         [np.reshape(each, out[0].shape) for each in (spread, mean)]
@@ -129,7 +132,7 @@ def norm(x: Array, order: float, axes: Any, keepdims: bool = False) -> Array:
     return (
         np.sum(sizes != 0, axes, keepdims=keepdims)
         if order == 0
-        else np.sum(sizes**order, axes, keepdims=keepdims) ** (1 / order)
+        else summed(sizes**order, axes, keepdims) ** (1 / order)
     )
 
 
@@ -145,7 +148,7 @@ def vector_norm(
 def sum_of_powers(
     out: Array, x: Array, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
-    return np.reshape(np.sum(np.abs(widened(x)) ** order, axes_of(x, dim)), out.shape)
+    return np.reshape(summed(np.abs(widened(x)) ** order, axes_of(x, dim)), out.shape)
 
 
 @kernel("renorm")
@@ -155,7 +158,8 @@ def renorm(out: Array, x: Array, p: float, dim: int, maxnorm: float) -> Array:
 
 
 def _scan(accumulate: Callable[..., Array], out: Array, x: Array, dim: int, **_: Any) -> Array:
-    return accumulate(np.atleast_1d(_as_result(x, out)), dim).reshape(out.shape)
+    x = np.atleast_1d(_as_result(x, out))
+    return accumulate(x.astype(accumulator_dtype(x.dtype, x.shape[dim]), copy=False), dim).reshape(out.shape)
 
 
 def _log_cumsum(x: Array, dim: int) -> Array:

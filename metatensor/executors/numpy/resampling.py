@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import matmul, summed
 from .registry import Array, along, kernel, widened
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
@@ -19,8 +20,20 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 def resampled(x: Array, matrices: Sequence[Array]) -> Array:
     x = widened(x) if x.dtype.kind not in "iu" else x.astype(np.float32)
     for axis, weights in enumerate(matrices, -len(matrices)):
-        x = np.moveaxis(np.moveaxis(x, axis, -1) @ weights.T.astype(x.dtype), -1, axis)
+        x = np.moveaxis(_weighted_sums(np.moveaxis(x, axis, -1), weights.T.astype(x.dtype)), -1, axis)
     return x
+
+
+def _weighted_sums(x: Array, weights: Array) -> Array:
+    """`x @ weights`, in which an infinity or a NaN reaches only the results that give it a weight."""
+    is_finite = np.isfinite(x)
+    if is_finite.all():
+        return matmul(x, weights)
+    result = matmul(np.where(is_finite, x, 0), weights)
+    for special, is_special in (np.inf, x == np.inf), (-np.inf, x == -np.inf), (np.nan, x != x):
+        for sign in 1, -1:
+            result[is_special.astype(np.float32) @ (sign * weights > 0).astype(np.float32) > 0] += sign * special
+    return result
 
 
 def _triangle(distance: Array) -> Array:
@@ -149,7 +162,7 @@ def grid_sample_backward(out: Any, grad: Array, x: Array, grid: Array, *options:
     slopes = [
         (_sample(x, grid + nudge, options[:3]) - _sample(x, grid - nudge, options[:3])) / 2e-7 for nudge in nudges
     ]
-    return total, np.stack([(grad * slope).sum(-1) for slope in slopes], -1) * (options[0] != _NEAREST)
+    return total, np.stack([summed(grad * slope, -1) for slope in slopes], -1) * (options[0] != _NEAREST)
 
 
 @kernel("affine_grid_generator")

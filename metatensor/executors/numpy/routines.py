@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import summed
 from .registry import Array, kernel
 
 _DISTRIBUTIONS = ("random_sample", "standard_normal", "normal", "uniform", "randint")
@@ -44,6 +45,8 @@ def reduce(
     initial: Array | None,
     where: Array | None,
 ) -> Any:
+    if name == "add" and initial is None and where is None and out.dtype.kind in "fc":
+        return summed(x.astype(out.dtype, copy=False), dim, keepdim)
     options: dict[str, Any] = {} if initial is None else {"initial": initial[()]}
     options["where"] = True if where is None else where
     return _ufunc(name).reduce(x, axis=tuple(dim), dtype=out.dtype, keepdims=keepdim, **options)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype
 from .registry import Array, kernel, require_values, widened
 
 # How elements combine, and what an empty segment gives.
@@ -49,7 +50,9 @@ def segment_reduce(
     combine, empty = _REDUCTIONS[reduce]
     for result, elements in _segments(lengths, offsets):
         part = widened(data[elements])
-        total = combine.reduce(part, 0, initial=empty if initial is None else initial)
+        total = combine.reduce(
+            part, 0, accumulator_dtype(part.dtype, len(part)), initial=empty if initial is None else initial
+        )
         is_averaged = reduce == "mean" and (len(part) or initial is None)
         out[result] = np.divide(total, len(part)) if is_averaged else total
 
@@ -81,6 +84,6 @@ def segment_reduce_backward(
 
 
 def _products_of_others(part: Array) -> Array:
-    ones = np.ones_like(part[:1])
-    before, after = (np.cumprod(np.concatenate([ones, each[:-1]]), 0) for each in (part, part[::-1]))
+    ones, dtype = np.ones_like(part[:1]), accumulator_dtype(part.dtype, len(part))
+    before, after = (np.cumprod(np.concatenate([ones, each[:-1]]), 0, dtype) for each in (part, part[::-1]))
     return before * after[::-1]

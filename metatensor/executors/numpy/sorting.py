@@ -130,7 +130,7 @@ def histc(out: Array, x: Array, bins: int = 100, low: float = 0, high: float = 0
 def histogram(
     out: Any, x: Array, bins: Any = 100, range: Any = None, weight: Array | None = None, density: bool = False
 ) -> Any:
-    return np.histogram(x.ravel(), bins, range, density, None if weight is None else weight.ravel())
+    return np.histogram(x.ravel(), bins, range, density, None if weight is None else weight.ravel().astype(float))
 
 
 @kernel("_histogramdd_bin_edges")

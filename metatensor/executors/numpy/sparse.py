@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .accumulation import accumulator_dtype
 from .registry import Array, kernel, require_values, widened
 
 
@@ -22,7 +23,7 @@ def groups(out: Array | None, indices: Array) -> Array:
 
 
 def _sums(ranks: Array, values: Array, count: int) -> Array:
-    values = widened(values)
+    values = values.astype(accumulator_dtype(values.dtype))
     sums = np.zeros((count, *values.shape[1:]), values.dtype)
     np.add.at(sums, ranks, values)
     return sums
@@ -77,7 +78,8 @@ def lookup(out: Array, indices: Array, values: Array, wanted: Array) -> Array:
 def _matrix(rows: Array, columns: Array, values: Array, height: int, width: int) -> Any:
     require_values((rows >= 0) & (rows < height), f"a row index lies outside the {height} rows")
     require_values((columns >= 0) & (columns < width), f"a column index lies outside the {width} columns")
-    return importlib.import_module("scipy.sparse").csr_array((widened(values), (rows, columns)), (height, width))
+    values = values.astype(accumulator_dtype(values.dtype, np.bincount(rows).max(initial=0)), copy=False)
+    return importlib.import_module("scipy.sparse").csr_array((values, (rows, columns)), (height, width))
 
 
 @kernel("sparse_matmul")

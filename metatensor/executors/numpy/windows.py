@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from .accumulation import accumulator_dtype
 from .registry import Array
 
 
@@ -86,7 +87,15 @@ class Windows:
     def folded(self, columns: Array) -> Array:
         """The adjoint of `columns`: overlapping windows add up."""
         leading = columns.shape[:-2]
-        total = self.blank(leading, columns.dtype)
-        for position, tap in enumerate(self.taps()):
-            total[tap] += columns[..., position, :].reshape(*leading, *self.counts)
+        taps, count = columns.shape[-2], columns.shape[-1]
+        total = self.blank(leading, accumulator_dtype(columns.dtype, min(taps, count)))
+        # The shorter of the two loops runs in Python.
+        if taps <= count:
+            for position, tap in enumerate(self.taps()):
+                total[tap] += columns[..., position, :].reshape(*leading, *self.counts)
+        else:
+            for number, cell in enumerate(np.ndindex(*self.counts)):
+                steps = zip(cell, self.stride, self.dilation, self.kernel)
+                window: Any = (..., *[slice(at * s, at * s + (k - 1) * d + 1, d) for at, s, d, k in steps])
+                total[window] += columns[..., number].reshape(*leading, *self.kernel)
         return total[self.inside]
