@@ -543,6 +543,10 @@ _COLLATE_FUNCTIONS = "torch.utils.data._utils.collate.default_collate_fn_map"
 _declare(_COLLATE_FUNCTIONS)
 _LOADER_WORKER = "torch.utils.data._utils.worker"
 _WORKER_LOOP = _declare(f"{_LOADER_WORKER}._worker_loop")
+_NEW_SHARED = _declare("torch.UntypedStorage._new_using_fd_cpu")
+_SHARE = _declare("torch.UntypedStorage._share_fd_cpu_")
+# A storage of so many bytes over a file's descriptor, which it duplicates.
+map_shared_storage = _lazy("torch.UntypedStorage._new_shared_fd_cpu")
 _DDP = "torch.nn.parallel.distributed"
 _DDP_SYNCHRONIZATION = [
     (owner, _declare(f"{owner}.{name}"))
@@ -563,6 +567,11 @@ def collate_functions() -> dict[type, Callable[..., Any]]:
 def loader_worker() -> Location:
     """The function that a DataLoader's worker process runs."""
     return Location(_resolve(_LOADER_WORKER), _WORKER_LOOP)
+
+
+def shared_storage_functions() -> tuple[Location, Location]:
+    """The methods that make a new storage in /dev/shm, and that move one there and give its descriptor."""
+    return Location(torch.UntypedStorage, _NEW_SHARED), Location(torch.UntypedStorage, _SHARE)
 
 
 def ddp_synchronization() -> list[Location]:

@@ -32,13 +32,14 @@ _USAGE_ERROR = 2
 @click.option("--steps", type=click.IntRange(1), help="Go on for this many optimizer steps.")
 @click.option("--world-size", type=click.IntRange(1), help="Run rank 0 of this many, as torchrun would.")
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
+@click.option("--unguarded", is_flag=True, help="Run without the system's guard of files and the network.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def dry_run(gpu: str | None, device: str, budget: str | None, **options: Any) -> Outcome:
     """Run an unmodified training script with fake weights, and give its memory or its fault.
 
-    The script's own code does run. Files that it writes or deletes stay as they were. Options after SCRIPT are its own.
+    The script's code does run, but changes no file and sends only requests that read. Options after SCRIPT are its own.
     """
     from ..analysis.budgets import parse_budget
     from ..hardware.cards import current_card, find_card

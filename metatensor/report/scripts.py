@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..analysis.budgets import show_bytes
@@ -11,16 +10,16 @@ from ..analysis.explorer import error_location
 from ..api.text import caveat_lines, table
 from ..core.errors import OperatorError
 from ..core.locations import SourceLocation, short_path
-from ..workloads.scripts.overlay import FileChange
 from ..workloads.scripts.request import PLACEHOLDER, Search
 from .data import Data, fit_data, memory_data, place_data
 from .text import fit_text, memory_text
 
 if TYPE_CHECKING:
+    from ..workloads.scripts.isolation import Effects
     from ..workloads.scripts.models import Batch
     from ..workloads.scripts.result import Measured, ScriptResult
 
-_MOST_BATCHES, _MOST_FILES, _MOST_CALLERS = 6, 6, 3
+_MOST_BATCHES, _MOST_EFFECTS, _MOST_CALLERS = 6, 6, 3
 _ENDINGS = {
     "steady state": "stopped in steady state",
     "steps": "stopped as --steps says",
@@ -58,7 +57,19 @@ def _leak_warning(measured: Measured) -> list[str]:
 
 
 def _warnings(result: ScriptResult) -> list[str]:
-    return [*(_leak_warning(result.measured) if result.measured else []), *result.warnings]
+    leak = _leak_warning(result.measured) if result.measured else []
+    return [*leak, *result.warnings, *_guard_warnings(result.effects)]
+
+
+def _guard_warnings(effects: Effects) -> list[str]:
+    if effects.enforced is None:
+        return ["The run was unguarded: compiled code and other programs could change files and use the network."]
+    if not effects.has_started_programs:
+        return []
+    warning = "The script started other programs, which had no network and could change no real file."
+    if not effects.enforced.covers_unix_sockets:
+        warning += " This system could not keep them from local services' Unix sockets, such as Docker's."
+    return [warning]
 
 
 def _batch_text(batch: Batch) -> str:
@@ -82,14 +93,37 @@ def _batch_lines(result: ScriptResult) -> list[str]:
     return lines
 
 
-def _file_lines(changes: Sequence[FileChange]) -> list[str]:
-    if not changes:
-        return []
+def _effect_lines(effects: Effects) -> list[str]:
+    """What a real run would have done. Only a guard that was proved allows the claim that this one did not."""
     # Those in the working folder come first.
-    rows = sorted(((each.action, short_path(each.path)) for each in changes), key=lambda row: row[1].startswith("/"))
-    lines = ["no file was changed; by now, a real run would:", *table(rows[:_MOST_FILES])]
-    rest = Counter(action for action, _ in rows[_MOST_FILES:])
-    return lines + [f"  and {action} {count} more; --json lists them all" for action, count in rest.items()]
+    files = sorted(((action, short_path(path)) for action, path in effects.files), key=lambda row: row[1][0] == "/")
+    requests = [(handling, request) for handling, request in dict.fromkeys(effects.requests)]
+    if effects.enforced is None:
+        return _listing("Python's writes went to a private copy:", files) + _listing("Python did not send:", requests)
+    return [
+        *_listing("no file was changed; by now, a real run would:", files),
+        *_listing("only requests that read were sent; these were not:", requests),
+    ]
+
+
+def _listing(heading: str, rows: list[tuple[str, str]]) -> list[str]:
+    if not rows:
+        return []
+    rest = Counter(kind for kind, _ in rows[_MOST_EFFECTS:])
+    more = [f"  and {count} more ({kind}); --json lists them all" for kind, count in rest.items()]
+    return [heading, *table(rows[:_MOST_EFFECTS]), *more]
+
+
+def _is_cut_off(result: ScriptResult) -> bool:
+    """Whether a limit leaves the answer open. What did not fit until then does not fit later either."""
+    demand = None if result.measured is None else result.measured.demand
+    return result.ending.value == "limit" and (demand is None or demand.fits)
+
+
+def _so_far(measured: Measured) -> str:
+    if measured.demand is None:
+        return "these figures end there"
+    return f"until then it took {show_bytes(measured.demand.needed)} of {show_bytes(measured.demand.capacity)}"
 
 
 def script_text(result: ScriptResult) -> str:
@@ -100,13 +134,18 @@ def script_text(result: ScriptResult) -> str:
     else:
         text = fit_text(measured.memory, measured.fit, None, result.expandable_segments)
     lines = text.splitlines()
+    if _is_cut_off(result):
+        lines[0] = f"undecided: the run was cut off; {_so_far(measured)}"
+        if measured.fit is None:
+            lines.insert(1, text.splitlines()[0])
     # The answer ends where `memory`'s own warnings and assumptions, or its details, begin.
     end = next(index for index, line in enumerate(lines) if not line or line.startswith(("warning:", "assumptions:")))
     own = [_progress_line(result), *caveat_lines(_warnings(result), ())]
-    return "\n".join([*lines[:end], *own, *lines[end:], *_batch_lines(result), *_file_lines(result.files)])
+    return "\n".join([*lines[:end], *own, *lines[end:], *_batch_lines(result), *_effect_lines(result.effects)])
 
 
 def _run_data(result: ScriptResult) -> Data:
+    effects = result.effects
     batches = [
         {
             "model": batch.model,
@@ -120,7 +159,9 @@ def _run_data(result: ScriptResult) -> Data:
         "ending": result.ending.value,
         "steps": result.steps,
         "batches": batches,
-        "files": [each._asdict() for each in result.files],
+        "files": [change._asdict() for change in effects.files],
+        "requests": [request._asdict() for request in dict.fromkeys(effects.requests)],
+        "guard": effects.enforced and effects.enforced.guard.value,
     }
 
 
@@ -131,7 +172,9 @@ def script_data(result: ScriptResult) -> Data:
     data |= _run_data(result) | {"warnings": _warnings(result) + data["warnings"], "leak": None}
     if (leak := measured.leak) is not None:
         data["leak"] = {"bytes_per_step": leak.nbytes, "full_at_step": measured.full_at_step, **place_data(leak.place)}
-    return data if measured.fit is None else data | fit_data(measured.fit, None)
+    if measured.fit is not None:
+        data |= fit_data(measured.fit, None)
+    return data | {"fits": None} if _is_cut_off(result) and measured.fit is not None else data
 
 
 def _callers(result: ScriptResult, message: str) -> list[SourceLocation]:
@@ -150,8 +193,12 @@ def _error_text(result: ScriptResult, message: str) -> str:
 
 def failure_text(result: ScriptResult, message: str) -> str:
     """`message` is the error as any command words it."""
-    run = [_progress_line(result), *caveat_lines(result.warnings, ()), *_batch_lines(result)]
-    return "\n".join([_error_text(result, message), *run, *_file_lines(result.files)])
+    run = [
+        _progress_line(result),
+        *caveat_lines([*result.warnings, *_guard_warnings(result.effects)], ()),
+        *_batch_lines(result),
+    ]
+    return "\n".join([_error_text(result, message), *run, *_effect_lines(result.effects)])
 
 
 def failure_data(result: ScriptResult, data: Data) -> Data:
@@ -160,7 +207,7 @@ def failure_data(result: ScriptResult, data: Data) -> Data:
     own = result.error_lines[0] if result.error_lines else place
     return data | {
         "error": _error_text(result, data["error"]),
-        "warnings": result.warnings,
+        "warnings": [*result.warnings, *_guard_warnings(result.effects)],
         **place_data(own) | {"module": place.scope and place.scope.path},
         "operands": [each.spec for each in result.operands],
         **_run_data(result),

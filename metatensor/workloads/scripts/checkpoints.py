@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-import struct
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -17,9 +18,10 @@ import torch
 
 from ... import torch_private
 from ...torch.fake_tensor import FakeTensor
-from .files import Files
+from .filesystem.view import Files
 from .hooks import replace, update_aliases
 from .host import HostTensors, is_real
+from .network.weights import SAFETENSORS_PREFIX, is_placeholder, missing_bytes
 from .tensors import blank_tensor
 
 _Function = Callable[..., Any]
@@ -38,6 +40,13 @@ _DTYPES = {
 
 def _is_weight(key: object, count: int) -> bool:
     return isinstance(key, str) and count >= _LEAST_FAKE_ELEMENTS and _WEIGHT_KEY.fullmatch(key) is not None
+
+
+class AbsentWeights(dict[str, Any]):
+    """A state dict that was not downloaded, or a checkpoint that holds one under any key. Any model takes it."""
+
+    def __missing__(self, key: str) -> AbsentWeights:
+        return self
 
 
 class Checkpoints:
@@ -71,6 +80,8 @@ class Checkpoints:
         """The file is mapped, so that only what the script reads of it takes memory."""
         name = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
         has_path = isinstance(name, str | os.PathLike) and os.path.isfile(name) and (name is f or f.tell() == 0)
+        if is_placeholder(name if has_path else f):
+            return AbsentWeights()
         devices: dict[int, Any] = {}
 
         def on_host(storage: torch.UntypedStorage, saved_on: str) -> torch.UntypedStorage:
@@ -102,13 +113,17 @@ class Checkpoints:
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         with open(filename, "wb") as file:
-            file.write(struct.pack("<Q", len(text)) + text)
+            file.write(SAFETENSORS_PREFIX.pack(len(text)) + text)
             file.truncate(file.tell() + end)
 
     def _open_safetensors(
         self, original: _Function, filename: Any, framework: str, device: Any = "cpu", **options: Any
     ) -> Any:
         path = self._files.located(filename)
+        if holes := missing_bytes(path):
+            # Only the header was downloaded.
+            path = shutil.copy(path, tempfile.mkdtemp())
+            os.truncate(path, os.path.getsize(path) + holes)
         if framework not in ("pt", "torch", "pytorch"):
             return original(path, framework, device, **options)
         # Opened for PyTorch, the whole file would be mapped as writable, which a small machine refuses.

@@ -3,36 +3,19 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
+from .network import services
 from .request import ScriptRequest
+from .scratch import Scratch
 
-# Each is its tracker's documented way to record nothing, or to send nothing.
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "COMET_MODE": "offline",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 # Folders that compiled code writes to, or that Python imports from, past the redirection of files.
 _PRIVATE_FOLDERS = ("TMPDIR", "HF_MODULES_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TRACKIO_DIR")
 
 
-def temporary_folder(scratch: Path) -> Path:
-    """Where the script really writes."""
-    return scratch / "tmp"
-
-
-def environment_for(request: ScriptRequest, scratch: Path) -> dict[str, str]:
+def environment_for(request: ScriptRequest, scratch: Scratch) -> dict[str, str]:
     """This process's, with trackers off, torchrun's variables for rank 0, and no real GPU for a run on the CPU."""
-    folder = temporary_folder(scratch)
-    folder.mkdir()
-    variables = {**os.environ, **_TRACKERS_OFF, **dict.fromkeys(_PRIVATE_FOLDERS, str(folder))}
-    variables |= {"MLFLOW_TRACKING_URI": (folder / "mlruns").as_uri(), "PYTHONUNBUFFERED": "1"}
+    variables = {**os.environ, **services.variables(scratch.temporary), "PYTHONUNBUFFERED": "1"}
+    variables |= dict.fromkeys(_PRIVATE_FOLDERS, str(scratch.temporary))
     # transformers would download kernels that are compiled for a real card.
     variables["USE_HUB_KERNELS"] = "NO"
     if request.card is None:

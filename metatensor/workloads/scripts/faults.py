@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -24,7 +24,6 @@ _NEEDS_A_CARD = (
     *("No CUDA GPUs", "access accelerator", "not linked with support for", "module 'torch._C' has no attribute"),
     *("its data is not allocated yet", "instantiate dummy base class"),
 )
-_REFUSED_WRITE = ("Permission denied", "os error 13")
 # An error this few calls after a made-up value may well be about that value.
 _CALLS_AFTER_A_READING = 4
 _CHECK_VALUES = ("torch.testing", "torch.distributions")
@@ -69,9 +68,16 @@ def _has_a_layout(item: object) -> bool:
     return isinstance(item, FakeTensor) or (is_real(item) and not torch.nn.parameter.is_lazy(item))
 
 
-def judged(raised: Exception | None, refusals: Sequence[Exception], recorder: ScriptRecorder) -> Exception | None:
+def judged(
+    raised: Exception | None,
+    refusals: Sequence[Exception],
+    recorder: ScriptRecorder,
+    isolations_part_in: Callable[[Exception], str | None],
+) -> Exception | None:
     """What ended the run. Where the dry run itself may be the cause, that is an `UndecidedError`."""
-    reason = None if raised is None or isinstance(raised, MetaTensorError) else _our_part_in(raised, recorder)
+    reason = None
+    if raised is not None and not isinstance(raised, MetaTensorError):
+        reason = _our_part_in(raised, recorder) or isolations_part_in(raised)
     if raised is None or reason is None:
         return blamed(raised, refusals, is_marked=True)
     summary = f"{type(raised).__name__}: {raised}".partition("\n")[0][:200]
@@ -86,8 +92,6 @@ def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
         return "this code needs a real GPU"
     if isinstance(error, TypeError | AttributeError) and "FakeStorage" in message:
         return "this code needs a tensor's real storage"
-    if any(each in message for each in _REFUSED_WRITE):
-        return "compiled code may have tried to write a file, which a dry run does not allow"
     if "0-d tensor" in message and any("Tensor(" in each.source for each in own_lines(error)[:1]):
         return "constructors such as torch.FloatTensor cannot take a list of fake tensors, though torch.tensor can"
     if _follows_a_made_up_value(error, recorder):

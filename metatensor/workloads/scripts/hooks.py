@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+# These hold the real file functions, which Python's own imports use.
+_OF_IMPORTS = ("posix", "_io", "importlib", "_frozen_importlib", "zipimport")
 
 
 def replace(owner: object, name: str, function: Callable[..., Any]) -> None:
@@ -33,6 +37,28 @@ def update_aliases(originals: dict[int, object], modules: Sequence[object]) -> N
     """Follow `from a import b` in these modules. `originals` has each replacement by the `id` of what it replaced."""
     for names in [vars(each) for each in modules if isinstance(each, ModuleType)]:
         names.update({name: originals[id(item)] for name, item in list(names.items()) if id(item) in originals})
+
+
+def replace_builtins(pairs: Sequence[tuple[Callable[..., Any], Callable[..., Any]]]) -> None:
+    """As `replace`, for pairs of a function such as `open` and its replacement, wherever that was imported to."""
+    replaced = {id(original): _Unbound(original, function) for original, function in pairs}
+    for supported in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids:
+        supported.update([replaced[id(original)] for original in supported if id(original) in replaced])
+    update_aliases(dict(replaced), [module for name, module in sys.modules.items() if not name.startswith(_OF_IMPORTS)])
+
+
+class _Unbound:
+    """A function that stays unbound as a class's attribute, as the built-in that it replaces does."""
+
+    def __init__(self, original: Callable[..., Any], function: Callable[..., Any]) -> None:
+        wraps(original, updated=())(self)
+        self._function = partial(function, original)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__name__"])
 
 
 class _ImportWatcher:

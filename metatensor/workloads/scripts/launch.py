@@ -5,36 +5,39 @@ from __future__ import annotations
 import importlib.util
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ...symbolic import SpecError, UndecidedError
+from ...symbolic import SpecError
 from ..model import TargetError
 from .environment import environment_for
+from .messages import NO_GUARD, Render, read_answer
 from .request import PLACEHOLDER, Answer, ScriptRequest, Search
+from .scratch import Scratch
 
-if TYPE_CHECKING:
-    from .result import ScriptResult
-
-# Turns a result into its report. It is called in the script's process, so it must be picklable.
-Render = Callable[["ScriptResult | Exception"], Answer]
-REQUEST_FILE, ANSWER_FILE = "request", "answer"
 _STANDARD_ERROR = 2
 
 
 def dry_run(request: ScriptRequest, render: Render) -> Answer | Search:
     """Run the script, or with `fit` run it for several values. What it prints goes to standard error."""
     _require_valid(request)
-    with tempfile.TemporaryDirectory(prefix="dry-run-", ignore_cleanup_errors=True) as folder:
-        scratch = Path(folder).resolve()
-        (scratch / REQUEST_FILE).write_bytes(pickle.dumps((request, render)))
-        return read_answer(scratch / ANSWER_FILE, _run_worker(request, scratch))
+    scratch = Scratch(Path(tempfile.mkdtemp(prefix="dry-run-")).resolve())
+    try:
+        scratch.create()
+        scratch.request.write_bytes(pickle.dumps((request, render)))
+        status = _run_supervisor(request, scratch)
+        if status == NO_GUARD:
+            reasons = "; ".join(scratch.guard_failures.entries()) or f"there is none for {sys.platform}"
+            raise SpecError(
+                f"the script was not run, since this system has no guard that would keep it from changing files "
+                f"({reasons}). --unguarded runs it all the same: compiled code and other programs can then change "
+                "real files and use the network"
+            )
+        return read_answer(request, scratch, scratch.answer, status)
+    finally:
+        scratch.remove()
 
 
 def _require_valid(request: ScriptRequest) -> None:
@@ -50,32 +53,20 @@ def _require_valid(request: ScriptRequest) -> None:
         raise SpecError("--fit needs --budget or --gpu")
 
 
-def _run_worker(request: ScriptRequest, scratch: Path) -> int:
-    """It has a session of its own, so that Ctrl-C comes here and ends it with all that it has started."""
-    # The worker sees this pipe close if we are killed.
+def _run_supervisor(request: ScriptRequest, scratch: Scratch) -> int:
+    """It has a session of its own, so that Ctrl-C comes here, and the script's own handlers do not run."""
+    # When this pipe closes, even because we are killed, the supervisor ends the script and cleans up.
     watched, held = os.pipe()
-    command = [sys.executable, "-B", "-P", "-m", f"{__package__}.worker", str(scratch), str(watched)]
-    worker = subprocess.Popen(
-        command,
+    supervisor = subprocess.Popen(
+        [sys.executable, "-B", "-P", "-m", f"{__package__}.supervisor", str(scratch.root), str(watched)],
         env=environment_for(request, scratch),
         stdout=_STANDARD_ERROR,
         pass_fds=[watched],
         start_new_session=True,
     )
     try:
-        return worker.wait()
+        return supervisor.wait()
     finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.wait()
-        os.close(watched)
         os.close(held)
-
-
-def read_answer(file: Path, status: int) -> Answer | Search:
-    """What a process of ours left in its private folder before it ended with `status`."""
-    if not file.exists():
-        how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        raise UndecidedError(f"the script's process {how} before there was an answer")
-    answer: Answer | Search = pickle.loads(file.read_bytes())
-    return answer
+        supervisor.wait()
+        os.close(watched)

@@ -17,12 +17,13 @@ from ...torch.modules import weight_tables
 from ..adapters import use_quantized_lora
 from ..hub_files import Repository
 from ..quantization import quantize
+from .checkpoints import AbsentWeights
 from .hooks import replace, when_imported
+from .network.weights import WEIGHT_SUFFIXES
 from .placement import Placement
 from .tensors import blank_tensor
 
 _Function = Callable[..., Any]
-_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 _NOT_LOADED = "Pretrained weights were not loaded: each model is built from its config."
 
 
@@ -31,9 +32,6 @@ def install(warn: Callable[[str], None]) -> None:
     when_imported("transformers.modeling_utils", _Transformers(warn).install)
     when_imported("transformers.generation.stopping_criteria", _generate_to_the_end)
     when_imported("diffusers.models.modeling_utils", _install_diffusers)
-    when_imported(
-        "huggingface_hub._snapshot_download", lambda module: replace(module, "snapshot_download", _small_files)
-    )
     when_imported("peft.tuners.tuners_utils", lambda module: replace(module.BaseTuner, "inject_adapter", _inject))
     replace(torch.hub, "load_state_dict_from_url", _weights_at_url)
     replace(torch.nn.Module, "load_state_dict", _load_state_dict)
@@ -81,7 +79,7 @@ class _Transformers:
         if os.path.isdir(name):
             subfolder = (options.get("download_kwargs") or {}).get("subfolder") or ""
             dtype = Repository(name, is_local=True, subfolder=subfolder).dtype_of_weights()
-            if not any(each.suffix in _WEIGHT_FILES for each in Path(name, subfolder).iterdir()):
+            if not any(each.suffix in WEIGHT_SUFFIXES for each in Path(name, subfolder).iterdir()):
                 self._warn(f"{name} has no file of weights, which a real run needs.")
         return [], {"dtype": getattr(torch, dtype or "float32")}
 
@@ -169,27 +167,15 @@ def _install_diffusers(module: Any) -> None:
     replace(module.ModelMixin, "from_pretrained", from_pretrained)
 
 
-def _small_files(original: _Function, /, *args: Any, **options: Any) -> Any:
-    if options.get("repo_type") in (None, "model"):
-        ignored = options.get("ignore_patterns") or []
-        ignored = [ignored] if isinstance(ignored, str) else ignored
-        options["ignore_patterns"] = [*ignored, *[f"*{suffix}" for suffix in _WEIGHT_FILES]]
-    return original(*args, **options)
-
-
-class _AbsentWeights(dict[str, torch.Tensor]):
-    """A state dict that was not downloaded. Any model takes it."""
-
-
 def _weights_at_url(original: _Function, url: str, model_dir: str | None = None, *args: Any, **options: Any) -> Any:
     name = options.get("file_name") or os.path.basename(url.partition("?")[0])
     if os.path.exists(os.path.join(model_dir or os.path.join(torch.hub.get_dir(), "checkpoints"), name)):
         return original(url, model_dir, *args, **options)
     current().memory.assume(_NOT_LOADED)
-    return _AbsentWeights()
+    return AbsentWeights()
 
 
 def _load_state_dict(original: _Function, model: torch.nn.Module, state_dict: Any, *args: Any, **options: Any) -> Any:
     return original(
-        model, model.state_dict() if isinstance(state_dict, _AbsentWeights) else state_dict, *args, **options
+        model, model.state_dict() if isinstance(state_dict, AbsentWeights) else state_dict, *args, **options
     )

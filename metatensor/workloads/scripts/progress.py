@@ -72,11 +72,6 @@ class Progress:
                 yield "LBFGS keeps two more copies of the weights for each iteration, up to its history_size."
 
     @property
-    def is_steady(self) -> bool:
-        """Whether the run has gone as far as it was meant to."""
-        return self._is_done
-
-    @property
     def is_training(self) -> bool:
         """Whether the present call may be part of a step that the run still waits for."""
         is_in_step = torch.is_grad_enabled() or torch_private.backward_task_id() >= 0 or self._mode.is_optimizing

@@ -30,6 +30,8 @@ class ScriptRequest:
     world_size: int | None
     fit: bool
     limits: Limits
+    # Whether the user has chosen to do without the operating system's guard.
+    unguarded: bool
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from ...api.memory import Breakdown, Fit, Memory
 from ...api.program import Program
 from ...core.errors import Operand
 from ...core.locations import SourceLocation
+from .isolation import Effects
 from .leaks import Leak
 from .loaders import ShortBatch
 from .models import Batch
-from .overlay import FileChange
 from .request import Demand
 
 
@@ -66,6 +66,6 @@ class ScriptResult:
     backward_passes: int
     batches: dict[Batch, int]
     short_batch: ShortBatch | None
-    files: list[FileChange]
+    effects: Effects
     warnings: list[str]
     expandable_segments: bool

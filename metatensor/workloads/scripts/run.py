@@ -30,14 +30,15 @@ from ...torch.patches import LIBRARY_SETUPS, PATCHER
 from ...torch.runtime import allowed_tf32
 from ...torch.trace_state import trace_state
 from ..model import TargetError
-from . import card, compilers, pretrained, uploads
+from . import card, compilers, pretrained
 from .checkpoints import Checkpoints
 from .faults import ScriptExitError, judged, operands_of, own_lines
-from .files import Files
 from .hooks import replace, when_imported
 from .host import HostTensors, ScriptInterception
+from .isolation import Isolation
 from .leaks import Leak, Leaks
 from .loaders import Loaders
+from .messages import NEEDS_COPIES
 from .models import Models
 from .out_of_memory import OutOfMemory
 from .progress import Progress
@@ -62,8 +63,11 @@ Deliver = Callable[[ScriptResult | Exception], NoReturn]
 class ScriptRun:
     """From its construction on, this process is a script's world. `execute` may follow in a fork of it."""
 
-    def __init__(self, request: ScriptRequest, files: Files) -> None:
-        self._request, self._files = request, files
+    def __init__(self, request: ScriptRequest, isolation: Isolation, set_clock: Callable[[bool], object]) -> None:
+        """`set_clock` tells the supervisor whether the script's time is running."""
+        self._request, self._isolation, self._set_clock = request, isolation, set_clock
+        # How many calls had been recorded when the script last turned to a server.
+        self._position_of_request: int | None = None
         # Adding up is no part of the trace.
         self._outside = contextvars.copy_context()
         self._finishing, self._is_adding_up = threading.RLock(), False
@@ -108,9 +112,9 @@ class ScriptRun:
         self._progress.install(self._mode)
         self._loaders.install()
         self._ranks.install()
-        Checkpoints(self._files, self._host).install()
+        Checkpoints(self._isolation.files, self._host).install()
         pretrained.install(self._warnings.append)
-        uploads.install(self._recorder.memory.assume)
+        self._isolation.on_request = self._note_request
         for library, setup in LIBRARY_SETUPS:
             when_imported(library, partial(_set_up, setup))
         compilers.install(self._recorder)
@@ -131,8 +135,8 @@ class ScriptRun:
         """Run the script as `__main__`. The process ends where the run does, so no `finally` of the script's runs."""
         request, self._deliver, self._process = self._request, deliver, os.getpid()
         sys.argv = [request.script, *arguments]
-        signal.signal(signal.SIGALRM, self._out_of_time)
-        signal.setitimer(signal.ITIMER_REAL, request.limits.seconds)
+        signal.signal(signal.SIGXCPU, self._out_of_time)
+        self._set_clock(True)
         try:
             try:
                 if request.is_module:
@@ -150,6 +154,9 @@ class ScriptRun:
             self._finish(Ending.ERROR, TargetError(str(error)) if is_absent else error)
         self._finish(Ending.FINISHED)
 
+    def _note_request(self) -> None:
+        self._position_of_request = len(self._recorder.tape)
+
     def _stop(self) -> None:
         self._finish(Ending.STEADY if self._request.steps is None else Ending.STEPS)
 
@@ -163,9 +170,6 @@ class ScriptRun:
 
     def _reach_limit(self, reason: str) -> NoReturn:
         self._refusals[:] = [each for each in self._refusals if not isinstance(each, LimitError)]
-        if self._progress.is_steady:
-            self._warnings.insert(0, f"What follows the last step was cut off: {reason}.")
-            self._stop()
         self._warnings.insert(0, f"The run was cut off, so later memory is not counted: {reason}.")
         self._finish(Ending.LIMIT)
 
@@ -173,8 +177,11 @@ class ScriptRun:
         if os.getpid() != self._process:
             # A fork of the script's own has come to its end.
             os._exit(0)
+        if raised is not None and self._isolation.needs_copies(raised):
+            os._exit(NEEDS_COPIES)
         with self._finishing:
             self._is_adding_up = True
+            self._set_clock(False)
             result: ScriptResult | Exception
             try:
                 if ending is not Ending.LIMIT:
@@ -196,7 +203,9 @@ class ScriptRun:
             # However the script has ended, the cause is that it does not fit.
             self._out_of_memory.count_last_failure()
             ending, raised = Ending.FINISHED if raised else ending, None
-        error, batches = judged(raised, self._refusals, self._recorder), dict(self._models.batches)
+        follows_a_request = self._position_of_request == len(self._recorder.tape)
+        error = judged(raised, self._refusals, self._recorder, partial(self._isolation.part_in, follows_a_request))
+        batches = dict(self._models.batches)
         measured = self._measured() if error is None else None
         return ScriptResult(
             ending=ending if error is None else Ending.ERROR,
@@ -208,7 +217,7 @@ class ScriptRun:
             backward_passes=self._progress.backward_passes,
             batches=batches,
             short_batch=self._loaders.short_batch({each.rows for each in batches}),
-            files=self._files.changes(),
+            effects=self._isolation.effects(),
             warnings=[*self._warnings, *self._other_warnings(ending, measured)],
             expandable_segments=self._request.expandable_segments,
         )
@@ -225,9 +234,6 @@ class ScriptRun:
             yield from self._progress.warnings()
         for each in {(each.place.position, each.summary[:_TELLING_LETTERS]): each for each in self._heard}.values():
             yield f"{each.summary}\n  {each.place.with_source()}".rstrip()
-        if self._files.has_started_programs:
-            allowed = "were not allowed to write files" if self._files.is_enforced else "could change real files"
-            yield f"The script started other programs, which {allowed}."
 
     def _note_made_up_values(self) -> None:
         recorder = self._recorder

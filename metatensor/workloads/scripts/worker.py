@@ -1,4 +1,4 @@
-"""The entry of the script's process: `python -m` this, with the scratch folder and a pipe from the command."""
+"""The script's process: it enters its guard, and runs the script once, or with `--fit` in several forks."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import ast
 import gc
 import importlib.util
 import os
-import pickle
-import shutil
-import signal
 import sys
-import threading
+from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -20,10 +17,11 @@ from ...core.cards import choosing
 from ...core.locations import is_own_file
 from ...symbolic import UndecidedError
 from ...symbolic.limits import limits
-from .environment import temporary_folder
-from .files import Files
-from .launch import ANSWER_FILE, REQUEST_FILE, Render, read_answer
+from . import guards
+from .isolation import Isolation
+from .messages import BAD_WRITES, CLOCK, NEEDS_COPIES, NO_GUARD, Render, read_answer, write_answer
 from .request import PLACEHOLDER, Answer, ScriptRequest, Search
+from .scratch import Scratch
 from .search import largest_that_fits
 
 if TYPE_CHECKING:
@@ -34,47 +32,50 @@ if TYPE_CHECKING:
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
-def main(scratch: Path, lifeline: int) -> NoReturn:
-    request, render = pickle.loads((scratch / REQUEST_FILE).read_bytes())
-    files = Files(scratch, temporary_folder(scratch))
-    files.install()
-    threading.Thread(target=_end_with_the_command, args=(lifeline, scratch, files), daemon=True).start()
+def main(
+    request: ScriptRequest,
+    render: Render,
+    scratch: Scratch,
+    guard: guards.Guard | None,
+    written: Collection[str],
+    clock: int,
+) -> NoReturn:
+    """`written` has the large files that need a private copy, and `clock` is a pipe to the supervisor."""
+    try:
+        enforced, mounts = (None, None) if guard is None else guards.enter(guard, scratch)
+    except OSError as error:
+        scratch.guard_failures.add(f"{guard and guard.value}: {error.strerror or error}")
+        os._exit(NO_GUARD)
+    isolation = Isolation(scratch, enforced, mounts, written)
+    isolation.install()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    deliver = partial(_deliver, files, render)
+    deliver = partial(_deliver, render, scratch.answer)
     with limits(**request.limits._asdict()), choosing(request.card) if request.card else nullcontext():
         try:
             from .run import ScriptRun
 
-            run = ScriptRun(request, files)
+            run = ScriptRun(request, isolation, lambda is_running: os.write(clock, CLOCK.pack(is_running, os.getpid())))
         except Exception as error:
-            deliver(scratch / ANSWER_FILE, error)
+            deliver(error)
         sys.path.insert(0, os.getcwd() if request.is_module else os.path.dirname(os.path.realpath(request.script)))
         if not request.fit:
-            run.execute(request.arguments, partial(deliver, scratch / ANSWER_FILE))
+            run.execute(request.arguments, deliver)
         _import_libraries(request)
-        _leave(files, scratch / ANSWER_FILE, largest_that_fits(partial(_try, run, request, files, scratch, render)))
+        _leave(scratch.answer, largest_that_fits(partial(_try, run, request, isolation, render)))
 
 
-def _end_with_the_command(lifeline: int, scratch: Path, files: Files) -> None:
-    """The pipe closes only if the command was killed, and so could not clean up."""
-    os.read(lifeline, 1)
-    with files.really():
-        shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+def _deliver(render: Render, file: Path, result: ScriptResult | Exception) -> NoReturn:
+    _leave(file, render(result))
 
 
-def _deliver(files: Files, render: Render, file: Path, result: ScriptResult | Exception) -> NoReturn:
-    _leave(files, file, render(result))
-
-
-def _leave(files: Files, file: Path, answer: Answer | Search) -> NoReturn:
+def _leave(file: Path, answer: Answer | Search) -> NoReturn:
     """End the process at once. Its `atexit` functions could save, upload or wait."""
-    with files.really():
-        file.write_bytes(pickle.dumps(answer))
+    with suppress(OSError):
+        write_answer(file, answer)
     for stream in sys.stdout, sys.stderr:
         with suppress(Exception):
             stream.flush()
-    os._exit(0)
+    os._exit(0 if file.exists() else 1)
 
 
 def _import_libraries(request: ScriptRequest) -> None:
@@ -107,23 +108,22 @@ def _import_if_installed(module: str, names: list[str]) -> None:
         __import__(module, fromlist=names)
 
 
-def _try(run: ScriptRun, request: ScriptRequest, files: Files, scratch: Path, render: Render, value: int) -> Answer:
+def _try(run: ScriptRun, request: ScriptRequest, isolation: Isolation, render: Render, value: int) -> Answer:
     """One run of `--fit`, in a fork that has the imports."""
-    file = scratch / f"{ANSWER_FILE}{value}"
+    scratch = isolation.scratch
+    file = scratch.answer.with_name(f"answer{value}")
     print(f"dry-run: trying {value}", file=sys.stderr)
+    scratch.withheld.clear()
     if (child := os.fork()) == 0:
-        files.start_afresh(f"files{value}")
-        arguments = [each.replace(PLACEHOLDER, str(value)) for each in request.arguments]
-        run.execute(arguments, partial(_deliver, files, render, file))
-    _, status = os.waitpid(child, 0)
+        isolation.files.start_afresh()
+        arguments = [argument.replace(PLACEHOLDER, str(value)) for argument in request.arguments]
+        run.execute(arguments, partial(_deliver, render, file))
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status == NEEDS_COPIES or (status in BAD_WRITES and isolation.large_files.has_spared_any):
+        os._exit(NEEDS_COPIES)
     try:
-        with files.really():
-            answer = read_answer(file, os.waitstatus_to_exitcode(status))
+        answer = read_answer(request, scratch, file, status)
     except UndecidedError as error:
         return render(error)
     assert isinstance(answer, Answer)
     return answer
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -75,6 +75,7 @@ def test_an_optimizer_that_never_steps_is_named(dry_run):
     ("source", "limit", "reason"),
     [
         ("import time\ntime.sleep(600)", "seconds=1", "1 seconds and was at train.py:2"),
+        ("import signal, time\nsignal.alarm(0)\ntime.sleep(600)", "seconds=1", "was at train.py:3"),
         ("import torch\nx = torch.ones(2).cuda()\nwhile True: x = x + 1", "operators=500", "500 calls"),
     ],
 )
@@ -82,6 +83,18 @@ def test_a_script_that_never_steps_ends_at_a_stated_limit(dry_run, source, limit
     answer = dry_run(source, "--limit", limit)
     assert (answer["status"], answer["ending"]) == (3, "limit")
     assert reason in answer["warnings"][0]
+
+
+def test_a_run_that_was_cut_off_does_not_say_that_it_fits(dry_run):
+    source, options = loop(after="if step == 1: import time; time.sleep(600)"), ("--gpu", "t4", "--limit", "seconds=2")
+    assert dry_run(source, *options, as_json=False).stdout.startswith("undecided: the run was cut off; until then")
+    assert dry_run(source, *options)["fits"] is None
+
+
+def test_a_script_that_cannot_be_interrupted_is_killed(dry_run):
+    source = "import signal, time\nsignal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\ntime.sleep(600)"
+    answer = dry_run(source, "--limit", "seconds=1")
+    assert answer["status"] == 3 and "did not stop after 1 seconds" in answer["error"]
 
 
 def test_a_module_gets_its_own_arguments(dry_run, cli, tmp_path):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import errno
+import filecmp
 import os
 import shutil
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from .view import FileChange
 
-class FileChange(NamedTuple):
-    """What a real run would have done to a file: `create`, `overwrite` or `delete`."""
-
-    action: str
-    path: str
+# How a link begins that stands for a real file which was moved, as opposed to one that the script has made.
+_REFERENCE = "/./"
+_MOST_LINKS = 40
 
 
 def _error(number: int, path: str) -> OSError:
@@ -34,6 +33,8 @@ class Overlay:
         self.root = root
         # Real files and folders that the script has removed or moved away.
         self._removed: set[str] = set()
+        # Those that were copied to be written to, which the script may yet only read.
+        self._copied: set[str] = set()
         # Another program may have been meant to make a folder, and was not allowed to.
         self.makes_missing_folders = False
 
@@ -41,6 +42,27 @@ class Overlay:
         """The script's name for a path that may lie under the root."""
         is_ours = path == self.root or path.startswith(self.root + os.sep)
         return path.removeprefix(self.root) or os.sep if is_ours else path
+
+    def resolved(self, path: str, follows_last: bool) -> str:
+        """The path without `..` and without links, be they real ones or the script's."""
+        found, parts, links = os.sep, path.split(os.sep)[::-1], 0
+        while parts:
+            found = os.path.normpath(os.path.join(found, parts.pop()))
+            present = self.for_reading(found)
+            if not (parts or follows_last) or not os.path.islink(present):
+                continue
+            target = os.readlink(present)
+            if target.startswith(_REFERENCE):
+                continue
+            if (links := links + 1) > _MOST_LINKS:
+                raise _error(errno.ELOOP, path)
+            found = os.sep if os.path.isabs(target) else os.path.dirname(found)
+            parts += target.split(os.sep)[::-1]
+        return found
+
+    def refer_to(self, real: str, own: str) -> None:
+        """Make `own` stand for a real file, which may be too large to copy."""
+        os.symlink(_REFERENCE + real.lstrip(os.sep), own)
 
     def _is_hidden(self, path: str) -> bool:
         return bool(self._removed) and not self._removed.isdisjoint(_lineage(path))
@@ -64,6 +86,7 @@ class Overlay:
         if present != own and os.path.exists(present):
             if keeps_contents:
                 shutil.copyfile(present, own)
+                self._copied.add(path)
             else:
                 open(own, "wb").close()
         return own
@@ -122,21 +145,25 @@ class Overlay:
         self._drop(source)
 
     def _carry(self, source: str, own: str) -> None:
-        """A real file may be large, so a link stands for it."""
         present = self.for_reading(source)
         if os.path.isdir(present) and not os.path.islink(present):
             os.mkdir(own)
             for name in self.names_in(source):
                 self._carry(os.path.join(source, name), os.path.join(own, name))
-        elif present == source:
-            os.symlink(source, own)
-        else:
+        elif present != source:
             os.rename(present, own)
+        elif os.path.islink(source):
+            os.symlink(os.readlink(source), own)
+        else:
+            self.refer_to(source, own)
+
+    def _is_as_copied(self, path: str) -> bool:
+        return path in self._copied and os.path.isfile(path) and filecmp.cmp(path, self.root + path, shallow=False)
 
     def changes(self) -> list[FileChange]:
         """What differs from the real files by now."""
         files = [os.path.join(folder, name) for folder, _, names in os.walk(self.root) for name in names]
-        written = sorted(map(self.seen_as, files))
+        written = sorted(path for path in map(self.seen_as, files) if not self._is_as_copied(path))
         gone = [path for path in self._removed if not os.path.lexists(self.root + path)]
         return [
             *[FileChange("overwrite" if os.path.lexists(path) else "create", path) for path in written],

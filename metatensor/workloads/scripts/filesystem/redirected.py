@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import builtins
 import io
 import os
 import stat
-import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial, wraps
-from pathlib import Path
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from .hooks import replace, update_aliases, when_imported
-from .landlock import allow_writes_only_in
-from .overlay import FileChange, Overlay
+from ..hooks import replace, replace_builtins, when_imported
+from ..scratch import Scratch
+from .overlay import Overlay
+from .view import FileChange
 
 _Function = Callable[..., Any]
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _READERS = ("stat", "lstat", "access", "readlink", "chdir", "statvfs", "listxattr", "getxattr")
 _METADATA_WRITERS = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr")
-_STARTS_A_PROGRAM = frozenset(["os.system", "subprocess.Popen", "os.posix_spawn"])
-# These hold the real functions, which Python's own imports use.
-_OWN_MODULES = ("posix", "_io", "importlib", "_frozen_importlib", "zipimport")
-
-
-def _download_cache() -> str:
-    """The folder to which huggingface_hub downloads by default."""
-    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    home = os.environ.get("HF_HOME", os.path.join(caches, "huggingface"))
-    return os.path.abspath(os.path.expanduser(os.environ.get("HF_HUB_CACHE", os.path.join(home, "hub"))))
 
 
 class _Entry:
@@ -84,30 +74,36 @@ class _Listing:
         pass
 
 
-class Files:
-    """The script's view of the files. Only `temporary`, and huggingface_hub's downloads, are really written to."""
+class RedirectedFiles:
+    """The script's view of the files. Only the run's own temporary folder is really written to."""
 
-    def __init__(self, scratch: Path, temporary: Path) -> None:
-        self._scratch, self._temporary, self._downloads = scratch, str(temporary), _download_cache()
-        self._overlay = Overlay(str(scratch / "files"))
+    def __init__(self, scratch: Scratch, overlay: Overlay | None = None) -> None:
+        self._scratch = scratch
+        self._overlay = overlay or self._new_overlay()
         self._thread = threading.local()
         # The folders that were opened, by descriptor, since `shutil.rmtree` names files relative to those.
         self._folders: dict[int, str] = {}
-        self.is_enforced = False
-        self.has_started_programs = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RedirectedFiles, (self._scratch, self._overlay)
+
+    def _new_overlay(self) -> Overlay:
+        return Overlay(tempfile.mkdtemp(dir=self._scratch.writable))
 
     def install(self) -> None:
-        """Redirect all writes from now on."""
-        with suppress(OSError):
-            os.makedirs(self._downloads, exist_ok=True)
-        self.is_enforced = allow_writes_only_in([str(self._scratch), self._downloads, "/dev"])
         self._replace_pythons_functions()
         self._replace_compiled_functions()
-        sys.addaudithook(self._notice_programs)
 
-    def start_afresh(self, name: str) -> None:
-        """Forget all changes, for another run."""
-        self._overlay = Overlay(str(self._scratch / name))
+    def start_afresh(self) -> None:
+        with self.really():
+            self._overlay = self._new_overlay()
+
+    def make_missing_folders(self) -> None:
+        """Let a write succeed without its folder, which another program may have been meant to make."""
+        self._overlay.makes_missing_folders = True
+
+    def is_untouched(self, path: str) -> bool:
+        return not self.located(path).startswith(str(self._scratch.root))
 
     def changes(self) -> list[FileChange]:
         with self.really():
@@ -115,7 +111,6 @@ class Files:
 
     @contextmanager
     def really(self) -> Iterator[None]:
-        """A block in which this thread sees the real files."""
         outer, self._thread.is_real = getattr(self._thread, "is_real", False), True
         try:
             yield
@@ -123,30 +118,26 @@ class Files:
             self._thread.is_real = outer
 
     def located(self, path: Any, writes: bool = False, keeps_contents: bool = True) -> Any:
-        """The path to give compiled code in place of the script's. Anything but a path is returned as it is."""
         with self.really():
             if (whole := self._redirected(path)) is None:
                 return path
             return self._overlay.for_writing(whole, keeps_contents) if writes else self._overlay.for_reading(whole)
 
-    def _notice_programs(self, event: str, _: object) -> None:
-        if event in _STARTS_A_PROGRAM and (_caller_outside("os", "subprocess") or "") == "__main__":
-            self.has_started_programs = self._overlay.makes_missing_folders = True
+    def _redirected(self, path: Any, dir_fd: int | None = None, follows: bool = True) -> str | None:
+        """The absolute path without links, or None for what the overlay leaves alone.
 
-    def _redirected(self, path: Any, dir_fd: int | None = None) -> str | None:
-        """The absolute path, or None for what the overlay leaves alone."""
+        Unless it `follows`, a link at the path's end stands for itself.
+        """
         if not isinstance(path, str | bytes | os.PathLike) or not (name := os.fsdecode(path)):
             return None
         if dir_fd is not None and not os.path.isabs(name):
             name = os.path.join(self._folders.get(dir_fd) or os.readlink(f"/proc/self/fd/{dir_fd}"), name)
         if not os.path.isabs(name):
             name = os.path.join(self._overlay.seen_as(os.getcwd()), name)
-        # `link/..` is not the folder that holds the link.
-        whole = self._overlay.seen_as(os.path.realpath(name) if os.pardir in name else os.path.abspath(name))
-        is_device = whole.startswith(("/dev/", "/proc/")) and not whole.startswith("/dev/shm/")
-        if is_device or f"{whole}/".startswith(f"{self._temporary}/"):
+        if name.startswith(("/dev/", "/proc/")) and not name.startswith("/dev/shm/"):
             return None
-        return None if whole.startswith(self._downloads) and _is_downloading() else whole
+        whole = self._overlay.resolved(self._overlay.seen_as(name), follows)
+        return None if f"{whole}/".startswith(f"{self._scratch.writable}/") else whole
 
     def _replace_pythons_functions(self) -> None:
         handlers: dict[str, _Function] = {
@@ -162,33 +153,25 @@ class Files:
             "scandir": self._scan,
             "getcwd": lambda original: self._overlay.seen_as(original()),
         }
-        originals = {name: getattr(os, name) for name in handlers}
-        replaced = {id(each): _Unbound(self._guarded(each, handlers[name])) for name, each in originals.items()}
-        replaced[id(io.open)] = _Unbound(self._guarded(io.open, self._open))
-        for supported in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids:
-            supported.update([replaced[id(each)] for each in supported if id(each) in replaced])
-        modules = [each for name, each in sys.modules.items() if not name.startswith(_OWN_MODULES)]
-        update_aliases(dict(replaced), [builtins, *modules])
+        pairs = [(getattr(os, name), handler) for name, handler in handlers.items()] + [(io.open, self._open)]
+        replace_builtins([(original, partial(self._redirecting, handler)) for original, handler in pairs])
 
-    def _guarded(self, original: _Function, handler: _Function) -> _Function:
-        @wraps(original)
-        def redirected(*args: Any, **kwargs: Any) -> Any:
-            if getattr(self._thread, "is_real", False):
-                return original(*args, **kwargs)
-            self._thread.is_real = True
-            try:
-                return handler(original, *args, **kwargs)
-            except OSError as error:
-                if isinstance(error.filename, str):
-                    error.filename = self._overlay.seen_as(error.filename)
-                raise
-            finally:
-                self._thread.is_real = False
-
-        return redirected
+    def _redirecting(self, handler: _Function, original: _Function, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._thread, "is_real", False):
+            return original(*args, **kwargs)
+        self._thread.is_real = True
+        try:
+            return handler(original, *args, **kwargs)
+        except OSError as error:
+            if isinstance(error.filename, str):
+                error.filename = self._overlay.seen_as(error.filename)
+            raise
+        finally:
+            self._thread.is_real = False
 
     def _read(self, original: _Function, /, path: Any, *args: Any, **options: Any) -> Any:
-        whole = self._redirected(path, options.get("dir_fd"))
+        follows = options.get("follow_symlinks", original.__name__ not in ("lstat", "readlink"))
+        whole = self._redirected(path, options.get("dir_fd"), follows)
         return original(path if whole is None else self._overlay.for_reading(whole), *args, **options)
 
     def _change_metadata(self, original: _Function, /, path: Any, *args: Any, **options: Any) -> None:
@@ -200,18 +183,18 @@ class Files:
             os.lstat(present)
 
     def _make(self, original: _Function, /, path: Any, *args: Any, **options: Any) -> None:
-        whole = self._redirected(path, options.get("dir_fd"))
+        whole = self._redirected(path, options.get("dir_fd"), follows=False)
         original(path if whole is None else self._overlay.for_new_entry(whole), *args, **options)
 
     def _remove(self, original: _Function, /, path: Any, *, dir_fd: int | None = None) -> None:
-        if (whole := self._redirected(path, dir_fd)) is None:
+        if (whole := self._redirected(path, dir_fd, follows=False)) is None:
             original(path, dir_fd=dir_fd)
         else:
             self._overlay.remove(whole, is_folder=original.__name__ == "rmdir")
 
     def _move(self, original: _Function, /, src: Any, dst: Any, **folders: int | None) -> None:
-        source = self._redirected(src, folders.get("src_dir_fd"))
-        target = self._redirected(dst, folders.get("dst_dir_fd"))
+        source = self._redirected(src, folders.get("src_dir_fd"), follows=False)
+        target = self._redirected(dst, folders.get("dst_dir_fd"), follows=False)
         if source is None and target is None:
             original(src, dst, **folders)
         elif source is not None and target is not None:
@@ -225,19 +208,19 @@ class Files:
             assert source is not None
             # By way of a name in the overlay, so that a real file stays where it is.
             self._overlay.move(source, f"{source}.moved")
-            original(f"{self._overlay.root}{source}.moved", dst)
+            original(self._overlay.root + f"{source}.moved", dst)
 
     def _link(self, original: _Function, /, src: Any, dst: Any, *args: Any, **options: Any) -> None:
-        """A hard link would let a write through to a real file, so all links are symbolic."""
-        if (whole := self._redirected(dst, options.get("dir_fd"))) is None:
-            original(self.located(src) if original.__name__ == "link" else src, dst, *args, **options)
-            return
-        is_symbolic = original.__name__ == "symlink"
-        source = self.located(os.path.join(os.path.dirname(whole), os.fsdecode(src)) if is_symbolic else src)
-        if not is_symbolic and source.startswith(str(self._scratch)):
-            original(source, self._overlay.for_new_entry(whole))
+        whole = self._redirected(dst, options.get("dir_fd") or options.get("dst_dir_fd"), follows=False)
+        target = dst if whole is None else self._overlay.for_new_entry(whole)
+        if original.__name__ == "symlink":
+            original(src, target, *args, **options)
+        elif self.is_untouched(os.fsdecode(src)):
+            # A hard link would let a write through to the real file.
+            os.stat(self.located(src))
+            self._overlay.refer_to(self.located(src), target)
         else:
-            os.symlink(source, self._overlay.for_new_entry(whole))
+            original(self.located(src), target)
 
     def _open(self, original: _Function, /, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         whole = self._redirected(file)
@@ -303,8 +286,17 @@ class Files:
             return lambda original, owner, *args, **options: handler(partial(original, owner), *args, **options)
 
         def connect(original: _Function, database: Any, *args: Any, **options: Any) -> Any:
-            is_path = database != ":memory:" and not options.get("uri")
-            return original(self.located(database, writes=True) if is_path else database, *args, **options)
+            if not options.get("uri"):
+                return original(
+                    database if database == ":memory:" else self._database(database, True), *args, **options
+                )
+            url = urlsplit(os.fsdecode(database))
+            mode = parse_qs(url.query).get("mode", ["rw"])[0]
+            if url.path not in ("", ":memory:") and mode != "memory":
+                path = self._database(unquote(url.path), mode != "ro")
+                # Otherwise SQLite would make a log beside the real file.
+                database = f"file:{quote(path)}?{url.query}{'&immutable=1' if self.is_untouched(path) else ''}"
+            return original(database, *args, **options)
 
         def tokenizers(module: Any) -> None:
             replace(module.Tokenizer, "save", method(writing))
@@ -316,32 +308,10 @@ class Files:
         when_imported("h5py", lambda module: replace(module.File, "__init__", method(by_mode)))
         when_imported("cv2", lambda module: replace(module, "imwrite", writing))
 
-
-class _Unbound:
-    """A function that stays unbound as a class's attribute, as the built-in that it replaces does."""
-
-    def __init__(self, function: _Function) -> None:
-        self._function = function
-        wraps(function)(self)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return self._function.__name__
-
-
-def _callers() -> Iterator[str]:
-    """The packages of the frames that are running, from the innermost."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        yield str(frame.f_globals.get("__name__")).partition(".")[0]
-        frame = frame.f_back
-
-
-def _caller_outside(*packages: str) -> str | None:
-    return next((each for each in _callers() if each not in ("metatensor", *packages)), None)
-
-
-def _is_downloading() -> bool:
-    return "huggingface_hub" in _callers()
+    def _database(self, path: Any, writes: bool) -> Any:
+        """Where SQLite should open a database. One that has a log is copied with it, even to be read."""
+        for suffix in "-wal", "-journal":
+            if os.path.exists(log := os.fsdecode(path) + suffix):
+                self.located(log, writes=True)
+                writes = True
+        return self.located(path, writes)
