@@ -126,6 +126,6 @@ class OutOfMemory:
         elif self._usage.has_run_out:
             outcome = "Later it ran out for good"
         else:
-            outcome = "The figures are those of what then fitted"
+            outcome = "It then got on, and the peak includes its failed tries"
         where = self._first_place.with_source()
         yield f"The script ran out of memory {times}, and was given the error to catch. {outcome}. It began\n  {where}"

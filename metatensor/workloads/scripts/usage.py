@@ -90,7 +90,7 @@ class Usage:
             release(lease)
             note(lease.value.storage)
 
-        Lease.__del__ = release_and_note  # type: ignore[method-assign,assignment]
+        Lease.__del__ = release_and_note  # type: ignore[method-assign]
 
     def start_cuda(self) -> None:
         """PyTorch reads the allocator's variables here, and not when it is imported."""
