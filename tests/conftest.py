@@ -12,8 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Figures for a card follow the allocator's settings.
-for name in [name for name in os.environ if name.endswith("_ALLOC_CONF")]:
+# Figures for a card follow these variables.
+for name in [name for name in os.environ if name.endswith(("_ALLOC_CONF", "_WORKSPACE_CONFIG", "_TF32_OVERRIDE"))]:
     del os.environ[name]
 
 

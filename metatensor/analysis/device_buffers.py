@@ -6,7 +6,8 @@ from functools import cached_property
 
 from ..graph.graph import Graph
 from ..hardware.allocator import Allocator, Request, Schedule, on_streams
-from ..hardware.overheads import cublas_workspaces
+from ..hardware.cards import card_of
+from ..hardware.overheads import cublas_workspace_bytes, cublas_workspaces
 from ..symbolic import Substitution
 from .lifetimes import Buffer
 
@@ -40,4 +41,6 @@ class DeviceBuffers:
 
     def replay(self, at_sizes: Substitution, allocator: Allocator) -> None:
         """Have a new allocator serve them all."""
-        self.schedule.replay(self.nbytes(at_sizes) + [each.nbytes for each in self.workspaces], allocator)
+        # The workspaces may come from the cache of traces, and their size follows this process's variables.
+        workspaces = [cublas_workspace_bytes(card_of(self._graph))] * len(self.workspaces)
+        self.schedule.replay(self.nbytes(at_sizes) + workspaces, allocator)

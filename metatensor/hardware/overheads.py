@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+
 from ..core.cards import Card
 from ..core.memory_annotations import Overhead
 from ..core.operators import Operator
@@ -24,6 +27,9 @@ _UNKNOWN_CONTEXT = 512 * MIB
 
 def cublas_workspace_bytes(card: Card) -> int:
     """For one thread, from ATen/cuda/CublasHandlePool.cpp. cuBLASLt works in the same memory."""
+    # Deterministic runs set it, as `:4096:8`: so many KiB, so many times.
+    if parts := re.findall(":([0-9]{1,9}):([0-9]{1,9})", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+        return sum(int(kibibytes) * int(count) for kibibytes, count in parts) * _KIB
     return 32 * MIB if card.capability[0] in (9, 10, 12) else 8 * MIB + 128 * _KIB
 
 
@@ -44,9 +50,9 @@ def cublas_workspaces(graph: Graph, device: str) -> list[Request]:
 
 def cublas_overhead(graph: Graph, workspaces: list[Request]) -> Overhead:
     """The workspaces as one line."""
-    each = cublas_workspace_bytes(card_of(graph)) / MIB
-    nbytes = sum(request.nbytes for request in workspaces)
-    return Overhead("cuBLAS workspaces", nbytes, f"counted in allocated: {each:g} MiB for each thread that multiplies")
+    nbytes = cublas_workspace_bytes(card_of(graph))
+    source = f"counted in allocated: {nbytes / MIB:g} MiB for each thread that multiplies"
+    return Overhead("cuBLAS workspaces", nbytes * len(workspaces), source)
 
 
 def context_bytes(card: Card) -> int:

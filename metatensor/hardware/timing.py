@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -103,7 +104,8 @@ class _Roofline:
     def _dtype(self, call: Call) -> str:
         """The key of the card's rate for the call."""
         dtype = str(layouts_in(call.args)[0].dtype)
-        if dtype == "float32" and _library_of(call) in self._tf32:
+        # That variable is read by cuBLAS and cuDNN themselves, and overrules PyTorch's settings.
+        if dtype == "float32" and _library_of(call) in self._tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
             dtype = "tf32"
         dtype = "float8" if dtype.startswith("float8") else dtype
         return dtype if dtype in self._card.flops else "float32"

@@ -74,3 +74,15 @@ def test_the_output_says_what_was_compared_with_cards_and_what_was_not():
     cuda, text = memory_data(memory, memory.at())["cuda"], " ".join(str(memory.at()).split())
     assert cuda["compared_with_a_card"] is False and "NCCL" in cuda["model_compared_with_cards"]["not_at_all"]
     assert all(part in text for parts in cuda["model_compared_with_cards"].values() for part in parts)
+
+
+def test_cublas_follows_its_own_variables(monkeypatch):
+    memory = mt.estimate_memory(lambda x: x @ x, mt.spec("float32[4096, 4096]@cuda"))
+    usual = memory.at().allocator().allocated - memory.at().overheads[0].nbytes
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    assert memory.at().allocator().allocated - usual == memory.at().overheads[0].nbytes == 32 * MIB
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    memory = mt.estimate_memory(function(lambda x: x @ x), mt.spec("float32[4096, 4096]@cuda"))
+    fast = memory.at().seconds
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert memory.at().seconds > 4 * fast
