@@ -81,8 +81,8 @@ def test_cublas_follows_its_own_variables(monkeypatch):
     usual = memory.at().allocator().allocated - memory.at().overheads[0].nbytes
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     assert memory.at().allocator().allocated - usual == memory.at().overheads[0].nbytes == 32 * MIB
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    memory = mt.estimate_memory(function(lambda x: x @ x), mt.spec("float32[4096, 4096]@cuda"))
+    convolve = function(lambda x: torch.conv2d(x, x[:, :, :3, :3]))
+    memory = mt.estimate_memory(convolve, mt.spec("float32[256, 256, 64, 64]@cuda"))
     fast = memory.at().seconds
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    assert memory.at().seconds > 4 * fast
+    assert memory.at().seconds > 2 * fast

@@ -49,8 +49,11 @@ class OutOfMemory:
         self._count = self._in_a_row = 0
         self.has_given_up = False
 
-    def install(self) -> None:
-        self._recorder.after_call, self._usage.on_full = self._check, self._on_full
+    def install(self, may_raise: bool) -> None:
+        """A search for the largest value that fits must not let the script back off, or every value would."""
+        self._recorder.after_call = self._check
+        if may_raise:
+            self._usage.on_full = self._on_full
 
     def _check(self) -> None:
         if self._usage.has_run_out or self._recorder.tape[-1].call.operator.returns is Returns.VIEW:

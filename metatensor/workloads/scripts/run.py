@@ -106,7 +106,7 @@ class ScriptRun:
             card.hide_card()
         else:
             card.show_card(self._usage)
-            self._out_of_memory.install()
+            self._out_of_memory.install(may_raise=not request.fit)
         TensorMethods(self._recorder, self._host).install()
         self._models.install()
         self._progress.install(self._mode)

@@ -2,7 +2,7 @@
 
 import pytest
 
-# A step holds four tensors of a third of a GiB for each unit of `size`, so 10 fits a T4 and 12 does not.
+# A step holds three tensors of a third of a GiB for each unit of `size`, so 14 fits a T4 and 15 does not.
 TRAINING = """\
 import sys, torch
 model = torch.nn.Sequential(torch.nn.Linear(8, 1 << 13), torch.nn.Tanh(), torch.nn.Linear(1 << 13, 8)).cuda()
@@ -22,6 +22,7 @@ for size in 64, 32, 16, 8, 4:
     except torch.OutOfMemoryError:
         torch.cuda.empty_cache()
 """
+# Its first try leaves a workspace of cuBLAS's in a large segment, which then serves no more than 10.
 ACCELERATE = "from accelerate import find_executable_batch_size\nfind_executable_batch_size(train, 20)()"
 
 
@@ -94,3 +95,8 @@ def test_inference_falls_back_on_chunks(dry_run):
     """
     answer = dry_run(source, "--gpu", "t4")
     assert answer["status"] == 0 and answer["peak"] < 2 << 30
+
+
+def test_a_search_finds_the_value_that_needs_no_backing_off(dry_run):
+    source = TRAINING + HALVING.replace("64, 32, 16, 8, 4", "int(sys.argv[1]), 1")
+    assert dry_run(source, "--gpu", "t4", "--fit", arguments=["{}"])["fit"] == {"{}": 14}
