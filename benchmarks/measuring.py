@@ -16,6 +16,9 @@ import torch
 
 import metatensor as mt
 from benchmarks.paritybench import cases_in
+from metatensor.analysis.budgets import parse_budget
+from metatensor.analysis.measured import DEFAULT_CAP
+from metatensor.api.memory import measured_where_in_doubt
 from metatensor.core.trees import leaves
 from metatensor.torch import train_step
 from tests.memory_oracle import real_peak
@@ -67,7 +70,7 @@ def compare_peaks(cases, count, threads):
     gc.freeze()
     for each in threads:
         torch.set_num_threads(each)
-        errors = {"modelled": [], "measured": []}
+        errors = {"modelled": [], "by default": [], "measured": []}
         for case, at in steps.items():
             try:
                 real = eager_peak(case)
@@ -76,9 +79,12 @@ def compare_peaks(cases, count, threads):
                 continue
             measured = at.measured()
             errors["modelled"].append(modelled := at.peak / real - 1)
+            by_default = measured_where_in_doubt(at, parse_budget(DEFAULT_CAP), lambda done, total: None)
+            errors["by default"].append(usual := by_default.peak / real - 1)
             errors["measured"].append(error := measured.peak / real - 1)
-            if abs(error) > 0.02 or measured.unmeasured:
-                print(f"{case.name}: {real:,} bytes, modelled {modelled:+.1%}, measured {error:+.1%}", flush=True)
+            if max(abs(usual), abs(error)) > 0.02 or measured.unmeasured:
+                found = f"modelled {modelled:+.1%}, by default {usual:+.1%}, measured {error:+.1%}"
+                print(f"{case.name}: {real:,} bytes, {found}", flush=True)
                 print(*[f"  {call}: {reason}\n" for call, reason in measured.unmeasured], end="", sep="")
         for kind, signed in errors.items():
             found = sorted(map(abs, signed))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.devices import CPU
+from ..core.dtypes import HALVES
 from ..core.errors import RunError
 from ..core.operators import Returns, is_built_in
 from ..core.tape import Call
@@ -18,6 +19,8 @@ from ..hardware.timing import CallTime
 from ..symbolic import Substitution
 from .budgets import show_bytes
 from .cost import Step, StepTime, at_sizes
+from .doubtful_calls import TOLERANCE, doubtful_calls
+from .flops import flops
 from .lifetimes import Buffer, buffers_of
 from .memory import Peak
 
@@ -30,6 +33,9 @@ _BOOKKEEPING = ("_get_random_state", "_set_random_state", "_manual_seed", "_resi
 
 DEFAULT_CAP = "2GiB"
 _LISTED = 3
+# The work that is run without being asked for, which takes a laptop some seconds. A processor that has no instructions
+# for 16-bit floats is many times slower with those.
+_UNASKED_FLOPS, _COST_OF_HALVES = 2e12, 16
 
 
 class Unmeasured(NamedTuple):
@@ -45,26 +51,45 @@ class MeasuredPeak:
 
     peak: Peak
     modelled: Peak
-    # Such as "AMD EPYC, 2 threads".
-    machine: str
+    # Such as "AMD EPYC, 2 threads". None if nothing could be run.
+    machine: str | None
     # The number of distinct calls that were run, or found in the cache.
     count: int
     unmeasured: list[Unmeasured]
-    # By the graph's own calls. Those that were not measured are missing.
+    # By the graph's own calls. Those that were not measured are missing. It is empty if only scratch was measured.
     times: dict[Call, CallTime]
 
     @property
     def sentences(self) -> list[str]:
         """What was measured, and then for each reason the calls that were not."""
         calls = "1 distinct call" if self.count == 1 else f"{self.count:,} distinct calls"
-        sentences = [f"The scratch and time of {calls} were measured, each alone, on {self.machine}."]
-        by_reason = defaultdict(list)
+        if self.times:
+            measured = f"The scratch and time of {calls} were measured, each alone, on {self.machine}."
+            return [measured, *(f"Modelled, since {reason}: {named}." for reason, named in self._by_reason.items())]
+        if not self.count:
+            return []
+        return [
+            f"The scratch of {calls} could move the peak by more than {TOLERANCE:.0%}, so it was measured on "
+            f"{self.machine}; --no-measure declines."
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        """For each reason, the calls that could move the peak and were not measured."""
+        return [
+            f"The peak may be off by more than {TOLERANCE:.0%}. Scratch is only modelled, since {reason}: {named}."
+            for reason, named in ({} if self.times else self._by_reason).items()
+        ]
+
+    @property
+    def _by_reason(self) -> dict[str, str]:
+        calls = defaultdict(list)
         for each in self.unmeasured:
-            by_reason[each.reason].append(each.call)
-        for reason, named in by_reason.items():
-            more = f" and {len(named) - _LISTED} more" if len(named) > _LISTED else ""
-            sentences.append(f"Modelled, since {reason}: {', '.join(named[:_LISTED])}{more}.")
-        return sentences
+            calls[each.reason].append(each.call)
+        return {
+            reason: ", ".join(named[:_LISTED]) + (f" and {len(named) - _LISTED} more" if named[_LISTED:] else "")
+            for reason, named in calls.items()
+        }
 
     def step_time(self, step: Step, model: Callable[[Call], CallTime]) -> StepTime:
         """`model` gives the time of a call that was not measured.
@@ -85,53 +110,125 @@ class MeasuredPeak:
 def measured_peak(modelled: Peak, cap: int, progress: Progress) -> MeasuredPeak:
     """Calls whose tensors pass `cap` bytes are not run. Of the paths that values choose, the highest counts."""
     bench = _bench_for(modelled)
-    found = [_on_one_path(each, bench, cap, progress) for each in (modelled, *modelled.rivals)]
+    return _highest([_on_one_path(each, bench, cap, progress) for each in (modelled, *modelled.rivals)], modelled)
+
+
+def peak_without_doubt(modelled: Peak, cap: int, progress: Progress) -> MeasuredPeak | None:
+    """As `measured_peak`, but only for the scratch that could move a peak on the CPU. None if there is none."""
+    if modelled.path.devices != ["cpu"] or _why_not_traced_here(modelled) is not None:
+        return None
+    found = [_doubtful_on_one_path(each, cap, progress) for each in (modelled, *modelled.rivals)]
+    return _highest(found, modelled) if any(each.count or each.unmeasured for each in found) else None
+
+
+def _highest(found: list[MeasuredPeak], modelled: Peak) -> MeasuredPeak:
     highest = max(found, key=lambda each: each.peak.most)
     least = min(each.peak.least for each in found)
     return replace(highest, peak=replace(highest.peak, least=least), modelled=modelled)
 
 
-def _bench_for(peak: Peak) -> Bench:
-    graph, device = peak.path.graph, peak.path.devices[0]
-    if graph.memory.library == "numpy":
-        raise RunError("cannot measure: only PyTorch's kernels are run, and this trace is of NumPy's")
+def _why_not_traced_here(peak: Peak) -> str | None:
+    """Why a trace's kernels are none that this machine could run, if so."""
+    memory, device = peak.path.graph.memory, peak.path.devices[0]
+    if memory.library == "numpy":
+        return "cannot measure: only PyTorch's kernels are run, and this trace is of NumPy's"
     if device != "cpu" and not device.startswith("cuda"):
-        raise RunError(f"cannot measure on the {device} device, only on the cpu and on cuda")
-    if graph.memory.counted_device is not None:
-        raise RunError("cannot measure: this program has the CPU's kernels in place of the GPU's; trace it again")
+        return f"cannot measure on the {device} device, only on the cpu and on cuda"
+    if memory.counted_device is not None:
+        return "cannot measure: this program has the CPU's kernels in place of the GPU's; trace it again"
+    return None
+
+
+def _bench_for(peak: Peak) -> Bench:
+    from ..executors.measuring.bench import bench_for
+
+    if (reason := _why_not_traced_here(peak)) is not None:
+        raise RunError(reason)
     try:
-        from ..executors.measuring.bench import bench_for
+        return bench_for(None if peak.path.devices[0] == "cpu" else card_of(peak.path.graph))
     except ModuleNotFoundError as error:
         raise RunError(f"cannot measure without {error.name}; install metatensor-shapes[torch]") from error
-    return bench_for(None if device == "cpu" else card_of(graph))
+
+
+class _Calls:
+    """The distinct calls of one path at its sizes, and what has been found for each."""
+
+    def __init__(self, modelled: Peak) -> None:
+        graph = modelled.path.graph
+        self._modelled, self._substitute = modelled, Substitution({**graph.witness, **modelled.sizes})
+        self.distinct = dict.fromkeys(node.call for node in graph.nodes[graph.memory.setup_end :])
+        # Those that run a kernel, each with its copy in plain numbers.
+        self.plain = {call: at_sizes(call, self._substitute) for call in self.distinct if _runs_a_kernel(call)}
+        self.outcomes: dict[Call, Measurement | NotMeasured] = {}
+        self.trials: dict[Call, Trial] = {}
+
+    def add_trial(self, call: Call, cap: int, is_timed: bool) -> None:
+        """Or note why the call is not run."""
+        sized = self.plain[call]
+        if (reason := _why_not(sized, self._substitute(self._modelled.path.scratch[call]), cap)) is not None:
+            self.outcomes[call] = NotMeasured(reason)
+        else:
+            self.trials[call] = replace(trial_of(sized), is_timed=is_timed)
+
+    @property
+    def measured(self) -> dict[Call, Measurement]:
+        return {call: each for call, each in self.outcomes.items() if isinstance(each, Measurement)}
+
+    def peak(self, machine: str | None, times: dict[Call, CallTime]) -> MeasuredPeak:
+        measured = self.measured
+        unmeasured = [
+            Unmeasured(_describe(self.plain[call]), each.reason)
+            for call, each in self.outcomes.items()
+            if isinstance(each, NotMeasured)
+        ]
+        peak = _peak_with(self._modelled, measured) if measured else self._modelled
+        count = len({repr(self.trials[call]) for call in measured})
+        return MeasuredPeak(peak, self._modelled, machine, count, list(dict.fromkeys(unmeasured)), times)
 
 
 def _on_one_path(modelled: Peak, bench: Bench, cap: int, progress: Progress) -> MeasuredPeak:
-    graph, path = modelled.path.graph, modelled.path
-    substitute = Substitution({**graph.witness, **modelled.sizes})
-    distinct = dict.fromkeys(node.call for node in graph.nodes[graph.memory.setup_end :])
-    plain = {call: at_sizes(call, substitute) for call in distinct if _runs_a_kernel(call)}
-    outcomes: dict[Call, Measurement | NotMeasured] = {}
-    trials: dict[Call, Trial] = {}
-    for call, sized in plain.items():
-        if (reason := _why_not(sized, substitute(path.scratch[call]), cap)) is not None:
-            outcomes[call] = NotMeasured(reason)
-        else:
-            trials[call] = trial_of(sized)
-    view, *others = bench.measure([trial_of_a_view(), *trials.values()], progress)
+    calls = _Calls(modelled)
+    for call in calls.plain:
+        calls.add_trial(call, cap, is_timed=True)
+    view, *others = bench.measure([trial_of_a_view(), *calls.trials.values()], progress)
     if isinstance(view, NotMeasured):
         raise RunError(f"cannot measure even a view: {view.reason}")
-    outcomes.update(zip(trials, others))
-    measured = {call: each for call, each in outcomes.items() if isinstance(each, Measurement)}
-    unmeasured = [
-        Unmeasured(_describe(plain[call]), each.reason)
-        for call, each in outcomes.items()
-        if isinstance(each, NotMeasured)
-    ]
-    times = {call: CallTime(view.host_seconds) for call in distinct if call not in plain}
-    times |= {call: CallTime(each.host_seconds, each.device_seconds) for call, each in measured.items()}
-    peak, count = _peak_with(modelled, measured), len({repr(trials[call]) for call in measured})
-    return MeasuredPeak(peak, modelled, str(bench), count, list(dict.fromkeys(unmeasured)), times)
+    calls.outcomes.update(zip(calls.trials, others))
+    times = {call: CallTime(view.host_seconds) for call in calls.distinct if call not in calls.plain}
+    times |= {call: CallTime(each.host_seconds, each.device_seconds) for call, each in calls.measured.items()}
+    return calls.peak(str(bench), times)
+
+
+def _doubtful_on_one_path(modelled: Peak, cap: int, progress: Progress) -> MeasuredPeak:
+    calls = _Calls(modelled)
+    for call in doubtful_calls(modelled, calls.plain):
+        calls.add_trial(call, cap, is_timed=False)
+    _drop_long_trials(calls)
+    machine = None
+    if calls.trials:
+        try:
+            bench = _bench_for(modelled)
+            calls.outcomes.update(zip(calls.trials, bench.measure(list(calls.trials.values()), progress)))
+            machine = str(bench)
+        except RunError as error:
+            # Nobody asked for a measurement, so the modelled figure stands.
+            calls.outcomes.update(dict.fromkeys(calls.trials, NotMeasured(f"nothing can be run ({error})")))
+    return calls.peak(machine, {})
+
+
+def _drop_long_trials(calls: _Calls) -> None:
+    """Keep the first ones, as far as their work stays within what is run unasked."""
+    kept, left = set[str](), _UNASKED_FLOPS
+    for call, trial in list(calls.trials.items()):
+        sized = calls.plain[call]
+        has_halves = any(layout.dtype in HALVES for layout in sized.layouts)
+        work = 0 if repr(trial) in kept else int(flops(sized)) * (_COST_OF_HALVES if has_halves else 1)
+        if work <= left:
+            kept.add(repr(trial))
+            left -= work
+        else:
+            del calls.trials[call]
+            calls.outcomes[call] = NotMeasured("running it takes long, and needs --measure")
 
 
 def _runs_a_kernel(call: Call) -> bool:

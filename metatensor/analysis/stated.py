@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 
 from ..core.locations import SourceLocation
 from ..core.memory_annotations import PARAMETERS
@@ -13,6 +12,7 @@ from ..hardware.assumptions import ONEDNN, varies_with_processor
 from ..hardware.cards import card_of
 from ..symbolic import Substitution
 from .budgets import show_bytes
+from .doubtful_calls import live_without_scratch
 from .memory import Peak
 
 # A dtype that holds less than this share of the weights' bytes, as that of norms does, is not named.
@@ -40,14 +40,9 @@ def assumptions_of(peak: Peak, forced: Mapping[str, int], value_branches: Sequen
 
 def scratch_sentences(peak: Peak) -> list[str]:
     """How much of the peak is modelled scratch, and whether kernels run whose scratch varies with the machine."""
-    path, at_sizes = peak.path, Substitution(peak.sizes)
-    device, changes = path.fullest_device(peak.sizes), Counter[int]()
-    own = path.on_device(device)
-    for each, size in zip(own.buffers, own.nbytes(at_sizes)):
-        if not each.is_scratch:
-            changes[each.born] += size
-            changes[each.freed] -= size
-    nbytes = peak.most - max(accumulate((changes[step] for step in sorted(changes)), initial=0))
+    path = peak.path
+    device = path.fullest_device(peak.sizes)
+    nbytes = peak.most - max(live_without_scratch(peak, device))
     clauses = []
     if nbytes > _NAMED_SHARE * peak.most:
         clauses.append(f"{show_bytes(nbytes)} of the peak ({nbytes / peak.most:.0%}) is kernels' modelled scratch")

@@ -25,9 +25,11 @@ def measured_fit(
     def needed(at: Breakdown) -> int:
         return at.total(expandable_segments) if modelled.gpu else at.peak
 
+    at = measure(modelled.at)
     if varied is None:
-        at = measure(modelled.at)
         return replace(modelled, fits=needed(at) <= modelled.capacity, at=at)
+    if at.measured_on is None:
+        return replace(modelled, at=at)
     size = VariedSize(memory._graph, varied, memory._others(varied, modelled.at.sizes))
     value, best, too_large, largest_at = modelled.at.sizes[varied], 0, None, None
     for tries in count(1):

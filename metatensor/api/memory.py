@@ -17,7 +17,7 @@ from ..analysis.fitting import VariedSize, largest_size
 from ..analysis.flops import flops
 from ..analysis.forced_sizes import forced_sizes
 from ..analysis.index_checks import size_guards
-from ..analysis.measured import DEFAULT_CAP, MeasuredPeak, Unmeasured, measured_peak
+from ..analysis.measured import DEFAULT_CAP, MeasuredPeak, Unmeasured, measured_peak, peak_without_doubt
 from ..analysis.memory import MemoryModel, NoValuesError, PathMemory, Peak, audited_path
 from ..analysis.parameters import parameter_count
 from ..analysis.peaks import split_common
@@ -80,14 +80,14 @@ class Breakdown(MemoryAtSizes):
     @cached_property
     def assumptions(self) -> list[str]:
         """What you did not state and was chosen for you, or cannot be modelled, in short sentences."""
-        of_scratch = scratch_sentences(self._peak) if self._measured is None else self._measured.sentences
+        of_scratch = (self._measured and self._measured.sentences) or scratch_sentences(self._peak)
         of_allocator = settings_sentences(self._graph.memory.allocator_settings) if self.overheads else []
         return assumptions_of(self._peak, self._forced, self._value_branches) + of_allocator + of_scratch
 
     @property
     def warnings(self) -> list[str]:
         """Reasons to think that these sizes are not what you want, such as more positions than the config allows."""
-        return warnings_of(self._graph, self.sizes)
+        return warnings_of(self._graph, self.sizes) + ([] if self._measured is None else self._measured.warnings)
 
     @cached_property
     def flops(self) -> int:
@@ -122,7 +122,11 @@ class Breakdown(MemoryAtSizes):
         def model(call: Call) -> CallTime:
             return call_time(call, int(flops(call)), card, self._graph.memory.tf32)
 
-        if self._measured is not None and (not on_gpu or has_rates(card) or not self.unmeasured):
+        if (
+            self._measured is not None
+            and self._measured.times
+            and (not on_gpu or has_rates(card) or not self.unmeasured)
+        ):
             return self._measured.step_time(self._step, model)
         return self._step.time(model) if on_gpu and has_rates(card) else None
 
@@ -326,6 +330,12 @@ def seconds_with_passes(at: Breakdown, passes: int | None) -> float | None:
     other = Breakdown(at._peak, at._forced, at._value_branches)
     other._passes = passes
     return other.seconds
+
+
+def measured_where_in_doubt(at: Breakdown, cap: int, progress: Callable[[int, int], None]) -> Breakdown:
+    """`at.measured`, but only for the scratch that could move a peak on the CPU. `at` itself if there is none."""
+    found = peak_without_doubt(at._peak, cap, progress)
+    return at if found is None else Breakdown(found.peak, at._forced, at._value_branches, found)
 
 
 def with_card(at: Breakdown, card: Card) -> Breakdown:

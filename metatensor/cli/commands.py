@@ -115,7 +115,7 @@ def memory(
     budget: str | None,
     expandable_segments: bool,
     page: str | None,
-    measure: bool,
+    measure: bool | None,
     measure_cap: str | None,
     no_cache: bool,
     **request: Any,

@@ -13,24 +13,36 @@ if TYPE_CHECKING:
     from ..api.memory import Breakdown
 
 measure_option = click.option(
-    "--measure", is_flag=True, help="Run each distinct call once on this machine, for its real scratch and time."
+    "--measure/--no-measure",
+    default=None,
+    help="Run each distinct call on this machine, for its real scratch and time; or none. "
+    "By default, those run whose scratch could move a CPU peak by more than 2%.",
 )
 cap_option = click.option(
     "--measure-cap", metavar="BYTES", help="Do not run a call whose tensors take more than this; 2GiB by default."
 )
 
 
-def measuring(measure: bool, cap: str | None, say: Callable[[str], None]) -> Callable[[Breakdown], Breakdown] | None:
-    """The function that measures a breakdown, if that is asked for. A cap that cannot be read raises at once."""
+def measuring(
+    measure: bool | None, cap: str | None, say: Callable[[str], None]
+) -> Callable[[Breakdown], Breakdown] | None:
+    """The function that measures a breakdown, unless that is declined. A cap that cannot be read raises at once."""
     from ..analysis.budgets import parse_budget
     from ..analysis.measured import DEFAULT_CAP
+    from ..api.memory import measured_where_in_doubt
 
-    if not measure:
+    if measure is False:
         if cap is not None:
-            raise SpecError("--measure-cap needs --measure")
+            raise SpecError("--measure-cap does not go with --no-measure")
         return None
     try:
         nbytes = parse_budget(DEFAULT_CAP if cap is None else cap)
     except SpecError as error:
         raise SpecError(f"--measure-cap: {error}") from None
-    return lambda at: at.measured(nbytes, lambda done, total: say(f"measuring call {done + 1} of {total}"))
+
+    def progress(done: int, total: int) -> None:
+        say(f"measuring call {done + 1} of {total}")
+
+    if measure:
+        return lambda at: at.measured(nbytes, progress)
+    return lambda at: measured_where_in_doubt(at, nbytes, progress)

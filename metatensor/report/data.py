@@ -128,7 +128,7 @@ def memory_data(memory: Memory, at: Breakdown | None, expandable_segments: bool 
         "throughput": at.throughput,
         "seconds_by_module": at.seconds_by_module,
     }
-    if at.measured_on is not None:
+    if at.measured_on is not None or at.unmeasured:
         data |= {"measured_on": at.measured_on, "unmeasured": [each._asdict() for each in at.unmeasured]}
     if at.overheads:
         overheads = [each._asdict() for each in at.overheads]

@@ -1,6 +1,8 @@
 """`measured()` and `--measure`, against the profiler's peak of the whole real step."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -139,8 +141,9 @@ def net(cli):
     Path("net.py").write_text(f"from {__name__} import convolutions\nnet = convolutions()")
 
 
-def test_the_largest_batch_really_fits_and_the_next_does_not(cli, net):
-    result = cli("memory", *NET, "--measure", "--fit", "batch", "--budget", "150kB", "--json")
+@pytest.mark.parametrize("flags", [["--measure"], []])
+def test_the_largest_batch_really_fits_and_the_next_does_not(cli, net, flags):
+    result = cli("memory", *NET, *flags, "--fit", "batch", "--budget", "150kB", "--json")
     data = json.loads(result.stdout)
     assert (result.exit_code, data["unmeasured"]) == (0, [])
     assert real(convolutions(), data["fit"]["batch"]) <= 150_000 < real(convolutions(), data["fit"]["batch"] + 1)
@@ -148,7 +151,8 @@ def test_the_largest_batch_really_fits_and_the_next_does_not(cli, net):
 
 def test_the_verdict_on_a_budget_rests_on_the_measurement(cli, net):
     options = *NET, "--set", "batch=4", "--budget", str(estimate(convolutions()).peak)
-    assert cli("memory", *options).exit_code == 0
+    assert cli("memory", *options, "--no-measure").exit_code == 0
+    assert cli("memory", *options).exit_code == 1
     measured = cli("memory", *options, "--measure")
     assert measured.exit_code == 1
     assert "time of a step, from its measured calls" in measured.stdout
@@ -159,7 +163,7 @@ def test_the_verdict_on_a_budget_rests_on_the_measurement(cli, net):
     ("options", "message"),
     [
         (["--measure"], "batch"),
-        (["--measure-cap", "1g"], "needs --measure"),
+        (["--no-measure", "--measure-cap", "1g"], "does not go with --no-measure"),
         (["--measure", "--measure-cap", "x"], "'x'"),
     ],
 )
@@ -167,3 +171,52 @@ def test_wrong_options_name_the_cause(cli, net, options, message):
     result = cli("memory", *NET, *options)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def scatter_mean(x):
+    """Its scratch has no model."""
+    return x.scatter_reduce(0, torch.zeros(1, dtype=torch.int64), x[:1], "mean")
+
+
+def test_the_command_measures_what_could_move_the_peak_by_default(cli, net):
+    def peak(*words):
+        return json.loads(cli("memory", *words, "--json").stdout)["peak"]
+
+    expected = pytest.approx(real(convolutions()), rel=0.002)
+    assert peak(*NET, "--set", "batch=4") == expected != peak(*NET, "--set", "batch=4", "--no-measure")
+    x = torch.rand(1000)
+    words = f"{__name__}:scatter_mean", "--input", "float32[1000]"
+    assert peak(*words) == pytest.approx(real_peak(scatter_mean, x), rel=0.02) != peak(*words, "--no-measure")
+
+
+def test_nothing_runs_where_scratch_cannot_move_the_peak(cli, net, monkeypatch):
+    monkeypatch.setattr(bench, "bench_for", None)
+    layers = "nn.Sequential(nn.Conv1d(16, 16, 1), nn.Flatten(), nn.Linear(64, 2**20), nn.GELU())"
+    Path("wide.py").write_text(f"from torch import nn\ndef net():\n    return {layers}")
+    for words in ("wide.py:net", "--input", "float32[2, 16, 4]", "--train"), (*NET, "--set", "batch=4", "--gpu", "t4"):
+        assert cli("memory", *words).output == cli("memory", *words, "--no-measure").output
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("--input float32[4,6,12,12] --measure-cap 1kB", "more than the cap"),
+        ("--input float32[4,6,12,12]", "needs --measure"),
+    ],
+)
+def test_what_could_move_the_peak_and_is_not_run_stands_beside_the_figure(cli, net, monkeypatch, words, reason):
+    monkeypatch.setattr("metatensor.analysis.measured._UNASKED_FLOPS", 1)
+    figure, warning, *_ = cli("memory", "net.py:net", *words.split()).stdout.splitlines()
+    assert figure.startswith("peak") and warning.startswith("warning: The peak may be off")
+    assert reason in warning and "convolution(" in warning
+
+
+def test_a_measurement_from_the_cache_needs_no_pytorch(cli, net):
+    cli("trace", "net.py:net", "--input", "float32[3, 6, 12, 12]", "-o", "net.mtp")
+    process.end_worker()
+    first = json.loads(cli("memory", "net.mtp", "--json").stdout)
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules, file=sys.stderr)); "
+    code += "from metatensor.cli import main; main()"
+    again = subprocess.run([sys.executable, "-c", code, "memory", "net.mtp", "--json"], capture_output=True, text=True)
+    assert first["measured_on"] is not None
+    assert (json.loads(again.stdout), again.stderr.strip()) == (first, "False")

@@ -10,7 +10,6 @@ from functools import partial
 from ...core.cards import Card
 from ...core.disk_cache import DiskCache, digest
 from ...core.errors import RunError
-from . import worker
 from .machine import Gpu, Machine, gpus_here, this_machine
 from .process import WorkerEndedError, ask_worker, end_worker
 from .trials import Measurement, NotMeasured, Trial
@@ -57,13 +56,20 @@ class Bench:
 
     def _run(self, trial: Trial) -> Measurement | NotMeasured:
         try:
-            outcome = ask_worker(self.machine, partial(worker.measure, trial, self.gpu))
+            outcome = ask_worker(self.machine, partial(_measure_in_worker, trial, self.gpu))
         except WorkerEndedError:
             return NotMeasured("the kernel crashed or ran out of memory")
         if self.gpu is not None and isinstance(outcome, NotMeasured) and "CUDA" in outcome.reason:
             # After an error in a kernel, every later call in that process fails too.
             end_worker()
         return outcome
+
+
+def _measure_in_worker(trial: Trial, gpu: Gpu | None) -> Measurement | NotMeasured:
+    """The parent names this function, and so need not import PyTorch."""
+    from .worker import measure
+
+    return measure(trial, gpu)
 
 
 def bench_for(card: Card | None) -> Bench:

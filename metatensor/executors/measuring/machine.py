@@ -1,16 +1,21 @@
-"""All that a measurement depends on beside the call: the processor, PyTorch's version, and its settings."""
+"""All that a measurement depends on beside the call: the processor, PyTorch's version, and its settings.
+
+PyTorch is imported only where it is needed, so that an answer from the caches does without it.
+"""
 
 from __future__ import annotations
 
+import importlib.util
+import json
 import os
 import platform
-from dataclasses import dataclass
+import sys
+from dataclasses import astuple, dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-import torch
-
 from ...core.cards import Card
+from ...core.disk_cache import DiskCache, digest
 
 # Below `torch.backends`. A parent comes before the settings that override it.
 _SETTINGS = (
@@ -37,6 +42,8 @@ _VARIABLES = (
 )
 # A card's memory as PyTorch reports it moves a little with the driver and with error correction.
 _MEMORY_TOLERANCE = 0.08
+# What a process found when it had only just imported PyTorch.
+_FRESH_MACHINES = DiskCache("machines", most_bytes=1 << 20)
 
 
 class Gpu(NamedTuple):
@@ -72,6 +79,8 @@ class Machine:
 
     def adopt(self) -> None:
         """Give this process the same settings. It has the environment from its parent."""
+        import torch
+
         torch.set_num_threads(self.threads)
         if self.is_deterministic:
             torch.use_deterministic_algorithms(True, warn_only=True)
@@ -83,6 +92,41 @@ class Machine:
 
 def this_machine() -> Machine:
     """As it is set up now. Reading it changes nothing, and does not start CUDA."""
+    if sys.modules.get("torch") is not None:
+        return _read_machine()
+    key = _key_of_installation()
+    kept = _FRESH_MACHINES.fetch([key]).get(key)
+    if kept is None:
+        return note_fresh_machine()
+    processor, features, version, threads, is_deterministic, settings, environment = json.loads(kept)
+    settings, environment = tuple(map(tuple, settings)), tuple(map(tuple, environment))
+    return Machine(processor, features, version, threads, is_deterministic, settings, environment)
+
+
+def note_fresh_machine() -> Machine:
+    """Read the machine and keep it for processes without PyTorch. Call it only where no setting can have changed."""
+    key, machine = _key_of_installation(), _read_machine()
+    _FRESH_MACHINES.store({key: json.dumps(astuple(machine)).encode()})
+    return machine
+
+
+def _key_of_installation() -> bytes:
+    """All that decides how PyTorch starts up: the host, the cores that may be used, its files and the environment."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("No module named 'torch'", name="torch")
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    host = platform.node(), platform.machine(), platform.release()
+    return digest(repr((host, cores, spec.origin, os.stat(spec.origin).st_ctime_ns, _environment())))
+
+
+def _environment() -> tuple[tuple[str, str], ...]:
+    return tuple(sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES)))
+
+
+def _read_machine() -> Machine:
+    import torch
+
     features = torch.cpu.get_capabilities()
     return Machine(
         processor=str(features.get("cpu_name") or platform.machine()).strip(),
@@ -91,12 +135,14 @@ def this_machine() -> Machine:
         threads=torch.get_num_threads(),
         is_deterministic=torch.are_deterministic_algorithms_enabled(),
         settings=tuple((path, attrgetter(path)(torch.backends)) for path in _SETTINGS),
-        environment=tuple(sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES))),
+        environment=_environment(),
     )
 
 
 def gpus_here() -> list[Gpu]:
     """This starts CUDA, so only the worker calls it."""
+    import torch
+
     if not torch.cuda.is_available() or torch.version.cuda is None:
         return []
     libraries = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -14,18 +15,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-
 from ...core.errors import RunError
-from . import worker
-from .machine import Machine
+from .machine import Machine, note_fresh_machine
 
 T = TypeVar("T")
-# The worker must import the same copies of this package and of PyTorch, however the parent found them.
-_ROOTS = [str(Path(__file__).parents[3]), str(Path(torch.__file__).parents[1])]
 _PROGRAM = (
     "import sys; sys.path[:0] = [each for each in sys.argv[1:] if each not in sys.path]; "
-    f"from {worker.__name__} import serve; serve()"
+    f"from {__package__}.worker import serve; serve()"
 )
 # Only CUDA's default allocator counts requested bytes.
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
@@ -35,6 +31,13 @@ class WorkerEndedError(RunError):
     """The worker crashed, was killed, or had waited long enough."""
 
 
+def _roots() -> list[str]:
+    """The worker must import the same copies of this package and of PyTorch, however the parent found them."""
+    torch = importlib.util.find_spec("torch")
+    assert torch is not None and torch.origin is not None
+    return [str(Path(__file__).parents[3]), str(Path(torch.origin).parents[1])]
+
+
 class _Process:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.parent = machine, os.getpid()
@@ -42,7 +45,7 @@ class _Process:
         # `multiprocessing` would run the user's script again, and a fork cannot use OpenMP or CUDA.
         with tempfile.TemporaryFile() as messages:
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *_ROOTS],
+                [sys.executable, "-P", "-c", _PROGRAM, *_roots()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=messages,
@@ -51,6 +54,7 @@ class _Process:
                 start_new_session=True,
             )
             try:
+                self.ask(note_fresh_machine)
                 self.ask(machine.adopt)
             except WorkerEndedError:
                 messages.seek(0)

@@ -77,6 +77,8 @@ class Trial:
     results: tuple[Operand | None, ...]
     # Whether the operands' values decide the results' shapes.
     binds: bool = False
+    # Otherwise it runs once, for its memory alone, and its seconds are 0.
+    is_timed: bool = True
 
     @property
     def tensors(self) -> list[Operand]:

@@ -43,6 +43,8 @@ def _measure(trial: Trial) -> Measurement:
     seconds_of = seconds_on_gpu if any(each.device == "cuda" for each in trial.tensors) else seconds_on_cpu
     # This first run also has oneDNN compile its kernel, which a step in steady state does not pay for.
     scratch, results = runner.divide(usage_of(runner.prepare))
+    if not trial.is_timed:
+        return Measurement(scratch, results, 0.0)
     started, times = time.perf_counter(), [seconds_of(runner.prepare)]
     while len(times) < _MOST_RUNS and time.perf_counter() - started < _ENOUGH_SECONDS:
         times.append(seconds_of(runner.prepare))
