@@ -65,16 +65,24 @@ class IndexChecks:
                 if span is not None and (check.use.ignored is None or (span.low > check.use.ignored) is True):
                     self._bound(check, check.use, span, is_exact)
                     continue
+            elif not check.use.allows_surplus and not (is_exact and indices.storage.known):
+                rows = check.use.available
+                has_room = any_of([rows == 1, rows <= indices.layout.numel])
+                self._require(check, has_room, f"a mask of {indices.layout.numel} elements cannot select {rows}", True)
             if is_exact and indices.storage.known:
                 self.unbounded.append(check)
 
     def _bound(self, check: IndexCheck, lookup: Lookup, span: IndexRange, is_exact: bool) -> None:
-        node, size = check.node, lookup.size
+        size = lookup.size
         fits = all_of([span.low >= (-size if lookup.counts_from_end else 0), span.high < size])
         test = any_of([fits, lookup.is_void, check.indices.layout.numel == 0])
         reason = f"indices from {span.low} to {span.high} must lie below {size}"
         if not is_exact:
             reason += ", if no input is padded"
+        self._require(check, test, reason, is_exact)
+
+    def _require(self, check: IndexCheck, test: Truth, reason: str, is_exact: bool) -> None:
+        node = check.node
         if test is not True and node.is_in_try and not node.is_in_own_try:
             self.in_installed_try.append(node.place)
         if test is not True and node.is_in_own_try and not any(each.from_data for each in symbols_of(test)):

@@ -206,6 +206,10 @@ class _Judge:
     def _fail_for_declared_sizes(self) -> None:
         for each in self._verdict.requirements:
             if (sizes := self._excluded_declared_sizes(each)) is not None:
+                is_confirmed = not self._can_trace or (each.error is not None and each.counterexample == sizes)
+                if not is_confirmed and self._error_at(sizes) is None:
+                    self._doubt(each, sizes)
+                    continue
                 remark = f"fails at {show_sizes(sizes)}, which was declared; the model needs {each.text}"
                 self._verdict.errors.append(self._finding_at(sizes, remark, each))
 

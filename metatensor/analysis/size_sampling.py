@@ -28,14 +28,22 @@ class Departure(NamedTuple):
     fails: bool
 
 
-def departure(graph: Graph) -> Departure | None:
-    """The first of some sampled sizes at which computed values leave the path, if there is one."""
-    names = {name for part in index_checks(graph).unbounded_slices for name in part.symbol_names}
-    names |= {name for check in value_checks(graph) for name in check.part.symbol_names}
+def sampled_lines(graph: Graph) -> Iterator[tuple[SourceLocation, set[str]]]:
+    """The lines whose values follow from sizes by no formula, each with the symbols that those values depend on."""
+    checks = index_checks(graph)
+    for check, part in zip(checks.unbounded, checks.unbounded_slices):
+        yield check.node.place, set(part.symbol_names)
+    for call in value_checks(graph):
+        yield call.node.place, set(call.part.symbol_names)
     for condition in graph.conditions:
         for unknown in condition.test.symbols:
             if unknown.from_data and (recipe := recipe_for(graph, unknown.name)) is not None:
-                names |= recipe.part.symbol_names | {each.name for each in condition.test.symbols}
+                yield condition.place, recipe.part.symbol_names | {symbol.name for symbol in condition.test.symbols}
+
+
+def departure(graph: Graph) -> Departure | None:
+    """The first of some sampled sizes at which computed values leave the path, if there is one."""
+    names = {name for _, needed in sampled_lines(graph) for name in needed}
     for sizes in _trials(graph, names):
         broken = broken_guard(graph, sizes, _MAX_BYTES)
         if isinstance(broken, Condition):

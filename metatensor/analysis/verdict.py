@@ -25,6 +25,7 @@ from .general_path import outputs_condition
 from .guards import broken_guard
 from .index_checks import all_guards, index_checks
 from .plain_sampling import Sample
+from .size_sampling import sampled_lines
 from .value_checks import refused_values
 from .value_sampling import is_taken, no_draw_passes, value_requirements
 from .value_sides import other_combinations, spare_traces
@@ -97,15 +98,29 @@ class Verdict:
         space = SizeSpace(self.symbols, self.main.graph.size_witness, current_limits().seconds / 8)
         return outputs_condition(self.main, self.paths, self.undecided, space)
 
+    @cached_property
+    def unproved_lines(self) -> list[str]:
+        """The lines whose values follow from the free sizes by no formula, and were computed only at some sizes."""
+        graphs = [path.graph for path in self.paths if path.error is None and not path.is_detour]
+        places = [
+            place for graph in graphs for place, names in sampled_lines(graph) if names.intersection(graph.size_names)
+        ]
+        return list(dict.fromkeys(place.position for place in places))
+
     @property
     def assumptions(self) -> list[str]:
-        """What was chosen for the user, and what was guessed about installed code."""
+        """What was chosen for the user, and what was guessed."""
         sentences = list(self.main.graph.memory.assumptions)
         working = [path for path in self.paths if path.error is None]
         if lines := dict.fromkeys(place.position for path in working for place in path.unpinned_at):
             sentences.append(
                 f"Installed code makes text or a key of a size or a value at {', '.join(lines)}. That is taken not to "
                 "change what the model computes."
+            )
+        if self.unproved_lines:
+            sentences.append(
+                f"The values at {', '.join(self.unproved_lines)} follow from the sizes by no formula. They were "
+                "computed at some twenty values of each size, and are taken to fit at the others."
             )
         lookups = [place for path in self.paths for place in index_checks(path.graph).in_installed_try]
         if lines := dict.fromkeys(place.position for place in lookups):

@@ -86,7 +86,7 @@ class Report:
 
     @property
     def assumptions(self) -> list[str]:
-        """What was chosen for you, and what was guessed about installed code."""
+        """What was chosen for you, and what was guessed, as about installed code."""
         return self._found.assumptions
 
     @cached_property

@@ -78,7 +78,10 @@ def _plain_headline(verdict: Verdict) -> str:
         return f"undecided: {_samples_text(verdict)}; not proved"
     if verdict.undecided:
         return "undecided: no fault was found, but some sizes are not covered"
-    return "ok: works for the sizes that meet these constraints" if verdict.requirements else "ok: works for all sizes"
+    sizes = "the sizes that meet these constraints" if verdict.requirements else "all sizes"
+    if verdict.unproved_lines:
+        return f"ok: works for {sizes}, as far as tried; the values at {verdict.unproved_lines[0]} are not proved"
+    return f"ok: works for {sizes}"
 
 
 def _samples_text(verdict: Verdict) -> str:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 
 from ..core.locations import Origin, origin_of_file
 
@@ -27,6 +27,13 @@ def globals_assigned(code: CodeType) -> list[str]:
     # Disassembling is slow, and few functions have such an instruction. Every second byte is an operation.
     parts = [part for part in with_inner_code(code) if dis.opmap["STORE_GLOBAL"] in part.co_code[::2]]
     return [each.argval for part in parts for each in dis.get_instructions(part) if each.opname == "STORE_GLOBAL"]
+
+
+def adds_by_own_code(kind: type) -> bool:
+    """Whether a class has its own `update`, `append` or the like. Unlike a container's, that may read what it holds."""
+    return any(
+        type(getattr(kind, name, None)) is FunctionType for name in (*_ADDING_METHODS, "__setitem__", "__iadd__")
+    )
 
 
 @lru_cache(256)

@@ -26,7 +26,7 @@ from typing import Any
 from ..core.locations import Origin, origin_of, origin_of_file
 from ..core.tape import Handle, Node
 from ..symbolic import Term
-from .ownership import OtherThreads, globals_assigned, with_inner_code
+from .ownership import OtherThreads, adds_by_own_code, globals_assigned, with_inner_code
 from .saved_state import (
     ABSENT,
     Saved,
@@ -207,6 +207,8 @@ class Snapshot:
         if depth <= _MAX_LIBRARY_DEPTH:
             attributes = SavedAttributes(item, state_of)
             self._saved.append((attributes, item))
+            if origin in (Origin.USER, Origin.INSTALLED) and adds_by_own_code(type(item)):
+                self._met[id(item)].append(_ROOT)
             parts = [each for each in attributes.contents.values() if type(each) not in ATOMS]
             if any(issubclass(type(each), _RESOURCES) for each in parts):
                 self._shared.add(id(item))

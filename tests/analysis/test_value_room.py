@@ -45,3 +45,14 @@ def test_a_count_that_only_picks_a_side_needs_no_room():
 
     report = mt.check(function(model), mt.spec("int64[seq]"))
     assert (report.verdict, report.requirements) == ("ok", [])
+
+
+def test_a_masked_write_needs_room_for_its_rows():
+    def model(ids, features):
+        embedded = features.new_zeros(ids.shape[0], 4)
+        embedded[ids == IMAGE] = features
+        return embedded
+
+    report = mt.check(function(model), mt.spec("int64[seq]"), mt.spec("float32[16, 4]"))
+    assert [needed.text for needed in report.requirements] == ["seq >= 16"]
+    assert mt.check(function(model), mt.spec("int64[15]"), mt.spec("float32[16, 4]")).verdict == "fault"

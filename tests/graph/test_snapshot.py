@@ -268,3 +268,21 @@ def test_what_another_thread_does_meanwhile_stays():
 def test_a_trace_in_a_second_thread_leaves_no_mark(make):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(assert_unmarked, make).result()
+
+
+def test_an_object_with_its_own_update_is_no_log():
+    class Once:
+        calls = 0
+
+        def update(self):
+            self.calls += 1
+            assert self.calls == 1
+
+    helpers = {"once": Once()}
+
+    def model(x):
+        helpers["once"].update()
+        return x + 1 if x.shape[0] > 4 else x
+
+    assert mt.check(model, mt.spec("float32[n]")).ok
+    assert helpers["once"].calls == 0
