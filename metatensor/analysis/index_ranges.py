@@ -124,6 +124,12 @@ class IndexRanges:
                 return IndexRange(int(arrays[0].min()), int(arrays[0].max())) if is_whole else None
             if (progression := self._progression(storage, part)) is not None:
                 return _along(value.layout, *progression)
+            if not part.symbol_names and isinstance(storage.nbytes, int) and value.dtype.is_integer:
+                # Any part of a buffer that holds one number, such as BERT's token types, has that number.
+                elements = value.layout.viewed([storage.nbytes // value.dtype.itemsize], [1], 0)
+                whole = self._span(Value(elements, storage), before, steps - 1)
+                if whole is not None and _is_constant(whole):
+                    return whole
         else:
             writers = self._writers.get(storage, [])
         node = next((each for each in reversed(writers) if each.serial < before), None)
@@ -309,6 +315,9 @@ def _result_span(node: Node, arguments: Mapping[str, Any], span_of: SpanOf) -> I
         return _compared(span_of(arguments["input"]), arguments["other"], wants_equal=stem == "eq")
     if stem in ("bitwise_not", "logical_not") and made.dtype == "bool":
         return _compared(span_of(arguments["input"]), 0, wants_equal=True)
+    if stem in ("gather", "index_select"):
+        span = span_of(arguments["input"])
+        return span if span is not None and _is_constant(span) else None
     if stem == "any":
         span = span_of(arguments["input"])
         return span if span is not None and _is_constant(span) and known(span.low == 0) else None

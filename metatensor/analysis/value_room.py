@@ -27,7 +27,7 @@ def require_room(paths: Sequence[Path], rejected: Sequence[Path]) -> None:
 
     Values must meet what operators require, and take the side of a branch whose other side fails.
     """
-    forced = {tests for path in (*paths, *rejected) if (tests := _way_round(path))}
+    forced = {_way_round(path) for path in (*paths, *rejected)}
     for path in [path for path in paths if path.error is None]:
         graph, tests, conditions = path.graph, path.tests, []
         for index, condition in enumerate(graph.conditions):
@@ -68,11 +68,11 @@ def _room_for(graph: Graph, test: Cond) -> Truth:
     if binder.call.operator.returns is Returns.NUMBER and binder.outputs[0].dtype == "bool":
         is_flag = len(test.symbols) == 1
         return not is_flag or _room_for_flag(graph, binder, satisfies(Substitution({unknown.name: 1}), test))
-    (difference,), ends = test.args, graph.value_ranges[unknown.name]
+    (difference,), (low, high) = test.args, graph.value_ranges[unknown.name]
     slope = Substitution({unknown.name: of_atom(unknown) + 1})(difference) - difference
-    if None in ends or unknown in symbols_of(slope):
+    if low is None or high is None or unknown in symbols_of(slope):
         return True
-    first, last = (Substitution({unknown.name: end})(difference) for end in ends)
+    first, last = (Substitution({unknown.name: end})(difference) for end in (low, high))
     return any_of(_can_compare(test.kind, Interval(*pair), Interval(0, 0)) for pair in _orders(first, last, slope))
 
 

@@ -6,7 +6,6 @@ import ast
 import linecache
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
@@ -15,6 +14,7 @@ from typing import Any
 from ..analysis.exploration import Progress
 from ..analysis.explorer import PathExplorer
 from ..analysis.line_shapes import Function, Lines, line_shapes
+from ..core.call_sites import definition_at
 from ..core.interrupts import interruptible
 from ..core.locations import short_path
 from ..graph.blame import internal_errors_as_ours
@@ -109,7 +109,7 @@ def shapes_of(target: TraceTarget, progress: Progress | None = None) -> Shapes:
 
 def _listed_lines(function: Function, by_line: Lines) -> Lines:
     """The lines of a function without its decorators and docstring. The arguments' shapes move to its `def`."""
-    definition = _definition(function)
+    definition = definition_at(function.file, function.first_line, function.name.rpartition(".")[2])
     if definition is None:
         return dict(sorted(by_line.items()))
     first = definition.body[0]
@@ -117,14 +117,3 @@ def _listed_lines(function: Function, by_line: Lines) -> Lines:
     body = range(definition.lineno + 1, (definition.end_lineno or 0) + 1)
     listed = {number: by_line.get(number, {}) for number in body if number not in docstring}
     return {definition.lineno: by_line.get(function.first_line, {}), **listed}
-
-
-def _definition(function: Function) -> ast.FunctionDef | None:
-    """None for a lambda, or if Python kept no source."""
-    with suppress(SyntaxError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(function.file)))):
-            if isinstance(node, ast.FunctionDef) and node.name == function.name.rpartition(".")[2]:
-                first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-                if first_line == function.first_line:
-                    return node
-    return None

@@ -122,17 +122,14 @@ def index_into_result(frame: FrameType, callee: str) -> int | None:
     return None
 
 
-def definition_of(code: CodeType) -> ast.FunctionDef | None:
-    """The source of a function. None for a lambda, or if Python kept no source."""
-    return _definition_at(code, code.co_filename)
-
-
-@lru_cache(256)
-def _definition_at(code: CodeType, file: str) -> ast.FunctionDef | None:
+def definition_at(file: str, line: int, name: str) -> ast.FunctionDef | None:
+    """The source of the function that starts at this line. None for a lambda, or if Python kept no source."""
     tree = _parsed("".join(linecache.getlines(file)))
     for node in () if tree is None else ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and [*node.decorator_list, node][0].lineno == code.co_firstlineno:
-            return node if node.name == code.co_name else None
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if first_line == line:
+                return node
     return None
 
 

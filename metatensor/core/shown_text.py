@@ -7,6 +7,7 @@ Where the source or the callee is not at hand, the text counts as used.
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 import io
 import sys
@@ -16,7 +17,7 @@ from functools import cached_property
 from itertools import islice
 from types import FrameType, FunctionType, MethodType
 
-from .call_sites import FUNCTIONS, definition_of, model_frames, syntax_at
+from .call_sites import FUNCTIONS, definition_at, model_frames, syntax_at
 from .frames import variables_of
 from .locations import Origin, origin_of_file
 
@@ -163,7 +164,7 @@ class _Scope:
             case ast.Attribute(value=value, attr=name) if (owner := self._value_of(value)) is not None:
                 found = inspect.getattr_static(owner, name, None)
                 is_method = isinstance(found, FunctionType) and inspect.getattr_static(type(owner), name, None) is found
-                return MethodType(found, owner) if is_method else found  # type: ignore[arg-type]
+                return MethodType(found, owner) if is_method else found
             case ast.Call(func=callee) if _is_among(self._value_of(callee), ["logging:getLogger"]):
                 return _imported("logging:root")
         return None
@@ -194,9 +195,11 @@ class _RunningScope(_Scope):
 def _shows_argument(callee: object, call: ast.Call, argument: ast.AST, hops: int) -> bool:
     """Whether the callee is a Python function that only shows this argument, as a helper around `print` does."""
     function = callee.__func__ if isinstance(callee, MethodType) else callee
-    if not isinstance(function, FunctionType) or (definition := definition_of(function.__code__)) is None:
+    if not isinstance(function, FunctionType):
         return False
-    if any(isinstance(node, ast.Starred) for node in call.args if node is not argument):
+    code = function.__code__
+    definition = definition_at(code.co_filename, code.co_firstlineno, code.co_name)
+    if definition is None or any(isinstance(node, ast.Starred) for node in call.args if node is not argument):
         return False
     owner = [callee.__self__] if isinstance(callee, MethodType) else []
     options = {option.arg: option.value for option in call.keywords if option.arg is not None}
@@ -206,8 +209,8 @@ def _shows_argument(callee: object, call: ast.Call, argument: ast.AST, hops: int
     except (TypeError, ValueError):
         return False
     # The function's other variables are not known yet, and hide the globals of their names.
-    unknown = dict.fromkeys([*function.__code__.co_varnames, *function.__code__.co_cellvars])
-    names = ChainMap(dict(zip(bound, owner)), unknown, dict(variables), function.__globals__, function.__builtins__)
+    unknown = dict.fromkeys([*code.co_varnames, *code.co_cellvars])
+    names = ChainMap(dict(zip(bound, owner)), unknown, dict(variables), function.__globals__, vars(builtins))
     holders = [name for name, given in bound.items() if _holds(given, argument)]
     return bool(holders) and _Scope(names).only_shows_variable(holders[0], definition, hops)
 

@@ -31,3 +31,9 @@ def test_generating_past_the_context_is_a_constraint():
 
 def test_a_long_generation_of_fixed_size_is_followed_to_its_end():
     assert mt.check(Generating(new_tokens=20), mt.spec("int64[1, 6]")).verdict == "fault"
+
+
+def test_indices_that_are_gathered_from_one_number_are_proved():
+    config = transformers.BertConfig(hidden_size=4, num_attention_heads=1, num_hidden_layers=1, vocab_size=8)
+    report = mt.check(transformers.BertModel(config).eval(), mt.spec("int64[b, s]"))
+    assert ([needed.text for needed in report.requirements], report.assumptions) == (["s <= 512"], [])
