@@ -18,7 +18,7 @@ from ..analysis.rows.placement import RowCount
 from ..analysis.rows.splitting import Split, split_for_numbers, split_for_outputs, with_longest
 from ..core.errors import RunError, SizeError
 from ..core.tape import Value
-from ..executors.binding import bind_sizes, match_inputs
+from ..executors.binding import bind_sizes, match_inputs, require_traced_order
 from ..executors.numpy.registry import numpy_dtype
 from ..executors.row_sources import files_behind
 from ..executors.running import OffPathError
@@ -191,7 +191,7 @@ class _PathRun:
         self._require_path(count)
         flow = follow_rows(graph, count)
         self._require_independence(flow)
-        self._require_separate_inputs()
+        self._require_inputs_as_traced()
         # The numbers that values decide are not known yet. They are few, and the same in every chunk.
         first, provisional = split_for_numbers(flow, self._sizes), split_for_outputs(flow, self._sizes)
         splits = [provisional] if first is None else [first, provisional]
@@ -257,9 +257,10 @@ class _PathRun:
         if not flow.inputs and not flow.count.is_fixed:
             raise RunError(f"cannot map over {self._request.over}: no input has an axis of that size")
 
-    def _require_separate_inputs(self) -> None:
-        """A chunk writes to copies of its inputs, so a write to one would not show in another."""
+    def _require_inputs_as_traced(self) -> None:
+        """A chunk works on copies of its inputs, which have the traced strides and share no memory."""
         supplied = {given: self._request.arrays[given.name] for given in self._graph.user_inputs}
+        require_traced_order(self._graph, supplied, self._sizes)
         if groups := sharing_groups(supplied, written_in(self._graph)):
             names = " and ".join(given.name for given in groups[0])
             raise RunError(f"cannot map over {self._request.over}: {names} share memory, and the program writes to it")

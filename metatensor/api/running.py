@@ -42,6 +42,8 @@ def run_paths(
         # A model that loops over a size may fail at the few values that were traced, and work at these.
         if explorer.target is None or all(each.kind is not Kind.PIN for each in explorer.known[0].graph.conditions):
             raise first from error
+    elif explorer.target is not None and any(path.graph.memory.holds_one_draw for path in explorer.known):
+        first = RunError("no trace settles on one path, since the function draws new random numbers in each")
     else:
         try:
             return attempt(explorer.known)
@@ -106,6 +108,8 @@ def _run_retraced(
             continue
         if path.error is not None:
             raise RunError(f"the model fails on these inputs: {path.error}") from path.error
+        for advance in path.graph.memory.generator_advances:
+            advance()
         return result
     raise first
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -122,6 +123,10 @@ class MemoryAnnotations:
     logical_counts: dict[Storage, int] = field(default_factory=dict)
     # Why the graph must not be run or saved, if some of its operators only stand in for others' memory.
     lacks_values: str | None = None
+    # Whether random numbers that differ in each call were drawn outside the graph, so that it serves one run alone.
+    holds_one_draw: bool = False
+    # What takes the caller's generators past those draws. The trace has put them back.
+    generator_advances: list[Callable[[], None]] = field(default_factory=list)
 
     def assume(self, sentence: str) -> None:
         """Add to the assumptions, unless it is among them."""

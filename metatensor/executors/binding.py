@@ -7,12 +7,16 @@ from typing import Any
 
 from ..core.dtypes import as_dtype
 from ..core.errors import RunError
-from ..graph.graph import Graph, GraphInput
+from ..graph.graph import Graph, GraphInput, Role
 from ..graph.sparse import SHAPE_CARRIERS
 from ..graph.structure import join
 from ..symbolic import Dim, Substitution, Truth, symbols_of
 from ..symbolic.witness import NoWitness, find_witness
+from .arrays import is_ndarray
 from .sparse import as_jagged_array, as_sparse_array
+
+# Among a graph's assumptions, it says that the values depend on the inputs' strides.
+READS_IN_MEMORY_ORDER = 'order="K" and order="A" take the inputs to lie in memory as they were traced'
 
 
 def match_inputs(graph: Graph, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> dict[GraphInput, Any]:
@@ -90,6 +94,20 @@ def require_dtype_and_rank(given: GraphInput, array: Any) -> None:
     dtype = getattr(array.dtype, "name", array.dtype)
     if len(array.shape) != layout.ndim or as_dtype(dtype) is not layout.dtype:
         raise RunError(f"{given.name} must be {layout}, but is {as_dtype(dtype)}{list(array.shape)}")
+
+
+def require_traced_order(graph: Graph, arrays: Mapping[GraphInput, Any], sizes: Mapping[str, int]) -> None:
+    """A run lays its inputs out as traced, which only code that reads them in the order of memory can tell."""
+    if READS_IN_MEMORY_ORDER not in graph.memory.assumptions:
+        return
+    for given, array in arrays.items():
+        if is_ndarray(array) and given.role is Role.INPUT:
+            traced = list(map(Substitution(dict(sizes)), given.value.layout.strides))
+            axes = [axis for axis, size in enumerate(array.shape) if size > 1 and array.strides[axis]]
+            if sorted(axes, key=lambda axis: abs(array.strides[axis])) != sorted(
+                axes, key=lambda axis: abs(traced[axis])
+            ):
+                raise RunError(f"{READS_IN_MEMORY_ORDER}, but {given.name} does not; trace with an array of its order")
 
 
 def bind_sizes(graph: Graph, arrays: Mapping[GraphInput, Any]) -> dict[str, int]:

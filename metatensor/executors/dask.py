@@ -167,7 +167,8 @@ class ChunkedRun:
     ) -> da.Array:
         layers = {**self._graph.layers, name: {task.key: task for task in tasks}}
         graph = HighLevelGraph(layers, {**self._graph.dependencies, name: {self._name("map")}})
-        array = LazyResult(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype))
+        meta = np.empty((0,) * len(chunks), dtype)
+        array = LazyResult(graph, name, tuple(chunks), meta=meta)  # type: ignore[no-untyped-call]
         array.files = self._files
         return array
 

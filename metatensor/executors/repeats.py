@@ -43,6 +43,8 @@ class Repeats:
     def keep(self, shapes: Hashable, names: Sequence[str], prepared: PreparedRun) -> None:
         import numpy
 
+        if prepared.graph.memory.holds_one_draw:
+            return
         operators = {node.call.operator for node in prepared.plan.nodes}
         # Making a generator takes as long as all of a small run, so a run that needs one goes the long way.
         if prepared.graph.binders or any(each.random or each.sets_random_state for each in operators):

@@ -16,7 +16,7 @@ from ..graph.structure import map_instances
 from ..symbolic import Condition, Substitution, Term
 from ..symbolic.sizes import admits
 from ..symbolic.substitution import satisfies
-from .binding import bind_sizes, match_inputs
+from .binding import bind_sizes, match_inputs, require_traced_order
 from .discovery import numpy_executor_class
 from .interpreter import Interpreter, can_run
 from .planning import Plan, plan_for
@@ -78,6 +78,7 @@ class PreparedRun:
     def run(self, supplied: Mapping[GraphInput, Any]) -> Any:
         """With the inputs, and any weights that replace the graph's own. The executor must be `running`."""
         graph, plan, executor, pending = self.graph, self.plan, self._executor, self._pending
+        require_traced_order(graph, supplied, self._sizes)
         interpreter = self._interpreter()
         # While an assumption may still break, writes go to copies, so that a refused run changes nothing.
         may_refuse = bool(pending) or (not self._shares_memo and writes_to_copies(graph))

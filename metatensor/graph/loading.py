@@ -39,8 +39,8 @@ from ..symbolic import (
 )
 from ..symbolic.sizes import declare, of_atom, terms_of
 from ..symbolic.substitution import rebuild
-from . import container
 from .graph import Graph, GraphInput, ModuleCall, Role
+from .outputs import FilePath
 from .recipes import recipe_from_json
 from .sparse import JaggedArray, SparseArray
 from .structure import Fields
@@ -318,7 +318,7 @@ def _require_consistent(graph: Graph) -> None:
 
 @collector_paused()
 def decode(
-    document: dict[str, Any], data: memoryview, path: container.FilePath, validate: Callable[[Graph], object]
+    document: dict[str, Any], data: memoryview, path: FilePath, validate: Callable[[Graph], object]
 ) -> list[Graph]:
     """The paths in a file. What `validate` raises for one of them counts as damage too."""
     try:

@@ -145,6 +145,11 @@ class _Writer:
         memory = graph.memory
         if memory.lacks_values:
             raise FormatError(f"this program cannot be saved to be run: {memory.lacks_values}")
+        if memory.holds_one_draw:
+            raise FormatError(
+                "this program cannot be saved to be run: it draws random numbers that would be the same in every run; "
+                "seed the generator in the function, or pass the numbers as an input"
+            )
         return {
             "name": graph.name,
             "given": [[each.names, self.value(each.value), each.role.value] for each in graph.inputs],

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import io
+import pickle
 import random
 import sys
 import threading
@@ -100,6 +101,16 @@ class Snapshot:
         self._follow([*roots, random.random.__self__], _ROOT, 0)  # type: ignore[attr-defined]
         while self._pending and len(self._met) < _MAX_OBJECTS:
             self._look_into(*self._pending.popleft())
+
+    def moved_generators(self) -> list[Callable[[], None]]:
+        """For each NumPy generator that was drawn from, a function that gives it its present state again."""
+        moved = []
+        for saved, owner in self._saved:
+            if isinstance(saved, SavedValue) and type(owner).__module__.startswith("numpy.random"):
+                present = _saved_value(owner)
+                if present is not None and pickle.dumps(present.value) != pickle.dumps(saved.value):
+                    moved.append(present.restore)
+        return moved
 
     def __exit__(self, *_: object) -> None:
         others_ran = self.other_threads.may_have_run()

@@ -6,8 +6,10 @@ from functools import cmp_to_key
 
 from ..core import strides
 from ..core.checks import known, require
+from ..core.dispatch import current
 from ..core.errors import ArgumentValueError, UnsupportedOpError
 from ..core.tape import Node, Storage
+from ..executors.binding import READS_IN_MEMORY_ORDER
 from ..symbolic import bounds
 from ..tensor.tensor import MetaTensor
 
@@ -34,9 +36,16 @@ def is_by_columns(tensor: MetaTensor, order: str) -> bool:
     return strides.is_contiguous_exactly(tensor.T._layout) and not strides.is_contiguous_exactly(tensor._layout)
 
 
+def note_reading_order(tensor: MetaTensor, order: str) -> None:
+    """Have runs check the strides of their inputs, if these decide the order in which elements are read."""
+    if order in "AK" and tensor.ndim > 1:
+        current().memory.assume(READS_IN_MEMORY_ORDER)
+
+
 def in_order(tensor: MetaTensor, order: str | None) -> MetaTensor:
     """A view whose row-major order is the order in which `ravel` reads the elements."""
     letter = checked_order(order)
+    note_reading_order(tensor, letter)
     if letter != "K" or tensor.ndim < 2:
         return tensor.T if is_by_columns(tensor, letter) else tensor
     _require_numpys_strides(tensor)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dis
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache, reduce, wraps
 from types import CodeType, FrameType
@@ -24,7 +24,7 @@ from ..executors.folding import FOLDER
 from ..symbolic import Term, reals
 from .array import FUNCTIONS, Array
 from .conversion import as_array, is_traced
-from .random import is_ahead_of_numpy, seeding
+from .random import is_ahead_of_numpy, is_unseeded, note_one_draw, seeding
 from .vectorizing import call_vectorized
 
 # These have no array among their arguments to dispatch on.
@@ -193,6 +193,8 @@ def _stand_in(name: str) -> _StandIn:
             args = as_array(args[0]), *args[1:]
         if has_traced or (name.startswith("random.") and is_ahead_of_numpy()):
             return FUNCTIONS[name](*args, **kwargs)
+        if name.startswith("random.") and is_unseeded():
+            return _fresh_draw(name, original, args, kwargs)
         try:
             return (FUNCTIONS[name] if name in _CREATORS else original)(*args, **kwargs)
         except UnsupportedOpError:
@@ -200,6 +202,26 @@ def _stand_in(name: str) -> _StandIn:
             return original(*args, **kwargs)
 
     return _StandIn(owner, original, either)
+
+
+def _fresh_draw(name: str, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An array of random numbers that each run draws anew. One number stays real, since it often serves as a size."""
+    with suppress(UnsupportedOpError, TypeError):
+        if name != "random.permutation" and (drawn := FUNCTIONS[name](*args, **kwargs)).ndim:
+            return drawn
+    return original(*args, **kwargs)
+
+
+def _generator_maker(original: Callable[..., Any]) -> _StandIn:
+    """For `np.random.default_rng`, which without a seed gives other numbers in each call."""
+
+    @wraps(original)
+    def either(seed: Any = None) -> Any:
+        if seed is None and seeding.get() is not None and not _is_internal(sys._getframe(1)):
+            note_one_draw()
+        return original(seed)
+
+    return _StandIn(np.random, original, either)
 
 
 def _is_scalar(element: object) -> bool:
@@ -233,6 +255,7 @@ _ISSCALAR, _GET_STATE = np.isscalar, np.random.get_state
 _STAND_INS = [
     _StandIn(np, _ISSCALAR, _is_scalar),
     _StandIn(np.random, _GET_STATE, _random_state),
+    _generator_maker(np.random.default_rng),
     _reseeding(np.random.seed),
     _reseeding(np.random.set_state),
     *map(_stand_in, _CREATORS + _ON_DEMAND + _OF_LISTS),

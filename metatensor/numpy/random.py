@@ -1,7 +1,8 @@
 """The functions of `np.random` that take symbolic sizes, and the seed that they follow.
 
 Unless the function seeds NumPy, they are ordinary random operators. After a seed they are NumPy's own draws, each from
-the state that the one before left, so a run gives NumPy's very numbers at any size.
+the state that the one before left, so a run gives NumPy's very numbers at any size. Other draws are real, and
+unless they follow a seed, the trace is marked as good for one run.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.dispatch import current
 from ..core.errors import UnsupportedOpError
 from ..core.operands import broadcast_shapes
 from ..executors.numpy.routines import packed_state
@@ -38,14 +40,22 @@ class Seeding:
         self.traced_state: MetaTensor | None = None
         self._stale: Any = None
         self._callers_state: Any = None
+        self._state_at_start = packed_state(_get_state())
 
     def reseed(self, seeder: Callable[[], object], is_repeatable: bool) -> None:
         """Let `seeder` set the real generator's state."""
         self.require_no_other_draws()
+        self.note_unseeded_draws()
         if self._callers_state is None:
             self._callers_state = _get_state()
         seeder()
         self.is_seeded, self.traced_state = is_repeatable, None
+        self._state_at_start = packed_state(_get_state())
+
+    def note_unseeded_draws(self) -> None:
+        """Mark the trace if the real generator has moved on from a state that the function did not set."""
+        if not self.is_seeded and not np.array_equal(self._state_at_start, packed_state(_get_state())):
+            note_one_draw()
 
     def draw(self, distribution: str, parameters: list[MetaTensor], size: Sequence[Size], dtype: DTypeLike) -> Any:
         """Trace the `RandomState` method of this name."""
@@ -82,9 +92,21 @@ def seeds_followed() -> Iterator[None]:
     try:
         yield
         own.require_no_other_draws()
+        own.note_unseeded_draws()
     finally:
         seeding.reset(token)
         own.restore()
+
+
+def note_one_draw() -> None:
+    """The trace holds random numbers as constants, and another call of the function would draw others."""
+    current().memory.holds_one_draw = True
+
+
+def is_unseeded() -> bool:
+    """Whether a draw differs from call to call, so that a run must make its own."""
+    own = seeding.get()
+    return own is not None and not own.is_seeded
 
 
 def is_ahead_of_numpy() -> bool:

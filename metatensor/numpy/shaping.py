@@ -22,7 +22,7 @@ from .conversion import Axes, as_array, as_tensor, common_type, implements, norm
 from .creating import sizes_of
 from .dtypes import DTypeLike, from_numpy_dtype
 from .indexing import as_number, sliced
-from .ordering import checked_order, in_order, is_by_columns
+from .ordering import checked_order, in_order, is_by_columns, note_reading_order
 from .ufuncs import buffered_cast
 
 shapes = partial(implements, scalars=False)
@@ -53,7 +53,9 @@ def shares_memory(a: object, b: object, max_work: int | None = None) -> bool:
 def reshape(a: ArrayLike, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> MetaTensor:
     tensor, sizes = as_tensor(a).clone() if copy else as_tensor(a), sizes_of(shape)
     reshaped = MetaTensor.view if copy is False else MetaTensor.reshape
-    by_columns = is_by_columns(as_tensor(a), checked_order(order, allowed="CFA"))
+    order = checked_order(order, allowed="CFA")
+    note_reading_order(tensor, order)
+    by_columns = is_by_columns(as_tensor(a), order)
     return reshaped(tensor.T, sizes[::-1]).T if by_columns else reshaped(tensor, sizes)
 
 

@@ -99,3 +99,35 @@ def test_a_draw_that_cannot_follow_the_seed_is_undecided():
         return np.random.rand(x.size) + np.random.beta(1, 2)
 
     assert mt.check(function(mixed), mt.spec("f64[n]")).verdict == "undecided"
+
+
+GENERATOR = np.random.default_rng(0)
+DRAWS = {
+    "array": lambda x: x + np.random.rand(4),
+    "number": lambda x: x + np.random.normal(),
+    "untraced function": lambda x: x + np.random.beta(1, 2, 4),
+    "new generator": lambda x: x + np.random.default_rng().random(4),
+    "outer generator": lambda x: x + GENERATOR.random(4),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_each_run_draws_new_numbers_unless_the_function_seeds_them(name, tmp_path):
+    program = mt.trace(function(DRAWS[name]), mt.spec("f64[4]"))
+    if name == "array":
+        program.save(tmp_path / "p.mtp")
+        program = mt.load(tmp_path / "p.mtp")
+    else:
+        with pytest.raises(mt.FormatError, match="the same in every run"):
+            program.save(tmp_path / "p.mtp")
+    assert len({program.run(np.zeros(4))[0] for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("call", [lambda x: (x * 2).ravel("K"), lambda x: x.reshape(-1, order="A")])
+def test_reading_in_the_order_of_memory_refuses_an_input_of_another_order(call, tmp_path):
+    mt.trace(function(call), mt.spec("f64[n, m]")).save(tmp_path / "p.mtp")
+    program, by_columns = mt.load(tmp_path / "p.mtp"), np.asfortranarray(MATRIX)
+    np.testing.assert_array_equal(program.run(MATRIX), call(MATRIX))
+    with pytest.raises(mt.RunError, match="trace with an array of its order"):
+        program.run(by_columns)
+    np.testing.assert_array_equal(mt.trace(function(call), by_columns).run(by_columns), call(by_columns))

@@ -33,7 +33,7 @@ def summed(x: Array, axes: int | Sequence[int] | None = None, keepdims: bool = F
     axes = _as_tuple(axes, x.ndim)
     is_innermost = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
     if is_innermost or x.dtype.kind not in "fc" or not x.size or term_count(x, axes) <= _FEW_TERMS:
-        return np.add.reduce(x, axes, keepdims=keepdims)
+        return x.sum(axes, keepdims=keepdims)
     # The longest axis goes first, so that the partial sums are small.
     for axis in sorted(axes, key=lambda axis: (-x.shape[axis], -axis)):
         while x.shape[axis] > _FEW_TERMS and not _is_innermost(x, axis):
