@@ -29,6 +29,7 @@ from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness, default_value
 from .audit import audit
 from .constraints import Constraint, Failure, SizeSpace, describe, simplified
+from .detours import failures_on_detours, is_reached, refusal_on_detours
 from .exploration import Exploration, Gap, Progress, explore_all
 from .explorer import Path, PathExplorer, error_location, error_of
 from .general_path import most_general
@@ -39,8 +40,7 @@ from .size_sampling import departure
 from .suspicions import suspicions
 from .usual_sizes import Squares
 from .value_room import require_room
-from .value_sampling import is_taken, unfit_masked_write, unlikely_requirement, value_requirements
-from .value_sides import breakable_requirements
+from .value_sampling import unfit_masked_write, unlikely_requirement, value_requirements
 from .verdict import Finding, Verdict
 
 _MAX_COUNTEREXAMPLES = 8
@@ -95,7 +95,9 @@ class _Judge:
         # Unproved simplifications are left undone, so these queries may be cut short.
         hurried = SizeSpace(verdict.symbols, self._space.near, current_limits().seconds / 8)
         failures = self._failures()
-        verdict.requirements = simplified([*failures, *self._failures_on_detours(failures)], hurried)
+        on_detours, gaps = failures_on_detours(self._explorer, verdict.paths, failures)
+        verdict.undecided += gaps
+        verdict.requirements = simplified([*failures, *on_detours], hurried)
         self._works = all_of(each.test for each in verdict.requirements)
         failing = [path for path in verdict.paths if path.error is not None and not path.is_undecided]
         if self._works is False or self._space.is_impossible(self._works):
@@ -149,31 +151,6 @@ class _Judge:
                 failures.append(Failure(turns, Constraint(False, error_location(path.error), reason)))
         return failures
 
-    def _failures_on_detours(self, known: Sequence[Failure]) -> list[Failure]:
-        """What the other sides of branches on values need of the sizes, beyond what the first sides need.
-
-        It is a constraint if values are seen to take that side at sizes that break it, and else undecided.
-        """
-        failures: list[Failure] = []
-        seen = {(tuple(failure.turns), failure.constraint.test) for failure in known}
-        works = all_of(failure.avoided for failure in known)
-        for path in [path for path in self._verdict.paths if path.is_detour and path.error is None]:
-            for turns, needed, sizes in breakable_requirements(path, works, seen):
-                if sizes is not None and self._error_on(path, sizes) is not None:
-                    reason = f"{needed.reason}, on one side of a branch on values"
-                    failures.append(Failure(turns, Constraint(needed.test, needed.place, reason)))
-                else:
-                    reason = "this line refuses these sizes, on a side of a branch on values that they may never take"
-                    region = all_of([*turns, negate(needed.test)])
-                    self._verdict.undecided.append(Gap(region, reason, needed.place, depends_on_values=True))
-        return failures
-
-    def _error_on(self, path: Path, sizes: Mapping[str, int]) -> Exception | None:
-        """What an operator raises at these plain sizes, if values take the path's sides as far as that."""
-        plain = self._explorer.with_plain_sizes(path, sizes)
-        plain.is_combination, error = path.is_combination, error_of(plain)
-        return error if is_operators_refusal(error) and not plain.is_undecided and _is_reached(plain) else None
-
     def _is_a_wrong_guess(self, path: Path) -> bool:
         """Whether the path fails only on values that the same sizes need not bring."""
         if not any(each.kind is Kind.VALUE for each in path.graph.conditions):
@@ -222,7 +199,7 @@ class _Judge:
         for path in filter(self._is_a_wrong_guess, failing):
             if not is_operators_refusal(path.error):
                 self._verdict.paths.remove(path)
-            elif not _is_reached(path):
+            elif not is_reached(path):
                 finding = _finding_on(path)
                 unreached.setdefault(finding.place.position, (path.region, finding))
             else:
@@ -322,15 +299,10 @@ class _Judge:
         plain = self._explorer.trace(None, sizes)
         error = error_of(plain)
         if error is None and plain.value_branches:
-            error = next(filter(None, (self._error_on(path, sizes) for path in self._detours_refusing(sizes))), None)
+            error = refusal_on_detours(self._explorer, self._verdict.paths, sizes)
         if error is None:
             self._verdict.paths.append(plain)
         return error
-
-    def _detours_refusing(self, sizes: Mapping[str, int]) -> list[Path]:
-        at_sizes = Substitution(sizes)
-        detours = [path for path in self._verdict.paths if path.is_detour and path.error is None]
-        return [path for path in detours if not all(satisfies(at_sizes, each.test) for each in size_guards(path.graph))]
 
     def _finding_at(self, sizes: Mapping[str, int], remark: str, constraint: Constraint | None = None) -> Finding:
         known = constraint.error if constraint and constraint.counterexample == sizes else None
@@ -423,12 +395,6 @@ class _Judge:
                 if pinned and self._space.is_impossible(constraint.test, *pinned):
                     return sizes
         return None
-
-
-def _is_reached(path: Path) -> bool:
-    """Whether values are taken to get to the path. Sides of several branches may well rule each other out."""
-    taken = is_taken(path, path.graph.size_witness)
-    return not path.is_combination if taken is None else taken
 
 
 def _distance(first: Mapping[str, int], second: Mapping[str, int]) -> int:

@@ -64,10 +64,10 @@ NOT_FINITE = [_normal(value, 0) for value in (math.nan, math.inf, -math.inf)]
 
 
 def random_array(layout: Layout, generator: Generator, seed: int, floats: Distribution) -> Any:
-    """Contents for a tensor whose sizes are plain numbers."""
+    """Contents for a tensor whose sizes are plain numbers. Bools are true where `floats` is positive."""
     shape: Any = layout.shape or (1,)
     if layout.dtype.category == BOOL:
-        array = generator.random(shape) < 0.5
+        array = floats(generator, shape) > 0
     elif layout.dtype.category == INTEGER:
         array = generator.integers(_INTEGER_LIMITS[seed % len(_INTEGER_LIMITS)], size=shape)
     else:

@@ -94,27 +94,27 @@ def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
 def _data_that_passes(
     graph: Graph, nodes: Sequence[Node], sources: set[Storage], sizes: Mapping[str, int], needed: Condition
 ) -> str | None:
-    """A common kind of data that meets the path's requirements, in all the inputs of floats or in one of them."""
-    floats = [each.value.storage for each in graph.user_inputs if each.value.dtype.category > INTEGER]
-    floats = [storage for storage in floats if storage in sources]
-    groups = [floats] if floats else []
-    if len(floats) > 1:
-        groups += [[storage] for storage in floats]
+    """A common kind of data that meets the path's requirements, in all the inputs of floats and bools or in one."""
+    inputs = [each.value for each in graph.user_inputs if each.value.dtype.category != INTEGER]
+    storages = [value.storage for value in inputs if value.storage in sources]
+    groups = [storages] if storages else []
+    if len(storages) > 1:
+        groups += [[storage] for storage in storages]
     for (kind, distribution), group in product(COMMON.items(), groups):
         chosen = dict.fromkeys(group, distribution)
         outcomes = (_draw(graph, nodes, sources, sizes, seed, chosen) for seed in range(_DRAWS_OF_A_KIND))
-        if all(_passes(outcome) and not _selects_all(graph, needed, sizes, outcome) for outcome in outcomes):
+        if all(_passes(outcome) and not _selects_all_or_none(graph, needed, sizes, outcome) for outcome in outcomes):
             return kind
     return None
 
 
-def _selects_all(graph: Graph, needed: Condition, sizes: Mapping[str, int], outcome: _Outcome | None) -> bool:
-    """Whether a selection left nothing out. `x[x > 0] + y` works for such data, but was not written for them."""
+def _selects_all_or_none(graph: Graph, needed: Condition, sizes: Mapping[str, int], outcome: _Outcome | None) -> bool:
+    """Whether the selections were idle. `x[x > 0] + y` works for positive data, but was not written for them."""
     assert outcome is not None
     names = [symbol.name for symbol in needed.test.symbols if symbol.name in graph.binders]
     counts = [name for name in names if graph.binders[name].call.operator.returns is not Returns.NUMBER]
     at_draw = Substitution({**sizes, **outcome.values})
-    return bool(counts) and all(outcome.values.get(name) == at_draw(graph.value_ranges[name][1]) for name in counts)
+    return bool(counts) and all(outcome.values.get(name) in map(at_draw, graph.value_ranges[name]) for name in counts)
 
 
 def unfit_masked_write(path: Path) -> Node | None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
 
 from ..core.layout import Layout
 from ..graph.graph import Graph, cached_per_graph
-from ..symbolic import Condition, Kind, Truth, negate, symbols_of
-from ..symbolic.witness import NoWitness, default_value, find_witness
 from .explorer import Path, PathExplorer
-from .index_checks import all_guards, index_checks
+from .index_checks import index_checks
 
 _MOST_SPARE_TRACES, _NODES_FOR_SPARE_TRACES = 24, 2000
 
@@ -43,32 +41,6 @@ def _operands(graph: Graph) -> dict[Hashable, set[Hashable]]:
         found[node.place.position, node.operator].add(tuple(text_of(value.layout) for value in node.inputs))
     found["result"].add(tuple(text_of(value.layout) for value in graph.output_values.values()))
     return found
-
-
-def breakable_requirements(
-    path: Path, works: Truth, seen: set[tuple[tuple[Truth, ...], Truth]]
-) -> Iterator[tuple[list[Truth], Condition, Mapping[str, int] | None]]:
-    """The path's requirements on sizes that can fail where `works` holds, as far as the ranges of values tell.
-
-    Each comes with the branches on sizes before it, and sizes that break it if the solver finds some. Those in
-    `seen` are passed over, and the others are added to it.
-    """
-    graph = path.graph
-    symbols = {each.name: each for each in symbols_of(works)} | graph.symbols
-    start = {name: default_value(each, ()) for name, each in symbols.items()} | graph.witness
-    earlier: list[Truth] = []
-    turns: list[Truth] = []
-    for condition in all_guards(graph):
-        is_on_sizes = not condition.reads_values
-        if is_on_sizes and condition.kind is not Kind.REQUIREMENT:
-            turns.append(condition.test)
-        elif is_on_sizes and (key := (tuple(turns), condition.test)) not in seen:
-            found = find_witness([works, *earlier, *graph.value_limits, negate(condition.test)], symbols, start)
-            if found is not NoWitness.IMPOSSIBLE:
-                seen.add(key)
-                sizes = None if isinstance(found, NoWitness) else {name: found[name] for name in graph.size_names}
-                yield list(turns), condition, sizes
-        earlier.append(condition.test)
 
 
 def other_combinations(explorer: PathExplorer, found: Sequence[Path], most: int) -> Iterator[Path]:

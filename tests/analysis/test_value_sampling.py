@@ -17,13 +17,13 @@ def labelled(x, one_hot):
     return x[one_hot == 1] + x[:, 0]
 
 
-def with_stray_pixels(x, image):
-    return torch.cat([x[0], x[image > 1]]) + x[0]
+def by_class(x, labels):
+    return x.new_ones(int(labels.min()))
 
 
 @pytest.mark.parametrize(
     ("model", "second"),
-    [(hardest, torch.rand(5, 8).round()), (labelled, torch.eye(8)[:5]), (with_stray_pixels, torch.rand(5, 8))],
+    [(hardest, torch.rand(5, 8).round()), (labelled, torch.eye(8)[:5]), (by_class, torch.rand(5, 8))],
 )
 def test_what_a_common_kind_of_data_meets_is_no_fault(model, second):
     model(torch.randn(5, 8), second)
@@ -31,8 +31,18 @@ def test_what_a_common_kind_of_data_meets_is_no_fault(model, second):
     assert report.verdict == "undecided" and "did and normal data did not" in str(report)
 
 
-def test_data_of_which_a_selection_leaves_nothing_out_do_not_excuse_it():
-    report = mt.check(function(lambda x: x[x > 0] + x.flatten()), ROWS)
+def test_a_mask_of_bools_may_select_as_many_in_each_row():
+    def visible(x, mask):
+        return x[~mask].view(len(x), -1)
+
+    visible(torch.randn(5, 8), torch.eye(8, dtype=torch.bool)[:5])
+    report = mt.check(function(visible), ROWS, mt.spec("bool[n, 8]"))
+    assert report.verdict == "undecided" and "one-hot rows did" in str(report)
+
+
+@pytest.mark.parametrize("model", [lambda x: x[x > 0] + x.flatten(), lambda x: torch.stack([x[x < -0.5], x[x > 1.5]])])
+def test_data_of_which_a_selection_takes_all_or_nothing_do_not_excuse_it(model):
+    report = mt.check(function(model), ROWS)
     assert report.verdict == "fault" and "fails for nearly all values" in str(report)
 
 

@@ -249,3 +249,10 @@ def test_run_refuses_an_overlap_that_eager_sees_only_at_size_one(graded):
 @pytest.mark.parametrize("layer", ["nn.ConvTranspose1d(2, 2, 3)", "nn.Conv1d(2, 2, 1, padding=1)"])
 def test_a_convolution_of_one_position_may_come_out_channels_last(assert_right, layer):
     assert_right("v = self.conv(torch.stack([x, x], -1).mT).view(-1)", f"self.conv = {layer}")
+
+
+@pytest.mark.parametrize("width", [6, 7, 100])
+def test_the_layer_norm_of_constant_rows_is_zero(width):
+    layer, rows = torch.nn.LayerNorm(width), torch.linspace(-90, 90, 50)[:, None].repeat(1, width)
+    assert not layer(rows).any()
+    assert not mt.trace(layer, mt.spec(f"float32[b, {width}]")).run(rows).any()

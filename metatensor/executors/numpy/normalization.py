@@ -12,6 +12,8 @@ from .registry import Array, along, kernel, widened
 from .threads import BLOCK_ELEMENTS, for_each, row_blocks
 
 Maybe: TypeAlias = Array | None
+# A deviation below this share of the mean.
+_NEARLY_CONSTANT = 1e-2
 
 
 def _standardized(x: Array, axes: tuple[int, ...], eps: float, out: Maybe = None) -> tuple[Array, Array, Array]:
@@ -19,13 +21,21 @@ def _standardized(x: Array, axes: tuple[int, ...], eps: float, out: Maybe = None
     x = widened(x)
     mean = averaged(x, axes, keepdims=True)
     centred = np.subtract(x, mean, out=out if out is not None and out.dtype == x.dtype else None)
-    if axes == (x.ndim - 1,) and x.shape[-1] <= LONGEST_PRODUCT:
-        variance = np.vecdot(centred, centred)[..., None] / x.shape[-1]
-    else:
-        variance = averaged(np.square(centred), axes, keepdims=True)
+    variance = _mean_square(centred, axes)
+    # Where the elements hardly differ, the mean's rounding is much of what is left, and would be scaled up.
+    if (variance < np.square(mean * _NEARLY_CONSTANT)).any():
+        rounding = averaged(centred, axes, keepdims=True)
+        centred -= rounding
+        mean, variance = mean + rounding, _mean_square(centred, axes)
     scale = 1 / np.sqrt(variance + eps)
     centred *= scale
     return centred, mean, scale
+
+
+def _mean_square(x: Array, axes: tuple[int, ...]) -> Array:
+    if axes == (x.ndim - 1,) and x.shape[-1] <= LONGEST_PRODUCT:
+        return np.vecdot(x, x)[..., None] / x.shape[-1]
+    return averaged(np.square(x), axes, keepdims=True)
 
 
 def _affine(x: Array, weight: Maybe, bias: Maybe, per_channel: bool = False) -> Array:
