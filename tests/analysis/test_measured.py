@@ -116,6 +116,12 @@ def test_a_call_above_the_cap_keeps_its_modelled_scratch_and_is_listed():
     assert measured.seconds is not None
 
 
+def test_an_lstm_with_the_batch_first_copies_its_gradient():
+    model, x = nn.LSTM(7, 32, batch_first=True), torch.rand(9, 16, 7)
+    step = train_step(model)
+    assert mt.estimate_memory(step, x).at().measured().peak == pytest.approx(real_peak(step, x, held=[model]), rel=0.01)
+
+
 def test_the_assumptions_say_how_much_of_the_peak_is_modelled_scratch():
     def sentences(fn):
         return mt.estimate_memory(function(fn), mt.spec("float32[n]")).at(n=2**18).assumptions

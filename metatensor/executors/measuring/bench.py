@@ -17,7 +17,7 @@ from .trials import Measurement, NotMeasured, Trial
 # Hears how many calls were measured so far, and how many there are to measure.
 Progress = Callable[[int, int], None]
 # The number rises whenever the way of measuring or the form of an entry changes. One takes about 50 bytes.
-_MEASUREMENTS = DiskCache("measurements-2", most_bytes=5 << 20)
+_MEASUREMENTS = DiskCache("measurements-3", most_bytes=5 << 20)
 
 
 @dataclass(frozen=True)

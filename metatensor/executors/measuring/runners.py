@@ -151,6 +151,10 @@ class _RecurrentBackward(_Recurrent):
         forward, sources = self._forward(keeps_steps=True)
         outputs = forward()
         gradients = [torch.full_like(each, 0.5) for each in outputs]
+        traced = self._arguments["gradients"][0]
+        if traced.shape == outputs[0].shape:
+            # The kernel copies one that is not contiguous, as that of a layer with `batch_first` is not.
+            gradients[0] = tensor_for(traced)
         return partial(torch.autograd.grad, outputs, sources, gradients)
 
     def divide(self, usage: Usage) -> Bytes:
