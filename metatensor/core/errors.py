@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -102,8 +104,23 @@ class InternalError(UndecidedError):
     @classmethod
     def of(cls, cause: BaseException) -> InternalError:
         """For an exception that our own code did not mean to raise."""
-        summary = f"{type(cause).__name__}: {cause}".partition("\n")[0][:200]
-        return cls(f"metatensor itself failed here, which says nothing against the model ({summary})")
+        return cls(f"metatensor itself failed here, which says nothing against the model ({summary_of(cause)})")
+
+
+def summary_of(error: BaseException) -> str:
+    """The error's class and the start of its message, on one line."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+
+
+@contextmanager
+def own_work() -> Iterator[None]:
+    """A block that eager code would not run, such as the installing of a patch. Any error in it is our failure."""
+    try:
+        yield
+    except (UndecidedError, UnsupportedOpError):
+        raise
+    except Exception as error:
+        raise InternalError.of(error) from error
 
 
 class NeedsNumbersError(UndecidedError):

@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager
 from operator import setitem
 from typing import Any, NamedTuple
 
+from .errors import own_work
+
 # Makes a global change other than a patch, and leaves on the stack what undoes it.
 Setup = Callable[[ExitStack], None]
 
@@ -64,7 +66,7 @@ class Patcher:
 
     def add(self, patches: Iterable[Patch]) -> None:
         """Apply more patches until the last user leaves. Without a user, do nothing."""
-        with _lock:
+        with _lock, own_work():
             if not self._users:
                 return
             for owner, name, wrap in patches:
@@ -78,7 +80,8 @@ class Patcher:
         """Run a setup once for the present users, to be undone when the last leaves. Without a user, do nothing."""
         with _lock:
             if self._users and setup not in self._setups_done:
-                setup(self._undo)
+                with own_work():
+                    setup(self._undo)
                 self._setups_done.add(setup)
 
     def _acquire(self, user: object) -> None:
@@ -93,7 +96,7 @@ class Patcher:
                 self._is_installed = True
 
     def _release(self, user: object) -> None:
-        with _lock:
+        with _lock, own_work():
             self._users.discard(user)
             if not self._users:
                 self._restore()

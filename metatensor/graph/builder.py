@@ -91,6 +91,8 @@ class GraphBuilder:
         self.module_types: dict[str, str] = {}
         # Hooks with which another trace might get further, and the code that was running when that showed.
         self.wanted_hooks: dict[Hooks, list[CodeType]] = {}
+        # Whether a trace that is simply made again might get further.
+        self.wants_another_trace = False
         self.rebuild = Rebuilder(self.convert)
         self.snapshot = Snapshot(self.tape)
         self._warnings: list[ModelWarning] = []

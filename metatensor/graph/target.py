@@ -117,7 +117,7 @@ class TraceTarget:
                     working_hooks = dict(self.lessons.hooks)
                 # Only within this block do the functions have the code that the trace saw.
                 hooks_more = self._hooks_more(builder)
-            if self._redirects_more(builder) or hooks_more:
+            if self._redirects_more(builder) or hooks_more or builder.wants_another_trace:
                 continue
             is_refused = isinstance(traced.error, UndecidedError | UnsupportedOpError)
             if is_refused and working_hooks is not None and working_hooks != self.lessons.hooks:

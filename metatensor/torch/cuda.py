@@ -20,13 +20,13 @@ from torch import Tensor
 
 from .. import torch_private
 from ..core.devices import Device
-from ..core.errors import UnsupportedOpError
+from ..core.errors import UnsupportedOpError, own_work
 from ..hardware import fusion
 from ..torch_private import AUTOGRAD_KEY, OpOverloadPacket, kernels_of
 from .autocast import POLICIES, call_with_autocast
 from .conversion import dtype_of, is_on_modelled_gpu, traced_layout
 from .cuda_attention import fused_attention
-from .overrides import call_stand_in, decomposition, is_composite, overload_named, overridden_names
+from .overrides import call_stand_in, decomposition, overload_named, overridden_names
 
 aten = torch.ops.aten
 _installing = threading.Lock()
@@ -67,19 +67,18 @@ def on_cuda(name: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
 
 def _install() -> None:
     global _library
-    with _installing, warnings.catch_warnings():
+    if _library is not None:
+        return
+    with _installing, warnings.catch_warnings(), own_work():
         if _library is not None:
             return
         # PyTorch warns when a kernel is covered.
         warnings.simplefilter("ignore")
-        _library = torch.library.Library("aten", "IMPL")
+        library = torch.library.Library("aten", "IMPL")
         for name in {*POLICIES, *_FUSED, *overridden_names()}:
-            overload = overload_named(name)
-            if is_composite(overload):
-                usual = decomposition(name, overload)
-            else:
-                usual = partial(kernels_of(overload), AUTOGRAD_KEY)
-            torch_private.register_kernel(_library, name, "AutogradMeta", on_cuda(name, usual))
+            usual = decomposition(name, overload_named(name))
+            torch_private.register_kernel(library, name, "AutogradMeta", on_cuda(name, usual))
+        _library = library
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor | None:

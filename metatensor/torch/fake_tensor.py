@@ -28,6 +28,7 @@ from ..core.operators import Operator
 from ..core.operators import operator as operator_named
 from ..core.tape import Handle, Storage, TracedTensor, Value, has_handle
 from ..executors.folding import FOLDER
+from ..graph.blame import note_if_accident
 from ..symbolic import Term, UndecidedError
 from ..torch_private import OpOverload, WrapperArguments, backward_task_id, base_device, base_to, make_wrapper
 from . import escaped_tensors
@@ -443,6 +444,9 @@ def handle_call(
     except NotDenseError as error:
         # A real sparse tensor has no type of its own, so it shows only now. The traceback would keep tensors alive.
         error.__traceback__ = error.__context__ = None
+    except Exception as error:
+        note_if_accident(error)
+        raise
     with nullcontext() if mode is None else mode.resumed():
         return SPARSE.caller(overload)(*args, **(kwargs or {}))
 

@@ -37,12 +37,13 @@ from .checkpoint_formats import checkpoint_formats
 from .conversion import traced_layout
 from .fake_tensor import ADAPTER, FakeTensor, real_handle, wrap
 from .jagged import jagged_tensor
+from .missing_hardware import missing_hardware
 from .mode import intercepted, on_cpu_if_meta
 from .modules import ModuleCopier, path_of, weight_tables
 from .new_parameters import NewParameters
 from .packed_parameters import note_if_packed
-from .patches import override_symbolic, stand_in_for
 from .runtime import allowed_tf32
+from .patches import libraries_to_patch, override_symbolic, stand_in_for
 from .saved_tensors import spoiling_write
 from .sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 from .stand_ins import SHAPE_METHODS, TorchStandIns
@@ -55,9 +56,6 @@ from .trace_state import cross_backward, trace_state
 _WANTS_NUMBERS = re.compile(r"with symbolic sizes|\bSym(Int|Float|Bool)(ArrayRef)?\b|is_heap_allocated|concrete int")
 # Messages of PyTorch's that show a shape, although the error does not depend on it.
 _PRINTS_SIZES = re.compile("modified by an inplace operation|but got input of size")
-_WANTS_A_DRIVER = re.compile(
-    r"compiled with(out)? CUDA|requires CUDA support|ATen_cuda|NVIDIA driver|No CUDA GPUs|access accelerator"
-)
 
 
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,7 +147,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         owner = getattr(function, "__self__", function)
         modules = {name: each for name, each in arguments.items() if isinstance(each, torch.nn.Module)}
         if not isinstance(owner, torch.nn.Module):
-            for module in dict.fromkeys(reachable_modules(function)):
+            for module in {id(module): module for module in reachable_modules(function)}.values():
                 for parameter in module.parameters():
                     if parameter.requires_grad:
                         self.on_real_tensor(parameter)
@@ -170,11 +168,14 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         self._state.has_gpu = any(each.value.layout.device != CPU for each in self.inputs)
+        patched = libraries_to_patch()
         try:
             # TorchScript's optimizer would specialize a function to the sizes that it first meets.
             with intercepted(is_static=not self.assumptions.symbols), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 result = callee(*args, **kwargs)
-        except (RuntimeError, TypeError, AssertionError, AttributeError) as error:
+        except Exception as error:
+            # A library that the model imported only just now was not patched for this trace.
+            self.wants_another_trace = libraries_to_patch() != patched
             if _PRINTS_SIZES.search(str(error)):
                 self._forget_pins_of(error)
                 if (fault := spoiling_write(str(error), self.tape, Substitution(self.assumptions.witness))) is not None:
@@ -211,13 +212,10 @@ class TorchGraphBuilder(MetaGraphBuilder):
         PyTorch has no exception classes for these, so its messages have to tell.
         """
         message = str(error)
-        if _WANTS_A_DRIVER.search(message):
-            first_line, _, _ = message.partition("\n")
-            return UndecidedError(f"this code needs a real GPU: {first_line[:80]}")
-        if "not linked with support for" in message:
-            return UndecidedError("a real tensor cannot move to a modelled GPU; pass it or its module as an argument")
-        if "its data is not allocated yet" in message:
-            return UndecidedError("this code reads a tensor's memory, and a trace has none")
+        if (refusal := missing_hardware(error)) is not None:
+            return refusal
+        if not isinstance(error, RuntimeError | TypeError | AssertionError | AttributeError):
+            return None
         if "FakeTensor" in message and isinstance(error, TypeError | AttributeError) and self._has_numpy_inputs:
             first_line, _, _ = message.partition("\n")
             advice = "convert it before the call, or close over it to make it a constant"

@@ -10,7 +10,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ import torch
 from .. import torch_private
 from ..core.forms import require_storable
 from ..core.tape import has_handle
-from ..torch_private import COMPOSITE_KEY, OpOverload, has_symbolic_sizes, kernels_of
+from ..torch_private import AUTOGRAD_KEY, COMPOSITE_KEY, OpOverload, has_symbolic_sizes, kernels_of
 from .conversion import traced_layout
 from .symbols import SYMBOLIC_TYPES
 
@@ -83,16 +83,19 @@ def is_composite(overload: OpOverload) -> bool:
 
 
 def decomposition(name: str, overload: OpOverload) -> Callable[..., Any]:
-    """The composite as ours where that is needed, and as PyTorch's for all other tensors."""
-    ours, call_kernel = _composites.get(name), kernels_of(overload)
-    applies = _is_fake if ours is not None and ours.always else _is_symbolic
+    """The operator above autograd: our stand-in where that is needed, and PyTorch's own for all other tensors."""
+    usual = partial(kernels_of(overload), COMPOSITE_KEY if is_composite(overload) else AUTOGRAD_KEY)
+    ours = _composites.get(name)
+    if ours is None:
+        return usual
+    applies = _is_fake if ours.always else _is_symbolic
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        if ours is not None and (applies(args) or applies(tuple(kwargs.values()))):
+        if applies(args) or applies(tuple(kwargs.values())):
             result = ours.function(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return call_kernel(COMPOSITE_KEY, *args, **kwargs)
+        return usual(*args, **kwargs)
 
     return decompose
 

@@ -21,6 +21,7 @@ from .. import torch_private
 from ..core.checks import branch
 from ..core.dispatch import current
 from ..core.patching import Patch, Patcher, unpatched
+from ..graph.blame import note_if_accident
 from ..symbolic import reals
 from . import (
     caches,
@@ -42,6 +43,7 @@ from . import (
     size_arguments,
     stand_ins,
     streams,
+    triton_kernels,
 )
 from .fake_tensor import FakeTensor
 from .overrides import Replacement, register_composites
@@ -126,6 +128,10 @@ def _set_up_flex_attention(undo: ExitStack) -> None:
     PATCHER.add([*map(_patch_for, flex_attention.replacements())])
 
 
+def _set_up_triton(undo: ExitStack) -> None:
+    PATCHER.add([*map(_patch_for, triton_kernels.replacements())])
+
+
 _REPLACEMENTS = [
     Replacement(torch, "compile", _compile),
     Replacement(*torch_private.AUTOCAST_UNAVAILABLE, lambda original: False),
@@ -160,7 +166,13 @@ def _while_faking(replacement: Callable[..., Any], original: Callable[..., Any])
 
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if current().decider.records else original(*args, **kwargs)
+        if not current().decider.records:
+            return original(*args, **kwargs)
+        try:
+            return replacement(original, *args, **kwargs)
+        except Exception as error:
+            note_if_accident(error)
+            raise
 
     if (builtin := torch_private.find_script_builtin(original)) is not None:
         # A library that is imported meanwhile may compile a function that calls it.
@@ -223,7 +235,13 @@ LIBRARY_SETUPS = [
     (experts.LIBRARY, _set_up_experts),
     (flash_attention.LIBRARY, _set_up_flash_attention),
     (flex_attention.LIBRARY, _set_up_flex_attention),
+    (triton_kernels.LIBRARY, _set_up_triton),
 ]
+
+
+def libraries_to_patch() -> list[str]:
+    """The modules of `LIBRARY_SETUPS` that have been imported."""
+    return [library for library, _ in LIBRARY_SETUPS if library in sys.modules]
 
 
 def _set_up(undo: ExitStack) -> None:

@@ -3,4 +3,4 @@
 Each reaches the same operators as eager's composite, so layouts, gradients and memory come out alike.
 """
 
-from . import duals, losses, recurrent, shapes, signals  # noqa: F401
+from . import derivatives, duals, losses, recurrent, shapes, signals  # noqa: F401

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from ...core.dispatch import current
+from ...core.errors import NotSupportedError
 from ...core.operators import operator
 from ...torch_private import backward_keeps_graph
 from ..fake_tensor import ADAPTER
 from ..overrides import composite
 from ..packing import places_of, steps_taken
+from .recurrent_steps import differentiable_backward
 
 # For each step and hidden unit, the numbers that a backward pass holds beside a graph that is retained.
 _RETAINED = {"gru": 5, "rnn_tanh": 1, "rnn_relu": 1}
@@ -32,18 +34,37 @@ class _Layer(torch.autograd.Function):
         keeps_output = is_last if results[0].is_cuda else kind == "lstm"
         context.save_for_backward(results[0] if keeps_output else None, workspace, *tensors)
         context.options = kind, reverse, taken
+        context.uses_cudnn = results[0].is_cuda and torch.backends.cudnn.enabled
         return tuple(results)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         # The output and the workspace, saved first, are there only to hold their memory as eager does.
-        arguments = list(gradients), *context.saved_tensors[2:], *context.options
+        tensors = context.saved_tensors[2:]
+        if torch.is_grad_enabled() and not context.uses_cudnn:
+            return None, None, *differentiable_backward(gradients, tensors, *context.options)
         kind, _, _ = context.options
         if kind != "lstm" and backward_keeps_graph() and not gradients[0].is_cuda:
             # Eager frees each step as it passes it, which makes room for the gradients of its gates. Not so here.
             _room = gradients[0].new_empty((_RETAINED[kind], *gradients[0].shape))
         # `options` and `taken` have no gradient.
-        return None, None, *current().dispatch(operator("recurrent_layer_backward"), arguments, None, ADAPTER)
+        return None, None, *_LayerBackward.apply(context.options, len(gradients), *gradients, *tensors)  # type: ignore[no-untyped-call]
+
+
+class _LayerBackward(torch.autograd.Function):
+    """A layer's backward pass as one operator. As cuDNN's, it has no derivative of its own."""
+
+    @staticmethod
+    def forward(context: Any, options: tuple[str, bool, Tensor | None], gradient_count: int, *tensors: Any) -> Any:
+        arguments = list(tensors[:gradient_count]), *tensors[gradient_count:], *options
+        return current().dispatch(operator("recurrent_layer_backward"), arguments, None, ADAPTER)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        raise NotSupportedError(
+            "cuDNN has no second derivative of a recurrent layer; "
+            "call the layer inside `with torch.backends.cudnn.flags(enabled=False):`"
+        )
 
 
 def _stack(kind: str) -> Callable[..., tuple[Tensor, ...]]:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from ...core.locations import is_own_file
-from ...torch.fake_tensor import FakeTensor
 from .hooks import answer_with, replace, when_imported
 from .recorder import ScriptRecorder
 
@@ -29,10 +28,6 @@ def install(recorder: ScriptRecorder) -> None:
     replace(torch.profiler.profile, "export_chrome_trace", lambda original, profile, path, **_: _write_nothing(path))
     when_imported("torch.onnx", lambda module: replace(module, "export", partial(_export, recorder)))
     when_imported("torch.utils.tensorboard.writer", lambda module: answer_with(module.SummaryWriter, "add_graph", None))
-    when_imported("triton.runtime.jit", lambda module: replace(module.JITFunction, "run", partial(_launch, recorder)))
-    when_imported(
-        "triton.runtime.autotuner", lambda module: replace(module.Autotuner, "run", partial(_launch, recorder))
-    )
 
 
 def _is_the_scripts(compiled: object) -> bool:
@@ -72,13 +67,3 @@ def _write_nothing(f: Any, **_: object) -> None:
     """The file is listed among those that a real run would write."""
     if isinstance(f, str | os.PathLike):
         open(f, "wb").close()
-
-
-def _launch(recorder: ScriptRecorder, original: _Function, kernel: object, /, *args: Any, **kwargs: Any) -> None:
-    """A Triton kernel allocates nothing. It fills tensors that its caller has made, and we cannot tell which."""
-    recorder.memory.assume("Triton kernels were not run or checked. Their results count for memory, but not for time.")
-    for item in (*args, *kwargs.values()):
-        if isinstance(item, FakeTensor) and (
-            item.is_floating_point() or recorder.contents.is_blank(item._handle.value)
-        ):
-            recorder.contents.note_host_data(item._handle.value, None)

@@ -81,12 +81,6 @@ class Contents:
         self._follow()
         return self._version_of(value).is_exact
 
-    def is_blank(self, value: Value) -> bool:
-        """Whether nothing was written to the tensor since it was allocated."""
-        self._follow()
-        node = self._version_of(value).node
-        return node is not None and "empty" in node.operator
-
     def array(self, value: Value) -> NDArray[Any]:
         """The tensor's present values. The array is not to be written to."""
         self._follow()

@@ -8,24 +8,20 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ...analysis.explorer import error_location
 from ...core.errors import Operand, OperatorError
 from ...core.locations import SourceLocation, is_own_file
-from ...graph.blame import blamed
+from ...graph.blame import blamed, error_chain, is_our_frame, undecided_because
 from ...symbolic import MetaTensorError, UndecidedError
 from ...torch.conversion import traced_layout
 from ...torch.fake_tensor import FakeTensor
+from ...torch.missing_hardware import missing_hardware
 from .host import is_real
 from .recorder import ScriptRecorder
 
-# How PyTorch says that some code wants a driver, or a tensor's memory. It has no exception classes for these.
-_NEEDS_A_CARD = (
-    *("compiled with CUDA", "compiled without CUDA", "requires CUDA support", "ATen_cuda", "NVIDIA driver"),
-    *("No CUDA GPUs", "access accelerator", "not linked with support for", "module 'torch._C' has no attribute"),
-    *("its data is not allocated yet", "instantiate dummy base class"),
-)
 # An error this few calls after a made-up value may well be about that value.
 _CALLS_AFTER_A_READING = 4
+# With more frames of ours than this on the stack, they are part of the recursion.
+_FRAMES_OF_ONE_CALL = 50
 _CHECK_VALUES = ("torch.testing", "torch.distributions")
 _ABOUT_VALUES = (AssertionError, ValueError, RuntimeError, ArithmeticError, LookupError)
 
@@ -75,21 +71,23 @@ def judged(
     isolations_part_in: Callable[[Exception], str | None],
 ) -> Exception | None:
     """What ended the run. Where the dry run itself may be the cause, that is an `UndecidedError`."""
-    reason = None
-    if raised is not None and not isinstance(raised, MetaTensorError):
-        reason = _our_part_in(raised, recorder) or isolations_part_in(raised)
-    if raised is None or reason is None:
-        return blamed(raised, refusals, is_marked=True)
-    summary = f"{type(raised).__name__}: {raised}".partition("\n")[0][:200]
-    error = UndecidedError(f"{reason} ({summary})")
-    vars(error)["place"], error.__cause__ = error_location(raised), raised
+    error = blamed(raised, refusals, is_marked=True)
+    if raised is None or isinstance(raised, UndecidedError):
+        return error
+    if (refusal := missing_hardware(raised)) is not None:
+        return refusal
+    for suspect in error_chain(raised):
+        if isinstance(suspect, MetaTensorError):
+            continue
+        if (reason := _our_part_in(suspect, recorder) or isolations_part_in(suspect)) is not None:
+            return undecided_because(reason, suspect)
     return error
 
 
 def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
     message = str(error)
-    if any(each in message for each in _NEEDS_A_CARD):
-        return "this code needs a real GPU"
+    if isinstance(error, RecursionError) and _count_our_frames(error) > _FRAMES_OF_ONE_CALL:
+        return "the stack overflowed, and the dry run's own calls have a part in its depth"
     if isinstance(error, TypeError | AttributeError) and "FakeStorage" in message:
         return "this code needs a tensor's real storage"
     if "0-d tensor" in message and any("Tensor(" in each.source for each in own_lines(error)[:1]):
@@ -97,6 +95,10 @@ def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
     if _follows_a_made_up_value(error, recorder):
         return "the script stopped right after it read a value that is made up"
     return None
+
+
+def _count_our_frames(error: Exception) -> int:
+    return sum(is_our_frame(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _follows_a_made_up_value(error: Exception, recorder: ScriptRecorder) -> bool:

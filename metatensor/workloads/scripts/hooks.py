@@ -12,6 +12,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ...core.errors import own_work
+from ...graph.blame import note_if_accident
+
 # These hold the real file functions, which Python's own imports use.
 _OF_IMPORTS = ("posix", "_io", "importlib", "_frozen_importlib", "zipimport")
 
@@ -23,7 +26,11 @@ def replace(owner: object, name: str, function: Callable[..., Any]) -> None:
 
     @wraps(original, updated=())
     def replaced(*args: Any, **kwargs: Any) -> Any:
-        return function(original, *args, **kwargs)
+        try:
+            return function(original, *args, **kwargs)
+        except Exception as error:
+            note_if_accident(error)
+            raise
 
     setattr(owner, name, type(declared)(replaced) if isinstance(declared, classmethod | staticmethod) else replaced)
 
@@ -83,7 +90,8 @@ class _ImportWatcher:
     def _run_and_call_back(self, exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
         exec_module(module)
         for callback in self.waiting.pop(module.__name__, ()):
-            callback(sys.modules[module.__name__])
+            with own_work():
+                callback(sys.modules[module.__name__])
 
 
 _watcher = _ImportWatcher()

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import torch_private
+from ...core.errors import own_work
 from ...core.locations import ERROR_SCOPE, Scope
 from ...core.memory_annotations import BUFFERS, GRADIENTS, INPUTS, PARAMETERS, STATE
 from ...graph.structure import join
@@ -40,8 +42,9 @@ class Models:
 
     def __init__(self, recorder: ScriptRecorder, host: HostTensors) -> None:
         self._recorder, self._host = recorder, host
-        self._known: WeakSet[Module] = WeakSet()
-        self._scopes: WeakKeyDictionary[Module, Scope | None] = WeakKeyDictionary()
+        # Modules go by identity. The `==` of a torchmetrics metric builds a new module, and its hash changes.
+        self._known: WeakValueDictionary[int, Module] = WeakValueDictionary()
+        self._scopes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         # Those that were called from outside any model, by `id`.
         self._called: WeakValueDictionary[int, Module] = WeakValueDictionary()
         self._names: dict[int, str] = {}
@@ -55,16 +58,17 @@ class Models:
         replace(Module, "__call__", self._call)
 
     def _note(self, module: Module) -> None:
-        if type(module).__hash__ is not None:
-            self._known.add(module)
+        self._known[id(module)] = module
 
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
-        outer, scope = recorder.scope, self._scope_of(module)
+        with own_work():
+            outer, scope = recorder.scope, self._scope_of(module)
         if scope is None:
             return original(module, *args, **kwargs)
         if outer is None and torch_private.backward_task_id() < 0:
-            self._note_batch(module, scope, dict(enumerate(args)) | kwargs)
+            with own_work():
+                self._note_batch(module, scope, dict(enumerate(args)) | kwargs)
         recorder.scope = scope
         try:
             return original(module, *args, **kwargs)
@@ -77,6 +81,7 @@ class Models:
     def _scope_of(self, module: Module) -> Scope | None:
         """None for a module that is no part of a model, such as a transform of images or a loss."""
         if type(module).__hash__ is None:
+            # PyTorch cannot list the parameters of such a module.
             return None
         if self._recorder.scope is None and not _has_parameters(module):
             return None
@@ -86,7 +91,8 @@ class Models:
             self._note(module)
             if module not in self._scopes or torch_private.backward_task_id() < 0:
                 self.name_all()
-        return self._scopes.get(module)
+        scope: Scope | None = self._scopes.get(module)
+        return scope
 
     def _note_batch(self, module: Module, scope: Scope, arguments: dict[Any, Any]) -> None:
         if module.training and torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
@@ -105,7 +111,9 @@ class Models:
 
     def _roots(self) -> list[Module]:
         """The modules with parameters that are part of no other, from the largest."""
-        known = [each for each in self._known if hasattr(each, torch_private.CHILD_TABLE)]
+        known = [
+            each for each in self._known.values() if type(each).__hash__ and hasattr(each, torch_private.CHILD_TABLE)
+        ]
         children = {id(child) for each in known for child in each.children()}
         roots = [each for each in known if id(each) not in children and _has_parameters(each)]
         return sorted(roots, key=lambda root: (-_count_of(root), type(root).__name__))
@@ -121,9 +129,7 @@ class Models:
             seen[kind] += 1
             prefix = "" if used == [root] else kind + (f"#{seen[kind]}" if seen[kind] > 1 else "")
             for path, module in root.named_modules(prefix=prefix):
-                if type(module).__hash__ is not None:
-                    scope = self._scopes[module] = self._scopes.get(module) or Scope(path, _class_name(module))
-                    scope.path = path
+                self._scopes.setdefault(module, Scope(path, _class_name(module))).path = path
             for name, buffer in root.named_buffers(prefix=prefix):
                 self._label(buffer, BUFFERS, name)
             for name, parameter in root.named_parameters(prefix=prefix):
