@@ -452,7 +452,30 @@ _WRAPPED_MODULE = _attribute(
 
 def uncompiled(module: torch.nn.Module) -> Any:
     """The module that `torch.compile` has wrapped. Any other module is returned as it is."""
-    return getattr(module, CHILD_TABLE).get(_WRAPPED_MODULE, module)
+    children = getattr(module, CHILD_TABLE)
+    # A TorchScript module's table has no `get`.
+    return children[_WRAPPED_MODULE] if _WRAPPED_MODULE in children else module  # noqa: SIM401
+
+
+# ---- TorchScript
+
+# The class of objects that live in C++, modules among them.
+NativeObject: Any = _find("torch._C.ScriptObject")
+# What a call of a script function, and of a script method, comes through.
+SCRIPT_CALLS = _location("torch._C.ScriptFunction.__call__"), _location("torch._C.ScriptMethod.__call__")
+inline_calls: Callable[[Any], None] = _find("torch._C._jit_pass_inline")
+parse_schema: Callable[[str], FunctionSchema] = _find("torch._C.parse_schema")
+_method_names = methodcaller(_declare("torch._C.ScriptObject._method_names"))
+_GET_METHOD = _declare("torch._C.ScriptObject._get_method")
+# The C++ object inside a `ScriptModule`.
+native_module: Callable[[torch.nn.Module], Any] = attrgetter(
+    _attribute("torch.jit.ScriptModule._c", lambda: torch.jit.RecursiveScriptModule(None), is_essential=False)  # type: ignore[attr-defined,no-untyped-call]
+)
+
+
+def script_methods(native: Any) -> dict[str, Any]:
+    """The compiled methods of a C++ module, by name."""
+    return {name: getattr(native, _GET_METHOD)(name) for name in _method_names(native)}
 
 
 # ---- Nested containers, with the types that libraries have registered, such as the outputs of transformers

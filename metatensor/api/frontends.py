@@ -44,9 +44,10 @@ def choose_frontend(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
         return marked
     torch = sys.modules.get("torch")
     everything = (function, getattr(function, "__self__", None), args, kwargs)
-    if torch is not None and instances((torch.nn.Module, torch.Tensor), everything):
-        return _torch()
-    return _meta()
+    if torch is None:
+        return _meta()
+    is_torchscript = isinstance(function, torch.ScriptFunction | torch.ScriptMethod)
+    return _torch() if is_torchscript or instances((torch.nn.Module, torch.Tensor), everything) else _meta()
 
 
 def trace_target(

@@ -26,6 +26,7 @@ from ..torch_private import (
     plain_call_of,
 )
 from .fake_tensor import FakeTensor
+from .torchscript.modules import as_ordinary_module
 
 _PLAIN = frozenset([int, float, bool, str, type(None)])
 _STANDARD = frozenset([*vars(torch.nn.Module()), CALL_OVERRIDE])
@@ -114,8 +115,11 @@ class ModuleCopier:
             _, earlier = seen
             assert isinstance(earlier, torch.nn.Module)
             return earlier
+        original = module
+        if isinstance(module, torch.jit.ScriptModule):
+            module = as_ordinary_module(module)
         shell = object.__new__(type(module))
-        self._rebuild.done[id(module)] = module, shell
+        self._rebuild.done[id(original)] = original, shell
         self.copies.append(shell)
         state, prefix = vars(module).copy(), f"{path}." if path else ""
         object.__setattr__(shell, "__dict__", state)

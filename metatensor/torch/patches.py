@@ -49,6 +49,7 @@ from .fake_tensor import FakeTensor
 from .overrides import Replacement, register_composites
 from .sparse import construction as sparse_construction
 from .symbols import SYMBOLIC_TYPES, TorchNumber, term_of, to_torch
+from .torchscript import interpreter
 from .trace_state import end_step, trace_state
 
 
@@ -203,9 +204,15 @@ def _patch_for(replacement: Replacement) -> Patch:
     return Patch(replacement.owner, replacement.name, partial(_while_faking, replacement.function))
 
 
+def _interpreting(original: Any) -> Callable[..., Any]:
+    """A compiled class wraps its method in an object that has no hash."""
+    return _while_faking(interpreter.call_compiled, getattr(original, "__func__", original))
+
+
 def _patches() -> list[Patch]:
     patches = [*map(_patch_for, _REPLACEMENTS), *streams.PATCHES]
     patches += [*random_state.PATCHES, *jagged.PATCHES]
+    patches += [Patch(*location, _interpreting) for location in torch_private.SCRIPT_CALLS]
     patches.append(Patch.fixed(torch.SymInt, "__divmod__", _divmod))
     for owner in torch.SymInt, torch.SymFloat:
         # NumPy's functions call a method of their own name on an object that they do not know.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -81,6 +81,10 @@ class TraceState:
     shardings: dict[object, object] = field(default_factory=dict)
     # How to repeat each distinct call of a linear layer.
     shortcuts: dict[object, object] = field(default_factory=dict)
+    # Each TorchScript function that was called, with its `Interpreted` form, by its `id`.
+    interpreted: dict[int, tuple[object, Any]] = field(default_factory=dict)
+    # What TorchScript code has stored in objects that the trace must not change, by object and name.
+    script_attributes: dict[tuple[object, str], object] = field(default_factory=dict)
     # The positions on the tape at which each optimizer's steps ended, by its `id`.
     step_ends: dict[int, list[int]] = field(default_factory=dict)
 

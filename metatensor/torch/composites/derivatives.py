@@ -104,15 +104,20 @@ def _extreme(gradient: Tensor, input: _Operand) -> Tensor:
     return is_extreme.sum()
 
 
+def _first_of(count: int, gradient: Tensor, like: _Operand) -> Tensor:
+    """Allocate several tensors at once, and keep one."""
+    tensors = [gradient.new_empty(like.shape) for _ in range(count)]
+    return tensors[0]
+
+
 @_eager_backward("binary_cross_entropy_with_logits")
 def _with_logits(
     gradient: Tensor, input: _Operand, target: _Operand, weight: object = None, pos_weight: object = None, *_: object
 ) -> object:
     """Each step but the first works in place."""
-    made = partial(gradient.new_empty, input.shape)
     # Beside the result lie the sigmoid and the weighted target, or the negated input and two results of log_sigmoid.
-    by_input = [made() for _ in range(1 if pos_weight is None else 3)][0] if input.requires_grad else None
-    by_target = [made() for _ in range(1 if pos_weight is None else 4)][0] if target.requires_grad else None
+    by_input = _first_of(1 if pos_weight is None else 3, gradient, input) if input.requires_grad else None
+    by_target = _first_of(1 if pos_weight is None else 4, gradient, input) if target.requires_grad else None
     return by_input, by_target
 
 

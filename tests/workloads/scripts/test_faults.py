@@ -51,3 +51,37 @@ def test_an_error_on_real_data_shows_its_operands_too(dry_run):
 @pytest.mark.parametrize("code", ["assert loss.item() < 0.1", "torch.cuda.CUDAGraph()", "torch.FloatTensor([loss])"])
 def test_what_only_the_dry_run_breaks_is_undecided(dry_run, code):
     assert dry_run(loop(after=code))["status"] == 3
+
+
+HANDLED = """
+import sys, torch
+from metatensor.workloads.scripts.models import Models
+model = torch.nn.Linear(4, 4)
+try:
+    {}
+except Exception as error:
+    {}
+"""
+
+
+@pytest.mark.parametrize("handling", ["raise ValueError('no luck') from None", "sys.exit(1)"])
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        # Our bookkeeping fails in a frame that is not ours.
+        ("Models._note_batch = lambda *_: [][0]; model(torch.ones(4))", 3),
+        ("raise OSError('libcuda.so.1: cannot open shared object file')", 3),
+        ("model(torch.ones(5))", 1),
+    ],
+)
+def test_an_error_keeps_its_owner_when_the_script_handles_it(dry_run, code, status, handling):
+    assert dry_run(HANDLED.format(code, handling), "--gpu", "t4")["status"] == status
+
+
+def test_endless_recursion_of_the_scripts_own_is_a_fault(dry_run):
+    assert dry_run("def again():\n    again()\nagain()")["status"] == 1
+
+
+def test_a_metric_may_be_part_of_the_model(dry_run):
+    before = "import torchmetrics; metric = torchmetrics.MeanMetric().to(device); model[0].metric = metric"
+    assert dry_run(loop(before=before, after="metric(loss.detach())"), "--gpu", "t4")["status"] == 0

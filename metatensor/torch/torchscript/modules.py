@@ -1,0 +1,63 @@
+"""A TorchScript module as an ordinary one, which a trace can copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from ... import torch_private
+from ...torch_private import BUFFER_TABLE, CHILD_TABLE, HOOK_TABLES, PARAMETER_TABLE
+from .interpreter import Interpreted, signature_of
+
+
+def in_python(module: torch.nn.Module) -> torch.nn.Module:
+    """Return a module whose class has the Python `forward` of this one, which may be compiled or scripted."""
+    inner: torch.nn.Module = torch_private.uncompiled(module)
+    return as_ordinary_module(inner) if isinstance(inner, torch.jit.ScriptModule) else inner
+
+
+def as_ordinary_module(scripted: torch.jit.ScriptModule) -> torch.nn.Module:
+    """Make a module with the same weights and children, whose methods are interpreted.
+
+    A `ScriptModule` keeps its state in C++, where a trace could neither replace the weights nor put back a change.
+    """
+    native = torch_private.native_module(scripted)
+
+    def attribute(module: torch.nn.Module, name: str) -> Any:
+        is_listed = any(name in vars(module)[table] for table in (PARAMETER_TABLE, BUFFER_TABLE, CHILD_TABLE))
+        if is_listed or not (native.hasattr(name) or name in vars(scripted)):
+            return torch.nn.Module.__getattr__(module, name)
+        return vars(module).setdefault(name, getattr(scripted, name))
+
+    methods = {name: interpreted_function(method) for name, method in torch_private.script_methods(native).items()}
+    members = {**_python_methods(scripted), **methods, "__getattr__": attribute}
+    module: torch.nn.Module = type(scripted.original_name, (torch.nn.Module,), members)()
+    # A frozen module has no such attribute.
+    module.training = native.hasattr("training") and scripted.training
+    for table in PARAMETER_TABLE, BUFFER_TABLE, CHILD_TABLE, *HOOK_TABLES:
+        vars(module)[table].update(getattr(scripted, table).items())
+    return module
+
+
+def interpreted_function(method: Any) -> Callable[..., Any]:
+    """Make a Python function, with the same signature, of a script method or function."""
+    # Most methods of submodules are inlined and never called, so the graph is read at the first call.
+    interpreted = cache(lambda: Interpreted(method))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return interpreted()(*args, **kwargs)
+
+    call.__signature__ = signature_of(method)  # type: ignore[attr-defined]
+    return call
+
+
+def _python_methods(scripted: torch.jit.ScriptModule) -> dict[str, Any]:
+    """Those that were not compiled: of a subclass of `ScriptModule`, of a container, or marked `torch.jit.ignore`."""
+    own_classes = [cls for cls in reversed(type(scripted).__mro__) if not cls.__module__.startswith("torch.")]
+    methods = {name: item for cls in own_classes for name, item in vars(cls).items() if isinstance(item, FunctionType)}
+    methods |= {name: item.__func__ for name, item in vars(scripted).items() if isinstance(item, MethodType)}
+    return {name: method for name, method in methods.items() if name not in ("__init__", "__dir__")}
