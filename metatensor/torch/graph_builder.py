@@ -42,8 +42,8 @@ from .mode import intercepted, on_cpu_if_meta
 from .modules import ModuleCopier, path_of, weight_tables
 from .new_parameters import NewParameters
 from .packed_parameters import note_if_packed
-from .runtime import allowed_tf32
 from .patches import libraries_to_patch, override_symbolic, stand_in_for
+from .runtime import allowed_tf32
 from .saved_tensors import spoiling_write
 from .sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 from .stand_ins import SHAPE_METHODS, TorchStandIns

@@ -90,9 +90,9 @@ def test_sizes_stay_free_and_values_are_eagers(form):
 
 
 def test_a_constraint_is_found_in_its_submodule():
-    report = mt.check(torch.jit.script(Attention()), mt.spec("float32[b, n, width]"))
+    report = mt.check(torch.jit.script(nn.Sequential(Attention())), mt.spec("float32[b, n, width]"))
     assert (report.holds(b=2, n=3, width=8), report.holds(b=2, n=3, width=6)) == (True, False)
-    assert "qkv (Linear)" in str(report)
+    assert "0.qkv (Linear)" in str(report)
 
 
 def test_a_raise_in_the_code_limits_the_sizes():

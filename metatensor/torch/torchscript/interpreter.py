@@ -22,6 +22,8 @@ from ..trace_state import trace_state
 from .primitives import Node, Primitive, primitive_for
 
 _CALLS = ("prim::CallFunction", "prim::CallMethod")
+# In the path of a node, these stand for another method of the same module, and for a function.
+_NO_MODULES = ("SELF", "UNKNOWN_INSTANCE")
 _NO_GRAD = "torch.autograd.grad_mode.no_grad"
 
 
@@ -64,13 +66,17 @@ def _numbers(values: Any) -> list[int]:
     return [value.unique() for value in values]
 
 
-def _inlined_graph(compiled: Any) -> Any:
-    """The graph without calls. While TorchScript's optimizer is off, each pass inlines only one level."""
-    graph, before = compiled.inlined_graph, None
-    while (calls := [_numbers(call.inputs()) for kind in _CALLS for call in graph.findAllNodes(kind)]) != before:
-        before = calls
-        torch_private.inline_calls(graph)
-    return graph
+def _inlined_graph(compiled: Any) -> tuple[Any, bool]:
+    """Return the graph without calls, and whether its nodes tell truly which module they came from.
+
+    Code that has run with TorchScript's optimizer off is inlined one level in each pass, which loses the outer modules.
+    """
+    with torch.jit.optimized_execution(True):  # type: ignore[attr-defined]
+        graph, before, passes = compiled.inlined_graph, [], 0
+        while (calls := [_numbers(call.inputs()) for kind in _CALLS for call in graph.findAllNodes(kind)]) != before:
+            before, passes = calls, passes + 1
+            torch_private.inline_calls(graph)
+    return graph, not passes
 
 
 def _read_block(block: Any) -> _Block:
@@ -91,7 +97,7 @@ def _read_node(node: Node) -> _Step:
         primitive = partial(_MEMBER_ACCESS[kind], node.s("name"))
     elif not blocks:
         primitive = primitive_for(node)
-    path = [name for name in re.findall(r"(\w+)\(\w*\)", node.getModuleHierarchy()) if name != "SELF"]
+    path = [name for name in re.findall(r"(\w+)\(\w*\)", node.getModuleHierarchy()) if name not in _NO_MODULES]
     return _Step(kind, primitive, _numbers(node.inputs()), _numbers(node.outputs()), blocks, path, [])
 
 
@@ -142,7 +148,7 @@ class Interpreted:
     def __init__(self, compiled: Any) -> None:
         with own_work():
             # The nodes belong to the graph, which must outlive them.
-            self._graph = _inlined_graph(compiled)
+            self._graph, self._has_paths = _inlined_graph(compiled)
             self._body, self._signature = _read_block(self._graph), signature_of(compiled)
         self._takes_lists = [value.type().kind() == "ListType" for value in self._graph.inputs()]
 
@@ -157,7 +163,7 @@ class Interpreted:
         # A list is copied on its way in, and may be given as a tuple.
         inputs = [list(arg) if is_list else arg for arg, is_list in zip(bound.arguments.values(), self._takes_lists)]
         with ExitStack() as undo:
-            (result,) = _Call(args[0] if args else None, undo).run(self._body, inputs)
+            (result,) = _Call(args[0] if args and self._has_paths else None, undo).run(self._body, inputs)
         return result
 
 
