@@ -104,6 +104,7 @@ class TraceTarget:
                 specializations.append(replace(each, size=witness.get(each.name, each.size)))
         # The hooks of the last trace that came to its end, which is better than none even if it pinned a size.
         working_hooks = None
+        was_repeated = False
         while True:
             with self.modes(), choosing(self.card), redirected(self.lessons.redirected, self.lessons.hooks):
                 builder = self.frontend.builder(steering, specializations)
@@ -117,7 +118,10 @@ class TraceTarget:
                     working_hooks = dict(self.lessons.hooks)
                 # Only within this block do the functions have the code that the trace saw.
                 hooks_more = self._hooks_more(builder)
-            if self._redirects_more(builder) or hooks_more or builder.wants_another_trace:
+            if self._redirects_more(builder) or hooks_more:
+                continue
+            if builder.wants_another_trace and not was_repeated:
+                was_repeated = True
                 continue
             is_refused = isinstance(traced.error, UndecidedError | UnsupportedOpError)
             if is_refused and working_hooks is not None and working_hooks != self.lessons.hooks:

@@ -93,6 +93,8 @@ class FakeTensor(torch.Tensor):
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
+        if not isinstance(other, torch.Tensor):
+            raise ArgumentTypeError(f"a tensor's data must be a tensor, not a {type(other).__name__}")
         # `Module.to` swaps a parameter's contents this way, past dispatch.
         replacement = other if isinstance(other, FakeTensor) else constant(other)
         if base_device(self) == base_device(replacement):

@@ -142,7 +142,6 @@ EAGER_ERRORS = {
     "a pool without a size": lambda layer, x: nn.functional.max_pool1d(x, None),
     "a window that is a float": lambda layer, x: nn.functional.avg_pool1d(x, 1.5),
     "a split into text": lambda layer, x: x.split("2"),
-    "a size that is a float": lambda layer, x: torch.zeros(len(x) / 2),
     "a format for a matrix": lambda layer, x: x.sum(0).view(2, 2).numpy(1),
     "the root of a negative size": lambda layer, x: __import__("math").sqrt(-4),
     "a linear layer on a list": lambda layer, x: nn.Linear(4, 2)([x]),

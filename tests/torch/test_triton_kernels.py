@@ -1,7 +1,6 @@
 """Launches of Triton kernels. Triton has no wheel for most laptops, so a module with its two classes stands in."""
 
 import sys
-from types import ModuleType
 
 import pytest
 import torch
@@ -10,37 +9,47 @@ import metatensor as mt
 from metatensor.torch import function
 
 ROWS = mt.spec("float32[n, 8]@cuda")
-
-
-class Kernel:
+RUNTIME = """
+class JITFunction:
     def run(self, *args, **kwargs):
         raise RuntimeError("0 active drivers ([]). There should only be one.")
 
-
-class TunedKernel(Kernel):
+class Autotuner(JITFunction):
     pass
+"""
 
 
-@pytest.fixture
-def import_triton(monkeypatch):
-    runtime = ModuleType("triton.runtime")
-    runtime.JITFunction, runtime.Autotuner = Kernel, TunedKernel
-    monkeypatch.delitem(sys.modules, runtime.__name__, raising=False)
-    return lambda: monkeypatch.setitem(sys.modules, runtime.__name__, runtime)
+@pytest.fixture(autouse=True)
+def triton(tmp_path, monkeypatch):
+    (tmp_path / "triton").mkdir()
+    (tmp_path / "triton" / "__init__.py").touch()
+    (tmp_path / "triton" / "runtime.py").write_text(RUNTIME)
+    monkeypatch.syspath_prepend(tmp_path)
+    real = {name: sys.modules.pop(name, None) for name in ("triton", "triton.runtime")}
+    yield
+    for name, module in real.items():
+        sys.modules.pop(name, None)
+        if module is not None:
+            sys.modules[name] = module
 
 
-@pytest.mark.parametrize("kernel", [Kernel(), TunedKernel()])
+def new_kernel(kind="JITFunction"):
+    import triton.runtime
+
+    return getattr(triton.runtime, kind)()
+
+
+@pytest.mark.parametrize("kind", ["JITFunction", "Autotuner"])
 @pytest.mark.parametrize("is_imported_late", [False, True])
-def test_a_launch_is_skipped_and_listed(import_triton, kernel, is_imported_late):
+def test_a_launch_is_skipped_and_listed(kind, is_imported_late):
     @function
     def doubled(x):
-        import_triton()
         y = torch.empty_like(x)
-        kernel.run(x[:1].expand_as(x), out=y, grid=(len(x),))
+        new_kernel(kind).run(x[:1].expand_as(x), out=y, grid=(len(x),))
         return y
 
     if not is_imported_late:
-        import_triton()
+        new_kernel()
     report = mt.check(doubled, ROWS)
     assert report.ok and "Triton kernels were not run" in str(report) and "rows are independent" not in str(report)
     assert mt.estimate_memory(doubled, ROWS).at(n=1024).peak == 2 * 1024 * 8 * 4
@@ -48,13 +57,13 @@ def test_a_launch_is_skipped_and_listed(import_triton, kernel, is_imported_late)
         report.program.run(torch.ones(2, 8).numpy())
 
 
-def test_what_a_kernel_may_have_written_is_unknown(import_triton):
+def test_what_a_kernel_may_have_written_is_unknown():
     @function
     def counted(x):
         count, offsets = torch.zeros((), dtype=torch.int32, device="cuda"), torch.arange(3, device="cuda")
-        Kernel().run(x, offsets, count)
+        new_kernel().run(x, offsets, count)
         return x[:, : offsets[2].item()] if count > 0 else x[:, :2]
 
-    import_triton()
+    new_kernel()
     memory = mt.estimate_memory(counted, ROWS)
     assert len(memory.value_branches) == 1 and str(mt.check(counted, ROWS).outputs.shape) == "(n, 2)"

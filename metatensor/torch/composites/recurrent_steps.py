@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ...core.dispatch import current
+
 
 def differentiable_backward(
     gradients: Sequence[Tensor], tensors: Sequence[Tensor | None], kind: str, reverse: bool, taken: Tensor | None
@@ -17,6 +19,7 @@ def differentiable_backward(
 
     `tensors` are the input, the two states, the two weights, the two biases and the projection.
     """
+    current().memory.assume("The second derivative of a recurrent layer is sized as its separate steps.")
     # Views keep this use of a weight apart from an earlier one that the input came from.
     operands = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
     wanted = {index: tensor for index, tensor in enumerate(operands) if tensor is not None and tensor.requires_grad}

@@ -172,14 +172,14 @@ class _Call:
 
     def __init__(self, owner: object, undo: ExitStack) -> None:
         self._owner, self._undo, self._recorder = owner, undo, current()
-        self._values: dict[int, Any] = {}
+        self._live: dict[int, Any] = {}
         self._contexts: list[ExitStack] = []
         self._outer_scope = self._recorder.scope
         undo.callback(setattr, self._recorder, "scope", self._outer_scope)
 
     def run(self, block: _Block, inputs: list[Any]) -> list[Any]:
         """Run a block and return its outputs. `inputs` is emptied, so that it keeps no tensor alive."""
-        values = self._values
+        values = self._live
         values.update(zip(block.inputs, inputs))
         inputs.clear()
         for step in block.steps:
@@ -192,7 +192,7 @@ class _Call:
         return outputs
 
     def _results_of(self, step: _Step) -> Sequence[Any]:
-        inputs = [self._values[number] for number in step.inputs]
+        inputs = [self._live[number] for number in step.inputs]
         if step.primitive is not None:
             scope = self._recorder.scope = self._scope_of(step)
             try:
