@@ -136,8 +136,8 @@ def _is_our_accident(error: Exception) -> bool:
     frame = innermost.tb_frame
     if not is_our_frame(frame) or frame.f_globals.get("_IS_TRACE_BOUNDARY"):
         return False
-    if isinstance(error, ImportError):
-        # We lack a library, or a private name of PyTorch's.
+    if isinstance(error, ImportError) and frame.f_globals["__name__"] == "metatensor.torch_private":
+        # This release of PyTorch has moved a name that we need.
         return True
     opname = _last_instruction(error)
     if opname in ("LOAD_ATTR", "STORE_ATTR") and type(error) is RuntimeError:
@@ -145,7 +145,8 @@ def _is_our_accident(error: Exception) -> bool:
         return False
     # A call that fails with no frame of its own went to C code or had the wrong arguments, as it would in eager.
     is_passed_on = opname.startswith(("CALL", "PRECALL", "CACHE")) and not isinstance(error, KeyError | NameError)
-    return not opname.startswith(("RAISE", "RERAISE")) and not is_passed_on and not isinstance(error, ArithmeticError)
+    is_as_in_eager = is_passed_on or isinstance(error, ArithmeticError | OSError)
+    return not opname.startswith(("RAISE", "RERAISE")) and not is_as_in_eager
 
 
 def is_operators_refusal(error: BaseException | None) -> bool:
