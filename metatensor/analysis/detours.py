@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from ..graph.blame import is_operators_refusal
 from ..symbolic import Condition, Kind, Substitution, Truth, all_of, negate, symbols_of
@@ -13,6 +14,7 @@ from .exploration import Gap
 from .explorer import Path, PathExplorer, error_of
 from .index_checks import all_guards, size_guards
 from .value_sampling import is_taken
+from .value_sides import other_counts
 
 # The branches on sizes that lead to a requirement, and its test.
 _Key = tuple[tuple[Truth, ...], Truth]
@@ -44,6 +46,22 @@ def refusal_on_detours(explorer: PathExplorer, paths: Sequence[Path], sizes: Map
         if is_broken and (error := _refusal(explorer, path, sizes)) is not None:
             return error
     return None
+
+
+def gaps_at_other_counts(explorer: PathExplorer, path: Path) -> Iterator[Gap]:
+    """A count with few values becomes a Python number, and the path has one of them. An operator may refuse another."""
+    if not explorer.can_trace or path.error is not None or path.guessed_numbers:
+        return
+    for site, branch in path.value_branches.items():
+        if not branch.is_count:
+            continue
+        for other in chain([explorer.with_side(path, site, True)], other_counts(explorer, path, site)):
+            error = error_of(other)
+            if is_operators_refusal(error) and is_taken(other, other.graph.size_witness) is not False:
+                cause = str(error).partition("\n")[0]
+                reason = f"a count becomes a Python number here, and the model fails for some of its values ({cause})"
+                yield Gap(path.region, reason, branch.place, depends_on_values=True)
+                break
 
 
 def is_reached(path: Path) -> bool:

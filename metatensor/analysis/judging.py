@@ -29,7 +29,7 @@ from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness, default_value
 from .audit import audit
 from .constraints import Constraint, Failure, SizeSpace, describe, simplified
-from .detours import failures_on_detours, is_reached, refusal_on_detours
+from .detours import failures_on_detours, gaps_at_other_counts, is_reached, refusal_on_detours
 from .exploration import Exploration, Gap, Progress, explore_all
 from .explorer import Path, PathExplorer, error_location, error_of
 from .general_path import most_general
@@ -117,6 +117,7 @@ class _Judge:
                 verdict.undecided.append(Gap(all_of([path.region, negate(each.fits)]), reason, each.place))
         if not verdict.errors:
             self._sample_values()
+            verdict.undecided += gaps_at_other_counts(self._explorer, verdict.main)
         if not verdict.errors and self._can_trace:
             self._sample_plain_sizes()
         return verdict

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
 
 from ..core.layout import Layout
+from ..core.trace_assumptions import OTHER_COUNTS
 from ..graph.graph import Graph, cached_per_graph
 from .explorer import Path, PathExplorer
 from .index_checks import index_checks
@@ -58,6 +59,12 @@ def other_combinations(explorer: PathExplorer, found: Sequence[Path], most: int)
             if works(other):
                 known.append(other)
             yield other
+
+
+def other_counts(explorer: PathExplorer, path: Path, site: Hashable) -> Iterator[Path]:
+    """As many traces as are cheap, in which the count that becomes a Python number at `site` has other values."""
+    for count in OTHER_COUNTS[: spare_traces(path.graph)]:
+        yield explorer.with_side(path, (site, count), True)
 
 
 def works(path: Path) -> bool:

@@ -9,12 +9,11 @@ from typing import Protocol
 
 from ..core.errors import SizeError
 from ..core.locations import SourceLocation
-from ..core.trace_assumptions import OTHER_COUNTS
 from ..symbolic import UndecidedError
 from ..symbolic.limits import LimitError, current_limits
 from .explorer import Path, PathExplorer
 from .size_sampling import sizes_near
-from .value_sides import changes_operands, other_combinations, spare_traces, works
+from .value_sides import changes_operands, other_combinations, other_counts, spare_traces, works
 
 _MAX_BRANCHES = 24
 _TYPICAL_SIZE = 256
@@ -49,7 +48,7 @@ def worst_case(explorer: PathExplorer, start: Path, sizer: Sizer) -> WorstCase:
     # A side may also leave its mark in a Python variable. Small programs can afford to try every combination.
     if len(search.branches) > 1:
         paths += filter(works, other_combinations(explorer, paths, spare_traces(start.graph)))
-    paths += _other_counts(explorer, paths)
+    paths += _with_new_lines(explorer, paths)
     worst = max(paths, key=search.rank)
     return WorstCase(
         [worst, *[path for path in paths if path is not worst]], list(dict.fromkeys(search.branches.values()))
@@ -123,7 +122,7 @@ class _Search:
             return -1
 
 
-def _other_counts(explorer: PathExplorer, found: list[Path]) -> Iterator[Path]:
+def _with_new_lines(explorer: PathExplorer, found: list[Path]) -> Iterator[Path]:
     """Code may branch unseen on a count that became a Python number, so counts other than the largest are tried.
 
     Those are kept that reach a line that the `found` paths do not.
@@ -131,8 +130,7 @@ def _other_counts(explorer: PathExplorer, found: list[Path]) -> Iterator[Path]:
     counts = {site: path for path in found for site, branch in path.value_branches.items() if branch.is_count}
     lines = {node.place.position for path in found for node in path.graph.nodes} if counts else set()
     for site, path in counts.items():
-        choices = OTHER_COUNTS[: spare_traces(path.graph)]
-        for other in filter(works, (explorer.with_side(path, (site, count), True) for count in choices)):
+        for other in filter(works, other_counts(explorer, path, site)):
             if any(node.place.position not in lines for node in other.graph.nodes):
                 yield other
 

@@ -111,6 +111,20 @@ def test_holds_is_not_true_where_the_model_rejects_all_values_that_occur():
     assert mt.check(function(model), VECTOR).holds(n=3) is None
 
 
+@pytest.mark.parametrize(("rows", "verdict"), [(5, "undecided"), (8, "ok")])
+def test_a_count_that_becomes_a_python_number_is_tried_at_its_largest(rows, verdict):
+    def model(x):
+        table = torch.ones(rows, 8)
+        for position in range(int((x[0] > 0).sum())):
+            x = x + table[position]
+        return x
+
+    if verdict != "ok":
+        with pytest.raises(IndexError):
+            model(torch.ones(2, 8))
+    assert mt.check(function(model), ROWS).verdict == verdict
+
+
 def free_until_written(x, y, calls):
     x = lengthened(x, calls)
     x = x.expand(50, *x.shape) if (x > 1).any() else x.t().t().t().t()
