@@ -73,9 +73,16 @@ def _folded(x: Array, axis: int) -> Array:
     return total
 
 
-def add_at(target: Array, key: Any, values: Array) -> None:
-    """`np.add.at`, with each total rounded once. The time is that of the elements named, not of the whole target."""
-    totals = np.empty(target.shape, accumulator_dtype(target.dtype))
+def add_at(target: Array, key: Any, values: Array, terms: float = math.inf) -> None:
+    """`np.add.at`, with each total rounded once unless none takes more than a few `terms`.
+
+    The time is that of the elements named, not of the whole target.
+    """
+    dtype = accumulator_dtype(target.dtype, terms)
+    if dtype == target.dtype:
+        np.add.at(target, key, values)
+        return
+    totals = np.empty(target.shape, dtype)
     totals[key] = target[key]
     np.add.at(totals, key, np.asarray(values, totals.dtype))
     target[key] = totals[key]

@@ -20,7 +20,8 @@ def embedding_backward(
     out: Array, grad: Array, indices: Array, rows: int, padding_idx: int, by_frequency: bool
 ) -> Array:
     indices, total = indices.ravel(), np.zeros(out.shape, working_dtype(out.dtype))
-    add_at(total, indices, widened(grad).reshape(len(indices), out.shape[1]))
+    most_uses = np.unique_counts(indices).counts.max(initial=0)
+    add_at(total, indices, widened(grad).reshape(len(indices), out.shape[1]), most_uses)
     if padding_idx >= 0:
         total[padding_idx] = 0
     return total / np.maximum(np.bincount(indices, minlength=rows), 1)[:, None] if by_frequency else total
