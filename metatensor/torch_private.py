@@ -469,7 +469,7 @@ _method_names = methodcaller(_declare("torch._C.ScriptObject._method_names"))
 _GET_METHOD = _declare("torch._C.ScriptObject._get_method")
 # The C++ object inside a `ScriptModule`.
 native_module: Callable[[torch.nn.Module], Any] = attrgetter(
-    _attribute("torch.jit.ScriptModule._c", lambda: torch.jit.RecursiveScriptModule(None), is_essential=False)  # type: ignore[attr-defined,no-untyped-call]
+    _attribute("torch.jit.ScriptModule._c", lambda: torch.jit.RecursiveScriptModule(None), is_essential=False)  # type: ignore[attr-defined]
 )
 
 

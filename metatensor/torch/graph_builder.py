@@ -140,7 +140,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     def signature_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         function = unmarked(function)
-        if isinstance(function, torch.ScriptFunction):  # type: ignore[attr-defined]
+        if isinstance(function, torch.ScriptFunction):
             return interpreted_function(function)
         return in_python(function).forward if isinstance(function, torch.nn.Module) else function
 

@@ -13,6 +13,7 @@ from ..torch_private import CALL_HIGHER_ORDER, HigherOrderOperator
 from .control_flow import cond, while_loop
 from .flex_attention import flex_attention
 from .overrides import Replacement
+from .triton_kernels import record_launch
 
 
 def _sharded_draw(start: int, end: int, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -25,6 +26,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "while_loop": while_loop,
     "flex_attention": flex_attention,
     "run_dtensor_rng_op": _sharded_draw,
+    # What `torch.library.wrap_triton` calls.
+    "triton_kernel_wrapper_mutation": record_launch,
 }
 # `torch.func` passes an `autograd.Function` through its transforms as this operator.
 _PASSED_ON = "custom_function_call"

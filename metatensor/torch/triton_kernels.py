@@ -37,6 +37,11 @@ def replacements() -> list[Replacement]:
 
 
 def _launch(original: Callable[..., Any], kernel: object, /, *args: Any, **kwargs: Any) -> None:
+    record_launch(*args, **kwargs)
+
+
+def record_launch(*args: Any, **kwargs: Any) -> None:
+    """Put a launch with these arguments on the tape."""
     recorder = current()
     recorder.memory.assume(
         "Triton kernels were not run or checked. Each is taken to fill the tensors that it is given."

@@ -81,7 +81,7 @@ def _prod(gradient: Tensor, input: _Operand) -> Tensor:
 
 
 @_eager_backward("prod.dim_int", applies=_has_axes)
-def _prod_along(gradient: Tensor, input: _Operand, dim: int, keepdim: bool = False) -> Tensor:
+def _prod_along(gradient: Tensor, input: _Operand, dim: int, keepdim: bool = False) -> object:
     is_zero = input.blank(gradient) == 0
     _counts = is_zero.sum(dim, keepdim=True)
     return _prod(gradient if keepdim else gradient.unsqueeze(dim), input)

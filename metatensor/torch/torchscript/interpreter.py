@@ -21,6 +21,7 @@ from ...torch_private import CALL_OVERRIDE, NativeObject
 from ..trace_state import trace_state
 from .primitives import Node, Primitive, primitive_for
 
+_CONTROL = ("prim::If", "prim::Loop", "enter", "exit")
 _CALLS = ("prim::CallFunction", "prim::CallMethod")
 # In the path of a node, these stand for another method of the same module, and for a function.
 _NO_MODULES = ("SELF", "UNKNOWN_INSTANCE")
@@ -42,11 +43,6 @@ class _Step:
     # The values of its block that nothing needs after it. TorchScript frees each at its last use.
     dropped: list[int]
 
-    @property
-    def is_supported(self) -> bool:
-        is_known = self.primitive is not None or self.kind in ("prim::If", "prim::Loop", "enter", "exit")
-        return is_known and all(step.is_supported for block in self.blocks for step in block.steps)
-
     def reads(self) -> Iterator[int]:
         yield from self.inputs
         for block in self.blocks:
@@ -61,6 +57,13 @@ class _Block:
     steps: list[_Step]
     outputs: list[int]
 
+    def all_steps(self) -> Iterator[_Step]:
+        """Its steps, and those of the blocks inside."""
+        for step in self.steps:
+            yield step
+            for block in step.blocks:
+                yield from block.all_steps()
+
 
 def _numbers(values: Any) -> list[int]:
     return [value.unique() for value in values]
@@ -71,8 +74,9 @@ def _inlined_graph(compiled: Any) -> tuple[Any, bool]:
 
     Code that has run with TorchScript's optimizer off is inlined one level in each pass, which loses the outer modules.
     """
+    before: list[list[int]] = []
     with torch.jit.optimized_execution(True):  # type: ignore[attr-defined]
-        graph, before, passes = compiled.inlined_graph, [], 0
+        graph, passes = compiled.inlined_graph, 0
         while (calls := [_numbers(call.inputs()) for kind in _CALLS for call in graph.findAllNodes(kind)]) != before:
             before, passes = calls, passes + 1
             torch_private.inline_calls(graph)
@@ -142,20 +146,29 @@ def signature_of(compiled: Any) -> inspect.Signature:
     return inspect.Signature(parameters)
 
 
+def moved(value: Any, device: torch.device | None) -> Any:
+    """Return a tensor on the device if one is given, and any other value as it is."""
+    return value.to(device) if device is not None and isinstance(value, torch.Tensor) else value
+
+
 class Interpreted:
     """A script function or method as a Python callable. A method takes its module first."""
 
-    def __init__(self, compiled: Any) -> None:
+    def __init__(self, compiled: Any, device: torch.device | None = None) -> None:
+        """With a `device`, the tensors among the constants move there, as a frozen module's weights are."""
         with own_work():
             # The nodes belong to the graph, which must outlive them.
             self._graph, self._has_paths = _inlined_graph(compiled)
             self._body, self._signature = _read_block(self._graph), signature_of(compiled)
+        for step in self._body.all_steps():
+            if device is not None and step.kind == "prim::Constant" and step.primitive is not None:
+                step.primitive = partial(moved, moved(step.primitive(), device), None)
         self._takes_lists = [value.type().kind() == "ListType" for value in self._graph.inputs()]
 
     @property
     def is_supported(self) -> bool:
         """Whether every node can be carried out."""
-        return all(step.is_supported for step in self._body.steps)
+        return all(step.primitive is not None or step.kind in _CONTROL for step in self._body.all_steps())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound = self._signature.bind(*args, **kwargs)

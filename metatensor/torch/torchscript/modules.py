@@ -11,7 +11,7 @@ import torch
 
 from ... import torch_private
 from ...torch_private import BUFFER_TABLE, CHILD_TABLE, HOOK_TABLES, PARAMETER_TABLE
-from .interpreter import Interpreted, signature_of
+from .interpreter import Interpreted, moved, signature_of
 
 
 def in_python(module: torch.nn.Module) -> torch.nn.Module:
@@ -20,7 +20,23 @@ def in_python(module: torch.nn.Module) -> torch.nn.Module:
     return as_ordinary_module(inner) if isinstance(inner, torch.jit.ScriptModule) else inner
 
 
-def as_ordinary_module(scripted: torch.jit.ScriptModule) -> torch.nn.Module:
+def without_torchscript(module: torch.nn.Module, device: torch.device | None = None) -> torch.nn.Module:
+    """Replace each `ScriptModule` in a model by an ordinary one, so that the model can take fake weights.
+
+    `device` is where `torch.jit.load` would put the tensors that `Module.to` does not reach.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        module = as_ordinary_module(module, device)
+        for name, weight in list(module.named_parameters(recurse=False)):
+            # A loaded module has plain tensors here.
+            if not isinstance(weight, torch.nn.Parameter):
+                module.register_parameter(name, torch.nn.Parameter(weight, weight.requires_grad))
+    children = vars(module)[CHILD_TABLE]
+    children.update({name: without_torchscript(child, device) for name, child in children.items() if child is not None})
+    return module
+
+
+def as_ordinary_module(scripted: torch.jit.ScriptModule, device: torch.device | None = None) -> torch.nn.Module:
     """Make a module with the same weights and children, whose methods are interpreted.
 
     A `ScriptModule` keeps its state in C++, where a trace could neither replace the weights nor put back a change.
@@ -31,9 +47,11 @@ def as_ordinary_module(scripted: torch.jit.ScriptModule) -> torch.nn.Module:
         is_listed = any(name in vars(module)[table] for table in (PARAMETER_TABLE, BUFFER_TABLE, CHILD_TABLE))
         if is_listed or not (native.hasattr(name) or name in vars(scripted)):
             return torch.nn.Module.__getattr__(module, name)
-        return vars(module).setdefault(name, getattr(scripted, name))
+        return vars(module).setdefault(name, moved(getattr(scripted, name), device))
 
-    methods = {name: interpreted_function(method) for name, method in torch_private.script_methods(native).items()}
+    methods = {
+        name: interpreted_function(method, device) for name, method in torch_private.script_methods(native).items()
+    }
     members = {**_python_methods(scripted), **methods, "__getattr__": attribute}
     module: torch.nn.Module = type(scripted.original_name, (torch.nn.Module,), members)()
     # A frozen module has no such attribute.
@@ -43,10 +61,10 @@ def as_ordinary_module(scripted: torch.jit.ScriptModule) -> torch.nn.Module:
     return module
 
 
-def interpreted_function(method: Any) -> Callable[..., Any]:
+def interpreted_function(method: Any, device: torch.device | None = None) -> Callable[..., Any]:
     """Make a Python function, with the same signature, of a script method or function."""
     # Most methods of submodules are inlined and never called, so the graph is read at the first call.
-    interpreted = cache(lambda: Interpreted(method))
+    interpreted = cache(lambda: Interpreted(method, device))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return interpreted()(*args, **kwargs)
@@ -58,6 +76,8 @@ def interpreted_function(method: Any) -> Callable[..., Any]:
 def _python_methods(scripted: torch.jit.ScriptModule) -> dict[str, Any]:
     """Those that were not compiled: of a subclass of `ScriptModule`, of a container, or marked `torch.jit.ignore`."""
     own_classes = [cls for cls in reversed(type(scripted).__mro__) if not cls.__module__.startswith("torch.")]
-    methods = {name: item for cls in own_classes for name, item in vars(cls).items() if isinstance(item, FunctionType)}
+    methods: dict[str, Any] = {
+        name: item for cls in own_classes for name, item in vars(cls).items() if isinstance(item, FunctionType)
+    }
     methods |= {name: item.__func__ for name, item in vars(scripted).items() if isinstance(item, MethodType)}
     return {name: method for name, method in methods.items() if name not in ("__init__", "__dir__")}

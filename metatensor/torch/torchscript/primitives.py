@@ -58,7 +58,7 @@ def _append(items: list[Any], item: Any) -> list[Any]:
 
 
 def _raise(message: str, class_name: str | None = None) -> None:
-    raise torch.jit.Error(f"{class_name or 'RuntimeError'}: {message}")  # type: ignore[attr-defined]
+    raise torch.jit.Error(f"{class_name or 'RuntimeError'}: {message}")
 
 
 def _format(shown: Callable[[Any], object], template: str, *items: Any) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...core.locations import is_own_file
+from ...torch.torchscript.modules import without_torchscript
 from .hooks import answer_with, replace, when_imported
 from .recorder import ScriptRecorder
 
@@ -24,6 +25,7 @@ def install(recorder: ScriptRecorder) -> None:
         replace(torch.jit, name, partial(_script, recorder))
     for name in "freeze", "optimize_for_inference":
         replace(torch.jit, name, lambda original, module, *_, **__: module)
+    replace(torch.jit, "load", _load)
     replace(torch.jit, "save", lambda original, module, f, *_, **__: _write_nothing(f))
     replace(torch.profiler.profile, "export_chrome_trace", lambda original, profile, path, **_: _write_nothing(path))
     when_imported("torch.onnx", lambda module: replace(module, "export", partial(_export, recorder)))
@@ -54,6 +56,14 @@ def _script(recorder: ScriptRecorder, original: _Function, /, *args: Any, **kwar
     scripted = copy.copy(code)
     vars(scripted)["save"] = _write_nothing
     return scripted
+
+
+def _load(original: _Function, /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> torch.nn.Module:
+    """An ordinary module, whose weights can move to the modelled card."""
+    device = None if map_location is None else torch.device(map_location)
+    module = without_torchscript(original(f, "cpu", *args, **kwargs), device)
+    vars(module)["save"] = _write_nothing
+    return module if device is None else module.to(device)
 
 
 def _export(

@@ -44,7 +44,7 @@ class Models:
         self._recorder, self._host = recorder, host
         # Modules go by identity. The `==` of a torchmetrics metric builds a new module, and its hash changes.
         self._known: WeakValueDictionary[int, Module] = WeakValueDictionary()
-        self._scopes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._scopes = WeakIdKeyDictionary()
         # Those that were called from outside any model, by `id`.
         self._called: WeakValueDictionary[int, Module] = WeakValueDictionary()
         self._names: dict[int, str] = {}
@@ -58,7 +58,8 @@ class Models:
         replace(Module, "__call__", self._call)
 
     def _note(self, module: Module) -> None:
-        self._known[id(module)] = module
+        if type(module).__hash__ is not None:
+            self._known[id(module)] = module
 
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
@@ -111,9 +112,7 @@ class Models:
 
     def _roots(self) -> list[Module]:
         """The modules with parameters that are part of no other, from the largest."""
-        known = [
-            each for each in self._known.values() if type(each).__hash__ and hasattr(each, torch_private.CHILD_TABLE)
-        ]
+        known = [each for each in self._known.values() if hasattr(each, torch_private.CHILD_TABLE)]
         children = {id(child) for each in known for child in each.children()}
         roots = [each for each in known if id(each) not in children and _has_parameters(each)]
         return sorted(roots, key=lambda root: (-_count_of(root), type(root).__name__))

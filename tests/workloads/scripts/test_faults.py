@@ -1,6 +1,7 @@
 """Planted bugs are reported at their lines."""
 
 import pytest
+import torch
 
 from tests.workloads.scripts.loops import line_of, loop
 
@@ -85,3 +86,14 @@ def test_endless_recursion_of_the_scripts_own_is_a_fault(dry_run):
 def test_a_metric_may_be_part_of_the_model(dry_run):
     before = "import torchmetrics; metric = torchmetrics.MeanMetric().to(device); model[0].metric = metric"
     assert dry_run(loop(before=before, after="metric(loss.detach())"), "--gpu", "t4")["status"] == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("is_frozen", "loading"), [(False, "load('part.pt').cuda()"), (True, "load('part.pt', map_location='cuda')")]
+)
+def test_a_saved_torchscript_module_runs_on_the_card(dry_run, is_frozen, loading):
+    part = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))
+    (torch.jit.freeze(part.eval()) if is_frozen else part).save("part.pt")
+    source = loop(before=f"part = torch.jit.{loading}", loss="loss = part(out).sum()")
+    assert dry_run(source, "--gpu", "t4")["status"] == 0
