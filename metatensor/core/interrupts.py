@@ -22,12 +22,13 @@ T = TypeVar("T")
 # Programs also raise KeyboardInterrupt from handlers of their own, to stop on a timer or on request.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
 _CLEANUP_FUNCTIONS = frozenset(["__enter__", "__exit__", "__del__"])
+_FINALIZER_FILES = weakref.__file__, weakref.WeakSet.__init__.__code__.co_filename
 
 
 def is_cleaning_up(frame: FrameType | None, caller: FrameType) -> bool:
     """Whether a finalizer, an `__enter__` or an `__exit__` is running in `frame`, or between that and `caller`."""
     while frame is not None and frame is not caller:
-        if frame.f_code.co_name in _CLEANUP_FUNCTIONS or frame.f_code.co_filename == weakref.__file__:
+        if frame.f_code.co_name in _CLEANUP_FUNCTIONS or frame.f_code.co_filename in _FINALIZER_FILES:
             return True
         frame = frame.f_back
     return False

@@ -28,7 +28,8 @@ def test_a_file_that_never_finishes_building_is_undecided(cli, name):
 
 
 def test_importing_a_library_does_not_count(cli, monkeypatch):
-    Path("site-packages").mkdir()
+    Path("site-packages/slow-1.dist-info").mkdir(parents=True)
+    Path("site-packages/slow-1.dist-info/RECORD").write_text("slow_library.py,,")
     Path("site-packages/slow_library.py").write_text("import time\ntime.sleep(1.5)")
     monkeypatch.syspath_prepend("site-packages")
     Path("patient.py").write_text("import slow_library\ndef net(x):\n    return x")
