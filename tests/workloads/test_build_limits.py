@@ -31,7 +31,7 @@ def test_importing_a_library_does_not_count(cli, monkeypatch):
     Path("site-packages/slow-1.dist-info").mkdir(parents=True)
     Path("site-packages/slow-1.dist-info/RECORD").write_text("slow_library.py,,")
     Path("site-packages/slow_library.py").write_text("import time\ntime.sleep(1.5)")
-    monkeypatch.syspath_prepend("site-packages")
+    monkeypatch.syspath_prepend(Path("site-packages").resolve())
     Path("patient.py").write_text("import slow_library\ndef net(x):\n    return x")
     assert cli("memory", "patient.py:net", *INPUT, "--limit", "seconds=1").exit_code == 0
 
