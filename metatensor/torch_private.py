@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import Enum
+from functools import singledispatch
 from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -450,11 +451,13 @@ _WRAPPED_MODULE = _attribute(
 )
 
 
+@singledispatch
 def uncompiled(module: torch.nn.Module) -> Any:
-    """The module that `torch.compile` has wrapped. Any other module is returned as it is."""
-    children = getattr(module, CHILD_TABLE)
-    # A TorchScript module's table has no `get`.
-    return children[_WRAPPED_MODULE] if _WRAPPED_MODULE in children else module  # noqa: SIM401
+    """The module that `torch.compile` has wrapped. Any other module is returned as it is.
+
+    The front end registers what it gives for a TorchScript module.
+    """
+    return getattr(module, CHILD_TABLE).get(_WRAPPED_MODULE, module)
 
 
 # ---- TorchScript
@@ -464,6 +467,8 @@ NativeObject: Any = _find("torch._C.ScriptObject")
 # What a call of a script function, and of a script method, comes through.
 SCRIPT_CALLS = _location("torch._C.ScriptFunction.__call__"), _location("torch._C.ScriptMethod.__call__")
 inline_calls: Callable[[Any], None] = _find("torch._C._jit_pass_inline")
+# Gives the compiler the names that a Python function sees.
+SCRIPT_NAMES = _location("torch._jit_internal.createResolutionCallbackFromClosure")
 parse_schema: Callable[[str], FunctionSchema] = _find("torch._C.parse_schema")
 _method_names = methodcaller(_declare("torch._C.ScriptObject._method_names"))
 _GET_METHOD = _declare("torch._C.ScriptObject._get_method")

@@ -50,7 +50,7 @@ from .stand_ins import SHAPE_METHODS, TorchStandIns
 from .state_restoration import capture_modes, keep_optimizer, kept_global_state, reachable_modules
 from .subclasses import inner_tensors, is_wrapper_subclass, rebuilt_subclass
 from .symbols import SYMBOLIC_TYPES, term_of
-from .torchscript.modules import in_python, interpreted_function
+from .torchscript.modules import interpreted_function
 from .trace_state import cross_backward, trace_state
 
 # How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
@@ -142,7 +142,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         function = unmarked(function)
         if isinstance(function, torch.ScriptFunction):
             return interpreted_function(function)
-        return in_python(function).forward if isinstance(function, torch.nn.Module) else function
+        return uncompiled(function).forward if isinstance(function, torch.nn.Module) else function
 
     def prepare(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
         """Copy the modules first. The one that is called, or the only one, keeps its weights' names."""

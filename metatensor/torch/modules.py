@@ -26,7 +26,7 @@ from ..torch_private import (
     plain_call_of,
 )
 from .fake_tensor import FakeTensor
-from .torchscript.modules import as_ordinary_module
+from .torchscript.modules import NativeTable, as_ordinary_module
 
 _PLAIN = frozenset([int, float, bool, str, type(None)])
 _STANDARD = frozenset([*vars(torch.nn.Module()), CALL_OVERRIDE])
@@ -37,7 +37,8 @@ FakeWeight = Callable[[torch.Tensor, str, Role], torch.Tensor]
 
 def weight_tables(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor | None], ...]:
     """The dicts that hold a module's own parameters and buffers. Writing to them skips its checks and hooks."""
-    return getattr(module, PARAMETER_TABLE), getattr(module, BUFFER_TABLE)
+    tables: Any = getattr(module, PARAMETER_TABLE), getattr(module, BUFFER_TABLE)
+    return tuple(map(NativeTable, tables) if isinstance(module, torch.jit.ScriptModule) else tables)  # type: ignore[arg-type]
 
 
 def path_of(copy: torch.nn.Module) -> str:

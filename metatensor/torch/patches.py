@@ -50,6 +50,7 @@ from .overrides import Replacement, register_composites
 from .sparse import construction as sparse_construction
 from .symbols import SYMBOLIC_TYPES, TorchNumber, term_of, to_torch
 from .torchscript import interpreter
+from .torchscript import modules as script_modules
 from .trace_state import end_step, trace_state
 
 
@@ -103,6 +104,12 @@ def _run_compiled_code_eagerly(undo: ExitStack) -> None:
     undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
+def _names_for_script(original: Callable[..., Any], function: Any) -> Any:
+    """TorchScript compiles the source of the function that a stand-in covers, so it needs that one's globals."""
+    is_stand_in = getattr(function, "__globals__", None) is globals()
+    return original(function.__wrapped__ if is_stand_in else function)
+
+
 def _new_mesh(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """DTensors come next."""
     PATCHER.add_setup(_set_up_dtensors)
@@ -143,6 +150,7 @@ _REPLACEMENTS = [
     Replacement(torch.nn.functional, "scaled_dot_product_attention", _attention),
     # A build with cuDNN would move a recurrent layer's weights into one buffer of the same size.
     Replacement(torch.nn.RNNBase, "flatten_parameters", lambda original, module: None),
+    Replacement(*torch_private.SCRIPT_NAMES, _names_for_script),
     Replacement(DeviceMesh, "__init__", _new_mesh),
     *runtime.REPLACEMENTS,
     *card_memory.REPLACEMENTS,
@@ -154,6 +162,7 @@ _REPLACEMENTS = [
     *jagged.REPLACEMENTS,
     *new_parameters.REPLACEMENTS,
     *packing.REPLACEMENTS,
+    *script_modules.REPLACEMENTS,
     *shortcuts.REPLACEMENTS,
     *single_parts.REPLACEMENTS,
     *size_arguments.REPLACEMENTS,

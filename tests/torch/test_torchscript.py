@@ -1,6 +1,8 @@
 """TorchScript modules and functions, against what PyTorch's own interpreter does with them."""
 
 import io
+import json
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -145,7 +147,30 @@ def test_memory_is_that_of_pytorchs_interpreter():
 def test_a_scripted_module_trains_on_a_gpu():
     with mt.torch.fake_mode():
         model = Attention().cuda()
-    steps = [train_step(nn.Sequential(form(model)), "adamw") for form in (torch.jit.script, lambda same: same)]
+    steps = [train_step(form(model), "adamw") for form in (torch.jit.script, lambda same: same)]
     found = [mt.estimate_memory(step, mt.spec("float32[b, n, 8]@cuda")).at(b=4, n=64).by_kind for step in steps]
     assert found[0]["parameters"] == found[1]["parameters"]
     assert found[0]["optimizer state"] == found[1]["optimizer state"] > 0
+
+
+def test_a_file_loads_in_fake_mode_and_keeps_its_values():
+    scripted, x = torch.jit.script(Attention()), torch.randn(2, 3, 8)
+    file = scripted.save_to_buffer()
+    with mt.torch.fake_mode():
+        model, on_gpu = torch.jit.load(io.BytesIO(file)), torch.jit.load(io.BytesIO(file), "cuda")
+    assert mt.check(on_gpu, mt.spec("float32[b, n, 8]@cuda")).ok
+    np.testing.assert_allclose(mt.trace(model, SEQUENCES).run(x.numpy()), scripted(x).detach(), atol=1e-4)
+
+
+def test_a_model_can_be_scripted_in_fake_mode():
+    with mt.torch.fake_mode():
+        model = torch.jit.script(nn.Sequential(nn.Linear(8, 5, bias=False), nn.AvgPool1d(2)))
+    assert str(mt.check(model, SEQUENCES).outputs.shape) == "(b, n, 2)"
+
+
+@pytest.mark.parametrize("compiled", ["script(net)", "trace(net, torch.randn(2, 8))"])
+def test_the_command_line_converts_and_trains_one(cli, compiled):
+    Path("net.py").write_text(f"import torch\nnet = torch.nn.Linear(8, 4)\nmodel = torch.jit.{compiled}\n")
+    options = "--train", "--gpu", "t4", "--dtype", "float16", "--json"
+    result = cli("memory", "net.py:model", "--input", "float16[4, 8]", *options)
+    assert result.exit_code == 0 and json.loads(result.stdout)["by_kind"]["parameters"] == 36 * 2, result.output

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
@@ -11,16 +11,29 @@ import torch
 
 from ... import torch_private
 from ...torch_private import BUFFER_TABLE, CHILD_TABLE, HOOK_TABLES, PARAMETER_TABLE
+from ..fake_tensor import FakeTensor, constant
+from ..overrides import Replacement
 from .interpreter import Interpreted, moved, signature_of
 
-
-def in_python(module: torch.nn.Module) -> torch.nn.Module:
-    """Return a module whose class has the Python `forward` of this one, which may be compiled or scripted."""
-    inner: torch.nn.Module = torch_private.uncompiled(module)
-    return as_ordinary_module(inner) if isinstance(inner, torch.jit.ScriptModule) else inner
+# Where `check_trace` stands among the arguments of `torch.jit.trace`.
+_CHECK_POSITION = 3
 
 
-def without_torchscript(module: torch.nn.Module, device: torch.device | None = None) -> torch.nn.Module:
+def _load(original: Callable[..., Any], /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `torch.jit.load`. Return an ordinary module, whose weights can move to a modelled GPU."""
+    device = None if map_location is None else torch.device(map_location)
+    # The file's reader fills real storages.
+    with torch_private.no_modes():
+        module = _without_torchscript(original(f, "cpu", *args, **kwargs), device)
+    # A real parameter could not move: its data cannot be replaced by a fake tensor's.
+    for layer in module.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if not isinstance(weight, FakeTensor):
+                layer.register_parameter(name, torch.nn.Parameter(constant(weight).detach(), weight.requires_grad))
+    return module if device is None else module.to(device)
+
+
+def _without_torchscript(module: torch.nn.Module, device: torch.device | None) -> torch.nn.Module:
     """Replace each `ScriptModule` in a model by an ordinary one, so that the model can take fake weights.
 
     `device` is where `torch.jit.load` would put the tensors that `Module.to` does not reach.
@@ -32,10 +45,13 @@ def without_torchscript(module: torch.nn.Module, device: torch.device | None = N
             if not isinstance(weight, torch.nn.Parameter):
                 module.register_parameter(name, torch.nn.Parameter(weight, weight.requires_grad))
     children = vars(module)[CHILD_TABLE]
-    children.update({name: without_torchscript(child, device) for name, child in children.items() if child is not None})
+    children.update(
+        {name: _without_torchscript(child, device) for name, child in children.items() if child is not None}
+    )
     return module
 
 
+@torch_private.uncompiled.register(torch.jit.ScriptModule)
 def as_ordinary_module(scripted: torch.jit.ScriptModule, device: torch.device | None = None) -> torch.nn.Module:
     """Make a module with the same weights and children, whose methods are interpreted.
 
@@ -81,3 +97,28 @@ def _python_methods(scripted: torch.jit.ScriptModule) -> dict[str, Any]:
     }
     methods |= {name: item.__func__ for name, item in vars(scripted).items() if isinstance(item, MethodType)}
     return {name: method for name, method in methods.items() if name not in ("__init__", "__dir__")}
+
+
+def _trace(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `torch.jit.trace`, which would compare values that fake tensors do not have."""
+    return (
+        original(*args, **kwargs) if len(args) > _CHECK_POSITION else original(*args, **kwargs | {"check_trace": False})
+    )
+
+
+class NativeTable:
+    """A `ScriptModule`'s parameters or buffers, with the `update` that PyTorch's own view of them lacks."""
+
+    def __init__(self, table: Any) -> None:
+        self._table, self.items = table, table.items
+
+    def update(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self._table[name] = tensor
+
+
+REPLACEMENTS = [
+    Replacement(torch.jit, "load", _load),
+    Replacement(torch.jit, "trace", _trace),
+    Replacement(torch.jit, "trace_module", _trace),
+]

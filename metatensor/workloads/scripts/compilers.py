@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from ...core.locations import is_own_file
-from ...torch.torchscript.modules import without_torchscript
 from .hooks import answer_with, replace, when_imported
 from .recorder import ScriptRecorder
 
@@ -58,12 +57,11 @@ def _script(recorder: ScriptRecorder, original: _Function, /, *args: Any, **kwar
     return scripted
 
 
-def _load(original: _Function, /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> torch.nn.Module:
-    """An ordinary module, whose weights can move to the modelled card."""
-    device = None if map_location is None else torch.device(map_location)
-    module = without_torchscript(original(f, "cpu", *args, **kwargs), device)
+def _load(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    """In any trace, this gives an ordinary module. Here it can be saved again too."""
+    module: torch.nn.Module = original(*args, **kwargs)
     vars(module)["save"] = _write_nothing
-    return module if device is None else module.to(device)
+    return module
 
 
 def _export(
