@@ -104,7 +104,7 @@ def _extreme(gradient: Tensor, input: _Operand) -> Tensor:
     return is_extreme.sum()
 
 
-def _first_of(count: int, gradient: Tensor, like: _Operand) -> Tensor:
+def _first_of(count: int, gradient: Tensor, like: _Operand | Tensor) -> Tensor:
     """Allocate several tensors at once, and keep one."""
     tensors = [gradient.new_empty(like.shape) for _ in range(count)]
     return tensors[0]
@@ -123,12 +123,15 @@ def _with_logits(
 
 @_eager_backward("clamp.Tensor", applies=lambda input, *limits: sum(limit is not None for limit in limits) == 2)
 def _clamp(gradient: Tensor, input: _Operand, *limits: _Operand) -> object:
-    """Each gradient is chosen by two masks, of which the first is changed in place."""
+    """Each gradient is chosen by masks. From release 2.14 on, the limits are compared, and ties get half."""
+    has_ties = torch.__version__ >= "2.14"
     results = []
     for operand in input, *limits:
         if operand.requires_grad:
             masks = [gradient.new_empty(gradient.shape, dtype=torch.bool) for _ in range(2)]
-            results.append(gradient.new_empty(gradient.shape))
+            if has_ties:
+                masks.append(limits[0].blank(gradient) < limits[1].blank(gradient))
+            results.append(_first_of(1 + has_ties, gradient, gradient))
             del masks
     return results
 
