@@ -53,14 +53,14 @@ COMMON: dict[str, Distribution] = {
     "data in [0, 255]": _whole_numbers(0, 255),
     "small whole numbers": _whole_numbers(0, 4),
     "signs": _mask(-1.0, 1.0),
-    "masks of 0 and -inf": _mask(-math.inf, 0.0),
     "rows of probabilities": _probabilities,
     "one-hot rows": _one_hot,
 }
+COMMON_NOT_FINITE: dict[str, Distribution] = {"masks of 0 and -inf": _mask(-math.inf, 0.0)}
 # To reach the rare side of a branch: shifted, tiny, huge and constant values.
 UNUSUAL = [_normal(mean, deviation) for deviation in (1, 0.1, 5, 0) for mean in (0, 1, -1, 8, -8)]
 UNUSUAL += [_normal(0, 1e-6), _normal(0, 1e3), _normal(1e9, 1), _normal(-1e9, 1)]
-NOT_FINITE = [_normal(value, 0) for value in (math.nan, math.inf, -math.inf)]
+NOT_FINITE = [*[_normal(value, 0) for value in (math.nan, math.inf, -math.inf)], *COMMON_NOT_FINITE.values()]
 
 
 def random_array(layout: Layout, generator: Generator, seed: int, floats: Distribution) -> Any:

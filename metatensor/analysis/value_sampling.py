@@ -26,7 +26,7 @@ from ..symbolic.assumptions import PINNED
 from ..symbolic.substitution import satisfies
 from .explorer import Path
 from .index_checks import all_guards
-from .random_data import COMMON, NOT_FINITE, STANDARD, UNUSUAL, Distribution, random_array
+from .random_data import COMMON, COMMON_NOT_FINITE, NOT_FINITE, STANDARD, UNUSUAL, Distribution, random_array
 from .size_sampling import sizes_near
 
 _DRAWS, _DRAWS_OF_A_KIND = 8, 3
@@ -100,7 +100,7 @@ def _data_that_passes(
     groups = [storages] if storages else []
     if len(storages) > 1:
         groups += [[storage] for storage in storages]
-    for (kind, distribution), group in product(COMMON.items(), groups):
+    for (kind, distribution), group in product((COMMON | COMMON_NOT_FINITE).items(), groups):
         chosen = dict.fromkeys(group, distribution)
         outcomes = (_draw(graph, nodes, sources, sizes, seed, chosen) for seed in range(_DRAWS_OF_A_KIND))
         if all(_passes(outcome) and not _selects_all_or_none(graph, needed, sizes, outcome) for outcome in outcomes):
@@ -204,12 +204,20 @@ def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
         return None
     expects_them = any(node.call.operator.stem in _TESTS_FOR_NOT_FINITE for node in nodes)
     distributions = [*[STANDARD] * _DRAWS, *UNUSUAL, *COMMON.values(), *(NOT_FINITE if expects_them else ())]
-    trials = [dict.fromkeys(sources, distribution) for distribution in distributions]
+    inputs = [each.value.storage for each in graph.user_inputs if each.value.storage in sources]
+    trials = [dict.fromkeys(inputs, distribution) for distribution in distributions]
     # Branches that read different inputs may need other data in each.
-    if len(guesses) > 1 and len(sources) > 1:
-        draw, ordered = Random(0), [each.value.storage for each in graph.inputs if each.value.storage in sources]
-        trials += [{storage: draw.choice(distributions) for storage in ordered} for _ in range(2 * _CHEAP_DRAWS)]
-    if any(_passes(_draw(graph, nodes, sources, own, seed, chosen)) for seed, chosen in enumerate(trials)):
+    if len(guesses) > 1 and len(inputs) > 1:
+        draw = Random(0)
+        trials += [{storage: draw.choice(distributions) for storage in inputs} for _ in range(2 * _CHEAP_DRAWS)]
+
+    def is_taken_with(weights_seed: int) -> bool:
+        outcomes = (_draw(graph, nodes, sources, own, seed, chosen, weights_seed) for seed, chosen in enumerate(trials))
+        return any(map(_passes, outcomes))
+
+    # Weights without data are made up too, and what only some of them allow says nothing about the model's own.
+    reads_weights = any(storage.source is None for storage in sources.difference(inputs))
+    if all(map(is_taken_with, range(_DRAWS_OF_A_KIND if reads_weights else 1))):
         return True
     return None if _reads_integer_inputs(graph, sources) else False
 
@@ -285,11 +293,13 @@ def _draw(
     sizes: Mapping[str, int],
     seed: int,
     distributions: Mapping[Storage, Distribution] | None = None,
+    weights_seed: int | None = None,
 ) -> _Outcome | None:
     """None if the draw takes another path. Floats are standard normal, unless `distributions` names their input."""
     import numpy
 
     generator, executor = numpy.random.default_rng(seed), find_executor("numpy")
+    for_weights = generator if weights_seed is None else numpy.random.default_rng([weights_seed, 1])
     interpreter = Interpreter(executor, sizes)
     waiting: dict[str, list[Condition]] = defaultdict(list)
     earlier: list[Node] = []
@@ -314,7 +324,8 @@ def _draw(
                     else:
                         layout = interpreter.concrete(each.value.layout)
                         floats = (distributions or {}).get(storage, STANDARD)
-                        interpreter.store(each.value, random_array(layout, generator, seed, floats), True)
+                        own = generator if each in graph.user_inputs else for_weights
+                        interpreter.store(each.value, random_array(layout, own, seed, floats), True)
             for node in nodes:
                 interpreter.step(node)
                 for condition in waiting[node.call.binds[0].name] if node.call.binds else ():

@@ -1,5 +1,7 @@
 """What operators need of values, judged on several kinds of random data. Eager shows that each kind works."""
 
+import copy
+
 import pytest
 import torch
 
@@ -58,3 +60,17 @@ def test_a_write_by_a_mask_needs_as_many_values_as_it_selects(limit, verdict, ho
             model(torch.linspace(-1, 1, 40).view(5, 8))
     report = mt.check(function(model), ROWS)
     assert (report.verdict, report.holds(n=5)) == (verdict, holds)
+
+
+@pytest.mark.parametrize(
+    ("layer", "verdict"),
+    [(torch.nn.LayerNorm(8), "undecided"), (torch.nn.Linear(8, 1), "fault")],
+    ids=["norm", "linear"],
+)
+def test_a_side_that_only_made_up_weights_take_is_no_fault(layer, verdict):
+    def model(layer, x):
+        return x.transpose(0, 5) if (layer(x) < -0.3).all() else x
+
+    row = -99 * layer.weight.detach().sign().view(1, 8)
+    assert bool((layer(row) < -0.3).all()) == (verdict == "fault")
+    assert mt.check(function(model), copy.deepcopy(layer).to("meta"), ROWS).verdict == verdict
