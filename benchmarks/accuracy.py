@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 import metatensor as mt
 from metatensor.torch import decode_step, train_step
-from metatensor.torch.steps import inference_step
+from metatensor.torch.steps.steps import inference_step
 from tests.memory_oracle import real_peak
 
 TEXT = {

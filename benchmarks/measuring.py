@@ -16,8 +16,8 @@ import torch
 
 import metatensor as mt
 from benchmarks.paritybench import cases_in
-from metatensor.analysis.budgets import parse_budget
-from metatensor.analysis.measured import DEFAULT_CAP
+from metatensor.analysis.memory.budgets import parse_budget
+from metatensor.analysis.memory.measured import DEFAULT_CAP
 from metatensor.api.memory import measured_where_in_doubt
 from metatensor.core.trees import leaves
 from metatensor.torch import train_step

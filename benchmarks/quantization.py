@@ -23,7 +23,7 @@ import transformers as hf
 import metatensor as mt
 from metatensor.torch import fake_mode, train_step
 from metatensor.workloads.adapters import add_lora
-from metatensor.workloads.hub import hub_target
+from metatensor.workloads.hub.target import hub_target
 from metatensor.workloads.model import HubOptions
 from metatensor.workloads.preparation import Preparation, prepared
 from metatensor.workloads.quantization import quantize

@@ -16,7 +16,7 @@ import transformers as hf
 import metatensor as mt
 from metatensor.hardware.cards import find_card
 from metatensor.torch import fake_mode, serve_step
-from metatensor.torch.caches import cache_parameter, tensors_of
+from metatensor.torch.hf.caches import cache_parameter, tensors_of
 from metatensor.workloads.request import Request
 
 from .checkpoints import target_of

@@ -79,7 +79,7 @@ def meta_device(name, symbolic, backward):
 def floor(name, symbolic, backward):
     """A dispatch mode that only builds wrappers, from answers that were noted beforehand."""
     from metatensor.core.tape import has_handle
-    from metatensor.torch import fake_tensor
+    from metatensor.torch.engine import fake_tensor
     from metatensor.torch_private import make_wrapper, tree_leaves
 
     model_class, config, dtype, sizes = MODELS[name]

@@ -21,9 +21,9 @@ import transformers as hf
 from transformers.models.auto import modeling_auto
 
 import metatensor as mt
-from metatensor.analysis.guards import broken_guard
+from metatensor.analysis.paths.guards import broken_guard
 from metatensor.api.program import first_program
-from metatensor.core.locations import location_of_error
+from metatensor.runtime.locations import location_of_error
 from metatensor.symbolic import substitute
 from metatensor.workloads.request import Request
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from . import fft, functional, linalg
 from .api.program import Program, load, trace
-from .core.errors import DeviceError, DTypeError, FormatError, RunError, ShapeError, SizeError, UnsupportedOpError
 from .core.layout import Layout
-from .core.operators import rule
+from .core.registry import rule
 from .hardware.cards import gpu
+from .runtime.errors import DeviceError, DTypeError, FormatError, RunError, ShapeError, SizeError, UnsupportedOpError
 from .symbolic import Dim, MetaTensorError, SpecError, UndecidedError, dims
 from .symbolic.limits import limits
 from .tensor.arithmetic import where

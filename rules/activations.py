@@ -12,8 +12,8 @@ from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, INEXACT, REALS, DType, float32
 from metatensor.core.layout import Layout
 from metatensor.core.operands import axis_of, require_argument, require_dtype, require_shape, same_dtype, with_size
-from metatensor.core.operators import rule
 from metatensor.core.promotion import Scalar, require_fits
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import Promotion
 

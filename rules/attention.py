@@ -21,8 +21,8 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import rule
 from metatensor.core.promotion import accumulation_type
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, memory_order, packed
 from metatensor.core.traits import AxisFlow
 from metatensor.core.trees import layouts_in

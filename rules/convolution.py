@@ -21,7 +21,7 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import CHANNELS_LAST, fresh, is_contiguous, suggest_format
 from metatensor.core.traits import AxisFlow
 from metatensor.symbolic import Size, all_of, any_of, product

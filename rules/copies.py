@@ -6,12 +6,13 @@ from metatensor.core.axis_flows import ELEMENTWISE
 from metatensor.core.checks import require
 from metatensor.core.devices import Device
 from metatensor.core.dtypes import DType
-from metatensor.core.errors import NotSupportedError
 from metatensor.core.forms import require_writable
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import require_expandable
-from metatensor.core.operators import Returns, rule
+from metatensor.core.operators import Returns
+from metatensor.core.registry import rule
 from metatensor.core.strides import like
+from metatensor.runtime.errors import NotSupportedError
 
 
 @rule("clone", "_lazy_clone", out=True, axes=ELEMENTWISE)

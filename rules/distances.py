@@ -7,8 +7,8 @@ from metatensor.core.checks import known, require
 from metatensor.core.dtypes import FLOATS, FULL_FLOATS, INEXACT
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import axes, broadcast_shapes, require_argument, require_dtype, same_device, same_dtype
-from metatensor.core.operators import rule
 from metatensor.core.promotion import Scalar
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import Promotion
 

@@ -8,7 +8,6 @@ from metatensor.core.axis_flows import axis_flow
 from metatensor.core.checks import known, require
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, INDICES, float64
-from metatensor.core.errors import DTypeError, NotDenseError
 from metatensor.core.kernels import BAG_MAX, BAG_SUM
 from metatensor.core.layout import Layout, Shape, contiguous
 from metatensor.core.operands import (
@@ -20,10 +19,12 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import Returns, rule
+from metatensor.core.operators import Returns
 from metatensor.core.promotion import promote_types
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh
 from metatensor.core.traits import Lookup
+from metatensor.runtime.errors import DTypeError, NotDenseError
 from metatensor.symbolic import Size, any_of
 
 

@@ -11,12 +11,13 @@ from metatensor.core.axis_flows import ELEMENTWISE, FILLED
 from metatensor.core.checks import known, require
 from metatensor.core.devices import CPU, Device
 from metatensor.core.dtypes import HALVES, INDICES, INEXACT, NUMBERS, REALS, DType, default_dtype, int64
-from metatensor.core.errors import ArgumentValueError, DTypeError, NotDenseError
 from metatensor.core.layout import Layout, dense_strides
 from metatensor.core.operands import axes, require_argument, require_dtype, valid_shape
-from metatensor.core.operators import Returns, rule
+from metatensor.core.operators import Returns
 from metatensor.core.promotion import Operand, Scalar, require_fits, result_type, scalar_category, scalar_dtype
+from metatensor.core.registry import rule
 from metatensor.core.strides import format_order, like
+from metatensor.runtime.errors import ArgumentValueError, DTypeError, NotDenseError
 from metatensor.symbolic import Size, maximum
 
 

@@ -12,7 +12,7 @@ from metatensor.core.devices import CPU
 from metatensor.core.dtypes import COMPLEXES, FLOATS, FULL_FLOATS, DType
 from metatensor.core.layout import Layout, dense_strides
 from metatensor.core.operands import axes_of, require_argument, require_kind, with_size
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import like, memory_order
 from metatensor.core.traits import AxisFlow
 from metatensor.symbolic import Size, maximum, product, reals

@@ -8,7 +8,8 @@ from typing import Any
 from metatensor.core import forms
 from metatensor.core.layout import Layout
 from metatensor.core.operands import require_argument, require_shape
-from metatensor.core.operators import Operator, Rule, operator, register
+from metatensor.core.operators import Operator, Rule
+from metatensor.core.registry import operator, register
 
 from . import activations, copies, factories, pointwise, products, reductions  # noqa: F401
 

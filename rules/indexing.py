@@ -10,7 +10,6 @@ from metatensor.core.axis_flows import across_dim, axis_flow
 from metatensor.core.checks import known, require, value_dependent_size
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import BOOLS, INDICES, NUMBERS, ORDERED, REALS, STANDARD, DType, bool_, int64, uint8
-from metatensor.core.errors import DeviceError, OperatorError, OutOfRangeError, ShapeError
 from metatensor.core.kernels import length_beside_masks
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import (
@@ -28,10 +27,11 @@ from metatensor.core.operands import (
     size_at,
     with_size,
 )
-from metatensor.core.operators import rule
 from metatensor.core.promotion import Operand, Scalar, require_fits
+from metatensor.core.registry import rule
 from metatensor.core.strides import elementwise_strides, fresh, like
 from metatensor.core.traits import AxisFlow, Labels, Lookup, MaskedWrite
+from metatensor.runtime.errors import DeviceError, OperatorError, OutOfRangeError, ShapeError
 from metatensor.symbolic import Size, Truth, all_of, any_of, minimum, product
 
 Indices = Sequence[Layout | None]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from metatensor.core.checks import require, value_dependent_size
-from metatensor.core.errors import NotSupportedError
 from metatensor.core.layout import Layout
 from metatensor.core.operands import axes, same_device, valid_shape
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh
+from metatensor.runtime.errors import NotSupportedError
 from metatensor.symbolic import Size
 
 

@@ -9,7 +9,6 @@ from metatensor.core.axis_flows import across, across_dim, all_but_last, labels_
 from metatensor.core.checks import branch, known, require
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import default_dtype
-from metatensor.core.errors import ArgumentValueError, OutOfRangeError
 from metatensor.core.layout import Layout, Shape, contiguous
 from metatensor.core.operands import (
     axes_of,
@@ -22,10 +21,12 @@ from metatensor.core.operands import (
     valid_shape,
     with_size,
 )
-from metatensor.core.operators import Rule, rule
+from metatensor.core.operators import Rule
 from metatensor.core.promotion import result_type
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, is_empty, like, packed, suggest_format
 from metatensor.core.traits import AxisFlow
+from metatensor.runtime.errors import ArgumentValueError, OutOfRangeError
 from metatensor.symbolic import Size, all_of, ceildiv, product, total
 
 from . import views

@@ -18,8 +18,8 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import rule
 from metatensor.core.promotion import accumulation_type
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow
 from metatensor.symbolic import Size, all_of, maximum, minimum

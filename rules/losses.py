@@ -8,7 +8,6 @@ from metatensor.core.axis_flows import ELEMENTWISE, axis_flow, labels_except
 from metatensor.core.checks import require, value_dependent_size
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, FULL_FLOATS, int64, uint8
-from metatensor.core.errors import ArgumentValueError
 from metatensor.core.kernels import REDUCE_MEAN, REDUCE_NONE
 from metatensor.core.layout import Layout, Shape
 from metatensor.core.operands import (
@@ -23,9 +22,10 @@ from metatensor.core.operands import (
     same_dtype,
     size_at,
 )
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow, Combine, Lookup, Promotion
+from metatensor.runtime.errors import ArgumentValueError
 from metatensor.symbolic import Size, all_of, maximum, product, total
 
 from .pointwise import pointwise

@@ -8,11 +8,10 @@ from metatensor.core.axis_flows import all_but_last, axis_flow, labels_except
 from metatensor.core.checks import require, writes_nothing
 from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, HALVES, DType, float32, uint8
-from metatensor.core.errors import ArgumentValueError, DTypeError, OutOfRangeError
 from metatensor.core.layout import Layout
 from metatensor.core.operands import require_argument, require_dtype, require_shape, same_device, same_dtype
-from metatensor.core.operators import rule
 from metatensor.core.promotion import accumulation_type
+from metatensor.core.registry import rule
 from metatensor.core.strides import (
     CHANNELS_LAST,
     CHANNELS_LAST_3D,
@@ -24,6 +23,7 @@ from metatensor.core.strides import (
     suggest_format,
 )
 from metatensor.core.traits import AxisFlow
+from metatensor.runtime.errors import ArgumentValueError, DTypeError, OutOfRangeError
 from metatensor.symbolic import Size
 
 Maybe = Layout | None

@@ -8,7 +8,7 @@ from metatensor.core.axis_flows import ELEMENTWISE
 from metatensor.core.dtypes import DType, int64
 from metatensor.core.layout import Layout
 from metatensor.core.operands import broadcast_shapes, require_expandable, same_device, valid_shape, with_size
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import elementwise_strides, fresh, packed
 from metatensor.symbolic import Size
 

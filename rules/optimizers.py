@@ -16,7 +16,8 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import Returns, rule
+from metatensor.core.operators import Returns
+from metatensor.core.registry import rule
 
 
 def _require_alike(parameters: list[Layout], *others: list[Layout]) -> None:

@@ -17,8 +17,8 @@ from metatensor.core.operands import (
     require_shape,
     valid_shape,
 )
-from metatensor.core.operators import rule
 from metatensor.core.promotion import Scalar, require_fits
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, suggest_format
 from metatensor.core.traits import AxisFlow
 from metatensor.symbolic import Size, any_of, minimum

@@ -27,7 +27,6 @@ from metatensor.core.dtypes import (
     int32,
     uint8,
 )
-from metatensor.core.errors import DTypeError, UnsupportedDTypeError
 from metatensor.core.forms import require_storable
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import (
@@ -39,7 +38,7 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import Returns, operator, register, rule
+from metatensor.core.operators import Returns
 from metatensor.core.promotion import (
     Operand,
     Scalar,
@@ -49,8 +48,10 @@ from metatensor.core.promotion import (
     scalar_category,
     to_inexact,
 )
+from metatensor.core.registry import operator, register, rule
 from metatensor.core.strides import elementwise_strides, like, packed
 from metatensor.core.traits import Promotion
+from metatensor.runtime.errors import DTypeError, UnsupportedDTypeError
 from metatensor.symbolic import Expr, any_of, symbols_of
 
 Finish = Callable[[DType], DType]

@@ -23,7 +23,7 @@ from metatensor.core.operands import (
     same_dtype,
     valid_shape,
 )
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, suggest_format
 from metatensor.symbolic import Size, all_of, ceildiv, minimum, product
 

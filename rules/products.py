@@ -8,7 +8,6 @@ from metatensor.core import dtypes
 from metatensor.core.axis_flows import across_dim, axis_flow
 from metatensor.core.checks import known, require
 from metatensor.core.dtypes import NUMBERS, DType
-from metatensor.core.errors import DTypeError, OutOfRangeError
 from metatensor.core.kernels import blas_takes
 from metatensor.core.layout import Layout, Shape, contiguous
 from metatensor.core.operands import (
@@ -23,10 +22,11 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import rule
 from metatensor.core.promotion import Scalar, result_type, scalar_category
+from metatensor.core.registry import rule
 from metatensor.core.strides import elementwise_strides, fresh
 from metatensor.core.traits import AxisFlow, Combine
+from metatensor.runtime.errors import DTypeError, OutOfRangeError
 from metatensor.symbolic import Size, ceildiv, product
 
 _MATRIX_NUMBERS = NUMBERS | set(dtypes.FLOAT8[:4])

@@ -11,7 +11,6 @@ from metatensor.core.axis_flows import ELEMENTWISE, FILLED, all_but_last, axis_f
 from metatensor.core.checks import require
 from metatensor.core.devices import CPU, Device
 from metatensor.core.dtypes import FLOATS, INEXACT, ORDERED, REALS, WIDE_UNSIGNED, DType, bool_, int64, uint8
-from metatensor.core.errors import ArgumentTypeError, DTypeError
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import (
     broadcast_shapes,
@@ -22,10 +21,11 @@ from metatensor.core.operands import (
     require_rank,
     same_device,
 )
-from metatensor.core.operators import operator, register, rule
 from metatensor.core.promotion import to_inexact
+from metatensor.core.registry import operator, register, rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import Promotion
+from metatensor.runtime.errors import ArgumentTypeError, DTypeError
 from metatensor.symbolic import Size
 
 from .factories import made, made_like

@@ -9,7 +9,7 @@ from metatensor.core.dtypes import INEXACT
 from metatensor.core.kernels import GATES
 from metatensor.core.layout import Layout
 from metatensor.core.operands import axes, require_dtype, require_shape, same_device, same_dtype
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, packed
 from metatensor.symbolic import Size, maximum, product, total
 

@@ -10,7 +10,6 @@ from metatensor.core import dtypes
 from metatensor.core.axis_flows import across, across_dim, reducing
 from metatensor.core.checks import require
 from metatensor.core.dtypes import FLOATS, INEXACT, NUMBERS, ORDERED, REALS, STANDARD, DType, bool_, int64, uint8
-from metatensor.core.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import (
     axes,
@@ -24,10 +23,12 @@ from metatensor.core.operands import (
     size_at,
     with_size,
 )
-from metatensor.core.operators import Returns, rule
+from metatensor.core.operators import Returns
 from metatensor.core.promotion import Scalar, promote_types, to_inexact
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow, Combine
+from metatensor.runtime.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 
 from .pointwise import pointwise
 

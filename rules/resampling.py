@@ -12,7 +12,7 @@ from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, FULL_FLOATS, uint8
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import axes, require_argument, require_dtype, require_shape, same_device, same_dtype
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, packed, suggest_format
 from metatensor.symbolic import Size, all_of
 

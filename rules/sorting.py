@@ -22,7 +22,6 @@ from metatensor.core.dtypes import (
     int32,
     int64,
 )
-from metatensor.core.errors import DTypeError, OutOfRangeError
 from metatensor.core.layout import Layout, contiguous, dense_strides
 from metatensor.core.operands import (
     axes,
@@ -38,10 +37,11 @@ from metatensor.core.operands import (
     valid_shape,
     with_size,
 )
-from metatensor.core.operators import rule
 from metatensor.core.promotion import Operand, result_type
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow
+from metatensor.runtime.errors import DTypeError, OutOfRangeError
 from metatensor.symbolic import Size, all_of
 
 from .reductions import extremum_and_index

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 
 from metatensor.core.checks import known, require, value_dependent_size
 from metatensor.core.dtypes import int64
-from metatensor.core.errors import NotSupportedError, UnsupportedOpError
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import axes, same_device, same_dtype
-from metatensor.core.operators import rule
+from metatensor.core.registry import rule
 from metatensor.core.strides import fresh
 from metatensor.core.traits import Lookup
+from metatensor.runtime.errors import NotSupportedError, UnsupportedOpError
 from metatensor.symbolic import Size, maximum, minimum, product
 
 

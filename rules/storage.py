@@ -9,11 +9,12 @@ from metatensor.core.axis_flows import ELEMENTWISE
 from metatensor.core.checks import known, require
 from metatensor.core.devices import Device
 from metatensor.core.dtypes import DType
-from metatensor.core.errors import ArgumentError, DeviceError, DTypeError
 from metatensor.core.layout import Layout, dense_strides
 from metatensor.core.operands import same_device, same_dtype, valid_shape
-from metatensor.core.operators import Returns, rule
+from metatensor.core.operators import Returns
+from metatensor.core.registry import rule
 from metatensor.core.strides import PRESERVE, format_order, fresh, suggest_format
+from metatensor.runtime.errors import ArgumentError, DeviceError, DTypeError
 from metatensor.symbolic import Cond, Size, Truth, all_of
 
 from .views import as_strided

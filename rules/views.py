@@ -16,13 +16,14 @@ from metatensor.core.axis_flows import (
 )
 from metatensor.core.checks import branch, known, require
 from metatensor.core.dtypes import DType
-from metatensor.core.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from metatensor.core.forms import copy_form
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import axes_of, axis_of, valid_shape
-from metatensor.core.operators import Returns, operator, register, rule
+from metatensor.core.operators import Returns
+from metatensor.core.registry import operator, register, rule
 from metatensor.core.reshaping import infer_shape, view_strides
 from metatensor.core.traits import AxisFlow
+from metatensor.runtime.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from metatensor.symbolic import Size, all_of, any_of, ceildiv, maximum, minimum, symbols_of, total, where
 from metatensor.symbolic.scope import current
 

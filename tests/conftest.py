@@ -30,10 +30,10 @@ def cli(tmp_path, monkeypatch):
 @pytest.fixture
 def own_rules(monkeypatch):
     """Rules that the test registers are gone after it."""
-    from metatensor.core import operators
+    from metatensor.core import registry
 
-    operators.all_operators()
-    monkeypatch.setattr(operators, "_operators", dict(operators._operators))
+    registry.all_operators()
+    monkeypatch.setattr(registry, "_operators", dict(registry._operators))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,8 +4,8 @@ import inspect
 
 import pytest
 
-from metatensor.core import dispatch
-from metatensor.core.operators import all_operators
+from metatensor.core.registry import all_operators
+from metatensor.tracing import dispatch
 
 used = set()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from metatensor.core import operators
+from metatensor.core import registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,8 +19,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    operators.all_operators()
-    monkeypatch.setattr(operators, "_operators", dict(operators._operators))
+    registry.all_operators()
+    monkeypatch.setattr(registry, "_operators", dict(registry._operators))
     (tmp_path / "example.py").write_text(blocks(page, "python"))
     runpy.run_path("example.py")
     assert capsys.readouterr().out == blocks(page, "text")

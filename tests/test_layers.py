@@ -1,6 +1,7 @@
 """Every import points down the list of layers, and heavy libraries load only when they are needed."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -10,23 +11,73 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-# From the top. A folder, or a module at the package's top level, may import only those after it.
-LAYERS = [
-    *["__main__", "cli", "report", "workloads"],
-    *["testing", "__init__", "api", "fft", "functional", "linalg"],
-    *["torch", "numpy", "tensor"],
-    *["analysis", "executors", "hardware", "graph", "rules", "core", "symbolic", "torch_private"],
-]
+# For each folder with folders in it, its parts from the top. A part may import only those after it. `*` stands for the
+# folder's own files that are not named.
+LAYERS = {
+    "metatensor": [
+        *["__main__", "cli", "report", "dry_run", "workloads"],
+        *["testing", "*", "api", "fft", "functional", "linalg"],
+        *["torch", "numpy", "tensor", "analysis", "executors", "hardware", "tracing", "graph", "rules", "values"],
+        *["core", "runtime", "symbolic", "torch_private"],
+    ],
+    "metatensor.analysis": ["rows", "check", "memory", "paths"],
+    "metatensor.graph": ["io", "*"],
+    "metatensor.torch": [
+        *[
+            "*",
+            "steps",
+            "trace",
+            "patches",
+            "torchscript",
+            "hf",
+            "sparse",
+            "composites",
+            "distributed",
+            "cuda",
+            "engine",
+        ]
+    ],
+    "metatensor.workloads": [
+        "__init__",
+        "plans",
+        "request",
+        "trace_cache",
+        "losses",
+        "preparation",
+        "targets",
+        "hub",
+        "adapters",
+        "quantization",
+        "*",
+    ],
+    "metatensor.dry_run": [
+        *[
+            "process",
+            "run",
+            "messages",
+            "findings",
+            "libraries",
+            "tensors",
+            "isolation",
+            "filesystem",
+            "network",
+            "guards",
+            "*",
+        ]
+    ],
+}
+# The files of these define the operators of one tensor class, or of terms, and so need each other.
+WITH_CIRCLES = ("metatensor.numpy.", "metatensor.tensor.", "metatensor.symbolic.")
 SOURCES = {
     **{".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "metatensor").rglob("*.py")},
     **{f"metatensor.rules.{path.stem}": path for path in (ROOT / "rules").glob("*.py")},
 }
 
 
-def layer_of(module):
-    """A name that the package itself exports belongs to its `__init__`."""
-    name = module.partition(".")[2].partition(".")[0]
-    return name if name in LAYERS else "__init__"
+def rank_in(folder, name):
+    """The place among a folder's layers of the part that holds a dotted name."""
+    part, layers = name.removeprefix(f"{folder}.").partition(".")[0], LAYERS[folder]
+    return layers.index(part if part in layers else "*")
 
 
 def imports_in(module, source):
@@ -42,8 +93,15 @@ def imports_in(module, source):
 
 
 def upward_imports(module, source):
-    own = LAYERS.index(layer_of(module))
-    return [name for name in imports_in(module, source) if LAYERS.index(layer_of(name)) < own]
+    folders = [folder for folder in LAYERS if module.startswith(f"{folder}.")]
+    return [
+        name
+        for name in imports_in(module, source)
+        if any(
+            f"{name}.".startswith(f"{folder}.") and rank_in(folder, name) < rank_in(folder, module)
+            for folder in folders
+        )
+    ]
 
 
 def names_in_strings(source):
@@ -57,15 +115,25 @@ def names_in_strings(source):
     return found
 
 
-def test_every_folder_has_a_layer():
-    assert {module.split(".")[1] for module in SOURCES} == set(LAYERS)
+@pytest.mark.parametrize("folder", LAYERS)
+def test_every_folder_has_a_layer(folder):
+    parts = [module.removeprefix(f"{folder}.").split(".") for module in SOURCES if module.startswith(f"{folder}.")]
+    assert {part[0] for part in parts if len(part) > 1} <= set(LAYERS[folder]) <= {part[0] for part in parts} | {"*"}
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_those_below_it(layer):
-    sources = {module: path.read_text() for module, path in SOURCES.items() if layer_of(module) == layer}
+def test_a_layer_imports_only_those_below_it():
+    sources = {module: path.read_text() for module, path in SOURCES.items()}
     assert not {module: found for module, text in sources.items() if (found := upward_imports(module, text))}
     assert not {module: found for module, text in sources.items() if (found := names_in_strings(text))}
+
+
+def test_files_import_each_other_in_no_circle():
+    needs = {
+        module: {file for name in imports_in(module, path.read_text()) for file in (name, name.rpartition(".")[0])}
+        for module, path in SOURCES.items()
+        if not module.startswith(WITH_CIRCLES)
+    }
+    assert list(graphlib.TopologicalSorter(needs).static_order())
 
 
 @pytest.mark.parametrize(
@@ -75,13 +143,13 @@ def test_a_layer_imports_only_those_below_it(layer):
         "from .. import analysis",
         "from .. import trace",
         "import metatensor",
-        "def f():\n    import metatensor.torch.mode",
+        "def f():\n    import metatensor.torch.trace.mode",
         "if TYPE_CHECKING:\n    from metatensor.graph import graph",
         "importlib.import_module('metatensor.rules')",
         "importlib.import_module(f'metatensor.{name}')",
         "importlib.import_module('..graph', __package__)",
         "sys.modules.get('metatensor.torch')",
-        "REFERENCE = 'metatensor.graph.saving:encode'",
+        "REFERENCE = 'metatensor.graph.io.saving:encode'",
     ],
 )
 def test_no_way_of_importing_upward_goes_unseen(source):

@@ -7,7 +7,7 @@ import sympy
 import torch
 
 import metatensor as mt
-from metatensor.core.operators import all_operators
+from metatensor.core.registry import all_operators
 from metatensor.torch import function
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -138,7 +138,7 @@ def test_no_other_module_spells_a_private_name():
         )
         for path in SOURCES
     }
-    assert "metatensor/torch/fake_tensor.py" in {Path(each).as_posix() for each in found}
+    assert "metatensor/torch/engine/fake_tensor.py" in {Path(each).as_posix() for each in found}
     assert not {path: names for path, names in found.items() if names}
 
 

@@ -6,7 +6,7 @@ import transformers
 
 import metatensor as mt
 from metatensor.torch import fake_mode
-from metatensor.workloads.hub import hub_target
+from metatensor.workloads.hub.target import hub_target
 from metatensor.workloads.model import HubOptions
 from metatensor.workloads.preparation import Preparation, prepared
 from metatensor.workloads.request import Request

@@ -3,8 +3,8 @@
 from functools import wraps
 
 import metatensor as mt
-from metatensor.core.dispatch import current
 from metatensor.torch import function
+from metatensor.tracing.dispatch import current
 
 
 def timed(script):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.operators import set_built_in_loader
+from ..core.registry import set_built_in_loader
 from ..symbolic import Term
 from .frontends import apply_numpy_ufunc
 

@@ -7,18 +7,18 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..analysis.annotated_arrays import AxisNames, admits_dtype, annotated_layouts, axes_of, dtypes_of, is_array
+from ..analysis.check.annotated_arrays import AxisNames, admits_dtype, annotated_layouts, axes_of, dtypes_of, is_array
 from ..core.devices import CPU
-from ..core.errors import DTypeError, OperatorError, ShapeError
 from ..core.layout import contiguous
-from ..core.locations import SourceLocation
-from ..graph.frontend import marked_frontend, unmarked
-from ..graph.target import TraceTarget
+from ..runtime.errors import DTypeError, OperatorError, ShapeError
+from ..runtime.locations import SourceLocation
 from ..symbolic import Dim, Size, SpecError
 from ..symbolic.conditions import conjuncts
 from ..symbolic.parsing import Reader
 from ..symbolic.scope import current
 from ..tensor.specs import declared
+from ..tracing.frontend import marked_frontend, unmarked
+from ..tracing.target import TraceTarget
 from .frontends import FRONTENDS, trace_target
 
 

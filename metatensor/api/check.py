@@ -6,18 +6,18 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.constraints import Constraint
-from ..analysis.exploration import Gap, Progress
-from ..analysis.explorer import PathExplorer
-from ..analysis.judging import judge
-from ..analysis.plain_sampling import Sample
+from ..analysis.check.constraints import Constraint
+from ..analysis.check.judging import judge
+from ..analysis.check.loop_sampling import Sample
+from ..analysis.check.verdict import Finding, Verdict
+from ..analysis.paths.explorer import PathExplorer
+from ..analysis.paths.search import Gap, Progress
 from ..analysis.rows.independence import Independence, independence_of
-from ..analysis.verdict import Finding, Verdict
-from ..core.interrupts import interruptible
-from ..graph.blame import internal_errors_as_ours
-from ..graph.target import TraceTarget
+from ..runtime.interrupts import interruptible
 from ..symbolic import Condition
 from ..symbolic.conditions import conjuncts
+from ..tracing.blame import internal_errors_as_ours
+from ..tracing.target import TraceTarget
 from .annotations import target_of
 from .program import Program
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from ..core.tape import has_handle
 from ..core.trees import leaves, map_leaves
-from ..graph.builder import ResultCheck
-from ..graph.frontend import Frontend, marked_frontend
 from ..graph.structure import instances
-from ..graph.target import TraceTarget
 from ..symbolic import SpecError
 from ..symbolic.from_sympy import is_sympy, size_from_sympy
 from ..tensor import graph_builder
+from ..tracing.builder import ResultCheck
+from ..tracing.frontend import Frontend, marked_frontend
+from ..tracing.target import TraceTarget
 
 
 def _meta() -> Frontend:
@@ -23,7 +23,7 @@ def _meta() -> Frontend:
 
 
 def _torch() -> Frontend:
-    from ..torch.graph_builder import FRONTEND
+    from ..torch.trace.graph_builder import FRONTEND
 
     return FRONTEND
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.explorer import Path
+from ..analysis.paths.explorer import Path
 from ..analysis.rows.following import RowFlow, follow_rows
 from ..analysis.rows.placement import RowCount
 from ..analysis.rows.splitting import Split, split_for_numbers, split_for_outputs
@@ -26,7 +26,7 @@ from ..executors.stages import Stage
 from ..executors.weights import Checkpoint
 from ..graph.graph import Graph, Role
 from ..graph.recipes import CheckpointFormat
-from .program import Program, _unpickle, graph_of
+from .saved_paths import decode_paths, encode_paths
 
 # A worker keeps the models of its last few jobs, since one result may be computed in several parts.
 _KEPT_MODELS = 2
@@ -44,7 +44,7 @@ class Model:
 
     @cached_property
     def graph(self) -> Graph:
-        return graph_of(_unpickle(self._source)) if isinstance(self._source, bytes) else self._source
+        return decode_paths(self._source)[0].graph if isinstance(self._source, bytes) else self._source
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -69,7 +69,7 @@ class Model:
             return self._source
         # Objects in a result may be of classes that the workers lack.
         flat = replace(self.graph, result=list(self.graph.output_values.values()))
-        return b"".join(Program([Path(flat)], None)._encode(with_parameters=self._weights is None))
+        return b"".join(encode_paths([Path(flat)], flat.checkpoint_formats, with_parameters=self._weights is None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received_model, (self._token, self._encoded, self._weights)

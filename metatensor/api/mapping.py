@@ -9,14 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..analysis.budgets import parse_budget
-from ..analysis.explorer import Path, PathExplorer
-from ..analysis.index_checks import index_checks
+from ..analysis.memory.budgets import parse_budget
+from ..analysis.paths.explorer import Path, PathExplorer
+from ..analysis.paths.index_checks import index_checks
 from ..analysis.rows.chunking import chunk_sizes
 from ..analysis.rows.following import RowFlow, follow_rows, number_names
 from ..analysis.rows.placement import RowCount
 from ..analysis.rows.splitting import Split, split_for_numbers, split_for_outputs, with_longest
-from ..core.errors import RunError, SizeError
 from ..core.tape import Value
 from ..executors.binding import bind_sizes, match_inputs, require_traced_order
 from ..executors.numpy.registry import numpy_dtype
@@ -28,6 +27,7 @@ from ..graph.aliasing import spared_copy_that_shows
 from ..graph.graph import Graph, Role
 from ..graph.overlaps import order_dependent_write
 from ..graph.structure import map_instances
+from ..runtime.errors import RunError, SizeError
 from ..symbolic import Cond, Dim, Kind, Steering, Substitution, Symbol, Term
 from ..symbolic.limits import current_limits
 from ..symbolic.sizes import admits, of_atom

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 
-from ..analysis.fitting import VariedSize, largest_size
+from ..analysis.memory.fitting import VariedSize, largest_size
 from .memory import Breakdown, Fit, Memory
 
 # Each try measures all calls anew, so the model guides this many. Bisection then makes sure that the search ends.

@@ -8,33 +8,33 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.breakdown import MemoryAtSizes
-from ..analysis.budgets import parse_budget
-from ..analysis.card_fitting import largest_on_card
-from ..analysis.cost import Step, StepTime
-from ..analysis.explorer import Path, PathExplorer
-from ..analysis.fitting import VariedSize, largest_size
-from ..analysis.flops import flops
-from ..analysis.forced_sizes import forced_sizes
-from ..analysis.index_checks import size_guards
-from ..analysis.measured import DEFAULT_CAP, MeasuredPeak, Unmeasured, measured_peak, peak_without_doubt
-from ..analysis.memory import MemoryModel, NoValuesError, PathMemory, Peak, audited_path
-from ..analysis.parameters import parameter_count
-from ..analysis.peaks import split_common
-from ..analysis.stated import assumptions_of, scratch_sentences, warnings_of
+from ..analysis.check.forced_sizes import forced_sizes
+from ..analysis.memory.breakdown import MemoryAtSizes
+from ..analysis.memory.budgets import parse_budget
+from ..analysis.memory.card_fitting import largest_on_card
+from ..analysis.memory.cost import Step, StepTime
+from ..analysis.memory.estimate import MemoryModel, NoValuesError, PathMemory, Peak, audited_path
+from ..analysis.memory.fitting import VariedSize, largest_size
+from ..analysis.memory.flops import flops
+from ..analysis.memory.measured import DEFAULT_CAP, MeasuredPeak, Unmeasured, measured_peak, peak_without_doubt
+from ..analysis.memory.parameters import parameter_count
+from ..analysis.memory.peaks import split_common
+from ..analysis.memory.stated import assumptions_of, scratch_sentences, warnings_of
+from ..analysis.paths.explorer import Path, PathExplorer
+from ..analysis.paths.index_checks import size_guards
 from ..core.cards import Card, chosen_card
-from ..core.errors import InternalError, SizeError
-from ..core.interrupts import interruptible
-from ..core.locations import SourceLocation
 from ..core.tape import Call
-from ..graph.blame import internal_errors_as_ours
-from ..graph.target import TraceTarget
 from ..hardware.allocator_settings import settings_sentences
 from ..hardware.cards import CardName, card_of, find_card, moved_to
 from ..hardware.overheads import allocator_for
 from ..hardware.timing import CallTime, call_time, has_rates
+from ..runtime.errors import InternalError, SizeError
+from ..runtime.interrupts import interruptible
+from ..runtime.locations import SourceLocation
 from ..symbolic import Dim, Kind, MetaTensorError, Size, SpecError, Substitution
 from ..symbolic.witness import NoWitness, find_witness
+from ..tracing.blame import internal_errors_as_ours
+from ..tracing.target import TraceTarget
 from .annotations import target_of
 from .program import Program
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from ..analysis.breakdown import MemoryAtSizes
-from ..analysis.budgets import show_bytes
+from ..analysis.check.verdict import Verdict
+from ..analysis.memory.breakdown import MemoryAtSizes
+from ..analysis.memory.budgets import show_bytes
 from ..analysis.rows.independence import Independence
-from ..analysis.verdict import Verdict
 from ..graph.graph import Graph
 from .text import headline, independence_lines
 

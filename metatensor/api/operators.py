@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..core.operators import all_operators
+from ..core.registry import all_operators
 from ..executors.discovery import installed_executors
 from ..executors.interpreter import can_run
 

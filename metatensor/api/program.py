@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.explorer import Path, PathExplorer
-from ..analysis.guards import broken_guard
-from ..analysis.index_checks import index_checks, size_guards
-from ..core.interrupts import interruptible
+from ..analysis.paths.explorer import Path, PathExplorer
+from ..analysis.paths.guards import broken_guard
+from ..analysis.paths.index_checks import index_checks, size_guards
 from ..core.tape import Handle, Node, Value
 from ..executors.discovery import find_executor
 from ..executors.protocol import Executor
@@ -20,11 +17,13 @@ from ..executors.repeats import Repeats, shapes_of_arrays
 from ..graph.graph import Graph, GraphInput
 from ..graph.recipes import CheckpointFormat
 from ..graph.structure import map_instances
-from ..graph.target import TraceTarget
+from ..runtime.interrupts import interruptible
 from ..symbolic import Cond, Condition, Dim, Size, Symbol
 from ..symbolic.conditions import conjuncts
 from ..tensor.adapter import wrap
+from ..tracing.target import TraceTarget
 from .frontends import trace_target
+from .saved_paths import decode_paths, encode_paths, read_paths
 
 if TYPE_CHECKING:
     import sympy
@@ -143,8 +142,8 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program, with its buffers and constants but without its parameters."""
-        from ..graph.container import PROGRAM_FILE
-        from ..graph.outputs import replacing
+        from ..graph.io.container import PROGRAM_FILE
+        from ..graph.io.outputs import replacing
 
         parts = self._encode(with_parameters=False)
         with replacing(path, PROGRAM_FILE) as file:
@@ -253,16 +252,7 @@ class Program:
         return self.__copy__()
 
     def _encode(self, with_parameters: bool) -> list[bytes | memoryview]:
-        from ..graph.saving import encode
-        from ..hardware.scratch import scratch_of
-
-        # A file holds each call's scratch, and the layout choices that this rests on.
-        graphs, nbytes = [], {}
-        for path in self._paths:
-            scratch = scratch_of(path.graph, path.layouts_at)
-            graphs.append(replace(path.graph, layout_choices=scratch.layout_choices))
-            nbytes.update(scratch.nbytes)
-        return encode(graphs, nbytes, self._checkpoint_formats, with_parameters=with_parameters)
+        return encode_paths(self._paths, self._checkpoint_formats, with_parameters)
 
     @cached_property
     def _checkpoint_formats(self) -> Sequence[CheckpointFormat]:
@@ -295,21 +285,9 @@ def first_program(source: TraceTarget | Program) -> Program:
 
 def load(path: str | os.PathLike[str]) -> Program:
     """Read a program that `Program.save` or `metatensor trace` wrote."""
-    from ..graph.container import read
-
-    return _decode(*read(path), path)
+    return Program(read_paths(path), None)
 
 
 def _unpickle(data: bytes) -> Program:
     """Pickles name this function, so it must keep its name and its module."""
-    from ..graph.container import unpack
-
-    name = "the pickled program"
-    return _decode(*unpack(io.BytesIO(data), len(data), name), name)
-
-
-def _decode(document: dict[str, Any], data: memoryview, name: str | os.PathLike[str]) -> Program:
-    from ..graph.loading import decode
-
-    # The index checks read the calls' arguments, so malformed ones show now.
-    return Program([Path(graph) for graph in decode(document, data, name, validate=index_checks)], None)
+    return Program(decode_paths(data), None)

@@ -9,17 +9,17 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from ..analysis.explorer import Path, PathExplorer
-from ..analysis.guards import broken_guard
-from ..analysis.index_checks import index_checks
-from ..core.errors import RunError
-from ..core.locations import warn_caller
+from ..analysis.paths.explorer import Path, PathExplorer
+from ..analysis.paths.guards import broken_guard
+from ..analysis.paths.index_checks import index_checks
 from ..core.tape import Value
 from ..executors.binding import arrays_in, bind_sizes, match_inputs
 from ..executors.lockstep import Lockstep
 from ..executors.running import OffPathError, run
 from ..executors.shared_inputs import sharing_groups, written_in
 from ..graph.graph import Graph
+from ..runtime.errors import RunError
+from ..runtime.locations import warn_caller
 from ..symbolic import Kind, Steering, Symbol
 from ..symbolic.limits import current_limits
 

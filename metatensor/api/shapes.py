@@ -11,15 +11,15 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
-from ..analysis.exploration import Progress
-from ..analysis.explorer import PathExplorer
-from ..analysis.line_shapes import Function, Lines, line_shapes
-from ..core.call_sites import definition_at
-from ..core.interrupts import interruptible
-from ..core.locations import short_path
-from ..graph.blame import internal_errors_as_ours
-from ..graph.target import TraceTarget
+from ..analysis.check.line_shapes import Function, Lines, line_shapes
+from ..analysis.paths.explorer import PathExplorer
+from ..analysis.paths.search import Progress
+from ..runtime.call_sites import definition_at
+from ..runtime.interrupts import interruptible
+from ..runtime.locations import short_path
 from ..symbolic import SpecError
+from ..tracing.blame import internal_errors_as_ours
+from ..tracing.target import TraceTarget
 from .annotations import target_of
 from .check import Report, check_source
 from .program import Program

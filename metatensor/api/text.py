@@ -6,18 +6,18 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from ..analysis.breakdown import MemoryAtSizes
-from ..analysis.budgets import show_bytes
-from ..analysis.constraints import Constraint
-from ..analysis.plain_sampling import Sample
+from ..analysis.check.constraints import Constraint
+from ..analysis.check.loop_sampling import Sample
+from ..analysis.check.verdict import Finding, Verdict
+from ..analysis.memory.breakdown import MemoryAtSizes
+from ..analysis.memory.budgets import show_bytes
+from ..analysis.memory.summary import summarize
 from ..analysis.rows.independence import Independence
-from ..analysis.summary import summarize
-from ..analysis.verdict import Finding, Verdict
 from ..core.memory_annotations import KV_CACHE
 from ..graph.graph import Graph, show_sizes
-from ..graph.model_warnings import ModelWarning
 from ..hardware import evidence
 from ..symbolic.limits import current_limits
+from ..tracing.model_warnings import ModelWarning
 
 _MAX_TENSORS = 6
 _WIDTH = 118

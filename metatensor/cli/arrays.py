@@ -9,13 +9,13 @@ from typing import IO, Any
 import numpy as np
 
 from ..api.program import Program, graph_of
-from ..core.errors import FormatError, RunError
 from ..executors.arrays import is_torch_tensor, to_numpy
 from ..executors.binding import match_inputs
 from ..executors.numpy.registry import widened
 from ..executors.sparse import as_jagged_array, as_sparse_array
-from ..graph.outputs import FileFormat, replacing, require_not_output, starts_with
+from ..graph.io.outputs import FileFormat, replacing, require_not_output, starts_with
 from ..graph.structure import KEEP, Rebuilder
+from ..runtime.errors import FormatError, RunError
 from ..symbolic import SpecError
 from ..workloads.inputs import split_name
 

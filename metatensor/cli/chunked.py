@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import FormatError, RunError
 from ..executors.numpy.registry import working_dtype
-from ..graph.outputs import require_not_output, reserving
+from ..graph.io.outputs import require_not_output, reserving
 from ..graph.structure import instances
+from ..runtime.errors import FormatError, RunError
 from ..symbolic import SpecError
 from .arrays import map_array
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..api.program import load
-from ..graph.container import PROGRAM_FILE
-from ..graph.outputs import HTML_PAGE, replacing, reserving
+from ..graph.io.container import PROGRAM_FILE
+from ..graph.io.outputs import HTML_PAGE, replacing, reserving
 from ..symbolic import SpecError
 from .dry_run import dry_run
 from .measuring import cap_option, measure_option, measuring
@@ -20,7 +20,7 @@ from .streams import plain_warnings
 
 # Each command imports what it needs, so that `--help` answers at once.
 if TYPE_CHECKING:
-    from ..analysis.exploration import Progress
+    from ..analysis.paths.search import Progress
     from ..api.check import Report
     from ..api.memory import Breakdown, Memory
 

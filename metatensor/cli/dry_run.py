@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..dry_run.request import Answer, ScriptRequest, Search
 from ..symbolic import SpecError
 from ..symbolic.limits import current_limits
-from ..workloads.scripts.request import Answer, ScriptRequest, Search
 from .options import named_numbers
 from .outcomes import FAULT, FINE, UNDECIDED, WRONG_CALL, Outcome, outcome_of, prints_outcome
 
 if TYPE_CHECKING:
-    from ..workloads.scripts.result import ScriptResult
+    from ..dry_run.findings.result import ScriptResult
 
 # A script also imports libraries and prepares its data, which a trace does not.
 _SECONDS = 300.0
@@ -41,9 +41,9 @@ def dry_run(gpu: str | None, device: str, budget: str | None, **options: Any) ->
 
     The script's code does run, but changes no file and sends only requests that read. Options after SCRIPT are its own.
     """
-    from ..analysis.budgets import parse_budget
+    from ..analysis.memory.budgets import parse_budget
+    from ..dry_run.process import launch
     from ..hardware.cards import current_card, find_card
-    from ..workloads.scripts import launch
 
     if budget is not None and gpu is not None:
         raise SpecError("choose either --budget or --gpu")
@@ -75,7 +75,7 @@ def _of_search(search: Search, as_json: bool) -> Answer:
 
 def render(as_json: bool, result: ScriptResult | Exception) -> Answer:
     """A run's report and exit status. This is called in the script's process."""
-    from ..graph.blame import internal_errors_as_ours
+    from ..tracing.blame import internal_errors_as_ours
 
     try:
         with internal_errors_as_ours():
@@ -94,9 +94,9 @@ def _of_error(as_json: bool, error: Exception) -> Answer:
 
 
 def _of_result(as_json: bool, result: ScriptResult) -> Answer:
+    from ..dry_run.findings.faults import ScriptExitError
+    from ..dry_run.findings.result import Ending
     from ..report import scripts
-    from ..workloads.scripts.faults import ScriptExitError
-    from ..workloads.scripts.result import Ending
 
     if result.error is not None:
         failed = _of_error(as_json, result.error)

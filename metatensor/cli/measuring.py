@@ -27,8 +27,8 @@ def measuring(
     measure: bool | None, cap: str | None, say: Callable[[str], None]
 ) -> Callable[[Breakdown], Breakdown] | None:
     """The function that measures a breakdown, unless that is declined. A cap that cannot be read raises at once."""
-    from ..analysis.budgets import parse_budget
-    from ..analysis.measured import DEFAULT_CAP
+    from ..analysis.memory.budgets import parse_budget
+    from ..analysis.memory.measured import DEFAULT_CAP
     from ..api.memory import measured_where_in_doubt
 
     if measure is False:

@@ -14,8 +14,8 @@ from typing import Any
 
 import click
 
-from ..core.errors import FailsAtSizesError, FormatError, RunError, SizeError, UnsupportedOpError
-from ..graph.outputs import FileFormat, reserving
+from ..graph.io.outputs import FileFormat, reserving
+from ..runtime.errors import FailsAtSizesError, FormatError, RunError, SizeError, UnsupportedOpError
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import limits
 from ..workloads.model import TargetError
@@ -62,7 +62,7 @@ class Commands(click.Group):
 
 def outcome_of(error: Exception) -> Outcome:
     """An error as a message and an exit status."""
-    from ..analysis.verdict import Finding
+    from ..analysis.check.verdict import Finding
 
     kind = type(error)
     if isinstance(error, UndecidedError | UnsupportedOpError | MemoryError):

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..graph.outputs import HTML_PAGE, replacing
+from ..graph.io.outputs import HTML_PAGE, replacing
 from .options import named_numbers, no_cache_option, traces_a_target
 from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line, writes
 

@@ -1,1 +1,1 @@
-"""Layouts, the operator registry, dispatch and the tape: everything that the front ends share."""
+"""Layouts, operators and the tape: everything that the front ends share."""

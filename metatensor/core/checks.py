@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from ..runtime.errors import OperatorError, ShapeError
 from ..symbolic import Size, Symbol, Truth, total
 from ..symbolic.scope import current
 from ..symbolic.sizes import of_atom
-from .errors import OperatorError, ShapeError
 from .layout import Layout
 
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from .call_sites import callee_name, running_expression
+from ..runtime.call_sites import callee_name, running_expression
+from ..runtime.errors import Operand, OperatorError
+from ..runtime.locations import USER, Scope, classify, location_of_frame, user_frame
 from .calls import named_arguments
-from .errors import Operand, OperatorError
 from .layout import Layout
-from .locations import USER, Scope, classify, location_of_frame, user_frame
 from .operators import Operator, Returns
 from .tape import Node, Value
 from .trees import layouts_in

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import wraps
 from typing import Any
 
+from ..runtime.errors import ArgumentError, DeviceError, DTypeError
 from ..symbolic import all_of, negate
 from .checks import require
-from .errors import ArgumentError, DeviceError, DTypeError
 from .layout import Layout, contiguous
 from .operands import require_shape
 from .operators import Operator, Returns

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..runtime.errors import ArgumentError, ShapeError
 from ..symbolic import Truth, UndecidedError, all_of, any_of, negate
 from .checks import branch, known, require
-from .errors import ArgumentError, ShapeError
 from .forms import require_writable
 from .layout import Layout
 from .operators import Returns

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from ..runtime.errors import ArgumentError, DeviceError, DTypeError, OutOfRangeError, UnsupportedDTypeError
 from ..symbolic import Size, Truth, all_of, any_of, where
 from ..symbolic.scope import current
 from .checks import branch, known, require
 from .devices import CPU, Device
 from .dtypes import DType
-from .errors import ArgumentError, DeviceError, DTypeError, OutOfRangeError, UnsupportedDTypeError
 from .layout import Layout, Shape
 
 

@@ -6,11 +6,11 @@ import math
 from functools import reduce
 from typing import TypeAlias
 
+from ..runtime.errors import DTypeError
 from ..symbolic import Cond, Expr, Real
 from . import dtypes
 from .checks import require
 from .dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, default_dtype
-from .errors import DTypeError
 from .layout import Layout
 
 Scalar: TypeAlias = bool | int | float | complex | Expr | Real | Cond

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import cmp_to_key
 
+from ..runtime.errors import ArgumentError
 from ..symbolic import Size, Truth, all_of, any_of, bounds, if_nonempty, substitute, symbols_of
 from .checks import branch, choose, known, require
 from .dtypes import DType
-from .errors import ArgumentError
 from .layout import Layout, Shape, dense_strides
 
 CONTIGUOUS, PRESERVE = "contiguous_format", "preserve_format"

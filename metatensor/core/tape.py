@@ -13,12 +13,12 @@ from itertools import count
 from types import CodeType, MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar
 
+from ..runtime.call_sites import is_in_try
+from ..runtime.locations import Scope, SourceLocation, is_own_file, location_of_instruction
 from ..symbolic import Size, Symbol
-from .call_sites import is_in_try
 from .devices import Device
 from .dtypes import DType
 from .layout import Layout, Shape
-from .locations import Scope, SourceLocation, is_own_file, location_of_instruction
 from .operators import Operator
 from .schema import call_by_name
 from .trees import with_tensors

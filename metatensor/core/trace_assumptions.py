@@ -12,6 +12,9 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
+from ..runtime.call_sites import instruction_key, is_in_try, is_only_exit_of_loop, model_frames, running_expression
+from ..runtime.locations import USER, Origin, SourceLocation, classify, location_of_frame, origin_of_frame
+from ..runtime.shown_text import is_inside_logging, only_shows_text
 from ..symbolic import (
     Assumptions,
     Cond,
@@ -32,9 +35,6 @@ from ..symbolic.limits import LimitError, current_limits
 from ..symbolic.sizes import of_atom
 from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness
-from .call_sites import instruction_key, is_in_try, is_only_exit_of_loop, model_frames, running_expression
-from .locations import USER, Origin, SourceLocation, classify, location_of_frame, origin_of_frame
-from .shown_text import is_inside_logging, only_shows_text
 
 # How often a loop that only values can end goes round. Three rounds show whether its memory grows.
 LOOP_ROUNDS = 3

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ..core.devices import CPU
 from ..core.dtypes import DType, as_dtype
 from ..core.layout import Layout, contiguous
-from ..core.tape import Source
 
 if TYPE_CHECKING:
     import numpy
@@ -70,19 +67,3 @@ def layout_of(array: NDArray[Any]) -> Layout:
     if array.flags.c_contiguous or not array.flags.f_contiguous:
         return contiguous(array.shape, dtype, CPU)
     return Layout(array.shape, [step // dtype.itemsize for step in array.strides], dtype, CPU)
-
-
-@dataclass(frozen=True, eq=False)
-class ArraySource(Source):
-    """The bytes of a storage that holds `array` at `layout`."""
-
-    array: NDArray[Any]
-    layout: Layout
-    is_literal: bool = False
-    sizes: Mapping[str, int] = field(default_factory=dict)
-
-    def read(self) -> NDArray[numpy.uint8]:
-        from .numpy.executor import as_buffer
-
-        buffer: NDArray[numpy.uint8] = as_buffer(to_numpy(self.array), self.layout)
-        return buffer

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.dtypes import as_dtype
-from ..core.errors import RunError
 from ..graph.graph import Graph, GraphInput, Role
 from ..graph.sparse import SHAPE_CARRIERS
 from ..graph.structure import join
+from ..runtime.errors import RunError
 from ..symbolic import Dim, Substitution, Truth, symbols_of
 from ..symbolic.witness import NoWitness, find_witness
 from .arrays import is_ndarray

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.dtypes import as_dtype
-from ..core.errors import FormatError, RunError
-from ..core.locations import warn_caller
-from ..graph.outputs import require_not_output
+from ..graph.io.outputs import require_not_output
+from ..runtime.errors import FormatError, RunError
+from ..runtime.locations import warn_caller
 from .arrays import is_torch_tensor, numpy_dtype, to_numpy
 from .sparse import with_sparse_parts
 

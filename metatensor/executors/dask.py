@@ -19,7 +19,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from distributed import default_client
 from distributed.system import MEMORY_LIMIT
 
-from ..graph.outputs import require_apart
+from ..graph.io.outputs import require_apart
 from .numpy.registry import Array
 from .row_sources import as_source, local_path, read, region_of
 from .task_settings import task_settings

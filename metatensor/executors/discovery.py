@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ..core.errors import RunError
+from ..runtime.errors import RunError
 from .protocol import Executor
 
 ENTRY_POINT_GROUP = "metatensor.executors"

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..core.dataflow import Slice, written_storages
-from ..core.errors import RefusedValuesError, RunError
 from ..core.tape import Storage, Value
+from ..runtime.errors import RefusedValuesError, RunError
 from ..symbolic import Substitution, bounds
 from .discovery import find_executor
 from .interpreter import Interpreter, can_run
@@ -49,7 +49,7 @@ class NumpyFolder:
         return data
 
 
-FOLDER = NumpyFolder()
+CONSTANT_FOLDER = NumpyFolder()
 
 
 def refusal_of(part: Slice, sizes: Mapping[str, int], most_bytes: int | None = None) -> str | None:

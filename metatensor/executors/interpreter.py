@@ -9,12 +9,12 @@ from typing import Any
 
 from ..core.devices import CPU
 from ..core.dtypes import uint8
-from ..core.errors import RunError
 from ..core.forms import member_calls
 from ..core.layout import Layout, contiguous, lies_within
 from ..core.operators import Operator, Returns
 from ..core.tape import Call, Node, Storage, Value
 from ..core.trees import layouts_in, leaves, map_layouts, map_leaves, with_tensors
+from ..runtime.errors import RunError
 from ..symbolic import Dim, Substitution
 from .protocol import Executor, Kernel
 

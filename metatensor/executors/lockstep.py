@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..core.dataflow import read_storages, written_storages
-from ..core.errors import RunError
 from ..core.tape import Node, Storage
 from ..graph.graph import GraphInput, Role
+from ..runtime.errors import RunError
 from .discovery import find_executor
 from .interpreter import Interpreter, can_run
 

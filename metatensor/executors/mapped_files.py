@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import RunError
+from ..runtime.errors import RunError
 from .numpy.registry import Array
 
 _COMPARED_BYTES = 1 << 24

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..core.errors import RunError
 from ..core.tape import Node, Value
 from ..graph.aliasing import spared_copy_that_shows, writes_to_copies
 from ..graph.graph import Graph, GraphInput, Role
 from ..graph.overlaps import order_dependent_write
 from ..graph.sparse import JaggedArray, SparseArray
 from ..graph.structure import map_instances
+from ..runtime.errors import RunError
 from ..symbolic import Condition, Substitution, Term
 from ..symbolic.sizes import admits
 from ..symbolic.substitution import satisfies

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.dataflow import written_storages
-from ..core.errors import RunError
 from ..core.tape import Node, Storage
 from ..graph.graph import Graph, GraphInput
+from ..runtime.errors import RunError
 from .arrays import is_ndarray, is_torch_tensor, to_numpy
 from .interpreter import Interpreter
 

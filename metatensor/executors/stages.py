@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from ..core.errors import RunError
 from ..core.operators import Returns
 from ..core.tape import Node, Storage, Value
 from ..core.traits import Combine
 from ..graph.graph import Graph
+from ..runtime.errors import RunError
 from .interpreter import Interpreter, can_run
 from .numpy.executor import NumpyExecutor
 from .numpy.registry import Array, numpy_dtype, working_dtype

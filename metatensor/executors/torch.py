@@ -12,11 +12,12 @@ import torch
 
 from ..core.devices import Device
 from ..core.dtypes import DType, as_dtype
-from ..core.errors import RunError
 from ..core.layout import Layout
-from ..core.operators import Returns, find
+from ..core.operators import Returns
+from ..core.registry import find
 from ..core.trees import map_leaves
 from ..graph.sparse import COO, JaggedArray, SparseArray
+from ..runtime.errors import RunError
 from ..torch_private import OpOverload
 from .arrays import numpy_dtype, to_numpy
 from .aten import aten_arguments, find_overload

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core.dtypes import as_dtype
-from ..core.errors import RunError
-from ..core.locations import warn_caller
 from ..core.tape import Storage
 from ..graph.graph import Graph, GraphInput, Role
 from ..graph.recipes import CheckpointFormat, Operation, Recipe, Step, sources_of
+from ..runtime.errors import RunError
+from ..runtime.locations import warn_caller
 from .arrays import to_numpy
 from .checkpoints import has_config_beside, read_weights, some
 

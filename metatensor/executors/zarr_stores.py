@@ -18,7 +18,7 @@ from dask.base import compute, persist
 from dask.diagnostics.progress import ProgressBar
 from distributed import Client, progress
 
-from ..graph.outputs import FileError, FilePath, replacing_folder
+from ..graph.io.outputs import FileError, FilePath, replacing_folder
 from .dask import current_workers
 
 _METADATA, _CHUNKS = "zarr.json", "c"

@@ -1,1 +1,1 @@
-"""A trace as data: the graph, what builds it, its text and its file format."""
+"""A trace as data: the graph, its text and its file format."""

@@ -8,11 +8,11 @@ from enum import Enum
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
-from ..core.errors import SizeError
 from ..core.layout import Layout
-from ..core.locations import Scope
 from ..core.memory_annotations import MemoryAnnotations
 from ..core.tape import Node, Value
+from ..runtime.errors import SizeError
+from ..runtime.locations import Scope
 from ..symbolic import Cond, Condition, Kind, Size, Symbol, Truth
 from ..symbolic.assumptions import within_ranges
 from .recipes import CheckpointFormat

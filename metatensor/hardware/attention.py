@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ..core.cards import Card
 from ..core.checks import branch, choose, require
 from ..core.dtypes import HALVES, bfloat16, float32
-from ..core.errors import ArgumentError
 from ..core.layout import Layout
+from ..runtime.errors import ArgumentError
 from ..symbolic import Size, Truth, all_of, any_of
 from ..symbolic.scope import current
 from . import releases

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ..core import values
-from ..core.dispatch import current
-from ..core.errors import ArgumentTypeError, UnsupportedOpError
 from ..core.tape import Handle
-from ..executors.folding import FOLDER
+from ..executors.folding import CONSTANT_FOLDER
+from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from ..symbolic import Size, Term, UndecidedError
 from ..tensor.adapter import wrap
 from ..tensor.tensor import MetaTensor
+from ..tracing.dispatch import current
+from ..values import on_demand
 from .dtypes import DTypeLike
 from .errors import with_numpy_errors
 from .ordering import Flags, in_order
@@ -267,7 +267,7 @@ class Array:
         return int(self.item())
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Any:
-        known = values.constant_array(self._handle.value, current().decider, FOLDER)
+        known = on_demand.constant_array(self._handle.value, current().decider, CONSTANT_FOLDER)
         if known is None:
             reason = f"this code needs the data of {self!r}, and a trace has none"
             error = UndecidedError(f"{reason}\n  {current().place().with_source()}".rstrip())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import require
-from ..core.errors import ArgumentValueError, UnsupportedOpError
+from ..runtime.errors import ArgumentValueError, UnsupportedOpError
 from ..symbolic import Expr, Size, maximum
 from ..tensor.aliases import ShapeLike
 from ..tensor.tensor import MetaTensor

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dispatch import current
-from ..core.errors import OperatorError, UnsupportedOpError
-from ..core.locations import location_of_error
 from ..core.tape import has_handle
 from ..core.trees import leaves
+from ..runtime.errors import OperatorError, UnsupportedOpError
+from ..runtime.locations import location_of_error
 from ..symbolic import Assumptions, Expr, MetaTensorError, Substitution, Term
+from ..tracing.dispatch import current
 
 # What a call with the wrong arguments raises.
 ERRORS = (OperatorError, TypeError, AttributeError, ValueError, LookupError, OverflowError)

@@ -12,7 +12,6 @@ import numpy as np
 
 from ..core import errors
 from ..core.checks import require
-from ..core.dispatch import current
 from ..core.operands import axes_of, require_shape
 from ..core.promotion import Scalar, scalar_category
 from ..core.trees import leaves, map_leaves
@@ -20,6 +19,7 @@ from ..symbolic import Size, Term
 from ..tensor import shaping
 from ..tensor.adapter import call, constant, tensor_from
 from ..tensor.tensor import MetaTensor
+from ..tracing.dispatch import current
 from .array import FUNCTIONS, Array, ArrayLike
 from .blame import ERRORS, numpys_own, raise_if_gap
 from .dtypes import DTypeLike, from_numpy_dtype

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import require
-from ..core.errors import ArgumentTypeError
 from ..core.strides import is_contiguous
+from ..runtime.errors import ArgumentTypeError
 from ..symbolic import Expr, Size, maximum, minimum
 from ..tensor import creation, shaping
 from ..tensor.adapter import call, tensor_from

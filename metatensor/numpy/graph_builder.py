@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.adapter import TensorAdapter
-from ..core.errors import UnsupportedOpError
-from ..core.locations import USER, classify
-from ..executors.folding import FOLDER
-from ..graph.frontend import Frontend, unmarked
+from ..executors.folding import CONSTANT_FOLDER
+from ..runtime.errors import UnsupportedOpError
+from ..runtime.locations import USER, classify
 from ..symbolic.errors import refusals
 from ..tensor.adapter import wrap
 from ..tensor.graph_builder import MetaGraphBuilder
 from ..tensor.stand_ins import MetaStandIns
+from ..tracing.adapter import TensorAdapter
+from ..tracing.frontend import Frontend, unmarked
 from .array import Array
 from .blame import gap_behind
 from .conversion import as_array
@@ -33,7 +33,7 @@ class _NumpyAdapter(TensorAdapter):
 
     def __init__(self) -> None:
         self.wrap = lambda handle: Array(wrap(handle))
-        self.folder = FOLDER
+        self.folder = CONSTANT_FOLDER
 
 
 class NumpyStandIns(MetaStandIns):

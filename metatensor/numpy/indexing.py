@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import known, require
-from ..core.errors import ArgumentTypeError, OutOfRangeError
+from ..runtime.errors import ArgumentTypeError, OutOfRangeError
 from ..symbolic import Expr
 from ..tensor import creation
 from ..tensor.adapter import call, tensor_from

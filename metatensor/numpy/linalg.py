@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import branch, known, require
-from ..core.errors import ArgumentTypeError, ArgumentValueError
 from ..core.operands import with_size
 from ..core.strides import is_contiguous
+from ..runtime.errors import ArgumentTypeError, ArgumentValueError
 from ..symbolic import Size
 from ..tensor import fft, linalg
 from ..tensor.adapter import call

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import branch, require
-from ..core.errors import UnsupportedOpError
 from ..core.operands import with_size
+from ..runtime.errors import UnsupportedOpError
 from ..symbolic import Size
 from ..tensor import creation, decompositions, products, shaping
 from ..tensor.adapter import call

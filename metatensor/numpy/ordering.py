@@ -6,12 +6,12 @@ from functools import cmp_to_key
 
 from ..core import strides
 from ..core.checks import known, require
-from ..core.dispatch import current
-from ..core.errors import ArgumentValueError, UnsupportedOpError
 from ..core.tape import Node, Storage
 from ..executors.binding import READS_IN_MEMORY_ORDER
+from ..runtime.errors import ArgumentValueError, UnsupportedOpError
 from ..symbolic import bounds
 from ..tensor.tensor import MetaTensor
+from ..tracing.dispatch import current
 
 # Besides pointwise operators, those whose results lie as NumPy's do if their operands do.
 _KEEP_ORDER = ("clone", "_to_copy", "empty_like", "zeros_like", "ones_like")

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dispatch import current
-from ..core.errors import UnsupportedOpError
-from ..core.locations import Origin, origin_of_frame, package_of
-from ..core.patching import Patch, Patcher, unpatched
 from ..core.trees import leaves
-from ..core.values import constant_array
-from ..executors.folding import FOLDER
+from ..executors.folding import CONSTANT_FOLDER
+from ..runtime.errors import UnsupportedOpError
+from ..runtime.locations import Origin, origin_of_frame, package_of
+from ..runtime.patching import Patch, Patcher, unpatched
 from ..symbolic import Term, reals
+from ..tracing.dispatch import current
+from ..values.on_demand import constant_array
 from .array import FUNCTIONS, Array
 from .conversion import as_array, is_traced
 from .random import is_ahead_of_numpy, is_unseeded, note_one_draw, seeding
@@ -105,7 +105,7 @@ def _is_internal(caller: FrameType, arguments: object = ()) -> bool:
 def _lacks_data(item: object) -> bool:
     if not isinstance(item, Array):
         return isinstance(item, Term)
-    return constant_array(item._handle.value, current().decider, FOLDER) is None
+    return constant_array(item._handle.value, current().decider, CONSTANT_FOLDER) is None
 
 
 def _is_users_call(caller: FrameType, name: str, stand_in: Any, if_unclear: bool) -> bool:

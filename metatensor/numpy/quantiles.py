@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import require
-from ..core.errors import UnsupportedOpError
+from ..runtime.errors import UnsupportedOpError
 from ..symbolic import Size, product
 from ..tensor.tensor import MetaTensor
 from .array import FUNCTIONS, ArrayLike

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dispatch import current
-from ..core.errors import UnsupportedOpError
 from ..core.operands import broadcast_shapes
 from ..executors.numpy.routines import packed_state
+from ..runtime.errors import UnsupportedOpError
 from ..symbolic import Size
 from ..tensor import creation
 from ..tensor.adapter import call, constant
 from ..tensor.aliases import ShapeLike
 from ..tensor.tensor import MetaTensor
+from ..tracing.dispatch import current
 from .conversion import as_array, as_tensor, check_in_run, exclude_from_memory, implements
 from .creating import sizes_of
 from .dtypes import DTypeLike, from_numpy_dtype

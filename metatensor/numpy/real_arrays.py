@@ -18,16 +18,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..core.call_sites import model_frames
 from ..core.dataflow import written_storages
-from ..core.dispatch import current
-from ..core.errors import UnsupportedOpError
-from ..core.locations import SourceLocation
-from ..core.patching import unpatched
 from ..core.tape import Node, Storage
 from ..core.trees import leaves
-from ..graph.hooks import Hook, Hooks
+from ..runtime.bytecode_hooks import Hook, Hooks
+from ..runtime.call_sites import model_frames
+from ..runtime.errors import UnsupportedOpError
+from ..runtime.locations import SourceLocation
+from ..runtime.patching import unpatched
 from ..symbolic import Expr, Term, reals
+from ..tracing.dispatch import current
 from . import array_api
 from .array import FUNCTIONS, Array, registered_name
 from .conversion import as_array, is_traced

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..core.checks import require
 from ..core.dtypes import WIDE_UNSIGNED, DType
-from ..core.errors import ArgumentValueError
 from ..core.operands import with_size
+from ..runtime.errors import ArgumentValueError
 from ..symbolic import product
 from ..tensor import decompositions
 from ..tensor.adapter import call, tensor_from

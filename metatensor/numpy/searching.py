@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.checks import require
-from ..core.errors import ArgumentTypeError, UnsupportedOpError
+from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from ..symbolic import Size, product
 from ..tensor import creation, shaping
 from ..tensor.adapter import call, tensor_from

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import require
-from ..core.dispatch import current
-from ..core.errors import ArgumentTypeError, UnsupportedOpError
 from ..core.operands import broadcast_shapes, valid_shape, with_size
+from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from ..symbolic import Expr, Size, maximum
 from ..tensor import creation, decompositions, shaping
 from ..tensor.adapter import call
 from ..tensor.aliases import ShapeLike
 from ..tensor.tensor import MetaTensor
+from ..tracing.dispatch import current
 from .array import FUNCTIONS, Array, ArrayLike
 from .conversion import Axes, as_array, as_tensor, common_type, implements, normalize_axes, normalize_axis
 from .creating import sizes_of

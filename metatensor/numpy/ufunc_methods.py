@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import require
-from ..core.errors import ArgumentTypeError, ArgumentValueError, UnsupportedOpError
+from ..runtime.errors import ArgumentTypeError, ArgumentValueError, UnsupportedOpError
 from ..tensor import creation
 from ..tensor.adapter import tensor_from
 from ..tensor.tensor import MetaTensor

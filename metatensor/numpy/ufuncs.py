@@ -10,10 +10,10 @@ import numpy as np
 
 from ..core.checks import known, require
 from ..core.dtypes import WIDE_UNSIGNED
-from ..core.errors import ArgumentTypeError, UnsupportedOpError
 from ..core.operands import broadcast_shapes, require_expandable
-from ..core.operators import find
+from ..core.registry import find
 from ..executors.numpy.routines import find_ufunc
+from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from ..tensor import shaping
 from ..tensor.adapter import call
 from ..tensor.tensor import MetaTensor

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import require
-from ..core.errors import ArgumentValueError, UnsupportedOpError
 from ..core.operands import broadcast_shapes
-from ..core.patching import unpatched
+from ..runtime.errors import ArgumentValueError, UnsupportedOpError
+from ..runtime.patching import unpatched
 from ..symbolic import Term
 from .array import FUNCTIONS, Array
 from .conversion import as_array, check_in_run, is_traced

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..analysis.check.verdict import Finding
+from ..analysis.memory.summary import summarize
 from ..analysis.rows.independence import Independence
-from ..analysis.summary import summarize
-from ..analysis.verdict import Finding
 from ..api.check import Report
 from ..api.memory import Breakdown, Fit, Memory, formula_of, general_assumptions, path_at
 from ..api.program import Program, graph_of
 from ..api.shapes import Shapes
-from ..core.locations import SourceLocation
 from ..hardware import evidence
 from ..hardware.cards import card_of
+from ..runtime.locations import SourceLocation
 from .formulas import conditions_of
 
 Data = dict[str, Any]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..analysis.constraints import Constraint, Failure, SizeSpace, joined, simplified
-from ..analysis.index_checks import size_guards
-from ..analysis.memory import PathMemory
+from ..analysis.check.constraints import Constraint, Failure, SizeSpace, joined, simplified
+from ..analysis.memory.estimate import PathMemory
+from ..analysis.paths.index_checks import size_guards
 from ..api.memory import devices_text, formula_of
 from ..graph.graph import Graph
 from ..symbolic import Substitution

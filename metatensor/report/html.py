@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
 
-from ..analysis.budgets import show_bytes
+from ..analysis.memory.budgets import show_bytes
 from ..api.memory import Breakdown, Memory, formula_of, path_at
 from ..api.notebook import bullets, table
 from ..api.program import graph_of
 from ..api.text import MODELLED, signature
-from ..core.errors import SizeError
 from ..core.memory_annotations import ACTIVATIONS, BUFFERS, GRADIENTS, INPUTS, KV_CACHE, PARAMETERS, STATE, TEMPORARIES
 from ..graph.graph import show_sizes
+from ..runtime.errors import SizeError
 from .pages import Chart, page
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Listed from the bottom of the stack.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
-from ..analysis.budgets import show_bytes
+from ..analysis.memory.budgets import show_bytes
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 880, 300, 84, 14, 34, 44
 _STYLE = """

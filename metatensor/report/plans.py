@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from html import escape
 
-from ..analysis.budgets import show_bytes
+from ..analysis.memory.budgets import show_bytes
 from ..api.notebook import bullets, table
 from ..api.text import show_seconds
 from ..workloads.plans.results import HEADER, Option, Plan, cells_of

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ..analysis.budgets import show_bytes
-from ..analysis.explorer import error_location
+from ..analysis.memory.budgets import show_bytes
+from ..analysis.paths.explorer import error_location
 from ..api.text import caveat_lines, table
-from ..core.errors import OperatorError
-from ..core.locations import SourceLocation, short_path
-from ..workloads.scripts.request import PLACEHOLDER, Search
+from ..dry_run.request import PLACEHOLDER, Search
+from ..runtime.errors import OperatorError
+from ..runtime.locations import SourceLocation, short_path
 from .data import Data, fit_data, memory_data, place_data
 from .text import fit_text, memory_text
 
 if TYPE_CHECKING:
-    from ..workloads.scripts.isolation import Effects
-    from ..workloads.scripts.models import Batch
-    from ..workloads.scripts.result import Measured, ScriptResult
+    from ..dry_run.findings.models import Batch
+    from ..dry_run.findings.result import Measured, ScriptResult
+    from ..dry_run.isolation import Effects
 
 _MOST_BATCHES, _MOST_EFFECTS, _MOST_CALLERS = 6, 6, 3
 _ENDINGS = {

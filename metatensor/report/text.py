@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..analysis.budgets import show_bytes
+from ..analysis.memory.budgets import show_bytes
 from ..api.check import Report
 from ..api.memory import Breakdown, Fit, Memory, general_assumptions, path_at
 from ..api.program import Program, graph_of

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..core.adapter import TensorAdapter
-from ..core.dispatch import current
-from ..core.errors import ArgumentTypeError
-from ..core.operators import Operator, operator
+from ..core.operators import Operator
+from ..core.registry import operator
 from ..core.tape import Handle, allocate
-from ..executors.arrays import ArraySource, is_ndarray, is_torch_tensor, layout_of, to_numpy
-from ..executors.folding import FOLDER
+from ..executors.arrays import is_ndarray, is_torch_tensor, layout_of, to_numpy
+from ..executors.folding import CONSTANT_FOLDER
+from ..executors.sources import ArraySource
+from ..runtime.errors import ArgumentTypeError
 from ..symbolic import Term
 from ..symbolic.from_sympy import is_sympy, size_from_sympy
+from ..tracing.adapter import TensorAdapter
+from ..tracing.dispatch import current
 
 if TYPE_CHECKING:
     from .tensor import MetaTensor
@@ -25,7 +27,7 @@ class _Intercepted(Exception):
 class MetaAdapter(TensorAdapter):
     def __init__(self) -> None:
         self.converters = {}
-        self.folder = FOLDER
+        self.folder = CONSTANT_FOLDER
         self.wrap = wrap
 
     def lift(self, value: Any) -> Any:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.errors import NotSupportedError
 from ..core.operands import axis_of
-from ..core.operators import Operator, Returns, operator
+from ..core.operators import Operator, Returns
+from ..core.registry import operator
 from ..core.trees import leaves, map_leaves
+from ..runtime.errors import NotSupportedError
 from ..symbolic import Dim, Size, product
 from . import products, shaping
 from .adapter import apply, call

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..core.checks import known, require
-from ..core.errors import OutOfRangeError
 from ..core.operands import axes_of
 from ..core.promotion import to_inexact
+from ..runtime.errors import OutOfRangeError
 from ..symbolic import Size
 from . import creation
 from .adapter import tensor_from

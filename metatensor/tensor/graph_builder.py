@@ -5,12 +5,13 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..core.adapter import TensorAdapter
-from ..executors.arrays import ArraySource, is_ndarray, layout_of
-from ..graph.builder import GraphBuilder
-from ..graph.frontend import Frontend
+from ..executors.arrays import is_ndarray, layout_of
+from ..executors.sources import ArraySource
 from ..graph.graph import Role
-from ..graph.redirection import StandIns
+from ..runtime.redirection import StandIns
+from ..tracing.adapter import TensorAdapter
+from ..tracing.builder import GraphBuilder
+from ..tracing.frontend import Frontend
 from .adapter import ADAPTER
 from .stand_ins import HASH_PINS, MetaStandIns
 from .tensor import MetaTensor

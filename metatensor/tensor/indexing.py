@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import OutOfRangeError
+from ..runtime.errors import OutOfRangeError
 from ..symbolic import Dim, Expr
 from ..symbolic.from_sympy import is_sympy, size_from_sympy
 from .adapter import ADAPTER, call, tensor_from

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from ..core.checks import require
-from ..core.dispatch import current
-from ..core.errors import ArgumentValueError
 from ..core.layout import Layout
 from ..core.operators import Operator
+from ..runtime.errors import ArgumentValueError
 from ..symbolic import Dim, Size, product
+from ..tracing.dispatch import current
 from . import shaping
 from .aliases import Axis
 from .tensor import MetaTensor

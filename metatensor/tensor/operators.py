@@ -6,9 +6,10 @@ from typing import Any
 
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
-from ..core.errors import ArgumentTypeError, UnsupportedOpError
-from ..core.operators import Operator, Returns, all_operators, find, operator, overloads_of
+from ..core.operators import Operator, Returns
+from ..core.registry import all_operators, find, operator, overloads_of
 from ..core.schema import Takes
+from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from .adapter import ADAPTER, apply
 
 _TENSORS = Takes.TENSOR | Takes.TENSOR_LIST

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..core.checks import known, require
-from ..core.errors import ArgumentValueError
 from ..core.operands import axes_of, broadcast_shapes
+from ..runtime.errors import ArgumentValueError
 from ..symbolic import Size, product
 from .adapter import ADAPTER, tensor_from
 from .shaping import expand, permute, reshape, squeeze, unsqueeze, view

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.checks import require
 from ..core.cutting import chunk_lengths, section_starts
-from ..core.dispatch import current
 from ..core.dtypes import as_dtype
-from ..core.errors import OperatorError
 from ..core.layout import Layout
 from ..core.operands import axes_of, axis_of, broadcast_shapes
 from ..core.reshaping import infer_shape, reshape_strides
 from ..core.strides import CONTIGUOUS, is_contiguous
+from ..runtime.errors import OperatorError
 from ..symbolic import Dim, Expr, Size, SpecError, product
 from ..symbolic.from_sympy import is_sympy, size_from_sympy
+from ..tracing.dispatch import current
 from . import decompositions
 from .adapter import call, tensor_from
 from .aliases import Axes, Axis, MemoryFormat, ShapeLike

@@ -6,15 +6,16 @@ import re
 from collections.abc import Callable
 
 from ..core.devices import CPU, as_device
-from ..core.dispatch import current
 from ..core.dtypes import as_dtype
 from ..core.layout import Layout, contiguous
-from ..core.operators import find
+from ..core.registry import find
 from ..core.tape import allocate
-from ..executors.arrays import ArraySource, to_numpy
+from ..executors.arrays import to_numpy
+from ..executors.sources import ArraySource
 from ..symbolic import Dim, Size, SpecError, Substitution, bounds
 from ..symbolic.parsing import Reader
 from ..symbolic.witness import NoWitness, find_witness
+from ..tracing.dispatch import current
 from .aliases import RealArray
 from .creation import register_with_einops
 from .tensor import MetaTensor, wrap

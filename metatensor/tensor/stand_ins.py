@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..core.locations import USER, file_kinds
-from ..core.patching import Patch, Patcher
-from ..graph.redirection import StandIns
+from ..runtime.locations import USER, file_kinds
+from ..runtime.patching import Patch, Patcher
+from ..runtime.redirection import StandIns
 from ..symbolic import Expr, Term
 from ..symbolic.scope import current
 from .tensor import MetaTensor

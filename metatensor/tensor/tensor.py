@@ -6,17 +6,18 @@ import builtins
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from ..core import strides, values
+from ..core import strides
 from ..core.checks import require
 from ..core.devices import Device, as_device
-from ..core.dispatch import current
 from ..core.dtypes import DType, as_dtype
-from ..core.errors import ArgumentTypeError
 from ..core.layout import Layout, Shape
 from ..core.operands import axis_of, require_argument
 from ..core.promotion import Scalar
 from ..core.tape import Handle
+from ..runtime.errors import ArgumentTypeError
 from ..symbolic import Dim, Size, SpecError, UndecidedError
+from ..tracing.dispatch import current
+from ..values import on_demand
 from . import creation, products, shaping
 from .adapter import ADAPTER, call, tensor_from, wrap
 from .aliases import Axis, DeviceLike, DTypeLike, MemoryFormat, RealArray, ShapeLike, TensorLike
@@ -147,7 +148,7 @@ class MetaTensor(Methods):
         return builtins.float(self.item())
 
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Any:
-        known = values.constant_array(self._handle.value, current().decider, ADAPTER.folder)
+        known = on_demand.constant_array(self._handle.value, current().decider, ADAPTER.folder)
         if known is None:
             raise UndecidedError(f"{self!r} has no data to make a NumPy array of; Program.run computes values")
         return known.astype(dtype or known.dtype)

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
-from ..core.errors import ArgumentTypeError
 from ..core.layout import Layout, contiguous
 from ..core.operators import Operator
 from ..core.trees import leaves, map_leaves
+from ..runtime.errors import ArgumentTypeError
 from ..symbolic import Size, total
 from .aliases import DeviceLike, DTypeLike, ShapeLike
 from .operators import Op

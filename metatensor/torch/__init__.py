@@ -1,7 +1,7 @@
 """The PyTorch front end: real models run on fake tensors, a subclass of `torch.Tensor` without data.
 
-`fake_tensor.py` takes each operator from PyTorch's dispatcher to ours, `graph_builder.py` traces a function, and
-`steps.py` wraps a model in a step of training or decoding.
+`engine/` takes each operator from PyTorch's dispatcher to ours, `trace/` traces a function, and
+`steps/` wraps a model in a step of training or decoding.
 """
 
 try:
@@ -15,13 +15,14 @@ from ..torch_private import require_names
 require_names()
 
 # ruff: noqa: E402
-from ..core.operators import all_operators
+from ..core.registry import all_operators
 from ..executors.numpy.executor import NumpyExecutor
 from . import composites as _composites  # noqa: F401
-from .graph_builder import function
-from .mode import fake_mode
-from .serving import serve_step
-from .steps import decode_step, train_step
+from .distributed import collectives as _collectives  # noqa: F401
+from .steps.serving import serve_step
+from .steps.steps import decode_step, train_step
+from .trace.graph_builder import function
+from .trace.mode import fake_mode
 
 # Loaded now, so that the first trace is as fast as later ones.
 all_operators(installed=False)

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
-from ..core.interrupts import is_cleaning_up
-from ..core.locations import is_own_file
+from ..runtime.interrupts import is_cleaning_up
+from ..runtime.locations import is_own_file
 from ..symbolic.limits import LimitError, current_limits, require_at_most
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.layout import Layout
-from ..graph.frontend import unmarked
 from ..symbolic import Dim, Size, SpecError
 from ..tensor.specs import parse_layout
+from ..tracing.frontend import unmarked
 from .model import Target, TargetError
 from .references import literal
 

@@ -8,11 +8,11 @@ import torch
 
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
-from ..torch.conversion import TORCH_DTYPES
-from ..torch.mode import FakeMode, fake_mode
-from ..torch.modules import weight_tables
+from ..torch.engine.conversion import TORCH_DTYPES
+from ..torch.engine.modules import weight_tables
+from ..torch.trace.mode import FakeMode, fake_mode
 from .adapters import add_lora, add_saved_adapter, has_adapters
-from .hub_files import ADAPTER_CONFIG
+from .hub.files import ADAPTER_CONFIG
 from .model import Target, TargetError
 from .quantization import Quantized, config_named, quantize
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, is_dataclass
 from types import ModuleType
 from typing import Any
 
-from ..core.locations import is_own_file
+from ..runtime.locations import is_own_file
 from .model import TargetError
 
 _UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)

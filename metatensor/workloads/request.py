@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.exploration import Progress
+from ..analysis.paths.search import Progress
 from ..api.annotations import annotated_target
 from ..api.check import Report, check_source
 from ..api.frontends import trace_target
@@ -18,13 +18,13 @@ from ..core.cards import chosen_card
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
 from ..core.layout import Layout
-from ..graph.target import TraceTarget
 from ..hardware.cards import find_card, gpu
 from ..symbolic import SpecError
 from ..tensor.specs import declared
 from ..tensor.tensor import MetaTensor
+from ..tracing.target import TraceTarget
 from .build_limits import build_within_limits
-from .hub_files import Repository
+from .hub.files import Repository
 from .inputs import nested, parse_arguments, parse_inputs, require_fitting, with_omissions
 from .model import HubOptions, Target, TargetError
 from .targets import copy_sharing_weights, is_saved, is_torch_module, load_target
@@ -230,7 +230,7 @@ class Request:
         return prepared(target, Preparation(self.device, self.dtype, self.quantize, self.lora, self.train))
 
     def _step(self, model: Callable[..., Any], input_count: int) -> Callable[..., Any]:
-        from ..torch import serving, steps
+        from ..torch.steps import serving, steps
         from .losses import find_loss
 
         assert is_torch_module(model)

@@ -18,10 +18,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ..api.frontends import FRONTENDS
-from ..core.locations import location_of_error
-from ..graph.container import is_program_file
-from ..graph.frontend import marked_frontend
-from .hub import hub_target
+from ..graph.io.container import is_program_file
+from ..runtime.locations import location_of_error
+from ..tracing.frontend import marked_frontend
+from .hub.target import hub_target
 from .model import HubOptions, Target, TargetError
 from .references import ArgumentReader, Reference, look_up, read_reference
 
@@ -172,7 +172,7 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     owner = getattr(found, "__self__", None)
     is_built = inspect.isclass(look_up(module, reference.name.partition(".")[0], "")) or reference.call is not None
     if is_torch_module(owner) and (as_module or (is_built and not _trains(found))):
-        from ..torch.methods import entered_by
+        from ..torch.steps.methods import entered_by
 
         return Target(entered_by(copy_sharing_weights(owner) if is_shared else owner, found.__name__))
     if is_torch_module(found):

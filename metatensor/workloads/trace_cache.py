@@ -18,18 +18,18 @@ from functools import cache
 from importlib.machinery import all_suffixes
 from typing import Any
 
-from ..analysis.explorer import Path, PathExplorer
-from ..analysis.memory import MemoryModel, PathMemory, audited_path
+from ..analysis.memory.estimate import MemoryModel, PathMemory, audited_path
+from ..analysis.paths.explorer import Path, PathExplorer
 from ..api.memory import Memory, memory_of
 from ..api.program import Program
-from ..core.disk_cache import DiskCache, digest
-from ..core.errors import OperatorError
-from ..graph.pickling import from_bytes, to_bytes
-from ..graph.target import TraceTarget
+from ..graph.io.pickling import from_bytes, to_bytes
 from ..hardware.servers import PAGED_ATTENTION
+from ..runtime.disk_cache import DiskCache, digest
+from ..runtime.errors import OperatorError
 from ..symbolic import MetaTensorError, Steering
 from ..symbolic.limits import current_limits
-from .hub_files import Reading, Repository, noting_readings
+from ..tracing.target import TraceTarget
+from .hub.files import Reading, Repository, noting_readings
 
 TRACES = DiskCache("traces", most_bytes=512 << 20)
 # The variables that start so steer PyTorch or transformers.
@@ -64,7 +64,7 @@ def cached_memory(description: object, build: Callable[[], TraceTarget]) -> Memo
 
 def _explorer_of(target: TraceTarget, had_lessons: bool) -> PathExplorer:
     explorer = PathExplorer(target)
-    explorer.take_care()
+    explorer.track_hashed_sizes()
     if had_lessons:
         # The first traces taught the target how it must be traced, and it has to learn that again.
         audited_path(explorer)

@@ -28,7 +28,7 @@ def noting(function):
     return lambda *arguments: (builtins.loads.append(function.__name__), function(*arguments))[1]
 if not hasattr(builtins, "loads"):
     builtins.loads = []
-    jobs._unpickle, jobs.Checkpoint = noting(jobs._unpickle), noting(jobs.Checkpoint)
+    jobs.decode_paths, jobs.Checkpoint = noting(jobs.decode_paths), noting(jobs.Checkpoint)
 """
 
 
@@ -60,7 +60,7 @@ def test_workers_without_pytorch_embed_a_corpus_and_load_the_model_once(client, 
     corpus["attention_mask"][40:, 5:] = 0
     expected = model(**corpus)
     program = mt.trace(model, **{name: mt.spec("int64[batch, seq]") for name in corpus})
-    for weights, loads in (tmp_path / "model.safetensors", ["Checkpoint", "_unpickle"]), (None, ["_unpickle"]):
+    for weights, loads in (tmp_path / "model.safetensors", ["Checkpoint", "decode_paths"]), (None, ["decode_paths"]):
         result = program.map(**corpus, weights=weights, memory="16KiB")
         assert result.pooler_output.numblocks[0] > 10
         before = executed(client)

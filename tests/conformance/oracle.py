@@ -14,7 +14,7 @@ from metatensor.symbolic import Kind, Substitution, Term
 from metatensor.symbolic.witness import NoWitness, find_witness
 from metatensor.tensor.tensor import wrap
 from metatensor.torch import function
-from metatensor.torch.conversion import layout_of
+from metatensor.torch.engine.conversion import layout_of
 
 from .cases import tensors_in
 

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 from torch.utils._pytree import tree_leaves
 
-from metatensor.core.operators import all_operators
+from metatensor.core.registry import all_operators
 from metatensor.executors.arrays import to_numpy
 from metatensor.executors.numpy.executor import NumpyExecutor
 

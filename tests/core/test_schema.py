@@ -9,7 +9,7 @@ import torch
 
 import metatensor as mt
 from metatensor.core.dtypes import DType
-from metatensor.core.operators import all_operators, operator
+from metatensor.core.registry import all_operators, operator
 from metatensor.core.schema import Schema, Takes
 from metatensor.rules import fresh, like
 from metatensor.torch import function

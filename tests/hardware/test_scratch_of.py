@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import metatensor as mt
-from metatensor.core.operators import operator
+from metatensor.core.registry import operator
 from metatensor.core.schema import schema_of
 from metatensor.hardware.scratch import scratch_of
 from metatensor.hardware.scratch.registry import MODELS

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 import metatensor as mt
-from metatensor.core.errors import InternalError
+from metatensor.runtime.errors import InternalError
 from metatensor.symbolic import MetaTensorError
 
 from .generator import generate

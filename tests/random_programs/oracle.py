@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import metatensor as mt
-from metatensor.core.errors import FailsAtSizesError, InternalError
+from metatensor.runtime.errors import FailsAtSizesError, InternalError
 from metatensor.symbolic import Kind, MetaTensorError, Substitution
 
 from .program import tensors

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import metatensor as mt
-from metatensor.graph.container import VERSION
+from metatensor.graph.io.container import VERSION
 from tests.released.programs import SAMPLES, answers, network, spectrum
 
 VERSIONS = range(1, VERSION + 1)

@@ -6,8 +6,8 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import metatensor as mt
-from metatensor.analysis.flops import flops
-from metatensor.core.operators import all_operators, operator
+from metatensor.analysis.memory.flops import flops
+from metatensor.core.registry import all_operators, operator
 from metatensor.core.schema import schema_of
 from metatensor.core.traits import Lookup
 from metatensor.rules import fresh

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
-from metatensor.core.disk_cache import FOLDER_VARIABLE
-from metatensor.graph.pickling import from_bytes
+from metatensor.graph.io.pickling import from_bytes
+from metatensor.runtime.disk_cache import FOLDER_VARIABLE
 from metatensor.workloads import request, trace_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import islice
 
-from ...core.errors import RunError
+from ...runtime.errors import RunError
 from ...symbolic import Condition, Kind, Substitution, bounds
 from ...symbolic.facts import Facts
 from ...symbolic.sizes import admits
 from ...symbolic.substitution import satisfies
-from ..budgets import show_bytes
-from ..index_checks import size_guards
+from ..memory.budgets import show_bytes
+from ..paths.index_checks import size_guards
 from .following import RowFlow
 
 # How many sizes of chunk are tried, from the largest down, and among how many numbers they are looked for.

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...core.layout import Layout
-from ...core.locations import SourceLocation
 from ...core.tape import Call, Node, Storage, Value
 from ...core.traits import Combine
 from ...core.trees import leaves
 from ...graph.graph import Graph, GraphInput, Role
 from ...graph.structure import instances
+from ...runtime.locations import SourceLocation
 from ...symbolic import Condition, Kind, Term
 from .placement import RAGGED, CallFlow, Outcome, Refusal, RowCount, Rows
 from .routing import Coordinates, Meaning, Positions, Routed, Seen, has_plain_values, keeps_positions, route

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ...core.locations import SourceLocation
-from ..verdict import Verdict
+from ...runtime.locations import SourceLocation
+from ..check.verdict import Verdict
 from .following import Mixing, follow_rows
 from .placement import RowCount
 

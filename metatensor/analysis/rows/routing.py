@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ...core.dtypes import INDICES
 from ...core.layout import Layout
 from ...core.tape import Node, Value
-from ...core.value_bounds import interval_of
 from ...symbolic import Size
+from ...values.bounds import interval_of
 from .placement import RowCount, Rows, is_same
 
 # How far before a `sort` the source of its keys is looked for.

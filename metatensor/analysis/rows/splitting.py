@@ -9,13 +9,13 @@ from typing import Any
 
 from ...core.calls import named_arguments
 from ...core.dataflow import read_storages, written_storages
-from ...core.errors import RunError
 from ...core.operators import Returns
 from ...core.tape import Node, Storage, Value
 from ...core.trees import map_leaves
 from ...executors.planning import plan_for
 from ...executors.stages import Reductions, Stage, Stream
 from ...graph.graph import Graph, GraphInput, Role
+from ...runtime.errors import RunError
 from ...symbolic import Substitution, Term
 from .following import RowFlow, number_names, numbers_used_by
 

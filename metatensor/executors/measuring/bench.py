@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...core.cards import Card
-from ...core.disk_cache import DiskCache, digest
-from ...core.errors import RunError
+from ...runtime.disk_cache import DiskCache, digest
+from ...runtime.errors import RunError
 from .machine import Gpu, Machine, gpus_here, this_machine
 from .process import WorkerEndedError, ask_worker, end_worker
 from .trials import Measurement, NotMeasured, Trial

@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ...core.cards import Card
-from ...core.disk_cache import DiskCache, digest
+from ...runtime.disk_cache import DiskCache, digest
 
 # Below `torch.backends`. A parent comes before the settings that override it.
 _SETTINGS = (

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from ...core.errors import RunError
+from ...runtime.errors import RunError
 from .machine import Machine, note_fresh_machine
 
 T = TypeVar("T")

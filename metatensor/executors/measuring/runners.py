@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...core.operators import operator
+from ...core.registry import operator
 from ...core.trees import leaves
 from ...torch_private import schema_of
 from ..aten import aten_arguments, find_overload

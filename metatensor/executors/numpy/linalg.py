@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import RefusedValuesError
+from ...runtime.errors import RefusedValuesError
 from .accumulation import summed
 from .registry import Array, kernel, scipy_linalg, widened
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from ...core.devices import CPU
 from ...core.dtypes import DType, as_dtype
-from ...core.errors import RefusedValuesError
 from ...core.layout import contiguous
 from ...core.promotion import result_type
+from ...runtime.errors import RefusedValuesError
 from ..arrays import numpy_dtype as numpy_dtype
 
 # NumPy's stubs type most operations on arrays of unknown dtype as Any, so nothing is lost.

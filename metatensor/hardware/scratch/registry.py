@@ -16,7 +16,8 @@ from ...core.devices import CPU
 from ...core.dtypes import DType
 from ...core.forms import member_calls
 from ...core.layout import Layout
-from ...core.operators import Operator, is_built_in
+from ...core.operators import Operator
+from ...core.registry import is_built_in
 from ...core.schema import call_by_name
 from ...core.strides import is_contiguous
 from ...core.tape import Call

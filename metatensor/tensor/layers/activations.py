@@ -5,8 +5,8 @@ from __future__ import annotations
 from inspect import Parameter, Signature
 
 from ...core.checks import require
-from ...core.errors import ArgumentValueError
 from ...core.promotion import Scalar
+from ...runtime.errors import ArgumentValueError
 from ..adapter import call, tensor_from
 from ..aliases import Axis
 from ..decompositions import along_channels

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ...core.errors import ArgumentValueError
+from ...runtime.errors import ArgumentValueError
 from ...symbolic import Size
 from ..aliases import ShapeLike
 from ..shaping import size_list

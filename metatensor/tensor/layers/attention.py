@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ...core.checks import known
-from ...core.dispatch import current
 from ...core.dtypes import HALVES, float32
 from ...hardware.attention import Attention, AttentionKernel, attention_kernel, flash_padding, mask_padding
 from ...hardware.cards import current_card
+from ...tracing.dispatch import current
 from .. import creation
 from ..adapter import call, tensor_from
 from ..arithmetic import where

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...core.checks import require
-from ...core.errors import ArgumentValueError
+from ...runtime.errors import ArgumentValueError
 from ...symbolic import Size, product
 from .. import creation, decompositions
 from ..adapter import call, tensor_from

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.checks import require
-from ...core.errors import ArgumentValueError
+from ...runtime.errors import ArgumentValueError
 from ...symbolic import Size
 from ..adapter import tensor_from
 from ..aliases import ShapeLike

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.dispatch import current
 from ...torch_private import AUTOGRAD_KEY, kernels_of
-from ..overrides import composite, overload_named
+from ...tracing.dispatch import current
+from ..engine.overrides import composite, overload_named
 
 _WITHOUT_ZEROS = (
     "The backward passes of prod and cumprod are sized for inputs without zeros. A zero makes them need more."

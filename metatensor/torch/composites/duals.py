@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ...core.dispatch import current
-from ..overrides import composite
+from ...tracing.dispatch import current
+from ..engine.overrides import composite
 
 _FULL_FLOATS = (torch.float32, torch.float64)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...core.operands import require_shape
 from ...tensor.decompositions import along_channels
-from ..fake_tensor import FakeTensor
-from ..overrides import composite
+from ..engine.fake_tensor import FakeTensor
+from ..engine.overrides import composite
 
 aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)

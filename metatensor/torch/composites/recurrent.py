@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.dispatch import current
-from ...core.errors import NotSupportedError
-from ...core.operators import operator
+from ...core.registry import operator
+from ...runtime.errors import NotSupportedError
 from ...torch_private import backward_keeps_graph
-from ..fake_tensor import ADAPTER
-from ..overrides import composite
-from ..packing import places_of, steps_taken
+from ...tracing.dispatch import current
+from ..engine.fake_tensor import ADAPTER
+from ..engine.overrides import composite
+from .packing import places_of, steps_taken
 from .recurrent_steps import differentiable_backward
 
 # For each step and hidden unit, the numbers that a backward pass holds beside a graph that is retained.

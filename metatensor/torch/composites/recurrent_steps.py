@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...core.dispatch import current
+from ...tracing.dispatch import current
 
 
 def differentiable_backward(

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ...core.checks import choose, require
 from ...core.cutting import chunk_lengths, section_starts
-from ...core.dispatch import current
 from ...core.operands import axis_of, broadcast_shapes, require_expandable
-from ...core.operators import operator
+from ...core.registry import operator
 from ...symbolic import Size, any_of
 from ...tensor import decompositions
-from ..fake_tensor import ADAPTER, FakeTensor
-from ..overrides import composite, computed_into, overload_named
-from ..symbols import term_of, to_torch
+from ...tracing.dispatch import current
+from ..engine.fake_tensor import ADAPTER, FakeTensor
+from ..engine.overrides import composite, computed_into, overload_named
+from ..engine.symbols import term_of, to_torch
 
 aten = torch.ops.aten
 Integer: TypeAlias = int | torch.SymInt

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...core.checks import require
-from ...core.errors import DTypeError
+from ...runtime.errors import DTypeError
 from ...tensor.decompositions import scaled_sizes
 from ...torch_private import has_symbolic_sizes
-from ..overrides import composite, overload_named
-from ..symbols import term_of
+from ..engine.overrides import composite, overload_named
+from ..engine.symbols import term_of
 
 aten = torch.ops.aten
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ...core.checks import known, require
-from ...core.errors import ArgumentError, DTypeError, NotSupportedError
 from ...graph.sparse import COO, SparseArray
-from ..overrides import overload_named
-from ..symbols import term_of
+from ...runtime.errors import ArgumentError, DTypeError, NotSupportedError
+from ..engine.overrides import overload_named
+from ..engine.symbols import term_of
 from .entries import (
     add_into,
     as_coo,

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ... import torch_private
 from ...core.checks import require
-from ...core.errors import ArgumentError, DeviceError, DTypeError
 from ...core.kernels import BAG_MAX, BAG_MEAN
 from ...core.operands import valid_shape
 from ...graph.sparse import COO, CSC, CSR, SparseArray
-from ..overrides import Replacement, composite
-from ..symbols import term_of
+from ...runtime.errors import ArgumentError, DeviceError, DTypeError
+from ..engine.overrides import Replacement, composite
+from ..engine.symbols import term_of
 from .entries import (
     Sizes,
     add_into,

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ...core.checks import require
-from ...core.dispatch import current
-from ...core.errors import NotSupportedError
-from ...core.operators import operator
+from ...core.registry import operator
 from ...graph.sparse import COO, CSC, CSR, SparseArray
+from ...runtime.errors import NotSupportedError
 from ...symbolic import Assumptions, Dim
-from ..fake_tensor import ADAPTER
-from ..symbols import term_of
+from ...tracing.dispatch import current
+from ..engine.fake_tensor import ADAPTER
+from ..engine.symbols import term_of
 from .tensor import not_modelled, scratch, with_parts
 
 Sizes = Sequence[Any]

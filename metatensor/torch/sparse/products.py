@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ... import torch_private
 from ...core.checks import require
-from ...core.errors import ArgumentError, UnsupportedDTypeError
 from ...graph.sparse import COO, CSR, SparseArray
-from ..overrides import composite
-from ..symbols import term_of
+from ...runtime.errors import ArgumentError, UnsupportedDTypeError
+from ..engine.overrides import composite
+from ..engine.symbols import term_of
 from .arithmetic import Operand, add
 from .entries import (
     as_coo,

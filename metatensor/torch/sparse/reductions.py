@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...core.checks import require
-from ...core.errors import NotSupportedError, UnsupportedDTypeError
 from ...core.operands import axes_of, axis_of
 from ...graph.sparse import COO, CSR, SparseArray
+from ...runtime.errors import NotSupportedError, UnsupportedDTypeError
 from .entries import (
     as_coo,
     by_rule,

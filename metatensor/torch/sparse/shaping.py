@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...core.checks import require
-from ...core.errors import ArgumentError, NotSupportedError
 from ...core.operands import axes_of, axis_of
 from ...graph.sparse import COO, CSC, CSR, SparseArray
+from ...runtime.errors import ArgumentError, NotSupportedError
 from .entries import Sizes, positions_along, require_layout, require_shape, sparse_axes
 from .tensor import not_modelled, operator
 

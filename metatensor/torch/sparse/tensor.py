@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
-from ...core.dispatch import current
-from ...core.errors import NotSupportedError, UnsupportedOpError
 from ...core.memory_annotations import TEMPORARIES
 from ...core.trees import leaves, map_leaves
 from ...executors.sparse import as_sparse_array
 from ...graph.sparse import COO, SparseArray
+from ...runtime.errors import NotSupportedError, UnsupportedOpError
 from ...torch_private import OpOverload, WrapperArguments, base_device, make_wrapper
-from ..fake_tensor import FakeTensor, constant
-from ..operators import SPARSE, name_of
-from ..overrides import decomposition, is_composite
-from ..trace_state import trace_state
+from ...tracing.dispatch import current
+from ..engine.fake_tensor import FakeTensor, constant
+from ..engine.operators import SPARSE, name_of
+from ..engine.overrides import decomposition, is_composite
+from ..engine.trace_state import trace_state
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 # By overload. Each takes and returns a `SparseArray` for a sparse tensor. An in-place one returns the new parts.

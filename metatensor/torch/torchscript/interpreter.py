@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from ... import torch_private
-from ...core.dispatch import current
-from ...core.errors import own_work
-from ...core.locations import ERROR_SCOPE, Scope
+from ...runtime.errors import own_work
+from ...runtime.locations import ERROR_SCOPE, Scope
 from ...symbolic import UndecidedError
 from ...torch_private import CALL_OVERRIDE, NativeObject
-from ..trace_state import trace_state
+from ...tracing.dispatch import current
+from ..engine.trace_state import trace_state
 from .primitives import Node, Primitive, primitive_for
 
 _CONTROL = ("prim::If", "prim::Loop", "enter", "exit")

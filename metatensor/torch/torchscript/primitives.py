@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ... import torch_private
 from ...symbolic import UndecidedError
-from ..conversion import device_of
-from ..cuda import carrier_of
-from ..symbols import SYMBOLIC_TYPES, term_of
+from ..engine.conversion import device_of
+from ..engine.modelled_device import carrier_of
+from ..engine.symbols import SYMBOLIC_TYPES, term_of
 
 # A node of TorchScript's graph.
 Node = Any

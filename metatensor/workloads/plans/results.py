@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...analysis.budgets import show_bytes
+from ...analysis.memory.budgets import show_bytes
 from ...api.text import caveat_lines, show_seconds, table
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ...api.memory import Memory, with_card
 from ...api.program import graph_of
 from ...core.cards import Card
-from ...core.interrupts import interruptible
 from ...core.memory_annotations import PARAMETERS, STATE
 from ...hardware.cards import CardName, find_card, known_cards
+from ...runtime.interrupts import interruptible
 from ...symbolic import MetaTensorError, SpecError
 from ..request import Request
 from .inference import inference_options

@@ -12,7 +12,7 @@ from torch import nn
 from ...core.cards import chosen_card
 from ...hardware.cards import current_card
 from ...symbolic import UndecidedError
-from ...torch.mode import fake_mode
+from ...torch.trace.mode import fake_mode
 from .bnb import bitsandbytes
 from .compressed import compressed_tensors
 from .floats import fbgemm_fp8, fp8, mxfp4

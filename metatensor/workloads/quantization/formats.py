@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...core.dispatch import current
 from ...core.memory_annotations import NO_MEMORY
-from ...torch.packed_parameters import note_unpacking
+from ...torch.trace.packed_parameters import note_unpacking
+from ...tracing.dispatch import current
 
 
 class Stored(NamedTuple):

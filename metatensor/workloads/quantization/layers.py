@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...core.dispatch import current
-from ...torch.packed_parameters import note_unpacking, packed_parameter
+from ...torch.trace.packed_parameters import note_unpacking, packed_parameter
+from ...tracing.dispatch import current
 from .formats import Format, Matrix
 from .weights import Kind, Weight
 

@@ -11,7 +11,7 @@ import torch
 
 from ...core.dtypes import as_dtype
 from ...symbolic import UndecidedError
-from ...torch.conversion import TORCH_DTYPES
+from ...torch.engine.conversion import TORCH_DTYPES
 from ..model import TargetError
 
 T = TypeVar("T")

@@ -2,8 +2,8 @@
 
 import torch
 
-from metatensor.core.operators import all_operators
-from metatensor.torch.overrides import overload_named
+from metatensor.core.registry import all_operators
+from metatensor.torch.engine.overrides import overload_named
 
 from ..cases import row, t
 

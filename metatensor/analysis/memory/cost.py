@@ -1,0 +1,150 @@
+"""The FLOPs and the time of one step at given sizes."""
+
+from __future__ import annotations
+
+import copy
+import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from ...core.layout import Layout
+from ...core.tape import Call, Node
+from ...core.trees import map_leaves
+from ...graph.graph import Graph
+from ...hardware.cards import card_of
+from ...hardware.timing import CallTime, transfer_seconds
+from ...symbolic import Substitution, Term
+from .attribution import modules_of
+from .flops import flops
+
+OUTSIDE_MODULES = "(optimizer and other code)"
+COLLECTIVES = "(waiting for other ranks)"
+_INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.)")
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """How long a step takes, and which modules take that time. Repeated layers share a name such as `layers.*.mlp`."""
+
+    seconds: float
+    by_module: dict[str, float]
+
+
+class Step:
+    """One steady-state step of a graph, or the whole of it if no step repeats."""
+
+    def __init__(self, graph: Graph, sizes: Mapping[str, int], passes: int | None = None) -> None:
+        """The step adds up `passes` batches. If fewer were traced, the last of those repeats."""
+        self._graph, self._at_sizes = graph, Substitution(sizes)
+        start, end = graph.memory.steady_step or (graph.memory.setup_end, len(graph.nodes))
+        self.positions, self._nodes = range(start, end), graph.nodes[start:end]
+        ends = [each - start for each in graph.memory.backward_boundaries[1::2] if start < each <= end]
+        self._passes = max(len(ends), 1)
+        # How many times each call counts.
+        self._counts = [1] * len(self._nodes)
+        if passes is not None and 1 < len(ends) < passes:
+            self._counts[ends[-2] : ends[-1]] = [1 + passes - len(ends)] * (ends[-1] - ends[-2])
+            self._passes = passes
+        # Each distinct call, with plain numbers for its sizes.
+        self.calls = {call: at_sizes(call, self._at_sizes) for call in dict.fromkeys(node.call for node in self._nodes)}
+
+    @property
+    def flops(self) -> int:
+        by_call = {call: int(flops(plain)) for call, plain in self.calls.items()}
+        return sum(by_call[node.call] * count for node, count in zip(self._nodes, self._counts))
+
+    @property
+    def samples(self) -> int | None:
+        """The rows of the first input, each time that the model is called on it."""
+        shape = next((each.value.shape for each in self._graph.user_inputs), ())
+        return int(self._at_sizes(shape[0])) * self._passes if shape else None
+
+    @property
+    def tokens(self) -> int | None:
+        """For a model whose first input is a batch of token IDs, how many it embeds."""
+        first = next((each.value for each in self._graph.user_inputs), None)
+        lookup = next((node for node in self._nodes if node.operator == "embedding"), None)
+        if first is None or first.dtype.is_inexact or lookup is None:
+            return None
+        return int(self._at_sizes(lookup.inputs[1].layout.numel)) * self._passes
+
+    def time(self, time_of: Callable[[Call], CallTime]) -> StepTime:
+        """`time_of` gets each distinct call once, with plain numbers for its sizes.
+
+        The host runs ahead of the card, so the launches of small kernels hide behind a large one.
+        """
+        times = {call: time_of(plain) for call, plain in self.calls.items()}
+        waits = {call for call, node in {node.call: node for node in self._nodes}.items() if _waits_for_device(node)}
+        blocking, overlapped = self._transfer_times()
+        by_module: dict[str, float] = defaultdict(float)
+        # The time of each forward or backward pass.
+        by_phase: dict[int, float] = defaultdict(float)
+        host = finished = 0.0
+        for position, node, name, count in zip(self.positions, self._nodes, self._module_names, self._counts):
+            took, before = times[node.call], finished
+            host += took.host
+            finished = max(finished, host) + took.device
+            if node.call in waits:
+                host = finished
+            by_module[name] += (finished - before) * count
+            by_phase[bisect_right(self._graph.memory.backward_boundaries, position)] += finished - before
+            if position in blocking:
+                finished += blocking[position]
+                by_module[COLLECTIVES] += blocking[position] * count
+        for (phase, count), seconds in overlapped.items():
+            if seconds > by_phase[phase]:
+                by_module[COLLECTIVES] += (seconds - by_phase[phase]) * count
+        return StepTime(sum(by_module.values()), dict(sorted(by_module.items(), key=lambda each: -each[1])))
+
+    @cached_property
+    def _module_names(self) -> list[str]:
+        modules = modules_of(self._graph, self.positions)
+        return [OUTSIDE_MODULES if each is None else _INDEX.sub("*", each) or self._graph.name for each in modules]
+
+    def _transfer_times(self) -> tuple[dict[int, float], dict[tuple[int, int], float]]:
+        """The seconds of the collectives that block, by the position of the call that they follow.
+
+        Then those of the others, by the pass during which they run and by how many times they count.
+        """
+        memory, card, start = self._graph.memory, card_of(self._graph), self.positions.start
+        blocking: dict[int, float] = defaultdict(float)
+        overlapped: dict[tuple[int, int], float] = defaultdict(float)
+        # One that follows a step's last call belongs to that step, and not to the next.
+        first = start + (memory.steady_step is not None)
+        for transfer in memory.transfers:
+            if first <= transfer.step <= self.positions.stop:
+                seconds = transfer_seconds(int(self._at_sizes(transfer.nbytes)), transfer.ranks, card)
+                if transfer.overlaps:
+                    count = self._counts[transfer.step - start] if transfer.step in self.positions else 1
+                    overlapped[bisect_left(memory.backward_boundaries, transfer.step), count] += seconds
+                else:
+                    blocking[max(transfer.step - 1, start)] += seconds
+        return blocking, overlapped
+
+
+def _waits_for_device(node: Node) -> bool:
+    """Whether the host needs a value from the card, as for `item()`, `nonzero()` or `cpu()`."""
+    if not any(each.device.type == "cuda" for each in node.inputs):
+        return False
+    return bool(node.call.binds) or any(each.device.type == "cpu" and each.shape for each in node.outputs)
+
+
+def at_sizes(call: Call, substitute: Substitution) -> Call:
+    """A copy of the call with plain numbers for its sizes."""
+
+    # An optimizer's call has hundreds of tensors with a few layouts.
+    plain_layout = cache(lambda layout: layout.map_sizes(substitute) if layout.symbols else layout)
+
+    def plain(leaf: object) -> object:
+        if isinstance(leaf, Layout):
+            return plain_layout(leaf)
+        return substitute(leaf) if isinstance(leaf, Term) else leaf
+
+    made = copy.copy(call)
+    made.args, made.kwargs, made.result, made.layouts = map_leaves(
+        plain, (call.args, call.kwargs, call.result, call.layouts)
+    )
+    return made

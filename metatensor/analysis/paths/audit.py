@@ -1,0 +1,180 @@
+"""Auditing a symbolic trace against traces with plain numbers.
+
+Python can tell a symbol from an integer in more ways than can be foreseen, as in `(n > 3) is True`. A trace with plain
+sizes cannot be fooled like that. So the two must make the same calls from the same places, with the same results.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from types import CodeType, FrameType
+
+from ...core.dataflow import written_storages
+from ...core.layout import Layout
+from ...core.operators import Returns
+from ...core.tape import Node, Value
+from ...core.trees import leaves
+from ...graph.graph import Graph
+from ...graph.structure import instances
+from ...runtime.call_sites import instruction_key
+from ...runtime.locations import USER, SourceLocation, classify
+from ...runtime.redirection import REDIRECTED
+from ...symbolic import Substitution
+from ...symbolic.assumptions import PINNED
+from .explorer import Path, PathExplorer, error_location
+from .size_sampling import sizes_near
+
+# A call that a plain size may make needless, as in `x.contiguous()`, says nothing about the path that was taken.
+_COPIES = frozenset(["clone", "_to_copy", "copy"])
+_LARGE = 24
+_MOST_NODES_FOR_MORE_TRIALS = 5000
+
+
+def audit(explorer: PathExplorer, path: Path, thorough: bool) -> bool:
+    """True if the path agrees with plain traces. If not, the target has learnt from it, and must be traced anew.
+
+    A thorough audit tries the witness and the smallest sizes, besides larger ones.
+    """
+    target = explorer.target
+    if target is None or not set(path.graph.size_names) - path.specialized.keys() or target.lessons.plain_sizes:
+        return True
+    for sizes in _trials(path.graph, thorough):
+        place = _parting(path, explorer.with_plain_sizes(path, sizes), sizes)
+        if place is None:
+            continue
+        if not target.lessons.redirect(_code_that_runs(explorer, path, sizes), REDIRECTED):
+            target.lessons.specialize(path.graph.size_witness, place)
+        return False
+    return True
+
+
+def _trials(graph: Graph, thorough: bool) -> Iterator[dict[str, int]]:
+    witness = graph.size_witness
+    goals = [{name: _LARGE + 4 * size for name, size in witness.items()}]
+    if thorough and len(graph.nodes) <= _MOST_NODES_FOR_MORE_TRIALS:
+        goals += witness, dict.fromkeys(witness, 1)
+    tried = []
+    for goal in goals:
+        sizes = sizes_near(graph, goal)
+        if sizes is not None and sizes not in tried:
+            tried.append(sizes)
+            yield sizes
+
+
+def _code_that_runs(explorer: PathExplorer, path: Path, sizes: Mapping[str, int]) -> list[CodeType]:
+    found: dict[int, CodeType] = {}
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and classify(frame) == USER:
+            found[id(frame.f_code)] = frame.f_code
+
+    earlier = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        explorer.with_plain_sizes(path, sizes)
+    finally:
+        sys.setprofile(earlier)
+    return list(found.values())
+
+
+@dataclass
+class _Step:
+    """The calls in a row that one instruction of the model makes on what depends on the inputs."""
+
+    site: Hashable
+    nodes: list[Node] = field(default_factory=list)
+
+
+def _steps(graph: Graph) -> list[_Step]:
+    """A composite may come apart in other ways for plain sizes, so calls are compared by instruction."""
+    dependent = {each.value.storage for each in graph.user_inputs}
+    steps: list[_Step] = []
+    for node in graph.nodes:
+        operator = node.call.operator
+        if operator.returns is Returns.VIEW or not any(each.storage in dependent for each in node.inputs):
+            continue
+        dependent.update(written_storages(node))
+        if operator.returns is Returns.NUMBER or operator.stem in _COPIES or not isinstance(node.code, CodeType):
+            continue
+        site = instruction_key(node.code, node.offset)
+        if not steps or steps[-1].site != site:
+            steps.append(_Step(site))
+        steps[-1].nodes.append(node)
+    return steps
+
+
+def _parting(symbolic: Path, plain: Path, sizes: Mapping[str, int]) -> SourceLocation | None:
+    """The first line at which the two traces differ."""
+    if plain.is_undecided or _guesses(plain) != _guesses(symbolic):
+        return None
+    if plain.error is not None:
+        return error_location(plain.error)
+    at_sizes = Substitution(sizes)
+    both = _steps(symbolic.graph), _steps(plain.graph)
+    # Composites return early for empty tensors, which they see only with plain sizes.
+    distinct = {(step.site, step.nodes[-1].call): step for steps in both for step in steps}
+    idle = {step.site for step in distinct.values() if _is_empty(step, at_sizes)}
+    agreeing: set[Hashable] = set()
+    for ours, theirs in zip_longest(*[[step for step in steps if step.site not in idle] for steps in both]):
+        if ours is None or theirs is None or ours.site != theirs.site:
+            step: _Step = theirs or ours
+            return step.nodes[0].place
+        # Layers repeat their calls.
+        calls = tuple([node.call for node in (*ours.nodes, *theirs.nodes)])
+        if calls not in agreeing and _calls_differ(ours, theirs, at_sizes):
+            return theirs.nodes[0].place
+        agreeing.add(calls)
+    results = [list(instances(Value, each.graph.result).values()) for each in (symbolic, plain)]
+    if _differ([each.layout for each in results[0]], [each.layout for each in results[1]], at_sizes):
+        return next((node.place for node in reversed([*symbolic.graph.nodes, *plain.graph.nodes])), SourceLocation())
+    return None
+
+
+def _is_empty(step: _Step, at_sizes: Substitution) -> bool:
+    counts = [at_sizes(each.layout.numel) for each in step.nodes[-1].outputs]
+    return bool(counts) and all((count == 0) is True for count in counts)
+
+
+def _guesses(path: Path) -> list[object]:
+    """Traces that guess differently at values cannot be compared."""
+    pins = [each for each in path.graph.conditions if each.reason == PINNED and not path.reads_computed_value(each)]
+    numbers = [path.graph.witness[one.name] for each in pins for one in each.test.symbols if one.from_data]
+    return [*[each.taken for each in path.value_branches.values()], *sorted(numbers)]
+
+
+def _calls_differ(ours: _Step, theirs: _Step, at_sizes: Substitution) -> bool:
+    if [node.operator for node in ours.nodes] != [node.operator for node in theirs.nodes]:
+        return False
+    if len(ours.nodes) > 1:
+        return _differ(ours.nodes[-1].call.layouts[:1], theirs.nodes[-1].call.layouts[:1], at_sizes, by_count=True)
+    own, other = ours.nodes[0].call, theirs.nodes[0].call
+    own_numbers, other_numbers = (
+        [each for each in leaves(call.args) if not isinstance(each, Layout | None)] for call in (own, other)
+    )
+    if own.operator.promotion is not None and _differ(own_numbers, other_numbers, at_sizes):
+        return True
+    return _differ(own.layouts, other.layouts, at_sizes, by_count=True)
+
+
+def _differ(ours: Sequence[object], theirs: Sequence[object], at_sizes: Substitution, by_count: bool = False) -> bool:
+    """Layouts by dtype and by shape, or only by their count of elements. What values decide is passed over."""
+    if len(ours) != len(theirs):
+        return True
+    for own, other in zip(ours, theirs):
+        if isinstance(own, Layout) and isinstance(other, Layout):
+            own_shape, other_shape = ((own.numel,), (other.numel,)) if by_count else (own.shape, other.shape)
+            if own.dtype is not other.dtype or _differ(own_shape, other_shape, at_sizes):
+                return True
+        elif _are_other_numbers(at_sizes(own), other):
+            return True
+    return False
+
+
+def _are_other_numbers(first: object, second: object) -> bool:
+    if not isinstance(first, int | float) or not isinstance(second, int | float):
+        return False
+    return not math.isclose(first, second, rel_tol=1e-6) and not math.isnan(first)

@@ -1,0 +1,193 @@
+"""What a program's indices require of its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...core.dataflow import Slice, slice_of
+from ...core.tape import Node, Value
+from ...core.traits import Lookup, MaskedWrite
+from ...executors.folding import CONSTANT_FOLDER
+from ...graph.graph import Graph, cached_per_graph
+from ...runtime.errors import Operand, OutOfRangeError
+from ...runtime.locations import SourceLocation
+from ...symbolic import Cond, Condition, Kind, Substitution, Truth, all_of, any_of, symbols_of
+from ...symbolic.substitution import satisfies
+from .index_ranges import IndexRange, IndexRanges
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class IndexCheck(NamedTuple):
+    """A tensor of indices, or a mask, and what its operator says that it must fit."""
+
+    node: Node
+    indices: Value
+    use: Lookup | MaskedWrite
+
+
+class CaughtLookup(NamedTuple):
+    """The condition under which indices fit, and their line."""
+
+    fits: Truth
+    place: SourceLocation
+
+
+class IndexChecks:
+    """`requirements` come from indices with known bounds. `unbounded` ones can still be computed at given sizes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.requirements: list[Condition] = []
+        # Those of the requirements that padding in the inputs may lift, so that a run leaves them to its kernels.
+        self.without_padding: list[Condition] = []
+        # What indices need of a size that values decide, as `x[mask][[2]]` needs three elements.
+        self.on_values: list[Condition] = []
+        self.unbounded: list[IndexCheck] = []
+        # Those inside a `try`. Where they fail, the model goes on in a way that was not traced.
+        self.caught: list[CaughtLookup] = []
+        # Those that may fail inside a `try` of an installed package, which mostly just rewords the error.
+        self.in_installed_try: list[SourceLocation] = []
+        # The first lookup that fails at every size.
+        self.error: OutOfRangeError | None = None
+        spans, inputs = IndexRanges(graph), {each.value.storage for each in graph.user_inputs}
+        for check in _checks_in(graph):
+            indices, now = check.indices, check.node.serial
+            is_exact = spans.is_permutation(indices) or spans.follows_from_sizes(indices, now)
+            # Real inputs of plain sizes may well have padding.
+            is_as_given = indices.storage in inputs or (indices.storage.known and not indices.layout.symbols)
+            if isinstance(check.use, Lookup):
+                if not indices.layout.dtype.is_integer or (is_as_given and not is_exact):
+                    continue
+                span = spans.of(indices, now)
+                if span is not None and (check.use.ignored is None or (span.low > check.use.ignored) is True):
+                    self._bound(check, check.use, span, is_exact)
+                    continue
+            elif not check.use.allows_surplus and not (is_exact and indices.storage.known):
+                rows = check.use.available
+                has_room = any_of([rows == 1, rows <= indices.layout.numel])
+                self._require(check, has_room, f"a mask of {indices.layout.numel} elements cannot select {rows}", True)
+            if is_exact and indices.storage.known:
+                self.unbounded.append(check)
+
+    def _bound(self, check: IndexCheck, lookup: Lookup, span: IndexRange, is_exact: bool) -> None:
+        size = lookup.size
+        fits = all_of([span.low >= (-size if lookup.counts_from_end else 0), span.high < size])
+        test = any_of([fits, lookup.is_void, check.indices.layout.numel == 0])
+        reason = f"indices from {span.low} to {span.high} must lie below {size}"
+        if not is_exact:
+            reason += ", if no input is padded"
+        self._require(check, test, reason, is_exact)
+
+    def _require(self, check: IndexCheck, test: Truth, reason: str, is_exact: bool) -> None:
+        node = check.node
+        if test is not True and node.is_in_try and not node.is_in_own_try:
+            self.in_installed_try.append(node.place)
+        if test is not True and node.is_in_own_try and not any(each.from_data for each in symbols_of(test)):
+            self.caught.append(CaughtLookup(test, node.place))
+        elif test is False and self.error is None:
+            error = self.error = OutOfRangeError(reason)
+            error.operator, error.place = node.call.operator.stem, node.place
+            error.operands = (
+                Operand("input", repr(node.inputs[0].layout)),
+                Operand("index", repr(check.indices.layout)),
+            )
+        elif isinstance(test, Cond) and any(each.from_data for each in test.symbols):
+            if is_exact and not node.is_in_own_try:
+                self.on_values.append(Condition(Kind.REQUIREMENT, test, node.place, reason))
+        elif isinstance(test, Cond) and all(each.test is not test for each in self.requirements):
+            requirement = Condition(Kind.REQUIREMENT, test, node.place, reason)
+            self.requirements.append(requirement)
+            if not is_exact:
+                self.without_padding.append(requirement)
+
+    @property
+    def certain_requirements(self) -> list[Condition]:
+        """Those that no padding in the inputs can lift."""
+        return [each for each in self.requirements if each not in self.without_padding]
+
+    def hold(self, sizes: Mapping[str, int]) -> bool | None:
+        """Whether all indices fit at these sizes. None if some are too many to compute."""
+        at_sizes = Substitution(sizes)
+        if self.error or not all(satisfies(at_sizes, each.test) for each in self.requirements):
+            return False
+        if not self.fit_in_every_try(sizes):
+            return None
+        answers = {fits for _, fits in self.computed(sizes)}
+        if False in answers:
+            return False
+        return None if None in answers else True
+
+    def fit_in_every_try(self, sizes: Mapping[str, int]) -> bool:
+        """If not, the model takes an `except` that the trace did not."""
+        return all(satisfies(Substitution(sizes), each.fits) for each in self.caught)
+
+    @cached_property
+    def unbounded_slices(self) -> list[Slice]:
+        """For each of `unbounded`, the part of the graph that computes its indices."""
+        return [slice_of([each.indices.storage], each.node.serial) for each in self.unbounded]
+
+    def computed(
+        self, sizes: Mapping[str, int], most_bytes: int | None = None
+    ) -> Iterator[tuple[IndexCheck, bool | None]]:
+        """Whether each unbounded lookup fits at these sizes. Layers that repeat one count once."""
+        at_sizes, seen = Substitution(sizes), set()
+        for check, part in zip(self.unbounded, self.unbounded_slices):
+            # Whether a mask fits depends on the other operands' shapes too.
+            call = check.node.call if isinstance(check.use, MaskedWrite) else None
+            key = call, check.indices.layout, check.use._replace(parameter="", position=None), part.structure
+            if key not in seen and part.symbol_names <= sizes.keys():
+                seen.add(key)
+                arrays = CONSTANT_FOLDER.compute(part, [check.indices], sizes, most_bytes=most_bytes)
+                yield check, None if arrays is None else _fits(check, arrays[0], at_sizes)
+
+
+@cached_per_graph
+def index_checks(graph: Graph) -> IndexChecks:
+    """What a graph's indices require of its sizes."""
+    return IndexChecks(graph)
+
+
+def size_guards(graph: Graph) -> list[Condition]:
+    """All that a graph needs of the free sizes: its own conditions, and then those of its indices."""
+    return [*graph.size_conditions, *index_checks(graph).requirements]
+
+
+def all_guards(graph: Graph) -> list[Condition]:
+    """A graph's own conditions, and then what its indices need of values."""
+    return [*graph.conditions, *index_checks(graph).on_values]
+
+
+def _fits(check: IndexCheck, indices: NDArray[Any], at_sizes: Substitution) -> bool | None:
+    use = check.use
+    if isinstance(use, Lookup):
+        if symbols_of(at_sizes(use.size)):
+            # Values decide the size that is indexed.
+            return None if indices.size else True
+        if satisfies(at_sizes, use.is_void):
+            return True
+        size = at_sizes(use.size)
+        lowest = -size if use.counts_from_end else 0
+        used = indices[indices != at_sizes(use.ignored)]
+        return bool(((used >= lowest) & (used < size)).all())
+    available, selected = at_sizes(use.available), int(indices.sum())
+    if not use.allows_surplus:
+        return available in (1, selected)
+    # The mask is broadcast to the result.
+    repeats = at_sizes(check.node.outputs[0].layout.numel) // max(indices.size, 1)
+    return bool(selected * repeats <= available)
+
+
+def _checks_in(graph: Graph) -> Iterator[IndexCheck]:
+    for node in graph.nodes:
+        indexing = node.call.operator.indexing
+        if indexing is None:
+            continue
+        arguments = node.arguments
+        for use in node.call.evaluate(indexing):
+            if isinstance(use, MaskedWrite) and any(each.from_data for each in symbols_of(use.available)):
+                continue
+            argument = arguments[use.parameter]
+            yield IndexCheck(node, argument if use.position is None else argument[use.position], use)

@@ -1,0 +1,415 @@
+"""The order in which `check` has the explorer trace every side of every branch, within a budget."""
+
+from __future__ import annotations
+
+import heapq
+import textwrap
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
+
+from ...graph.aliasing import coincidences, spared_copy_that_shows
+from ...graph.graph import Graph
+from ...runtime.errors import OperatorError
+from ...runtime.locations import SourceLocation
+from ...symbolic import Cond, Condition, Kind, SpecError, Steering, Substitution, Truth, UndecidedError, all_of, negate
+from ...symbolic.assumptions import PINNED
+from ...symbolic.conditions import tightest
+from ...symbolic.limits import current_limits
+from ...symbolic.sizes import of_atom
+from ...symbolic.substitution import satisfies
+from ...symbolic.witness import NoWitness, find_witness
+from ...tracing.blame import is_operators_refusal
+from .explorer import Path, PathExplorer, error_location, steer_to_other_side
+from .value_loops import loops_whose_rounds_matter
+from .value_sides import changes_operands, spare_traces
+
+# Is told the number of paths that were traced, and of branches that wait.
+Progress = Callable[[int, int], None]
+_MORE_PINNED_VALUES = 2
+_MOST_VALUE_REPEATS = 4
+_NEEDS_PLAIN_SIZES = "this code needs plain numbers for sizes"
+# Lower goes first: new branches on sizes, and other values for a pinned size last. Each repeat of a line adds 1.
+_PRIORITY = {Kind.BRANCH: 0, Kind.VALUE: 1000, Kind.PIN: 2000}
+_SIZE_ONE_PRIORITY = 1500
+# Each side that a path has taken already subtracts 1, so that all the unlikely sides are soon taken together.
+_COMBINATION_PRIORITY = 10_000
+_LEAST_SPARE_COMBINATIONS = 4
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Sizes about which nothing is known, and why."""
+
+    sizes: Truth
+    reason: str
+    place: SourceLocation | None = None
+    # If so, it is about some values at these sizes, and other paths for the same sizes do not close it.
+    depends_on_values: bool = False
+    # The sizes that the code needs as plain numbers. A trace can still tell about any one value of them.
+    pinned: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        which = "all sizes" if self.sizes is True else textwrap.shorten(str(self.sizes), 160, placeholder=" ...")
+        where = self.place and self.place.with_source()
+        return f"{which}: {self.reason}" + (f"\n  {where}" if where else "")
+
+
+@dataclass
+class Exploration:
+    """The paths that were traced, and what was left."""
+
+    paths: list[Path] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    # Branches on values of which only one side was traced, or whose other side the model rejects.
+    untaken: list[Condition] = field(default_factory=list)
+    # The traces of the sides that it rejects.
+    rejected: list[Path] = field(default_factory=list)
+
+
+def explore_all(explorer: PathExplorer, progress: Progress | None = None) -> Exploration:
+    """Trace until no branch waits or a limit is reached. A loaded program has only the paths that it came with."""
+    if explorer.target is None:
+        paths = [Path(each.graph) for each in explorer.known]
+        return Exploration(paths, [Gap(True, "the saved program has no path for some sizes")])
+    return _Scheduler(explorer).run(progress)
+
+
+@dataclass(frozen=True)
+class _Flip:
+    """Trace the other side of the path's condition at `index`."""
+
+    path: Path
+    index: int
+    # Whether that side of a branch on values was traced before, but not after the sides that this path takes.
+    is_combination: bool = False
+
+
+@dataclass(frozen=True)
+class _SizeOne:
+    """Trace the path with the size `name` at 1."""
+
+    path: Path
+    name: str
+
+
+@dataclass(frozen=True)
+class _Coincidence:
+    """Trace the path with the layouts of some sizes that meet `test`."""
+
+    path: Path
+    test: Cond
+
+
+@dataclass(frozen=True)
+class _Detours:
+    """How many unlikely sides a path takes, and whether each of them changes the tensors that later code gets."""
+
+    count: int = 0
+    all_matter: bool = True
+
+
+@dataclass(order=True)
+class _Waiting:
+    priority: int
+    arrival: int
+    task: _Flip | _SizeOne | _Coincidence = field(compare=False)
+
+
+class _Scheduler:
+    def __init__(self, explorer: PathExplorer) -> None:
+        self._explorer, self._found = explorer, Exploration()
+        self._waiting: list[_Waiting] = []
+        self._arrivals = count()
+        self._traced = 0
+        self._times_met: Counter[Hashable] = Counter()
+        self._pins_tried: Counter[str] = Counter()
+        self._coincidences: dict[Graph, Condition] = {}
+        # For each path: the unlikely sides of branches on values that lead to it.
+        self._detours: dict[Graph, _Detours] = {}
+        self._spare_combinations = 0
+
+    def run(self, progress: Progress | None) -> Exploration:
+        limits, started = current_limits(), time.monotonic()
+        self._add(self._trace(None, {}), 0, is_detour=False)
+        while self._waiting:
+            task = heapq.heappop(self._waiting).task
+            is_late, spent = time.monotonic() - started > limits.seconds, None
+            if self._traced >= limits.paths:
+                spent = f"{limits.paths} paths"
+            elif is_late:
+                spent = f"{limits.seconds:g} seconds"
+            if progress is not None:
+                progress(self._traced, len(self._waiting) + 1)
+            if isinstance(task, _Flip) and task.is_combination and not self._combines(task.path, spent):
+                continue
+            if isinstance(task, _Flip) and is_late:
+                # Even asking the solver whether there is another side may take seconds.
+                self._leave(task.path, task.index, f"the limit of {spent} was reached", is_cut_short=True)
+            elif isinstance(task, _Flip):
+                self._flip(task.path, task.index, spent)
+            elif spent is None and isinstance(task, _SizeOne):
+                self._try_size_one(task.path, task.name)
+            elif spent is None and isinstance(task, _Coincidence):
+                self._try_coincidence(task.path, task.test)
+        return self._found
+
+    def _combines(self, path: Path, spent: str | None) -> bool:
+        """Whether to go on from the path to another unlikely side.
+
+        That is needed where its own sides change later tensors. Other paths get a few traces too, since a side may
+        also leave its mark in a Python variable.
+        """
+        if self._detours[path.graph].all_matter:
+            return True
+        self._spare_combinations += 1
+        most = max(spare_traces(path.graph), len(path.value_branches), _LEAST_SPARE_COMBINATIONS)
+        return spent is None and self._spare_combinations <= most
+
+    def _trace(self, steering: Steering | None, specialized: dict[str, int]) -> Path:
+        self._traced += 1
+        return self._explorer.trace(steering, specialized)
+
+    def _queue(self, priority: int, task: _Flip | _SizeOne | _Coincidence) -> None:
+        heapq.heappush(self._waiting, _Waiting(priority, next(self._arrivals), task))
+
+    def _add(self, traced: Path, first_new: int, is_detour: bool) -> Path:
+        """Keep a path, and queue the other sides of its conditions from `first_new` on."""
+        path = self._confirmed(replace(traced, is_detour=is_detour))
+        self._found.paths.append(path)
+        if path.error is not None and path.is_undecided:
+            reason = getattr(path.error, "reason", None) or str(path.error)
+            pinned = frozenset(path.graph.size_names if reason.startswith(_NEEDS_PLAIN_SIZES) else ())
+            self._found.gaps.append(Gap(path.region, reason, error_location(path.error), is_detour, pinned))
+        for guess in path.guessed_numbers[:1]:
+            reason = "a tensor's value becomes a Python number here, so only one of its values was traced"
+            self._found.gaps.append(Gap(path.region, reason, guess.place, depends_on_values=True))
+        for place in loops_whose_rounds_matter(path, self._found.paths):
+            reason = "later code depends on how often values let this loop go round, and only a few rounds were traced"
+            self._found.gaps.append(Gap(path.region, reason, place, depends_on_values=True))
+        visits: Counter[SourceLocation] = Counter()
+        detours, own_sites = self._detours.setdefault(path.graph, _Detours()), set[Hashable]()
+        for index, condition in enumerate(path.graph.conditions):
+            visits[condition.place] += 1
+            if condition.kind is Kind.REQUIREMENT:
+                continue
+            site = _site_of(condition, path, visits[condition.place])
+            if index < first_new:
+                own_sites.add(site)
+                continue
+            repeats = self._times_met[site]
+            self._times_met[site] += 1
+            if condition.kind is not Kind.VALUE or _is_worth_flipping(path, condition, repeats):
+                self._queue(_PRIORITY[condition.kind] + repeats, _Flip(path, index))
+            elif not repeats:
+                self._found.untaken.append(condition)
+            elif detours.count and site not in own_sites and _is_worth_flipping(path, condition, 0):
+                self._queue(_COMBINATION_PRIORITY - detours.count, _Flip(path, index, is_combination=True))
+            own_sites.add(site)
+        if path.error is None and not is_detour and not path.layouts_at:
+            names = {each.name for choice in path.graph.layout_choices for each in choice.symbols}
+            for name in sorted(names.intersection(path.graph.size_names)):
+                self._queue(_SIZE_ONE_PRIORITY, _SizeOne(path, name))
+            for test in coincidences(path.graph):
+                self._queue(_SIZE_ONE_PRIORITY + 1, _Coincidence(path, test))
+        return path
+
+    def _confirmed(self, path: Path) -> Path:
+        """An error counts only if plain numbers give it too. Some code cannot take symbolic sizes."""
+        error, sizes = path.error, path.graph.size_witness
+        if error is None:
+            return path
+        if isinstance(error, SpecError):
+            raise error
+        on_values = [each for each in path.graph.conditions if each.kind is Kind.VALUE]
+        is_guessed = any(each.reason == PINNED and not path.reads_computed_value(each) for each in on_values)
+        if is_guessed and not isinstance(error, OperatorError):
+            return _undecided(path, error, "a value that the trace had to guess led to an error")
+        if path.is_undecided or not sizes:
+            return path
+        plain = self._explorer.with_plain_sizes(path, sizes)
+        # Where a rule refuses symbolic sizes, PyTorch may refuse plain ones first, with a class of its own.
+        if plain.error is not None and not plain.is_undecided and _is_same_failure(error, plain.error):
+            return path
+        self._found.paths.append(replace(plain, is_detour=path.is_detour))
+        return _undecided(path, error, _NEEDS_PLAIN_SIZES)
+
+    def _try_size_one(self, path: Path, name: str) -> None:
+        """At size 1 eager spares copies, so a later write may fail or reach further. If so, that is a new path."""
+        graph = path.graph
+        is_one = of_atom(graph.symbols[name]) == 1
+        tests = [each.test for each in graph.size_conditions]
+        sizes = find_witness([*tests, is_one], graph.symbols, graph.witness, seconds=0)
+        at_one = Substitution({name: 1})
+        if isinstance(sizes, NoWitness) or all(at_one(each) is True for each in graph.layout_choices):
+            return
+        specialized = {**path.specialized, name: 1}
+        turns = [each for each in map(Substitution(specialized), tests) if isinstance(each, Cond)]
+        special = self._trace(Steering(sizes, turns), specialized)
+        if special.is_undecided or not satisfies(Substitution(sizes), all_of(special.turns)):
+            return
+        if (place := _where_they_part(path, special, is_one, sizes)) is not None:
+            graph.conditions.append(Condition(Kind.BRANCH, negate(is_one), place))  # type: ignore[arg-type]
+            self._add(special, special.specialized_conditions, is_detour=False)
+
+    def _try_coincidence(self, path: Path, test: Cond) -> None:
+        """Where a `reshape` happens to be a view, its result has other strides, and a later `view` may fail."""
+        graph = path.graph
+        tests = [each.test for each in graph.size_conditions]
+        sizes = find_witness([*tests, test], graph.symbols, graph.witness, seconds=0)
+        if isinstance(sizes, NoWitness):
+            return
+        turns = [each for each in map(Substitution(path.specialized), [*tests, test]) if isinstance(each, Cond)]
+        special = self._trace_with_own_layouts(path, Steering(sizes, turns))
+        if special.is_undecided or not satisfies(Substitution(sizes), all_of(special.turns)):
+            return
+        if (place := _where_they_part(path, special, test, sizes)) is not None:
+            shared = len(list(takewhile(lambda pair: pair[0] is pair[1], zip(path.tests, special.tests))))
+            graph.conditions.append(Condition(Kind.BRANCH, negate(test), place))  # type: ignore[arg-type]
+            self._set_coincidence(special, Condition(Kind.BRANCH, test, place))
+            self._add(special, shared + 1, is_detour=False)
+
+    def _trace_with_own_layouts(self, path: Path, steering: Steering) -> Path:
+        sizes = {name: steering.witness[name] for name in path.graph.size_names}
+        return self._trace(replace(steering, layouts_at=sizes), dict(path.specialized))
+
+    def _set_coincidence(self, path: Path, case: Condition) -> None:
+        """It goes before the path's own conditions, so that the other side of each keeps it."""
+        self._coincidences[path.graph] = case
+        path.graph.conditions.insert(path.specialized_conditions, case)
+
+    def _flip(self, path: Path, index: int, spent: str | None) -> None:
+        """`spent` names the limit that was reached, if one was."""
+        condition = path.graph.conditions[index]
+        steering = steer_to_other_side(path.graph, index)
+        if steering is NoWitness.IMPOSSIBLE:
+            return
+        if condition.kind is Kind.PIN and self._has_enough_values(path, condition):
+            self._leave(path, index, "a size becomes a Python number here, so only some of its values were traced")
+        elif isinstance(steering, NoWitness):
+            self._leave(path, index, steering.value)
+        elif spent is not None:
+            self._leave(path, index, f"the limit of {spent} was reached", is_cut_short=True)
+        else:
+            self._add_other_side(path, index, steering)
+
+    def _has_enough_values(self, path: Path, pin: Condition) -> bool:
+        """A size with a small range gets all of its values, and any other a few."""
+        self._pins_tried[pin.place.position] += 1
+        is_open = path.has_more_values(pin, current_limits().paths)
+        return is_open and self._pins_tried[pin.place.position] > _MORE_PINNED_VALUES
+
+    def _add_other_side(self, path: Path, index: int, steering: Steering) -> None:
+        condition = path.graph.conditions[index]
+        if (case := self._coincidences.get(path.graph)) is None:
+            other = self._trace(steering, dict(path.specialized))
+        else:
+            other = self._trace_with_own_layouts(path, steering)
+            self._set_coincidence(other, case)
+        on_values = condition.kind is Kind.VALUE
+        is_detour = path.is_detour or (on_values and path.error is None)
+        detours = self._detours.get(path.graph, _Detours())
+        if on_values and path.error is None:
+            detours = _Detours(detours.count + 1, detours.all_matter and changes_operands(path, other))
+        self._detours[other.graph], other.is_combination = detours, detours.count > 1
+        is_rejected = other.error is not None and not other.is_undecided and not is_operators_refusal(other.error)
+        if is_detour and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
+            # The model's own check of its data, which is no fault of the model.
+            self._found.untaken.append(condition)
+            self._found.rejected.append(other)
+            return
+        taken = other.tests
+        has_turned = len(taken) > index and taken[:index] == path.tests[:index]
+        if has_turned and condition.kind is Kind.PIN and other.graph.conditions[index].kind is Kind.PIN:
+            self._queue_next_value(self._add(other, index + 1, is_detour), index, steering)
+        elif has_turned and taken[index] is negate(condition.test):
+            self._add(other, index + 1, is_detour)
+        else:
+            if all(taken != each.tests for each in self._found.paths):
+                self._add(other, other.specialized_conditions or min(index, len(taken)), is_detour)
+            self._leave(path, index, "the other side could be followed only for some sizes")
+
+    def _queue_next_value(self, path: Path, index: int, steering: Steering) -> None:
+        """Queue yet another value for a pinned size, apart from all that were tried."""
+        pin = path.graph.conditions[index]
+        tried = negate(all_of([*steering.conditions[index:], negate(pin.test)]))
+        if isinstance(tried, Cond):
+            stand_in = replace(path.graph, conditions=[*path.graph.conditions[:index], replace(pin, test=tried)])
+            self._queue(_PRIORITY[Kind.PIN], _Flip(replace(path, graph=stand_in, error=None), index))
+
+    def _leave(self, path: Path, index: int, reason: str, is_cut_short: bool = False) -> None:
+        """Note that the other side of a condition stays untraced."""
+        *earlier, condition = path.graph.conditions[: index + 1]
+        if condition.kind is Kind.VALUE:
+            self._found.untaken.append(condition)
+            if is_cut_short:
+                reason = f"{reason} before the other side of this branch on values was traced in every combination"
+                self._found.gaps.append(Gap(all_of(path.turns), reason, condition.place, depends_on_values=True))
+        else:
+            sizes = tightest([*[each.test for each in earlier if not each.reads_values], negate(condition.test)])
+            # A `while` loop over a size is a chain of branches, which ends at the limit of paths.
+            pinned = frozenset(each.name for each in condition.test.symbols)
+            self._found.gaps.append(Gap(sizes, reason, condition.place, pinned=pinned))
+
+
+def _where_they_part(general: Path, special: Path, case: Truth, sizes: Mapping[str, int]) -> SourceLocation | None:
+    """The line at which a copy that is spared in this case makes a difference, if there is one."""
+    graph = general.graph
+    if special.error is not None:
+        return error_location(special.error)
+    if (copy := spared_copy_that_shows(graph, {each: sizes[each] for each in graph.size_names})) is not None:
+        return copy.place
+    tests = [each.test for each in graph.size_conditions]
+    needs_more = any(
+        find_witness([*tests, case, negate(each.test)], graph.symbols, sizes) is not NoWitness.IMPOSSIBLE
+        for each in special.graph.size_conditions
+        if each.kind is Kind.REQUIREMENT
+    )
+    return special.graph.conditions[-1].place if needs_more else None
+
+
+def _site_of(condition: Condition, path: Path, visit: int) -> Hashable:
+    """Equal for conditions that count as the same branch met again."""
+    line = condition.place.file, condition.place.line
+    if condition.kind is Kind.VALUE:
+        # A branch on values is the same one in every layer, but another one on another path of sizes.
+        return line, min(visit, 3), *path.turns
+    return (line, condition.test) if condition.kind is Kind.BRANCH else line
+
+
+def _is_worth_flipping(path: Path, on_values: Condition, repeats: int) -> bool:
+    """Once for each line. Combinations with other branches wait until all else is traced."""
+    if path.reads_computed_value(on_values):
+        return False
+    if path.error is not None and not path.is_undecided:
+        return repeats <= _MOST_VALUE_REPEATS
+    return not repeats and on_values.reason != PINNED
+
+
+def _is_same_failure(error: Exception, other: Exception) -> bool:
+    is_alike = isinstance(error, type(other)) or isinstance(other, type(error))
+    return is_alike and error_location(other).line == error_location(error).line
+
+
+def _fails_on_a_guess(path: Path) -> bool:
+    """Whether the last thing that the path assumed is that values break what an operator needs."""
+    last = path.graph.conditions[-1] if path.error is not None and path.graph.conditions else None
+    return last is not None and last.kind is Kind.VALUE and last.reason not in ("", PINNED)
+
+
+def _parts_two_counts(path: Path) -> bool:
+    """Whether it fails on a line that guessed how two counts compare. In `x[mask] += y[mask]` they are always equal."""
+    if path.error is None or path.is_undecided:
+        return False
+    line = error_location(path.error).position
+    guesses = [each for each in path.graph.conditions if each.kind is Kind.VALUE and each.place.position == line]
+    return any(sum(one.from_data for one in each.test.symbols) > 1 for each in guesses)
+
+
+def _undecided(path: Path, cause: Exception, reason: str) -> Path:
+    summary = f"{type(cause).__name__}: {cause}".partition("\n")[0]
+    error = UndecidedError(f"{reason} ({summary})")
+    vars(error)["place"] = error_location(cause)
+    return replace(path, error=error)

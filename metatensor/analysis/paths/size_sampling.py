@@ -1,0 +1,97 @@
+"""Trying other sizes where a path depends on values that follow from the sizes, but by no formula that we have."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ...graph.graph import Graph
+from ...runtime.locations import SourceLocation
+from ...symbolic import Condition, Kind, Substitution, Symbol
+from ...symbolic.substitution import satisfies
+from ...symbolic.witness import NoWitness, find_witness
+from .guards import broken_guard, recipe_for
+from .index_checks import index_checks, size_guards
+from .value_checks import refused_values, value_checks
+
+# Small sizes, and those just past the usual lengths of tables.
+_SIZES = (1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 2049, 4097, 8193, 32769, 131073)
+_MAX_BYTES = 8 << 20
+
+
+class Departure(NamedTuple):
+    """Sizes that meet a path's conditions on sizes, and yet fail on it or turn off it."""
+
+    sizes: dict[str, int]
+    place: SourceLocation
+    fails: bool
+
+
+def sampled_lines(graph: Graph) -> Iterator[tuple[SourceLocation, set[str]]]:
+    """The lines whose values follow from sizes by no formula, each with the symbols that those values depend on."""
+    checks = index_checks(graph)
+    for check, part in zip(checks.unbounded, checks.unbounded_slices):
+        yield check.node.place, set(part.symbol_names)
+    for call in value_checks(graph):
+        yield call.node.place, set(call.part.symbol_names)
+    for condition in graph.conditions:
+        for unknown in condition.test.symbols:
+            if unknown.from_data and (recipe := recipe_for(graph, unknown.name)) is not None:
+                yield condition.place, recipe.part.symbol_names | {symbol.name for symbol in condition.test.symbols}
+
+
+def departure(graph: Graph) -> Departure | None:
+    """The first of some sampled sizes at which computed values leave the path, if there is one."""
+    names = {name for _, needed in sampled_lines(graph) for name in needed}
+    for sizes in _trials(graph, names):
+        broken = broken_guard(graph, sizes, _MAX_BYTES)
+        if isinstance(broken, Condition):
+            return Departure(sizes, broken.place, broken.kind is Kind.REQUIREMENT)
+        for lookup, fits in index_checks(graph).computed(sizes, _MAX_BYTES):
+            if fits is False:
+                return Departure(sizes, lookup.node.place, True)
+        if (error := refused_values(graph, sizes, _MAX_BYTES)) is not None:
+            return Departure(sizes, error.place or SourceLocation(), True)
+    return None
+
+
+def _trials(graph: Graph, names: set[str]) -> Iterator[dict[str, int]]:
+    """The witness with one size changed, and then with all of them."""
+    start = graph.size_witness
+    tests = [each.test for each in size_guards(graph)]
+    varied = sorted(names & start.keys())
+    groups = [[name] for name in varied]
+    if len(varied) > 1:
+        groups.append(varied)
+    for size, group in itertools.product(_SIZES, groups):
+        trial = start | {name: _nearest(graph.symbols[name], size) for name in group}
+        at_trial = Substitution(trial)
+        if all(satisfies(at_trial, test) for test in tests):
+            yield trial
+
+
+def sizes_near(graph: Graph, goal: Mapping[str, int]) -> dict[str, int] | None:
+    """Sizes that take the graph's path, as close to the goal as a short search finds them."""
+    tests = [each.test for each in size_guards(graph)]
+    start = graph.witness | {name: _nearest(graph.symbols[name], size) for name, size in goal.items()}
+    # The sizes must leave room for the values that the path needs, as a top 5 needs five elements.
+    on_values = [each.test for each in graph.conditions if each.reads_values and not _follows_from_sizes(graph, each)]
+    room = graph.value_limits if on_values else []
+    wanted = [*tests, *on_values, *room]
+    # Values give way before sizes do, or `count == n` would pull n down to the count that the trace had guessed.
+    found = find_witness(wanted, graph.symbols, start, graph.size_names, seconds=0)
+    if isinstance(found, NoWitness):
+        found = find_witness(wanted, graph.symbols, start, seconds=0)
+    sizes = graph.size_witness if isinstance(found, NoWitness) else {name: found[name] for name in graph.size_names}
+    at_sizes = Substitution(sizes)
+    is_on_path = all(satisfies(at_sizes, test) for test in tests) and broken_guard(graph, sizes, _MAX_BYTES) is None
+    return sizes if is_on_path else None
+
+
+def _follows_from_sizes(graph: Graph, condition: Condition) -> bool:
+    return all(recipe_for(graph, each.name) is not None for each in condition.test.symbols if each.from_data)
+
+
+def _nearest(declared: Symbol, size: int) -> int:
+    return int(min(max(size + -size % declared.multiple, declared.low), declared.high))

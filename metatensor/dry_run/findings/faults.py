@@ -1,0 +1,112 @@
+"""Whose fault it is when a script raises, and at which of its own lines."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ...runtime.errors import Operand, OperatorError
+from ...runtime.locations import SourceLocation, is_own_file
+from ...symbolic import MetaTensorError, UndecidedError
+from ...torch.engine.conversion import traced_layout
+from ...torch.engine.fake_tensor import FakeTensor
+from ...torch.engine.missing_hardware import missing_hardware
+from ...tracing.blame import blamed, error_chain, is_our_frame, undecided_because
+from ..tensors.host import is_real
+from ..tensors.recorder import ScriptRecorder
+
+# An error this few calls after a made-up value may well be about that value.
+_CALLS_AFTER_A_READING = 4
+# With more frames of ours than this on the stack, they are part of the recursion.
+_FRAMES_OF_ONE_CALL = 50
+_CHECK_VALUES = ("torch.testing", "torch.distributions")
+_ABOUT_VALUES = (AssertionError, ValueError, RuntimeError, ArithmeticError, LookupError)
+
+
+class ScriptExitError(Exception):
+    """The script ended itself with a status other than 0."""
+
+    def __init__(self, code: object) -> None:
+        super().__init__(f"the script exited with status {code}" if isinstance(code, int) else str(code))
+        self.code = code
+
+
+def own_lines(error: BaseException) -> list[SourceLocation]:
+    """The lines of the user's own files that an exception came through, from the innermost."""
+    while error.__traceback__ is None and error.__cause__ is not None:
+        error = error.__cause__
+    passed = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return [SourceLocation(file, line) for file, line in reversed(passed) if is_own_file(file) and file[0] != "<"]
+
+
+def operands_of(error: BaseException) -> tuple[Operand, ...]:
+    """A rule's operands. Where one of PyTorch's own functions has refused, the tensors among its arguments."""
+    if isinstance(error, OperatorError):
+        return error.operands
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("torch.", "metatensor.")):
+            break
+        if module.startswith("torch.nn."):
+            names, _, _, values = inspect.getargvalues(frame)
+            tensors = {name: values[name] for name in names if _has_a_layout(values.get(name))}
+            if tensors:
+                return tuple(Operand(name, repr(traced_layout(each))) for name, each in tensors.items())
+    return ()
+
+
+def _has_a_layout(item: object) -> bool:
+    if not isinstance(item, torch.Tensor):
+        return False
+    return isinstance(item, FakeTensor) or (is_real(item) and not torch.nn.parameter.is_lazy(item))
+
+
+def judged(
+    raised: Exception | None,
+    refusals: Sequence[Exception],
+    recorder: ScriptRecorder,
+    isolations_part_in: Callable[[Exception], str | None],
+) -> Exception | None:
+    """What ended the run. Where the dry run itself may be the cause, that is an `UndecidedError`."""
+    error = blamed(raised, refusals, is_marked=True)
+    if raised is None or isinstance(raised, UndecidedError):
+        return error
+    if (refusal := missing_hardware(raised)) is not None:
+        return refusal
+    for suspect in error_chain(raised):
+        if isinstance(suspect, MetaTensorError):
+            continue
+        if (reason := _our_part_in(suspect, recorder) or isolations_part_in(suspect)) is not None:
+            return undecided_because(reason, suspect)
+    return error
+
+
+def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
+    message = str(error)
+    if isinstance(error, RecursionError) and _count_our_frames(error) > _FRAMES_OF_ONE_CALL:
+        return "the stack overflowed, and the dry run's own calls have a part in its depth"
+    if isinstance(error, TypeError | AttributeError) and "FakeStorage" in message:
+        return "this code needs a tensor's real storage"
+    if "0-d tensor" in message and any("Tensor(" in each.source for each in own_lines(error)[:1]):
+        return "constructors such as torch.FloatTensor cannot take a list of fake tensors, though torch.tensor can"
+    if _follows_a_made_up_value(error, recorder):
+        return "the script stopped right after it read a value that is made up"
+    return None
+
+
+def _count_our_frames(error: Exception) -> int:
+    return sum(is_our_frame(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _follows_a_made_up_value(error: Exception, recorder: ScriptRecorder) -> bool:
+    reading = recorder.last_made_up
+    if reading is None or len(recorder.tape) - reading.position > _CALLS_AFTER_A_READING:
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raiser = str(frames[-1].f_globals.get("__name__"))
+    if isinstance(error, OperatorError) or (raiser.startswith("torch.") and not raiser.startswith(_CHECK_VALUES)):
+        return False
+    return isinstance(error, (*_ABOUT_VALUES, ScriptExitError)) and reading.frame in map(id, frames)

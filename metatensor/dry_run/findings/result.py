@@ -1,0 +1,71 @@
+"""What a dry run found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from ...api.memory import Breakdown, Fit, Memory
+from ...api.program import Program
+from ...runtime.errors import Operand
+from ...runtime.locations import SourceLocation
+from ..isolation import Effects
+from ..libraries.loaders import ShortBatch
+from ..request import Demand
+from .leaks import Leak
+from .models import Batch
+
+
+class Ending(Enum):
+    """Why a run stopped."""
+
+    STEADY = "steady state"
+    STEPS = "steps"
+    FINISHED = "script ended"
+    LIMIT = "limit"
+    ERROR = "error"
+
+
+class ScriptMemory(Memory):
+    """A script's weights come and go, so they are counted in its modules and not in its graph."""
+
+    def __init__(self, program: Program, parameter_count: int) -> None:
+        super().__init__(program)
+        self._parameter_count = parameter_count
+
+    @property
+    def parameter_count(self) -> int:
+        return self._parameter_count
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The memory of the run as far as it got."""
+
+    memory: Memory
+    at: Breakdown
+    # None if there is nothing to fit in.
+    fit: Fit | None
+    demand: Demand | None
+    leak: Leak | None
+    # The step at which the leak fills the card or the budget.
+    full_at_step: int | None
+
+
+@dataclass(frozen=True)
+class ScriptResult:
+    """There is either an `error`, or what was `measured`."""
+
+    ending: Ending
+    error: Exception | None
+    # The user's own lines that the error came through, from the innermost.
+    error_lines: list[SourceLocation]
+    operands: tuple[Operand, ...]
+    measured: Measured | None
+    steps: int
+    backward_passes: int
+    batches: dict[Batch, int]
+    short_batch: ShortBatch | None
+    effects: Effects
+    warnings: list[str]
+    expandable_segments: bool

@@ -1,0 +1,224 @@
+"""The values of fake tensors, for when the script asks.
+
+A script runs once and needs plain numbers. What follows from the real data and from constants is computed by replaying
+a few recorded calls. What follows from weights is made up at the last large floating-point tensor, and the rest is
+computed from there. So values agree with each other: the tokens that all experts get add up to those of the batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.dataflow import read_storages, written_storages
+from ...core.dtypes import DType
+from ...core.operators import Returns
+from ...core.tape import Node, Storage, Value
+from ...executors.arrays import numpy_dtype
+from ...executors.discovery import find_executor
+from ...executors.interpreter import Interpreter
+from ...runtime.errors import RunError
+
+Bytes = NDArray[np.uint8]
+# A single floating-point number that is made up, such as a loss.
+MADE_UP_NUMBER = 0.5
+# Arithmetic on tensors with no more elements than this is always replayed.
+_FEW_ELEMENTS = 16
+# The most bytes of one operand that is replayed, of one that is kept for the next question, and of one whole replay.
+_MOST_OPERAND_BYTES, _MOST_KEPT_BYTES, _MOST_REPLAYED_BYTES = 64 << 20, 1 << 20, 512 << 20
+# These give indices beside their values. Other operators' second results, such as dropout's mask, are never read.
+_SEARCHES = frozenset(["topk", "sort", "max", "min", "median", "mode", "kthvalue", "cummax", "cummin"])
+# PyTorch checks its arguments with these, as that probabilities add up to 1. Made-up values must pass.
+_VALIDATIONS = ("_is_all_true", "_is_any_true")
+# It only sets its flag where a gradient has overflowed, and made-up ones never do.
+_OVERFLOW_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+@dataclass(eq=False, slots=True)
+class _Version:
+    """What a storage holds from one write to the next."""
+
+    storage: Storage
+    dtype: DType
+    is_exact: bool
+    node: Node | None = None
+    # The versions that the node read. None where the contents are made up instead.
+    operands: Sequence[_Version] | None = None
+    data: Bytes | None = None
+    # Where `data` begins, if it is only a part of a large tensor on the host.
+    start: int = 0
+
+
+class Contents:
+    """Follows a tape, and gives the values of its tensors."""
+
+    def __init__(self, tape: list[Node]) -> None:
+        self._tape, self._followed = tape, 0
+        self._latest: dict[Storage, _Version] = {}
+        self._executor = find_executor("numpy")
+
+    def note_host_data(self, value: Value, data: Bytes | None, start: int = 0) -> None:
+        """A real tensor's bytes from `start` on, which are copied. None makes them up."""
+        self._follow()
+        last = self._latest.get(value.storage)
+        if (
+            last
+            and last.data is not None
+            and data is not None
+            and last.start == start
+            and np.array_equal(last.data, data)
+        ):
+            return
+        kept = None if data is None else data.copy()
+        self._latest[value.storage] = _Version(value.storage, value.dtype, kept is not None, data=kept, start=start)
+
+    def is_exact(self, value: Value) -> bool:
+        """Whether nothing that is made up has a part in the tensor."""
+        self._follow()
+        return self._version_of(value).is_exact
+
+    def array(self, value: Value) -> NDArray[Any]:
+        """The tensor's present values. The array is not to be written to."""
+        self._follow()
+        version, interpreter = self._version_of(value), Interpreter(self._executor, {})
+        if not _is_affordable(version):
+            # Zeros take no memory until they are written to.
+            version.is_exact = False
+            interpreter.buffers[value.storage] = np.zeros(int(value.storage.nbytes), np.uint8)
+        else:
+            interpreter.buffers[value.storage] = self._computed([version])[version]
+        array: NDArray[Any] = interpreter.read(value)
+        return array
+
+    def decided_sizes(self, node: Node) -> dict[str, int] | None:
+        """The sizes that values decide in a call that is about to be made, such as `nonzero`."""
+        self._follow()
+        operands = [self._version_of(each) for each in node.inputs if each.storage in read_storages(node)]
+        # The tensor that a mask selects from may be large, and its values decide nothing.
+        computed = self._computed([each for each in operands if _is_affordable(each)])
+        blank = {each: np.zeros(int(each.storage.nbytes), np.uint8) for each in operands if each not in computed}
+        interpreter = self._replayed(node, {each.storage: data for each, data in (computed | blank).items()})
+        return None if interpreter is None else interpreter.sizes
+
+    def _version_of(self, value: Value) -> _Version:
+        return self._latest.get(value.storage) or _Version(value.storage, value.dtype, is_exact=False)
+
+    def _follow(self) -> None:
+        nodes = self._tape[self._followed :]
+        self._followed += len(nodes)
+        for node in nodes:
+            operator = node.call.operator
+            if operator.returns is not Returns.VIEW and operator.name != _OVERFLOW_CHECK:
+                self._note_writes(node)
+
+    def _note_writes(self, node: Node) -> None:
+        written, read = written_storages(node), read_storages(node)
+        # What is written to in part keeps the rest.
+        read += [each.storage for each in node.inputs if each.storage in written and _is_part(each)]
+        needed = [each for each in node.inputs if each.storage in read]
+        operands = [self._version_of(each) for each in needed]
+        is_exact = not node.call.operator.random and all(each.is_exact for each in operands)
+        is_replayed = is_exact or _is_worth_replaying(node, needed)
+        for value in (*node.outputs, *[node.inputs[index] for index in node.call.written]):
+            if value.storage in written:
+                version = _Version(value.storage, value.dtype, is_exact, node, operands if is_replayed else None)
+                self._latest[value.storage] = version
+
+    def _computed(self, wanted: list[_Version]) -> dict[_Version, Bytes]:
+        """The bytes of each one's whole storage."""
+        found: dict[_Version, Bytes] = {}
+        for version in _in_order(wanted):
+            data = _whole(version) if version.data is not None else self._made(version, found)
+            found[version] = data
+            if version.data is None and data.nbytes <= _MOST_KEPT_BYTES:
+                version.data, version.operands = data, None
+        return {each: found[each] for each in wanted}
+
+    def _made(self, version: _Version, found: dict[_Version, Bytes]) -> Bytes:
+        if version.node is not None and version.operands is not None:
+            version.is_exact &= all(each.is_exact for each in version.operands)
+            interpreter = self._replayed(version.node, {each.storage: found[each] for each in version.operands})
+            if interpreter is not None:
+                data: Bytes = interpreter.buffers[version.storage]
+                return data
+        version.is_exact = False
+        return _made_up(version)
+
+    def _replayed(self, node: Node, operands: dict[Storage, Bytes]) -> Interpreter | None:
+        interpreter, written = Interpreter(self._executor, {}), written_storages(node)
+        for value in (*node.inputs, *node.outputs):
+            storage = value.storage
+            if storage in operands:
+                interpreter.buffers[storage] = operands[storage].copy() if storage in written else operands[storage]
+            elif isinstance(storage.nbytes, int):
+                interpreter.buffers[storage] = np.zeros(storage.nbytes, np.uint8)
+        try:
+            with self._executor.running(seed=node.serial):
+                interpreter.step(node)
+        except RunError:
+            return None
+        return interpreter
+
+
+def _is_part(value: Value) -> bool:
+    return bool(value.layout.nbytes != value.storage.nbytes)
+
+
+def _is_affordable(version: _Version) -> bool:
+    return version.data is not None or int(version.storage.nbytes) <= _MOST_OPERAND_BYTES
+
+
+def _is_worth_replaying(node: Node, operands: list[Value]) -> bool:
+    """Whether a call on made-up values gives indices, counts or truth values, or only a few numbers from a few."""
+    if node.operator in _VALIDATIONS:
+        return False
+    is_discrete = [not each.dtype.is_inexact for each in node.outputs]
+    if all(is_discrete) or (any(is_discrete) and node.call.operator.stem in _SEARCHES):
+        return True
+    is_small = all(int(each.layout.numel) <= _FEW_ELEMENTS for each in (*operands, *node.outputs))
+    return is_small or node.operator in ("_to_copy", "clone")
+
+
+def _in_order(wanted: list[_Version]) -> Iterator[_Version]:
+    """Each version after those that it needs. Where that would cost too much, it is made up instead."""
+    seen: set[_Version] = set()
+    waiting, spent = [(each, False) for each in wanted], 0
+    while waiting:
+        version, is_ready = waiting.pop()
+        if is_ready:
+            yield version
+        elif version not in seen:
+            seen.add(version)
+            spent += int(version.storage.nbytes) if version.data is None else 0
+            if spent > _MOST_REPLAYED_BYTES or not all(map(_is_affordable, version.operands or ())):
+                version.operands = None
+            waiting += [(version, True), *[(each, False) for each in version.operands or ()]]
+
+
+def _whole(version: _Version) -> Bytes:
+    assert version.data is not None
+    if version.data.nbytes == version.storage.nbytes:
+        return version.data
+    whole = np.zeros(int(version.storage.nbytes), np.uint8)
+    whole[version.start : version.start + version.data.nbytes] = version.data
+    return whole
+
+
+def _made_up(version: _Version) -> Bytes:
+    """Uneventful values: finite, positive and below 1, with checks that pass and searches that find nothing."""
+    dtype, node = numpy_dtype(version.dtype), version.node
+    count = int(version.storage.nbytes) // dtype.itemsize
+    if version.dtype.is_inexact and count > 1:
+        numbers = 0.1 + 0.8 * np.random.default_rng(node.serial if node else 0).random(count, np.float32)
+    elif version.dtype.is_inexact:
+        numbers = np.full(count, MADE_UP_NUMBER)
+    elif dtype.kind == "b":
+        numbers = np.full(count, node is not None and "all" in node.operator)
+    else:
+        numbers = np.full(count, int(count == 1))
+    data: Bytes = numbers.astype(dtype).view(np.uint8)
+    return data

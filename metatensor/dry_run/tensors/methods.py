@@ -1,0 +1,186 @@
+"""The methods of tensors that do not reach dispatch, as a script needs them: with values, and able to move."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parameter import UninitializedTensorMixin, is_lazy  # type: ignore[attr-defined]
+
+from ... import torch_private
+from ...core.registry import operator
+from ...runtime.errors import ArgumentError, ArgumentTypeError
+from ...torch.engine.fake_tensor import ADAPTER, FakeTensor
+from ...tracing.dispatch import current
+from ..hooks import replace
+from .host import HostTensors, is_real, is_stale
+from .recorder import ScriptRecorder
+
+# A fake tensor with no more elements than this keeps its values when it is pickled.
+_MOST_PICKLED = 1 << 12
+_LAZY_DEVICE = "_metatensor_device"
+_Method = Callable[..., Any]
+
+
+def blank_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | int) -> torch.Tensor:
+    """A fake tensor of any size on any device, whose values are made up."""
+    recorder = current()
+    assert isinstance(recorder, ScriptRecorder)
+    options = {"dtype": dtype, "device": torch.device(device)}
+    blank: FakeTensor = recorder.dispatch(operator("empty.memory_format"), (list(shape),), options, ADAPTER)
+    recorder.contents.note_host_data(blank._handle.value, None)
+    return blank
+
+
+def _unpickled(data: torch.Tensor | tuple[int, ...], dtype: torch.dtype, device: str, is_parameter: bool) -> Any:
+    tensor = data.to(device) if isinstance(data, torch.Tensor) else blank_tensor(data, dtype, device)
+    return torch.nn.Parameter(tensor, tensor.is_floating_point()) if is_parameter else tensor
+
+
+class TensorMethods:
+    """Replaces them on fake and on real tensors."""
+
+    def __init__(self, recorder: ScriptRecorder, host: HostTensors) -> None:
+        self._recorder, self._host = recorder, host
+
+    def install(self) -> None:
+        for owner in FakeTensor, torch.Tensor:
+            replace(owner, "tolist", self._with_values)
+            replace(owner, "__repr__", self._text)
+            replace(owner, "pin_memory", _pinned)
+        replace(FakeTensor, "numpy", self._numpy)
+        replace(FakeTensor, "__format__", self._formatted)
+        replace(FakeTensor, "__reduce_ex__", self._pickled)
+        replace(FakeTensor, "share_memory_", lambda original, tensor: tensor)
+        replace(FakeTensor, "is_shared", lambda original, tensor: tensor.is_cuda)
+        replace(FakeTensor, "storage", lambda original, tensor: _TypedStorage(tensor))
+        replace(FakeTensor, "__new__", _constructed)
+        FakeTensor.__init__ = lambda *_, **__: None  # type: ignore[method-assign]
+        replace(torch.Tensor, "numpy", self._with_values)
+        replace(torch.Tensor, "is_pinned", lambda original, tensor, *_: getattr(tensor, "was_pinned", False))
+        replace(torch.Tensor, "__deepcopy__", self._deep_copy)
+        replace(torch.Tensor, "to", _real_to)
+        replace(torch.Tensor, "type", _real_type)
+        replace(torch.Tensor, "cuda", lambda original, *args, **kwargs: FakeTensor.cuda(*args, **kwargs))
+        replace(UninitializedTensorMixin, "materialize", _materialize)
+        UninitializedTensorMixin.device = property(_lazy_device)
+        replace(*torch_private.PACK_SEQUENCE, self._pack)
+        torch.Tensor.data = property(torch.Tensor.data.__get__, self._set_data)  # type: ignore[attr-defined,assignment]
+        torch.serialization.add_safe_globals([_unpickled])
+        # In a worker, PyTorch's own would stack into shared memory.
+        torch_private.collate_functions()[FakeTensor] = lambda batch, **_: torch.stack(batch)
+
+    def _lacks_data(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, FakeTensor) or (is_real(tensor) and is_stale(tensor))
+
+    def _with_values(self, original: _Method, tensor: torch.Tensor, /, **options: Any) -> Any:
+        if not self._lacks_data(tensor):
+            return original(tensor, **options)
+        with torch_private.no_modes():
+            return getattr(self._host.real(tensor), original.__name__)(**options)
+
+    def _numpy(self, original: _Method, tensor: FakeTensor, *, force: bool = False) -> Any:
+        if tensor.is_cuda and not force:
+            raise ArgumentTypeError(f"a tensor on {tensor.device} must be moved to the CPU to become a NumPy array")
+        if tensor.requires_grad and torch.is_grad_enabled() and not force:
+            raise ArgumentError("a tensor that requires gradients must be detached to become a NumPy array")
+        return self._with_values(original, tensor)
+
+    def _text(self, original: _Method, tensor: torch.Tensor, **options: Any) -> str:
+        if not self._lacks_data(tensor) or tensor.is_meta or (isinstance(tensor, FakeTensor) and tensor.numel() > 1000):
+            with torch_private.no_modes():
+                return str(original(tensor, **options))
+        text = repr(self._host.real(tensor))
+        return f"{text[:-1]}, device='{tensor.device}')" if tensor.is_cuda else text
+
+    def _formatted(self, original: _Method, tensor: FakeTensor, spec: str) -> str:
+        if tensor.ndim == 0 and not tensor.is_meta:
+            return format(tensor.item(), spec)
+        return object.__format__(tensor, spec)
+
+    def _pickled(self, original: _Method, tensor: FakeTensor, protocol: int) -> tuple[Any, ...]:
+        keeps_values = tensor.numel() <= _MOST_PICKLED and not tensor.is_meta
+        data = self._host.real(tensor) if keeps_values else tuple(tensor.shape)
+        return _unpickled, (data, tensor.dtype, str(tensor.device), isinstance(tensor, torch.nn.Parameter))
+
+    def _deep_copy(self, original: _Method, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+        if not self._lacks_data(tensor):
+            return original(tensor, memo)
+        return copy.deepcopy(self._host.twin(tensor).requires_grad_(tensor.requires_grad), memo)
+
+    def _set_data(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
+        """A real tensor that is given fake data, as in `buffer.data = buffer.data.cuda()`, becomes a fake one."""
+        if is_real(tensor) and isinstance(other, FakeTensor):
+            replacement: Any = other.detach().requires_grad_(tensor.requires_grad)
+            if isinstance(tensor, torch.nn.Parameter):
+                replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
+            attributes = vars(tensor) | vars(replacement)
+            torch_private.swap_contents(tensor, replacement)
+            tensor.__class__, tensor.__dict__ = FakeTensor, attributes
+        else:
+            torch_private.base_set_data(tensor, other)
+
+    def _pack(self, original: _Method, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+        """The stand-in of a trace expects fake lengths."""
+        self._recorder.memory.assume("Packed sequences count as if they were padded. A real run needs less.")
+        return original(input, self._host.twin(lengths) if is_real(lengths) else lengths, batch_first)
+
+
+def _constructed(original: _Method, cls: type, data: torch.Tensor, requires_grad: bool = True, **_: object) -> Any:
+    """Libraries copy a parameter as `type(parameter)(data, ...)`."""
+    return torch.nn.Parameter(data, requires_grad)
+
+
+def _pinned(original: _Method, tensor: torch.Tensor, device: object = None) -> torch.Tensor:
+    if not torch.cuda.is_available() or tensor.is_cuda:
+        raise ArgumentError("only a tensor on the host of a machine with a GPU can be pinned")
+    return tensor if tensor.is_pinned() else marked_as_pinned(tensor.clone())
+
+
+def marked_as_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    vars(tensor)["was_pinned"] = True
+    return tensor
+
+
+class _TypedStorage:
+    """What `Tensor.storage` gives, which counts in elements."""
+
+    def __init__(self, tensor: FakeTensor) -> None:
+        self._bytes, self.dtype = tensor.untyped_storage(), tensor.dtype
+
+    def size(self) -> int:
+        return int(self._bytes.nbytes()) // self.dtype.itemsize
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bytes, name)
+
+
+def _real_to(original: _Method, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if not is_lazy(tensor):
+        return FakeTensor.to(tensor, *args, **kwargs)  # type: ignore[arg-type]
+    # A lazy module's weight has nothing to move yet, so it only remembers where it belongs.
+    moved = torch.empty(0, dtype=tensor.dtype, device=tensor.device).to(*args, **kwargs)
+    vars(tensor)[_LAZY_DEVICE], tensor.data = moved.device, torch.empty(0, dtype=moved.dtype, device="cpu")
+    return tensor
+
+
+def _lazy_device(lazy: torch.Tensor) -> torch.device:
+    return vars(lazy).get(_LAZY_DEVICE) or torch_private.base_device(lazy)
+
+
+def _materialize(original: _Method, lazy: Any, shape: tuple[int, ...], device: Any = None, dtype: Any = None) -> None:
+    blank = blank_tensor(shape, dtype or lazy.dtype, device or lazy.device)
+    lazy.__class__ = lazy.cls_to_become
+    lazy.data = blank
+
+
+def _real_type(original: _Method, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    name = dtype if isinstance(dtype, str) else f"{getattr(dtype, '__module__', '')}.{getattr(dtype, '__name__', '')}"
+    if name.startswith("torch.cuda."):
+        return tensor.to("cuda", getattr(torch, name.rpartition(".")[2]).dtype)
+    return original(tensor, dtype, *args, **kwargs)

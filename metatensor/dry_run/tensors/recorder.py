@@ -1,0 +1,142 @@
+"""The recorder of a dry run, in which every number and every size is plain."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ...analysis.memory.cost import at_sizes
+from ...core.calls import find_roles
+from ...core.operators import Operator, Returns
+from ...core.tape import Call, Node, Storage, Value, next_serial
+from ...core.traits import Lookup
+from ...executors.folding import CONSTANT_FOLDER
+from ...runtime.errors import Operand, OutOfRangeError
+from ...runtime.locations import SourceLocation, user_frame
+from ...symbolic import Assumptions, Substitution, UndecidedError
+from ...tracing.adapter import TensorAdapter
+from ...tracing.dispatch import Recorder
+from .contents import MADE_UP_NUMBER, Contents
+
+
+class MadeUpReading(NamedTuple):
+    """When the script got a made-up value, and the `id` of the frame that asked."""
+
+    position: int
+    frame: int
+
+
+class ScriptRecorder(Recorder):
+    """Where a trace would make a symbol for a value, this one gives the script a number."""
+
+    tape: list[Node]
+
+    def __init__(self) -> None:
+        super().__init__([], Assumptions(self.place), CONSTANT_FOLDER)
+        self.contents = Contents(self.tape)
+        self.last_made_up: MadeUpReading | None = None
+        # The lines at which made-up values chose a side, and those at which they chose a size.
+        self.made_up_branches: dict[str, SourceLocation] = {}
+        self.made_up_sizes: dict[str, SourceLocation] = {}
+        # Runs after each of eager's kernels, and may raise in its place.
+        self.after_call: Callable[[], None] = lambda: None
+        self._fused_depth = 0
+
+    def dispatch(
+        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any] | None, adapter: TensorAdapter
+    ) -> Any:
+        result = super().dispatch(operator, args, kwargs, adapter)
+        if not self._fused_depth:
+            self.after_call()
+        return result
+
+    @contextmanager
+    def fused(self) -> Iterator[None]:
+        self._fused_depth += 1
+        try:
+            with super().fused():
+                yield
+        finally:
+            self._fused_depth -= 1
+        if self.tape and not self._fused_depth:
+            self.after_call()
+
+    def read(self, value: Value) -> NDArray[Any]:
+        """A tensor's values, for the script."""
+        array = self.contents.array(value)
+        if not self.contents.is_exact(value):
+            self._note_made_up(user_frame(sys._getframe()))
+        return array
+
+    def _note_made_up(self, frame: FrameType | None) -> None:
+        self.last_made_up = MadeUpReading(len(self.tape), id(frame))
+
+    def _note_place(self, places: dict[str, SourceLocation]) -> None:
+        place = self.place()
+        places.setdefault(place.position, place)
+
+    def _resolve(
+        self,
+        key: tuple[Any, ...],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        inputs: list[Value],
+        adapter: TensorAdapter,
+    ) -> Call:
+        call = super()._resolve(key, args, kwargs, inputs, adapter)
+        if not call.binds:
+            return call
+        outputs = [Value(each, Storage(each.storage_bytes, None)) for each in call.layouts]
+        sizes = self.contents.decided_sizes(Node(call, inputs, outputs, next_serial(), None, 0, None))
+        if sizes is None or any(each.name not in sizes for each in call.binds):
+            raise UndecidedError(f"values decide the size of {call.operator.stem}'s result, and cannot be computed")
+        deciding = [each for each in inputs if not each.dtype.is_inexact] or inputs
+        if not all(map(self.contents.is_exact, deciding)):
+            self._note_place(self.made_up_sizes)
+        plain = at_sizes(call, Substitution(sizes))
+        plain.binds, plain.computed = (), plain.computed and plain.result
+        find_roles(plain, writes=bool(call.written))
+        return plain
+
+    def _apply(self, node: Node, tensors: list[Any], adapter: TensorAdapter) -> Any:
+        if node.call.operator.returns is not Returns.NUMBER:
+            return super()._apply(node, tensors, adapter)
+        (layout,) = node.call.layouts
+        node.outputs = [Value(layout, Storage(layout.storage_bytes, self.tape))]
+        self.tape.append(node)
+        value = node.inputs[0] if node.operator == "_local_scalar_dense" else node.outputs[0]
+        number = self.read(value).item()
+        if self.contents.is_exact(value):
+            return number
+        if isinstance(number, bool):
+            self._note_place(self.made_up_branches)
+            # Two tensors that are compared as a whole are most often meant to be the same.
+            return number or len(node.inputs) > 1
+        return MADE_UP_NUMBER if isinstance(number, float) and not math.isfinite(number) else number
+
+    def require_indices_in_range(self, node: Node) -> None:
+        """Raise where real data, such as a token or a label, lies outside what it indexes."""
+        assert node.call.operator.indexing is not None
+        for use in node.call.evaluate(node.call.operator.indexing):
+            if not isinstance(use, Lookup) or use.is_void is True:
+                continue
+            argument = node.arguments[use.parameter]
+            indices: Value = argument if use.position is None else argument[use.position]
+            if not indices.dtype.is_integer or not self.contents.is_exact(indices):
+                continue
+            array, size = self.contents.array(indices), int(use.size)
+            outside = (array < (-size if use.counts_from_end else 0)) | (array >= size)
+            if use.ignored is not None:
+                outside &= array != int(use.ignored)
+            wrong = array[outside]
+            if len(wrong) and self.contents.is_exact(indices):
+                error = OutOfRangeError(f"the data has the index {wrong[0]}, which must lie from 0 to {size - 1}")
+                error.operator, error.place = node.call.operator.stem, node.place
+                error.operands = Operand("input", repr(node.inputs[0])), Operand(use.parameter, repr(indices))
+                raise error

@@ -1,0 +1,1 @@
+"""A graph as bytes: the file format, pickles for the cache, and writing outputs safely."""

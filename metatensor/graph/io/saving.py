@@ -1,0 +1,221 @@
+"""A program as tables of plain data. See docs/file-format.md."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import numbers
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ...core.devices import Device
+from ...core.dtypes import DType
+from ...core.layout import Layout
+from ...core.registry import find
+from ...core.tape import Call, Storage, Value
+from ...runtime.collector import collector_paused
+from ...runtime.errors import FormatError
+from ...runtime.locations import Scope, SourceLocation, short_path
+from ...symbolic import Expr, Size, Symbol, Term
+from ..graph import Graph, Role
+from ..recipes import CheckpointFormat, recipe_to_json
+from ..sparse import JaggedArray, SparseArray
+from ..structure import instances, state_of
+from . import container
+
+
+class _Writer:
+    def __init__(self, stored_roles: Collection[Role], scratch: Mapping[Call, Size]) -> None:
+        self._scratch = scratch
+        self._stored_roles = stored_roles
+        self.tables: dict[str, list[Any]] = defaultdict(list)
+        self.chunks: list[container.Chunk] = []
+        self._positions: dict[Hashable, int] = {}
+        self._extents: dict[bytes, list[int]] = {}
+        self._stored: set[Storage] = set()
+        self._data_bytes = 0
+
+    def _entry(self, table: str, item: Any, encode: Callable[[Any], Any]) -> int:
+        """An entry comes after those that it refers to."""
+        position = self._positions.get(item)
+        if position is None:
+            row = encode(item)
+            position = self._positions[item] = len(self.tables[table])
+            self.tables[table].append(row)
+        return position
+
+    def item(self, item: Any) -> Any:
+        if isinstance(item, DType | Device):
+            return {"dtype" if isinstance(item, DType) else "device": str(item)}
+        if item is None or isinstance(item, bool | int | str):
+            return item
+        if isinstance(item, Term):
+            return {"term": self._entry("terms", item, self._term)}
+        if isinstance(item, Layout):
+            return {"layout": self._entry("layouts", item, self._layout)}
+        if isinstance(item, Value):
+            return {"value": self.value(item)}
+        if isinstance(item, SparseArray | JaggedArray):
+            return {
+                "sparse" if isinstance(item, SparseArray) else "jagged": [
+                    self.item(each) for each in vars(item).values()
+                ]
+            }
+        if isinstance(item, numbers.Integral):
+            return int(item)
+        if isinstance(item, numbers.Real):
+            return {"float": float(item).hex()}
+        if isinstance(item, complex):
+            return {"complex": [item.real.hex(), item.imag.hex()]}
+        if isinstance(item, tuple) and hasattr(item, "_fields"):
+            return {"named": [[name, self.item(each)] for name, each in zip(item._fields, item)]}
+        if isinstance(item, list | tuple):
+            parts = list(map(self.item, item))
+            return parts if isinstance(item, list) else {"tuple": parts}
+        if isinstance(item, dict):
+            return {
+                "dict" if type(item) is dict else "fields": [
+                    [self.item(key), self.item(each)] for key, each in item.items()
+                ]
+            }
+        # Of any other object, only the attributes with tensors are kept.
+        kept = [[name, self.item(each)] for name, each in state_of(item).items() if instances(Value, each)]
+        return {"fields": kept} if kept else None
+
+    def _term(self, term: Term) -> list[Any]:
+        if isinstance(term, Symbol):
+            ends = [None if abs(end) == math.inf else end for end in (term.low, term.high)]
+            return ["symbol", term.name, *ends, term.multiple, term.example, term.from_data]
+        if isinstance(term, Expr):
+            return ["sum", *[[factor, *map(self.item, monomial)] for monomial, factor in term.terms]]
+        return [type(term).__name__.lower(), term.kind, *map(self.item, term.args)]
+
+    def _layout(self, layout: Layout) -> list[Any]:
+        sizes = list(layout.shape), list(layout.strides), layout.offset
+        return [*map(self.item, sizes), str(layout.dtype), str(layout.device), layout.conj, layout.neg]
+
+    def _storage(self, storage: Storage) -> list[Any]:
+        extent = None
+        if storage in self._stored and storage.source is not None:
+            data = storage.source.read().data
+            digest = hashlib.sha256(data).digest()
+            if digest not in self._extents:
+                padding = bytes(-len(data) % 16)
+                self._extents[digest] = [self._data_bytes, len(data)]
+                self.chunks += data, padding
+                self._data_bytes += len(data) + len(padding)
+            extent = self._extents[digest]
+        return [self.item(storage.nbytes), storage.freed, extent, storage.is_literal]
+
+    def storage(self, storage: Storage) -> int:
+        return self._entry("storages", storage, self._storage)
+
+    def value(self, value: Value) -> int:
+        return self._entry(
+            "values",
+            value,
+            lambda each: [self._entry("layouts", each.layout, self._layout), self.storage(each.storage)],
+        )
+
+    def _call(self, call: Call) -> list[Any]:
+        operator = call.operator
+        is_derived = find(operator.name) is None and operator.base is not None
+        if find(operator.name) is None and not is_derived:
+            raise FormatError(
+                f"{operator.name} has no rule outside PyTorch, so it cannot be saved; add one with metatensor.rule"
+            )
+        scratch = self._scratch[call]
+        parts = call.args, call.kwargs, call.result, call.computed, scratch, list(call.binds), bool(call.written)
+        return [operator.name, operator.base and operator.base.name, *map(self.item, parts)]
+
+    def scope(self, scope: Scope | None) -> int | None:
+        return None if scope is None else self._entry("scopes", scope, lambda each: [each.path, each.type_name])
+
+    def place(self, place: SourceLocation | None) -> int:
+        return self._entry(
+            "places",
+            place or SourceLocation(),
+            lambda each: [each.file and short_path(each.file), each.line, self.scope(each.scope)],
+        )
+
+    def path(self, graph: Graph) -> dict[str, Any]:
+        self._stored |= {each.value.storage for each in graph.inputs if each.role in self._stored_roles}
+        memory = graph.memory
+        if memory.lacks_values:
+            raise FormatError(f"this program cannot be saved to be run: {memory.lacks_values}")
+        if memory.holds_one_draw:
+            raise FormatError(
+                "this program cannot be saved to be run: it draws random numbers that would be the same in every run; "
+                "seed the generator in the function, or pass the numbers as an input"
+            )
+        return {
+            "name": graph.name,
+            "given": [[each.names, self.value(each.value), each.role.value] for each in graph.inputs],
+            "nodes": [
+                [
+                    self._entry("calls", node.call, self._call),
+                    list(map(self.value, node.inputs)),
+                    list(map(self.value, node.outputs)),
+                    self.place(node.place),
+                ]
+                for node in graph.nodes
+            ],
+            "result": self.item(graph.result),
+            "conditions": [
+                [each.kind.value, self.item(each.test), self.place(each.place), each.reason]
+                for each in graph.conditions
+            ],
+            "layout_choices": self.item(graph.layout_choices),
+            "symbols": self.item(list(graph.symbols.values())),
+            "value_ranges": self.item(graph.value_ranges),
+            "witness": self.item(graph.witness),
+            "backward": memory.backward_boundaries,
+            "labels": [[self.storage(storage), each.kind, each.name] for storage, each in memory.labels.items()],
+            "fused": [list(each) for each in memory.fused],
+            "library": memory.library,
+            "start": memory.setup_end,
+            "device": self.item(memory.counted_device),
+            "modelled": self.item(
+                [(each.name, each.kind, each.nbytes, each.device) for each in memory.modelled_buffers]
+            ),
+            "step": memory.steady_step,
+            "transfers": self.item([tuple(each) for each in memory.transfers]),
+            "tf32": list(memory.tf32),
+            "card": self.item(memory.card and asdict(memory.card)),
+            "assumptions": memory.assumptions,
+            "overheads": [list(each) for each in memory.overheads],
+            "streams": [list(each) for each in memory.stream_switches],
+            "position_limits": memory.position_limits,
+            "module_types": graph.module_types,
+            "trainable": [each.is_trainable for each in graph.inputs],
+            "modules": [
+                [self.scope(each.scope), each.start, each.end, self.item(each.output)] for each in graph.module_calls
+            ],
+        }
+
+
+@collector_paused()
+def encode(
+    graphs: Sequence[Graph],
+    scratch: Mapping[Call, Size],
+    checkpoint_formats: Sequence[CheckpointFormat] = (),
+    *,
+    with_parameters: bool = False,
+) -> list[container.Chunk]:
+    """The bytes of a file with these paths. Buffers and constants are stored in it, and inputs never.
+
+    `scratch` has the bytes for each of their calls.
+    """
+    stored_roles = {Role.BUFFER, Role.STATE, Role.CONSTANT}
+    if with_parameters:
+        stored_roles.add(Role.PARAMETER)
+    writer = _Writer(stored_roles, scratch)
+    paths = [writer.path(each) for each in graphs]
+    document: dict[str, Any] = {**writer.tables, "paths": paths}
+    if checkpoint_formats:
+        document["checkpoint_formats"] = [
+            {name: recipe_to_json(recipe) for name, recipe in each.items()} for each in checkpoint_formats
+        ]
+    return container.pack(document, writer.chunks)

@@ -1,0 +1,1 @@
+"""One rank of many: collectives, DTensors and a process group that sends nothing."""

@@ -1,0 +1,1 @@
+"""The fake tensor, and the way from PyTorch's dispatcher to ours."""

@@ -1,0 +1,82 @@
+"""Rules for `torch.library` operators, made from the fakes that they register."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from torch.utils.flop_counter import flop_registry
+
+from ...core.checks import value_dependent_size
+from ...core.dtypes import DType
+from ...core.layout import Layout
+from ...core.operators import Operator
+from ...core.tape import allocate, has_handle
+from ...core.trees import map_leaves
+from ...symbolic import Size
+from ...torch_private import OpOverload, fake_context, registered_fake, schema_of
+from ...tracing.adapter import TensorAdapter
+from ...tracing.dispatch import Recorder, current
+from .conversion import TORCH_DTYPES
+from .symbols import term_of, to_torch
+
+
+def custom_operator(
+    name: str, overload: OpOverload, adapter: TensorAdapter, intercepting: Callable[[], AbstractContextManager[None]]
+) -> Operator | None:
+    """An operator whose rule runs the overload's registered fake, or None if it has none.
+
+    The fake gets its tensors from `adapter`, and runs inside `intercepting()` so that those it makes are fake too.
+    """
+    fake = registered_fake(overload)
+    if fake is None:
+        return None
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        context = SimpleNamespace(new_dynamic_size=_new_dynamic_size, create_unbacked_symint=_new_dynamic_size)
+        # Off the tape: what the fake calls only describes the result.
+        with Recorder(None, current().decider).activated(), intercepting(), fake_context(lambda: context):
+            own_args, own_kwargs = map_leaves(partial(_for_fake, adapter), (args, kwargs))
+            return map_leaves(_from_fake, fake(*own_args, **own_kwargs))
+
+    arguments = schema_of(overload).arguments
+    parameters = [inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in arguments]
+    rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+    return Operator(name, rule, mutates=written, flops=_registered_flops(overload, parameters))
+
+
+def _registered_flops(overload: OpOverload, parameters: list[inspect.Parameter]) -> Callable[..., Size] | None:
+    """The formula that `register_flop_formula` has for an operator. It takes shapes in place of tensors."""
+    formula = flop_registry.get(overload.overloadpacket)
+    if formula is None:
+        return None
+
+    def flops(*args: Any, **kwargs: Any) -> Any:
+        named = signature.bind(*args, **kwargs).arguments
+        *shapes, result = map_leaves(lambda leaf: leaf.shape if isinstance(leaf, Layout) else leaf, [*named.values()])
+        return formula(*shapes, out_val=result)
+
+    signature = inspect.Signature([*parameters, inspect.Parameter("result", inspect.Parameter.POSITIONAL_OR_KEYWORD)])
+    flops.__signature__ = signature  # type: ignore[attr-defined]
+    return flops
+
+
+def _for_fake(adapter: TensorAdapter, leaf: object) -> object:
+    if isinstance(leaf, Layout):
+        return adapter.wrap(allocate(leaf))
+    if isinstance(leaf, DType):
+        return TORCH_DTYPES[leaf]
+    return to_torch(leaf)
+
+
+def _from_fake(leaf: object) -> object:
+    return leaf._handle.value.layout if has_handle(leaf) else term_of(leaf)
+
+
+def _new_dynamic_size(*, min: int = 0, max: int | None = None) -> object:
+    return to_torch(value_dependent_size(max, min))

@@ -1,0 +1,519 @@
+"""The `torch.Tensor` subclass that models see, and its way into dispatch.
+
+PyTorch's own `FakeTensorMode` is not used: it costs several times as much for each operator, and cannot run a backward
+pass or autocast for a GPU that is not there. Libraries such as transformers also skip their checks of values when they
+meet its tensors. With ours they take the path that eager code takes, which is the one whose memory we want.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any, cast
+
+import torch
+
+from ... import torch_private
+from ...core import strides
+from ...core.layout import Layout
+from ...core.operators import Operator
+from ...core.registry import operator as operator_named
+from ...core.tape import Handle, Storage, TracedTensor, Value, has_handle
+from ...executors.folding import CONSTANT_FOLDER
+from ...runtime.errors import ArgumentError, ArgumentTypeError, NotDenseError
+from ...runtime.locations import Origin, origin_of_frame
+from ...symbolic import Term, UndecidedError
+from ...torch_private import OpOverload, WrapperArguments, backward_task_id, base_device, base_to, make_wrapper
+from ...tracing.adapter import TensorAdapter
+from ...tracing.blame import note_if_accident
+from ...tracing.dispatch import OUTSIDE, Recorder, current
+from ...values import on_demand
+from . import escaped_tensors
+from .autocast import call_with_autocast
+from .conversion import TORCH_DTYPES, StorageSource, device_of, dtype_of, layout_of
+from .custom_operators import custom_operator
+from .indexing import without_pins
+from .inference_mode import inference_call
+from .modelled_device import carrier_of
+from .operators import SPARSE, Route, route_for
+from .shared_memory import SharedMemory, lend
+from .storages import FakeStorage, address_of
+from .symbols import SYMBOLIC_TYPES, to_torch
+from .trace_state import cross_backward, trace_state
+
+DeviceLike = torch.device | str | int
+_REAL_TYPES = (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+# Larger tensors from outside are mostly mapped checkpoints, which would take long to read through.
+_MOST_WATCHED_BYTES = 1 << 20
+# By the overload's `id`, since its own hash is computed in Python.
+_routes: dict[int, Route] = {}
+
+
+class FakeTensor(torch.Tensor):
+    """A tensor with a layout and no data. Autograd treats it as any other.
+
+    The methods below are those that do not reach dispatch, or that would show the carrier of a modelled GPU.
+    """
+
+    _handle: Handle
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if current() is OUTSIDE and escaped_tensors.all_escaped((args, kwargs)):
+            args, kwargs = escaped_tensors.with_real_tensors((args, kwargs or {}))
+            return overload(*args, **kwargs)
+        return handle_call(None, overload, types, args, kwargs)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        suffix = ", requires_grad=True" if self.requires_grad else ""
+        return f"FakeTensor({self._handle.value.layout}{suffix})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FakeTensor:
+        if not self.is_leaf:
+            raise RuntimeError("only a leaf of the autograd graph can be deep-copied")
+        with torch.no_grad():
+            twin: FakeTensor = self.clone().requires_grad_(self.requires_grad)  # type: ignore[assignment]
+        memo[id(self)] = twin
+        twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy({name: item for name, item in vars(self).items() if name != "_handle"}, memo))
+        _note_if_parameter(twin)
+        return twin
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        if not isinstance(other, torch.Tensor):
+            raise ArgumentTypeError(f"a tensor's data must be a tensor, not a {type(other).__name__}")
+        # `Module.to` swaps a parameter's contents this way, past dispatch.
+        replacement = other if isinstance(other, FakeTensor) else constant(other)
+        if base_device(self) == base_device(replacement):
+            torch_private.base_set_data(self, replacement)
+        else:
+            twin = wrap(replacement._handle).requires_grad_(self.requires_grad)
+            # `Module.to` expects to find the gradient again, and C++ takes none that is on another device.
+            twin.grad = None if self.grad is None else self.grad.to(twin)
+            torch_private.swap_contents(self, twin)
+        self._handle = replacement._handle
+        _note_if_parameter(self)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return _torch_device(self._handle.value.layout.device)
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self._handle.value.layout.device.startswith("cuda")
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        return self._handle.value.layout.device == "meta"
+
+    def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+        """A model may compute something else by the answer. PyTorch's own code only chooses whether to copy."""
+        layout = self._handle.value.layout
+        if not layout.symbols or origin_of_frame(sys._getframe(1)) in (Origin.FRAMEWORK, Origin.TRACER):
+            return super().is_contiguous(memory_format=memory_format)
+        return strides.is_contiguous_exactly(layout, str(memory_format).removeprefix("torch."))
+
+    def get_device(self) -> int:
+        return self.device.index if self.is_cuda else -1
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args and isinstance(args[0], str | int | torch.device):
+            args = _carrier_for(args[0]), *args[1:]
+        elif kwargs.get("device") is not None:
+            kwargs["device"] = _carrier_for(kwargs["device"])
+        return base_to(self, *args, **kwargs)
+
+    def cuda(
+        self,
+        device: DeviceLike | None = None,
+        non_blocking: bool = False,
+        memory_format: torch.memory_format = torch.preserve_format,
+    ) -> torch.Tensor:
+        return self.to("cuda" if device is None else device, memory_format=memory_format)
+
+    def new_tensor(self, data: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        target = self.device if device is None else _device_named(device)
+        return torch.tensor(data, dtype=dtype or self.dtype, device=target, **options)
+
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        """PyTorch's would lose the index of the device, by which we know a GPU."""
+        if args and all(isinstance(each, int | torch.SymInt) for each in args):
+            return self.new_empty(args)
+        if len(args) == 1 and isinstance(args[0], torch.Size | list):
+            return self.new_tensor(args[0]) if isinstance(args[0], list) else self.new_empty(args[0])
+        return super().new(*args, **kwargs) if args or kwargs else self.new_empty(0)
+
+    def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is None:
+            return super().type().replace(".meta.", ".cuda." if self.is_cuda else ".meta.")
+        name = (
+            dtype if isinstance(dtype, str) else f"{getattr(dtype, '__module__', '')}.{getattr(dtype, '__name__', '')}"
+        )
+        if name.startswith("torch.cuda."):
+            return self.to(self.device if self.is_cuda else "cuda", getattr(torch, name.rpartition(".")[2]).dtype)
+        return super().type(dtype, *args, **kwargs)
+
+    def pin_memory(self, device: Any = None) -> torch.Tensor:
+        pinned: torch.Tensor = torch_private.pin_memory(self)
+        return pinned
+
+    def untyped_storage(self) -> Any:
+        return FakeStorage(self, self._handle.value.storage, ADAPTER)
+
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args and isinstance(args[0], FakeStorage):
+            args = args[0].as_tensor(self.dtype), *args[1:]
+        return super().set_(*args, **kwargs)
+
+    def transpose_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._relaid("transpose", *args, **kwargs)
+
+    def t_(self) -> torch.Tensor:
+        return self._relaid("t")
+
+    def squeeze_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._relaid("squeeze", *args, **kwargs)
+
+    def unsqueeze_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._relaid("unsqueeze", *args, **kwargs)
+
+    def _relaid(self, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Autograd replays the calls that made a subclass's view, and misses changes of it or its base in place."""
+        if not torch.is_grad_enabled() or self.grad_fn is None:
+            changed: torch.Tensor = getattr(super(), f"{name}_")(*args, **kwargs)
+            return changed
+        view = getattr(self, name)(*args, **kwargs)
+        torch_private.swap_contents(self, view)
+        self._handle, view._handle = view._handle, self._handle
+        torch.autograd.graph.increment_version(self)
+        return self
+
+    def __bool__(self) -> bool:
+        """PyTorch would ask for a number's plain value, where only its being zero matters."""
+        layout = self._handle.value.layout
+        is_number = layout.dtype.is_integer or layout.dtype.is_floating_point
+        return bool(self.item() != 0) if is_number and (layout.numel == 1) is True else super().__bool__()
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return _get_item(*without_pins(self, _as_tensors(index)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _set_item(*without_pins(self, _as_tensors(index)), value)
+
+    def tolist(self) -> Any:
+        known = on_demand.constant_array(self._handle.value, current().decider, CONSTANT_FOLDER)
+        if known is not None:
+            return known.tolist()
+        return [row.tolist() for row in self.detach().unbind()] if self.ndim else self.item()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.is_cuda and not force:
+            raise ArgumentTypeError(f"{self!r} must be moved to the CPU before it can be a NumPy array")
+        known = on_demand.constant_array(self._handle.value, current().decider, CONSTANT_FOLDER)
+        if known is None:
+            return (self.detach() if force else self)._as_look_alike()  # type: ignore[attr-defined]
+        recorder = current()
+        if recorder.tape is None or self.is_cuda:
+            return known.copy()
+        array, shared = lend(known, recorder.own(self._handle).value.storage, recorder.place())
+        trace_state(recorder).shared.append(shared)
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = self.numpy()
+        if has_handle(array):
+            raise UndecidedError(f"the model asks for the data of {self!r} as a NumPy array, and it has none")
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def _as_look_alike(self) -> object:
+        """The NumPy front end's array over the same storage, so that writes and lifetimes are shared as in eager."""
+        from ...numpy.array import Array
+        from ...tensor import adapter
+
+        if self.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(f"{self!r} must be detached before it can be a NumPy array")
+        return Array(adapter.wrap(self.cpu()._handle))  # type: ignore[attr-defined]
+
+    def data_ptr(self) -> int:
+        """Not an address, but equal where the addresses would be. Libraries find tied weights by it."""
+        value = self._handle.value
+        return address_of(value.storage) + hash(value.layout.offset) * value.layout.dtype.itemsize
+
+
+_get_item, _set_item = torch.Tensor.__getitem__, torch.Tensor.__setitem__
+
+
+def _as_tensors(index: Any) -> Any:
+    """An index may hold what `numpy()` gave, which PyTorch would take for a list."""
+    if type(index) is tuple:
+        return tuple([_as_tensors(each) for each in index])
+    if isinstance(index, int | slice | torch.Tensor) or not has_handle(index):
+        return index
+    return wrap(index._handle)
+
+
+def _note_if_parameter(tensor: FakeTensor) -> None:
+    if isinstance(tensor, torch.nn.Parameter) and (observer := trace_state().observer) is not None:
+        observer.on_parameter(tensor)
+
+
+@lru_cache(256)
+def _torch_device(device: str) -> torch.device:
+    return torch.device(device)
+
+
+def _device_named(device: DeviceLike) -> torch.device:
+    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+
+def _carrier_for(device: DeviceLike) -> torch.device:
+    return carrier_of(device_of(_device_named(device)))
+
+
+def wrap(handle: Handle) -> FakeTensor:
+    """A new fake tensor for a handle."""
+    layout = handle.value.layout
+    tensor: FakeTensor = make_wrapper(*(layout.memo or _memoize_arguments(layout)))
+    tensor._handle = handle
+    if layout.conj or layout.neg:
+        torch_private.set_conj(tensor, layout.conj)
+        torch_private.set_neg(tensor, layout.neg)
+    return tensor
+
+
+def _wrapper_arguments(layout: Layout) -> WrapperArguments:
+    return WrapperArguments(
+        FakeTensor,
+        size=tuple(map(to_torch, layout.shape)),
+        strides=tuple(map(to_torch, layout.strides)),
+        storage_offset=to_torch(layout.offset),
+        dtype=TORCH_DTYPES[layout.dtype],
+        device=carrier_of(layout.device),
+        # Asked about symbolic strides, C++ would call back a hundred times and branch on sizes of 1.
+        dispatch_sizes_strides_policy="strides" if layout.symbols else None,
+        # Left to itself, PyTorch works the storage's size out at several times the cost of the rest.
+        storage_size=to_torch(layout.storage_bytes),
+    )
+
+
+def _memoize_arguments(layout: Layout) -> tuple[object, ...]:
+    """They are kept as a plain tuple, which a call unpacks without a copy."""
+    arguments = layout.memo = tuple(_wrapper_arguments(layout))
+    return arguments
+
+
+def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:
+    """A handle from outside any trace, over a storage that has the real tensor's bytes."""
+    layout, storage, recorder = layout_of(real), real.untyped_storage(), current()
+    seen, identity = trace_state(recorder).real_storages, torch_private.storage_id(storage)
+    lease = seen.get(identity)
+    if lease is None or is_literal:
+        source = None if real.is_meta else StorageSource(real, is_literal)
+        lease = Handle(Value(layout, Storage(storage.nbytes(), None, source)), None)
+        if recorder.tape is not None and source is not None:
+            seen[identity] = lease
+    return Handle(Value(layout, lease.value.storage), lease)
+
+
+def constant(real: torch.Tensor) -> FakeTensor:
+    """The fake tensor for a real one that an operator met."""
+    state = trace_state()
+    if state.twin_of is not None:
+        return cast(FakeTensor, state.twin_of(real))
+    met_before = len(state.real_storages)
+    if state.observer is not None:
+        state.observer.on_real_tensor(real)
+    made = wrap(real_handle(real))
+    is_new = len(state.real_storages) > met_before
+    if is_new and real.untyped_storage().nbytes() <= _MOST_WATCHED_BYTES and (shared := _watch_if_borrowed(real, made)):
+        # A tensor from before the trace may be written to, as weights are. Its array may not.
+        shared.end = shared.start
+    return made
+
+
+class TorchAdapter(TensorAdapter):
+    """Tells dispatch about fake tensors, and about PyTorch's types of other arguments."""
+
+    tensor_type = FakeTensor
+
+    def __init__(self) -> None:
+        self.wrap = wrap
+        self.folder = CONSTANT_FOLDER
+        self.converters = {
+            # A `SymInt` cannot be hashed, so a call's cache key holds the term inside it.
+            **dict.fromkeys(SYMBOLIC_TYPES, operator.attrgetter("node.term")),
+            torch.dtype: dtype_of,
+            torch.device: device_of,
+            torch.layout: lambda layout: str(layout).removeprefix("torch."),
+            torch.memory_format: lambda order: str(order).removeprefix("torch."),
+            # Calls around a draw give the run's generator this one's state.
+            torch.Generator: lambda _: None,
+            # All streams are one to a trace.
+            torch.Stream: lambda _: None,
+        }
+
+    def lift(self, value: object) -> Any:
+        if isinstance(value, FakeTensor | Term):
+            return value
+        if isinstance(value, torch.Tensor):
+            return constant(value)
+        if isinstance(value, SYMBOLIC_TYPES):
+            return value.node.term
+        if isinstance(value, list | tuple):
+            return list(value)
+        raise ArgumentTypeError(f"an argument of type {type(value).__name__} cannot be traced")
+
+    def rebind(self, tensor: TracedTensor, handle: Handle) -> None:
+        assert isinstance(tensor, FakeTensor)
+        tensor._handle = handle
+        _update_wrapper(tensor, handle.value.layout)
+
+    def number(self, term: object) -> Any:
+        return to_torch(term)
+
+
+def _update_wrapper(tensor: FakeTensor, layout: Layout) -> None:
+    """Bring what PyTorch's C++ knows of a wrapper in line with its new layout, as after `transpose_` or `resize_`."""
+    new = WrapperArguments(*(layout.memo or _memoize_arguments(layout)))
+    with torch_private.no_python_dispatch(), torch_private.below_autograd(), torch_private.keys_preserved():
+        # The meta kernel touches no data, but it does need a storage that is large enough.
+        torch_private.set_key_included(torch_private.META_KEY, True)
+        donor = WrapperArguments(
+            FakeTensor,
+            size=(0,),
+            strides=(1,),
+            dtype=tensor.dtype,
+            device=base_device(tensor),
+            storage_size=new.storage_size,
+        )
+        storage = torch_private.base_storage(make_wrapper(*donor))
+        torch.ops.aten.set_.source_Storage_storage_offset(tensor, storage, new.storage_offset, new.size, new.strides)
+
+
+ADAPTER = TorchAdapter()
+_ONLY_OURS = (FakeTensor,)
+_LIFT_FRESH = torch.ops.aten.lift_fresh.default
+
+
+def handle_call(
+    mode: Interception | None,
+    overload: OpOverload,
+    types: tuple[type, ...],
+    args: Any = (),
+    kwargs: Any = None,
+    in_inference_call: bool = False,
+) -> Any:
+    """`__torch_dispatch__` of both the mode and the tensor. This runs for every operator."""
+    if types != _ONLY_OURS:
+        if FakeTensor not in types and torch_private.in_pytorchs_fake_mode():
+            # The model, or DTensor, has entered PyTorch's own FakeTensorMode, which allocates nothing in eager either.
+            return overload(*args, **(kwargs or {}))
+        if not all(issubclass(kind, FakeTensor) or kind in _REAL_TYPES for kind in types):
+            # Another subclass, such as DTensor, goes first and comes back with its inner tensors.
+            return NotImplemented
+    route = _routes.get(id(overload))
+    if route is None:
+        route = _routes[id(overload)] = route_for(overload, _custom_operator)
+    if torch.is_inference_mode_enabled() and not (in_inference_call or route.is_query):
+        with inference_call(route.operator, args):
+            return handle_call(mode, overload, types, args, kwargs, in_inference_call=True)
+    if route.operator is None:
+        assert route.function is not None
+        if mode is None or route.is_query:
+            return route.function(*args, **(kwargs or {}))
+        with mode.resumed():
+            return route.function(*args, **(kwargs or {}))
+    recorder = current()
+    if (backward_task_id() >= 0) is not recorder.in_backward:
+        cross_backward(recorder)
+    try:
+        if route.is_plain:
+            return recorder.dispatch(route.operator, args, kwargs, ADAPTER)
+        return _call_with_options(route, recorder, args, kwargs)
+    except NotDenseError as error:
+        # A real sparse tensor has no type of its own, so it shows only now. The traceback would keep tensors alive.
+        error.__traceback__ = error.__context__ = None
+    except Exception as error:
+        note_if_accident(error)
+        raise
+    with nullcontext() if mode is None else mode.resumed():
+        return SPARSE.caller(overload)(*args, **(kwargs or {}))
+
+
+def _call_with_options(route: Route, recorder: Recorder, args: Any, kwargs: Any) -> Any:
+    """A call by a rule, for a route that is not plain."""
+    overload = route.overload
+    assert route.operator is not None
+    if route.out_names:
+        kwargs["out"] = [kwargs.pop(name) for name in route.out_names]
+    elif overload is _LIFT_FRESH and type(args[0]) is not FakeTensor:
+        literal = wrap(real_handle(args[0], is_literal=True))
+        lifted = recorder.dispatch(operator_named("lift_fresh_copy"), (literal,), None, ADAPTER)
+        _watch_if_borrowed(args[0], lifted)
+        return lifted
+    elif route.operator.name == "_efficientzerotensor" and not args[0] and kwargs["device"].type == "cpu":
+        # The tangent of a Python number, as in `dual * 2`. PyTorch goes on to read it from memory.
+        with torch_private.no_python_dispatch():
+            return torch.zeros((), dtype=kwargs["dtype"], device="cpu")
+    elif route.is_autocast and torch.is_autocast_enabled("cuda") and torch.is_inference_mode_enabled():
+        # Inference mode skips the autograd keys, at which casts are otherwise made.
+        return call_with_autocast(route.operator.name, overload, args, kwargs or {})
+    for option in route.settled_by_out:
+        kwargs[option] = kwargs.get(option) or getattr(kwargs["out"], option)
+    if route.takes_generator and recorder.tape is not None and (generator := _own_generator(args, kwargs)):
+        with trace_state(recorder).generators.drawing(generator, ADAPTER):
+            return recorder.dispatch(route.operator, args, kwargs, ADAPTER)
+    result = recorder.dispatch(route.operator, args, kwargs, ADAPTER)
+    return None if route.returns_nothing else result
+
+
+def _own_generator(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> torch.Generator | None:
+    """The generator that a call was given, unless that is the global one."""
+    given = (kwargs or {}).get("generator", args[-1])
+    if not isinstance(given, torch.Generator):
+        return None
+    return None if torch_private.generator_id(given) == torch_private.generator_id(torch.default_generator) else given
+
+
+def _watch_if_borrowed(real: torch.Tensor, fake: FakeTensor) -> SharedMemory | None:
+    """A storage cannot be resized if its memory is another's, as after `from_numpy`."""
+    recorder = current()
+    if recorder.tape is None or real.is_meta or real.untyped_storage().resizable():
+        return None
+    storage = recorder.own(fake._handle).value.storage
+    shared = SharedMemory(StorageSource(real).read(), storage, recorder.place(), start=len(recorder.tape))
+    trace_state(recorder).shared.append(shared)
+    return shared
+
+
+class Interception(torch_private.DispatchMode):
+    """Sends every operator to the current recorder, factories included."""
+
+    __torch_dispatch__ = handle_call
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """PyTorch suspends a mode while it handles a call. The parts of a composite need it back."""
+        torch_private.push_mode(self)
+        try:
+            yield
+        finally:
+            torch_private.pop_mode(None)
+
+
+def _custom_operator(name: str, overload: OpOverload) -> Operator | None:
+    return custom_operator(name, overload, ADAPTER, intercepting=lambda: Interception().resumed())

@@ -1,0 +1,1 @@
+"""What transformers needs beyond PyTorch: caches, experts, flash attention and checkpoint recipes."""

@@ -1,0 +1,91 @@
+"""transformers' caches: which tensors they hold, and labelling those as `kv cache` whenever they are written."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.memory_annotations import KV_CACHE
+from ...graph.structure import join
+from ...tracing.dispatch import current
+from ..engine.overrides import Replacement
+
+LIBRARY = "transformers.cache_utils"
+# transformers is renaming `past_key_values` to `cache`, and recurrent models have names of their own.
+_PARAMETERS = ("cache", "past_key_values", "cache_params", "state")
+_REORDERING = ("reorder_cache", "batch_repeat_interleave", "batch_select_indices")
+
+
+def cache_parameter(forward: Callable[..., Any]) -> str | None:
+    """The name under which a model's `forward` takes its cache, and its output returns it."""
+    parameters = inspect.signature(forward).parameters
+    return next((name for name in _PARAMETERS if name in parameters), None)
+
+
+def replacements() -> list[Replacement]:
+    """For the methods of `Cache` that give a layer new tensors."""
+    owner = sys.modules[LIBRARY].Cache
+    found = [Replacement(owner, name, _reordering) for name in _REORDERING if name in vars(owner)]
+    for name, method in vars(owner).items():
+        if name.startswith("update") and "layer_idx" in (parameters := list(inspect.signature(method).parameters)):
+            found.append(Replacement(owner, name, _WRITERS[parameters.index("layer_idx")]))
+    return found
+
+
+def _writing(position: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    index = args[position] if position < len(args) else kwargs["layer_idx"]
+    _label_layer(args[0].layers[index], index)
+    return result
+
+
+# By the position of the layer's index among the arguments. A stand-in must be the same object in every trace.
+_WRITERS = [partial(_writing, position) for position in range(8)]
+
+
+def _reordering(original: Callable[..., Any], cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(cache, *args, **kwargs)
+    for index, layer in enumerate(cache.layers):
+        _label_layer(layer, index)
+    return result
+
+
+def _label_layer(layer: object, index: int) -> None:
+    recorder = current()
+    module = "" if recorder.scope is None else recorder.scope.path
+    for name, tensor in tensors_of(layer):
+        recorder.label(tensor, KV_CACHE, join(module, f"{name}[{index}]"))
+
+
+def tensors_of(holder: object, name: str = "state") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in a cache of any class or in one of its layers, each after its attribute. Counters are left out."""
+    if isinstance(holder, Tensor):
+        if holder.ndim > 1:
+            yield name, holder
+    elif isinstance(holder, Mapping | list | tuple):
+        for each in holder.values() if isinstance(holder, Mapping) else holder:
+            yield from tensors_of(each, name)
+    elif hasattr(holder, "__dict__") and not callable(holder) and not isinstance(holder, torch.nn.Module):
+        for attribute, each in vars(holder).items():
+            if attribute != "config":
+                yield from tensors_of(each, attribute)
+
+
+def label_cache(cache: object) -> None:
+    """Label what a cache of a class of its own holds, which was not seen as it was written."""
+    recorder = current()
+    for name, tensor in tensors_of(cache):
+        if not name_in_cache(tensor):
+            recorder.label(tensor, KV_CACHE, name)
+
+
+def name_in_cache(tensor: Any) -> str:
+    """Such as `layers.0.attention.keys[0]`, or nothing for a tensor that is not labelled as part of a cache."""
+    label = current().label_of(tensor)
+    return label.name if label is not None and label.kind == KV_CACHE else ""

@@ -1,0 +1,1 @@
+"""Python functions of PyTorch's that are replaced during a trace, mostly to keep sizes free."""

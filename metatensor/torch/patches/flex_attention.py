@@ -1,0 +1,182 @@
+"""`flex_attention`, written with ordinary operators, so that any executor can run the model's own modifications.
+
+Called eagerly, it holds the whole matrix of scores. Under `torch.compile` it is one kernel that holds none, so there
+the same steps are marked as fused.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ... import torch_private
+from ...core.checks import require
+from ...core.strides import like
+from ...tracing.dispatch import current
+from ..engine.conversion import traced_layout
+from ..engine.modules import CompiledCall
+from ..engine.overrides import Replacement
+from ..engine.symbols import term_of
+from .captures import Captures
+
+LIBRARY = "torch.nn.attention.flex_attention"
+Modification = Callable[..., Tensor]
+# From the queries, keys and values to the result, and each row's log-sum-exp and largest score to base 2.
+Attend = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+def replacements() -> list[Replacement]:
+    """For a module that PyTorch imports only on demand."""
+    return [Replacement(sys.modules[LIBRARY], torch_private.FLEX_WARNING, _warn)]
+
+
+def _warn(original: Callable[..., None], warning_id: str, *args: Any, **kwargs: Any) -> None:
+    """A trace runs compiled code eagerly, which is no reason to advise compiling it. The assumptions tell instead."""
+    if warning_id != "flex_attention_performance":
+        original(warning_id, *args, **kwargs)
+
+
+def _is_compiled() -> bool:
+    """Whether the model has asked for `torch.compile` around this call. `flex_attention` itself always does."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (caller := frame.f_back) is not None:
+        is_wrapper = torch_private.is_compile_wrapper(frame) or frame.f_code is CompiledCall.__call__.__code__
+        if is_wrapper and caller.f_globals.get("__name__") != LIBRARY:
+            return True
+        frame = caller
+    return False
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Modification,
+    block_mask: Sequence[Any],
+    scale: float,
+    kernel_options: object,
+    score_mod_other_buffers: Sequence[Any] = (),
+    mask_mod_other_buffers: Sequence[Any] = (),
+) -> tuple[Tensor, ...]:
+    """The operator behind the public function, which has checked the arguments."""
+    batch, own_batch = term_of(query.shape[0]), term_of(key.shape[0])
+    require((own_batch == batch) | (own_batch == 1), "a batch of {} keys does not go with {} queries", own_batch, batch)
+    attend = partial(
+        _attend,
+        score_mod=lambda *args: score_mod(*args, *score_mod_other_buffers),
+        mask_mod=lambda *args: block_mask[-1](*args, *mask_mod_other_buffers),
+        scale=scale,
+    )
+    is_fused = _is_compiled()
+    if is_fused:
+        current().memory.assume(
+            "flex_attention is one compiled kernel that holds no scores. Its FLOPs and time are upper bounds: "
+            "those of the unfused steps in float32, with no block skipped."
+        )
+    else:
+        current().memory.assume("flex_attention is not under torch.compile here, so it holds every score.")
+    captures = Captures(lambda each: each.detach() if each.requires_grad else each)
+    with _fused(is_fused), torch.no_grad(), captures:
+        results = attend(query, key, value)
+    trainable = captures.originals
+    if not (trainable and torch.is_grad_enabled()):
+        return results
+    made: tuple[Tensor, ...] = _Recomputed.apply(attend, is_fused, [query, key, value], list(results), *trainable)  # type: ignore[no-untyped-call]
+    return made
+
+
+def _fused(is_fused: bool) -> AbstractContextManager[None]:
+    return current().fused() if is_fused else nullcontext()
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Modification, mask_mod: Modification, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The local variables hold what eager's do, for as long."""
+    group, dtype = query.shape[1] // key.shape[1], torch.promote_types(query.dtype, torch.float32)
+    key, value = (each.repeat_interleave(group, 1).expand(query.shape[0], -1, -1, -1) for each in (key, value))
+    scores = query.to(dtype) @ key.to(dtype).mT * scale
+    positions = [torch.arange(size, device=query.device) for size in scores.shape]
+    with _IndexingByPositions():
+        kept = _at_every_position(mask_mod, has_score=False)(*positions)
+        modified = torch.where(kept, _at_every_position(score_mod, has_score=True)(scores, *positions), -math.inf)
+    del kept
+    log_sum, largest = modified.logsumexp(-1) / math.log(2), modified.amax(-1) / math.log(2)
+    weights = torch_private.safe_softmax(modified, -1)
+    del modified
+    return _laid_out_as(query, weights.to(query.dtype) @ value.to(query.dtype)), log_sum, largest
+
+
+def _at_every_position(function: Modification, has_score: bool) -> Modification:
+    """A function of one batch, head, query and key, as one of a vector of each."""
+    for axis in reversed(range(4)):
+        mapped = [0 if each == axis else None for each in range(4)]
+        function = torch.vmap(function, in_dims=(0, *mapped) if has_score else tuple(mapped))
+    return function
+
+
+def _laid_out_as(query: Tensor, result: Tensor) -> Tensor:
+    """A copy with its first three axes in the order that the queries have them in memory."""
+    order = like(traced_layout(query)).strides[:-1]
+    at_witness = getattr(current().decider, "evaluate", int)
+    outer_first = sorted(range(3), key=lambda axis: -at_witness(order[axis]))
+    copy = result.permute(*outer_first, 3).clone(memory_format=torch.contiguous_format)
+    return copy.permute(*map(outer_first.index, range(3)), 3)
+
+
+class _IndexingByPositions(TorchFunctionMode):
+    """In `bias[head]`, PyTorch would take an index with no axes for a number, which `vmap` does not have."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            tensor, parts = args[0], torch_private.tree_leaves(args[1])
+            if all(isinstance(each, Tensor | int) for each in parts):
+                return torch.ops.aten.index(tensor, [torch.as_tensor(each, device=tensor.device) for each in parts])
+        return function(*args, **(kwargs or {}))
+
+
+class _Recomputed(torch.autograd.Function):
+    """Gives results that exist a gradient. Like eager's, it keeps no scores and computes them again."""
+
+    @staticmethod
+    def forward(
+        context: Any, attend: Attend, is_fused: bool, operands: list[Tensor], results: list[Tensor], *trainable: Tensor
+    ) -> tuple[Tensor, ...]:
+        # The originals are known by their identity, which a saved tensor may lose.
+        context.call = attend, is_fused, operands, trainable
+        result, log_sum, largest = (each.detach() for each in results)
+        context.save_for_backward(result, log_sum, largest)
+        context.mark_non_differentiable(largest)
+        context.set_materialize_grads(False)
+        return result, log_sum, largest
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        attend, is_fused, operands, trainable = context.call
+        if not torch_private.backward_keeps_graph():
+            del context.call
+        if not is_fused:
+            current().memory.assume("The backward pass of flex_attention is sized as autograd's of the same steps.")
+        with _fused(is_fused):
+            found = _gradients(attend, operands, trainable, gradients)
+        return None, None, None, None, *found
+
+
+def _gradients(
+    attend: Attend, operands: Sequence[Tensor], trainable: Sequence[Tensor], gradients: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    twins = {id(each): each.detach().requires_grad_() for each in trainable}
+    with torch.enable_grad(), Captures(lambda each: twins.get(id(each), each)):
+        results = attend(*operands)
+    used = [(each, grad) for each, grad in zip(results, gradients) if grad is not None and each.requires_grad]
+    outputs, given = zip(*used)
+    return torch.autograd.grad(outputs, list(twins.values()), given, allow_unused=True)

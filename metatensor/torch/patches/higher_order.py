@@ -1,0 +1,45 @@
+"""Operators that take functions as arguments.
+
+They are replaced above autograd, whose rules for them would trace those functions with PyTorch's own fake tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...runtime.errors import UnsupportedOpError
+from ...torch_private import CALL_HIGHER_ORDER, HigherOrderOperator
+from ..engine.overrides import Replacement
+from .control_flow import cond, while_loop
+from .flex_attention import flex_attention
+from .triton_kernels import record_launch
+
+
+def _sharded_draw(start: int, end: int, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """DTensor moves a GPU's generator to this rank's share of the numbers, which changes no layout."""
+    return draw(*args, **kwargs)
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "cond": cond,
+    "while_loop": while_loop,
+    "flex_attention": flex_attention,
+    "run_dtensor_rng_op": _sharded_draw,
+    # What `torch.library.wrap_triton` calls.
+    "triton_kernel_wrapper_mutation": record_launch,
+}
+# `torch.func` passes an `autograd.Function` through its transforms as this operator.
+_PASSED_ON = "custom_function_call"
+
+
+def _call(original: Callable[..., Any], operator: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
+    name = operator.name()
+    if name == _PASSED_ON:
+        return original(operator, *args, **kwargs)
+    if name not in _STAND_INS:
+        raise UnsupportedOpError(f"{name} takes functions as arguments, which is not modelled")
+    return _STAND_INS[name](*args, **kwargs)
+
+
+REPLACEMENTS = [Replacement(*CALL_HIGHER_ORDER, _call)]

@@ -1,0 +1,132 @@
+"""One step in place of the three or four operators of an `nn.Linear`, where no gradient is recorded.
+
+Most of a trace's time is PyTorch's dispatch of each operator to Python. A model's linear layers have a few distinct
+layouts, so the first call of each kind goes through PyTorch, and later ones repeat its nodes on the tape.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from ... import torch_private
+from ...core.calls import ONE_NEW, ONE_VIEW
+from ...core.tape import Call, Handle, Lease, Node, Storage, Value, next_serial
+from ...core.trace_assumptions import TraceAssumptions
+from ...runtime.locations import user_frame
+from ...tracing.dispatch import Recorder, current
+from ..engine.fake_tensor import FakeTensor, wrap
+from ..engine.overrides import Replacement
+from ..engine.trace_state import trace_state
+
+_LINEAR = functional.linear
+# Those of a trace: one on the stack, and one in the slot for fake tensors.
+_OWN_MODES = 2
+
+
+class _Step(NamedTuple):
+    call: Call
+    # Positions among the function's tensors, which are followed by the result of each step.
+    operands: Sequence[int]
+    # For a temporary: how many of the steps are on the tape when it is freed.
+    freed_after: int | None
+
+
+class _Shortcut(NamedTuple):
+    steps: Sequence[_Step]
+    # The shape of the view that PyTorch returns, if it returns one. Autograd must make that view to know of it.
+    final_shape: torch.Size | None
+
+
+def _forward(original: Callable[..., Any], module: torch.nn.Linear, input: torch.Tensor) -> Any:
+    recorder = current()
+    is_pytorchs = getattr(original, "__globals__", None) is vars(torch.nn.modules.linear)
+    if torch.is_grad_enabled() or not is_pytorchs or functional.linear is not _LINEAR or not _is_undisturbed(recorder):
+        return original(module, input)
+    # A parametrized weight is computed each time that it is read.
+    weight, bias = module.weight, module.bias
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    values = [each._handle.value for each in tensors if type(each) is FakeTensor]
+    tape, decider = recorder.tape, recorder.decider
+    assert tape is not None and isinstance(decider, TraceAssumptions)
+    if len(values) < len(tensors) or values[0].storage.known or any(each.storage.tape is not tape for each in values):
+        return _LINEAR(input, weight, bias)
+    # A new condition on sizes may make PyTorch take other operators.
+    key = len(decider.conditions), *[each.layout for each in values]
+    shortcuts = trace_state(recorder).shortcuts
+    if isinstance(shortcut := shortcuts.get(key), _Shortcut):
+        return _repeat(shortcut, values, recorder)
+    start = len(tape)
+    result = _LINEAR(input, weight, bias)
+    shortcuts[key] = _learn(tape, start, values, result)
+    return result
+
+
+def _is_undisturbed(recorder: Recorder) -> bool:
+    """Whether nothing but the trace itself would see the operators, or change them."""
+    return (
+        type(recorder) is Recorder
+        and recorder.tape is not None
+        and not recorder.in_backward
+        and torch_private.backward_task_id() < 0
+        and torch_private.dispatch_mode_count() == _OWN_MODES
+        and not torch_private.has_function_mode()
+        and not torch_private.has_function_transform()
+        and not torch_private.has_dual_level()
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.is_autocast_enabled("cuda")
+        and not torch.is_inference_mode_enabled()
+    )
+
+
+def _learn(tape: list[Node], start: int, operands: list[Value], result: torch.Tensor) -> _Shortcut | None:
+    """What the call put on the tape, if that is plain enough to repeat."""
+    nodes, values = tape[start:], list(operands)
+    if not nodes or type(result) is not FakeTensor or result._handle.value is not nodes[-1].outputs[0]:
+        return None
+    is_view = torch_private.is_view(result)
+    if len(set(operands)) < len(operands) or (is_view and nodes[-1].operator != "view"):
+        return None
+    steps = []
+    for node in nodes[:-1] if is_view else nodes:
+        if node.call.path not in (ONE_NEW, ONE_VIEW) or any(each not in values for each in node.inputs):
+            return None
+        (made,) = node.outputs
+        is_new, freed = node.call.path == ONE_NEW, made.storage.freed
+        if is_new and made.storage.known is not False:
+            return None
+        positions = [values.index(each) for each in node.inputs]
+        steps.append(_Step(node.call, positions, freed - start if is_new and freed is not None else None))
+        values.append(made)
+    lasting = [step for step in steps if step.call.path == ONE_NEW and step.freed_after is None]
+    if len(lasting) != 1 or (is_view and nodes[-1].inputs[0] is not values[-1]):
+        return None
+    return _Shortcut(steps, result.shape if is_view else None)
+
+
+def _repeat(shortcut: _Shortcut, values: list[Value], recorder: Recorder) -> torch.Tensor:
+    tape, scope, frame = recorder.tape, recorder.scope, user_frame(sys._getframe(1))
+    assert tape is not None
+    code, offset = (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
+    start = len(tape)
+    for call, operands, freed_after in shortcut.steps:
+        inputs = [values[position] for position in operands]
+        if call.path == ONE_VIEW:
+            made = Value(call.result, inputs[0].storage)
+        else:
+            made = Value(call.result, Storage(call.nbytes, tape))
+            if freed_after is None:
+                lease = Lease(made, None)
+            else:
+                made.storage.freed = start + freed_after
+        tape.append(Node(call, inputs, (made,), next_serial(), code, offset, scope))
+        values.append(made)
+    result = wrap(lease if made is lease.value else Handle(made, lease))
+    return result if shortcut.final_shape is None else result.view(shortcut.final_shape)
+
+
+REPLACEMENTS = [Replacement(torch.nn.Linear, "forward", _forward)]

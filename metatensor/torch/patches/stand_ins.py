@@ -1,0 +1,99 @@
+"""What Python's builtins say about fake tensors and about PyTorch's symbolic numbers."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinMethodType, FrameType
+from typing import Any
+
+import torch
+
+from ...core.tape import has_handle
+from ...runtime.bytecode_hooks import Hook, Hooks
+from ...runtime.patching import Patch
+from ...runtime.redirection import StandIns
+from ...symbolic import Term
+from ...symbolic.scope import current
+from ..engine.fake_tensor import FakeTensor
+from ..engine.symbols import SYMBOLIC_TYPES, TermNode, TorchNumber, term_of, to_torch
+from ..sparse.tensor import SparseTensor
+
+_EAGER_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+class TorchStandIns(StandIns):
+    def length(self, item: object) -> object | None:
+        if isinstance(item, FakeTensor | SparseTensor):
+            return item.shape[0] if item.ndim else None
+        return to_torch(_numpy_stand_ins().length(item)) if has_handle(item) else None
+
+    def number(self, item: object, kind: type[int] | type[float]) -> object | None:
+        if has_handle(item) and not isinstance(item, FakeTensor):
+            number: object = to_torch(_numpy_stand_ins().number(item, kind))
+            return number
+        if not isinstance(item, (FakeTensor, *SYMBOLIC_TYPES)) or (isinstance(item, FakeTensor) and item.is_complex()):
+            return None
+        term = term_of(item.item() if isinstance(item, FakeTensor) else item)
+        number = to_torch(super().number(term, kind)) if isinstance(term, Term) else kind(term)
+        return number
+
+    def eager_type(self, item: object) -> type | None:
+        if isinstance(item, FakeTensor | SparseTensor):
+            return torch.nn.Parameter if isinstance(item, torch.nn.Parameter) else torch.Tensor
+        return _numpy_stand_ins().eager_type(item) if has_handle(item) else _EAGER_TYPES.get(type(item))
+
+
+def _numpy_stand_ins() -> StandIns:
+    """For the look-alikes that `Tensor.numpy` gives."""
+    from ...numpy.graph_builder import NumpyStandIns
+
+    return NumpyStandIns()
+
+
+def _with_symbolic_numel(callee: object) -> object:
+    if (
+        type(callee) is BuiltinMethodType
+        and type(shape := callee.__self__) is torch.Size
+        and callee.__name__ == "numel"
+    ):
+        return partial(math.prod, shape)
+    return callee
+
+
+# `torch.Size` is a compiled type, whose `numel` would pin every size in it.
+SHAPE_METHODS = Hooks(callee=Hook(_with_symbolic_numel))
+
+
+def _revealed(number: TorchNumber, caller: FrameType) -> int | float | None:
+    """The plain number, if the model's own code goes on to compute with its text or its hash."""
+    term = term_of(number)
+    return current().reveal(term, caller) if isinstance(term, Term) else term
+
+
+def _formatting(original: object) -> Callable[..., str]:
+    def text(number: TorchNumber, spec: str = "") -> str:
+        """The formula in a message, such as f"{loss.item():.3f}"."""
+        if not isinstance(number.node, TermNode):  # type: ignore[union-attr]
+            # The ragged size of a jagged tensor.
+            return repr(number.node)  # type: ignore[union-attr]
+        plain = _revealed(number, sys._getframe(1))
+        return repr(term_of(number)) if plain is None else format(plain, spec)
+
+    return text
+
+
+def _hashing(original: Callable[[Any], int]) -> Callable[[TorchNumber], int]:
+    def hashed(number: TorchNumber) -> int:
+        plain = _revealed(number, sys._getframe(1)) if isinstance(number.node, TermNode) else None  # type: ignore[union-attr]
+        return original(number) if plain is None else hash(plain)
+
+    return hashed
+
+
+PATCHES = [
+    *[Patch(owner, name, _formatting) for owner in _EAGER_TYPES for name in ("__format__", "__repr__")],
+    Patch(torch.SymInt, "__hash__", _hashing),
+]

@@ -1,0 +1,1 @@
+"""Tracing a PyTorch function or module, and `fake_mode`."""

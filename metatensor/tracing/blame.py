@@ -1,0 +1,170 @@
+"""Whose fault an exception in a trace is: the model's, or ours."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from types import FrameType, ModuleType, TracebackType
+
+from ..runtime.errors import InternalError, OperatorError, UnsupportedOpError, summary_of
+from ..runtime.locations import USER, classify, location_of_error
+from ..symbolic import MetaTensorError, Term, UndecidedError
+from ..symbolic.errors import note_refusal
+
+# Errors that say that we cannot follow the model.
+_REFUSALS = (UndecidedError, UnsupportedOpError)
+_HINT = (
+    "if the function is PyTorch or NumPy code, mark it with metatensor.torch.function or metatensor.numpy.function, "
+    "or pass --frontend"
+)
+
+
+def blamed(raised: Exception | None, refusals: Sequence[Exception], is_marked: bool) -> Exception | None:
+    """Return the error that ended a trace. What we or our stand-ins caused becomes an `UndecidedError`.
+
+    That holds too if the model caught it, or if any other code raised another error in its place.
+    `is_marked` says that the front end was asked for, and is not merely the default.
+    """
+    swallowed = next((noted for noted in refusals if noted is not raised and _was_caught_by_the_model(noted)), None)
+    if swallowed is not None:
+        return _as_ours(swallowed, is_marked) or swallowed
+    if raised is None or isinstance(raised, _REFUSALS):
+        return raised
+    # A failure that PyTorch hands from one thread to another, or through TorchScript, is in no chain.
+    failures = [noted for noted in refusals if isinstance(noted, InternalError) or not isinstance(noted, _REFUSALS)]
+    for suspect in (*error_chain(raised), *filter(_has_left_this_package, failures)):
+        if (error := _as_ours(suspect, is_marked)) is not None:
+            return error
+    return raised
+
+
+@contextmanager
+def internal_errors_as_ours() -> Iterator[None]:
+    """For an analysis. The model's exceptions stay inside its traces, so any other that comes out is our bug."""
+    try:
+        yield
+    except MetaTensorError:
+        raise
+    except Exception as error:
+        raise InternalError.of(error) from error
+
+
+def error_chain(error: Exception) -> list[Exception]:
+    """List an error, and the earlier ones that code outside this package caught before it raised this one."""
+    chain: list[BaseException] = [error]
+    for link in chain:
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        for earlier in (link.__cause__, link.__context__, *members):
+            is_new = all(earlier is not seen for seen in chain)
+            # `sys.exit(1)` in an `except` block links to what it handles.
+            if earlier is not None and is_new and (isinstance(earlier, SystemExit) or _has_left_this_package(earlier)):
+                chain.append(earlier)
+    return [link for link in chain if isinstance(link, Exception)]
+
+
+def note_if_accident(error: Exception) -> None:
+    """Call this where an error leaves a patch. A bug of ours then counts even if the model's `except` hides it."""
+    if not isinstance(error, MetaTensorError | RecursionError | MemoryError) and _is_our_accident(error):
+        note_refusal(error)
+
+
+def undecided_because(reason: str, cause: Exception) -> UndecidedError:
+    """Make the error that replaces `cause`, at the same line of the user's."""
+    return _in_place_of(cause, UndecidedError(f"{reason} ({summary_of(cause)})"))
+
+
+def _as_ours(suspect: Exception, is_marked: bool) -> Exception | None:
+    """Return the error to report if we caused this one, and None if eager code would raise it too."""
+    if isinstance(suspect, _REFUSALS):
+        return suspect
+    if isinstance(suspect, MetaTensorError | RecursionError | MemoryError) or suspect.__traceback__ is None:
+        return None
+    if _comes_from_a_stand_in(suspect, is_marked):
+        advice = "" if is_marked else f"; {_HINT}"
+        reason = f"this code cannot take the stand-ins of a trace ({summary_of(suspect)}){advice}"
+        return _in_place_of(suspect, UndecidedError(reason))
+    return _in_place_of(suspect, InternalError.of(suspect)) if _is_our_accident(suspect) else None
+
+
+def _in_place_of(cause: Exception, error: UndecidedError) -> UndecidedError:
+    vars(error)["place"] = location_of_error(cause)
+    error.__cause__ = cause
+    return error
+
+
+def _was_caught_by_the_model(error: Exception) -> bool:
+    """A traceback starts at the frame that caught the exception."""
+    return error.__traceback__ is not None and classify(error.__traceback__.tb_frame) == USER
+
+
+def _has_left_this_package(error: BaseException) -> bool:
+    """Whether it reached another's code. One that we caught before that was part of our own control flow."""
+    return any(not is_our_frame(entry.tb_frame) for entry in islice(_entries(error), 1))
+
+
+def is_our_frame(frame: FrameType) -> bool:
+    """Whether the frame runs code of this package."""
+    return str(frame.f_globals.get("__name__")).startswith("metatensor.")
+
+
+def _comes_from_a_stand_in(error: Exception, is_marked: bool) -> bool:
+    if isinstance(error, AttributeError) and isinstance(error.obj, Term):
+        return hasattr(int, error.name or "") or hasattr(float, error.name or "")
+    if isinstance(error, RuntimeError) and "python object of type FakeTensor" in str(error):
+        # A subclass of Tensor was called as a constructor, as for `causal_lower_right`, and PyTorch got ours back.
+        return True
+    if is_marked or not isinstance(error, TypeError | AttributeError) or "MetaTensor" not in str(error):
+        return False
+    # Code that is written for MetaTensors can be wrong about them, as eager code can be about tensors.
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+    is_pytorchs_method = isinstance(error, AttributeError) and hasattr(tensor_class, error.name or "")
+    return is_pytorchs_method or _involves_a_library(error)
+
+
+def _involves_a_library(error: Exception) -> bool:
+    *_, innermost = _entries(error)
+    modules = [each.__name__ for each in innermost.tb_frame.f_globals.values() if isinstance(each, ModuleType)]
+    return any(name.partition(".")[0] in ("torch", "numpy", "scipy") for name in modules)
+
+
+def _is_our_accident(error: Exception) -> bool:
+    """Whether it arose in this package, other than by a `raise` that stands in for eager's own."""
+    *_, innermost = _entries(error)
+    frame = innermost.tb_frame
+    if not is_our_frame(frame) or frame.f_globals.get("_IS_TRACE_BOUNDARY"):
+        return False
+    if isinstance(error, ImportError) and frame.f_globals["__name__"] == "metatensor.torch_private":
+        # This release of PyTorch has moved a name that we need.
+        return True
+    opname = _last_instruction(error)
+    if opname in ("LOAD_ATTR", "STORE_ATTR") and type(error) is RuntimeError:
+        # Python has other classes for a wrong attribute. A compiled property refused, such as `saved_tensors`.
+        return False
+    # A call that fails with no frame of its own went to C code or had the wrong arguments, as it would in eager.
+    is_passed_on = opname.startswith(("CALL", "PRECALL", "CACHE")) and not isinstance(error, KeyError | NameError)
+    is_as_in_eager = is_passed_on or isinstance(error, ArithmeticError | OSError)
+    return not opname.startswith(("RAISE", "RERAISE")) and not is_as_in_eager
+
+
+def is_operators_refusal(error: BaseException | None) -> bool:
+    """Whether a rule, a library's compiled code or Python's arithmetic raised it, and no `raise` of the model's did."""
+    if isinstance(error, OperatorError | ZeroDivisionError):
+        return True
+    if not isinstance(error, RuntimeError | IndexError) or error.__traceback__ is None:
+        return False
+    return not _last_instruction(error).startswith(("RAISE", "RERAISE"))
+
+
+def _last_instruction(error: Exception) -> str:
+    *_, innermost = _entries(error)
+    return dis.opname[innermost.tb_frame.f_code.co_code[innermost.tb_lasti]]
+
+
+def _entries(error: BaseException) -> Iterator[TracebackType]:
+    entry = error.__traceback__
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next

@@ -1,0 +1,275 @@
+"""Building a graph by one run of a function on tensors without data. Each front end subclasses `GraphBuilder`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from ..core.layout import Layout
+from ..core.tape import Handle, Node, Source, Storage, TracedTensor, Value
+from ..core.trace_assumptions import TraceAssumptions, ValueBranch
+from ..graph.graph import Graph, GraphInput, ModuleCall, Role
+from ..graph.recipes import CheckpointFormat
+from ..graph.structure import KEEP, Rebuilder, holds_tensors, instances
+from ..runtime.bytecode_hooks import Hooks
+from ..runtime.collector import collector_paused
+from ..runtime.interrupts import interruptible
+from ..runtime.locations import SourceLocation
+from ..runtime.redirection import StandIns, stand_ins
+from ..symbolic import Kind, Size, SpecError, Steering, Substitution, Term
+from ..symbolic.errors import refusals
+from ..symbolic.multiples import Multiples
+from ..symbolic.sizes import merge_symbols, of_atom
+from ..values.on_demand import source_of
+from .adapter import TensorAdapter
+from .blame import blamed
+from .dispatch import Recorder
+from .model_warnings import ModelWarning, hearing_warnings
+from .snapshot import Snapshot, clear_caches_named_by
+
+# Tells `runtime.locations` that frames above this module are not the model's.
+_IS_TRACE_BOUNDARY = True
+# Gets the keyword arguments as the function got them, and its result. It raises if the result is wrong.
+ResultCheck = Callable[[Mapping[str, Any], Any], None]
+
+
+@dataclass(frozen=True)
+class TraceResult:
+    """A path as far as it got. If the function raised, the graph ends where it did."""
+
+    graph: Graph
+    error: Exception | None
+    # Symbols whose values were computed rather than guessed.
+    computed: frozenset[str]
+    # How many of the graph's first conditions come from specializations.
+    specialized_conditions: int
+    # Where the trace guessed at values, by the keys that `Steering.sides` takes.
+    value_branches: Mapping[Hashable, ValueBranch]
+    warnings: Sequence[ModelWarning]
+    # Lines of installed code that made text or a key of a formula, where eager has a number.
+    unpinned_at: Sequence[SourceLocation]
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """A size that the function gets as a plain number, and the kind and line of the condition that says so."""
+
+    name: str
+    size: int
+    kind: Kind = Kind.BRANCH
+    place: SourceLocation | None = None
+
+
+class GraphBuilder:
+    """Turns the arguments into a front end's tensors, calls the function, and collects what it did. Used once."""
+
+    adapter: TensorAdapter
+    # The tensors by which users describe inputs.
+    spec_type: type[TracedTensor]
+    # Types whose tensors are weights rather than inputs.
+    holders_of_weights: tuple[type, ...] = ()
+    # What redirected builtins say about this front end's values.
+    stand_ins = StandIns()
+    # Whether this is the front end that a function gets when nothing says which it needs.
+    is_default = False
+    # Whether to notice a size that the model hashes, where that slows the trace.
+    watches_hashes = False
+    keeps_warnings = False
+
+    def __init__(self, steering: Steering | None, specializations: Sequence[Specialization]) -> None:
+        self.tape: list[Node] = []
+        self.recorder = Recorder.with_assumptions(self.tape, steering, self.adapter.folder)
+        assert isinstance(self.recorder.decider, TraceAssumptions)
+        self.assumptions = self.recorder.decider
+        self.specializations = specializations
+        self.inputs: list[GraphInput] = []
+        self.module_calls: list[ModuleCall] = []
+        self.module_types: dict[str, str] = {}
+        # Hooks with which another trace might get further, and the code that was running when that showed.
+        self.wanted_hooks: dict[Hooks, list[CodeType]] = {}
+        # Whether a trace that is simply made again might get further.
+        self.wants_another_trace = False
+        self.rebuild = Rebuilder(self.convert)
+        self.snapshot = Snapshot(self.tape)
+        self._warnings: list[ModelWarning] = []
+        self._resize = Substitution({})
+        # Inputs live to the end of the trace, as the caller's tensors would.
+        self._leases: list[Handle] = []
+
+    @interruptible
+    def build(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        check_result: ResultCheck | None = None,
+    ) -> TraceResult:
+        """Run the function. What it raises is kept in the result."""
+        result, error = None, None
+        with collector_paused(), self.snapshot, self.recorder.activated(), self.entered(), self._watching() as refused:
+            self._declare_sizes((tuple(args), dict(kwargs)))
+            specialized_conditions = len(self.assumptions.conditions)
+            names = argument_names(self.signature_of(function), len(args))
+            callee = self.prepare(function, dict(zip(names, args)) | dict(kwargs))
+            self.keep_state(callee, [*args, *kwargs.values()])
+            own_args = [self.rebuild(arg, name) for name, arg in zip(names, args)]
+            own_kwargs = {name: self.rebuild(arg, name) for name, arg in kwargs.items()}
+            try:
+                with hearing_warnings(self._warnings) if self.keeps_warnings else nullcontext():
+                    returned = self.call(callee, own_args, own_kwargs)
+                if check_result is not None:
+                    check_result(own_kwargs, returned)
+                exporter = Rebuilder(lambda item, _: self.export(item))
+                # The result may hold a list of the model's, which is about to be put back.
+                result = exporter.containers(exporter(returned))
+            except Exception as raised:
+                error = raised
+        clear_caches_named_by(self.assumptions.pinning_globals)
+        error = blamed(error, refused, not self.is_default)
+        self.recorder.calls.clear()
+        graph = self._graph(getattr(function, "__name__", type(function).__name__), result if error is None else None)
+        computed, branches = frozenset(self.assumptions.computed), self.assumptions.value_branches
+        unpinned = list(self.assumptions.unpinned_at)
+        return TraceResult(graph, error, computed, specialized_conditions, branches, self._warnings, unpinned)
+
+    @contextmanager
+    def _watching(self) -> Iterator[list[Exception]]:
+        """Yields the list in which our own refusals are noted."""
+        refused: list[Exception] = []
+        noting, standing_in = refusals.set(refused), stand_ins.set(self.stand_ins)
+        try:
+            yield refused
+        finally:
+            stand_ins.reset(standing_in)
+            refusals.reset(noting)
+
+    @staticmethod
+    def classes_in(arguments: Sequence[object]) -> Iterable[type]:
+        """Classes whose methods the function may call, beyond those of the function and the arguments themselves."""
+        return ()
+
+    @staticmethod
+    def checkpoint_formats(function: object, arguments: Sequence[object]) -> Sequence[CheckpointFormat]:
+        """The ways in which the model's library saves weights under other names or cut up differently."""
+        return ()
+
+    def entered(self) -> AbstractContextManager[None]:
+        """Whatever must be in force while the function runs."""
+        return nullcontext()
+
+    def signature_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The callable whose parameters name the inputs."""
+        return function
+
+    def prepare(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
+        """What to call in place of `function`."""
+        return function
+
+    def keep_state(self, callee: Callable[..., Any], arguments: list[Any]) -> None:
+        """Note the state that the call can reach, so that it is put back when the trace ends."""
+        self.snapshot.add([callee, *arguments], copies={}, disposable=())
+
+    def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the function with the converted arguments."""
+        return callee(*args, **kwargs)
+
+    def convert(self, item: Any, path: str) -> Any:
+        """A part of the arguments as the function should see it, or `KEEP`."""
+        if isinstance(item, Term):
+            return self.adapter.number(self._resize(item))
+        if type(item) is self.spec_type:
+            return self.adapter.wrap(self.add_user_input(path, item._handle.value))
+        return KEEP
+
+    def export(self, item: Any) -> Any:
+        """A part of the result as the graph keeps it, or `KEEP`."""
+        if not isinstance(item, self.adapter.tensor_type) or holds_tensors(item):
+            return KEEP
+        value = self.recorder.own(item._handle).value
+        if not self.assumptions.rewrites_sizes:
+            return value
+        layout = value.layout.map_sizes(self.assumptions.simplify)
+        multiples = Multiples(self.assumptions.symbols.values(), self.assumptions.facts)
+        return Value(layout.map_sizes(multiples.shortest) if multiples.steps else layout, value.storage)
+
+    def add(self, name: str, role: Role, layout: Layout, source: Source | None, nbytes: Size | None = None) -> Handle:
+        """A graph input with a new storage."""
+        storage = Storage(layout.storage_bytes if nbytes is None else nbytes, self.tape, source)
+        return self.add_view(name, role, Handle(Value(layout, storage), None))
+
+    def add_view(self, name: str, role: Role, handle: Handle) -> Handle:
+        """A graph input over a storage that exists."""
+        self._leases.append(handle)
+        self.inputs.append(GraphInput([name], handle.value, role))
+        return handle
+
+    def add_user_input(self, name: str, value: Value) -> Handle:
+        """Each input has a storage of its own, since `run` may get unrelated arrays for any two."""
+        source = source_of(value.storage, self.adapter.folder)
+        layout = value.layout.map_sizes(self._resize)
+        handle = self.add(name, Role.INPUT, layout, source, self._resize(value.storage.nbytes))
+        self.inputs[-1].declared = value.layout
+        return handle
+
+    def _declare_sizes(self, arguments: object) -> None:
+        kinds = Term, self.spec_type, self.adapter.tensor_type
+        found = instances(kinds, arguments, skip=self.holders_of_weights).values()
+        values = [each._handle.value for each in found if not isinstance(each, Term)]
+        terms: list[object] = [size for value in values for size in (*value.layout.shape, *value.layout.strides)]
+        terms += [size for value in values for size in (value.layout.offset, value.storage.nbytes)]
+        terms += found
+        symbols = [
+            each for term in terms if isinstance(term, Term) for each in sorted(term.symbols, key=lambda one: one.name)
+        ]
+        self.assumptions.declare(symbols, _example_sizes(values))
+        sizes = {name: of_atom(each) for name, each in merge_symbols(symbols).items()}
+        for each in self.specializations:
+            if each.name in sizes:
+                self.assumptions.observe(each.name, each.size, computed=False)
+                self.assumptions.assume(each.kind, sizes[each.name] == each.size, place=each.place)
+                sizes[each.name] = each.size
+        self._resize = Substitution(sizes)
+
+    def _graph(self, name: str, result: object) -> Graph:
+        named = {each.value.storage for each in self.inputs}
+        for lease in self.recorder.adopted.values():
+            if lease.value.storage not in named:
+                self.inputs.append(GraphInput([f"constant{len(self.inputs)}"], lease.value, Role.CONSTANT))
+        assumed = self.assumptions
+        return Graph(
+            name=name,
+            inputs=self.inputs,
+            nodes=self.tape,
+            result=result,
+            conditions=assumed.conditions,
+            layout_choices=list(assumed.layout_choices),
+            symbols=assumed.symbols,
+            value_ranges=assumed.value_ranges,
+            witness=assumed.witness,
+            memory=self.recorder.memory,
+            module_calls=self.module_calls,
+            module_types=self.module_types,
+        )
+
+
+def _example_sizes(values: Sequence[Value]) -> dict[str, int]:
+    examples: dict[str, int] = {}
+    for value in values:
+        for name, size in value.storage.example_sizes.items():
+            if examples.setdefault(name, size) != size:
+                raise SpecError(f"the examples give {name} two values: {examples[name]} and {size}")
+    return examples
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of the first `count` positional arguments."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][:count]
+    return names + [f"arg{position}" for position in range(len(names), count)]

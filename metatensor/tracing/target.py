@@ -1,0 +1,168 @@
+"""A function with its arguments, ready to be traced any number of times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import CodeType, FunctionType
+from typing import Any
+
+from ..core.cards import Card, choosing, chosen_card
+from ..core.memory_annotations import MemoryAnnotations
+from ..core.tape import Node
+from ..graph.graph import GraphInput
+from ..runtime.bytecode_hooks import Hooks
+from ..runtime.errors import NeedsNumbersError, UnsupportedOpError
+from ..runtime.locations import SourceLocation, is_own_file, location_of_error
+from ..runtime.own_code import looks_up_in_silence, own_functions
+from ..runtime.redirection import CONVERSIONS, IS_SUPPORTED, TYPE_TESTS, calls_any, functions_running, redirected
+from ..symbolic import Kind, Steering, UndecidedError
+from .builder import GraphBuilder, ResultCheck, Specialization, TraceResult
+from .frontend import Frontend, Modes
+
+
+@dataclass
+class RetraceHints:
+    """What earlier traces of a function have shown that later ones must do."""
+
+    # The functions whose calls of builtins are redirected, and all code that was considered for that, by `id`.
+    redirected: list[FunctionType] = field(default_factory=list)
+    considered: dict[int, CodeType] = field(default_factory=dict)
+    # The hooks that some of the redirected functions get as well, and all code that was considered for them.
+    hooks: dict[FunctionType, tuple[Hooks, ...]] = field(default_factory=dict)
+    offered_hooks: set[tuple[Hooks, str, int, str]] = field(default_factory=set)
+    takes_hooks: bool = IS_SUPPORTED
+    # Lines at which the model catches an operator's refusal.
+    caught_at: set[str] = field(default_factory=set)
+    # Whether the model may look a size up in a set or a dict.
+    may_hash: bool = False
+    # Whether the model's warnings are kept for a report, and not printed.
+    keeps_warnings: bool = False
+    # Sizes that the function must get as plain numbers, since it tells a symbol from one.
+    plain_sizes: list[Specialization] = field(default_factory=list)
+
+    def specialize(self, sizes: Mapping[str, int], place: SourceLocation) -> None:
+        """Pin these sizes in every later trace, because of what the code does at `place`."""
+        self.plain_sizes += [Specialization(name, size, Kind.PIN, place) for name, size in sizes.items()]
+
+    def redirect(self, codes: Iterable[CodeType], builtins: frozenset[str]) -> bool:
+        """Redirect the functions that run this code, if it calls one of the builtins. True if any is new."""
+        new = [code for code in codes if id(code) not in self.considered and calls_any(code, builtins)]
+        self.considered.update({id(code): code for code in new})
+        functions = [each for each in functions_running(new) if each not in self.redirected]
+        self.redirected += functions
+        return bool(functions)
+
+    def add_hooks(self, functions: Iterable[FunctionType], hooks: Hooks) -> bool:
+        """True if any of the functions did not have them."""
+        new = [each for each in dict.fromkeys(functions) if hooks not in self.hooks.get(each, ())]
+        for function in new:
+            self.hooks[function] = (*self.hooks.get(function, ()), hooks)
+        self.redirected += [each for each in new if each not in self.redirected]
+        return bool(new)
+
+
+@dataclass(frozen=True)
+class TraceTarget:
+    """What to call, and with which front end's tensors."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    frontend: Frontend
+    modes: Modes
+    check_result: ResultCheck | None = None
+    lessons: RetraceHints = field(default_factory=RetraceHints)
+    # Later traces are for the card of the first.
+    card: Card | None = field(default_factory=chosen_card)
+    # What was chosen for the user when the function was put together.
+    assumptions: Sequence[str] = ()
+    position_limits: Mapping[str, int] = field(default_factory=dict)
+    passes: int | None = None
+    # For one run's inputs: makes a trace's `real_results` from its inputs and its tape.
+    lockstep: Callable[[Sequence[GraphInput], Sequence[Node]], Callable[[], list[Any] | None]] | None = None
+
+    def __post_init__(self) -> None:
+        # A test of a type leaves no sign in a trace, so the user's functions that make one are redirected at once.
+        functions = self.own_functions()
+        self.lessons.redirected += [
+            each for each in functions if each not in self.lessons.redirected and calls_any(each.__code__, TYPE_TESTS)
+        ]
+        self.lessons.may_hash |= any(looks_up_in_silence(each.__code__) for each in functions)
+
+    def own_functions(self) -> list[FunctionType]:
+        """The functions in the user's own files that the call may reach."""
+        roots = [self.function, *self.args, *self.kwargs.values()]
+        return own_functions([*roots, *self.frontend.builder.classes_in(roots)])
+
+    def trace(self, steering: Steering | None, specialized: Mapping[str, int]) -> TraceResult:
+        """Trace one path, with the `specialized` sizes as plain numbers, and any more that the code insists on."""
+        specializations = [Specialization(name, size) for name, size in specialized.items()]
+        witness = {} if steering is None else steering.witness
+        for each in self.lessons.plain_sizes:
+            if each.name not in specialized:
+                specializations.append(replace(each, size=witness.get(each.name, each.size)))
+        # The hooks of the last trace that came to its end, which is better than none even if it pinned a size.
+        working_hooks = None
+        was_repeated = False
+        while True:
+            with self.modes(), choosing(self.card), redirected(self.lessons.redirected, self.lessons.hooks):
+                builder = self.frontend.builder(steering, specializations)
+                builder.assumptions.caught_at = self.lessons.caught_at
+                if self.lockstep is not None:
+                    builder.assumptions.real_results = self.lockstep(builder.inputs, builder.tape)
+                self._annotate(builder.recorder.memory)
+                builder.watches_hashes, builder.keeps_warnings = self.lessons.may_hash, self.lessons.keeps_warnings
+                traced = builder.build(self.function, self.args, self.kwargs, self.check_result)
+                if traced.error is None:
+                    working_hooks = dict(self.lessons.hooks)
+                # Only within this block do the functions have the code that the trace saw.
+                hooks_more = self._hooks_more(builder)
+            if self._redirects_more(builder) or hooks_more:
+                continue
+            if builder.wants_another_trace and not was_repeated:
+                was_repeated = True
+                continue
+            is_refused = isinstance(traced.error, UndecidedError | UnsupportedOpError)
+            if is_refused and working_hooks is not None and working_hooks != self.lessons.hooks:
+                self.lessons.hooks, self.lessons.takes_hooks = working_hooks, False
+                continue
+            more = _insisted_on(traced.error, specializations)
+            if not more:
+                return traced
+            specializations += more
+
+    def _annotate(self, memory: MemoryAnnotations) -> None:
+        memory.card, memory.passes = self.card, self.passes
+        memory.assumptions += self.assumptions
+        memory.position_limits |= self.position_limits
+
+    def _hooks_more(self, builder: GraphBuilder) -> bool:
+        """The user's other functions in the same files get the hooks too, which spares a trace for each."""
+        is_new = False
+        for hooks, codes in builder.wanted_hooks.items() if self.lessons.takes_hooks else ():
+            # By where the code is written, since each trace may make its closures, and so their code, anew.
+            places = {(hooks, each.co_filename, each.co_firstlineno, each.co_qualname): each for each in codes}
+            new = [code for place, code in places.items() if place not in self.lessons.offered_hooks]
+            self.lessons.offered_hooks.update(places)
+            files = {each.co_filename for each in codes}
+            own = [each for each in self.own_functions() if each.__code__.co_filename in files]
+            others = [code for code in new if all(code is not each.__code__ for each in own)]
+            is_new |= self.lessons.add_hooks([*own, *functions_running(others)], hooks)
+        return is_new
+
+    def _redirects_more(self, builder: GraphBuilder) -> bool:
+        """Where a conversion may have pinned a size, or the user's code that made a call tests a type."""
+        pins = self.lessons.redirect(builder.assumptions.pinning_code.values(), CONVERSIONS)
+        callers = {id(node.code): node.code for node in builder.tape}.values()
+        own = [code for code in callers if isinstance(code, CodeType) and is_own_file(code.co_filename)]
+        return self.lessons.redirect(own, TYPE_TESTS) or pins
+
+
+def _insisted_on(error: Exception | None, done: list[Specialization]) -> list[Specialization]:
+    if not isinstance(error, NeedsNumbersError):
+        return []
+    names = {each.name for each in done}
+    kind = Kind.PIN if error.pins else Kind.BRANCH
+    place = location_of_error(error.__cause__ or error)
+    return [Specialization(name, size, kind, place) for name, size in error.sizes.items() if name not in names]

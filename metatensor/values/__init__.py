@@ -1,0 +1,1 @@
+"""What is known of tensors' contents during a trace: their bounds, and the values that can be computed."""

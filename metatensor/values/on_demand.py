@@ -1,0 +1,226 @@
+"""Values on demand: what a trace does when the model asks for the contents of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..core.dataflow import Slice, slice_of, written_storages
+from ..core.dtypes import BOOL, COMPLEX, FLOAT
+from ..core.layout import Layout
+from ..core.tape import Node, Source, Storage, Value, next_serial
+from ..core.trace_assumptions import TraceAssumptions
+from ..core.trees import leaves
+from ..symbolic import Assumptions, Dim, Symbol, Term, UndecidedError, reals
+from ..symbolic.scope import Decider
+from ..symbolic.sizes import of_atom
+from .bounds import Interval, interval_of, longest_result
+from .size_tensors import sizes_in
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_LOOK_BACK = 64
+_TRUE_WHEN_UNKNOWN = ("all", "all.dim", "all.dims", "_is_all_true")
+_PASSES_TRUTH_ON = ("_to_copy", "clone", "_local_scalar_dense", "is_nonzero", "detach", "alias")
+
+
+class ConstantFolder(Protocol):
+    """Computes a small part of a trace for real. That takes an executor, so a front end hands one in."""
+
+    def compute(
+        self,
+        part: Slice,
+        values: Sequence[Value],
+        sizes: Mapping[str, int | float],
+        *,
+        numbers: dict[Storage, NDArray[np.uint8]] | None = None,
+        most_bytes: int | None = None,
+    ) -> list[NDArray[Any]] | None:
+        """The tensors as NumPy arrays, or None if they are too costly or cannot be computed.
+
+        `numbers` receives the bytes of the single numbers that were computed on the way.
+        """
+
+    def storage_bytes(self, part: Slice, storage: Storage) -> NDArray[np.uint8]:
+        """The contents of a storage that was filled outside the trace."""
+
+
+@dataclass(frozen=True, eq=False)
+class ComputedSource(Source):
+    """What a storage of another trace held before the call with the serial number `before`."""
+
+    storage: Storage
+    before: int
+    folder: ConstantFolder
+
+    def read(self) -> NDArray[np.uint8]:
+        return self.folder.storage_bytes(slice_of([self.storage], self.before), self.storage)
+
+
+def source_of(storage: Storage, folder: ConstantFolder) -> Source | None:
+    """The present contents of a storage from another trace, to be computed if they are ever needed."""
+    if not storage.known:
+        return None
+    return ComputedSource(storage, next_serial(), folder) if storage.history else storage.source
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Arrays at the witness. `is_constant` says that no size or example had a part in them."""
+
+    arrays: list[NDArray[Any]]
+    is_constant: bool
+    # Whether they follow from a number that the trace had to guess, and so are a guess themselves.
+    is_guess: bool = False
+
+
+def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolder) -> Contents | None:
+    """None if they depend on data that the trace does not have, or take too long to compute."""
+    if not all(value.storage.known for value in values):
+        return None
+    part = slice_of([value.storage for value in values], next_serial())
+    names = part.symbol_names.union(*[{each.name for each in value.layout.symbols} for value in values])
+    sizes: Mapping[str, int | float] = {}
+    if isinstance(decider, Assumptions):
+        for node in part.nodes:
+            for leaf in leaves((node.call.args, node.call.kwargs)):
+                if isinstance(leaf, Layout | Term):
+                    decider.declare(leaf.symbols)
+        sizes = decider.witness
+    fits_examples = all(each.example_sizes.items() <= sizes.items() for each in part.sources)
+    if not names <= sizes.keys() or not fits_examples:
+        return None
+    is_constant = not names and all(each.is_literal for each in part.sources)
+    numbers: dict[Storage, NDArray[np.uint8]] = {}
+    arrays = folder.compute(part, values, sizes, numbers=numbers)
+    if is_constant and decider.records:
+        serials = {node.serial for node in part.nodes}
+        for storage, data in numbers.items():
+            if storage.history and (last := storage.history[-1].serial) in serials:
+                decider.memo[storage, last] = data
+    is_guess = isinstance(decider, Assumptions) and any(
+        decider.symbols[name].from_data and name not in decider.computed for name in names
+    )
+    return None if arrays is None else Contents(arrays, is_constant, is_guess)
+
+
+def _kept_number(value: Value, decider: Decider) -> complex | None:
+    """A constant that was computed along with another. One list operator advances all of an optimizer's counts."""
+    storage, layout = value.storage, value.layout
+    if not storage.known or not storage.history or layout.conj or layout.neg:
+        return None
+    data = decider.memo.get((storage, storage.history[-1].serial))
+    if data is None or len(data) != layout.dtype.itemsize:
+        return None
+    number: complex = data.view(layout.dtype.name).item()
+    return number
+
+
+def read_number(node: Node, decider: Decider, folder: ConstantFolder) -> complex | Term | None:
+    """The result of `.item()`: a constant, or else a symbol that `run` binds. A bool is a value branch."""
+    (result,) = node.outputs
+    if isinstance(decider, TraceAssumptions) and (real := decider.real_results()) is not None:
+        return real[0].item()  # type: ignore[no-any-return]
+    if node.operator == "_local_scalar_dense" and (kept := _kept_number(node.inputs[0], decider)) is not None:
+        return kept
+    if node.operator == "_local_scalar_dense" and (sizes := sizes_in(node.inputs[0])) is not None:
+        return sizes[0]
+    contents = contents_of([result], decider, folder)
+    number = None if contents is None else contents.arrays[0].item()
+    category = result.layout.dtype.category
+    if contents is not None and (contents.is_constant or not decider.records):
+        return number
+    if category == COMPLEX:
+        raise UndecidedError("a complex value that depends on the data cannot be traced as a Python number")
+    if category == BOOL and not decider.records:
+        raise UndecidedError("this tensor holds no data to branch on; inside mt.trace or mt.check one side is assumed")
+    limits = Interval() if category == FLOAT else _limits_of(node)
+    if limits.constant is not None:
+        return bool(limits.constant) if category == BOOL else limits.constant
+    earlier = _earlier_reading(node)
+    unknown = earlier or decider.new_symbol(limits.low, limits.high)
+    node.call.binds = (unknown,)
+    term = reals.of_symbol(unknown) if category == FLOAT else of_atom(unknown)
+    if isinstance(decider, Assumptions) and earlier is None:
+        if contents is not None and number is not None:
+            decider.observe(unknown.name, int(number) if category == BOOL else number, not contents.is_guess)
+        elif category == BOOL:
+            decider.observe(unknown.name, int(_is_true_when_unknown(node)), computed=False)
+        elif category == FLOAT:
+            # This only picks the side that one trace takes at a branch. The number itself stays a symbol.
+            decider.observe(unknown.name, 0.5, computed=False)
+    return decider.branch(term >= 1) if category == BOOL else term
+
+
+def _earlier_reading(node: Node) -> Symbol | None:
+    """The symbol that the same element got when it was last read, if nothing was written to it since."""
+    if node.operator != "_local_scalar_dense":
+        return None
+    (read,) = node.inputs
+    for earlier in reversed((read.storage.tape or [])[-_LOOK_BACK:-1]):
+        if read.storage in written_storages(earlier):
+            break
+        is_reading = earlier.operator == node.operator and earlier.inputs[0].storage is read.storage
+        if is_reading and earlier.inputs[0].layout is read.layout and earlier.call.binds:
+            return earlier.call.binds[0]
+    return None
+
+
+def _limits_of(node: Node) -> Interval:
+    """What a bool or an integer that is read can be."""
+    result = node.outputs[0]
+    return interval_of(result, result.storage.tape or [node])
+
+
+def _is_true_when_unknown(node: Node) -> bool:
+    """The uneventful answer: checks that everything is in order pass, and others find nothing."""
+    tape = node.outputs[0].storage.tape or []
+    storage = node.inputs[0].storage
+    for earlier in reversed(tape[-_LOOK_BACK:-1]):
+        if storage in written_storages(earlier):
+            if earlier.operator in ("logical_not", "bitwise_not"):
+                return not _is_true_when_unknown(earlier)
+            if earlier.operator not in _PASSES_TRUTH_ON:
+                return earlier.operator in _TRUE_WHEN_UNKNOWN
+            storage = earlier.inputs[0].storage
+    return False
+
+
+def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
+    """Limit the sizes that values decide, and give them to the witness where the values can be computed."""
+    if not isinstance(decider, Assumptions):
+        return
+    if (most := longest_result(node, node.outputs[0].storage.tape or [node])) is not None:
+        decider.limit(node.call.binds[0], most)
+    real = decider.real_results() if isinstance(decider, TraceAssumptions) else None
+    contents = contents_of(node.outputs, decider, folder) if real is None else Contents(real, is_constant=False)
+    if contents is None:
+        if (mask := only_mask(node)) is not None and not mask.layout.symbols:
+            selected = constant_array(mask, decider, folder)
+            if selected is not None:
+                decider.observe(node.call.binds[0].name, int(selected.sum()), computed=True)
+        return
+    for value, array in zip(node.outputs, contents.arrays):
+        for size, actual in zip(value.layout.shape, array.shape):
+            if isinstance(size, Dim) and size.symbol in node.call.binds:
+                decider.observe(size.name, actual, not contents.is_guess)
+                if real is not None:
+                    decider.facts.add(size == actual)
+
+
+def only_mask(node: Node) -> Value | None:
+    """The mask that alone decides how much a call selects, whatever it selects from."""
+    masks = [each for each in node.inputs[1:] if each.dtype == "bool"]
+    if len(masks) != 1:
+        return None
+    is_whole = node.operator == "masked_select" and (masks[0].layout.numel == node.inputs[0].layout.numel) is True
+    return masks[0] if node.operator == "index.Tensor" or is_whole else None
+
+
+def constant_array(value: Value, decider: Decider, folder: ConstantFolder) -> NDArray[Any] | None:
+    """The contents as a NumPy array if nothing needs to be assumed for that, else None."""
+    contents = contents_of([value], decider, folder)
+    return contents.arrays[0] if contents and (contents.is_constant or not decider.records) else None

@@ -1,0 +1,1 @@
+"""`hf:` targets: models of transformers and diffusers, built from their configs."""
