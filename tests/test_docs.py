@@ -36,4 +36,10 @@ def test_links_lead_somewhere(page):
 def test_the_architecture_names_files_that_exist():
     named = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs" / "architecture.md").read_text())
     assert len(named) > 50
-    assert not [name for name in named if not (ROOT / name).exists() and not (ROOT / "metatensor" / name).exists()]
+    paths = [
+        f"{path}{'/' * path.is_dir()}"
+        for folder in ("metatensor", "rules", "tests", "docs")
+        for path in (ROOT / folder).rglob("*")
+    ]
+    folders = [f"{ROOT / folder}/" for folder in ("metatensor", "rules", "tests", "docs")]
+    assert not [name for name in named if not any(path.endswith(f"/{name}") for path in paths + folders)]

@@ -28,6 +28,7 @@ LAYERS = {
             "steps",
             "trace",
             "patches",
+            "module_copies",
             "torchscript",
             "hf",
             "sparse",

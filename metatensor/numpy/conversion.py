@@ -10,11 +10,11 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from ..core import errors
 from ..core.checks import require
 from ..core.operands import axes_of, require_shape
 from ..core.promotion import Scalar, scalar_category
 from ..core.trees import leaves, map_leaves
+from ..runtime import errors
 from ..symbolic import Size, Term
 from ..tensor import shaping
 from ..tensor.adapter import call, constant, tensor_from

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ..core import errors
 from ..core.dtypes import DType, as_dtype
+from ..runtime import errors
 from ..symbolic import SpecError
 
 DTypeLike: TypeAlias = npt.DTypeLike | None

@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from ..core import errors
+from ..runtime import errors
 from ..symbolic import UndecidedError
 
 P = ParamSpec("P")

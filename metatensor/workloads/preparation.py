@@ -9,7 +9,7 @@ import torch
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
 from ..torch.engine.conversion import TORCH_DTYPES
-from ..torch.engine.modules import weight_tables
+from ..torch.module_copies import weight_tables
 from ..torch.trace.mode import FakeMode, fake_mode
 from .adapters import add_lora, add_saved_adapter, has_adapters
 from .hub.files import ADAPTER_CONFIG

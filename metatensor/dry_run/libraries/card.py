@@ -89,7 +89,7 @@ def hide_card() -> None:
 
 
 def show_card(usage: Usage) -> None:
-    """A machine with cards. `torch/cuda/runtime.py` answers for those; here is what only a whole process may be told."""
+    """A machine with cards. `torch/cuda/runtime.py` answers for those; this adds what only a whole process is told."""
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
     answer_with(torch.backends.cuda, "is_built", True)
     answer_with(torch.backends.mps, "is_available", False)

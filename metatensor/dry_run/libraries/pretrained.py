@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...symbolic import UndecidedError
-from ...torch.engine.modules import weight_tables
+from ...torch.module_copies import weight_tables
 from ...tracing.dispatch import current
 from ...workloads.adapters import use_quantized_lora
 from ...workloads.hub.files import Repository

@@ -23,9 +23,9 @@ from ...core.checks import require
 from ...core.strides import like
 from ...tracing.dispatch import current
 from ..engine.conversion import traced_layout
-from ..engine.modules import CompiledCall
 from ..engine.overrides import Replacement
 from ..engine.symbols import term_of
+from ..module_copies import CompiledCall
 from .captures import Captures
 
 LIBRARY = "torch.nn.attention.flex_attention"

@@ -13,9 +13,9 @@ from ...graph.structure import join
 from ...torch_private import local_shard
 from ...tracing.dispatch import Recorder
 from ..engine.fake_tensor import FakeTensor, constant
-from ..engine.modules import path_of
 from ..engine.overrides import Replacement
 from ..engine.trace_state import trace_state
+from ..module_copies import path_of
 
 
 class NewParameters:

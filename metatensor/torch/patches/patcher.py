@@ -27,7 +27,6 @@ from ..composites import packing
 from ..cuda import attention as cuda_attention
 from ..cuda import card_memory, runtime, streams
 from ..distributed import dtensors
-from ..engine import script_modules
 from ..engine.fake_tensor import FakeTensor
 from ..engine.overrides import Replacement, register_composites
 from ..engine.symbols import SYMBOLIC_TYPES, TorchNumber, term_of, to_torch
@@ -35,6 +34,7 @@ from ..engine.trace_state import end_step, trace_state
 from ..hf import caches, experts, flash_attention
 from ..sparse import construction as sparse_construction
 from ..torchscript import interpreter
+from ..torchscript import modules as script_modules
 from . import (
     factories,
     flex_attention,

@@ -37,18 +37,18 @@ from ..cuda.runtime import allowed_tf32
 from ..engine.conversion import traced_layout
 from ..engine.fake_tensor import ADAPTER, FakeTensor, real_handle, wrap
 from ..engine.missing_hardware import missing_hardware
-from ..engine.modules import ModuleCopier, path_of, weight_tables
 from ..engine.saved_tensors import spoiling_write
-from ..engine.script_modules import interpreted_function
 from ..engine.subclasses import inner_tensors, is_wrapper_subclass, rebuilt_subclass
 from ..engine.symbols import SYMBOLIC_TYPES, term_of
 from ..engine.trace_state import cross_backward, trace_state
 from ..hf.checkpoint_formats import checkpoint_formats
+from ..module_copies import ModuleCopier, path_of, weight_tables
 from ..patches.jagged import jagged_tensor
 from ..patches.new_parameters import NewParameters
 from ..patches.patcher import libraries_to_patch, override_symbolic, stand_in_for
 from ..patches.stand_ins import SHAPE_METHODS, TorchStandIns
 from ..sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
+from ..torchscript.modules import interpreted_function
 from .mode import intercepted, on_cpu_if_meta
 from .packed_parameters import note_if_packed
 from .state_restoration import capture_modes, keep_optimizer, kept_global_state, reachable_modules

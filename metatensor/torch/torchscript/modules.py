@@ -11,9 +11,9 @@ import torch
 
 from ... import torch_private
 from ...torch_private import BUFFER_TABLE, CHILD_TABLE, HOOK_TABLES, PARAMETER_TABLE
-from .fake_tensor import FakeTensor, constant
+from ..engine.fake_tensor import FakeTensor, constant
+from ..engine.overrides import Replacement
 from .interpreter import Interpreted, moved, signature_of
-from .overrides import Replacement
 
 # Where `check_trace` stands among the arguments of `torch.jit.trace`.
 _CHECK_POSITION = 3

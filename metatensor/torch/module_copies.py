@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ...core.tape import Value
-from ...graph.graph import ModuleCall, Role
-from ...graph.structure import Rebuilder, join
-from ...runtime.locations import ERROR_SCOPE, Scope
-from ...torch_private import (
+from ..core.tape import Value
+from ..graph.graph import ModuleCall, Role
+from ..graph.structure import Rebuilder, join
+from ..runtime.locations import ERROR_SCOPE, Scope
+from ..torch_private import (
     BUFFER_TABLE,
     CALL_OVERRIDE,
     CHILD_TABLE,
@@ -24,9 +24,9 @@ from ...torch_private import (
     UNSAVED_BUFFERS,
     plain_call_of,
 )
-from ...tracing.dispatch import Recorder
-from .fake_tensor import FakeTensor
-from .script_modules import NativeTable, as_ordinary_module
+from ..tracing.dispatch import Recorder
+from .engine.fake_tensor import FakeTensor
+from .torchscript.modules import NativeTable, as_ordinary_module
 
 _PLAIN = frozenset([int, float, bool, str, type(None)])
 _STANDARD = frozenset([*vars(torch.nn.Module()), CALL_OVERRIDE])
