@@ -50,7 +50,11 @@ class MemoryAtSizes:
     @cached_property
     def timeline(self) -> list[int]:
         """The live bytes during each operator."""
-        return self._live_bytes(self._on(self.device))
+        return self.timeline_on(self.device)
+
+    def timeline_on(self, device: str) -> list[int]:
+        """The live bytes on one device, such as "cpu" or "cuda:0", during each operator."""
+        return self._live_bytes(self._on(device))
 
     @cached_property
     def timeline_by_kind(self) -> dict[str, list[int]]:
@@ -91,7 +95,7 @@ class MemoryAtSizes:
     def by_device(self) -> dict[str, int]:
         """Each device's own peak."""
         devices = [each for each in self._path.by_device if each != "meta" or self.device == "meta"]
-        return {str(device): max(self._live_bytes(self._on(device))) for device in devices}
+        return {str(device): max(self.timeline_on(device)) for device in devices}
 
     @cached_property
     def by_module(self) -> dict[str, int]:
