@@ -55,6 +55,8 @@ LAYERS = {
         *[
             "process",
             "run",
+            "adding_up",
+            "world",
             "messages",
             "findings",
             "libraries",

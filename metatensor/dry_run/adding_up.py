@@ -1,0 +1,115 @@
+"""From what a run has recorded to its result: the figures, the warnings and any fault."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from functools import partial
+
+from ..analysis.paths.explorer import Path
+from ..api.memory import Breakdown, Fit, Memory
+from ..api.program import Program
+from ..runtime.locations import is_own_file
+from ..symbolic import MetaTensorError
+from ..torch.cuda.runtime import allowed_tf32
+from .findings.faults import judged, operands_of, own_lines
+from .findings.leaks import Leak
+from .findings.result import Ending, Measured, ScriptMemory, ScriptResult
+from .request import Demand, ScriptRequest
+from .tensors.usage import graph_so_far
+from .world import World
+
+_MOST_LINES_NAMED = 3
+# Warnings of one line that begin with the same letters are one.
+_TELLING_LETTERS = 16
+
+
+def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptResult:
+    """What the run has found by now. `raised` is what the script ended with."""
+    if ending is not Ending.LIMIT and not isinstance(raised, MetaTensorError) and world.out_of_memory.is_unrecovered:
+        # However the script has ended, the cause is that it does not fit.
+        world.out_of_memory.count_last_failure()
+        ending, raised = Ending.FINISHED if raised else ending, None
+    follows_a_request = world.position_of_request == len(world.recorder.tape)
+    error = judged(raised, world.refusals, world.recorder, partial(world.isolation.part_in, follows_a_request))
+    batches = dict(world.models.batches)
+    measured = _measured(world) if error is None else None
+    return ScriptResult(
+        ending=ending if error is None else Ending.ERROR,
+        error=error,
+        error_lines=[] if error is None else own_lines(error),
+        operands=() if error is None else operands_of(error),
+        measured=measured,
+        steps=world.progress.steps,
+        backward_passes=world.progress.backward_passes,
+        batches=batches,
+        short_batch=world.loaders.short_batch({each.rows for each in batches}),
+        effects=world.isolation.effects(),
+        warnings=[*world.warnings, *_other_warnings(world, ending, measured)],
+        expandable_segments=world.request.expandable_segments,
+    )
+
+
+def _other_warnings(world: World, ending: Ending, measured: Measured | None) -> Iterator[str]:
+    yield from world.out_of_memory.warnings()
+    if world.request.card and world.usage.settings_came_too_late:
+        yield "The script set the allocator's variable after CUDA had started, so PyTorch ignores it."
+    if world.request.card and measured and not measured.at.overheads:
+        yield "The script put nothing on the GPU, so the figures are the host's."
+    if ending is Ending.FINISHED and world.progress.steps == 1:
+        yield "The script ended after one step. From the second on, the optimizer's state is there throughout."
+    if measured:
+        yield from world.progress.warnings()
+    for each in {(each.place.position, each.summary[:_TELLING_LETTERS]): each for each in world.heard}.values():
+        yield f"{each.summary}\n  {each.place.with_source()}".rstrip()
+
+
+def _note_made_up_values(world: World) -> None:
+    recorder = world.recorder
+    if recorder.last_made_up is not None or recorder.made_up_sizes:
+        recorder.memory.assume("Values that follow from the weights, such as the losses that it printed, are made up.")
+    branches = [name for name, place in recorder.made_up_branches.items() if is_own_file(place.file or "<frozen>")]
+    for what, lines in ("the branch", branches), ("a size", list(recorder.made_up_sizes)):
+        for line in lines[:_MOST_LINES_NAMED]:
+            recorder.memory.assume(f"Made-up values decided {what} at {line}; real ones may need more memory.")
+
+
+def _measured(world: World) -> Measured:
+    request = world.request
+    _note_made_up_values(world)
+    world.recorder.memory.tf32 = allowed_tf32()
+    graph = graph_so_far(world.recorder, os.path.basename(request.script))
+    memory = ScriptMemory(Program([Path(graph)], None), world.models.parameter_count)
+    fit = demand = None
+    if request.budget is not None:
+        fit = memory.fit(budget=request.budget)
+    elif request.must_fit_card and request.card and memory.device.startswith("cuda"):
+        fit = _fit_on_card(memory, request, world.out_of_memory.has_given_up)
+    at = memory.at() if fit is None else fit.at
+    if fit is not None:
+        needed = at.total(request.expandable_segments) if fit.gpu else at.peak
+        starts = [min(each, len(at.timeline) - 1) for each in graph.memory.backward_boundaries[::2]]
+        demand = Demand(needed, fit.capacity, max([at.timeline[each] for each in starts], default=at.peak))
+    leak = world.leaks.found()
+    return Measured(memory, at, fit, demand, leak, _full_at_step(world, leak, at))
+
+
+def _full_at_step(world: World, leak: Leak | None, at: Breakdown) -> int | None:
+    request = world.request
+    if leak is None or not leak.nbytes:
+        return None
+    if request.budget is not None:
+        room = request.budget - at.peak
+    elif request.card is not None and at.overheads:
+        room = at.capacity - at.total(request.expandable_segments)
+    else:
+        return None
+    return world.progress.steps + max(math.ceil(room / leak.nbytes), 0)
+
+
+def _fit_on_card(memory: Memory, request: ScriptRequest, has_given_up: bool) -> Fit:
+    assert request.card is not None
+    at = memory.at()
+    fits = at.fits_on_card(request.expandable_segments) and not has_given_up
+    return Fit(fits, at.capacity, at, gpu=request.card.name)

@@ -1,0 +1,118 @@
+"""The parts that make up a script's world, and their installation in this process."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from ..runtime.patching import Setup
+from ..symbolic.errors import refusals
+from ..torch.engine.trace_state import trace_state
+from ..torch.patches.patcher import LIBRARY_SETUPS, PATCHER
+from ..torch.trace.mode import intercepted
+from ..tracing.model_warnings import ModelWarning, hearing_warnings
+from .findings.leaks import Leaks
+from .findings.models import Models
+from .findings.out_of_memory import OutOfMemory
+from .findings.progress import Progress
+from .hooks import replace, when_imported
+from .isolation import Isolation
+from .libraries import card, compilers, pretrained
+from .libraries.checkpoints import Checkpoints
+from .libraries.loaders import Loaders
+from .libraries.ranks import Ranks
+from .request import ScriptRequest
+from .tensors.host import HostTensors, ScriptInterception
+from .tensors.methods import TensorMethods
+from .tensors.recorder import ScriptRecorder
+from .tensors.usage import Usage
+
+# Tells `runtime.locations` that frames above this module are not the script's.
+_IS_TRACE_BOUNDARY = True
+# The smallest real tensors whose memory counts, where the host's peak is the answer and where the card's is.
+_LEAST_COUNTED_ON_CPU, _LEAST_COUNTED_BESIDE_CARD = 256, 1 << 20
+# Their warnings are mostly about bugs, such as a loss that broadcasts.
+_WARN_OF_BUGS = ("torch.nn.functional", "torch.nn.modules.loss", "torch.optim")
+
+
+class World:
+    """From its construction on, this process has fake weights and a modelled card."""
+
+    def __init__(
+        self, request: ScriptRequest, isolation: Isolation, stop: Callable[[], None], give_up: Callable[[str], None]
+    ) -> None:
+        """`stop` ends the run where it has seen enough, and `give_up` at a limit."""
+        self.request, self.isolation = request, isolation
+        # The context in which nothing is traced.
+        self.outside = contextvars.copy_context()
+        self.refusals: list[Exception] = []
+        self.warnings: list[str] = []
+        self.heard: list[ModelWarning] = []
+        # How many calls had been recorded when the script last turned to a server.
+        self.position_of_request: int | None = None
+        recorder = self.recorder = ScriptRecorder()
+        recorder.memory.card = request.card if request.must_fit_card else None
+        host = self.host = HostTensors(recorder, _LEAST_COUNTED_BESIDE_CARD if request.card else _LEAST_COUNTED_ON_CPU)
+        self.mode, self.usage = ScriptInterception(recorder, host), Usage(recorder, request.expandable_segments)
+        self.models, self.leaks, self.loaders = Models(recorder, host), Leaks(self.usage), Loaders()
+        self.progress = Progress(request.steps, self.models, self.leaks, stop, give_up)
+        self.ranks = Ranks(request.world_size, recorder)
+        self.out_of_memory = OutOfMemory(recorder, self.usage, self.progress)
+        state = trace_state(recorder)
+        state.machine = self.usage
+        state.observer, state.twin_of, state.has_gpu = self.models, host.twin, request.card is not None
+        self._forever = ExitStack()
+        self._forever.enter_context(self._intercepted())
+        self._forever.enter_context(hearing_warnings(self.heard, _WARN_OF_BUGS))
+        self._install()
+
+    @contextmanager
+    def _intercepted(self) -> Iterator[None]:
+        """What each thread needs for itself."""
+        refusals.set(self.refusals)
+        with self.recorder.activated(), intercepted(is_static=True, mode=self.mode):
+            yield
+
+    def _install(self) -> None:
+        request = self.request
+        card.use_real_generators()
+        self.usage.gpu_count = lambda: self.ranks.gpus if request.card else 0
+        card.limit_devices(self.usage.gpu_count)
+        if request.card is None:
+            card.hide_card()
+        else:
+            card.show_card(self.usage)
+            self.out_of_memory.install(may_raise=not request.fit)
+        TensorMethods(self.recorder, self.host).install()
+        self.models.install()
+        self.progress.install(self.mode)
+        self.loaders.install()
+        self.ranks.install()
+        Checkpoints(self.isolation.files, self.host).install()
+        pretrained.install(self.warnings.append)
+        self.isolation.on_request = self._note_request
+        for library, setup in LIBRARY_SETUPS:
+            when_imported(library, partial(_set_up, setup))
+        compilers.install(self.recorder)
+        replace(threading.Thread, "start", self._start_thread)
+
+    def _start_thread(self, original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        """A thread of the script's may move batches to the card, or call the model."""
+        run = thread.run
+
+        def run_intercepted() -> None:
+            with self._intercepted():
+                run()
+
+        vars(thread)["run"] = lambda: self.outside.copy().run(run_intercepted)
+        original(thread)
+
+    def _note_request(self) -> None:
+        self.position_of_request = len(self.recorder.tape)
+
+
+def _set_up(setup: Setup, library: object) -> None:
+    PATCHER.add_setup(setup)
