@@ -43,7 +43,7 @@ def to_copy(
 @rule("copy_", returns=Returns.SELF, mutates=("input",), ignores_first=True, axes=ELEMENTWISE)
 def copy_(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
     require_expandable(src.shape, input.shape, "the source")
-    # A tensor that is copied to itself is not written to. Dispatch, which sees storages, refuses its twins.
+    # A tensor that is copied to itself is not written to. Dispatch, which sees storages, refuses its aliases.
     if src is not input:
         require_writable(input)
     return input

@@ -91,7 +91,7 @@ def _kept(model: Model) -> Model:
     return model
 
 
-class Weights:
+class GivenWeights:
     """The caller's weights. They are checked here, so that a mistake shows before any task runs."""
 
     def __init__(self, source: Any, formats: Sequence[CheckpointFormat]) -> None:

@@ -32,7 +32,7 @@ from ..symbolic import Cond, Dim, Kind, Steering, Substitution, Symbol, Term
 from ..symbolic.limits import current_limits
 from ..symbolic.sizes import admits, of_atom
 from ..symbolic.substitution import satisfies
-from .jobs import ChunkJob, Model, Weights
+from .jobs import ChunkJob, GivenWeights, Model
 from .running import as_declared
 
 try:
@@ -54,7 +54,7 @@ def map_paths(
     arrays: Sequence[Any],
     by_name: Mapping[str, Any],
     over: str | Dim = "batch",
-    weights: Weights | None = None,
+    weights: GivenWeights | None = None,
     memory: int | str | None = None,
     seed: int | None = None,
 ) -> Any:
@@ -81,7 +81,7 @@ class _Request:
     # By the names of the inputs.
     arrays: Mapping[str, Any]
     over: str
-    weights: Weights | None
+    weights: GivenWeights | None
     memory: int | None
     seed: int
 

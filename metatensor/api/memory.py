@@ -12,7 +12,7 @@ from ..analysis.check.forced_sizes import forced_sizes
 from ..analysis.memory.breakdown import MemoryAtSizes
 from ..analysis.memory.budgets import parse_budget
 from ..analysis.memory.card_fitting import largest_on_card
-from ..analysis.memory.cost import Step, StepTime
+from ..analysis.memory.cost import SteadyStep, StepTime
 from ..analysis.memory.estimate import MemoryModel, NoValuesError, PathMemory, Peak, audited_path
 from ..analysis.memory.fitting import VariedSize, largest_size
 from ..analysis.memory.flops import flops
@@ -111,8 +111,8 @@ class Breakdown(MemoryAtSizes):
         return {name: count / self.seconds for name, count in counts.items() if count and self.seconds}
 
     @cached_property
-    def _step(self) -> Step:
-        return Step(self._graph, {**self._graph.witness, **self._peak.sizes}, self._passes)
+    def _step(self) -> SteadyStep:
+        return SteadyStep(self._graph, {**self._graph.witness, **self._peak.sizes}, self._passes)
 
     @cached_property
     def _time(self) -> StepTime | None:

@@ -130,14 +130,14 @@ class Program:
         Raises `RunError`, with the operator and the line, unless the rows are proved independent.
         """
         from ..executors.binding import options_that_are_inputs
-        from .jobs import Weights
+        from .jobs import GivenWeights
         from .mapping import map_paths
 
         options: dict[str, Any] = {"over": over, "weights": weights, "memory": memory, "seed": seed}
         inputs = options_that_are_inputs(self._graph, arrays, options)
         options = {name: value for name, value in options.items() if name not in inputs}
         if options.get("weights") is not None:
-            options["weights"] = Weights(options["weights"], self._checkpoint_formats)
+            options["weights"] = GivenWeights(options["weights"], self._checkpoint_formats)
         return map_paths(self._explorer(), arrays, arrays_by_name | inputs, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..symbolic import Term
 from ..symbolic.scope import Decider
-from .checks import Effects, effects
+from .checks import RuleEffects, effects
 from .dtypes import DType
 from .layout import Layout
 from .operators import Operator, Returns
@@ -30,7 +30,7 @@ def resolve(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], d
     """Apply the operator's rule to arguments that have layouts in place of tensors."""
     call = Call()
     call.operator, call.args, call.kwargs = operator, args, kwargs
-    declared = Effects()
+    declared = RuleEffects()
     token = effects.set(declared)
     try:
         given_args, given_kwargs = simplified((args, kwargs), decider)

@@ -13,7 +13,7 @@ from .layout import Layout
 
 
 @dataclass
-class Effects:
+class RuleEffects:
     """What a rule declares besides its result."""
 
     scratch: Size | None = None
@@ -21,7 +21,7 @@ class Effects:
     binds: list[Symbol] = field(default_factory=list)
 
 
-effects: ContextVar[Effects] = ContextVar("metatensor_effects")
+effects: ContextVar[RuleEffects] = ContextVar("metatensor_effects")
 
 
 def require(condition: Truth, reason: str, *parts: object, error: type[OperatorError] = ShapeError) -> None:
@@ -53,7 +53,7 @@ def branch(condition: Truth, prefer: bool) -> bool:
 def value_dependent_size(high: Size | None, low: Size = 0) -> Size:
     """A new size that the operands' values decide. It must be a whole axis of one of the results."""
     made = current().new_symbol(low, high)
-    effects.get(Effects()).binds.append(made)
+    effects.get(RuleEffects()).binds.append(made)
     return of_atom(made)
 
 
@@ -62,11 +62,11 @@ def scratch(*buffers: Layout | Size) -> None:
 
     Several declarations in one call add up. This is for plug-ins: built-in operators have theirs in `hardware/`.
     """
-    declared = effects.get(Effects())
+    declared = effects.get(RuleEffects())
     nbytes = total(each.nbytes if isinstance(each, Layout) else each for each in buffers)
     declared.scratch = nbytes if declared.scratch is None else declared.scratch + nbytes
 
 
 def writes_nothing() -> None:
     """Declare that this call leaves alone the arguments that its operator may write to."""
-    effects.get(Effects()).writes = False
+    effects.get(RuleEffects()).writes = False

@@ -11,7 +11,7 @@ from .forms import require_writable
 from .layout import Layout
 from .operators import Returns
 from .strides import is_dense
-from .tape import Call, Handle, Lease, Storage, Value
+from .tape import Call, Handle, OwningHandle, Storage, Value
 
 
 def check_overlap(call: Call, inputs: Sequence[Value]) -> None:
@@ -73,10 +73,10 @@ def returned_handles(call: Call, handles: Sequence[Handle]) -> list[Handle]:
             or known(layout.storage_bytes <= old.storage_bytes)
             or (not call.binds and layout.storage_bytes <= storage.nbytes)
         ):
-            returned.append(Handle(Value(layout, storage), handle.lease or handle))
+            returned.append(Handle(Value(layout, storage), handle.owner or handle))
         else:
             # Growing moves the tensor to a new storage, which starts with the old one's bytes.
-            returned.append(Lease(Value(layout, Storage(layout.storage_bytes, storage.tape)), None))
+            returned.append(OwningHandle(Value(layout, Storage(layout.storage_bytes, storage.tape)), None))
     return returned
 
 

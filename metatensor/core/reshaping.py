@@ -45,7 +45,7 @@ def view_strides(layout: Layout, shape: Shape) -> Shape | None:
     return _view_strides(layout, shape, bool)
 
 
-def view_by_coincidence(layout: Layout, shape: Shape) -> Truth:
+def special_view_condition(layout: Layout, shape: Shape) -> Truth:
     """When sizes above 1 make a view of a reshape that copies in general, as a square does of `x.T.reshape(m, n)`."""
     axes = [(size, stride) for size, stride in zip(layout.shape, layout.strides) if (size == 1) is not True]
     ends = list(accumulate(reversed(shape), mul))

@@ -213,14 +213,14 @@ class Value:
 class Handle:
     """What a front end's tensor holds. The tape holds none, so Python's reference counts give lifetimes."""
 
-    __slots__ = ("lease", "value")
+    __slots__ = ("owner", "value")
 
-    def __init__(self, value: Value, lease: Handle | None) -> None:
+    def __init__(self, value: Value, owner: Handle | None) -> None:
         self.value = value
-        self.lease = lease
+        self.owner = owner
 
 
-class Lease(Handle):
+class OwningHandle(Handle):
     """The handle that a storage was made with. Its views' handles keep it alive.
 
     A storage that lasts as long as its trace, as a weight's does, needs only a plain handle.
@@ -249,6 +249,6 @@ def has_handle(item: object) -> TypeGuard[TracedTensor]:
     return hasattr(item, "_handle")
 
 
-def allocate(layout: Layout, tape: list[Node] | None = None, source: Source | None = None) -> Lease:
+def allocate(layout: Layout, tape: list[Node] | None = None, source: Source | None = None) -> OwningHandle:
     """A tensor with a storage of its own."""
-    return Lease(Value(layout, Storage(layout.storage_bytes, tape, source)), None)
+    return OwningHandle(Value(layout, Storage(layout.storage_bytes, tape, source)), None)

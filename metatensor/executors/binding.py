@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.dtypes import as_dtype
 from ..graph.graph import Graph, GraphInput, Role
-from ..graph.sparse import SHAPE_CARRIERS
+from ..graph.sparse import SHAPE_PARTS
 from ..graph.structure import join
 from ..runtime.errors import RunError
 from ..symbolic import Dim, Substitution, Truth, symbols_of
@@ -44,7 +44,7 @@ def _require_same_layout(traced: str, given: str) -> None:
     """The first part of a sparse input is named for its layout."""
     name, _, own = traced.rpartition(".")
     layouts = [
-        each.removesuffix("_shape").replace("_", " ") if each in SHAPE_CARRIERS else "dense"
+        each.removesuffix("_shape").replace("_", " ") if each in SHAPE_PARTS else "dense"
         for each in (own, given.rpartition(".")[2])
     ]
     if layouts[0] != layouts[1]:
@@ -75,7 +75,7 @@ def _flattened(path: str, tree: Any) -> list[tuple[str, Any]]:
     if (sparse := as_sparse_array(tree)) is not None:
         import numpy
 
-        items = [(sparse.shape_carrier, numpy.empty((*sparse.shape, 0), "uint8")), *sparse.parts.items()]
+        items = [(sparse.shape_part, numpy.empty((*sparse.shape, 0), "uint8")), *sparse.parts.items()]
     elif (jagged := as_jagged_array(tree)) is not None:
         items = list(jagged.parts.items())
     elif isinstance(tree, Mapping):

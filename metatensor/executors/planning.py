@@ -24,7 +24,7 @@ _PATIENCE = 12
 
 
 @dataclass(eq=False)
-class Plan:
+class ExecutionPlan:
     """The calls that a run carries out, and the storages that they read and write."""
 
     nodes: list[Node]
@@ -86,11 +86,11 @@ def _needed_by(graph: Graph, kept: set[Node]) -> list[Node]:
 
 
 @cached_per_graph
-def _kept_plans(graph: Graph) -> dict[Hashable, Plan]:
+def _kept_plans(graph: Graph) -> dict[Hashable, ExecutionPlan]:
     return {}
 
 
-def plan_for(graph: Graph, sizes: Mapping[str, int], for_numpy: bool = True) -> Plan:
+def plan_for(graph: Graph, sizes: Mapping[str, int], for_numpy: bool = True) -> ExecutionPlan:
     """The plan at these sizes. The last few are kept, since a program is often run at the same sizes again."""
     plans = _kept_plans(graph)
     key = frozenset(sizes.items()), for_numpy
@@ -102,7 +102,7 @@ def plan_for(graph: Graph, sizes: Mapping[str, int], for_numpy: bool = True) -> 
     return found
 
 
-def _plan(graph: Graph, at_sizes: Substitution, for_numpy: bool) -> Plan:
+def _plan(graph: Graph, at_sizes: Substitution, for_numpy: bool) -> ExecutionPlan:
     nodes = live_nodes(graph)
     results = {value.storage for value in graph.output_values.values()}
     given = {each.value.storage for each in graph.inputs}
@@ -140,7 +140,7 @@ def _plan(graph: Graph, at_sizes: Substitution, for_numpy: bool) -> Plan:
         if isinstance(life.nbytes, int):
             changes[life.born] += life.nbytes
             changes[life.freed] -= life.nbytes
-    return Plan(
+    return ExecutionPlan(
         nodes,
         steps,
         for_numpy,

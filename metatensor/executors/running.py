@@ -19,7 +19,7 @@ from ..symbolic.substitution import satisfies
 from .binding import bind_sizes, match_inputs, require_traced_order
 from .discovery import numpy_executor_class
 from .interpreter import Interpreter, can_run
-from .planning import Plan, plan_for
+from .planning import ExecutionPlan, plan_for
 from .protocol import Executor
 from .shared_inputs import SharedInputs, sharing_groups
 from .steps import steps_of
@@ -201,7 +201,7 @@ def _require_defined_writes(graph: Graph, interpreter: Interpreter) -> None:
         raise RunError(f"{message}\n  {write.place.with_source()}".rstrip())
 
 
-def load_constants(graph: Graph, interpreter: Interpreter, plan: Plan) -> None:
+def load_constants(graph: Graph, interpreter: Interpreter, plan: ExecutionPlan) -> None:
     """Bring in the weights and constants that the plan reads and the caller did not give."""
     for given in graph.inputs:
         storage = given.value.storage

@@ -32,7 +32,7 @@ _PAIRWISE: dict[Combine, Callable[[Array, Array], Array]] = {
 }
 
 
-class Stream(NamedTuple):
+class RandomStream(NamedTuple):
     """The random numbers of one call: its position in the whole graph, and whether each chunk draws its own."""
 
     position: int
@@ -44,7 +44,7 @@ class Stage:
     """A graph whose result is a list of tensors. Its inputs are those that it reads."""
 
     graph: Graph
-    streams: Mapping[Node, Stream]
+    streams: Mapping[Node, RandomStream]
 
     def require_kernels(self) -> None:
         operators = {node.call.operator for node in self.graph.nodes}

@@ -12,12 +12,12 @@ from ..core.tape import Node, Value
 from ..core.trees import leaves
 from ..symbolic import Term
 from .interpreter import KERNEL_ERRORS, Interpreter, can_run, failure
-from .planning import Plan
+from .planning import ExecutionPlan
 
 Step = Callable[[Interpreter], None]
 
 
-def steps_of(plan: Plan, interpreter: Interpreter) -> list[Step]:
+def steps_of(plan: ExecutionPlan, interpreter: Interpreter) -> list[Step]:
     """One function for each of `plan.steps`."""
     if not plan.is_for_numpy:
         return [_general(each, interpreter) for each in plan.steps if isinstance(each, Node)]

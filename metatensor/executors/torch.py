@@ -139,8 +139,8 @@ class TorchExecutor(Executor):
             or min(array.strides, default=0) < 0
         ):
             array = np.array(array, numpy_dtype(dtype))
-        carrier = array if array.dtype.kind in "biufc" and dtype.itemsize > 1 else array.view(f"u{dtype.itemsize}")
-        return torch.from_numpy(carrier).view(getattr(torch, dtype))
+        bits = array if array.dtype.kind in "biufc" and dtype.itemsize > 1 else array.view(f"u{dtype.itemsize}")
+        return torch.from_numpy(bits).view(getattr(torch, dtype))
 
     def borrow(self, array: torch.Tensor, layout: Layout) -> torch.Tensor | None:
         """The tensor's own memory as a buffer, if it is on the device and laid out as `layout` says."""

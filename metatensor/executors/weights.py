@@ -8,7 +8,7 @@ from typing import Any
 from ..core.dtypes import as_dtype
 from ..core.tape import Storage
 from ..graph.graph import Graph, GraphInput, Role
-from ..graph.recipes import CheckpointFormat, Operation, Recipe, Step, sources_of
+from ..graph.recipes import CheckpointFormat, Operation, Recipe, RecipeStep, sources_of
 from ..runtime.errors import RunError
 from ..runtime.locations import warn_caller
 from .arrays import to_numpy
@@ -106,7 +106,7 @@ class _Reading:
         return _carried_out(recipe, [to_numpy(self._made(each)) for each in recipe.operands])
 
 
-def _carried_out(step: Step, operands: Sequence[Any]) -> Any:
+def _carried_out(step: RecipeStep, operands: Sequence[Any]) -> Any:
     import numpy
 
     match step.operation:

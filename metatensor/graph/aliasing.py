@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from ..core.dataflow import read_storages
-from ..core.reshaping import reshape_strides, view_by_coincidence
+from ..core.reshaping import reshape_strides, special_view_condition
 from ..core.strides import PRESERVE, is_contiguous
 from ..core.tape import Node, Storage
 from ..symbolic import Cond, Substitution
@@ -39,7 +39,7 @@ def writes_to_copies(graph: Graph) -> bool:
     return bool(_written_copies(graph))
 
 
-def coincidences(graph: Graph) -> list[Cond]:
+def special_view_conditions(graph: Graph) -> list[Cond]:
     """For each `reshape` that copies, the sizes above 1 at which eager gives a view instead."""
     reshapes = {
         (clone.inputs[0].layout, view.outputs[0].layout.shape): None
@@ -48,7 +48,7 @@ def coincidences(graph: Graph) -> list[Cond]:
         and clone.operator == "clone"
         and view.inputs[0].storage is clone.outputs[0].storage
     }
-    found = dict.fromkeys(view_by_coincidence(layout, shape) for layout, shape in reshapes if layout.symbols)
+    found = dict.fromkeys(special_view_condition(layout, shape) for layout, shape in reshapes if layout.symbols)
     return [each for each in found if isinstance(each, Cond) and not any(one.from_data for one in each.symbols)]
 
 

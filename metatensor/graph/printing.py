@@ -52,7 +52,7 @@ class _Names:
         return self._by_value[value]
 
     def of(self, value: Value) -> str:
-        """A tensor from outside the trace, or in the result, may be a twin of the one that has the name."""
+        """A tensor from outside the trace, or in the result, may be an alias of the one that has the name."""
         name = self._by_value.get(value) or self._names.get((value.storage, value.layout))
         if name is not None:
             return name

@@ -23,7 +23,7 @@ class Operation(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class RecipeStep:
     """An operation that only moves the elements of its operands."""
 
     operation: Operation
@@ -32,7 +32,7 @@ class Step:
 
 
 # A string is the name of an array in the checkpoint.
-Recipe = str | Step
+Recipe = str | RecipeStep
 # One way of saving a model: a recipe for each weight that is not saved as it is under its own name.
 CheckpointFormat = Mapping[str, Recipe]
 
@@ -60,4 +60,4 @@ def recipe_from_json(saved: Any) -> Recipe:
     operation, numbers, operands = saved
     if not operands or any(type(each) is not int for each in numbers):
         raise ValueError("a weight's recipe needs operands and whole numbers")
-    return Step(Operation(operation), tuple(numbers), tuple(map(recipe_from_json, operands)))
+    return RecipeStep(Operation(operation), tuple(numbers), tuple(map(recipe_from_json, operands)))

@@ -7,7 +7,7 @@ from typing import Any
 
 COO, CSR, CSC = "sparse_coo", "sparse_csr", "sparse_csc"
 # The names of an input without elements that carries a sparse input's shape, and so says which layout was traced.
-SHAPE_CARRIERS = ("coo_shape", "coalesced_coo_shape", "csr_shape", "csc_shape")
+SHAPE_PARTS = ("coo_shape", "coalesced_coo_shape", "csr_shape", "csc_shape")
 
 
 @dataclass
@@ -42,8 +42,8 @@ class SparseArray:
         return {**offsets, "indices": self.indices, "values": self.values}
 
     @property
-    def shape_carrier(self) -> str:
-        """The one of `SHAPE_CARRIERS` that goes with it."""
+    def shape_part(self) -> str:
+        """The one of `SHAPE_PARTS` that goes with it."""
         prefix = "coalesced_" if self.layout == COO and self.is_coalesced else ""
         return f"{prefix}{self.layout.removeprefix('sparse_')}_shape"
 

@@ -19,7 +19,7 @@ _ADDRESS_RANGE = 1 << 200
 _DEFAULTS = AllocatorSettings()
 
 
-class Request(NamedTuple):
+class Allocation(NamedTuple):
     """Bytes that are asked for at the step `born`, and given back before the step `freed`."""
 
     nbytes: int
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     stream: int = 0
 
 
-class Usage(NamedTuple):
+class AllocatorPeaks(NamedTuple):
     """The peaks that `torch.cuda.max_memory_allocated` and `max_memory_reserved` would report."""
 
     allocated: int
@@ -369,7 +369,7 @@ FREE, CALL, BIRTH = range(3)
 class Schedule:
     """The order in which requests are made and given back. It is the same at all sizes, so it is sorted once."""
 
-    def __init__(self, requests: Sequence[Request], calls: Sequence[AllocatorCall] = ()) -> None:
+    def __init__(self, requests: Sequence[Allocation], calls: Sequence[AllocatorCall] = ()) -> None:
         events = [
             (step, kind, position)
             for position, request in enumerate(requests)
@@ -394,7 +394,7 @@ class Schedule:
                 blocks[position] = allocate(nbytes[position], streams[position])
 
 
-def on_streams(requests: Iterable[Request], switches: Sequence[StreamSwitch]) -> list[Request]:
+def on_streams(requests: Iterable[Allocation], switches: Sequence[StreamSwitch]) -> list[Allocation]:
     """Each request with the stream that was current when it was made. `switches` are those of its device."""
     steps, streams = [each.step for each in switches], [0, *(each.stream for each in switches)]
-    return [Request(nbytes, born, freed, streams[bisect_right(steps, born)]) for nbytes, born, freed, _ in requests]
+    return [Allocation(nbytes, born, freed, streams[bisect_right(steps, born)]) for nbytes, born, freed, _ in requests]

@@ -9,7 +9,7 @@ from ..core.cards import Card
 from ..core.memory_annotations import Overhead
 from ..core.operators import Operator
 from ..graph.graph import Graph
-from .allocator import Allocator, Request
+from .allocator import Allocation, Allocator
 from .allocator_settings import MIB, settings_of
 from .cards import card_of
 from .occupancy import threads_per_multiprocessor
@@ -37,7 +37,7 @@ def uses_cublas(operator: Operator) -> bool:
     return operator.is_product or operator.name in _MULTIPLYING
 
 
-def cublas_workspaces(graph: Graph, device: str) -> list[Request]:
+def cublas_workspaces(graph: Graph, device: str) -> list[Allocation]:
     """Each thread takes one from the allocator at its first product, and keeps it. Autograd has a thread of its own."""
     memory = graph.memory
     first_steps: dict[bool, int] = {}
@@ -45,10 +45,10 @@ def cublas_workspaces(graph: Graph, device: str) -> list[Request]:
         if uses_cublas(node.call.operator) and (memory.counted_device or node.inputs[0].layout.device) == device:
             first_steps.setdefault(memory.is_in_backward(step), step)
     nbytes = cublas_workspace_bytes(card_of(graph))
-    return [Request(nbytes, step, len(graph.nodes)) for step in first_steps.values()]
+    return [Allocation(nbytes, step, len(graph.nodes)) for step in first_steps.values()]
 
 
-def cublas_overhead(graph: Graph, workspaces: list[Request]) -> Overhead:
+def cublas_overhead(graph: Graph, workspaces: list[Allocation]) -> Overhead:
     """The workspaces as one line."""
     nbytes = cublas_workspace_bytes(card_of(graph))
     source = f"counted in allocated: {nbytes / MIB:g} MiB for each thread that multiplies"

@@ -131,7 +131,7 @@ class Array:
         """Whether it is the only tensor over a storage that the trace made."""
         is_shared = sys.getrefcount(self._tensor._handle) > 2 or sys.getrefcount(self._tensor) > 2
         return (
-            self._handle.lease is None
+            self._handle.owner is None
             and bool(self.shape)
             and not is_shared
             and self._handle.value.storage.tape is not None
@@ -171,8 +171,8 @@ class Array:
 
     @property
     def base(self) -> Array | None:
-        lease = self._handle.lease
-        return None if lease is None else Array(wrap(lease))
+        owner = self._handle.owner
+        return None if owner is None else Array(wrap(owner))
 
     @property
     def flags(self) -> Flags:

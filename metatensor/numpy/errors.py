@@ -56,8 +56,8 @@ def with_numpy_errors(function: Callable[P, ResultT]) -> Callable[P, ResultT]:
         except errors.OperatorError as error:
             if type(error) not in _AS_NUMPY_RAISES:
                 raise
-            twin = _AS_NUMPY_RAISES[type(error)](error.reason)
-            vars(twin).update(vars(error))
-            raise twin.with_traceback(error.__traceback__) from None
+            converted = _AS_NUMPY_RAISES[type(error)](error.reason)
+            vars(converted).update(vars(error))
+            raise converted.with_traceback(error.__traceback__) from None
 
     return call_it

@@ -80,7 +80,7 @@ class Flags:
 
     @property
     def owndata(self) -> bool:
-        return self._tensor._handle.lease is None
+        return self._tensor._handle.owner is None
 
     contiguous, fortran = c_contiguous, f_contiguous
 

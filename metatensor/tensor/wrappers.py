@@ -58,9 +58,9 @@ class Wrapper(MetaTensor):
         return total(each.nbytes for each in self.inner.values())
 
     def __deepcopy__(self, memo: dict[int, object]) -> Wrapper:
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
     def unwrap(self) -> MetaTensor:
         """The tensor that this one stands for. By default, the only inner tensor."""
@@ -73,10 +73,10 @@ class Wrapper(MetaTensor):
         """A result as this class. By default it stays plain if the class defines `unwrap`."""
         if type(self).unwrap is not Wrapper.unwrap:
             return result
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        Wrapper.__init__(twin, result.shape, result.dtype, result.device, **{self._inner_names[0]: result})
-        return twin
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        Wrapper.__init__(duplicate, result.shape, result.dtype, result.device, **{self._inner_names[0]: result})
+        return duplicate
 
     @classmethod
     def dispatch(cls, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

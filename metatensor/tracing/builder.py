@@ -98,7 +98,7 @@ class GraphBuilder:
         self._warnings: list[ModelWarning] = []
         self._resize = Substitution({})
         # Inputs live to the end of the trace, as the caller's tensors would.
-        self._leases: list[Handle] = []
+        self._owners: list[Handle] = []
 
     @interruptible
     def build(
@@ -203,7 +203,7 @@ class GraphBuilder:
 
     def add_view(self, name: str, role: Role, handle: Handle) -> Handle:
         """A graph input over a storage that exists."""
-        self._leases.append(handle)
+        self._owners.append(handle)
         self.inputs.append(GraphInput([name], handle.value, role))
         return handle
 
@@ -236,9 +236,9 @@ class GraphBuilder:
 
     def _graph(self, name: str, result: object) -> Graph:
         named = {each.value.storage for each in self.inputs}
-        for lease in self.recorder.adopted.values():
-            if lease.value.storage not in named:
-                self.inputs.append(GraphInput([f"constant{len(self.inputs)}"], lease.value, Role.CONSTANT))
+        for owner in self.recorder.adopted.values():
+            if owner.value.storage not in named:
+                self.inputs.append(GraphInput([f"constant{len(self.inputs)}"], owner.value, Role.CONSTANT))
         assumed = self.assumptions
         return Graph(
             name=name,

@@ -19,7 +19,7 @@ from ..core.dtypes import default_dtype
 from ..core.layout import Layout
 from ..core.memory_annotations import NO_MEMORY, Label, MemoryAnnotations
 from ..core.operators import Operator, Returns
-from ..core.tape import Call, Handle, Lease, Node, Storage, Value, has_handle, next_serial
+from ..core.tape import Call, Handle, Node, OwningHandle, Storage, Value, has_handle, next_serial
 from ..core.trace_assumptions import TraceAssumptions
 from ..core.trees import map_leaves, with_tensors
 from ..runtime.errors import OperatorError
@@ -173,18 +173,18 @@ class Recorder:
                     storage.known, storage.history = True, (node,)
                 if tape is not None:
                     tape.append(node)
-            return adapter.wrap(Lease(value, None))
+            return adapter.wrap(OwningHandle(value, None))
         if path == ONE_VIEW:
             value = Value(call.result, inputs[0].storage)
             if tape is not None:
                 tape.append(Node(call, inputs, (value,), next_serial(), code, offset, self.scope))
             base = tensors[0]._handle
-            return adapter.wrap(Handle(value, base.lease or base))
+            return adapter.wrap(Handle(value, base.owner or base))
         if path == SEVERAL_NEW and not known:
             outputs = [Value(layout, Storage(layout.storage_bytes, tape)) for layout in call.layouts]
             if tape is not None:
                 tape.append(Node(call, inputs, outputs, next_serial(), code, offset, self.scope))
-            return tuple([adapter.wrap(Lease(value, None)) for value in outputs])
+            return tuple([adapter.wrap(OwningHandle(value, None)) for value in outputs])
         return self._apply(Node(call, inputs, (), next_serial(), code, offset, self.scope), tensors, adapter)
 
     def _require_limits(self, count: int) -> None:
@@ -199,12 +199,12 @@ class Recorder:
         storage = handle.value.storage
         if self._folder is None or storage.tape is self.tape:
             return handle
-        lease = self.adopted.get(storage)
-        if lease is None:
+        owner = self.adopted.get(storage)
+        if owner is None:
             stand_in = Storage(storage.nbytes, self.tape, on_demand.source_of(storage, self._folder))
-            lease = self.adopted[storage] = Handle(Value(handle.value.layout, stand_in), None)
-            return lease
-        return Handle(Value(handle.value.layout, lease.value.storage), lease)
+            owner = self.adopted[storage] = Handle(Value(handle.value.layout, stand_in), None)
+            return owner
+        return Handle(Value(handle.value.layout, owner.value.storage), owner)
 
     def _resolve(
         self,
@@ -246,9 +246,9 @@ class Recorder:
                 handles = mutation.returned_handles(call, [self.own(each._handle) for each in tensors])
             elif operator.returns is Returns.VIEW:
                 base = tensors[0]._handle
-                handles = [Handle(Value(each, inputs[0].storage), base.lease or base) for each in call.layouts]
+                handles = [Handle(Value(each, inputs[0].storage), base.owner or base) for each in call.layouts]
             else:
-                handles = [Lease(Value(each, Storage(each.storage_bytes, tape)), None) for each in call.layouts]
+                handles = [OwningHandle(Value(each, Storage(each.storage_bytes, tape)), None) for each in call.layouts]
             if operator.unchecked_layout:
                 mutation.check_inside_storage(call, inputs)
         except OperatorError as error:

@@ -72,7 +72,7 @@ class TraceTarget:
     frontend: Frontend
     modes: Modes
     check_result: ResultCheck | None = None
-    lessons: RetraceHints = field(default_factory=RetraceHints)
+    hints: RetraceHints = field(default_factory=RetraceHints)
     # Later traces are for the card of the first.
     card: Card | None = field(default_factory=chosen_card)
     # What was chosen for the user when the function was put together.
@@ -85,10 +85,10 @@ class TraceTarget:
     def __post_init__(self) -> None:
         # A test of a type leaves no sign in a trace, so the user's functions that make one are redirected at once.
         functions = self.own_functions()
-        self.lessons.redirected += [
-            each for each in functions if each not in self.lessons.redirected and calls_any(each.__code__, TYPE_TESTS)
+        self.hints.redirected += [
+            each for each in functions if each not in self.hints.redirected and calls_any(each.__code__, TYPE_TESTS)
         ]
-        self.lessons.may_hash |= any(looks_up_in_silence(each.__code__) for each in functions)
+        self.hints.may_hash |= any(looks_up_in_silence(each.__code__) for each in functions)
 
     def own_functions(self) -> list[FunctionType]:
         """The functions in the user's own files that the call may reach."""
@@ -99,23 +99,23 @@ class TraceTarget:
         """Trace one path, with the `specialized` sizes as plain numbers, and any more that the code insists on."""
         specializations = [Specialization(name, size) for name, size in specialized.items()]
         witness = {} if steering is None else steering.witness
-        for each in self.lessons.plain_sizes:
+        for each in self.hints.plain_sizes:
             if each.name not in specialized:
                 specializations.append(replace(each, size=witness.get(each.name, each.size)))
         # The hooks of the last trace that came to its end, which is better than none even if it pinned a size.
         working_hooks = None
         was_repeated = False
         while True:
-            with self.modes(), choosing(self.card), redirected(self.lessons.redirected, self.lessons.hooks):
+            with self.modes(), choosing(self.card), redirected(self.hints.redirected, self.hints.hooks):
                 builder = self.frontend.builder(steering, specializations)
-                builder.assumptions.caught_at = self.lessons.caught_at
+                builder.assumptions.caught_at = self.hints.caught_at
                 if self.lockstep is not None:
                     builder.assumptions.real_results = self.lockstep(builder.inputs, builder.tape)
                 self._annotate(builder.recorder.memory)
-                builder.watches_hashes, builder.keeps_warnings = self.lessons.may_hash, self.lessons.keeps_warnings
+                builder.watches_hashes, builder.keeps_warnings = self.hints.may_hash, self.hints.keeps_warnings
                 traced = builder.build(self.function, self.args, self.kwargs, self.check_result)
                 if traced.error is None:
-                    working_hooks = dict(self.lessons.hooks)
+                    working_hooks = dict(self.hints.hooks)
                 # Only within this block do the functions have the code that the trace saw.
                 hooks_more = self._hooks_more(builder)
             if self._redirects_more(builder) or hooks_more:
@@ -124,10 +124,10 @@ class TraceTarget:
                 was_repeated = True
                 continue
             is_refused = isinstance(traced.error, UndecidedError | UnsupportedOpError)
-            if is_refused and working_hooks is not None and working_hooks != self.lessons.hooks:
-                self.lessons.hooks, self.lessons.takes_hooks = working_hooks, False
+            if is_refused and working_hooks is not None and working_hooks != self.hints.hooks:
+                self.hints.hooks, self.hints.takes_hooks = working_hooks, False
                 continue
-            more = _insisted_on(traced.error, specializations)
+            more = _required_specializations(traced.error, specializations)
             if not more:
                 return traced
             specializations += more
@@ -140,26 +140,26 @@ class TraceTarget:
     def _hooks_more(self, builder: GraphBuilder) -> bool:
         """The user's other functions in the same files get the hooks too, which spares a trace for each."""
         is_new = False
-        for hooks, codes in builder.wanted_hooks.items() if self.lessons.takes_hooks else ():
+        for hooks, codes in builder.wanted_hooks.items() if self.hints.takes_hooks else ():
             # By where the code is written, since each trace may make its closures, and so their code, anew.
             places = {(hooks, each.co_filename, each.co_firstlineno, each.co_qualname): each for each in codes}
-            new = [code for place, code in places.items() if place not in self.lessons.offered_hooks]
-            self.lessons.offered_hooks.update(places)
+            new = [code for place, code in places.items() if place not in self.hints.offered_hooks]
+            self.hints.offered_hooks.update(places)
             files = {each.co_filename for each in codes}
             own = [each for each in self.own_functions() if each.__code__.co_filename in files]
             others = [code for code in new if all(code is not each.__code__ for each in own)]
-            is_new |= self.lessons.add_hooks([*own, *functions_running(others)], hooks)
+            is_new |= self.hints.add_hooks([*own, *functions_running(others)], hooks)
         return is_new
 
     def _redirects_more(self, builder: GraphBuilder) -> bool:
         """Where a conversion may have pinned a size, or the user's code that made a call tests a type."""
-        pins = self.lessons.redirect(builder.assumptions.pinning_code.values(), CONVERSIONS)
+        pins = self.hints.redirect(builder.assumptions.pinning_code.values(), CONVERSIONS)
         callers = {id(node.code): node.code for node in builder.tape}.values()
         own = [code for code in callers if isinstance(code, CodeType) and is_own_file(code.co_filename)]
-        return self.lessons.redirect(own, TYPE_TESTS) or pins
+        return self.hints.redirect(own, TYPE_TESTS) or pins
 
 
-def _insisted_on(error: Exception | None, done: list[Specialization]) -> list[Specialization]:
+def _required_specializations(error: Exception | None, done: list[Specialization]) -> list[Specialization]:
     if not isinstance(error, NeedsNumbersError):
         return []
     names = {each.name for each in done}

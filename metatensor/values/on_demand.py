@@ -68,7 +68,7 @@ def source_of(storage: Storage, folder: ConstantFolder) -> Source | None:
 
 
 @dataclass(frozen=True)
-class Contents:
+class WitnessArrays:
     """Arrays at the witness. `is_constant` says that no size or example had a part in them."""
 
     arrays: list[NDArray[Any]]
@@ -77,7 +77,7 @@ class Contents:
     is_guess: bool = False
 
 
-def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolder) -> Contents | None:
+def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolder) -> WitnessArrays | None:
     """None if they depend on data that the trace does not have, or take too long to compute."""
     if not all(value.storage.known for value in values):
         return None
@@ -104,7 +104,7 @@ def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolde
     is_guess = isinstance(decider, Assumptions) and any(
         decider.symbols[name].from_data and name not in decider.computed for name in names
     )
-    return None if arrays is None else Contents(arrays, is_constant, is_guess)
+    return None if arrays is None else WitnessArrays(arrays, is_constant, is_guess)
 
 
 def _kept_number(value: Value, decider: Decider) -> complex | None:
@@ -196,7 +196,7 @@ def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
     if (most := longest_result(node, node.outputs[0].storage.tape or [node])) is not None:
         decider.limit(node.call.binds[0], most)
     real = decider.real_results() if isinstance(decider, TraceAssumptions) else None
-    contents = contents_of(node.outputs, decider, folder) if real is None else Contents(real, is_constant=False)
+    contents = contents_of(node.outputs, decider, folder) if real is None else WitnessArrays(real, is_constant=False)
     if contents is None:
         if (mask := only_mask(node)) is not None and not mask.layout.symbols:
             selected = constant_array(mask, decider, folder)

@@ -46,26 +46,26 @@ def cached_memory(description: object, build: Callable[[], TraceTarget]) -> Memo
     entries = _Entries(description)
     found = entries.get(_MAIN)
     if found is not None:
-        memories, value_branches, had_lessons = found
+        memories, value_branches, had_hints = found
         model = MemoryModel(PathExplorer(None), next(iter(memories)))
         model.by_path.update(memories)
-        model.rivals, model.value_branches = list(memories)[1:], value_branches
-        model.explorer = _CachingExplorer(entries, model.by_path, cache(lambda: _explorer_of(build(), had_lessons)))
+        model.alternatives, model.value_branches = list(memories)[1:], value_branches
+        model.explorer = _CachingExplorer(entries, model.by_path, cache(lambda: _explorer_of(build(), had_hints)))
         return Memory(Program([model.main], None), model)
     with noting_readings() as entries.readings:
         target = build()
     model = memory_of(target)._model
-    memories = {path: _worked_out(model.on(path)) for path in (model.main, *model.rivals)}
-    entries.put(_MAIN, (memories, model.value_branches, bool(target.lessons.redirected or target.lessons.plain_sizes)))
+    memories = {path: _worked_out(model.on(path)) for path in (model.main, *model.alternatives)}
+    entries.put(_MAIN, (memories, model.value_branches, bool(target.hints.redirected or target.hints.plain_sizes)))
     live = model.explorer
     model.explorer = _CachingExplorer(entries, model.by_path, lambda: live)
     return Memory(Program([model.main], target), model)
 
 
-def _explorer_of(target: TraceTarget, had_lessons: bool) -> PathExplorer:
+def _explorer_of(target: TraceTarget, had_hints: bool) -> PathExplorer:
     explorer = PathExplorer(target)
     explorer.track_hashed_sizes()
-    if had_lessons:
+    if had_hints:
         # The first traces taught the target how it must be traced, and it has to learn that again.
         audited_path(explorer)
     return explorer

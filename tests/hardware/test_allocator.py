@@ -6,7 +6,7 @@ import random
 import pytest
 
 from metatensor.core.memory_annotations import AllocatorCall
-from metatensor.hardware.allocator import Allocator, Request, Schedule, Usage
+from metatensor.hardware.allocator import Allocation, Allocator, AllocatorPeaks, Schedule
 from metatensor.hardware.allocator_settings import MIB, settings_of
 
 
@@ -14,8 +14,8 @@ def simulate(rows, expandable_segments=False, capacity=None, settings="", calls=
     """On a card of 1,000 MiB."""
     settings = settings_of([f"expandable_segments:{expandable_segments},{settings}"])
     allocator = Allocator(settings, capacity or math.inf, 1000 * MIB)
-    Schedule([Request(*row) for row in rows], calls).replay([row[0] for row in rows], allocator)
-    return Usage(allocator.most_allocated, allocator.most_reserved)
+    Schedule([Allocation(*row) for row in rows], calls).replay([row[0] for row in rows], allocator)
+    return AllocatorPeaks(allocator.most_allocated, allocator.most_reserved)
 
 
 def test_the_allocator_rounds_pools_and_splits():
@@ -63,7 +63,7 @@ def test_any_requests_are_served_and_a_capacity_that_is_not_reached_changes_noth
 
 
 def test_other_streams_hand_their_cached_segments_back_before_memory_runs_out():
-    requests = [Request(100 * MIB, 0, 1, stream=1), Request(100 * MIB, 1, 2)]
+    requests = [Allocation(100 * MIB, 0, 1, stream=1), Allocation(100 * MIB, 1, 2)]
     assert [simulate(requests, capacity=each).reserved for each in (None, 150 * MIB)] == [200 * MIB, 100 * MIB]
 
 

@@ -159,7 +159,7 @@ def test_a_mistake_about_a_tensor_stays_a_fault():
 
 
 def test_a_bug_of_ours_is_no_fault_of_the_model(monkeypatch, cli, tmp_path):
-    monkeypatch.setattr("metatensor.analysis.check.judging.departure", lambda graph: {}["missing"])
+    monkeypatch.setattr("metatensor.analysis.check.judging.find_divergence", lambda graph: {}["missing"])
     (tmp_path / "net.py").write_text("def double(x): return x * 2\n")
     result = cli("check", "net.py:double", "--input", "f32[n]")
     assert result.exit_code == 3 and "metatensor itself failed" in result.stderr

@@ -20,7 +20,7 @@ def most_general(paths: Sequence[Path]) -> Path:
     def narrowness(path: Path) -> tuple[int, ...]:
         at_witness = Substitution(path.graph.witness)
         is_empty = not all(satisfies(at_witness, condition.test) for condition in path.graph.size_conditions)
-        return path.is_detour, is_empty, path.specialized_conditions, *[-count for count in _free_axes(path.graph)]
+        return path.is_unlikely, is_empty, path.specialized_conditions, *[-count for count in _free_axes(path.graph)]
 
     return min([path for path in paths if path.error is None] or paths[:1], key=narrowness)
 
@@ -51,7 +51,7 @@ def outputs_condition(main: Path, paths: Sequence[Path], gaps: Sequence[Gap], sp
         if space.is_impossible(excluded, *fewer):
             turns = fewer
     parts = [describe(tightest(turns))] if turns else []
-    if main.is_detour:
+    if main.is_unlikely:
         by_values.append(paths[0])
     if lines := dict.fromkeys(line for path in by_values for line in _parting_on_values(main, path)):
         parts.append(f"values take the traced side at {', '.join(lines)}")

@@ -31,13 +31,13 @@ from ..paths.audit import audit
 from ..paths.explorer import Path, PathExplorer, error_location, error_of
 from ..paths.index_checks import index_checks, size_guards
 from ..paths.search import Exploration, Gap, Progress, explore_all
-from ..paths.size_sampling import departure
+from ..paths.size_sampling import find_divergence
 from .constraints import Constraint, Failure, SizeSpace, describe, simplified
 from .general_path import most_general
 from .inner_annotations import annotation_warnings
 from .loop_sampling import Sample, is_sure_to_work, sample_sizes
 from .suspicions import suspicions
-from .unlikely_sides import failures_on_detours, gaps_at_other_counts, is_reached, refusal_on_detours
+from .unlikely_sides import failures_on_unlikely_paths, gaps_at_other_counts, is_reached, refusal_on_unlikely_paths
 from .usual_sizes import Squares
 from .value_room import require_room
 from .value_sampling import unfit_masked_write, unlikely_requirement, value_requirements
@@ -53,7 +53,7 @@ def judge(explorer: PathExplorer, progress: Progress | None = None) -> Verdict:
     """Explore all paths and sum them up. Each error is confirmed by a trace with plain numbers."""
     explorer.track_hashed_sizes()
     if explorer.target is not None:
-        explorer.target.lessons.keeps_warnings = True
+        explorer.target.hints.keeps_warnings = True
     while True:
         explored = explore_all(explorer, progress)
         require_room(explored.paths, explored.rejected)
@@ -61,7 +61,7 @@ def judge(explorer: PathExplorer, progress: Progress | None = None) -> Verdict:
             path.error = error_of(path)
         if not _agrees_with_plain_traces(explorer, explored.paths):
             continue
-        caught = set() if explorer.target is None else explorer.target.lessons.caught_at
+        caught = set() if explorer.target is None else explorer.target.hints.caught_at
         count = len(caught)
         verdict = _Judge(explorer, explored, caught).run()
         if len(caught) == count:
@@ -70,7 +70,7 @@ def judge(explorer: PathExplorer, progress: Progress | None = None) -> Verdict:
 
 
 def _agrees_with_plain_traces(explorer: PathExplorer, paths: list[Path]) -> bool:
-    working = [path for path in paths if path.error is None and not path.is_detour]
+    working = [path for path in paths if path.error is None and not path.is_unlikely]
     return all(audit(explorer, path, thorough=path is working[0]) for path in working[:_MAX_AUDITS])
 
 
@@ -95,9 +95,9 @@ class _Judge:
         # Unproved simplifications are left undone, so these queries may be cut short.
         hurried = SizeSpace(verdict.symbols, self._space.near, current_limits().seconds / 8)
         failures = self._failures()
-        on_detours, gaps = failures_on_detours(self._explorer, verdict.paths, failures)
+        on_unlikely_paths, gaps = failures_on_unlikely_paths(self._explorer, verdict.paths, failures)
         verdict.undecided += gaps
-        verdict.requirements = simplified([*failures, *on_detours], hurried)
+        verdict.requirements = simplified([*failures, *on_unlikely_paths], hurried)
         self._works = all_of(each.test for each in verdict.requirements)
         failing = [path for path in verdict.paths if path.error is not None and not path.is_undecided]
         if self._works is False or self._space.is_impossible(self._works):
@@ -107,7 +107,7 @@ class _Judge:
             self._fail_for_declared_sizes()
             self._judge_wrong_guesses(failing)
             verdict.errors = _one_for_each_line(verdict.errors)
-        for path in [path for path in verdict.paths if path.error is None and not path.is_detour]:
+        for path in [path for path in verdict.paths if path.error is None and not path.is_unlikely]:
             self._sample_sizes(path)
             for node in [each for each in path.graph.nodes if each.call.operator.checks_values and each.is_in_own_try]:
                 reason = "this call refuses some values inside a `try`, and what follows then was not traced"
@@ -124,7 +124,7 @@ class _Judge:
 
     def _open_gaps(self) -> list[Gap]:
         """The gaps that no other path has closed, one for each cause."""
-        decided = [path for path in self._verdict.paths if not path.is_undecided and not path.is_detour]
+        decided = [path for path in self._verdict.paths if not path.is_undecided and not path.is_unlikely]
         uncovered = [negate(all_of(path.turns)) for path in decided if not self._may_be_passed(path)]
         merged: dict[Hashable, Gap] = {}
         # A gap that there is no time to close stays open.
@@ -139,7 +139,7 @@ class _Judge:
     def _failures(self) -> list[Failure]:
         failures = []
         for path in self._verdict.paths:
-            if path.is_detour:
+            if path.is_unlikely:
                 continue
             turns: list[Truth] = []
             for each in size_guards(path.graph) if path.error is None else path.graph.size_conditions:
@@ -214,7 +214,7 @@ class _Judge:
 
     def _sample_sizes(self, path: Path) -> None:
         """Look for sizes at which values that follow from the sizes fail on the path, or turn off it."""
-        verdict, found = self._verdict, departure(path.graph)
+        verdict, found = self._verdict, find_divergence(path.graph)
         if found is None or verdict.covers(found.sizes) is True:
             return
         if self._can_trace:
@@ -300,7 +300,7 @@ class _Judge:
         plain = self._explorer.trace(None, sizes)
         error = error_of(plain)
         if error is None and plain.value_branches:
-            error = refusal_on_detours(self._explorer, self._verdict.paths, sizes)
+            error = refusal_on_unlikely_paths(self._explorer, self._verdict.paths, sizes)
         if error is None:
             self._verdict.paths.append(plain)
         return error
@@ -411,7 +411,7 @@ def _finding_on(path: Path) -> Finding:
     assert path.error is not None
     on_values = [each for each in path.graph.conditions if each.kind is Kind.VALUE]
     remarks = [f"when {describe(all_of(path.turns))}"] if path.turns else []
-    if path.is_detour and on_values:
+    if path.is_unlikely and on_values:
         remarks.append(f"on the other side of the branch on values at {on_values[-1].place.position}")
     return Finding(path.error, path.graph.size_witness, ", ".join(remarks))
 

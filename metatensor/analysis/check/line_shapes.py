@@ -31,7 +31,7 @@ _INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<module>")
 
 
 class Function(NamedTuple):
-    """One of the user's, whose code may be replaced by a redirected twin from one trace to the next."""
+    """One of the user's, whose code may be replaced by a redirected copy from one trace to the next."""
 
     file: str
     first_line: int
@@ -46,7 +46,7 @@ def line_shapes(explorer: PathExplorer, verdict: Verdict) -> dict[Function, Line
     """The functions in the order of their first calls. Those of installed models count if the user has none."""
     found = _watched(explorer, verdict.main)
     reached = _sites(verdict.main)
-    others = [path for path in verdict.paths if not path.is_detour or path.error is None]
+    others = [path for path in verdict.paths if not path.is_unlikely or path.error is None]
     for path in [path for path in others if not _sites(path) <= reached][:_MAX_OTHER_PATHS]:
         for function, lines in _watched(explorer, path).items():
             found[function] = lines | found.get(function, {})

@@ -51,7 +51,7 @@ def _takes_freedom(test: Truth) -> bool:
 
 def _warnings_heard(verdict: Verdict) -> Iterator[ModelWarning]:
     seen = set()
-    for path in [verdict.main, *[each for each in verdict.paths if each.error is None and not each.is_detour]]:
+    for path in [verdict.main, *[each for each in verdict.paths if each.error is None and not each.is_unlikely]]:
         for each in path.warnings:
             if each.place.position not in seen:
                 seen.add(each.place.position)

@@ -20,13 +20,13 @@ from .value_sampling import is_taken
 _Key = tuple[tuple[Truth, ...], Truth]
 
 
-def failures_on_detours(
+def failures_on_unlikely_paths(
     explorer: PathExplorer, paths: Sequence[Path], known: Sequence[Failure]
 ) -> tuple[list[Failure], list[Gap]]:
     """Each requirement that `known` lacks: a failure if values take its side at sizes that break it, else a gap."""
     failures, gaps = list[Failure](), list[Gap]()
     seen = {(tuple(failure.turns), failure.constraint.test) for failure in known}
-    for path in _working_detours(paths):
+    for path in _working_unlikely_paths(paths):
         works = all_of(failure.avoided for failure in known)
         for turns, needed, sizes in _breakable_requirements(path, works, seen):
             if sizes is not None and _refusal(explorer, path, sizes) is not None:
@@ -38,10 +38,12 @@ def failures_on_detours(
     return failures, gaps
 
 
-def refusal_on_detours(explorer: PathExplorer, paths: Sequence[Path], sizes: Mapping[str, int]) -> Exception | None:
+def refusal_on_unlikely_paths(
+    explorer: PathExplorer, paths: Sequence[Path], sizes: Mapping[str, int]
+) -> Exception | None:
     """What an operator raises at these plain sizes on one of the unlikely sides, if one does."""
     at_sizes = Substitution(sizes)
-    for path in _working_detours(paths):
+    for path in _working_unlikely_paths(paths):
         is_broken = not all(satisfies(at_sizes, guard.test) for guard in size_guards(path.graph))
         if is_broken and (error := _refusal(explorer, path, sizes)) is not None:
             return error
@@ -70,8 +72,8 @@ def is_reached(path: Path) -> bool:
     return not path.is_combination if taken is None else taken
 
 
-def _working_detours(paths: Sequence[Path]) -> list[Path]:
-    return [path for path in paths if path.is_detour and path.error is None]
+def _working_unlikely_paths(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if path.is_unlikely and path.error is None]
 
 
 def _refusal(explorer: PathExplorer, path: Path, sizes: Mapping[str, int]) -> Exception | None:

@@ -101,7 +101,7 @@ class Verdict:
     @cached_property
     def unproved_lines(self) -> list[str]:
         """The lines whose values follow from the free sizes by no formula, and were computed only at some sizes."""
-        graphs = [path.graph for path in self.paths if path.error is None and not path.is_detour]
+        graphs = [path.graph for path in self.paths if path.error is None and not path.is_unlikely]
         places = [
             place for graph in graphs for place, names in sampled_lines(graph) if names.intersection(graph.size_names)
         ]

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ...core.memory_annotations import KINDS, Overhead
-from ...hardware.allocator import Allocator, Usage
+from ...hardware.allocator import Allocator, AllocatorPeaks
 from ...hardware.assumptions import workspace_assumptions
 from ...hardware.overheads import allocator_for, bytes_beside_allocator, cublas_overhead, overheads_beside_allocator
 from ...runtime.locations import SourceLocation
@@ -112,13 +112,13 @@ class MemoryAtSizes:
         largest = sorted(self._at_peak, key=lambda sized: -sized[1])[:count]
         return [LiveTensor(nbytes, each.kind, self._describe(each), each.place) for each, nbytes in largest]
 
-    def allocator(self, expandable_segments: bool = False) -> Usage:
+    def allocator(self, expandable_segments: bool = False) -> AllocatorPeaks:
         """What CUDA's caching allocator would hand out and reserve on the card, cuBLAS's workspaces included.
 
         It has the settings of `PYTORCH_ALLOC_CONF`, and `expandable_segments` turns that one on besides.
         """
         allocator = self._allocator_on(self.device, expandable_segments)
-        return Usage(allocator.most_allocated, allocator.most_reserved)
+        return AllocatorPeaks(allocator.most_allocated, allocator.most_reserved)
 
     def _allocator_on(self, device: str, expandable_segments: bool) -> Allocator:
         if (device, expandable_segments) not in self._allocators:

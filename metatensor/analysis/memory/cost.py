@@ -33,7 +33,7 @@ class StepTime:
     by_module: dict[str, float]
 
 
-class Step:
+class SteadyStep:
     """One steady-state step of a graph, or the whole of it if no step repeats."""
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int], passes: int | None = None) -> None:

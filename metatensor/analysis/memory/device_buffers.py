@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from ...graph.graph import Graph
-from ...hardware.allocator import Allocator, Request, Schedule, on_streams
+from ...hardware.allocator import Allocation, Allocator, Schedule, on_streams
 from ...hardware.cards import card_of
 from ...hardware.overheads import cublas_workspace_bytes, cublas_workspaces
 from ...symbolic import Substitution
@@ -28,14 +28,14 @@ class DeviceBuffers:
         return [numbers[position] for position in self._size_positions]
 
     @cached_property
-    def workspaces(self) -> list[Request]:
+    def workspaces(self) -> list[Allocation]:
         """cuBLAS's."""
         return cublas_workspaces(self._graph, self._device) if self._device.startswith("cuda") else []
 
     @cached_property
     def schedule(self) -> Schedule:
         """Of the buffers, and then of the workspaces."""
-        requests = [Request(0, each.born, each.freed) for each in self.buffers] + self.workspaces
+        requests = [Allocation(0, each.born, each.freed) for each in self.buffers] + self.workspaces
         switches = [each for each in self._graph.memory.stream_switches if each.device == self._device]
         return Schedule(on_streams(requests, switches), self._graph.memory.allocator_calls)
 

@@ -236,7 +236,7 @@ class Peak:
     least: int
     most: int
     # The peaks of the other paths that values choose between. None is higher.
-    rivals: Sequence[Peak] = ()
+    alternatives: Sequence[Peak] = ()
 
 
 class MemoryModel:
@@ -246,13 +246,13 @@ class MemoryModel:
         self.explorer, self.main = explorer, main
         self.by_path: WeakKeyDictionary[Path, PathMemory] = WeakKeyDictionary()
         # Paths for the same sizes as `main`, on the other sides of branches on values.
-        self.rivals: Sequence[Path] = ()
+        self.alternatives: Sequence[Path] = ()
         self.value_branches: Sequence[SourceLocation] = ()
 
     def take_worst_case(self) -> None:
         """Make `main` the path on which values take the most memory. Raises if nothing limits that."""
         found = worst_case(self.explorer, self.main, self)
-        self.main, *self.rivals = found.paths
+        self.main, *self.alternatives = found.paths
         self.value_branches = found.branches
         for path in found.paths:
             self._require_bounded(path)
@@ -274,7 +274,7 @@ class MemoryModel:
     def peak_at(self, sizes: Mapping[str, int]) -> Peak:
         """The highest among the paths that values choose between."""
         try:
-            return self._highest([self.main, *self.rivals], sizes)
+            return self._highest([self.main, *self.alternatives], sizes)
         except (NoValuesError, FailsAtSizesError):
             if not self.explorer.can_trace or not self.value_branches:
                 raise
@@ -303,8 +303,8 @@ class MemoryModel:
             raise errors[0]
         if len(peaks) == 1:
             return peaks[0]
-        highest, *rivals = sorted(peaks, key=lambda each: -each.most)
-        return replace(highest, least=min(each.least for each in peaks), rivals=rivals)
+        highest, *alternatives = sorted(peaks, key=lambda each: -each.most)
+        return replace(highest, least=min(each.least for each in peaks), alternatives=alternatives)
 
     def _peak_from(self, start: Path, sizes: Mapping[str, int]) -> Peak:
         """On the path that these sizes take, with the copies and kernels that eager takes at them."""

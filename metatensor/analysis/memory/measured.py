@@ -19,7 +19,7 @@ from ...hardware.timing import CallTime
 from ...runtime.errors import RunError
 from ...symbolic import Substitution
 from .budgets import show_bytes
-from .cost import Step, StepTime, at_sizes
+from .cost import SteadyStep, StepTime, at_sizes
 from .doubtful_calls import TOLERANCE, doubtful_calls
 from .estimate import Peak
 from .flops import flops
@@ -92,7 +92,7 @@ class MeasuredPeak:
             for reason, named in calls.items()
         }
 
-    def step_time(self, step: Step, model: Callable[[Call], CallTime]) -> StepTime:
+    def step_time(self, step: SteadyStep, model: Callable[[Call], CallTime]) -> StepTime:
         """`model` gives the time of a call that was not measured.
 
         It knows nothing of this processor, so on the CPU it is scaled by how far off it is for the calls that were.
@@ -111,14 +111,14 @@ class MeasuredPeak:
 def measured_peak(modelled: Peak, cap: int, progress: Progress) -> MeasuredPeak:
     """Calls whose tensors pass `cap` bytes are not run. Of the paths that values choose, the highest counts."""
     bench = _bench_for(modelled)
-    return _highest([_on_one_path(each, bench, cap, progress) for each in (modelled, *modelled.rivals)], modelled)
+    return _highest([_on_one_path(each, bench, cap, progress) for each in (modelled, *modelled.alternatives)], modelled)
 
 
 def peak_without_doubt(modelled: Peak, cap: int, progress: Progress) -> MeasuredPeak | None:
     """As `measured_peak`, but only for the scratch that could move a peak on the CPU. None if there is none."""
     if modelled.path.devices != ["cpu"] or _why_not_traced_here(modelled) is not None:
         return None
-    found = [_doubtful_on_one_path(each, cap, progress) for each in (modelled, *modelled.rivals)]
+    found = [_doubtful_on_one_path(each, cap, progress) for each in (modelled, *modelled.alternatives)]
     return _highest(found, modelled) if any(each.count or each.unmeasured for each in found) else None
 
 

@@ -26,7 +26,7 @@ _NEIGHBOURS = 12
 @collector_paused()
 def peak_cases(buffers: Iterable[Buffer]) -> list[Size]:
     """Formulas of which the largest is the peak at every size."""
-    return _leading(*_local_maxima(buffers))
+    return _drop_dominated(*_local_maxima(buffers))
 
 
 def flattened(cases: list[Size]) -> list[Size]:
@@ -36,7 +36,7 @@ def flattened(cases: list[Size]) -> list[Size]:
         return cases
     monomials = list({monomial: None for table in tables for monomial in table})
     totals = {tuple(table.get(each, 0) for each in monomials): None for table in tables}
-    return min(cases, _leading(monomials, list(totals)), key=lambda each: len(str(each)))
+    return min(cases, _drop_dominated(monomials, list(totals)), key=lambda each: len(str(each)))
 
 
 def _alternatives(case: Size) -> Iterator[Size]:
@@ -48,7 +48,7 @@ def _alternatives(case: Size) -> Iterator[Size]:
     yield case
 
 
-def _leading(monomials: list[Monomial], totals: list[Vector]) -> list[Size]:
+def _drop_dominated(monomials: list[Monomial], totals: list[Vector]) -> list[Size]:
     if monomials in ([], [()]):
         return [max([sum(each) for each in totals], default=0)]
     units = [polynomial([(each, 1)]) for each in monomials]

@@ -40,14 +40,14 @@ def audit(explorer: PathExplorer, path: Path, thorough: bool) -> bool:
     A thorough audit tries the witness and the smallest sizes, besides larger ones.
     """
     target = explorer.target
-    if target is None or not set(path.graph.size_names) - path.specialized.keys() or target.lessons.plain_sizes:
+    if target is None or not set(path.graph.size_names) - path.specialized.keys() or target.hints.plain_sizes:
         return True
     for sizes in _trials(path.graph, thorough):
         place = _parting(path, explorer.with_plain_sizes(path, sizes), sizes)
         if place is None:
             continue
-        if not target.lessons.redirect(_code_that_runs(explorer, path, sizes), REDIRECTED):
-            target.lessons.specialize(path.graph.size_witness, place)
+        if not target.hints.redirect(_code_that_runs(explorer, path, sizes), REDIRECTED):
+            target.hints.specialize(path.graph.size_witness, place)
         return False
     return True
 

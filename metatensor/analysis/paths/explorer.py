@@ -65,7 +65,7 @@ class Path:
     value_branches: Mapping[Hashable, ValueBranch] = field(default_factory=dict)
     sides: Mapping[Hashable, bool] = field(default_factory=dict)
     # Whether it was reached by taking the unlikely side of a branch on values.
-    is_detour: bool = False
+    is_unlikely: bool = False
     warnings: Sequence[ModelWarning] = ()
     unpinned_at: Sequence[SourceLocation] = ()
     # Whether it was reached by taking the unlikely sides of several such branches.
@@ -188,7 +188,7 @@ class PathExplorer:
     def track_hashed_sizes(self) -> None:
         """From now on, pay for the checks that a single trace makes only where its code seems to need them."""
         if self.target is not None:
-            self.target.lessons.may_hash = True
+            self.target.hints.may_hash = True
 
     def with_plain_sizes(self, path: Path, sizes: Mapping[str, int]) -> Path:
         """A trace at these sizes that makes the same guesses at values as `path`."""
@@ -234,7 +234,7 @@ class PathExplorer:
         sizes = failed.graph.size_witness
         if not sizes or isinstance(failed.error, MetaTensorError) or self.with_plain_sizes(failed, sizes).error:
             return False
-        self.target.lessons.specialize(sizes, error_location(failed.error))
+        self.target.hints.specialize(sizes, error_location(failed.error))
         return True
 
     def working_at(self, sizes: Mapping[str, int]) -> Path | None:

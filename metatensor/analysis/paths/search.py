@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 
-from ...graph.aliasing import coincidences, spared_copy_that_shows
+from ...graph.aliasing import spared_copy_that_shows, special_view_conditions
 from ...graph.graph import Graph
 from ...runtime.errors import OperatorError
 from ...runtime.locations import SourceLocation
@@ -96,7 +96,7 @@ class _SizeOne:
 
 
 @dataclass(frozen=True)
-class _Coincidence:
+class _SpecialView:
     """Trace the path with the layouts of some sizes that meet `test`."""
 
     path: Path
@@ -104,7 +104,7 @@ class _Coincidence:
 
 
 @dataclass(frozen=True)
-class _Detours:
+class _UnlikelySides:
     """How many unlikely sides a path takes, and whether each of them changes the tensors that later code gets."""
 
     count: int = 0
@@ -115,7 +115,7 @@ class _Detours:
 class _Waiting:
     priority: int
     arrival: int
-    task: _Flip | _SizeOne | _Coincidence = field(compare=False)
+    task: _Flip | _SizeOne | _SpecialView = field(compare=False)
 
 
 class _Scheduler:
@@ -126,14 +126,14 @@ class _Scheduler:
         self._traced = 0
         self._times_met: Counter[Hashable] = Counter()
         self._pins_tried: Counter[str] = Counter()
-        self._coincidences: dict[Graph, Condition] = {}
+        self._special_views: dict[Graph, Condition] = {}
         # For each path: the unlikely sides of branches on values that lead to it.
-        self._detours: dict[Graph, _Detours] = {}
+        self._unlikely_sides: dict[Graph, _UnlikelySides] = {}
         self._spare_combinations = 0
 
     def run(self, progress: Progress | None) -> Exploration:
         limits, started = current_limits(), time.monotonic()
-        self._add(self._trace(None, {}), 0, is_detour=False)
+        self._add(self._trace(None, {}), 0, is_unlikely=False)
         while self._waiting:
             task = heapq.heappop(self._waiting).task
             is_late, spent = time.monotonic() - started > limits.seconds, None
@@ -152,8 +152,8 @@ class _Scheduler:
                 self._flip(task.path, task.index, spent)
             elif spent is None and isinstance(task, _SizeOne):
                 self._try_size_one(task.path, task.name)
-            elif spent is None and isinstance(task, _Coincidence):
-                self._try_coincidence(task.path, task.test)
+            elif spent is None and isinstance(task, _SpecialView):
+                self._try_special_view(task.path, task.test)
         return self._found
 
     def _combines(self, path: Path, spent: str | None) -> bool:
@@ -162,7 +162,7 @@ class _Scheduler:
         That is needed where its own sides change later tensors. Other paths get a few traces too, since a side may
         also leave its mark in a Python variable.
         """
-        if self._detours[path.graph].all_matter:
+        if self._unlikely_sides[path.graph].all_matter:
             return True
         self._spare_combinations += 1
         most = max(spare_traces(path.graph), len(path.value_branches), _LEAST_SPARE_COMBINATIONS)
@@ -172,17 +172,17 @@ class _Scheduler:
         self._traced += 1
         return self._explorer.trace(steering, specialized)
 
-    def _queue(self, priority: int, task: _Flip | _SizeOne | _Coincidence) -> None:
+    def _queue(self, priority: int, task: _Flip | _SizeOne | _SpecialView) -> None:
         heapq.heappush(self._waiting, _Waiting(priority, next(self._arrivals), task))
 
-    def _add(self, traced: Path, first_new: int, is_detour: bool) -> Path:
+    def _add(self, traced: Path, first_new: int, is_unlikely: bool) -> Path:
         """Keep a path, and queue the other sides of its conditions from `first_new` on."""
-        path = self._confirmed(replace(traced, is_detour=is_detour))
+        path = self._confirmed(replace(traced, is_unlikely=is_unlikely))
         self._found.paths.append(path)
         if path.error is not None and path.is_undecided:
             reason = getattr(path.error, "reason", None) or str(path.error)
             pinned = frozenset(path.graph.size_names if reason.startswith(_NEEDS_PLAIN_SIZES) else ())
-            self._found.gaps.append(Gap(path.region, reason, error_location(path.error), is_detour, pinned))
+            self._found.gaps.append(Gap(path.region, reason, error_location(path.error), is_unlikely, pinned))
         for guess in path.guessed_numbers[:1]:
             reason = "a tensor's value becomes a Python number here, so only one of its values was traced"
             self._found.gaps.append(Gap(path.region, reason, guess.place, depends_on_values=True))
@@ -190,7 +190,7 @@ class _Scheduler:
             reason = "later code depends on how often values let this loop go round, and only a few rounds were traced"
             self._found.gaps.append(Gap(path.region, reason, place, depends_on_values=True))
         visits: Counter[SourceLocation] = Counter()
-        detours, own_sites = self._detours.setdefault(path.graph, _Detours()), set[Hashable]()
+        unlikely_sides, own_sites = self._unlikely_sides.setdefault(path.graph, _UnlikelySides()), set[Hashable]()
         for index, condition in enumerate(path.graph.conditions):
             visits[condition.place] += 1
             if condition.kind is Kind.REQUIREMENT:
@@ -205,15 +205,15 @@ class _Scheduler:
                 self._queue(_PRIORITY[condition.kind] + repeats, _Flip(path, index))
             elif not repeats:
                 self._found.untaken.append(condition)
-            elif detours.count and site not in own_sites and _is_worth_flipping(path, condition, 0):
-                self._queue(_COMBINATION_PRIORITY - detours.count, _Flip(path, index, is_combination=True))
+            elif unlikely_sides.count and site not in own_sites and _is_worth_flipping(path, condition, 0):
+                self._queue(_COMBINATION_PRIORITY - unlikely_sides.count, _Flip(path, index, is_combination=True))
             own_sites.add(site)
-        if path.error is None and not is_detour and not path.layouts_at:
+        if path.error is None and not is_unlikely and not path.layouts_at:
             names = {each.name for choice in path.graph.layout_choices for each in choice.symbols}
             for name in sorted(names.intersection(path.graph.size_names)):
                 self._queue(_SIZE_ONE_PRIORITY, _SizeOne(path, name))
-            for test in coincidences(path.graph):
-                self._queue(_SIZE_ONE_PRIORITY + 1, _Coincidence(path, test))
+            for test in special_view_conditions(path.graph):
+                self._queue(_SIZE_ONE_PRIORITY + 1, _SpecialView(path, test))
         return path
 
     def _confirmed(self, path: Path) -> Path:
@@ -233,7 +233,7 @@ class _Scheduler:
         # Where a rule refuses symbolic sizes, PyTorch may refuse plain ones first, with a class of its own.
         if plain.error is not None and not plain.is_undecided and _is_same_failure(error, plain.error):
             return path
-        self._found.paths.append(replace(plain, is_detour=path.is_detour))
+        self._found.paths.append(replace(plain, is_unlikely=path.is_unlikely))
         return _undecided(path, error, _NEEDS_PLAIN_SIZES)
 
     def _try_size_one(self, path: Path, name: str) -> None:
@@ -252,9 +252,9 @@ class _Scheduler:
             return
         if (place := _where_they_part(path, special, is_one, sizes)) is not None:
             graph.conditions.append(Condition(Kind.BRANCH, negate(is_one), place))  # type: ignore[arg-type]
-            self._add(special, special.specialized_conditions, is_detour=False)
+            self._add(special, special.specialized_conditions, is_unlikely=False)
 
-    def _try_coincidence(self, path: Path, test: Cond) -> None:
+    def _try_special_view(self, path: Path, test: Cond) -> None:
         """Where a `reshape` happens to be a view, its result has other strides, and a later `view` may fail."""
         graph = path.graph
         tests = [each.test for each in graph.size_conditions]
@@ -268,16 +268,16 @@ class _Scheduler:
         if (place := _where_they_part(path, special, test, sizes)) is not None:
             shared = len(list(takewhile(lambda pair: pair[0] is pair[1], zip(path.tests, special.tests))))
             graph.conditions.append(Condition(Kind.BRANCH, negate(test), place))  # type: ignore[arg-type]
-            self._set_coincidence(special, Condition(Kind.BRANCH, test, place))
-            self._add(special, shared + 1, is_detour=False)
+            self._set_special_view(special, Condition(Kind.BRANCH, test, place))
+            self._add(special, shared + 1, is_unlikely=False)
 
     def _trace_with_own_layouts(self, path: Path, steering: Steering) -> Path:
         sizes = {name: steering.witness[name] for name in path.graph.size_names}
         return self._trace(replace(steering, layouts_at=sizes), dict(path.specialized))
 
-    def _set_coincidence(self, path: Path, case: Condition) -> None:
+    def _set_special_view(self, path: Path, case: Condition) -> None:
         """It goes before the path's own conditions, so that the other side of each keeps it."""
-        self._coincidences[path.graph] = case
+        self._special_views[path.graph] = case
         path.graph.conditions.insert(path.specialized_conditions, case)
 
     def _flip(self, path: Path, index: int, spent: str | None) -> None:
@@ -303,19 +303,21 @@ class _Scheduler:
 
     def _add_other_side(self, path: Path, index: int, steering: Steering) -> None:
         condition = path.graph.conditions[index]
-        if (case := self._coincidences.get(path.graph)) is None:
+        if (case := self._special_views.get(path.graph)) is None:
             other = self._trace(steering, dict(path.specialized))
         else:
             other = self._trace_with_own_layouts(path, steering)
-            self._set_coincidence(other, case)
+            self._set_special_view(other, case)
         on_values = condition.kind is Kind.VALUE
-        is_detour = path.is_detour or (on_values and path.error is None)
-        detours = self._detours.get(path.graph, _Detours())
+        is_unlikely = path.is_unlikely or (on_values and path.error is None)
+        unlikely_sides = self._unlikely_sides.get(path.graph, _UnlikelySides())
         if on_values and path.error is None:
-            detours = _Detours(detours.count + 1, detours.all_matter and changes_operands(path, other))
-        self._detours[other.graph], other.is_combination = detours, detours.count > 1
+            unlikely_sides = _UnlikelySides(
+                unlikely_sides.count + 1, unlikely_sides.all_matter and changes_operands(path, other)
+            )
+        self._unlikely_sides[other.graph], other.is_combination = unlikely_sides, unlikely_sides.count > 1
         is_rejected = other.error is not None and not other.is_undecided and not is_operators_refusal(other.error)
-        if is_detour and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
+        if is_unlikely and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
             # The model's own check of its data, which is no fault of the model.
             self._found.untaken.append(condition)
             self._found.rejected.append(other)
@@ -323,12 +325,12 @@ class _Scheduler:
         taken = other.tests
         has_turned = len(taken) > index and taken[:index] == path.tests[:index]
         if has_turned and condition.kind is Kind.PIN and other.graph.conditions[index].kind is Kind.PIN:
-            self._queue_next_value(self._add(other, index + 1, is_detour), index, steering)
+            self._queue_next_value(self._add(other, index + 1, is_unlikely), index, steering)
         elif has_turned and taken[index] is negate(condition.test):
-            self._add(other, index + 1, is_detour)
+            self._add(other, index + 1, is_unlikely)
         else:
             if all(taken != each.tests for each in self._found.paths):
-                self._add(other, other.specialized_conditions or min(index, len(taken)), is_detour)
+                self._add(other, other.specialized_conditions or min(index, len(taken)), is_unlikely)
             self._leave(path, index, "the other side could be followed only for some sizes")
 
     def _queue_next_value(self, path: Path, index: int, steering: Steering) -> None:

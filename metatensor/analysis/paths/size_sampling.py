@@ -20,7 +20,7 @@ _SIZES = (1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 2049, 4097, 8193
 _MAX_BYTES = 8 << 20
 
 
-class Departure(NamedTuple):
+class Divergence(NamedTuple):
     """Sizes that meet a path's conditions on sizes, and yet fail on it or turn off it."""
 
     sizes: dict[str, int]
@@ -41,18 +41,18 @@ def sampled_lines(graph: Graph) -> Iterator[tuple[SourceLocation, set[str]]]:
                 yield condition.place, recipe.part.symbol_names | {symbol.name for symbol in condition.test.symbols}
 
 
-def departure(graph: Graph) -> Departure | None:
+def find_divergence(graph: Graph) -> Divergence | None:
     """The first of some sampled sizes at which computed values leave the path, if there is one."""
     names = {name for _, needed in sampled_lines(graph) for name in needed}
     for sizes in _trials(graph, names):
         broken = broken_guard(graph, sizes, _MAX_BYTES)
         if isinstance(broken, Condition):
-            return Departure(sizes, broken.place, broken.kind is Kind.REQUIREMENT)
+            return Divergence(sizes, broken.place, broken.kind is Kind.REQUIREMENT)
         for lookup, fits in index_checks(graph).computed(sizes, _MAX_BYTES):
             if fits is False:
-                return Departure(sizes, lookup.node.place, True)
+                return Divergence(sizes, lookup.node.place, True)
         if (error := refused_values(graph, sizes, _MAX_BYTES)) is not None:
-            return Departure(sizes, error.place or SourceLocation(), True)
+            return Divergence(sizes, error.place or SourceLocation(), True)
     return None
 
 

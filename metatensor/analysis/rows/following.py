@@ -39,7 +39,7 @@ class Mixing:
         return f"{self.operator} {self.reason}" if self.operator else self.reason
 
 
-class Contents(NamedTuple):
+class RowContents(NamedTuple):
     """What is known of a storage's values, or of a number that was read from one."""
 
     # The first call that mixed rows into them, with the reason. Finding its line is left until it is reported.
@@ -73,7 +73,7 @@ class RowFlow:
     branches: list[Condition] = field(default_factory=list)
 
 
-_CLEAN = Contents()
+_CLEAN = RowContents()
 _NUMBERS_ROWS = Refusal("gives values that depend on the rows' positions")
 _STRAY_WRITE = Refusal("writes across the rows")
 _UNKNOWN_VIEW = Refusal("reads a view in which the rows cannot be found", is_certain=False)
@@ -96,11 +96,11 @@ def numbers_used_by(call: Call) -> set[str]:
     return number_names((call.args, call.kwargs, call.result)) - {each.name for each in call.binds}
 
 
-def _merged(contents: Iterable[Contents]) -> Contents:
+def _merged(contents: Iterable[RowContents]) -> RowContents:
     mixed = reduction = None
     for each in contents:
         mixed, reduction = mixed or each.mixed, reduction or each.reduction
-    return Contents(mixed, reduction)
+    return RowContents(mixed, reduction)
 
 
 def _meets_reduction(node: Node, reduction: Node) -> tuple[Node, Refusal]:
@@ -117,17 +117,17 @@ class _Follower:
         self._graph, self._count = graph, count
         self._flow = RowFlow(graph, count)
         # A view is its storage and its layout, whichever tensors stand for it. In place of rows it may have a refusal.
-        self._views: dict[tuple[Storage, Layout], Rows | Contents] = {}
+        self._views: dict[tuple[Storage, Layout], Rows | RowContents] = {}
         self._with_rows: set[Storage] = set()
         self._selections = Selections(count)
-        self._contents: dict[Storage, Contents] = {}
-        self._numbers: dict[str, Contents] = {}
+        self._contents: dict[Storage, RowContents] = {}
+        self._numbers: dict[str, RowContents] = {}
         self._used_numbers: set[str] = set()
         # A model has few distinct calls, so each is worked out once.
         self._calls: dict[Call, tuple[CallFlow, set[str]]] = {}
         self._outcomes: dict[Hashable, list[Outcome]] = {}
         # What the results, the branches and the checks of values depend on.
-        self._needed: list[Contents] = []
+        self._needed: list[RowContents] = []
 
     def follow(self) -> RowFlow:
         for given in self._graph.inputs:
@@ -156,7 +156,7 @@ class _Follower:
         self._with_rows.add(value.storage)
         if rows is None or has_other_view or given.role is not Role.INPUT:
             refusal = Refusal(f"{given.name}: {value} cannot be cut into rows along one axis", is_certain=False)
-            self._contents[value.storage] = Contents((None, refusal))
+            self._contents[value.storage] = RowContents((None, refusal))
         else:
             self._views[key] = self._flow.inputs[given] = rows
 
@@ -168,13 +168,13 @@ class _Follower:
         """Whether a tensor is the same elements in every chunk, by whichever views it was reached."""
         return value.storage not in self._with_rows and not self._count.is_in(value.layout)
 
-    def _view(self, value: Value, reader: Node | None) -> Rows | Contents | None:
+    def _view(self, value: Value, reader: Node | None) -> Rows | RowContents | None:
         found = self._views.get(self._key(value))
         if found is None and not self._is_shared(value):
-            return Contents((reader, _UNKNOWN_VIEW))
+            return RowContents((reader, _UNKNOWN_VIEW))
         return found
 
-    def _read(self, value: Value, view: Rows | Contents | None) -> Contents:
+    def _read(self, value: Value, view: Rows | RowContents | None) -> RowContents:
         contents = self._contents.get(value.storage, _CLEAN)
         if isinstance(table := contents.meaning, Coordinates):
             column = column_of(table.layout, value.layout, view) if isinstance(view, Rows) else None
@@ -182,9 +182,9 @@ class _Follower:
                 return _CLEAN
             meaning = None if column is None else Positions(table.mask.size, table.mask.order)
             contents = contents._replace(meaning=meaning)
-        return _merged([contents, view]) if isinstance(view, Contents) else contents
+        return _merged([contents, view]) if isinstance(view, RowContents) else contents
 
-    def _read_numbers(self, names: set[str]) -> list[Contents]:
+    def _read_numbers(self, names: set[str]) -> list[RowContents]:
         self._used_numbers |= names
         return [self._numbers.get(name, _CLEAN) for name in sorted(names)]
 
@@ -221,7 +221,7 @@ class _Follower:
         if reads_rows or any(isinstance(each, Rows) for each in outcomes):
             self._flow.row_calls[node] = call_flow.flow.sizes if call_flow.flow else ()
             if source.reduction is not None and source.mixed is None:
-                source = Contents(_meets_reduction(node, source.reduction))
+                source = RowContents(_meets_reduction(node, source.reduction))
         self._store(node, views, outcomes, source, moved)
 
     def _outcomes_of(
@@ -242,8 +242,8 @@ class _Follower:
         positions = seen[at].meaning
         return at if seen[at].rows and isinstance(positions, Positions) and positions.point_into(rows) else None
 
-    def _place_views(self, node: Node, views: Sequence[Rows | Contents | None], outcomes: Sequence[Outcome]) -> None:
-        lost = next((each for each in views if isinstance(each, Contents)), None)
+    def _place_views(self, node: Node, views: Sequence[Rows | RowContents | None], outcomes: Sequence[Outcome]) -> None:
+        lost = next((each for each in views if isinstance(each, RowContents)), None)
         for value, outcome in zip(node.outputs, outcomes):
             key = self._key(value)
             contents = self._contents.get(value.storage, _CLEAN)
@@ -252,19 +252,19 @@ class _Follower:
             if lost is not None:
                 self._views[key] = lost
             elif contents.meaning is not None and value.dtype is not node.inputs[0].dtype:
-                self._views[key] = Contents((node, _UNKNOWN_VIEW))
+                self._views[key] = RowContents((node, _UNKNOWN_VIEW))
             elif isinstance(outcome, Rows):
                 self._views[key] = outcome
             elif isinstance(outcome, Refusal):
-                self._views[key] = Contents((node, outcome))
+                self._views[key] = RowContents((node, outcome))
 
-    def _store_routed(self, node: Node, results: Sequence[Routed], source: Contents) -> None:
+    def _store_routed(self, node: Node, results: Sequence[Routed], source: RowContents) -> None:
         self._flow.row_calls[node] = ("end",)
         if source.reduction is not None and source.mixed is None:
-            source = Contents(_meets_reduction(node, source.reduction))
+            source = RowContents(_meets_reduction(node, source.reduction))
         for symbol in node.call.binds:
             # A selection's length is a sum over the rows.
-            self._numbers[symbol.name] = Contents(source.mixed, node)
+            self._numbers[symbol.name] = RowContents(source.mixed, node)
         for value, (rows, meaning) in zip(node.outputs, results):
             self._with_rows.add(value.storage)
             if rows is not None:
@@ -273,17 +273,17 @@ class _Follower:
                 self._with_rows.discard(value.storage)
             if source.mixed is None and not has_plain_values(meaning):
                 refusal = _NUMBERS_ROWS if node.call.operator.stem in ("arange", "nonzero") else _STAYS_SORTED
-                self._contents[value.storage] = Contents((node, refusal), meaning=meaning)
+                self._contents[value.storage] = RowContents((node, refusal), meaning=meaning)
             else:
-                self._contents[value.storage] = source if source.mixed else Contents(meaning=meaning)
+                self._contents[value.storage] = source if source.mixed else RowContents(meaning=meaning)
 
     def _store(
         self,
         node: Node,
-        views: Sequence[Rows | Contents | None],
+        views: Sequence[Rows | RowContents | None],
         outcomes: Sequence[Outcome],
-        source: Contents,
-        moved: Contents | None,
+        source: RowContents,
+        moved: RowContents | None,
     ) -> None:
         """Note what a call has made and written. `moved` holds positions that its result has too."""
         call = node.call
@@ -291,13 +291,13 @@ class _Follower:
         for value, outcome in zip(node.outputs, outcomes):
             contents = source
             if isinstance(outcome, Refusal):
-                contents = _merged([source, Contents((node, outcome))])
+                contents = _merged([source, RowContents((node, outcome))])
             elif isinstance(outcome, Combine):
-                contents = Contents(source.mixed, node)
+                contents = RowContents(source.mixed, node)
                 self._flow.reductions[node] = [each if isinstance(each, Combine) else None for each in outcomes]
             if moved is not None and isinstance(moved.meaning, Positions):
                 meaning = None if contents.mixed else Positions(moved.meaning.size, moved.meaning.order)
-                contents = Contents(contents.mixed or moved.mixed, meaning=meaning)
+                contents = RowContents(contents.mixed or moved.mixed, meaning=meaning)
             if value.storage in written:
                 self._write(node, value, self._view(value, node), outcome, contents)
                 del written[value.storage]
@@ -312,7 +312,7 @@ class _Follower:
         # What is written beside the results, such as running statistics.
         for storage in written:
             is_stray = node in self._flow.row_calls or storage in self._with_rows
-            stray = Contents((node, _STRAY_WRITE._replace(is_certain=False))) if is_stray else _CLEAN
+            stray = RowContents((node, _STRAY_WRITE._replace(is_certain=False))) if is_stray else _CLEAN
             self._contents[storage] = _merged([self._contents.get(storage, _CLEAN), source, stray])
         if call.operator.checks_values or (call.operator.indexing and node.is_in_own_try):
             outputs = [self._contents[value.storage] for value in node.outputs]
@@ -320,7 +320,7 @@ class _Follower:
             self._flow.checks[node] = source.reduction is not None
 
     def _write(
-        self, node: Node, target: Value, view: Rows | Contents | None, outcome: Outcome, contents: Contents
+        self, node: Node, target: Value, view: Rows | RowContents | None, outcome: Outcome, contents: RowContents
     ) -> None:
         """Each row's result must land in that row's own memory."""
         if isinstance(view, Rows) and isinstance(outcome, Rows):
@@ -328,21 +328,21 @@ class _Follower:
         else:
             fits = view is None and outcome is None
         before = self._contents.get(target.storage, _CLEAN)
-        stray = _CLEAN if fits else Contents((node, _STRAY_WRITE))
+        stray = _CLEAN if fits else RowContents((node, _STRAY_WRITE))
         self._contents[target.storage] = _merged([before, self._read(target, view), contents, stray])
 
     def _read_outputs(self) -> None:
         for value in self._graph.output_values.values():
             view = self._view(value, None)
             for name in sorted(number_names(value.layout) & self._count.selections.keys()):
-                self._needed.append(Contents((self._graph.binders[name], RAGGED)))
+                self._needed.append(RowContents((self._graph.binders[name], RAGGED)))
             contents = _merged([self._read(value, view), *self._read_numbers(number_names(value.layout))])
             if isinstance(view, Rows):
                 self._flow.outputs[value] = view
                 if contents.reduction is not None:
-                    self._needed.append(Contents((contents.reduction, Refusal("over all rows ends up in each row"))))
+                    self._needed.append(RowContents((contents.reduction, Refusal("over all rows ends up in each row"))))
                 if view.order is not None:
-                    self._needed.append(Contents((view.order, _STAYS_SORTED)))
+                    self._needed.append(RowContents((view.order, _STAYS_SORTED)))
             elif contents.reduction is not None:
                 self._flow.reduced_outputs.add(value)
             self._needed.append(contents)

@@ -124,7 +124,7 @@ class RowCount:
         return holding[0] if len(holding) == 1 and self.unit_of(holding[0].size) is not None else None
 
 
-class Operand(NamedTuple):
+class TensorArgument(NamedTuple):
     """A tensor among a call's arguments."""
 
     parameter: str
@@ -134,14 +134,14 @@ class Operand(NamedTuple):
     is_read: bool
 
 
-def operands_of(call: Call) -> list[Operand]:
+def operands_of(call: Call) -> list[TensorArgument]:
     """In the order of a node's `inputs`."""
-    operands: list[Operand] = []
+    operands: list[TensorArgument] = []
     for name, argument in named_arguments(call.operator, call.args, call.kwargs):
         for position, leaf in enumerate(leaves(argument)):
             if isinstance(leaf, Layout):
                 is_read = name != "out" and not (call.operator.ignores_first and not operands)
-                operands.append(Operand(name, None if leaf is argument else position, leaf, is_read))
+                operands.append(TensorArgument(name, None if leaf is argument else position, leaf, is_read))
     return operands
 
 
@@ -211,26 +211,26 @@ class CallFlow:
 
     def _outcomes(self, placed: Sequence[Rows | None], looks_up_own_rows: bool) -> list[Outcome]:
         results, flow = self._call.layouts, self.flow
-        carriers = [(each, rows) for each, rows in zip(self.operands, placed) if rows is not None and each.is_read]
-        if not carriers and not any(map(self._count.is_in, results)) and not self._is_view_by_count():
+        with_rows = [(each, rows) for each, rows in zip(self.operands, placed) if rows is not None and each.is_read]
+        if not with_rows and not any(map(self._count.is_in, results)) and not self._is_view_by_count():
             return [None] * len(results)
         if self._call.binds:
             return [RAGGED] * len(results)
         if flow is None:
-            return [_NO_TRAIT if carriers else _BY_POSITION._replace(is_certain=False)] * len(results)
+            return [_NO_TRAIT if with_rows else _BY_POSITION._replace(is_certain=False)] * len(results)
         if self._is_view_by_count() or not self._sizes_are_multiples(flow):
             return [_BY_POSITION] * len(results)
         if flow.reshapes:
-            return [self._reshaped(*carriers[0], results[0]) if carriers else _BY_POSITION]
-        if not carriers:
+            return [self._reshaped(*with_rows[0], results[0]) if with_rows else _BY_POSITION]
+        if not with_rows:
             return [self._repeated(flow, index, placed) for index in range(len(results))]
         addressed = None
         if placed[0] is not None and placed[0].axis in flow.lookups:
             if not looks_up_own_rows:
                 return [Refusal("picks rows by their positions")] * len(results)
-            addressed = carriers.pop(0)
-        refusal = self._refusal(flow, carriers, placed)
-        return [refusal or self._carried(flow, index, carriers, addressed) for index in range(len(results))]
+            addressed = with_rows.pop(0)
+        refusal = self._refusal(flow, with_rows, placed)
+        return [refusal or self._carried(flow, index, with_rows, addressed) for index in range(len(results))]
 
     def _terms(self) -> Iterator[tuple[str, Term]]:
         """The arguments that depend on the number of rows, with their parameters."""
@@ -257,13 +257,13 @@ class CallFlow:
         ]
         return all(count.unit_of(size) is not None for size in stated)
 
-    def _labels(self, flow: AxisFlow, operand: Operand) -> Labels:
+    def _labels(self, flow: AxisFlow, operand: TensorArgument) -> Labels:
         return flow.operands.get(operand.parameter, flow.others)
 
-    def _label(self, flow: AxisFlow, operand: Operand, rows: Rows) -> Hashable:
+    def _label(self, flow: AxisFlow, operand: TensorArgument, rows: Rows) -> Hashable:
         return _label_at(self._labels(flow, operand), rows.axis, operand.layout.ndim)
 
-    def _reshaped(self, operand: Operand, rows: Rows, result: Layout) -> Outcome:
+    def _reshaped(self, operand: TensorArgument, rows: Rows, result: Layout) -> Outcome:
         """The elements keep their order, so the whole tensor has as many stretches of rows as before."""
         count = self._count
         found, unit = count.rows_in(result), count.unit_of(rows.size)
@@ -301,23 +301,23 @@ class CallFlow:
         return True
 
     def _refusal(
-        self, flow: AxisFlow, carriers: Sequence[tuple[Operand, Rows]], placed: Sequence[Rows | None]
+        self, flow: AxisFlow, with_rows: Sequence[tuple[TensorArgument, Rows]], placed: Sequence[Rows | None]
     ) -> Refusal | None:
         """Whether the operands' rows fail to meet on one label."""
-        labels = {self._label(flow, *each) for each in carriers}
+        labels = {self._label(flow, *each) for each in with_rows}
         if None in labels:
             return _WORKS_ACROSS
         if len(labels) > 1:
             return _CROSSES
-        (label,), (_, first) = labels, carriers[0]
+        (label,), (_, first) = labels, with_rows[0]
         if not self._others_broadcast(flow, label, placed):
             return _BY_POSITION
         if any(self._count.is_in(cut) for other, cuts in flow.cuts.items() if other != label for cut in cuts):
             return _BY_POSITION
         if label not in flow.cuts:
-            return None if all(rows.lines_up_with(first) for _, rows in carriers) else _CROSSES
+            return None if all(rows.lines_up_with(first) for _, rows in with_rows) else _CROSSES
         stretch = floordiv(first.size, first.outer)
-        if not all(is_same(stretch * rows.outer, rows.size) for _, rows in carriers):
+        if not all(is_same(stretch * rows.outer, rows.size) for _, rows in with_rows):
             return _SCRAMBLES
         cuts = next(cuts for other, cuts in flow.cuts.items() if other == label)
         is_between_stretches = all(
@@ -329,14 +329,14 @@ class CallFlow:
         self,
         flow: AxisFlow,
         index: int,
-        carriers: Sequence[tuple[Operand, Rows]],
-        addressed: tuple[Operand, Rows] | None,
+        with_rows: Sequence[tuple[TensorArgument, Rows]],
+        addressed: tuple[TensorArgument, Rows] | None,
     ) -> Outcome:
         """One result of a call whose operands' rows meet on one label."""
         result, entry = self._call.layouts[index], _for_result(flow.results, index)
         if entry is None:
             return _NO_TRAIT
-        operand, rows = carriers[0]
+        operand, rows = with_rows[0]
         label = self._label(flow, operand, rows)
         axis = _axis_with(label, flow.results[entry], result.ndim)
         if axis is None and addressed is not None:
@@ -355,6 +355,6 @@ class CallFlow:
         if is_same(found.size, rows.size):
             return rows._replace(axis=axis)
         outer = self._count.quotient(found.size, floordiv(rows.size, rows.outer))
-        if label not in flow.cuts or outer is None or any(each.order is not None for _, each in carriers):
+        if label not in flow.cuts or outer is None or any(each.order is not None for _, each in with_rows):
             return _BY_POSITION
         return found._replace(outer=outer)

@@ -13,7 +13,7 @@ from ...core.operators import Returns
 from ...core.tape import Node, Storage, Value
 from ...core.trees import map_leaves
 from ...executors.planning import plan_for
-from ...executors.stages import Reductions, Stage, Stream
+from ...executors.stages import RandomStream, Reductions, Stage
 from ...graph.graph import Graph, GraphInput, Role
 from ...runtime.errors import RunError
 from ...symbolic import Substitution, Term
@@ -142,7 +142,7 @@ class _Splitter:
             raise RunError(f"{reason}\n  {setting.place.with_source()}".rstrip())
         own = {node: self._for_chunks(node) for node in nodes}
         positions = {node: position for position, node in enumerate(graph.nodes)} if draws else {}
-        streams = {own[node]: Stream(positions[node], node in self._flow.row_calls) for node in draws}
+        streams = {own[node]: RandomStream(positions[node], node in self._flow.row_calls) for node in draws}
         return Stage(
             replace(graph, inputs=inputs, nodes=list(own.values()), result=list(results), conditions=[]), streams
         )

@@ -151,7 +151,7 @@ class Models:
     def _label(self, tensor: object, kind: str, name: str) -> None:
         if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
             shard = local_shard(tensor)
-            self._recorder.label(self._host.twin(shard) if is_real(shard) else shard, kind, name)
+            self._recorder.label(self._host.fake_of(shard) if is_real(shard) else shard, kind, name)
 
     def on_real_tensor(self, real: torch.Tensor) -> None:
         pass

@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..scratch import Scratch, socket_address
 from . import weights
-from .requests import Handling, Request, note_withheld
+from .requests import Handling, HttpRequest, note_withheld
 
 if TYPE_CHECKING:
     import trustme
@@ -88,7 +88,7 @@ class _Exchange(socketserver.BaseRequestHandler):
         self._open = ExitStack()
         self._client: socket.socket = self.request
         # The request that makes the user's proxy open a tunnel, and whether TLS is spoken.
-        self._tunnel: Request | None = None
+        self._tunnel: HttpRequest | None = None
         self._is_secure = False
 
     def finish(self) -> None:
@@ -116,7 +116,7 @@ class _Exchange(socketserver.BaseRequestHandler):
         else:
             self._forward(request)
 
-    def _next_request(self) -> Request | None:
+    def _next_request(self) -> HttpRequest | None:
         """None if the client has left, or speaks another protocol. That is refused, as it may change anything."""
         self._client.settimeout(_SECONDS_FOR_A_REQUEST)
         with suppress(TimeoutError):
@@ -128,7 +128,7 @@ class _Exchange(socketserver.BaseRequestHandler):
                 self._client = self._open.enter_context(context.wrap_socket(self._client, server_side=True))
                 self._is_secure = True
             self._stream = self._open.enter_context(self._client.makefile("rb"))
-            if self._stream.peek(1)[:1].isupper() and (request := Request.read(self._stream)):
+            if self._stream.peek(1)[:1].isupper() and (request := HttpRequest.read(self._stream)):
                 self._client.settimeout(None)
                 return request
         note_withheld(self.server.scratch, Handling.REFUSED, f"a connection to {self._host}:{self._port}, not HTTP")
@@ -140,7 +140,7 @@ class _Exchange(socketserver.BaseRequestHandler):
         self.server.authority().issue_cert(self._host).configure_cert(context)
         connection.context = context
 
-    def _described(self, request: Request, path: str) -> str:
+    def _described(self, request: HttpRequest, path: str) -> str:
         """The request for the report, without what may be a key: the query, and a token in the path."""
         host = request.headers.get("Host") or self._host + ("" if self._port in _DEFAULT_PORTS else f":{self._port}")
         return f"{request.method} {'https' if self._is_secure else 'http'}://{host}{_TOKEN.sub('/…', path)}"
@@ -152,11 +152,11 @@ class _Exchange(socketserver.BaseRequestHandler):
         while self._client.recv(_BLOCK):
             pass
 
-    def _answer_locally(self, request: Request) -> None:
+    def _answer_locally(self, request: HttpRequest) -> None:
         note_withheld(self.server.scratch, Handling.ANSWERED, self._described(request, request.path))
         self._reply("200 OK", b"{}", "application/json")
 
-    def _ask(self, request: Request, body: bytes = b"", **headers: str) -> http.client.HTTPResponse:
+    def _ask(self, request: HttpRequest, body: bytes = b"", **headers: str) -> http.client.HTTPResponse:
         """Send a request to the real server."""
         server = self._open.enter_context(socket.create_connection(self._address, _SECONDS_FOR_THE_SERVER))
         if self._tunnel is not None:
@@ -171,7 +171,7 @@ class _Exchange(socketserver.BaseRequestHandler):
             self.server.names.note_redirection(request.path, location)
         return response
 
-    def _forward(self, request: Request) -> None:
+    def _forward(self, request: HttpRequest) -> None:
         try:
             response = self._ask(request, self._stream.read(int(request.headers.get("Content-Length", 0))))
         except (OSError, http.client.HTTPException) as error:
@@ -196,7 +196,7 @@ class _Exchange(socketserver.BaseRequestHandler):
         with self._client.makefile("wb") as client:
             shutil.copyfileobj(response, client, _BLOCK)
 
-    def _answer_without_weights(self, request: Request, has_header: bool) -> None:
+    def _answer_without_weights(self, request: HttpRequest, has_header: bool) -> None:
         """Only a safetensors file's header is asked for, which gives the shapes."""
         if not has_header:
             self._send_in_place_of_weights(request, weights.PLACEHOLDER)
@@ -211,7 +211,7 @@ class _Exchange(socketserver.BaseRequestHandler):
             response = self._ask(request, Range=f"bytes={len(start)}-{prefix.size + prefix.unpack_from(start)[0] - 1}")
         self._send_in_place_of_weights(request, _without_weights(start, response))
 
-    def _send_in_place_of_weights(self, request: Request, contents: bytes) -> None:
+    def _send_in_place_of_weights(self, request: HttpRequest, contents: bytes) -> None:
         path = self.server.names.first_asked(request.path)
         note_withheld(self.server.scratch, Handling.WEIGHTS, self._described(request, path))
         self._reply("200 OK", contents, "application/octet-stream")
@@ -225,7 +225,7 @@ def _without_weights(start: bytes, rest: BufferedIOBase) -> bytes:
     return (start + rest.read(max(end - len(start), 0)))[:end]
 
 
-def _asks_for_header(request: Request) -> bool:
+def _asks_for_header(request: HttpRequest) -> bool:
     """Whether the script itself wants only the start of a file, as `get_safetensors_metadata` does."""
     asked = _RANGE_FROM_THE_START.fullmatch(request.headers.get("Range", ""))
     return asked is not None and int(asked[1]) <= _BLOCK

@@ -45,7 +45,7 @@ def withheld(scratch: Scratch) -> list[Withheld]:
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     """The head of a request. Its `target` is a path, or for a proxy a whole URL."""
 
     method: str
@@ -53,7 +53,7 @@ class Request:
     headers: Message
 
     @classmethod
-    def read(cls, stream: BufferedIOBase) -> Request | None:
+    def read(cls, stream: BufferedIOBase) -> HttpRequest | None:
         """The next request, or None if the client does not speak HTTP/1."""
         line = _REQUEST_LINE.fullmatch(stream.readline(_LONGEST_LINE).decode("latin-1"))
         return line and cls(line[1], line[2], http.client.parse_headers(stream))

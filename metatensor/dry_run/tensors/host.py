@@ -28,7 +28,7 @@ from .recorder import ScriptRecorder
 
 # The largest new tensors that are real: in the model's own work, in a module's constructor, and anywhere else.
 _MOST_IN_MODEL, _MOST_IN_CONSTRUCTOR, _MOST_DATA = 1 << 12, 1 << 18, 1 << 26
-# The most bytes of a real tensor that are kept as the values of its twin. Branches depend on masks, tokens and labels.
+# The most bytes of a real tensor that are kept as its fake's values. Branches depend on masks, tokens and labels.
 _MOST_KEPT_FLOAT_BYTES, _MOST_KEPT_BYTES = 1 << 20, 64 << 20
 _MODELLED_DTYPES = frozenset(TORCH_DTYPES.values())
 _MOST_RETURNED = 1 << 16
@@ -39,7 +39,7 @@ _SHADOW = "_metatensor_shadow"
 class _Shadow:
     """What stands for a real storage on the tape. The storage holds it, so both are freed together."""
 
-    lease: Handle
+    owner: Handle
     # Fake values were written to it, so the real bytes no longer count.
     is_stale: bool = False
 
@@ -109,12 +109,12 @@ class HostTensors:
 
     def count_as_loaded(self, real: torch.Tensor) -> None:
         """Count a tensor that is mapped from a file here, and that a real run would read into memory."""
-        self._recorder.memory.labels[self._shadow(real).lease.value.storage] = Label(INPUTS, "")
+        self._recorder.memory.labels[self._shadow(real).owner.value.storage] = Label(INPUTS, "")
 
     def _shadow(self, real: torch.Tensor) -> _Shadow:
         storage = real.untyped_storage()
         shadow = _shadow_of(real)
-        if shadow is None or shadow.lease.value.storage.nbytes != storage.nbytes():
+        if shadow is None or shadow.owner.value.storage.nbytes != storage.nbytes():
             is_whole = real.nbytes == storage.nbytes() and real.dtype in _MODELLED_DTYPES
             shape = list(real.shape) if is_whole else [storage.nbytes()]
             options = {"dtype": real.dtype if is_whole else torch.uint8, "device": real.device}
@@ -125,10 +125,10 @@ class HostTensors:
             setattr(storage, _SHADOW, shadow)
         return shadow
 
-    def twin(self, real: torch.Tensor) -> FakeTensor:
+    def fake_of(self, real: torch.Tensor) -> FakeTensor:
         """A fake tensor over the same memory, with the present values if they are few enough."""
         layout, shadow = layout_of(real), self._shadow(real)
-        value = Value(layout, shadow.lease.value.storage)
+        value = Value(layout, shadow.owner.value.storage)
         # The engine's own record of contents is of no use here, and would keep every call's operands.
         value.storage.known = False
         if not shadow.is_stale and not real.is_meta:
@@ -138,11 +138,11 @@ class HostTensors:
             if len(data) <= _MOST_KEPT_FLOAT_BYTES:
                 start, end = 0, len(data)
             self._recorder.contents.note_host_data(value, data[start:end] if end - start <= most else None, start)
-        return wrap(Handle(value, shadow.lease))
+        return wrap(Handle(value, shadow.owner))
 
     def real(self, tensor: torch.Tensor) -> torch.Tensor:
         """A real tensor on the host with a fake one's values."""
-        fake = tensor if isinstance(tensor, FakeTensor) else self.twin(tensor)
+        fake = tensor if isinstance(tensor, FakeTensor) else self.fake_of(tensor)
         if fake.is_meta:
             raise ArgumentError("a tensor on the meta device has no values")
         array = self._recorder.read(fake._handle.value)

@@ -108,7 +108,7 @@ class TensorMethods:
     def _deep_copy(self, original: _Method, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
         if not self._lacks_data(tensor):
             return original(tensor, memo)
-        return copy.deepcopy(self._host.twin(tensor).requires_grad_(tensor.requires_grad), memo)
+        return copy.deepcopy(self._host.fake_of(tensor).requires_grad_(tensor.requires_grad), memo)
 
     def _set_data(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         """A real tensor that is given fake data, as in `buffer.data = buffer.data.cuda()`, becomes a fake one."""
@@ -125,7 +125,7 @@ class TensorMethods:
     def _pack(self, original: _Method, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
         """The stand-in of a trace expects fake lengths."""
         self._recorder.memory.assume("Packed sequences count as if they were padded. A real run needs less.")
-        return original(input, self._host.twin(lengths) if is_real(lengths) else lengths, batch_first)
+        return original(input, self._host.fake_of(lengths) if is_real(lengths) else lengths, batch_first)
 
 
 def _constructed(original: _Method, cls: type, data: torch.Tensor, requires_grad: bool = True, **_: object) -> Any:

@@ -16,7 +16,7 @@ from ...analysis.memory.lifetimes import Buffer, BufferFinder
 from ...core.calls import ONE_VIEW
 from ...core.devices import as_device
 from ...core.memory_annotations import NO_MEMORY, TEMPORARIES
-from ...core.tape import Call, Lease, Storage
+from ...core.tape import Call, OwningHandle, Storage
 from ...core.trees import layouts_in
 from ...graph.graph import Graph
 from ...hardware.allocator import BIRTH, CALL, FREE, Allocator, Block
@@ -84,13 +84,13 @@ class Usage:
 
     def install(self) -> None:
         """Hear of each storage that is freed, since looking for those would take as long as there are live ones."""
-        release, note = Lease.__del__, self._freed.append
+        release, note = OwningHandle.__del__, self._freed.append
 
-        def release_and_note(lease: Lease) -> None:
-            release(lease)
-            note(lease.value.storage)
+        def release_and_note(owner: OwningHandle) -> None:
+            release(owner)
+            note(owner.value.storage)
 
-        Lease.__del__ = release_and_note  # type: ignore[method-assign]
+        OwningHandle.__del__ = release_and_note  # type: ignore[method-assign]
 
     def start_cuda(self) -> None:
         """PyTorch reads the allocator's variables here, and not when it is imported."""

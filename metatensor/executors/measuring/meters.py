@@ -19,7 +19,7 @@ _MARK = "metatensor's trial"
 _BUSY_BYTES = 1 << 28
 
 
-class Usage(NamedTuple):
+class MeteredBytes(NamedTuple):
     """Bytes above those that were alive before a run: at their most, and while only its result was left."""
 
     peak: int
@@ -27,7 +27,7 @@ class Usage(NamedTuple):
     result: Any
 
 
-def usage_on_cpu(prepare: Prepare) -> Usage:
+def usage_on_cpu(prepare: Prepare) -> MeteredBytes:
     # The profiler reports a free only if it saw the allocation, so it watches the preparation too.
     with profile(profile_memory=True, use_kineto=True) as profiler:
         run = prepare()
@@ -41,10 +41,10 @@ def usage_on_cpu(prepare: Prepare) -> Usage:
         for each in events
         if each.name() == "[memory]" and each.start_ns() >= start and each.device_type().name == "CPU"
     ]
-    return Usage(max(accumulate(changes, initial=0)), sum(changes), result)
+    return MeteredBytes(max(accumulate(changes, initial=0)), sum(changes), result)
 
 
-def usage_on_gpu(prepare: Prepare) -> Usage:
+def usage_on_gpu(prepare: Prepare) -> MeteredBytes:
     """In requested bytes, since the model of the allocator does the rounding."""
     # The first run sets up cuBLAS's workspace, which counts apart, and lets cuDNN try its algorithms.
     prepare()()
@@ -55,7 +55,9 @@ def usage_on_gpu(prepare: Prepare) -> Usage:
     result = run()
     torch.cuda.synchronize()
     after = torch.cuda.memory_stats()
-    return Usage(after["requested_bytes.all.peak"] - before, after["requested_bytes.all.current"] - before, result)
+    return MeteredBytes(
+        after["requested_bytes.all.peak"] - before, after["requested_bytes.all.current"] - before, result
+    )
 
 
 def seconds_on_cpu(prepare: Prepare) -> tuple[float, float]:

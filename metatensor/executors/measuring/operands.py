@@ -9,7 +9,7 @@ import torch
 
 from ...core.trees import map_leaves
 from ...torch_private import set_conj, set_neg
-from .trials import Fill, Named, Operand
+from .trials import Fill, NamedArgument, TrialTensor
 
 # Random floats repeat after this many, since copying is many times quicker than drawing. It is prime, so that rows
 # differ, and too long for a processor to learn the branches of a sort.
@@ -20,14 +20,14 @@ def real_arguments(tree: Any) -> Any:
     """Arguments with new tensors in place of operands, and PyTorch's own dtypes and devices."""
 
     def real(leaf: object) -> object:
-        if isinstance(leaf, Named):
+        if isinstance(leaf, NamedArgument):
             return getattr(torch, leaf.name) if leaf.kind == "dtype" else torch.device(leaf.name)
-        return tensor_for(leaf) if isinstance(leaf, Operand) else leaf
+        return tensor_for(leaf) if isinstance(leaf, TrialTensor) else leaf
 
     return map_leaves(real, tree)
 
 
-def tensor_for(operand: Operand) -> torch.Tensor:
+def tensor_for(operand: TrialTensor) -> torch.Tensor:
     elements = torch.empty(operand.span, dtype=getattr(torch, operand.dtype), device=operand.device)
     tensor = elements.as_strided(operand.shape, operand.strides, operand.offset if operand.span else 0)
     if operand.span:

@@ -12,7 +12,7 @@ from ...core.registry import operator
 from ...core.trees import leaves
 from ...torch_private import schema_of
 from ..aten import aten_arguments, find_overload
-from .meters import Run, Usage
+from .meters import MeteredBytes, Run
 from .operands import real_arguments, tensor_for
 from .trials import Trial
 
@@ -32,7 +32,7 @@ class Runner(ABC):
         """Make new operands, so that a call that writes to them never drifts to zero or infinity."""
 
     @abstractmethod
-    def divide(self, usage: Usage) -> Bytes:
+    def divide(self, usage: MeteredBytes) -> Bytes:
         """A `Measurement`'s scratch and results, for the latest run."""
 
 
@@ -64,7 +64,7 @@ class _Overload(Runner):
         )
         return partial(self._overload, *args, **kwargs)
 
-    def divide(self, usage: Usage) -> Bytes:
+    def divide(self, usage: MeteredBytes) -> Bytes:
         seen, sizes = set(self._operands_at), list[int | None]()
         returned = iter(leaves(usage.result))
         for expected in self._trial.results:
@@ -139,7 +139,7 @@ class _RecurrentForward(_Recurrent):
     def prepare(self) -> Run:
         return self._forward(self._arguments["keeps_steps"])[0]
 
-    def divide(self, usage: Usage) -> Bytes:
+    def divide(self, usage: MeteredBytes) -> Bytes:
         """All that autograd keeps beside the outputs and final states is the last result, the workspace."""
         in_results = sum(each.nbytes for each in usage.result)
         workspace = max(usage.kept - in_results, 0) // self.calls
@@ -157,6 +157,6 @@ class _RecurrentBackward(_Recurrent):
             gradients[0] = tensor_for(traced)
         return partial(torch.autograd.grad, outputs, sources, gradients)
 
-    def divide(self, usage: Usage) -> Bytes:
+    def divide(self, usage: MeteredBytes) -> Bytes:
         in_results = sum(each.nbytes for each in usage.result)
         return max(usage.peak - in_results, 0), tuple(None for each in self._trial.results if each is not None)

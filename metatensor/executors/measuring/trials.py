@@ -38,7 +38,7 @@ class Fill:
 
 
 @dataclass(frozen=True)
-class Operand:
+class TrialTensor:
     """A layout of plain numbers, on a device without its index, and its values."""
 
     shape: tuple[int, ...]
@@ -59,7 +59,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedArgument:
     """An argument that is a dtype or a device."""
 
     kind: Literal["dtype", "device"]
@@ -74,16 +74,16 @@ class Trial:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     # The leaves of the result, with None for those that are not tensors.
-    results: tuple[Operand | None, ...]
+    results: tuple[TrialTensor | None, ...]
     # Whether the operands' values decide the results' shapes.
     binds: bool = False
     # Otherwise it runs once, for its memory alone, and its seconds are 0.
     is_timed: bool = True
 
     @property
-    def tensors(self) -> list[Operand]:
+    def tensors(self) -> list[TrialTensor]:
         """The results and then the operands. The scratch counts on the device of the first."""
-        return [each for each in leaves((self.results, self.args, self.kwargs)) if isinstance(each, Operand)]
+        return [each for each in leaves((self.results, self.args, self.kwargs)) if isinstance(each, TrialTensor)]
 
 
 class Measurement(NamedTuple):
@@ -111,8 +111,8 @@ def trial_of(call: Call) -> Trial:
         if isinstance(leaf, Layout):
             return _operand(leaf, next(fills))
         if isinstance(leaf, DType):
-            return Named("dtype", str(leaf))
-        return Named("device", leaf.type) if isinstance(leaf, Device) else leaf
+            return NamedArgument("dtype", str(leaf))
+        return NamedArgument("device", leaf.type) if isinstance(leaf, Device) else leaf
 
     args, kwargs = map_leaves(plain, (call.args, call.kwargs))
     results = [_operand(each, Fill()) if isinstance(each, Layout) else None for each in leaves(call.result)]
@@ -121,14 +121,14 @@ def trial_of(call: Call) -> Trial:
 
 def trial_of_a_view() -> Trial:
     """All calls that run no kernel are taken to last as long as this one."""
-    matrix = Operand((1, 1), (1, 1), 0, "float32", "cpu", conj=False, neg=False, fill=Fill())
+    matrix = TrialTensor((1, 1), (1, 1), 0, "float32", "cpu", conj=False, neg=False, fill=Fill())
     return Trial("t", (matrix,), {}, (matrix,))
 
 
-def _operand(layout: Layout, fill: Fill) -> Operand:
+def _operand(layout: Layout, fill: Fill) -> TrialTensor:
     shape, strides = tuple(map(int, layout.shape)), tuple(map(int, layout.strides))
     offset = int(layout.offset) % (_ALIGNMENT // layout.dtype.itemsize)
-    return Operand(shape, strides, offset, str(layout.dtype), layout.device.type, layout.conj, layout.neg, fill)
+    return TrialTensor(shape, strides, offset, str(layout.dtype), layout.device.type, layout.conj, layout.neg, fill)
 
 
 def _fills(call: Call) -> Iterator[Fill]:

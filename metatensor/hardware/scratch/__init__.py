@@ -32,7 +32,7 @@ from .decider import PathDecider
 from .registry import scratch_of_call as scratch_of_call
 
 
-class Scratch(NamedTuple):
+class GraphScratch(NamedTuple):
     """The scratch of one graph."""
 
     # The bytes for each distinct call.
@@ -41,7 +41,7 @@ class Scratch(NamedTuple):
     layout_choices: list[Cond]
 
 
-def scratch_of(graph: Graph, layouts_at: Mapping[str, int] = MappingProxyType({})) -> Scratch:
+def scratch_of(graph: Graph, layouts_at: Mapping[str, int] = MappingProxyType({})) -> GraphScratch:
     """The scratch of each of a graph's calls, for sizes that meet its conditions.
 
     Where a kernel or a copy depends on the sizes, the general case is taken, or else the one at `layouts_at`.
@@ -54,4 +54,4 @@ def scratch_of(graph: Graph, layouts_at: Mapping[str, int] = MappingProxyType({}
             nbytes = {call: scratch_of_call(call, decider) for call in calls}
     finally:
         scope.active.reset(token)
-    return Scratch(nbytes, list(dict.fromkeys([*graph.layout_choices, *decider.layout_choices])))
+    return GraphScratch(nbytes, list(dict.fromkeys([*graph.layout_choices, *decider.layout_choices])))

@@ -13,8 +13,8 @@ from ...torch_private import tree_leaves, tree_map
 from ...values import on_demand
 from .conversion import TORCH_DTYPES
 
-# The attribute in which a fake tensor keeps its real twin.
-_TWIN = "_metatensor_real"
+# The attribute in which a fake tensor keeps its real counterpart.
+_REAL_TENSOR = "_metatensor_real"
 
 
 def all_escaped(arguments: object) -> bool:
@@ -31,12 +31,12 @@ def with_real_tensors(arguments: object) -> Any:
 def _real(fake: TracedTensor) -> torch.Tensor:
     """It is made once, so that writes to it last."""
     layout, storage = fake._handle.value.layout, fake._handle.value.storage
-    real: torch.Tensor | None = vars(fake).get(_TWIN)
+    real: torch.Tensor | None = vars(fake).get(_REAL_TENSOR)
     if real is None:
         source = None if layout.symbols else on_demand.source_of(storage, CONSTANT_FOLDER)
         if source is None:
             raise UndecidedError(f"{fake!r} is left over from a trace and has no data; clear the cache that kept it")
         data = torch.tensor(source.read()).view(TORCH_DTYPES[layout.dtype])
         shape, strides = [int(size) for size in layout.shape], [int(stride) for stride in layout.strides]
-        real = vars(fake)[_TWIN] = data.as_strided(shape, strides, int(layout.offset))
+        real = vars(fake)[_REAL_TENSOR] = data.as_strided(shape, strides, int(layout.offset))
     return real

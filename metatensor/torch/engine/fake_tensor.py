@@ -81,12 +81,14 @@ class FakeTensor(torch.Tensor):
         if not self.is_leaf:
             raise RuntimeError("only a leaf of the autograd graph can be deep-copied")
         with torch.no_grad():
-            twin: FakeTensor = self.clone().requires_grad_(self.requires_grad)  # type: ignore[assignment]
-        memo[id(self)] = twin
-        twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(copy.deepcopy({name: item for name, item in vars(self).items() if name != "_handle"}, memo))
-        _note_if_parameter(twin)
-        return twin
+            duplicate: FakeTensor = self.clone().requires_grad_(self.requires_grad)  # type: ignore[assignment]
+        memo[id(self)] = duplicate
+        duplicate.grad = copy.deepcopy(self.grad, memo)
+        vars(duplicate).update(
+            copy.deepcopy({name: item for name, item in vars(self).items() if name != "_handle"}, memo)
+        )
+        _note_if_parameter(duplicate)
+        return duplicate
 
     @property
     def data(self) -> torch.Tensor:
@@ -101,10 +103,10 @@ class FakeTensor(torch.Tensor):
         if base_device(self) == base_device(replacement):
             torch_private.base_set_data(self, replacement)
         else:
-            twin = wrap(replacement._handle).requires_grad_(self.requires_grad)
+            duplicate = wrap(replacement._handle).requires_grad_(self.requires_grad)
             # `Module.to` expects to find the gradient again, and C++ takes none that is on another device.
-            twin.grad = None if self.grad is None else self.grad.to(twin)
-            torch_private.swap_contents(self, twin)
+            duplicate.grad = None if self.grad is None else self.grad.to(duplicate)
+            torch_private.swap_contents(self, duplicate)
         self._handle = replacement._handle
         _note_if_parameter(self)
 
@@ -320,20 +322,20 @@ def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:
     """A handle from outside any trace, over a storage that has the real tensor's bytes."""
     layout, storage, recorder = layout_of(real), real.untyped_storage(), current()
     seen, identity = trace_state(recorder).real_storages, torch_private.storage_id(storage)
-    lease = seen.get(identity)
-    if lease is None or is_literal:
+    owner = seen.get(identity)
+    if owner is None or is_literal:
         source = None if real.is_meta else StorageSource(real, is_literal)
-        lease = Handle(Value(layout, Storage(storage.nbytes(), None, source)), None)
+        owner = Handle(Value(layout, Storage(storage.nbytes(), None, source)), None)
         if recorder.tape is not None and source is not None:
-            seen[identity] = lease
-    return Handle(Value(layout, lease.value.storage), lease)
+            seen[identity] = owner
+    return Handle(Value(layout, owner.value.storage), owner)
 
 
 def constant(real: torch.Tensor) -> FakeTensor:
     """The fake tensor for a real one that an operator met."""
     state = trace_state()
-    if state.twin_of is not None:
-        return cast(FakeTensor, state.twin_of(real))
+    if state.fake_of is not None:
+        return cast(FakeTensor, state.fake_of(real))
     met_before = len(state.real_storages)
     if state.observer is not None:
         state.observer.on_real_tensor(real)

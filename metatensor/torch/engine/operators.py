@@ -85,7 +85,7 @@ def route_for(overload: OpOverload, custom_operator: CustomOperators) -> Route:
     if overload.namespace != "aten" and (operator := custom_operator(name, overload)) is not None:
         return _by_rule(overload, operator)
     out_names = _out_names(overload)
-    if out_names and (base := _functional_twin(overload)) is not None:
+    if out_names and (base := _functional_variant(overload)) is not None:
         return _by_rule(overload, forms.out_form(base, name))
     if out_names == ("out",) and overload.namespace == "aten":
         return Route(overload=overload, function=partial(computed_into, overload.overloadpacket))
@@ -126,7 +126,7 @@ def _options_settled_by_out(packet: OpOverloadPacket) -> tuple[str, ...]:
     return ("dtype", "device") if is_factory else ()
 
 
-def _functional_twin(overload: OpOverload) -> Operator | None:
+def _functional_variant(overload: OpOverload) -> Operator | None:
     """The overload with the same arguments but for `out`, and for the options that `out` settles."""
 
     def arguments(each: OpOverload) -> list[tuple[str, str]]:
@@ -134,7 +134,7 @@ def _functional_twin(overload: OpOverload) -> Operator | None:
         inputs = [arg for arg in schema_of(each).arguments if not arg.is_out]
         return [(arg.name, str(arg.type)) for arg in inputs if not (arg.kwarg_only and arg.name in implied)]
 
-    for twin in _overloads(overload.overloadpacket):
-        if not _out_names(twin) and arguments(twin) == arguments(overload) and (found := find(name_of(twin))):
+    for variant in _overloads(overload.overloadpacket):
+        if not _out_names(variant) and arguments(variant) == arguments(overload) and (found := find(name_of(variant))):
             return found
     return None

@@ -65,7 +65,7 @@ class TraceState:
     # The stand-in for each real storage met so far, by PyTorch's identity of it, so that real views stay views.
     real_storages: dict[int, Handle] = field(default_factory=dict)
     # Makes those stand-ins instead, where real tensors come and go during the trace, as a script's batches do.
-    twin_of: Callable[[torch.Tensor], torch.Tensor] | None = None
+    fake_of: Callable[[torch.Tensor], torch.Tensor] | None = None
     # The tensors whose memory is a NumPy array's too.
     shared: list[SharedMemory] = field(default_factory=list)
     generators: OwnGenerators = field(default_factory=OwnGenerators)

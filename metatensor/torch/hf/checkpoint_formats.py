@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graph.recipes import CheckpointFormat, Operation, Recipe, Step
+from ...graph.recipes import CheckpointFormat, Operation, Recipe, RecipeStep
 from ...torch_private import DispatchMode, OpOverload
 
 _COPIES = ("clone", "detach", "alias")
@@ -115,24 +115,26 @@ def _steps(name: str, args: Sequence[Any], results: Sequence[Tensor], operands: 
     if name in _COPIES:
         return [operands[0]]
     if name in _RESHAPES:
-        return [Step(Operation.RESHAPE, tuple(results[0].shape), operands)]
+        return [RecipeStep(Operation.RESHAPE, tuple(results[0].shape), operands)]
     if name in ("cat", "stack"):
         axis = args[1] if len(args) > 1 else 0
-        return [Step(Operation.CONCATENATE if name == "cat" else Operation.STACK, (axis,), operands)]
+        return [RecipeStep(Operation.CONCATENATE if name == "cat" else Operation.STACK, (axis,), operands)]
     if name == "permute":
-        return [Step(Operation.PERMUTE, tuple(args[1]), operands)]
+        return [RecipeStep(Operation.PERMUTE, tuple(args[1]), operands)]
     if name == "transpose":
         order, first, second = list(range(args[0].ndim)), args[1], args[2]
         order[first], order[second] = order[second], order[first]
-        return [Step(Operation.PERMUTE, tuple(order), operands)]
+        return [RecipeStep(Operation.PERMUTE, tuple(order), operands)]
     if name in ("split", "split_with_sizes"):
         axis, start, parts = args[2] if len(args) > 2 else 0, 0, list[Recipe]()
         for each in results:
-            parts.append(Step(Operation.SLICE, (axis, args[0].shape[axis], start, start + each.shape[axis]), operands))
+            parts.append(
+                RecipeStep(Operation.SLICE, (axis, args[0].shape[axis], start, start + each.shape[axis]), operands)
+            )
             start += each.shape[axis]
         return parts
     if name == "slice" and len(args) == 4:
         axis, length = args[1], args[0].shape[args[1]]
         start, end, _ = slice(args[2], args[3]).indices(length)
-        return [Step(Operation.SLICE, (axis, length, start, end), operands)]
+        return [RecipeStep(Operation.SLICE, (axis, length, start, end), operands)]
     return []

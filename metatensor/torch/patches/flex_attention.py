@@ -174,9 +174,9 @@ class _Recomputed(torch.autograd.Function):
 def _gradients(
     attend: Attend, operands: Sequence[Tensor], trainable: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> tuple[Tensor | None, ...]:
-    twins = {id(each): each.detach().requires_grad_() for each in trainable}
-    with torch.enable_grad(), Captures(lambda each: twins.get(id(each), each)):
+    leaves = {id(each): each.detach().requires_grad_() for each in trainable}
+    with torch.enable_grad(), Captures(lambda each: leaves.get(id(each), each)):
         results = attend(*operands)
     used = [(each, grad) for each, grad in zip(results, gradients) if grad is not None and each.requires_grad]
     outputs, given = zip(*used)
-    return torch.autograd.grad(outputs, list(twins.values()), given, allow_unused=True)
+    return torch.autograd.grad(outputs, list(leaves.values()), given, allow_unused=True)

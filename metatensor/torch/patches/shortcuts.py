@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from ... import torch_private
 from ...core.calls import ONE_NEW, ONE_VIEW
-from ...core.tape import Call, Handle, Lease, Node, Storage, Value, next_serial
+from ...core.tape import Call, Handle, Node, OwningHandle, Storage, Value, next_serial
 from ...core.trace_assumptions import TraceAssumptions
 from ...runtime.locations import user_frame
 from ...tracing.dispatch import Recorder, current
@@ -120,12 +120,12 @@ def _repeat(shortcut: _Shortcut, values: list[Value], recorder: Recorder) -> tor
         else:
             made = Value(call.result, Storage(call.nbytes, tape))
             if freed_after is None:
-                lease = Lease(made, None)
+                owner = OwningHandle(made, None)
             else:
                 made.storage.freed = start + freed_after
         tape.append(Node(call, inputs, (made,), next_serial(), code, offset, scope))
         values.append(made)
-    result = wrap(lease if made is lease.value else Handle(made, lease))
+    result = wrap(owner if made is owner.value else Handle(made, owner))
     return result if shortcut.final_shape is None else result.view(shortcut.final_shape)
 
 

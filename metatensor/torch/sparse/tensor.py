@@ -75,9 +75,11 @@ class SparseTensor(torch_private.CountsEntries, Tensor):
         return repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(twin).update(copy.deepcopy({name: item for name, item in vars(self).items() if name != "array"}, memo))
-        return twin
+        duplicate = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(duplicate).update(
+            copy.deepcopy({name: item for name, item in vars(self).items() if name != "array"}, memo)
+        )
+        return duplicate
 
     def count_entries(self) -> Any:
         return self.array.nnz
@@ -92,9 +94,9 @@ class SparseTensor(torch_private.CountsEntries, Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        twin = wrap_sparse(_array_of(other)).requires_grad_(self.requires_grad)
-        torch_private.swap_contents(self, twin)
-        self.array = _array_of(twin)
+        duplicate = wrap_sparse(_array_of(other)).requires_grad_(self.requires_grad)
+        torch_private.swap_contents(self, duplicate)
+        self.array = _array_of(duplicate)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

@@ -20,7 +20,7 @@ from ...tracing.dispatch import current
 from ..distributed.collectives import note_communicator, note_transfer
 from ..distributed.process_groups import fake_process_group
 from ..engine.conversion import device_of
-from .ranks import Ranks
+from .ranks import RankGrid
 from .tensor_parallel import split_layers
 
 Module = torch.nn.Module
@@ -44,7 +44,7 @@ def device_type_of(model: Module) -> str:
 
 @contextmanager
 def one_rank(
-    model: Module, ranks: Ranks, compute_dtype: torch.dtype | None = None, like_trainer: bool = False
+    model: Module, ranks: RankGrid, compute_dtype: torch.dtype | None = None, like_trainer: bool = False
 ) -> Iterator[None]:
     """A block in which a trace's copy of the model is what one rank holds.
 
@@ -109,7 +109,7 @@ def _upcast_trained_weights(model: Module) -> None:
 
 
 def _fully_shard(
-    model: Module, mesh: DeviceMesh, ranks: Ranks, compute_dtype: torch.dtype | None, like_trainer: bool
+    model: Module, mesh: DeviceMesh, ranks: RankGrid, compute_dtype: torch.dtype | None, like_trainer: bool
 ) -> None:
     """Each block is one unit, and the rest of the model another."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -169,7 +169,7 @@ def _unshardable(model: Module, is_cast: bool) -> set[torch.nn.Parameter]:
 class OptimizedShare:
     """The tensors that one rank's optimizer updates, and the traffic between those and the model's parameters."""
 
-    def __init__(self, model: Module, ranks: Ranks) -> None:
+    def __init__(self, model: Module, ranks: RankGrid) -> None:
         self._trained: list[tuple[str, Tensor]] = [
             (name, each) for name, each in model.named_parameters() if each.requires_grad
         ]

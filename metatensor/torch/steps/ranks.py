@@ -16,7 +16,7 @@ _STAGES = {
 
 
 @dataclass(frozen=True)
-class Ranks:
+class RankGrid:
     """There are `data * tensor` ranks. The `tensor` ranks of a group share one batch, and there are `data` groups."""
 
     data: int = 1
@@ -35,7 +35,7 @@ class Ranks:
         zero: int | None = None,
         offload: bool = False,
         tensor_parallel: int = 1,
-    ) -> Ranks:
+    ) -> RankGrid:
         """From the arguments of a step, or a `SpecError` if they do not go together."""
         for name, count in ("world_size", world_size), ("tensor_parallel", tensor_parallel):
             if not isinstance(count, int) or count < 1:

@@ -23,7 +23,7 @@ from ...torch_private import local_shard, uncompiled
 from ...tracing.dispatch import current
 from ..hf.caches import cache_parameter, label_cache
 from .cache_pool import CachePool, cache_dtype_named, is_told_by_short_prompt
-from .ranks import Ranks
+from .ranks import RankGrid
 from .steps import Autocast, Module, Step, bound_step, compute_dtype_of, inferring
 
 # The tokens of the prompt that shows what the model caches. No size of a recurrent state is likely to equal it.
@@ -54,7 +54,7 @@ def serve_step(
         tensor_parallel: The number of ranks over which the model's own plan splits it. The step is that of one.
     """
     dtype, pool_dtype = compute_dtype_of(autocast), cache_dtype_named(cache_dtype)
-    ranks = replace(Ranks.chosen(tensor_parallel=tensor_parallel), repeats_heads=True)
+    ranks = replace(RankGrid.chosen(tensor_parallel=tensor_parallel), repeats_heads=True)
     for name, count in ("chunk", chunk), ("sampled", sampled):
         if not isinstance(count, int) or count < 1:
             raise SpecError(f"{name} is a whole number, 1 at least, not {count!r}")

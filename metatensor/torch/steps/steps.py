@@ -22,7 +22,7 @@ from ..hf.caches import cache_parameter, label_cache
 from .default_loss import default_loss
 from .optimizers import OptimizerChoice, OptimizerFactory
 from .parallel import OptimizedShare, blocks_of, device_type_of, one_rank
-from .ranks import Ranks
+from .ranks import RankGrid
 
 Step = Callable[..., Any]
 Module = torch.nn.Module
@@ -68,7 +68,7 @@ def _state_master_weights(updated: Sequence[torch.Tensor]) -> None:
 
 
 @contextmanager
-def inferring(model: Module, dtype: torch.dtype | None, ranks: Ranks) -> Iterator[None]:
+def inferring(model: Module, dtype: torch.dtype | None, ranks: RankGrid) -> Iterator[None]:
     """A block in which the model is one rank's, in evaluation mode and without gradients."""
     if dtype is not None:
         _state_autocast(dtype)
@@ -78,7 +78,7 @@ def inferring(model: Module, dtype: torch.dtype | None, ranks: Ranks) -> Iterato
 
 def inference_step(model: Module, autocast: Autocast = None, *, tensor_parallel: int = 1) -> Step:
     """The forward pass in evaluation mode, without gradients, as one of `tensor_parallel` ranks."""
-    dtype, ranks = compute_dtype_of(autocast), Ranks.chosen(tensor_parallel=tensor_parallel)
+    dtype, ranks = compute_dtype_of(autocast), RankGrid.chosen(tensor_parallel=tensor_parallel)
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> Any:
         with inferring(model, dtype, ranks):
@@ -95,7 +95,7 @@ def decode_step(model: Module, autocast: Autocast = None, *, tensor_parallel: in
     is that of one of so many ranks, over which the model's own plan splits it.
     """
     _require_module(model)
-    dtype, ranks = compute_dtype_of(autocast), Ranks.chosen(tensor_parallel=tensor_parallel)
+    dtype, ranks = compute_dtype_of(autocast), RankGrid.chosen(tensor_parallel=tensor_parallel)
     parameters = inspect.signature(uncompiled(model).forward).parameters
     cache = cache_parameter(uncompiled(model).forward)
     if cache is None:
@@ -188,7 +188,7 @@ def train_step(
         raise SpecError("accumulation and steps are counts, so they are 1 at least")
     compute_dtype, ranks = (
         compute_dtype_of(autocast),
-        Ranks.chosen(world_size, parallel, zero, offload, tensor_parallel),
+        RankGrid.chosen(world_size, parallel, zero, offload, tensor_parallel),
     )
     for pattern in freeze:
         if not any(fnmatch(name, pattern) for name, _ in model.named_parameters()):

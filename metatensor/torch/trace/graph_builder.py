@@ -284,9 +284,9 @@ class TorchGraphBuilder(MetaGraphBuilder):
     def _sparse_input(self, array: SparseArray, path: str) -> torch.Tensor:
         """Its parts do not show its shape, so one more input without elements has that."""
         layout = contiguous([*map(term_of, array.shape), 0], uint8, CPU)
-        carrier = wrap(self.add_user_input(f"{path}.{array.shape_carrier}", Value(layout, Storage(0, None))))
+        shape_part = wrap(self.add_user_input(f"{path}.{array.shape_part}", Value(layout, Storage(0, None))))
         array = with_parts(array, lambda part, name: self._input(part, f"{path}.{name}"))
-        return wrap_sparse(replace(array, shape=tuple(carrier.shape[:-1])))
+        return wrap_sparse(replace(array, shape=tuple(shape_part.shape[:-1])))
 
     def _jagged_input(self, array: JaggedArray, path: str) -> torch.Tensor:
         """Two jagged tensors have one ragged size only if their offsets are one object, so that is kept."""

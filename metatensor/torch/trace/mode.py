@@ -50,7 +50,7 @@ def intercepted(is_static: bool = False, mode: Interception | None = None) -> It
 
 
 class FakeMode:
-    """What `fake_mode()` yields: it makes fake twins of tensors, and lists what the block has assumed of sizes."""
+    """What `fake_mode()` yields: it makes fake copies of tensors, and lists what the block has assumed of sizes."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

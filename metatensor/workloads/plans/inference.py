@@ -12,7 +12,7 @@ from ...core.memory_annotations import KV_CACHE
 from ...hardware.servers import DEFAULT_CHUNK, DEFAULT_SAMPLED
 from .results import Option
 from .trials import Trials, Variant
-from .weights import Weights, half_dtype, weights_of
+from .weights import WeightTotals, half_dtype, weights_of
 
 _MOST_CARDS = 16
 _SMALL_CHUNK = 512
@@ -40,7 +40,7 @@ def _first_that_fits(variants: Iterable[Variant], trials: Trials) -> list[Option
     return [] if option is None else [option]
 
 
-def _narrower_weights(variant: Variant, card: Card, weights: Weights) -> Iterator[Variant]:
+def _narrower_weights(variant: Variant, card: Card, weights: WeightTotals) -> Iterator[Variant]:
     if weights.are_float32:
         half = half_dtype(card)
         variant = variant.changed(f"{half} weights", alters=True, dtype=half, autocast=None)
@@ -52,7 +52,7 @@ def _narrower_weights(variant: Variant, card: Card, weights: Weights) -> Iterato
 
 
 def _serving_options(
-    asked: Variant, narrowed: list[Variant], memory: Memory, weights: Weights, trials: Trials
+    asked: Variant, narrowed: list[Variant], memory: Memory, weights: WeightTotals, trials: Trials
 ) -> list[Option]:
     """Each form of the weights with the fewest further changes that make it fit, and then fewer sequences."""
     at, rows = memory.at(**asked.sizes), _rows_name(memory)

@@ -11,7 +11,7 @@ from ...core.dtypes import float32
 from ...graph.graph import Role
 
 
-class Weights(NamedTuple):
+class WeightTotals(NamedTuple):
     """Those of the whole model, before any sharding."""
 
     parameters: int
@@ -21,12 +21,12 @@ class Weights(NamedTuple):
     are_dense: bool
 
 
-def weights_of(memory: Memory) -> Weights:
+def weights_of(memory: Memory) -> WeightTotals:
     layouts = [each.value.layout for each in graph_of(memory.program).inputs if each.role is Role.PARAMETER]
     nbytes = sum(int(each.nbytes) for each in layouts)
     are_dense = all(each.dtype.is_inexact and each.dtype.itemsize > 1 for each in layouts)
     in_float32 = sum(int(each.nbytes) for each in layouts if each.dtype is float32)
-    return Weights(int(memory.parameter_count), nbytes, 2 * in_float32 > nbytes, are_dense)
+    return WeightTotals(int(memory.parameter_count), nbytes, 2 * in_float32 > nbytes, are_dense)
 
 
 def half_dtype(card: Card) -> str:

@@ -13,7 +13,7 @@ from ..model import TargetError
 from .formats import Format, Matrix, Stored, ceil_div
 from .method import Loading, Method
 from .settings import Settings, regex
-from .weights import Kind, Weight, float32_modules, output_layers
+from .weights import LayerKind, Weight, float32_modules, output_layers
 
 # The weights that share a scale, and with double quantisation the scales that share one in turn.
 _BLOCK, _NESTED_BLOCK = 64, 256
@@ -112,10 +112,10 @@ def bitsandbytes(settings: Settings, loading: Loading) -> Method:
         names = weight.names[:1] if loading.in_transformers else weight.names
         if any(name.endswith(tuple(skipped)) or any(each.match(name) for each in starts) for name in names):
             return None
-        return format if weight.kind in (Kind.LINEAR, Kind.CONV1D) else None
+        return format if weight.kind in (LayerKind.LINEAR, LayerKind.CONV1D) else None
 
     notes = [kernels]
-    if any(each.kind is Kind.EXPERTS for each in loading.weights):
+    if any(each.kind is LayerKind.EXPERTS for each in loading.weights):
         notes.append("transformers gives bitsandbytes no fused experts; --quantize awq or w4a16 packs those too.")
 
     attributes = {"is_loaded_in_4bit" if in_4_bits else "is_loaded_in_8bit": True}

@@ -13,7 +13,7 @@ from ..model import TargetError
 from .formats import Format, Matrix, Stored, ceil_div, low_precision_product
 from .method import Loading, Method
 from .settings import Settings, regex
-from .weights import Kind, Weight
+from .weights import LayerKind, Weight
 
 _BYTE_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 _PACKED_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
@@ -231,7 +231,7 @@ def _rank(target: str, weight: Weight) -> int | None:
     if target in weight.names:
         return 0
     classes = [each.__name__ for each in type(weight.module).__mro__]
-    if weight.kind in (Kind.EXPERTS, Kind.CONV1D):
+    if weight.kind in (LayerKind.EXPERTS, LayerKind.CONV1D):
         # The checkpoint has linear layers for these.
         classes.append("Linear")
     return 2 if target in classes else None

@@ -20,7 +20,7 @@ from .gptq_awq import awq, gptq
 from .layers import pack
 from .method import Loading, Method
 from .settings import Settings
-from .weights import Kind, Weight, main_dtype, weights_of
+from .weights import LayerKind, Weight, main_dtype, weights_of
 
 _METHODS: dict[str, Callable[[Settings, Loading], Method]] = {
     "bitsandbytes": bitsandbytes,
@@ -87,7 +87,7 @@ def quantize(
     packed = [weight for weight, format in formats if format is not None]
     if not packed:
         return Quantized(method.title, [f"No layer of this model is one that {method.title} takes."], is_packed=False)
-    dense = [weight for weight, format in formats if format is None and weight.kind is not Kind.EMBEDDING]
+    dense = [weight for weight, format in formats if format is None and weight.kind is not LayerKind.EMBEDDING]
     notes = [_summary(method, packed, dense), *method.assumptions, "Times take quantised products for dense ones."]
     with fake_mode():
         if method.dtype not in (None, loading.dtype) and not keep_dtype:
@@ -121,7 +121,7 @@ def _convert(model: nn.Module, old: torch.dtype, new: torch.dtype | None) -> Non
 
 
 def _summary(method: Method, packed: Sequence[Weight], dense: Sequence[Weight]) -> str:
-    layers = sum(each.kind is not Kind.EXPERTS for each in packed)
+    layers = sum(each.kind is not LayerKind.EXPERTS for each in packed)
     parts = [f"{layers} layer{'s' * (layers != 1)}"] if layers else []
     if layers < len(packed):
         parts.append("the experts")

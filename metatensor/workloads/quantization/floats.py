@@ -11,7 +11,7 @@ from ..model import TargetError
 from .formats import Format, Matrix, Stored, ceil_div, low_precision_product
 from .method import Loading, Method, too_old
 from .settings import Settings
-from .weights import Kind, Weight
+from .weights import LayerKind, Weight
 
 _MX_BLOCK = 32
 _FP8_KERNELS = "FP8 products quantise their input and make no dense weight; the backward pass makes one."
@@ -70,12 +70,12 @@ def fp8(settings: Settings, loading: Loading) -> Method:
     is_skipped, embeddings = loading.skipping(skipped), settings.names("modules_to_convert")
 
     def format_of(weight: Weight) -> Format | None:
-        if weight.kind is Kind.EMBEDDING and weight.is_named_by(embeddings):
+        if weight.kind is LayerKind.EMBEDDING and weight.is_named_by(embeddings):
             return Float8(None, None)
-        if is_skipped(weight) or (weight.kind is Kind.CUSTOM_LINEAR and weight.rows < weight.columns // 8):
+        if is_skipped(weight) or (weight.kind is LayerKind.CUSTOM_LINEAR and weight.rows < weight.columns // 8):
             # Such a narrow layer of a class of its own is a router.
             return None
-        return Mxfp4(dequantizes=False) if has_fp4_experts and weight.kind is Kind.EXPERTS else format
+        return Mxfp4(dequantizes=False) if has_fp4_experts and weight.kind is LayerKind.EXPERTS else format
 
     scales = "blocks of {}x{}".format(*block) if block else "one scale for each tensor"
     method = Method(f"FP8 ({scales})", format_of, [_FP8_KERNELS])
@@ -101,11 +101,11 @@ def fbgemm_fp8(settings: Settings, loading: Loading) -> Method:
 def mxfp4(settings: Settings, loading: Loading) -> Method:
     """The fused experts, as in gpt-oss. In a model that has none, the linear layers."""
     is_skipped = loading.skipping(settings.names("modules_to_not_convert"))
-    has_experts = any(each.kind is Kind.EXPERTS for each in loading.weights)
+    has_experts = any(each.kind is LayerKind.EXPERTS for each in loading.weights)
     format = Mxfp4(dequantizes=not has_experts)
 
     def format_of(weight: Weight) -> Format | None:
-        return format if (weight.kind is Kind.EXPERTS) == has_experts and not is_skipped(weight) else None
+        return format if (weight.kind is LayerKind.EXPERTS) == has_experts and not is_skipped(weight) else None
 
     if has_experts:
         kernels = "Triton and the kernels package are installed; without them transformers expands MXFP4 weights."

@@ -12,7 +12,7 @@ from ...symbolic import UndecidedError
 from .formats import Format, Stored, ceil_div
 from .method import Loading, Method
 from .settings import Settings, regex
-from .weights import Kind, Weight, is_transformers_model
+from .weights import LayerKind, Weight, is_transformers_model
 
 _BITS = (2, 3, 4, 8)
 _KERNELS = "Each product dequantises its weight; a fused kernel such as Marlin does without that copy."
@@ -125,4 +125,4 @@ def _is_router(weight: Weight) -> bool:
     """The tools that make these checkpoints leave the gates of experts dense, whether or not the config says so."""
     name = weight.names[0].rpartition(".")[2]
     is_narrow = weight.rows < weight.columns
-    return weight.kind is not Kind.EXPERTS and is_narrow and name in ("gate", "router", "shared_expert_gate")
+    return weight.kind is not LayerKind.EXPERTS and is_narrow and name in ("gate", "router", "shared_expert_gate")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...torch.trace.packed_parameters import note_unpacking, packed_parameter
 from ...tracing.dispatch import current
 from .formats import Format, Matrix
-from .weights import Kind, Weight
+from .weights import LayerKind, Weight
 
 
 class Packing(NamedTuple):
@@ -21,7 +21,7 @@ class Packing(NamedTuple):
     format: Format
     shape: tuple[int, ...]
     dtype: torch.dtype
-    kind: Kind
+    kind: LayerKind
 
 
 class PackedModule(nn.Module):
@@ -44,7 +44,7 @@ class PackedModule(nn.Module):
         vars(self)["packings"] = {**self.packings, name: Packing(packing.format, shape, packing.dtype, packing.kind)}
         for key, stored in packing.format.stored(shape[-2], shape[-1], packing.dtype).items():
             whole = getattr(self, f"{name}_{key}")
-            part = (shape[0], *whole.shape[1:]) if packing.kind is Kind.EXPERTS else stored.shape
+            part = (shape[0], *whole.shape[1:]) if packing.kind is LayerKind.EXPERTS else stored.shape
             setattr(self, f"{name}_{key}", packed_parameter(whole.new_empty(part), 0))
 
     def __getattr__(self, name: str) -> Any:
@@ -112,7 +112,7 @@ class _OwnForward(PackedModule):
 
     def _scratch(self, in_backward: bool) -> list[Tensor]:
         name, packing = max(self.packings.items(), key=lambda item: prod(item[1].shape))
-        if packing.kind is Kind.EMBEDDING or not (in_backward or packing.format.dequantizes):
+        if packing.kind is LayerKind.EMBEDDING or not (in_backward or packing.format.dequantizes):
             return []
         if in_backward or torch.is_grad_enabled():
             # A batch for training reaches every expert, so all are unpacked in turn.

@@ -10,7 +10,7 @@ from torch import nn
 
 from ...core.cards import Card
 from .formats import Format
-from .weights import Kind, Weight, float32_modules, output_layers
+from .weights import LayerKind, Weight, float32_modules, output_layers
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Loading:
         outputs = output_layers(self.model)
         patterns = [*patterns, *float32_modules(self.model)]
         return lambda weight: (
-            weight.kind is Kind.EMBEDDING or weight.names[0] in outputs or weight.is_named_by(patterns)
+            weight.kind is LayerKind.EMBEDDING or weight.names[0] in outputs or weight.is_named_by(patterns)
         )
 
 

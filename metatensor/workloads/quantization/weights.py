@@ -24,7 +24,7 @@ _EXPERT_LAYERS = {
 }
 
 
-class Kind(Enum):
+class LayerKind(Enum):
     """The sort of module that holds a weight."""
 
     LINEAR = auto()
@@ -43,7 +43,7 @@ class Weight:
 
     module: nn.Module
     attribute: str
-    kind: Kind
+    kind: LayerKind
     # The path of its layer comes first, and then what checkpoints call that.
     names: tuple[str, ...]
     rows: int
@@ -57,7 +57,7 @@ class Weight:
     @property
     def is_plain_layer(self) -> bool:
         """Whether its module does nothing but the product."""
-        return self.kind is Kind.CONV1D or type(self.module).forward is nn.Linear.forward
+        return self.kind is LayerKind.CONV1D or type(self.module).forward is nn.Linear.forward
 
     def is_named_by(self, patterns: Iterable[str]) -> bool:
         """Whether a pattern names it or a module around it, as `mlp`, `model.layers.3` and `layers.*.mlp` do."""
@@ -97,18 +97,18 @@ def weights_of(model: nn.Module) -> Iterator[Weight]:
             if owners[id(parameter)] > 1 or nn.parameter.is_lazy(parameter) or not parameter.is_floating_point():
                 continue
             if parameter.ndim == 2 and attribute == "weight" and (kind := _kind_of(module)):
-                rows, columns = parameter.shape[::-1] if kind is Kind.CONV1D else parameter.shape
+                rows, columns = parameter.shape[::-1] if kind is LayerKind.CONV1D else parameter.shape
                 yield Weight(module, attribute, kind, paths, rows, columns)
             elif parameter.ndim == 3 and _holds_experts(module, path) and min(parameter.shape[1:]) > 1:
                 yield _expert_weight(module, attribute, paths)
 
 
-def _kind_of(module: nn.Module) -> Kind | None:
+def _kind_of(module: nn.Module) -> LayerKind | None:
     if isinstance(module, nn.Linear):
-        return Kind.LINEAR if type(module) is nn.Linear else Kind.CUSTOM_LINEAR
+        return LayerKind.LINEAR if type(module) is nn.Linear else LayerKind.CUSTOM_LINEAR
     if isinstance(module, nn.Embedding):
-        return Kind.EMBEDDING
-    return Kind.CONV1D if type(module).__name__ == "Conv1D" and hasattr(module, "nf") else None
+        return LayerKind.EMBEDDING
+    return LayerKind.CONV1D if type(module).__name__ == "Conv1D" and hasattr(module, "nf") else None
 
 
 def _holds_experts(module: nn.Module, path: str) -> bool:
@@ -124,8 +124,8 @@ def _expert_weight(module: nn.Module, attribute: str, paths: tuple[str, ...]) ->
     names = tuple(join(path, layer) for path in paths for layer in layers)
     if attribute == "gate_up_proj" and rows % 2 == 0:
         # The two halves were quantised apart, each with its own scales.
-        return Weight(module, attribute, Kind.EXPERTS, names, rows // 2, columns, (experts, 2))
-    return Weight(module, attribute, Kind.EXPERTS, names, rows, columns, (experts,))
+        return Weight(module, attribute, LayerKind.EXPERTS, names, rows // 2, columns, (experts, 2))
+    return Weight(module, attribute, LayerKind.EXPERTS, names, rows, columns, (experts,))
 
 
 def _is_transposed(experts: nn.Module) -> bool:
