@@ -63,7 +63,7 @@ class World:
         self.out_of_memory = OutOfMemory(recorder, self.usage, self.progress)
         state = trace_state(recorder)
         state.machine = self.usage
-        state.observer, state.twin_of, state.has_gpu = self.models, host.twin, request.card is not None
+        state.observer, state.fake_of, state.has_gpu = self.models, host.fake_of, request.card is not None
         self._forever = ExitStack()
         self._forever.enter_context(self._intercepted())
         self._forever.enter_context(hearing_warnings(self.heard, _WARN_OF_BUGS))
