@@ -1,13 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
+# `make compat` keeps one environment here for each release of PyTorch.
+COMPAT_ENVS ?= .venv-compat
+COMPAT_RELEASES ?= 2.6 2.8 2.11 2.14
 RUN = $(VENV)/bin/python
 # oneDNN's scratch memory depends on the threads and the processor.
 export OMP_NUM_THREADS = 1
 export ONEDNN_MAX_CPU_ISA = AVX2
 
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy measuring bench pretrained
-.PHONY: npbench array-api published independence chunks timings dry-runs
+.PHONY: npbench array-api published independence chunks timings dry-runs compat
 
 $(DEMO_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
@@ -18,6 +21,17 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# conda-forge has CPU builds of every release, which are a tenth of the size of PyPI's.
+$(COMPAT_ENVS)/%/bin/python:
+	micromamba create --yes --quiet --prefix $(abspath $(COMPAT_ENVS)/$*) --channel conda-forge \
+		python=3.12 pip pytorch-cpu=$*
+
+$(COMPAT_ENVS)/%/installed: pyproject.toml tests/compat/torch-%.txt | $(COMPAT_ENVS)/%/bin/python
+	$(COMPAT_ENVS)/$*/bin/python -m pip install --quiet --editable . --requirement tests/compat/torch-$*.txt
+	touch $@
+
+.PRECIOUS: $(COMPAT_ENVS)/%/bin/python $(COMPAT_ENVS)/%/installed
 
 demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python examples/transformer.py

@@ -21,6 +21,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
+# The major and minor version. A name that only some releases have is listed only for those.
+RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
+
 # ---- Finding names, and reporting those that have moved
 
 
@@ -178,11 +181,12 @@ def register_kernel(library: torch.library.Library, name: str, key: str, kernel:
 flash_attention: OpOverloadPacket = _find("torch.ops.aten._scaled_dot_product_flash_attention")
 efficient_attention: OpOverloadPacket = _find("torch.ops.aten._scaled_dot_product_efficient_attention")
 cudnn_attention: OpOverloadPacket = _find("torch.ops.aten._scaled_dot_product_cudnn_attention")
-fused_rms_norm: OpOverload = _find("torch.ops.aten._fused_rms_norm.default")
 softmax_kernel: OpOverloadPacket = _find("torch.ops.aten._softmax")
 log_softmax_kernel: OpOverloadPacket = _find("torch.ops.aten._log_softmax")
 safe_softmax: OpOverloadPacket = _find("torch.ops.aten._safe_softmax")
 pin_memory: OpOverloadPacket = _find("torch.ops.aten._pin_memory")
+if RELEASE >= (2, 9):
+    fused_rms_norm: OpOverload = _find("torch.ops.aten._fused_rms_norm.default")
 
 # ---- Custom operators
 
@@ -191,7 +195,8 @@ fake_context: Callable[[Callable[[], object]], AbstractContextManager[None]] = _
     "torch._library.fake_impl.set_ctx_getter"
 )
 _find_registration = _lazy("torch._library.simple_registry.singleton.find")
-_declare("torch._library.fake_impl.FakeImplHolder.kernel")
+_a_holder = _lazy("torch._library.fake_impl.FakeImplHolder")
+_attribute("torch._library.fake_impl.FakeImplHolder.kernel", lambda: _a_holder("any::name"), is_essential=False)
 
 
 def registered_fake(overload: OpOverload) -> Callable[..., Any] | None:
@@ -232,7 +237,8 @@ _FAKE_MODE_MARK = _attribute(
     "torch._subclasses.fake_tensor.FakeTensorMode.fake_tensor_converter", _a_fake_mode, is_essential=False
 )
 _attribute("torch._subclasses.fake_tensor.FakeTensorMode._mode_key", _a_fake_mode, is_essential=False)
-_declare("torch.utils._python_dispatch.TorchDispatchMode._should_skip_dynamo")
+if RELEASE >= (2, 12):
+    _declare("torch.utils._python_dispatch.TorchDispatchMode._should_skip_dynamo")
 
 
 class DispatchMode(_Mode):
@@ -492,8 +498,8 @@ tree_map: Callable[[Callable[[Any], object], object], Any] = _find("torch.utils.
 
 # What every operator that takes functions comes through, before autograd sees it.
 CALL_HIGHER_ORDER = _location("torch._ops.HigherOrderOperator.__call__")
-# What `flex_attention` warns with.
-FLEX_WARNING = _declare("torch.nn.attention.flex_attention._warn_once")
+# What `flex_attention` warns with, in the releases in which it warns.
+FLEX_WARNINGS = [_declare("torch.nn.attention.flex_attention._warn_once")] if RELEASE >= (2, 9) else []
 # What `nn.utils.rnn` calls to pack and pad.
 PACK_SEQUENCE = _location("torch._VF._pack_padded_sequence")
 PAD_SEQUENCE = _location("torch._VF._pad_packed_sequence")
@@ -563,7 +569,10 @@ def dynamo_function_tables() -> list[dict[object, object]]:
 # What starts CUDA's driver, and what tells C++'s accelerator.
 START_CUDA = _location("torch.cuda._lazy_init")
 ACCELERATOR = _location("torch._C._accelerator_getAccelerator"), _location("torch._C._get_accelerator")
-SET_ALLOCATOR_SETTINGS = _location("torch._C._accelerator_setAllocatorSettings")
+if RELEASE >= (2, 10):
+    SET_ALLOCATOR_SETTINGS = _location("torch._C._accelerator_setAllocatorSettings")
+else:
+    SET_ALLOCATOR_SETTINGS = _location("torch.cuda.memory._set_allocator_settings")
 MEMORY_HISTORY = _location("torch.cuda.memory._record_memory_history"), _location("torch.cuda.memory._dump_snapshot")
 # What `Module.to` reads its arguments with.
 PARSE_TO = _location("torch._C._nn._parse_to")
@@ -611,8 +620,8 @@ def ddp_synchronization() -> list[Location]:
 
 # The store for a process group that sends nothing. Importing it registers the back end "fake".
 fake_store: Callable[[], Any] = _lazy("torch.testing._internal.distributed.fake_pg.FakeStore")
-_fake_work = _lazy("torch._C._distributed_c10d.FakeWork")
-_boxed = methodcaller(_declare("torch._C._distributed_c10d.FakeWork.boxed"))
+_boxed = methodcaller(_declare("torch._C._distributed_c10d.Work.boxed"))
+_work_of = _lazy("torch._C._distributed_c10d._create_work_from_future")
 _SHARD_PATH = "torch.distributed.tensor.DTensor._local_tensor"
 _SHARD = _declare(_SHARD_PATH)
 # The namespaces of the collective operators that return their results.
@@ -625,8 +634,14 @@ _WHOLE_RESULTS = _declare(f"{_PROPAGATOR}._propagate_tensor_meta_non_cached")
 _COSTS = "torch.distributed.tensor._collective_utils"
 _OPERAND_BYTES = _declare(f"{_COSTS}.spec_to_bytes")
 process_group_named: Callable[[str], Any] = _lazy("torch.distributed.distributed_c10d._resolve_process_group")
-_clear_shardings = _lazy("torch.distributed.tensor.debug._clear_sharding_prop_cache")
-_clear_planners = _lazy("torch.distributed.tensor._redistribute.clear_redistribute_planner_cache")
+if RELEASE >= (2, 11):
+    _clear_shardings = _lazy("torch.distributed.tensor.debug._clear_sharding_prop_cache")
+    _clear_planners = _lazy("torch.distributed.tensor._redistribute.clear_redistribute_planner_cache")
+else:
+    _clear_shardings = _lazy(
+        "torch.distributed.tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear"
+    )
+    _clear_planners = _lazy("torch.distributed.tensor._redistribute._gen_transform_infos.cache_clear")
 
 
 def sharding_propagation() -> tuple[Location, Location, Location]:
@@ -644,7 +659,9 @@ def forget_meshes() -> None:
 
 def finished_work() -> object:
     """What a collective operator returns for its caller to wait on."""
-    return _boxed(_fake_work())
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result([])
+    return _boxed(_work_of(future))
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Which kernel a card takes for `scaled_dot_product_attention`, after ATen's transformers/cuda/sdp_utils.cpp.
 
 The choice decides memory: the fused kernels never hold the matrix of scores, and plain products do. The limits are
-those of the installed PyTorch, 2.13 or 2.14, with cuDNN 9.20.
+those of the installed PyTorch as PyPI builds it, and cuDNN's are those of its release 9.20.
 """
 
 from __future__ import annotations
@@ -113,9 +113,12 @@ class _Need(NamedTuple):
 
 
 def default_order(card: Card) -> list[AttentionKernel]:
-    """The order in which kernels are tried. cuDNN's is first on Hopper and on Blackwell's data centre cards."""
+    """The order in which kernels are tried. cuDNN's may be first on Hopper and Blackwell's data centre cards."""
+    release = releases.torch_release()
+    # 2.10 asks for a later cuDNN than the one that it comes with.
+    prefers_cudnn = card.capability[0] in (9, 10) and release >= (2, 9) and release != (2, 10)
     order = [AttentionKernel.FLASH, AttentionKernel.EFFICIENT, AttentionKernel.MATH]
-    return [AttentionKernel.CUDNN, *order] if card.capability[0] in (9, 10) else [*order, AttentionKernel.CUDNN]
+    return [AttentionKernel.CUDNN, *order] if prefers_cudnn else [*order, AttentionKernel.CUDNN]
 
 
 def attention_kernel(call: Attention, card: Card, order: Sequence[AttentionKernel] | None = None) -> Choice:

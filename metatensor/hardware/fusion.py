@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..core.dtypes import DType, float16, float32
 from ..core.layout import Layout
+from . import releases
 
 
 def fuses_dropout(probability: float, is_training: bool) -> bool:
@@ -13,7 +14,7 @@ def fuses_dropout(probability: float, is_training: bool) -> bool:
 
 def fuses_rms_norm(input: Layout, weight: Layout | None) -> bool:
     """Whether RMS norm is one kernel, and not a chain of pointwise operators and a mean."""
-    return weight is None or weight.dtype == input.dtype
+    return releases.torch_release() >= (2, 9) and (weight is None or weight.dtype == input.dtype)
 
 
 def fuses_softmax_cast(input: Layout, dtype: DType | None) -> bool:

@@ -18,8 +18,10 @@ from ...core.cards import Card
 from ...runtime.disk_cache import DiskCache, digest
 
 # Below `torch.backends`. A parent comes before the settings that override it.
-_SETTINGS = (
-    *("mkldnn.enabled", "mkldnn.deterministic", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic"),
+_SETTINGS = "mkldnn.enabled", "mkldnn.deterministic", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic"
+# PyTorch 2.9 replaced these flags by the precisions.
+_TF32_FLAGS = "cuda.matmul.allow_tf32", "cudnn.allow_tf32"
+_PRECISIONS = (
     *(f"{each}.fp32_precision" for each in ("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")),
     *(f"{each}.fp32_precision" for each in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
 )
@@ -127,14 +129,15 @@ def _environment() -> tuple[tuple[str, str], ...]:
 def _read_machine() -> Machine:
     import torch
 
-    features = torch.cpu.get_capabilities()
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    paths = _SETTINGS + (_PRECISIONS if hasattr(torch.backends.cudnn, "conv") else _TF32_FLAGS)
     return Machine(
         processor=str(features.get("cpu_name") or platform.machine()).strip(),
         features=f"{platform.system()} {torch.backends.cpu.get_cpu_capability()} {sorted(features.items())}",
         version=f"{torch.__version__} {torch.version.git_version}",
         threads=torch.get_num_threads(),
         is_deterministic=torch.are_deterministic_algorithms_enabled(),
-        settings=tuple((path, attrgetter(path)(torch.backends)) for path in _SETTINGS),
+        settings=tuple((path, attrgetter(path)(torch.backends)) for path in paths),
         environment=_environment(),
     )
 

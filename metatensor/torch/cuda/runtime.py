@@ -106,6 +106,10 @@ def started_card() -> Card:
 
 def allowed_tf32() -> tuple[str, ...]:
     """The libraries that may compute in TF32. All of PyTorch's ways to allow it show in these two settings."""
+    if not hasattr(torch.backends.cudnn, "conv"):
+        # Before 2.9 there is one flag for each library.
+        flags = {CUBLAS: torch.backends.cuda.matmul.allow_tf32, CUDNN: torch.backends.cudnn.allow_tf32}
+        return tuple(library for library, is_allowed in flags.items() if is_allowed)
     settings: dict[str, Any] = {CUBLAS: torch.backends.cuda.matmul, CUDNN: torch.backends.cudnn.conv}  # type: ignore[attr-defined]
     return tuple(library for library, setting in settings.items() if setting.fp32_precision == "tf32")
 

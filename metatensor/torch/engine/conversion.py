@@ -16,7 +16,7 @@ from ...core.tape import Source, has_handle
 from ...runtime.errors import NotDenseError, UnsupportedOpError
 from ...torch_private import local_shard, no_python_dispatch
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in ALL_DTYPES}
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in ALL_DTYPES if hasattr(torch, dtype)}
 _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 

@@ -25,7 +25,7 @@ from ...runtime.errors import UnsupportedOpError, own_work
 from ...torch_private import AUTOGRAD_KEY, OpOverloadPacket, kernels_of
 from .autocast import POLICIES, call_with_autocast
 from .conversion import dtype_of, is_on_modelled_gpu, traced_layout
-from .overrides import call_stand_in, decomposition, overload_named, overridden_names
+from .overrides import call_stand_in, decomposition, has_overload, overload_named, overridden_names
 
 aten = torch.ops.aten
 _installing = threading.Lock()
@@ -74,7 +74,7 @@ def _install() -> None:
         # PyTorch warns when a kernel is covered.
         warnings.simplefilter("ignore")
         library = torch.library.Library("aten", "IMPL")
-        for name in {*POLICIES, *FUSED_KERNELS, *overridden_names()}:
+        for name in filter(has_overload, {*POLICIES, *FUSED_KERNELS, *overridden_names()}):
             usual = decomposition(name, overload_named(name))
             torch_private.register_kernel(library, name, "AutogradMeta", on_cuda(name, usual))
         _library = library

@@ -54,7 +54,7 @@ def composite(*names: str, always: bool = False) -> Callable[[FunctionT], Functi
     """
 
     def decorate(function: FunctionT) -> FunctionT:
-        _composites.update(dict.fromkeys(names, _Composite(function, always)))
+        _composites.update(dict.fromkeys(filter(has_overload, names), _Composite(function, always)))
         return function
 
     return decorate
@@ -75,6 +75,15 @@ def overload_named(name: str) -> OpOverload:
     packet, _, variant = name.partition(".")
     overload: OpOverload = getattr(getattr(torch.ops.aten, packet), variant or "default")
     return overload
+
+
+def has_overload(name: str) -> bool:
+    """Whether the installed release of PyTorch has the overload of that name."""
+    try:
+        overload_named(name)
+    except AttributeError:
+        return False
+    return True
 
 
 def is_composite(overload: OpOverload) -> bool:

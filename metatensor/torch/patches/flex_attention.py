@@ -36,7 +36,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 def replacements() -> list[Replacement]:
     """For a module that PyTorch imports only on demand."""
-    return [Replacement(sys.modules[LIBRARY], torch_private.FLEX_WARNING, _warn)]
+    return [Replacement(sys.modules[LIBRARY], name, _warn) for name in torch_private.FLEX_WARNINGS]
 
 
 def _warn(original: Callable[..., None], warning_id: str, *args: Any, **kwargs: Any) -> None:

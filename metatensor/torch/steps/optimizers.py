@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...symbolic import SpecError
+from ...symbolic import SpecError, UndecidedError
 from ...tracing.dispatch import current
 from .bnb_optimizers import BitsAndBytesOptimizer
 
@@ -25,6 +25,7 @@ _FORMS: dict[str | None, dict[str, bool]] = {
     "foreach": {"foreach": True},
     "fused": {"fused": True},
 }
+_MUON = getattr(torch.optim, "Muon", None)
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 # As bitsandbytes and transformers' `optim` spell them, without underscores.
 _BITSANDBYTES = re.compile(r"(?P<paged>paged)?(?P<rule>adamw?|lion)(bnb)?(?P<bits>8bit|32bit)?")
@@ -41,6 +42,8 @@ def find_optimizer(optimizer: str | OptimizerFactory) -> OptimizerFactory:
     classes = {
         name.lower(): each for name, each in vars(torch.optim).items() if isinstance(each, type) and name != "Optimizer"
     }
+    if optimizer.lower() == "muon" and _MUON is None:
+        raise UndecidedError(f"PyTorch {torch.__version__} has no Muon, which came with 2.9")
     if optimizer.lower() not in classes:
         raise SpecError(f"there is no optimizer named {optimizer!r}; try adamw, adam, sgd, adafactor or adamw8bit")
     return classes[optimizer.lower()]
@@ -62,11 +65,11 @@ class OptimizerChoice:
         if self._factory is torch.optim.LBFGS:
             raise SpecError("LBFGS runs the model as often as its values decide; write that step as a function")
         has_form = form is not None or not options.keys().isdisjoint(("foreach", "fused"))
-        if like_trainer and not has_form and self._factory in (torch.optim.AdamW, torch.optim.Muon):
+        if like_trainer and not has_form and self._factory in (torch.optim.AdamW, _MUON):
             form = "fused"
         self._form = _FORMS[form]
         # Muon has one form, so the choice is for the AdamW beside it.
-        self._options = dict(options) if self._factory is torch.optim.Muon else self._form | dict(options)
+        self._options = dict(options) if self._factory is _MUON else self._form | dict(options)
         try:
             inspect.signature(self._factory).bind([], **self._options)
         except TypeError as error:
@@ -74,7 +77,7 @@ class OptimizerChoice:
 
     def build(self, model: nn.Module, updated: Updated) -> list[Optimizer]:
         """The optimizers that share the parameters among them. What they are goes into the trace's assumptions."""
-        if self._factory is torch.optim.Muon:
+        if self._factory is _MUON:
             return self._muon_and_adamw(model, updated)
         if self._factory is torch.optim.SparseAdam:
             _require_sparse_gradients(model, updated)
@@ -91,7 +94,7 @@ class OptimizerChoice:
         hidden, others = _split(updated, matrices - _weights_of(model, _EMBEDDINGS) - _weights_of_head(model))
         optimizers: list[Optimizer] = []
         if hidden:
-            optimizers.append(torch.optim.Muon(hidden, **self._options))
+            optimizers.append(self._factory(hidden, **self._options))
             current().memory.assume(f"Muon updates {len(hidden)} of the weights: matrices but embeddings and the head.")
         if others:
             form: dict[str, Any] = self._form
