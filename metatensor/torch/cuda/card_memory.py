@@ -103,7 +103,12 @@ REPLACEMENTS = [
     *[
         Replacement(owner, name, replacement)
         for name, replacement in zip(_FUNCTIONS, map(instead, _FUNCTIONS.values()))
-        for owner in (torch.cuda, torch.cuda.memory, torch.accelerator, getattr(torch.accelerator, "memory", torch.accelerator))
+        for owner in (
+            torch.cuda,
+            torch.cuda.memory,
+            torch.accelerator,
+            getattr(torch.accelerator, "memory", torch.accelerator),
+        )
         if name in vars(owner)
     ],
 ]

@@ -164,6 +164,8 @@ _REPLACEMENTS = [
     *size_arguments.REPLACEMENTS,
     *sparse_construction.REPLACEMENTS,
 ]
+# Earlier releases of PyTorch lack some of these functions.
+_REPLACEMENTS = [replacement for replacement in _REPLACEMENTS if hasattr(replacement.owner, replacement.name)]
 
 
 @cache
