@@ -107,7 +107,7 @@ class Comparison:
         for finding in report.errors:
             # The sizes that a finding names come first, but values may reach its line only at others.
             named = tuple((name, finding.sizes.get(name, 2)) for name in self.program.size_names)
-            runs = (self.eager(point, draw) for point in [named, *self.points] for draw in range(ALL_DRAWS // 4))
+            runs = (self.eager(point, draw) for point in [named, *self.points] for draw in range(ALL_DRAWS))
             if all(each.error is None for each in runs):
                 self.note(Grade.WRONG, "a fault, but eager never fails", finding)
         if report.ok and any(report.holds(**dict(point)) for point in self.points):
