@@ -7,6 +7,7 @@ from .api.program import Program, load, trace
 from .core.layout import Layout
 from .core.registry import rule
 from .hardware.cards import gpu
+from .runtime import log as _log
 from .runtime.errors import DeviceError, DTypeError, FormatError, RunError, ShapeError, SizeError, UnsupportedOpError
 from .symbolic import Dim, MetaTensorError, SpecError, UndecidedError, dims
 from .symbolic.limits import limits
@@ -127,6 +128,8 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_log.print_if_requested()
 
 
 def __getattr__(name: str) -> object:

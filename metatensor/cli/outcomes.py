@@ -15,6 +15,7 @@ from typing import Any
 import click
 
 from ..graph.io.outputs import FileFormat, reserving
+from ..runtime import log
 from ..runtime.errors import FailsAtSizesError, FormatError, RunError, SizeError, UnsupportedOpError
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import limits
@@ -88,6 +89,7 @@ def prints_outcome(function: Callable[..., Outcome]) -> Command:
         # What the model prints must not mix with the result.
         with redirect_stdout(sys.stderr):
             try:
+                log.require_valid_request()
                 with limits(**named_numbers(limit, "--limit")):
                     outcome = function(**options)
                     shown = outcome.data() if as_json else outcome.text()
@@ -128,8 +130,8 @@ def _print(text: str) -> None:
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
-    """A spinner, on a terminal only. Yields the function that sets its text."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    """Show a spinner on a terminal that gets no debug messages. Yields the function that sets its text."""
+    if sys.stderr is None or not sys.stderr.isatty() or log.is_requested():
         yield lambda text: None
         return
     from rich.console import Console

@@ -12,6 +12,7 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
+from ..runtime import log
 from ..runtime.call_sites import instruction_key, is_in_try, is_only_exit_of_loop, model_frames, running_expression
 from ..runtime.locations import USER, Origin, SourceLocation, classify, location_of_frame, origin_of_frame
 from ..runtime.shown_text import is_inside_logging, only_shows_text
@@ -115,6 +116,7 @@ class TraceAssumptions(Assumptions):
         met = self.value_branches.get(site)
         wanted = self.steering.sides.get(site)
         if met is not None and len(met.rounds) >= LOOP_ROUNDS:
+            log.debug(__name__, "guess: the loop on values at %s ends after %d rounds", met.place, LOOP_ROUNDS)
             met.endless_rounds, wanted = met.rounds, not met.last
         if wanted is not None and test not in self.steering.conditions and negate(test) not in self.steering.conditions:
             self._move_guesses(test if wanted else negate(test))
@@ -122,6 +124,7 @@ class TraceAssumptions(Assumptions):
         taken = super().branch(condition, prefer)
         if met is None:
             met = self.value_branches[site] = ValueBranch(self._place(), taken, len(self._tape))
+            log.debug(__name__, "guess: the branch on values at %s is %s", met.place, taken)
         if is_loop:
             met.rounds = [*met.rounds, len(self._tape)] if taken == met.last else [len(self._tape)]
             met.last = taken

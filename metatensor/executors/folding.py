@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.dataflow import Slice, written_storages
 from ..core.tape import Storage, Value
+from ..runtime import log
 from ..runtime.errors import RefusedValuesError, RunError
 from ..symbolic import Substitution, bounds
 from .discovery import find_executor
@@ -65,7 +66,10 @@ def refusal_of(part: Slice, sizes: Mapping[str, int], most_bytes: int | None = N
 def _is_too_costly(part: Slice, sizes: Mapping[str, int | float], most_bytes: int | None) -> bool:
     at_sizes = Substitution(sizes)
     storages = {storage for node in part.nodes for storage in written_storages(node)}
-    return sum(bounds(at_sizes(storage.nbytes))[0] for storage in storages) > (most_bytes or MAX_BYTES)
+    needed, limit = sum(bounds(at_sizes(storage.nbytes))[0] for storage in storages), most_bytes or MAX_BYTES
+    if needed > limit:
+        log.debug(__name__, "a value stays unknown: it takes %s bytes, and the limit is %s", needed, limit)
+    return needed > limit
 
 
 def _run(part: Slice, sizes: Mapping[str, int | float]) -> Interpreter:

@@ -26,6 +26,7 @@ from typing import Any
 
 from ..core.tape import Handle, Node
 from ..graph.structure import ATOMS, is_loaded_instance, state_of
+from ..runtime import log
 from ..runtime.locations import Origin, origin_of, origin_of_file
 from ..runtime.ownership import OtherThreads, adds_by_own_code, globals_assigned, with_inner_code
 from ..symbolic import Term
@@ -101,6 +102,8 @@ class Snapshot:
         self._follow([*roots, random.random.__self__], _ROOT, 0)  # type: ignore[attr-defined]
         while self._pending and len(self._met) < _MAX_OBJECTS:
             self._look_into(*self._pending.popleft())
+        if self._pending:
+            log.debug(__name__, "only the first %d objects that the function reaches are restored", _MAX_OBJECTS)
 
     def moved_generators(self) -> list[Callable[[], None]]:
         """For each NumPy generator that was drawn from, a function that gives it its present state again."""

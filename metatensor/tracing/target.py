@@ -11,6 +11,7 @@ from ..core.cards import Card, choosing, chosen_card
 from ..core.memory_annotations import MemoryAnnotations
 from ..core.tape import Node
 from ..graph.graph import GraphInput
+from ..runtime import log
 from ..runtime.bytecode_hooks import Hooks
 from ..runtime.errors import NeedsNumbersError, UnsupportedOpError
 from ..runtime.locations import SourceLocation, is_own_file, location_of_error
@@ -43,6 +44,7 @@ class RetraceHints:
 
     def specialize(self, sizes: Mapping[str, int], place: SourceLocation) -> None:
         """Pin these sizes in every later trace, because of what the code does at `place`."""
+        log.debug(__name__, "restart: %s tells a symbol from a number, so %s are pinned", place, dict(sizes))
         self.plain_sizes += [Specialization(name, size, Kind.PIN, place) for name, size in sizes.items()]
 
     def redirect(self, codes: Iterable[CodeType], builtins: frozenset[str]) -> bool:
@@ -83,6 +85,7 @@ class TraceTarget:
     lockstep: Callable[[Sequence[GraphInput], Sequence[Node]], Callable[[], list[Any] | None]] | None = None
 
     def __post_init__(self) -> None:
+        log.require_valid_request()
         # A test of a type leaves no sign in a trace, so the user's functions that make one are redirected at once.
         functions = self.own_functions()
         self.hints.redirected += [
@@ -119,17 +122,23 @@ class TraceTarget:
                 # Only within this block do the functions have the code that the trace saw.
                 hooks_more = self._hooks_more(builder)
             if self._redirects_more(builder) or hooks_more:
+                cause = "need hooks for real arrays" if hooks_more else "convert a size or test a type"
+                names = ", ".join(function.__qualname__ for function in self.hints.redirected)
+                log.debug(__name__, "restart: more functions %s, so these are redirected: %s", cause, names)
                 continue
             if builder.wants_another_trace and not was_repeated:
+                log.debug(__name__, "restart: the model imported a library that was not patched yet")
                 was_repeated = True
                 continue
             is_refused = isinstance(traced.error, UndecidedError | UnsupportedOpError)
             if is_refused and working_hooks is not None and working_hooks != self.hints.hooks:
+                log.debug(__name__, "restart: without the latest hooks, which led to: %s", traced.error)
                 self.hints.hooks, self.hints.takes_hooks = working_hooks, False
                 continue
             more = _required_specializations(traced.error, specializations)
             if not more:
                 return traced
+            log.debug(__name__, "restart: %s needs plain %s", more[0].place, ", ".join(size.name for size in more))
             specializations += more
 
     def _annotate(self, memory: MemoryAnnotations) -> None:

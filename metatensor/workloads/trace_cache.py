@@ -24,6 +24,7 @@ from ..api.memory import Memory, memory_of
 from ..api.program import Program
 from ..graph.io.pickling import from_bytes, to_bytes
 from ..hardware.servers import PAGED_ATTENTION
+from ..runtime import log
 from ..runtime.disk_cache import DiskCache, digest
 from ..runtime.errors import OperatorError
 from ..symbolic import MetaTensorError, Steering
@@ -45,6 +46,7 @@ def cached_memory(description: object, build: Callable[[], TraceTarget]) -> Memo
     """`memory_of(build())`, from the cache if it is there. The `repr` of `description` says what `build` makes."""
     entries = _Entries(description)
     found = entries.get(_MAIN)
+    log.debug(__name__, "the cache %s this trace", "lacks" if found is None else "has")
     if found is not None:
         memories, value_branches, had_hints = found
         model = MemoryModel(PathExplorer(None), next(iter(memories)))

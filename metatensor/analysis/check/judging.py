@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from ...graph.graph import show_sizes
+from ...runtime import log
 from ...runtime.errors import OperatorError, UnsupportedOpError
 from ...symbolic import (
     Condition,
@@ -67,6 +68,7 @@ def judge(explorer: PathExplorer, progress: Progress | None = None) -> Verdict:
         if len(caught) == count:
             verdict.warnings = [*suspicions(verdict), *annotation_warnings(explorer, verdict.main)]
             return verdict
+        log.debug(__name__, "restart: the model catches an operator's refusal at %s", sorted(caught))
 
 
 def _agrees_with_plain_traces(explorer: PathExplorer, paths: list[Path]) -> bool:

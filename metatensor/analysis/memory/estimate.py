@@ -8,6 +8,7 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...graph.graph import Graph, show_sizes
+from ...runtime import log
 from ...runtime.errors import FailsAtSizesError, SizeError, UnsupportedOpError
 from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Expr, Size, Substitution, Symbol, UndecidedError, bounds, maximum, minimum, symbols_of
@@ -316,6 +317,7 @@ class MemoryModel:
             exceptions = [each for each in peak.path.layout_choices if at_peak(each) is False]
             if not exceptions:
                 break
+            log.debug(__name__, "restart: the sizes %s break %d layout choices", peak.sizes, len(exceptions))
             in_between += [
                 each for each in peak.path.peaks_beside(peak, exceptions) if sizes.items() <= each.sizes.items()
             ]

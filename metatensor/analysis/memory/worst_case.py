@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
+from ...runtime import log
 from ...runtime.errors import SizeError
 from ...runtime.locations import SourceLocation
 from ...symbolic import UndecidedError
@@ -50,6 +51,9 @@ def worst_case(explorer: PathExplorer, start: Path, sizer: Sizer) -> WorstCase:
         paths += filter(works, other_combinations(explorer, paths, spare_traces(start.graph)))
     paths += _with_new_lines(explorer, paths)
     worst = max(paths, key=search.rank)
+    log.debug(
+        __name__, "of %d paths that values choose between, number %d is the worst", len(paths), paths.index(worst) + 1
+    )
     return WorstCase(
         [worst, *[path for path in paths if path is not worst]], list(dict.fromkeys(search.branches.values()))
     )

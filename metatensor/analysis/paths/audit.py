@@ -20,6 +20,7 @@ from ...core.tape import Node, Value
 from ...core.trees import leaves
 from ...graph.graph import Graph
 from ...graph.structure import instances
+from ...runtime import log
 from ...runtime.call_sites import instruction_key
 from ...runtime.locations import USER, SourceLocation, classify
 from ...runtime.redirection import REDIRECTED
@@ -46,6 +47,7 @@ def audit(explorer: PathExplorer, path: Path, thorough: bool) -> bool:
         place = _parting(path, explorer.with_plain_sizes(path, sizes), sizes)
         if place is None:
             continue
+        log.debug(__name__, "restart: a trace with the plain sizes %s differs at %s", sizes, place)
         if not target.hints.redirect(_code_that_runs(explorer, path, sizes), REDIRECTED):
             target.hints.specialize(path.graph.size_witness, place)
         return False

@@ -13,6 +13,7 @@ from itertools import chain, islice, takewhile
 
 from ...core.trace_assumptions import ValueBranch
 from ...graph.graph import Graph, show_sizes
+from ...runtime import log
 from ...runtime.errors import FailsAtSizesError, SizeError, UnsupportedOpError
 from ...runtime.locations import SourceLocation, location_of_error
 from ...symbolic import (
@@ -171,6 +172,13 @@ class PathExplorer:
         assert self.target is not None
         specialized = specialized or {}
         traced = self.target.trace(steering, specialized)
+        sizes, end = (
+            {**traced.graph.size_witness, **specialized},
+            "ok" if traced.error is None else type(traced.error).__name__,
+        )
+        log.debug(
+            __name__, "traced %d operators at %s, plain %s: %s", len(traced.graph.nodes), sizes, [*specialized], end
+        )
         steering = steering or Steering()
         return Path(
             graph=traced.graph,
@@ -303,6 +311,7 @@ class PathExplorer:
     def _other_side(self, path: Path, index: int) -> Path | None:
         if (path, index) in self._variants:
             return self._variants[path, index]
+        log.debug(__name__, "seeking the other side of `%s`, %s", path.tests[index], path.graph.conditions[index].place)
         steering = steer_to_other_side(path.graph, index)
         return None if isinstance(steering, NoWitness) else self._variant(path, index, steering, {})
 

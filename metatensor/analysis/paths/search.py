@@ -12,6 +12,7 @@ from itertools import count, takewhile
 
 from ...graph.aliasing import spared_copy_that_shows, special_view_conditions
 from ...graph.graph import Graph
+from ...runtime import log
 from ...runtime.errors import OperatorError
 from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Condition, Kind, SpecError, Steering, Substitution, Truth, UndecidedError, all_of, negate
@@ -303,6 +304,7 @@ class _Scheduler:
 
     def _add_other_side(self, path: Path, index: int, steering: Steering) -> None:
         condition = path.graph.conditions[index]
+        log.debug(__name__, "tracing the other side of `%s`, %s", condition.test, condition.place)
         if (case := self._special_views.get(path.graph)) is None:
             other = self._trace(steering, dict(path.specialized))
         else:
@@ -319,6 +321,7 @@ class _Scheduler:
         is_rejected = other.error is not None and not other.is_undecided and not is_operators_refusal(other.error)
         if is_unlikely and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
             # The model's own check of its data, which is no fault of the model.
+            log.debug(__name__, "the failure behind %s counts as a check of the data", condition.place)
             self._found.untaken.append(condition)
             self._found.rejected.append(other)
             return
@@ -344,6 +347,7 @@ class _Scheduler:
     def _leave(self, path: Path, index: int, reason: str, is_cut_short: bool = False) -> None:
         """Note that the other side of a condition stays untraced."""
         *earlier, condition = path.graph.conditions[: index + 1]
+        log.debug(__name__, "leaving the other side of `%s`, %s: %s", condition.test, condition.place, reason)
         if condition.kind is Kind.VALUE:
             self._found.untaken.append(condition)
             if is_cut_short:

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 import psutil
 
+from ...runtime import log
 from ..guards import Guard, guards_to_try
 from ..guards.libc import call
 from ..messages import BAD_WRITES, CLOCK, NEEDS_COPIES, NO_GUARD, Render
@@ -58,6 +59,7 @@ class _Supervisor:
         guards: list[Guard | None] = [None] if self._request.unguarded else [*guards_to_try()]
         for guard in guards:
             written: set[str] = set()
+            log.debug(__spec__.name, "starting the script with the guard: %s", guard and guard.value)
             status = self._run_worker(guard, written)
             while status in (NEEDS_COPIES, *BAD_WRITES) and set(self._scratch.opened_read_only.entries()) - written:
                 written |= set(self._scratch.opened_read_only.entries())

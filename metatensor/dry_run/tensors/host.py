@@ -17,6 +17,7 @@ from ... import torch_private
 from ...core.memory_annotations import INPUTS, NO_MEMORY, Label
 from ...core.registry import operator
 from ...core.tape import Handle, Value
+from ...runtime import log
 from ...runtime.errors import ArgumentError, OperatorError, UnsupportedOpError
 from ...runtime.frames import variables_of
 from ...symbolic import UndecidedError
@@ -250,8 +251,13 @@ class ScriptInterception(Interception):
         if is_in_model or self.is_optimizing or torch_private.backward_task_id() >= 0:
             # A blank tensor is there for the model's values, as FSDP's gathered weights are.
             is_blank = made > 0 and overload is torch.ops.aten.empty.memory_format
-            return max(largest, made) <= _MOST_IN_MODEL and not is_blank
-        return made <= _MOST_IN_CONSTRUCTOR or (made <= _MOST_DATA and not _is_building_a_module())
+            elements, limit = max(largest, made), 0 if is_blank else _MOST_IN_MODEL
+        else:
+            is_weight = made > _MOST_IN_CONSTRUCTOR and _is_building_a_module()
+            elements, limit = made, _MOST_IN_CONSTRUCTOR if is_weight else _MOST_DATA
+        if elements > limit:
+            log.debug(__name__, "%s on %d elements is fake: up to %d are real here", overload, elements, limit)
+        return elements <= limit
 
 
 def _is_building_a_module() -> bool:
