@@ -6,6 +6,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...symbolic import UndecidedError
 from ...torch.module_copies import weight_tables
 from ...tracing.dispatch import current
 from ...workloads.adapters import use_quantized_lora
+from ...workloads.hub.dtypes import build_diffusers_model, convert_as_loaded
 from ...workloads.hub.files import Repository
 from ...workloads.quantization import quantize
 from ..hooks import replace, when_imported
@@ -37,15 +39,14 @@ def install(warn: Callable[[str], None]) -> None:
     replace(torch.nn.Module, "load_state_dict", _load_state_dict)
 
 
-def _materialize(model: torch.nn.Module, placement: Callable[[str, torch.Tensor], tuple[Any, torch.dtype]]) -> None:
-    """Replace the saved tensors of a model on the meta device. `placement` gives each one's device and dtype."""
+def _materialize(model: torch.nn.Module, device_of: Callable[[str], Any]) -> None:
+    """Replace the saved tensors of a model on the meta device. `device_of` gives the device for a name."""
     made: dict[int, torch.Tensor] = {}
     for name, old in model.state_dict(keep_vars=True).items():
         if not isinstance(old, torch.Tensor) or not old.is_meta:
             continue
         if id(old) not in made:
-            device, dtype = placement(name, old)
-            new = blank_tensor(old.shape, dtype, device)
+            new = blank_tensor(old.shape, old.dtype, device_of(name))
             made[id(old)] = torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
             vars(made[id(old)]).update({**vars(old), **vars(made[id(old)]), "_is_hf_initialized": True})
         owner, _, attribute = name.rpartition(".")
@@ -118,15 +119,11 @@ class _Transformers:
         self._quantize(model)
         if "disk" in (config.device_map or {}).values():
             raise UndecidedError("the model does not fit the card and the host, and offloading to disk is not modelled")
-
-        def placement(name: str, old: torch.Tensor) -> tuple[Any, torch.dtype]:
-            planned = [dtype for part, dtype in (config.dtype_plan or {}).items() if part.strip("*") in name]
-            dtype = planned[0] if planned and old.is_floating_point() else old.dtype
-            return self._module.get_device(config.device_map, name, valid_torch_device=True), dtype
-
+        convert_as_loaded(model, config.dtype)
         # A tied weight is missing from a checkpoint, and is tied once the rest is there.
-        tied = {name: model.get_parameter(name) for name in getattr(model, "all_tied_weights_keys", {})}
-        _materialize(model, lambda name, old: ("meta", old.dtype) if name in tied else placement(name, old))
+        tied = getattr(model, "all_tied_weights_keys", {})
+        device_of = partial(self._module.get_device, config.device_map, valid_torch_device=True)
+        _materialize(model, lambda name: "meta" if name in tied else device_of(name))
         kind = self._module.LoadStateDictInfo
         fields: dict[str, Any] = {name: set() for name in kind.__dataclass_fields__}
         return kind(**fields | {"missing_keys": set(tied), "error_msgs": [], "conversion_errors": {}}), None
@@ -154,15 +151,13 @@ def _install_diffusers(module: Any) -> None:
             pretrained_model_name_or_path, **{name: options.pop(name) for name in downloading if name in options}
         )
         dtype = options.pop("torch_dtype", None) or options.pop("dtype", None)
-        model = cls.from_config(config, **options)
+        dtype = dtype if isinstance(dtype, torch.dtype) else torch.float32
+        model = build_diffusers_model(cls, config, dtype, **options)
         model.register_to_config(_name_or_path=pretrained_model_name_or_path)
-        kept = set(model._keep_in_fp32_modules or ())
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if isinstance(dtype, torch.dtype) and tensor.is_floating_point() and kept.isdisjoint(name.split(".")):
-                tensor.data = tensor.data.to(dtype)
+        convert_as_loaded(model, dtype)
         current().memory.assume(_NOT_LOADED)
         is_on_card = options.get("device_map") not in (None, "cpu") and torch.cuda.is_available()
-        return (model.cuda() if is_on_card else model).eval()
+        return model.cuda() if is_on_card else model
 
     replace(module.ModelMixin, "from_pretrained", from_pretrained)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,10 +16,10 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import distributed as ddp
 
 from ... import torch_private
-from ...core.memory_annotations import GRADIENTS
 from ...runtime.errors import ArgumentError
 from ...symbolic import SpecError
-from ...torch.distributed.collectives import note_communicator
+from ...torch.distributed.buckets import allocate_buckets
+from ...torch.distributed.process_groups import start_fake_group
 from ..hooks import answer_with, replace, when_imported
 from ..tensors.recorder import ScriptRecorder
 
@@ -30,7 +30,7 @@ _NO_LOG = SimpleNamespace(strs_map={}, ints_map={})
 
 
 def _without_sharded_checkpoints(module: Any) -> None:
-    """Their plans would miss the other ranks' shards."""
+    """Skip saving and loading sharded checkpoints, whose plans would miss the other ranks' shards."""
 
     def save(original: _Function, *_: object, checkpoint_id: Any = None, storage_writer: Any = None, **__: Any) -> Any:
         if (folder := checkpoint_id or getattr(storage_writer, "path", None)) is not None:
@@ -87,12 +87,12 @@ class Ranks:
             raise SpecError("the script starts a process group; say how many ranks there are with --world-size")
         self._backend = "nccl" if "nccl" in (backend or "nccl") and torch.cuda.is_available() else "gloo"
         self._recorder.memory.assume(f"This is rank 0 of {world_size}. The others are taken to hold the same.")
-        original("fake", rank=0, world_size=world_size, store=torch_private.fake_store())
+        start_fake_group(original, world_size)
 
     def _spawn(
         self, original: _Function, fn: _Function, args: Sequence[Any] = (), nprocs: int = 1, *_: Any, **__: Any
     ) -> Any:
-        """The first process's work is done in this one."""
+        """Do the first process's work in this one."""
         self.gpus = max(self.gpus, nprocs)
         fn(0, *args)
         return _Silent(answer=True)
@@ -114,9 +114,9 @@ def _all_gather(
     original: _Function, tensor_list: list[torch.Tensor], tensor: torch.Tensor, *args: Any, **options: Any
 ) -> Any:
     work = original(tensor_list, tensor, *args, **options)
-    for each in tensor_list:
-        if each.shape == tensor.shape and each.numel() <= _MOST_COPIED:
-            each.detach().copy_(tensor.detach())
+    for output in tensor_list:
+        if output.shape == tensor.shape and output.numel() <= _MOST_COPIED:
+            output.detach().copy_(tensor.detach())
     return work
 
 
@@ -140,13 +140,13 @@ class _Silent:
 
 
 class _Reducer(_Silent):
-    """DDP's reducer, whose own is compiled and reads data. Its buckets hold a copy of every gradient."""
+    """Replaces DDP's reducer: it holds the buckets, and notices gradients that never arrive."""
 
     def __init__(
         self,
         recorder: ScriptRecorder,
         parameters: Sequence[torch.Tensor],
-        buckets: Iterable[Sequence[int]],
+        _buckets: object,
         _limits: object,
         group: distributed.ProcessGroup,
         _sparse: object,
@@ -158,18 +158,11 @@ class _Reducer(_Silent):
         super().__init__()
         self._recorder, self._weights = recorder, parameters
         self._allows_unused, self._shares_memory = find_unused_parameters, gradient_as_bucket_view
-        self._views: dict[int, torch.Tensor] = {}
+        self._views = allocate_buckets(parameters, group.group_name)
         # The parameters whose gradients the present step still owes.
         self._owed: set[int] = set()
-        for indices in buckets:
-            members = [parameters[index] for index in indices]
-            bucket = members[0].detach().new_empty(sum(each.numel() for each in members))
-            recorder.label(bucket, GRADIENTS, "DDP buckets")
-            self._views.update(zip(indices, bucket.split([each.numel() for each in members])))
         for index, parameter in enumerate(parameters):
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-        if parameters[0].is_cuda:
-            note_communicator(group.group_name)
 
     def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
         if self._shares_memory and index in self._owed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import distributed
@@ -14,6 +14,11 @@ from ...symbolic import UndecidedError
 
 # PyTorch has one default group for the whole process.
 _default_group = threading.RLock()
+
+
+def start_fake_group(init_process_group: Callable[..., None], world_size: int, rank: int = 0) -> None:
+    """Make the default group a fake one. It is given PyTorch's function, which a dry run has replaced."""
+    init_process_group("fake", rank=rank, world_size=world_size, store=torch_private.fake_store())
 
 
 @contextmanager
@@ -27,7 +32,7 @@ def fake_process_group(world_size: int, rank: int = 0) -> Iterator[None]:
             raise UndecidedError("ranks cannot be modelled in a process that has a process group already")
         # PyTorch would go on putting the rank in front of every traceback.
         hook = sys.excepthook
-        distributed.init_process_group("fake", rank=rank, world_size=world_size, store=torch_private.fake_store())
+        start_fake_group(distributed.init_process_group, world_size, rank)
         try:
             yield
         finally:

@@ -20,8 +20,9 @@ from ...tracing.dispatch import current
 from ..engine.conversion import TORCH_DTYPES
 from ..hf.caches import cache_parameter, label_cache
 from .default_loss import default_loss
+from .optimizer_share import OptimizedShare
 from .optimizers import OptimizerChoice, OptimizerFactory
-from .parallel import OptimizedShare, blocks_of, device_type_of, one_rank
+from .parallel import blocks_of, device_type_of, one_rank
 from .ranks import RankGrid
 
 Step = Callable[..., Any]

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import diffusers
-import torch
 
 from ...torch import fake_mode
 from ..model import HubOptions, Target, TargetError
 from .diffusers_inputs import default_inputs
-from .dtypes import float_dtype, keep_in_float32
+from .dtypes import build_diffusers_model, convert_as_loaded, float_dtype
 from .files import Repository, Settings
 from .overrides import parse_overrides, unknown_key
 
@@ -27,6 +24,8 @@ def diffusers_target(repository: Repository, settings: Settings, options: HubOpt
     if not (inspect.isclass(model_class) and issubclass(model_class, diffusers.ModelMixin)):
         raise TargetError(f"{settings['_class_name']} in {repository.config_path} is no model that diffusers has")
     settings = settings | _changes(model_class, options.config)
+    # Keys in this list would get their defaults back, whatever --config says.
+    settings.pop("_use_default_values", None)
     quantization = settings.pop("quantization_config", None)
     if not isinstance(quantization, dict | None):
         raise TargetError(f"the config's quantization_config must be an object, not {quantization!r}")
@@ -34,9 +33,8 @@ def diffusers_target(repository: Repository, settings: Settings, options: HubOpt
     assumptions = [] if options.dtype else ["The dtype is float32, as diffusers loads by default; --dtype changes it."]
     try:
         with fake_mode():
-            model = _build(model_class, settings, dtype)
-            names = model._keep_in_fp32_modules or ()
-            assumptions += keep_in_float32(model, dtype, {name: rf"(^|\.){re.escape(name)}(\.|$)" for name in names})
+            model = build_diffusers_model(model_class, settings, dtype)
+            assumptions += convert_as_loaded(model, dtype)
     except Exception as error:
         raise TargetError(
             f"cannot build the model of {repository.config_path}: {type(error).__name__}: {error}"
@@ -53,14 +51,3 @@ def _changes(model_class: type, texts: Sequence[str]) -> Settings:
             raise unknown_key(key, known)
         changes[key[0]] = value
     return changes
-
-
-def _build(model_class: Any, settings: Settings, dtype: torch.dtype) -> Any:
-    # Keys in this list would get their defaults back, whatever --config says.
-    settings = {key: value for key, value in settings.items() if key != "_use_default_values"}
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        return model_class.from_config(settings).eval()
-    finally:
-        torch.set_default_dtype(usual)

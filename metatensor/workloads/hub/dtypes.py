@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -19,21 +20,40 @@ def float_dtype(name: object, origin: str) -> torch.dtype:
     return dtype
 
 
-def keep_in_float32(model: torch.nn.Module, dtype: torch.dtype, patterns: Mapping[str, str]) -> list[str]:
-    """Converts the weights that `from_pretrained` would not load in half precision, and says which.
+def convert_as_loaded(model: Any, dtype: torch.dtype) -> list[str]:
+    """Give each saved tensor the dtype that it has after `from_pretrained(dtype=dtype)`, and say what stays in float32.
 
-    `patterns` has a regular expression for each part of the model that stays in float32.
+    The model was built with `dtype` as the default. Of tied weights, the first name decides.
     """
-    kept = set()
-    converted: dict[int, torch.Tensor] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items() if patterns and dtype.itemsize == 2 else ():
-        matches = [part for part, pattern in patterns.items() if re.search(pattern, name)]
-        if not matches or tensor.dtype != dtype:
+    is_diffusers = hasattr(model, "register_to_config")
+    patterns = _float32_patterns(model, dtype, is_diffusers) if dtype.itemsize == 2 else {}
+    kept, seen = set(), set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not torch.is_tensor(tensor) or not tensor.is_floating_point() or tensor.itemsize < 2 or id(tensor) in seen:
             continue
-        wide = tensor.detach().float()
-        if isinstance(tensor, torch.nn.Parameter):
-            wide = torch.nn.Parameter(wide, tensor.requires_grad)
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, converted.setdefault(id(tensor), wide))
-        kept.update(matches)
+        seen.add(id(tensor))
+        parts = [part for part, pattern in patterns.items() if re.search(pattern, name)]
+        kept.update(parts)
+        # Only transformers respects a dtype that a layer has chosen for itself.
+        loaded = torch.float32 if parts else dtype if is_diffusers else tensor.dtype
+        if loaded != tensor.dtype:
+            tensor.data = tensor.data.to(loaded)
     return [f"These stay in float32, as in from_pretrained: {', '.join(sorted(kept))}."] if kept else []
+
+
+def _float32_patterns(model: Any, dtype: torch.dtype, is_diffusers: bool) -> dict[str, str]:
+    """The parts of a model that stay in float32, each with a regular expression for the names of its weights."""
+    parts = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if is_diffusers or dtype == torch.float16:
+        parts += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return {part: rf"(^|\.){re.escape(part)}(\.|$)" if is_diffusers else part.replace("*", ".*") for part in parts}
+
+
+def build_diffusers_model(model_class: Any, settings: Mapping[str, Any], dtype: torch.dtype, **options: Any) -> Any:
+    """Call `from_config` with `dtype` as the default, as `from_pretrained` does."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        return model_class.from_config(settings, **options).eval()
+    finally:
+        torch.set_default_dtype(usual)

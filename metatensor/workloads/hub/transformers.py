@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-import torch
 import transformers
 
 from ...torch import fake_mode
@@ -13,7 +12,7 @@ from ...torch.hf import flash_attention
 from ..model import HubOptions, Target, TargetError
 from . import config as hub_config
 from .config import Config
-from .dtypes import keep_in_float32
+from .dtypes import convert_as_loaded
 from .files import Repository, Settings
 from .inputs import default_inputs, omissions
 from .overrides import overridden
@@ -45,7 +44,7 @@ def transformers_target(repository: Repository, settings: Settings, options: Hub
     try:
         with fake_mode():
             model = _build(config, options.trust_remote_code, {"dtype": dtype}).eval()
-            assumptions += keep_in_float32(model, dtype, _float32_patterns(model, dtype))
+            assumptions += convert_as_loaded(model, dtype)
     except Exception as error:
         raise TargetError(
             f"cannot build the model of {repository.config_path}: {type(error).__name__}: {error}"
@@ -81,13 +80,6 @@ def _class_taken(model: Any) -> list[str]:
         return []
     cause = f"transformers has no {named[0]}" if named else "The config names no architecture"
     return [f"{cause}, so {built} is built; --config architectures=NAME changes it."]
-
-
-def _float32_patterns(model: Any, dtype: torch.dtype) -> dict[str, str]:
-    patterns = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    if dtype == torch.float16:
-        patterns |= set(getattr(model, "_keep_in_fp32_modules", None) or ())
-    return {each: each.replace("*", ".*") for each in patterns}
 
 
 def _build(config: Config, trust_remote_code: bool, options: dict[str, Any]) -> Any:
