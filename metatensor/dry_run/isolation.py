@@ -16,13 +16,13 @@ from types import FrameType
 from typing import Any
 
 from ..runtime.locations import is_own_file
+from ..runtime.patching import replace
 from .filesystem.large_files import LargeFiles
 from .filesystem.mirrored import MirroredFiles
 from .filesystem.redirected import RedirectedFiles
 from .filesystem.view import FileChange, Files
 from .guards import Enforced, Guard
 from .guards.namespaces import PrivateMounts
-from .hooks import replace
 from .network import services
 from .network.requests import Handling, Withheld, withheld
 from .network.sockets import Sockets

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from ..runtime.patching import Setup
+from ..runtime.patching import Setup, replace
 from ..symbolic.errors import refusals
 from ..torch.engine.trace_state import trace_state
 from ..torch.patches.patcher import LIBRARY_SETUPS, PATCHER
@@ -18,7 +18,7 @@ from .findings.leaks import Leaks
 from .findings.models import Models
 from .findings.out_of_memory import OutOfMemory
 from .findings.progress import Progress
-from .hooks import replace, when_imported
+from .hooks import when_imported
 from .isolation import Isolation
 from .libraries import card, compilers, pretrained
 from .libraries.checkpoints import Checkpoints

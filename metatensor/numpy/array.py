@@ -269,10 +269,7 @@ class Array:
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Any:
         known = on_demand.constant_array(self._handle.value, current().decider, CONSTANT_FOLDER)
         if known is None:
-            reason = f"this code needs the data of {self!r}, and a trace has none"
-            error = UndecidedError(f"{reason}\n  {current().place().with_source()}".rstrip())
-            vars(error)["reason"] = reason
-            raise error
+            raise UndecidedError(f"this code needs the data of {self!r}, and a trace has none", place=current().place())
         return known.astype(dtype or known.dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

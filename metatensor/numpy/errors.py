@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 import numpy as np
 
 from ..runtime import errors
+from ..runtime.locations import SourceLocation
 from ..symbolic import UndecidedError
 
 P = ParamSpec("P")
@@ -34,8 +35,8 @@ class AxisError(errors.OutOfRangeError, ValueError):
 class RealArrayWriteError(UndecidedError):
     """A real array would have to hold traced values."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what}; make that array inside the function, or pass it as an argument")
+    def __init__(self, what: str, place: SourceLocation | None = None) -> None:
+        super().__init__(f"{what}; make that array inside the function, or pass it as an argument", place=place)
 
 
 _AS_NUMPY_RAISES = {

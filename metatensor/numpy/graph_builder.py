@@ -14,7 +14,7 @@ from ..runtime.locations import USER, classify
 from ..symbolic.errors import refusals
 from ..tensor.adapter import wrap
 from ..tensor.graph_builder import MetaGraphBuilder
-from ..tensor.stand_ins import MetaStandIns
+from ..tensor.shims import MetaShims
 from ..tracing.adapter import TensorAdapter
 from ..tracing.frontend import Frontend, unmarked
 from .array import Array
@@ -36,7 +36,7 @@ class _NumpyAdapter(TensorAdapter):
         self.folder = CONSTANT_FOLDER
 
 
-class NumpyStandIns(MetaStandIns):
+class NumpyShims(MetaShims):
     def length(self, item: object) -> object | None:
         return super().length(item._tensor) if isinstance(item, Array) else None
 
@@ -51,7 +51,7 @@ class NumpyStandIns(MetaStandIns):
 
 class NumpyGraphBuilder(MetaGraphBuilder):
     adapter = _NumpyAdapter()
-    stand_ins = NumpyStandIns()
+    shims = NumpyShims()
     is_default = False
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""What stands in for NumPy's functions that make arrays, while NumPy code is traced."""
+"""Patches for NumPy's functions that make arrays, in force while NumPy code is traced."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, lru_cache, reduce, wraps
+from functools import cache, lru_cache, partial, reduce
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..core.trees import leaves
 from ..executors.folding import CONSTANT_FOLDER
 from ..runtime.errors import UnsupportedOpError
 from ..runtime.locations import Origin, origin_of_frame, package_of
-from ..runtime.patching import Patch, Patcher, unpatched
+from ..runtime.patching import Patch, Patcher, caller_of_patch, interceptor, replacements_by_id, unpatched
 from ..symbolic import Term, reals
 from ..tracing.dispatch import current
 from ..values.on_demand import constant_array
@@ -96,7 +96,7 @@ _is_tracing = ContextVar("metatensor_numpy", default=False)
 
 
 def _is_internal(caller: FrameType, arguments: object = ()) -> bool:
-    """SciPy is mostly compiled, so it gets look-alikes only where no real array can be had."""
+    """Whether the caller needs real arrays. SciPy, which is mostly compiled, does wherever they can be had."""
     if (package := package_of(caller)) == "scipy":
         return not any(map(_lacks_data, leaves(arguments)))
     return package in ("numpy", "ml_dtypes") or origin_of_frame(caller) is Origin.TRACER
@@ -108,15 +108,18 @@ def _lacks_data(item: object) -> bool:
     return constant_array(item._handle.value, current().decider, CONSTANT_FOLDER) is None
 
 
-def _is_users_call(caller: FrameType, name: str, stand_in: Any, if_unclear: bool) -> bool:
-    """Compiled code, such as a random generator's, has no frame, so its calls seem to come from the user's line.
+def _is_users_call(caller: FrameType, name: str, original: object, if_unclear: bool) -> bool:
+    """Whether the caller's own line calls the function of this name.
 
+    Compiled code, such as a random generator's, has no frame, so its calls seem to come from the user's line too.
     It would take a look-alike for a real array, and crash.
     """
     spelled = _callee_name(caller.f_code, caller.f_lasti)
     if spelled is None:
         return if_unclear and name != "empty"
-    return spelled == name or any(stand_in is table.get(spelled) for table in (caller.f_globals, caller.f_locals))
+    replacement = replacement_for(original)
+    is_alias = any(table.get(spelled) is replacement for table in (caller.f_globals, caller.f_locals))
+    return is_alias or spelled == name.rpartition(".")[2]
 
 
 @lru_cache(1024)
@@ -131,14 +134,14 @@ def _callee_name(code: CodeType, offset: int) -> str | None:
 
 
 class _Indexed:
-    """Stands in for `np.r_`, `np.mgrid` and their kin."""
+    """Replaces `np.r_`, `np.mgrid` and their kin."""
 
     def __init__(self, name: str) -> None:
         self._name, self._original = name, getattr(np, name)
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
-        ends = [(each.start, each.stop, each.step) if isinstance(each, slice) else each for each in parts]
+        ends = [(part.start, part.stop, part.step) if isinstance(part, slice) else part for part in parts]
         # A grid is made anew, as `np.arange` is.
         is_new = self._name.endswith("grid") and not _is_internal(sys._getframe(1))
         return FUNCTIONS[self._name](key) if _is_tracing.get() and (is_new or is_traced(ends)) else self._original[key]
@@ -146,82 +149,53 @@ class _Indexed:
 
 @cache
 def _with_symbolic_root(original: Callable[[Any], float]) -> Callable[[Any], object]:
-    """`math.sqrt` for symbolic sizes too. The PyTorch front end may have put its own in the original's place."""
+    """Extend `math.sqrt` to symbolic sizes. The PyTorch front end may have put its own in the original's place."""
 
     def square_root(number: object, /) -> object:
         if isinstance(number, Array) and not number.shape and number.dtype.kind != "c":
             number = number.item()
         return reals.square_root(number) if isinstance(number, Term) else original(number)
 
-    vars(square_root)["stands_in_for"] = unpatched(math, "sqrt")
+    vars(square_root)["replaces"] = unpatched(math, "sqrt")
     return square_root
 
 
-def _with_look_alikes(original: Callable[..., object]) -> Callable[..., object]:
-    """For a call of a function that `np.vectorize` has wrapped."""
-
-    def either(self: object, /, *args: Any, **kwargs: Any) -> object:
-        if _is_tracing.get() and is_traced((args, kwargs)):
-            return call_vectorized(self, args, kwargs)
-        return original(self, *args, **kwargs)
-
-    return either
+def _call_vectorized(original: Callable[..., object], self: object, /, *args: Any, **kwargs: Any) -> object:
+    """Call a function that `np.vectorize` has wrapped."""
+    return call_vectorized(self, args, kwargs) if is_traced((args, kwargs)) else original(self, *args, **kwargs)
 
 
-class _StandIn(NamedTuple):
-    """What takes the place of one of NumPy's functions, under whatever name that is found."""
-
-    module: object
-    original: object
-    replacement: object
-
-
-def _stand_in(name: str) -> _StandIn:
-    *parents, attribute = name.split(".")
-    owner = reduce(getattr, parents, np)
-    original = getattr(owner, attribute)
-
-    @wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
-        has_traced = _is_tracing.get() and is_traced((args, kwargs))
-        caller = sys._getframe(1)
-        if not _is_tracing.get() or _is_internal(caller, (args, kwargs)):
-            return original(*args, **kwargs)
-        if not _is_users_call(caller, attribute, either, has_traced):
-            return original(*args, **kwargs)
-        if name in _OF_LISTS and args and isinstance(args[0], list | tuple) and has_traced:
-            args = as_array(args[0]), *args[1:]
-        if has_traced or (name.startswith("random.") and is_ahead_of_numpy()):
-            return FUNCTIONS[name](*args, **kwargs)
-        if name.startswith("random.") and is_unseeded():
-            return _fresh_draw(name, original, args, kwargs)
-        try:
-            return (FUNCTIONS[name] if name in _CREATORS else original)(*args, **kwargs)
-        except UnsupportedOpError:
-            # Such as an array of strings.
-            return original(*args, **kwargs)
-
-    return _StandIn(owner, original, either)
+def _call(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Send a call of NumPy's function of this name to our version, where the model makes it and needs that."""
+    has_traced, caller = is_traced((args, kwargs)), caller_of_patch()
+    if _is_internal(caller, (args, kwargs)) or not _is_users_call(caller, name, original, has_traced):
+        return original(*args, **kwargs)
+    if name in _OF_LISTS and args and isinstance(args[0], list | tuple) and has_traced:
+        args = as_array(args[0]), *args[1:]
+    if has_traced or (name.startswith("random.") and is_ahead_of_numpy()):
+        return FUNCTIONS[name](*args, **kwargs)
+    if name.startswith("random.") and is_unseeded():
+        return _fresh_draw(name, original, args, kwargs)
+    try:
+        return (FUNCTIONS[name] if name in _CREATORS else original)(*args, **kwargs)
+    except UnsupportedOpError:
+        # Such as an array of strings.
+        return original(*args, **kwargs)
 
 
 def _fresh_draw(name: str, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """An array of random numbers that each run draws anew. One number stays real, since it often serves as a size."""
+    """Make an array that each run draws anew. A single number stays real, since it often serves as a size."""
     with suppress(UnsupportedOpError, TypeError):
         if name != "random.permutation" and (drawn := FUNCTIONS[name](*args, **kwargs)).ndim:
             return drawn
     return original(*args, **kwargs)
 
 
-def _generator_maker(original: Callable[..., Any]) -> _StandIn:
-    """For `np.random.default_rng`, which without a seed gives other numbers in each call."""
-
-    @wraps(original)
-    def either(seed: Any = None) -> Any:
-        if seed is None and seeding.get() is not None and not _is_internal(sys._getframe(1)):
-            note_one_draw()
-        return original(seed)
-
-    return _StandIn(np.random, original, either)
+def _default_rng(original: Callable[..., Any], seed: Any = None) -> Any:
+    """Make a generator, and note that one without a seed gives other numbers in each run."""
+    if seed is None and seeding.get() is not None and not _is_internal(caller_of_patch()):
+        note_one_draw()
+    return original(seed)
 
 
 def _is_scalar(element: object) -> bool:
@@ -230,68 +204,67 @@ def _is_scalar(element: object) -> bool:
     return isinstance(element, Term) or _ISSCALAR(element)
 
 
-def _reseeding(original: Callable[..., None]) -> _StandIn:
-    """For `np.random.seed` and `set_state`."""
-
-    @wraps(original)
-    def either(*args: Any, **kwargs: Any) -> None:
-        own = seeding.get()
-        if own is None:
-            original(*args, **kwargs)
-        else:
-            is_repeatable = any(each is not None for each in (*args, *kwargs.values()))
-            own.reseed(lambda: original(*args, **kwargs), is_repeatable)
-
-    return _StandIn(np.random, original, either)
+def _reseed(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """Call `np.random.seed` or `set_state`, and tell the trace whether later draws repeat."""
+    own = seeding.get()
+    if own is None:
+        original(*args, **kwargs)
+    else:
+        is_repeatable = any(argument is not None for argument in (*args, *kwargs.values()))
+        own.reseed(lambda: original(*args, **kwargs), is_repeatable)
 
 
-def _random_state(*args: Any, **kwargs: Any) -> Any:
+def _random_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_ahead_of_numpy():
         raise UnsupportedOpError("np.random.get_state cannot be traced after a seeded draw of a symbolic size")
-    return _GET_STATE(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
-_ISSCALAR, _GET_STATE = np.isscalar, np.random.get_state
-_STAND_INS = [
-    _StandIn(np, _ISSCALAR, _is_scalar),
-    _StandIn(np.random, _GET_STATE, _random_state),
-    _generator_maker(np.random.default_rng),
-    _reseeding(np.random.seed),
-    _reseeding(np.random.set_state),
-    *map(_stand_in, _CREATORS + _ON_DEMAND + _OF_LISTS),
-    *[_StandIn(np, getattr(np, name), _Indexed(name)) for name in ("r_", "c_", "mgrid", "ogrid")],
+def _patch_of(name: str) -> Patch:
+    *parents, attribute = name.split(".")
+    return Patch(reduce(getattr, parents, np), attribute, partial(_call, name))
+
+
+_ISSCALAR = np.isscalar
+_PATCHES = [
+    *map(_patch_of, _CREATORS + _ON_DEMAND + _OF_LISTS),
+    *[Patch.fixed(np, name, _Indexed(name)) for name in ("r_", "c_", "mgrid", "ogrid")],
+    Patch.fixed(np, "isscalar", _is_scalar),
+    Patch(np.random, "get_state", _random_state),
+    Patch(np.random, "default_rng", _default_rng),
+    Patch(np.random, "seed", _reseed),
+    Patch(np.random, "set_state", _reseed),
 ]
+_SQRT_PATCH = Patch.made_by(math, "sqrt", _with_symbolic_root)
+_while_tracing = partial(interceptor, is_active=_is_tracing.get)
 # By the original's `id`, since a module's other globals need not be hashable.
-_REPLACEMENTS = {id(each.original): each.replacement for each in _STAND_INS}
-_SQRT = unpatched(math, "sqrt")
-_REPLACEMENTS[id(_SQRT)] = _with_symbolic_root(_SQRT)
+_REPLACEMENTS_BY_ID = replacements_by_id([*_PATCHES, _SQRT_PATCH], _while_tracing)
 
 
 def replacement_for(found: object) -> object:
-    """Anything else stays, such as a function that the user has put in the place of NumPy's."""
-    return _REPLACEMENTS.get(id(found), found)
+    """Return the replacement for a function of NumPy's. One that the user has put in its place stays."""
+    return _REPLACEMENTS_BY_ID.get(id(found), found)
 
 
-def _patches_for(namespace: dict[str, Any]) -> list[Patch]:
-    # A copy, since another thread may define a global meanwhile.
-    names = [name for name, each in namespace.copy().items() if id(each) in _REPLACEMENTS]
-    return [Patch(namespace, name, replacement_for) for name in names]
-
-
-_MODULES = {each.module for each in _STAND_INS}
-_NUMPY_PATCHES = [patch for module in _MODULES for patch in _patches_for(vars(module))]
 _PATCHER = Patcher(
-    [*_NUMPY_PATCHES, Patch(math, "sqrt", _with_symbolic_root), Patch(np.vectorize, "__call__", _with_look_alikes)]
+    [
+        *[Patch.made_by(patch.owner, patch.name, replacement_for) for patch in _PATCHES],
+        _SQRT_PATCH,
+        Patch(np.vectorize, "__call__", _call_vectorized),
+    ],
+    intercept=_while_tracing,
 )
 
 
 @contextmanager
 def creators_replaced(namespace: dict[str, Any]) -> Iterator[None]:
-    """Put the stand-ins into NumPy, and among a function's globals for the sake of `from numpy import zeros`."""
+    """Patch NumPy, and a function's globals for the sake of `from numpy import zeros`."""
     token = _is_tracing.set(True)
     try:
         with _PATCHER.applied():
-            _PATCHER.add(_patches_for(namespace))
+            # A copy, since another thread may define a global meanwhile.
+            aliases = [name for name, item in namespace.copy().items() if id(item) in _REPLACEMENTS_BY_ID]
+            _PATCHER.add(Patch.made_by(namespace, name, replacement_for) for name in aliases)
             yield
     finally:
         _is_tracing.reset(token)

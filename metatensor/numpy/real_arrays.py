@@ -70,9 +70,7 @@ class Meetings:
         written = {storage for node in tape for storage in written_storages(node)} if self.loans else set()
         for loan in self.loans:
             if loan.storage in written or (loan.contents is not None and loan.contents != loan.array.tobytes()):
-                error = RealArrayWriteError("a real array that met a traced value here is written to")
-                vars(error)["place"] = loan.place
-                raise error
+                raise RealArrayWriteError("a real array that met a traced value here is written to", loan.place)
 
 
 _meetings: ContextVar[Meetings | None] = ContextVar("metatensor_real_arrays", default=None)

@@ -192,7 +192,7 @@ _ELEMENTWISE: dict[object, object] = {
 
 def _elementwise(item: Any, depth: int = 0) -> Any:
     """A stand-in for a function or for what it names. Anything that might keep state is refused."""
-    item = getattr(item, "stands_in_for", item)
+    item = getattr(item, "replaces", item)
     if item is None or isinstance(item, (*_NUMBERS, Term, np.ufunc)):
         return item
     if isinstance(item, type | type(abs)) and item in _ELEMENTWISE:
@@ -213,7 +213,7 @@ def _elementwise(item: Any, depth: int = 0) -> Any:
     for name in {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}:
         namespace[name] = stand_in(item.__globals__.get(name, vars(builtins).get(name, NotImplemented)))
     cells = tuple(CellType(stand_in(each.cell_contents)) for each in item.__closure__ or ())
-    constants = [stand_in(each) if hasattr(each, "stands_in_for") else each for each in code.co_consts]
+    constants = [stand_in(each) if hasattr(each, "replaces") else each for each in code.co_consts]
     defaults = tuple(map(stand_in, item.__defaults__ or ()))
     copy = FunctionType(code.replace(co_consts=tuple(constants)), namespace, item.__name__, defaults, cells)
     copy.__kwdefaults__ = {name: stand_in(each) for name, each in (item.__kwdefaults__ or {}).items()}

@@ -128,9 +128,19 @@ def origin_of(module: str | None) -> Origin:
     return origin_of_file(location)
 
 
+def module_of(frame: FrameType) -> str:
+    """Return the name of the module whose code a frame runs."""
+    return str(frame.f_globals.get("__name__"))
+
+
 def package_of(frame: FrameType) -> str:
-    """Such as `torch` for a frame of `torch.nn.functional`."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    """Return the top package of a frame's module, such as `torch` for `torch.nn.functional`."""
+    return module_of(frame).partition(".")[0]
+
+
+def is_our_frame(frame: FrameType) -> bool:
+    """Whether the frame runs code of this package."""
+    return package_of(frame) == "metatensor"
 
 
 def is_own_file(file: str) -> bool:

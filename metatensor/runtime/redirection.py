@@ -1,7 +1,7 @@
 """Pointing a function's calls of `len`, `int`, `float`, `isinstance` and `type` at shims, for the length of a trace.
 
-CPython makes the first three return plain numbers, and the last two tell the truth about our stand-ins. But a global
-that is about to be called is loaded by an instruction of its own, which can be changed to load a shim. So
+CPython makes the first three return plain numbers, and the last two tell the truth about fake tensors. But a
+global that is about to be called is loaded by an instruction of its own, which can be changed to load a shim. So
 `dtype=int` and the second argument of `isinstance(x, int)` stay as they are.
 """
 
@@ -32,7 +32,7 @@ REDIRECTED = CONVERSIONS | TYPE_TESTS
 IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= sys.version_info[:2] <= (3, 14)
 
 
-class StandIns:
+class Shims:
     """What the builtins should say about one front end's tensors and numbers. Each gives None for any other value."""
 
     def length(self, item: object) -> object | None:
@@ -57,33 +57,33 @@ class StandIns:
         return bool if isinstance(item, Cond) else None
 
 
-stand_ins: ContextVar[StandIns] = ContextVar("metatensor_stand_ins", default=StandIns())  # noqa: B039
+active_shims: ContextVar[Shims] = ContextVar("metatensor_shims", default=Shims())  # noqa: B039
 
 
 def _len(item: Any, /) -> object:
-    found = stand_ins.get().length(item)
+    found = active_shims.get().length(item)
     return len(item) if found is None else found
 
 
 def _conversion(kind: type[int] | type[float]) -> Callable[..., object]:
     def convert(*args: Any, **kwargs: Any) -> object:
-        found = stand_ins.get().number(args[0], kind) if len(args) == 1 and not kwargs else None
+        found = active_shims.get().number(args[0], kind) if len(args) == 1 and not kwargs else None
         return kind(*args, **kwargs) if found is None else found
 
-    vars(convert)["stands_in_for"] = kind
+    vars(convert)["replaces"] = kind
     return convert
 
 
 def _isinstance(item: object, classes: Any, /) -> bool:
     if isinstance(item, classes):
         return True
-    eager = stand_ins.get().eager_type(item)
+    eager = active_shims.get().eager_type(item)
     return eager is not None and issubclass(eager, classes)
 
 
 def _type(*args: Any, **kwargs: Any) -> type:
     if len(args) == 1:
-        return stand_ins.get().eager_type(args[0]) or type(args[0])
+        return active_shims.get().eager_type(args[0]) or type(args[0])
     if len(args) == 3:
         # A new class belongs to the module that makes it.
         name, bases, namespace = args

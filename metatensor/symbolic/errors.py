@@ -1,6 +1,7 @@
 """The root of all errors. It lives in the lowest layer so that every layer can derive from it."""
 
 from contextvars import ContextVar
+from typing import Any
 
 # Inside a trace, every refusal of ours is noted here as it is made, so that the model's `except` cannot hide it.
 refusals: ContextVar[list[Exception] | None] = ContextVar("metatensor_refusals", default=None)
@@ -16,11 +17,18 @@ class MetaTensorError(Exception):
 
 
 class UndecidedError(MetaTensorError, RuntimeError):
-    """A question has no single answer for all sizes or values, and nothing can record a choice."""
+    """A question has no single answer for all sizes or values, and nothing can record a choice.
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
+    `place` is the `SourceLocation` to name, where the traceback does not lead to it.
+    """
+
+    def __init__(self, reason: str, *, place: Any = None) -> None:
+        super().__init__(reason)
+        self.reason, self.place = reason, place
         note_refusal(self)
+
+    def __str__(self) -> str:
+        return self.reason if self.place is None else f"{self.reason}\n  {self.place.with_source()}".rstrip()
 
 
 class SpecError(MetaTensorError, ValueError):

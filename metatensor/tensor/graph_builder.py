@@ -8,12 +8,12 @@ from typing import Any
 from ..executors.arrays import is_ndarray, layout_of
 from ..executors.sources import ArraySource
 from ..graph.graph import Role
-from ..runtime.redirection import StandIns
+from ..runtime.redirection import Shims
 from ..tracing.adapter import TensorAdapter
 from ..tracing.builder import GraphBuilder
 from ..tracing.frontend import Frontend
 from .adapter import ADAPTER
-from .stand_ins import HASH_PINS, MetaStandIns
+from .shims import HASH_PINS, MetaShims
 from .tensor import MetaTensor
 
 
@@ -22,7 +22,7 @@ class MetaGraphBuilder(GraphBuilder):
 
     adapter: TensorAdapter = ADAPTER
     spec_type = MetaTensor
-    stand_ins: StandIns = MetaStandIns()
+    shims: Shims = MetaShims()
     is_default = True
 
     def entered(self) -> AbstractContextManager[None]:

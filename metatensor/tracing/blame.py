@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from types import FrameType, ModuleType, TracebackType
+from types import ModuleType
 
 from ..runtime.errors import InternalError, OperatorError, UnsupportedOpError, summary_of
-from ..runtime.locations import USER, classify, location_of_error
+from ..runtime.locations import USER, classify, is_our_frame, location_of_error
+from ..runtime.tracebacks import frames_of, is_from_raise_statement, is_our_bug
 from ..symbolic import MetaTensorError, Term, UndecidedError
-from ..symbolic.errors import note_refusal
 
 # Errors that say that we cannot follow the model.
 _REFUSALS = (UndecidedError, UnsupportedOpError)
@@ -23,7 +21,7 @@ _HINT = (
 
 
 def blamed(raised: Exception | None, refusals: Sequence[Exception], is_marked: bool) -> Exception | None:
-    """Return the error that ended a trace. What we or our stand-ins caused becomes an `UndecidedError`.
+    """Return the error that ended a trace. What we or our fake tensors caused becomes an `UndecidedError`.
 
     That holds too if the model caught it, or if any other code raised another error in its place.
     `is_marked` says that the front end was asked for, and is not merely the default.
@@ -65,12 +63,6 @@ def error_chain(error: Exception) -> list[Exception]:
     return [link for link in chain if isinstance(link, Exception)]
 
 
-def note_if_accident(error: Exception) -> None:
-    """Call this where an error leaves a patch. A bug of ours then counts even if the model's `except` hides it."""
-    if not isinstance(error, MetaTensorError | RecursionError | MemoryError) and _is_our_accident(error):
-        note_refusal(error)
-
-
 def undecided_because(reason: str, cause: Exception) -> UndecidedError:
     """Make the error that replaces `cause`, at the same line of the user's."""
     return _in_place_of(cause, UndecidedError(f"{reason} ({summary_of(cause)})"))
@@ -82,16 +74,15 @@ def _as_ours(suspect: Exception, is_marked: bool) -> Exception | None:
         return suspect
     if isinstance(suspect, MetaTensorError | RecursionError | MemoryError) or suspect.__traceback__ is None:
         return None
-    if _comes_from_a_stand_in(suspect, is_marked):
+    if _comes_from_a_fake_value(suspect, is_marked):
         advice = "" if is_marked else f"; {_HINT}"
-        reason = f"this code cannot take the stand-ins of a trace ({summary_of(suspect)}){advice}"
+        reason = f"this code cannot take the fake tensors and sizes of a trace ({summary_of(suspect)}){advice}"
         return _in_place_of(suspect, UndecidedError(reason))
-    return _in_place_of(suspect, InternalError.of(suspect)) if _is_our_accident(suspect) else None
+    return _in_place_of(suspect, InternalError.of(suspect)) if is_our_bug(suspect) else None
 
 
 def _in_place_of(cause: Exception, error: UndecidedError) -> UndecidedError:
-    vars(error)["place"] = location_of_error(cause)
-    error.__cause__ = cause
+    error.place, error.__cause__ = location_of_error(cause), cause
     return error
 
 
@@ -102,15 +93,10 @@ def _was_caught_by_the_model(error: Exception) -> bool:
 
 def _has_left_this_package(error: BaseException) -> bool:
     """Whether it reached another's code. One that we caught before that was part of our own control flow."""
-    return any(not is_our_frame(entry.tb_frame) for entry in islice(_entries(error), 1))
+    return error.__traceback__ is not None and not is_our_frame(error.__traceback__.tb_frame)
 
 
-def is_our_frame(frame: FrameType) -> bool:
-    """Whether the frame runs code of this package."""
-    return str(frame.f_globals.get("__name__")).startswith("metatensor.")
-
-
-def _comes_from_a_stand_in(error: Exception, is_marked: bool) -> bool:
+def _comes_from_a_fake_value(error: Exception, is_marked: bool) -> bool:
     if isinstance(error, AttributeError) and isinstance(error.obj, Term):
         return hasattr(int, error.name or "") or hasattr(float, error.name or "")
     if isinstance(error, RuntimeError) and "python object of type FakeTensor" in str(error):
@@ -125,28 +111,8 @@ def _comes_from_a_stand_in(error: Exception, is_marked: bool) -> bool:
 
 
 def _involves_a_library(error: Exception) -> bool:
-    *_, innermost = _entries(error)
-    modules = [each.__name__ for each in innermost.tb_frame.f_globals.values() if isinstance(each, ModuleType)]
+    modules = [item.__name__ for item in frames_of(error)[-1].f_globals.values() if isinstance(item, ModuleType)]
     return any(name.partition(".")[0] in ("torch", "numpy", "scipy") for name in modules)
-
-
-def _is_our_accident(error: Exception) -> bool:
-    """Whether it arose in this package, other than by a `raise` that stands in for eager's own."""
-    *_, innermost = _entries(error)
-    frame = innermost.tb_frame
-    if not is_our_frame(frame) or frame.f_globals.get("_IS_TRACE_BOUNDARY"):
-        return False
-    if isinstance(error, ImportError) and frame.f_globals["__name__"] == "metatensor.torch_private":
-        # This release of PyTorch has moved a name that we need.
-        return True
-    opname = _last_instruction(error)
-    if opname in ("LOAD_ATTR", "STORE_ATTR") and type(error) is RuntimeError:
-        # Python has other classes for a wrong attribute. A compiled property refused, such as `saved_tensors`.
-        return False
-    # A call that fails with no frame of its own went to C code or had the wrong arguments, as it would in eager.
-    is_passed_on = opname.startswith(("CALL", "PRECALL", "CACHE")) and not isinstance(error, KeyError | NameError)
-    is_as_in_eager = is_passed_on or isinstance(error, ArithmeticError | OSError)
-    return not opname.startswith(("RAISE", "RERAISE")) and not is_as_in_eager
 
 
 def is_operators_refusal(error: BaseException | None) -> bool:
@@ -155,16 +121,4 @@ def is_operators_refusal(error: BaseException | None) -> bool:
         return True
     if not isinstance(error, RuntimeError | IndexError) or error.__traceback__ is None:
         return False
-    return not _last_instruction(error).startswith(("RAISE", "RERAISE"))
-
-
-def _last_instruction(error: Exception) -> str:
-    *_, innermost = _entries(error)
-    return dis.opname[innermost.tb_frame.f_code.co_code[innermost.tb_lasti]]
-
-
-def _entries(error: BaseException) -> Iterator[TracebackType]:
-    entry = error.__traceback__
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next
+    return not is_from_raise_statement(error)

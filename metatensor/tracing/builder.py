@@ -19,7 +19,7 @@ from ..runtime.bytecode_hooks import Hooks
 from ..runtime.collector import collector_paused
 from ..runtime.interrupts import interruptible
 from ..runtime.locations import SourceLocation
-from ..runtime.redirection import StandIns, stand_ins
+from ..runtime.redirection import Shims, active_shims
 from ..symbolic import Kind, Size, SpecError, Steering, Substitution, Term
 from ..symbolic.errors import refusals
 from ..symbolic.multiples import Multiples
@@ -73,7 +73,7 @@ class GraphBuilder:
     # Types whose tensors are weights rather than inputs.
     holders_of_weights: tuple[type, ...] = ()
     # What redirected builtins say about this front end's values.
-    stand_ins = StandIns()
+    shims = Shims()
     # Whether this is the front end that a function gets when nothing says which it needs.
     is_default = False
     # Whether to notice a size that the model hashes, where that slows the trace.
@@ -140,11 +140,11 @@ class GraphBuilder:
     def _watching(self) -> Iterator[list[Exception]]:
         """Yields the list in which our own refusals are noted."""
         refused: list[Exception] = []
-        noting, standing_in = refusals.set(refused), stand_ins.set(self.stand_ins)
+        noting, shimming = refusals.set(refused), active_shims.set(self.shims)
         try:
             yield refused
         finally:
-            stand_ins.reset(standing_in)
+            active_shims.reset(shimming)
             refusals.reset(noting)
 
     @staticmethod

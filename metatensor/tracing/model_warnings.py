@@ -16,7 +16,7 @@ from ..runtime.locations import SourceLocation
 from ..runtime.patching import Patch, Patcher
 from .dispatch import current
 
-# These speak of this machine or of our stand-ins, and not of the model.
+# These speak of this machine or of our fake tensors, and not of the model.
 _NOT_ABOUT_THE_MODEL = ("metatensor", "torch.amp", "torch.cuda", "torch.distributed", "torch.jit", "torch.library")
 
 
@@ -50,7 +50,7 @@ def hearing_warnings(heard: list[ModelWarning], packages: tuple[str, ...] = ("",
 
 
 def _listening(warn: Callable[..., None]) -> Callable[..., None]:
-    def stand_in(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
+    def listening_warn(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
         kind = type(message) if isinstance(message, Warning) else category or UserWarning
         listener, module = _listener.get(), str(sys._getframe(1).f_globals.get("__name__"))
         is_finding = listener is not None and module.startswith(listener.packages) and _is_finding(kind, module)
@@ -60,7 +60,7 @@ def _listening(warn: Callable[..., None]) -> Callable[..., None]:
                 return
         warn(message, category, max(stacklevel, 1) + 1, *args, **kwargs)
 
-    return stand_in
+    return listening_warn
 
 
 def _is_finding(kind: type, module: str) -> bool:
@@ -68,4 +68,4 @@ def _is_finding(kind: type, module: str) -> bool:
     return kind in (UserWarning, RuntimeWarning) and not module.startswith(_NOT_ABOUT_THE_MODEL)
 
 
-_PATCHER = Patcher([Patch(warnings, "warn", _listening)])
+_PATCHER = Patcher([Patch.made_by(warnings, "warn", _listening)])

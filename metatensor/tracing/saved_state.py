@@ -203,7 +203,7 @@ class SavedCache(Saved):
 
 
 class SavedValue(Saved):
-    """State that is read and written as a whole, such as a random generator's. It never holds a stand-in."""
+    """State that is read and written as a whole, such as a random generator's. It never holds a fake tensor."""
 
     __slots__ = ("value", "write")
 

@@ -15,6 +15,7 @@ import torch
 import metatensor as mt
 from metatensor.numpy import function as numpy_function
 from metatensor.runtime import patching
+from metatensor.runtime.errors import InternalError
 from metatensor.runtime.patching import Patch, Patcher, unpatched
 from metatensor.torch import fake_mode
 from metatensor.torch import function as torch_function
@@ -25,7 +26,7 @@ MARKS = {"numpy": numpy_function, "torch": torch_function}
 
 def tagging(owner, tag, setup=None):
     """A patcher under which `owner.tags()` has one more tag."""
-    return Patcher([Patch(owner, "tags", lambda covered: lambda: [*covered(), tag])], setup)
+    return Patcher([Patch.made_by(owner, "tags", lambda covered: lambda: [*covered(), tag])], setup)
 
 
 @pytest.mark.parametrize("exits", list(itertools.permutations(range(3))))
@@ -81,7 +82,7 @@ def test_additions_last_until_the_last_user_leaves():
 
 def test_a_setup_that_fails_leaves_nothing_behind():
     owner = SimpleNamespace(tags=list)
-    with pytest.raises(ZeroDivisionError), tagging(owner, "a", lambda undo: 1 / 0).applied():
+    with pytest.raises(InternalError, match="ZeroDivisionError"), tagging(owner, "a", lambda undo: 1 / 0).applied():
         pytest.fail("the block must not run")
     assert owner.tags is list
 

@@ -416,6 +416,4 @@ def _parts_two_counts(path: Path) -> bool:
 
 def _undecided(path: Path, cause: Exception, reason: str) -> Path:
     summary = f"{type(cause).__name__}: {cause}".partition("\n")[0]
-    error = UndecidedError(f"{reason} ({summary})")
-    vars(error)["place"] = error_location(cause)
-    return replace(path, error=error)
+    return replace(path, error=UndecidedError(f"{reason} ({summary})", place=error_location(cause)))

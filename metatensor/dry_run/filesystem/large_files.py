@@ -15,7 +15,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from ..hooks import replace, replace_builtins, when_imported
+from ...runtime.patching import replace
+from ..hooks import replace_builtins, when_imported
 from ..scratch import Scratch
 from .view import Files
 

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from ...runtime.patching import replace
 from ..guards.namespaces import PrivateMounts
-from ..hooks import replace
 from ..scratch import Scratch
 from .view import FileChange
 

@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from ..hooks import replace, replace_builtins, when_imported
+from ...runtime.patching import replace
+from ..hooks import replace_builtins, when_imported
 from ..scratch import Scratch
 from .overlay import Overlay
 from .view import FileChange

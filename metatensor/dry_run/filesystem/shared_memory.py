@@ -15,8 +15,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from ...runtime.patching import replace
 from ..guards.libc import call
-from ..hooks import replace, when_imported
+from ..hooks import when_imported
 
 # Room for a `sem_t`, which has 32 bytes in glibc and up to 128 in musl.
 _SEMAPHORE_BYTES = 128

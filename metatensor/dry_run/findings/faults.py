@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...runtime.errors import Operand, OperatorError
-from ...runtime.locations import SourceLocation, is_own_file
+from ...runtime.locations import SourceLocation, is_our_frame, is_own_file
 from ...symbolic import MetaTensorError, UndecidedError
 from ...torch.engine.conversion import traced_layout
 from ...torch.engine.fake_tensor import FakeTensor
 from ...torch.engine.missing_hardware import missing_hardware
-from ...tracing.blame import blamed, error_chain, is_our_frame, undecided_because
+from ...tracing.blame import blamed, error_chain, undecided_because
 from ..tensors.host import is_real
 from ..tensors.recorder import ScriptRecorder
 

@@ -16,11 +16,11 @@ from ...core.memory_annotations import BUFFERS, GRADIENTS, INPUTS, PARAMETERS, S
 from ...graph.structure import join
 from ...runtime.errors import own_work
 from ...runtime.locations import ERROR_SCOPE, Scope
+from ...runtime.patching import replace
 from ...torch.engine.conversion import traced_layout
 from ...torch.engine.fake_tensor import FakeTensor
 from ...torch.trace.packed_parameters import note_if_packed
 from ...torch_private import local_shard
-from ..hooks import replace
 from ..tensors.host import HostTensors, is_real
 from ..tensors.recorder import ScriptRecorder
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ... import torch_private
-from ..hooks import replace
+from ...runtime.patching import replace
 from ..tensors.host import ScriptInterception
 from .leaks import Leaks
 from .models import Models

@@ -12,10 +12,11 @@ from torch.nn.parallel import comm
 
 from ... import torch_private
 from ...runtime.errors import DeviceError
+from ...runtime.patching import answer_with, replace
 from ...symbolic import UndecidedError
 from ...torch.engine import fake_tensor, modelled_device
 from ...tracing.dispatch import current
-from ..hooks import answer_with, replace, when_imported
+from ..hooks import when_imported
 from ..tensors import device_numbers
 from ..tensors.usage import Usage
 

@@ -17,9 +17,10 @@ import safetensors.torch
 import torch
 
 from ... import torch_private
+from ...runtime.patching import replace
 from ...torch.engine.fake_tensor import FakeTensor
 from ..filesystem.view import Files
-from ..hooks import replace, update_aliases
+from ..hooks import update_aliases
 from ..network.weights import SAFETENSORS_PREFIX, is_placeholder, missing_bytes
 from ..tensors.host import HostTensors, is_real
 from ..tensors.methods import blank_tensor

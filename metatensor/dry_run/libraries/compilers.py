@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 
 from ...runtime.locations import is_own_file
-from ..hooks import answer_with, replace, when_imported
+from ...runtime.patching import answer_with, caller_of_patch, replace
+from ..hooks import when_imported
 from ..tensors.recorder import ScriptRecorder
 
 _Function = Callable[..., Any]
@@ -33,9 +33,8 @@ def install(recorder: ScriptRecorder) -> None:
 
 def _is_the_scripts(compiled: object) -> bool:
     """Libraries also compile functions as they are imported, which may never be called."""
-    # Above this frame are our function, the one in the original's place, and then the caller.
     is_model = isinstance(getattr(compiled, "__self__", compiled), torch.nn.Module)
-    return is_model or is_own_file(sys._getframe(3).f_code.co_filename)
+    return is_model or is_own_file(caller_of_patch().f_code.co_filename)
 
 
 def _compile(recorder: ScriptRecorder, original: _Function, /, model: Any = None, **_: object) -> Any:

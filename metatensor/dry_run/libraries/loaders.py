@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler
 
 from ... import torch_private
-from ..hooks import replace
+from ...runtime.patching import replace
 
 
 class ShortBatch(NamedTuple):

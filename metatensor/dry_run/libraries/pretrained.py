@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...runtime.patching import replace
 from ...symbolic import UndecidedError
 from ...torch.module_copies import weight_tables
 from ...tracing.dispatch import current
@@ -19,7 +20,7 @@ from ...workloads.adapters import use_quantized_lora
 from ...workloads.hub.dtypes import build_diffusers_model, convert_as_loaded
 from ...workloads.hub.files import Repository
 from ...workloads.quantization import quantize
-from ..hooks import replace, when_imported
+from ..hooks import when_imported
 from ..network.weights import WEIGHT_SUFFIXES
 from ..tensors.methods import blank_tensor
 from .checkpoints import AbsentWeights

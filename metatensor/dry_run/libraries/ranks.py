@@ -17,10 +17,11 @@ from torch.nn.parallel import distributed as ddp
 
 from ... import torch_private
 from ...runtime.errors import ArgumentError
+from ...runtime.patching import answer_with, replace
 from ...symbolic import SpecError
 from ...torch.distributed.buckets import allocate_buckets
 from ...torch.distributed.process_groups import start_fake_group
-from ..hooks import answer_with, replace, when_imported
+from ..hooks import when_imported
 from ..tensors.recorder import ScriptRecorder
 
 _Function = Callable[..., Any]

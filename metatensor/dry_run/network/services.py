@@ -12,7 +12,8 @@ from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-from ..hooks import replace, when_imported
+from ...runtime.patching import replace
+from ..hooks import when_imported
 from ..scratch import Scratch
 from .requests import Handling, note_withheld
 

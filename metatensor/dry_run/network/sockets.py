@@ -19,8 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...runtime.patching import replace
 from ..guards import Enforced, Guard
-from ..hooks import replace
 from ..scratch import Scratch, socket_address
 from .requests import Handling, note_withheld
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import torch_private
-from ..hooks import replace
+from ...runtime.patching import replace
 from .methods import marked_as_pinned
 
 _RealDevice = torch.device

@@ -12,9 +12,9 @@ from torch.nn.parameter import UninitializedTensorMixin, is_lazy  # type: ignore
 from ... import torch_private
 from ...core.registry import operator
 from ...runtime.errors import ArgumentError, ArgumentTypeError
+from ...runtime.patching import replace
 from ...torch.engine.fake_tensor import ADAPTER, FakeTensor
 from ...tracing.dispatch import current
-from ..hooks import replace
 from .host import HostTensors, is_real, is_stale
 from .recorder import ScriptRecorder
 
@@ -123,7 +123,7 @@ class TensorMethods:
             torch_private.base_set_data(tensor, other)
 
     def _pack(self, original: _Method, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
-        """The stand-in of a trace expects fake lengths."""
+        """The patch of a trace expects fake lengths."""
         self._recorder.memory.assume("Packed sequences count as if they were padded. A real run needs less.")
         return original(input, self._host.fake_of(lengths) if is_real(lengths) else lengths, batch_first)
 

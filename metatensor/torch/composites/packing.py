@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...core.checks import require
+from ...runtime.patching import Patch
 from ...torch_private import PACK_SEQUENCE, PAD_SEQUENCE
 from ..engine.fake_tensor import FakeTensor
-from ..engine.overrides import Replacement
 from ..engine.symbols import term_of
 
 
@@ -65,9 +65,9 @@ def _expected_state(
     return layers, batch_sizes.batch, width
 
 
-REPLACEMENTS = [
-    Replacement(*PACK_SEQUENCE, _pack),
-    Replacement(*PAD_SEQUENCE, _pad),
-    Replacement(torch.nn.RNNBase, "get_expected_hidden_size", _expected_state),
-    Replacement(torch.nn.LSTM, "get_expected_cell_size", _expected_state),
+PATCHES = [
+    Patch(*PACK_SEQUENCE, _pack),
+    Patch(*PAD_SEQUENCE, _pad),
+    Patch(torch.nn.RNNBase, "get_expected_hidden_size", _expected_state),
+    Patch(torch.nn.LSTM, "get_expected_cell_size", _expected_state),
 ]

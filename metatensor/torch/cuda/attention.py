@@ -24,11 +24,10 @@ from ...hardware.attention import (
     mask_padding,
 )
 from ...hardware.cards import current_card
-from ...runtime.patching import unpatched
+from ...runtime.patching import Patch, unpatched
 from ...tracing.dispatch import current
 from ..engine.conversion import is_on_modelled_gpu, traced_layout
 from ..engine.modelled_device import FUSED_KERNELS
-from ..engine.overrides import Replacement
 from ..engine.symbols import to_torch
 from ..engine.trace_state import trace_state
 
@@ -225,14 +224,14 @@ def _encoder_layer(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -
     return norm(feed_forward(x).add_(x), weight_2, bias_2)
 
 
-REPLACEMENTS = [
-    Replacement(*torch_private.GET_ATTENTION_PRIORITIES, _get_priorities),
-    Replacement(*torch_private.SET_ATTENTION_PRIORITIES, _set_priorities),
-    Replacement(*torch_private.CAN_USE_FLASH_ATTENTION, partial(_can_use, AttentionKernel.FLASH)),
-    Replacement(*torch_private.CAN_USE_EFFICIENT_ATTENTION, partial(_can_use, AttentionKernel.EFFICIENT)),
-    Replacement(*torch_private.CAN_USE_CUDNN_ATTENTION, partial(_can_use, AttentionKernel.CUDNN)),
-    Replacement(*torch_private.HAS_FLASH_ATTENTION, _has_flash_attention),
-    Replacement(*torch_private.MULTI_HEAD_ATTENTION, _multi_head_attention),
-    Replacement(*torch_private.ENCODER_LAYER, _encoder_layer),
+PATCHES = [
+    Patch(*torch_private.GET_ATTENTION_PRIORITIES, _get_priorities),
+    Patch(*torch_private.SET_ATTENTION_PRIORITIES, _set_priorities),
+    Patch(*torch_private.CAN_USE_FLASH_ATTENTION, partial(_can_use, AttentionKernel.FLASH)),
+    Patch(*torch_private.CAN_USE_EFFICIENT_ATTENTION, partial(_can_use, AttentionKernel.EFFICIENT)),
+    Patch(*torch_private.CAN_USE_CUDNN_ATTENTION, partial(_can_use, AttentionKernel.CUDNN)),
+    Patch(*torch_private.HAS_FLASH_ATTENTION, _has_flash_attention),
+    Patch(*torch_private.MULTI_HEAD_ATTENTION, _multi_head_attention),
+    Patch(*torch_private.ENCODER_LAYER, _encoder_layer),
 ]
 FUSED_KERNELS["scaled_dot_product_attention"] = fused_attention

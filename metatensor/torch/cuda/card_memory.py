@@ -10,9 +10,9 @@ import torch
 from ...core.memory_annotations import AllocatorCall
 from ...hardware.allocator import Allocator
 from ...hardware.allocator_settings import AllocatorSettings, settings_of
+from ...runtime.patching import Patch, instead
 from ...torch_private import SET_ALLOCATOR_SETTINGS
 from ...tracing.dispatch import current
-from ..engine.overrides import Replacement, instead
 from ..engine.trace_state import trace_state
 from .runtime import started_card
 
@@ -98,10 +98,10 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
 
 
 # There is one card's worth of figures, whichever card is named.
-REPLACEMENTS = [
-    Replacement(*SET_ALLOCATOR_SETTINGS, _set_settings),
+PATCHES = [
+    Patch(*SET_ALLOCATOR_SETTINGS, _set_settings),
     *[
-        Replacement(owner, name, replacement)
+        Patch(owner, name, replacement)
         for name, replacement in zip(_FUNCTIONS, map(instead, _FUNCTIONS.values()))
         for owner in (
             torch.cuda,

@@ -5,7 +5,6 @@ Traces and dry runs share them. `card_memory.py` has those for memory, and `stre
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +15,9 @@ from ...core.cards import Card, chosen_card
 from ...core.memory_annotations import CUBLAS, CUDNN
 from ...hardware.cards import current_card
 from ...runtime.locations import Origin, origin_of_frame
+from ...runtime.patching import Patch, caller_of_patch
 from ...symbolic import UndecidedError
 from ...torch_private import EXCHANGE_DEVICE, MAYBE_EXCHANGE_DEVICE
-from ..engine.overrides import Replacement
 from ..engine.trace_state import trace_state
 
 _AMPERE = 8, 0
@@ -82,8 +81,7 @@ class DeviceProperties:
 
 def _is_shown_the_gpu() -> bool:
     """Only the user's own files are, since a library might keep the answer for good."""
-    # Above this frame are the replacement, and the function that stands in the original's place.
-    is_own = origin_of_frame(sys._getframe(3)) is Origin.USER
+    is_own = origin_of_frame(caller_of_patch()) is Origin.USER
     return is_own and (trace_state().has_gpu or chosen_card() is not None)
 
 
@@ -148,20 +146,20 @@ def _architectures(original: object) -> list[str]:
     return [f"sm_{major}{minor}"]
 
 
-REPLACEMENTS = [
-    Replacement(torch.cuda, "is_available", _is_available),
-    Replacement(torch.cuda, "device_count", _device_count),
-    Replacement(torch.cuda, "is_bf16_supported", _is_bf16_supported),
-    Replacement(torch.cuda, "is_tf32_supported", _of_card(lambda card: card.capability >= _AMPERE)),
-    Replacement(torch.cuda, "get_device_properties", _of_card(DeviceProperties)),
-    Replacement(torch.cuda, "get_device_name", _of_card(lambda card: card.product)),
-    Replacement(torch.cuda, "get_device_capability", _of_card(lambda card: card.capability)),
-    Replacement(torch.cuda, "get_arch_list", _architectures),
-    Replacement(torch.cuda, "can_device_access_peer", _can_access_peer),
-    Replacement(torch.cuda, "current_device", _unless_started(0)),
-    *[Replacement(torch.cuda, name, _of_card(lambda card: None)) for name in _STARTING],
-    *[Replacement(torch.cuda, name, _always(0)) for name in _SENSORS],
-    *[Replacement(torch.cuda.nvtx, name, _always(0)) for name in ("range_push", "range_pop", "mark")],
-    Replacement(*EXCHANGE_DEVICE, _unless_started(0)),
-    Replacement(*MAYBE_EXCHANGE_DEVICE, _unless_started(0)),
+PATCHES = [
+    Patch(torch.cuda, "is_available", _is_available),
+    Patch(torch.cuda, "device_count", _device_count),
+    Patch(torch.cuda, "is_bf16_supported", _is_bf16_supported),
+    Patch(torch.cuda, "is_tf32_supported", _of_card(lambda card: card.capability >= _AMPERE)),
+    Patch(torch.cuda, "get_device_properties", _of_card(DeviceProperties)),
+    Patch(torch.cuda, "get_device_name", _of_card(lambda card: card.product)),
+    Patch(torch.cuda, "get_device_capability", _of_card(lambda card: card.capability)),
+    Patch(torch.cuda, "get_arch_list", _architectures),
+    Patch(torch.cuda, "can_device_access_peer", _can_access_peer),
+    Patch(torch.cuda, "current_device", _unless_started(0)),
+    *[Patch(torch.cuda, name, _of_card(lambda card: None)) for name in _STARTING],
+    *[Patch(torch.cuda, name, _always(0)) for name in _SENSORS],
+    *[Patch(torch.cuda.nvtx, name, _always(0)) for name in ("range_push", "range_pop", "mark")],
+    Patch(*EXCHANGE_DEVICE, _unless_started(0)),
+    Patch(*MAYBE_EXCHANGE_DEVICE, _unless_started(0)),
 ]

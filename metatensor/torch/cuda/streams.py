@@ -17,9 +17,8 @@ import torch
 
 from ...core.memory_annotations import StreamSwitch
 from ...runtime.errors import ArgumentError
-from ...runtime.patching import Patch
+from ...runtime.patching import Patch, instead
 from ...tracing.dispatch import Recorder, current
-from ..engine.overrides import Replacement, instead
 from ..engine.trace_state import trace_state
 
 DeviceLike = torch.device | str | int | None
@@ -169,7 +168,7 @@ def _for_any_device(real: type, modelled: type, make: Callable[..., object]) -> 
 
     class Either(type):
         def __call__(cls, /, *args: Any, **kwargs: Any) -> object:
-            if cls is not stand_in:
+            if cls is not replacement:
                 return super().__call__(*args, **kwargs)
             device = args[0] if args else kwargs.get("device")
             if current().decider.records and "stream_id" not in kwargs and len(args) < 3 and _means_a_gpu(device):
@@ -177,27 +176,25 @@ def _for_any_device(real: type, modelled: type, make: Callable[..., object]) -> 
             return real(*args, **kwargs)
 
         def __subclasscheck__(cls, subclass: type) -> bool:
-            return issubclass(subclass, (real, modelled)) if cls is stand_in else super().__subclasscheck__(subclass)
+            return issubclass(subclass, (real, modelled)) if cls is replacement else super().__subclasscheck__(subclass)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return issubclass(type(instance), cls)
 
-    stand_in = Either(real.__name__, (real,), {"__module__": real.__module__})
-    return stand_in
+    replacement = Either(real.__name__, (real,), {"__module__": real.__module__})
+    return replacement
 
 
 PATCHES = [
     Patch.fixed(torch, "Stream", _for_any_device(_AnyStream, Stream, Stream)),
     Patch.fixed(torch, "Event", _for_any_device(_AnyEvent, Event, lambda device=None, **options: Event(**options))),
-]
-REPLACEMENTS = [
-    Replacement(_CudaStream, "__new__", lambda original, cls, *args, **kwargs: Stream(*args, **kwargs)),
-    Replacement(_CudaEvent, "__new__", lambda original, cls, *args, **kwargs: Event(*args, **kwargs)),
-    Replacement(torch.cuda, "current_stream", instead(current_stream)),
-    Replacement(torch.cuda, "default_stream", instead(default_stream)),
-    Replacement(torch.cuda, "set_stream", instead(set_stream)),
-    Replacement(torch.cuda, "stream", instead(_using)),
-    Replacement(torch.cuda, "is_current_stream_capturing", lambda original: False),
-    Replacement(torch.accelerator, "current_stream", instead(current_stream)),
-    Replacement(torch.accelerator, "set_stream", instead(set_stream)),
+    Patch(_CudaStream, "__new__", lambda original, cls, *args, **kwargs: Stream(*args, **kwargs)),
+    Patch(_CudaEvent, "__new__", lambda original, cls, *args, **kwargs: Event(*args, **kwargs)),
+    Patch(torch.cuda, "current_stream", instead(current_stream)),
+    Patch(torch.cuda, "default_stream", instead(default_stream)),
+    Patch(torch.cuda, "set_stream", instead(set_stream)),
+    Patch(torch.cuda, "stream", instead(_using)),
+    Patch(torch.cuda, "is_current_stream_capturing", lambda original: False),
+    Patch(torch.accelerator, "current_stream", instead(current_stream)),
+    Patch(torch.accelerator, "set_stream", instead(set_stream)),
 ]

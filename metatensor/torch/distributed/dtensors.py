@@ -16,7 +16,6 @@ from ...symbolic import Substitution
 from ...torch_private import local_shard
 from ...tracing.dispatch import Recorder, current
 from ..engine.fake_tensor import FakeTensor, Interception
-from ..engine.overrides import Replacement
 from ..engine.symbols import term_of
 from ..engine.trace_state import trace_state
 
@@ -122,23 +121,17 @@ def _whole_results(original: Callable[[object, Any], object], propagator: object
 
 
 def patches() -> list[Patch]:
-    """These and `replacements` import DTensor, which is slow. So they wait until a trace has a mesh."""
-    from torch.distributed.tensor import DTensor
-
-    return [Patch(DTensor, name, _of_the_shard(name)) for name in ("device", "is_cuda", "is_meta")]
-
-
-def replacements() -> list[Replacement]:
-    """The functions of DTensor's that are replaced in a trace."""
+    """List the patches for DTensor. This imports it, which is slow, so it waits until a trace has a mesh."""
     from torch.distributed.tensor import DTensor
 
     choice, whole_results, operand_bytes = torch_private.sharding_propagation()
     return [
-        Replacement(DTensor, "to", _TO),
-        Replacement(DTensor, "cuda", _CUDA),
-        Replacement(*choice, _sharding_once),
-        Replacement(*whole_results, _whole_results),
-        Replacement(*operand_bytes, _bytes_for_costs),
+        *[Patch.made_by(DTensor, name, _of_the_shard(name)) for name in ("device", "is_cuda", "is_meta")],
+        Patch(DTensor, "to", _TO),
+        Patch(DTensor, "cuda", _CUDA),
+        Patch(*choice, _sharding_once),
+        Patch(*whole_results, _whole_results),
+        Patch(*operand_bytes, _bytes_for_costs),
     ]
 
 

@@ -26,10 +26,10 @@ from ...core.tape import Handle, Storage, TracedTensor, Value, has_handle
 from ...executors.folding import CONSTANT_FOLDER
 from ...runtime.errors import ArgumentError, ArgumentTypeError, NotDenseError
 from ...runtime.locations import Origin, origin_of_frame
+from ...runtime.tracebacks import note_if_our_bug
 from ...symbolic import Term, UndecidedError
 from ...torch_private import OpOverload, WrapperArguments, backward_task_id, base_device, base_to, make_wrapper
 from ...tracing.adapter import TensorAdapter
-from ...tracing.blame import note_if_accident
 from ...tracing.dispatch import OUTSIDE, Recorder, current
 from ...values import on_demand
 from . import escaped_tensors
@@ -450,7 +450,7 @@ def handle_call(
         # A real sparse tensor has no type of its own, so it shows only now. The traceback would keep tensors alive.
         error.__traceback__ = error.__context__ = None
     except Exception as error:
-        note_if_accident(error)
+        note_if_our_bug(error)
         raise
     with nullcontext() if mode is None else mode.resumed():
         return SPARSE.caller(overload)(*args, **(kwargs or {}))

@@ -3,7 +3,7 @@
 C++ sees a modelled GPU as the meta device with an index, while the layout keeps the true device. The CPU would not do
 as this carrier, since a transfer to it is no operator at all, and a backward pass fails on `PrivateUse1`.
 
-Composites that CUDA takes apart in its own way therefore have stand-ins at the meta device's autograd key, and other
+Composites that CUDA takes apart in its own way therefore have overrides at the meta device's autograd key, and other
 tensors pass through them unchanged. `hardware` makes each choice of kernel; this module carries it out.
 """
 
@@ -25,16 +25,16 @@ from ...runtime.errors import UnsupportedOpError, own_work
 from ...torch_private import AUTOGRAD_KEY, OpOverloadPacket, kernels_of
 from .autocast import POLICIES, call_with_autocast
 from .conversion import dtype_of, is_on_modelled_gpu, traced_layout
-from .overrides import call_stand_in, decomposition, has_overload, overload_named, overridden_names
+from .overrides import call_override, decomposition, has_overload, overload_named, overridden_names
 
 aten = torch.ops.aten
 _installing = threading.Lock()
-# Holds the stand-ins once they are registered. They stay, because fake tensors outlive their block.
+# Holds the overrides once they are registered. They stay, because fake tensors outlive their block.
 _library: torch.library.Library | None = None
 
 
 def carrier_of(device: Device) -> torch.device:
-    """The device that PyTorch's C++ sees for one of ours. The first GPU that is asked for installs the stand-ins."""
+    """The device that PyTorch's C++ sees for one of ours. The first GPU that is asked for installs the overrides."""
     if device.type in ("cpu", "meta"):
         return torch.device(device)
     if device.type != "cuda":
@@ -113,5 +113,5 @@ FUSED_KERNELS: dict[str, Callable[..., Tensor | None]] = {
     "softmax.int": partial(_softmax, torch_private.softmax_kernel),
     "log_softmax.int": partial(_softmax, torch_private.log_softmax_kernel),
     # cuDNN runs a whole sequence at once, where the CPU loops over a plain number of steps.
-    **{name: partial(call_stand_in, name) for name in ("gru.input", "rnn_tanh.input", "rnn_relu.input")},
+    **{name: partial(call_override, name) for name in ("gru.input", "rnn_tanh.input", "rnn_relu.input")},
 }

@@ -1,4 +1,4 @@
-"""How stand-ins for parts of PyTorch are declared: for its composite operators, and for its Python functions.
+"""Overrides of PyTorch's composite operators.
 
 Some composites ask for plain sizes in C++, as `F.interpolate` and `nn.LSTM` do. Ours are registered at the autograd
 keys, where they cost other operators nothing. A `TorchFunctionMode` would slow every operator and be absent when a
@@ -25,19 +25,6 @@ from .symbols import SYMBOLIC_TYPES
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
-class Replacement(NamedTuple):
-    """A stand-in for the Python function `owner.name`. It gets the original first, and then the call's arguments."""
-
-    owner: object
-    name: str
-    function: Callable[..., Any]
-
-
-def instead(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function of a `Replacement` that has no use for the original."""
-    return lambda original, *args, **kwargs: function(*args, **kwargs)
-
-
 class _Composite(NamedTuple):
     function: Callable[..., Any]
     # It is used for any fake tensor, and not only for symbolic sizes.
@@ -48,7 +35,7 @@ _composites: dict[str, _Composite] = {}
 
 
 def composite(*names: str, always: bool = False) -> Callable[[FunctionT], FunctionT]:
-    """Stand in for composite overloads when an argument is symbolic, or with `always` when one is fake.
+    """Override composite overloads when an argument is symbolic, or with `always` when one is fake.
 
     Return `NotImplemented` to decline.
     """
@@ -61,17 +48,17 @@ def composite(*names: str, always: bool = False) -> Callable[[FunctionT], Functi
 
 
 def overridden_names() -> Collection[str]:
-    """The overloads that have a stand-in by `composite`."""
+    """Return the names of the overloads that `composite` overrides."""
     return _composites.keys()
 
 
-def call_stand_in(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Call the stand-in for a composite, whatever the sizes of its arguments."""
+def call_override(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call the override of a composite, whatever the sizes of its arguments."""
     return _composites[name].function(*args, **kwargs)
 
 
 def overload_named(name: str) -> OpOverload:
-    """ATen's overload with a name such as `add.Tensor` or `relu`."""
+    """Look up ATen's overload with a name such as `add.Tensor` or `relu`."""
     packet, _, variant = name.partition(".")
     overload: OpOverload = getattr(getattr(torch.ops.aten, packet), variant or "default")
     return overload
@@ -92,7 +79,7 @@ def is_composite(overload: OpOverload) -> bool:
 
 
 def decomposition(name: str, overload: OpOverload) -> Callable[..., Any]:
-    """The operator above autograd: our stand-in where that is needed, and PyTorch's own for all other tensors."""
+    """Make the operator above autograd: our override where that is needed, and otherwise PyTorch's own."""
     usual = partial(kernels_of(overload), COMPOSITE_KEY if is_composite(overload) else AUTOGRAD_KEY)
     ours = _composites.get(name)
     if ours is None:
@@ -110,14 +97,14 @@ def decomposition(name: str, overload: OpOverload) -> Callable[..., Any]:
 
 
 def computed_into(function: Callable[..., torch.Tensor], *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    """The `out=` form of a composite."""
+    """Call a composite, and write its result as its `out=` form does."""
     result = function(*args, **kwargs)
     require_storable(traced_layout(result), traced_layout(out), casts=False)
     return out.resize_(result.shape).copy_(result)
 
 
 def register_composites(undo: ExitStack, *, always: bool) -> None:
-    """Register the stand-ins with this value of `always` for the CPU, until `undo` is closed."""
+    """Register the overrides with this value of `always` for the CPU, until `undo` is closed."""
     library = torch.library.Library("aten", "IMPL")
     undo.callback(torch_private.destroy_library, library)
     with warnings.catch_warnings():

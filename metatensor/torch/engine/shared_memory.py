@@ -55,9 +55,7 @@ class SharedMemory:
             f"a tensor and a NumPy array share memory, and {side} is then written to, which a trace cannot follow; "
             "copy one of them"
         )
-        error = UndecidedError(f"{reason}\n  {self.place.with_source()}".rstrip())
-        vars(error).update(reason=reason, place=self.place)
-        raise error
+        raise UndecidedError(reason, place=self.place)
 
 
 def lend(contents: NDArray[Any], storage: Storage, place: SourceLocation) -> tuple[NDArray[Any], SharedMemory]:

@@ -62,9 +62,9 @@ class TraceState:
     machine: Machine | None = None
     # Whether an input or a weight is on a modelled GPU.
     has_gpu: bool = False
-    # The stand-in for each real storage met so far, by PyTorch's identity of it, so that real views stay views.
+    # The fake storage for each real storage met so far, by PyTorch's identity of it, so that real views stay views.
     real_storages: dict[int, Handle] = field(default_factory=dict)
-    # Makes those stand-ins instead, where real tensors come and go during the trace, as a script's batches do.
+    # Makes those fake tensors instead, where real tensors come and go during the trace, as a script's batches do.
     fake_of: Callable[[torch.Tensor], torch.Tensor] | None = None
     # The tensors whose memory is a NumPy array's too.
     shared: list[SharedMemory] = field(default_factory=list)

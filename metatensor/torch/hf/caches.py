@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...core.memory_annotations import KV_CACHE
 from ...graph.structure import join
+from ...runtime.patching import Patch
 from ...tracing.dispatch import current
-from ..engine.overrides import Replacement
 
 LIBRARY = "transformers.cache_utils"
 # transformers is renaming `past_key_values` to `cache`, and recurrent models have names of their own.
@@ -28,13 +28,13 @@ def cache_parameter(forward: Callable[..., Any]) -> str | None:
     return next((name for name in _PARAMETERS if name in parameters), None)
 
 
-def replacements() -> list[Replacement]:
+def patches() -> list[Patch]:
     """For the methods of `Cache` that give a layer new tensors."""
     owner = sys.modules[LIBRARY].Cache
-    found = [Replacement(owner, name, _reordering) for name in _REORDERING if name in vars(owner)]
+    found = [Patch(owner, name, _reordering) for name in _REORDERING if name in vars(owner)]
     for name, method in vars(owner).items():
         if name.startswith("update") and "layer_idx" in (parameters := list(inspect.signature(method).parameters)):
-            found.append(Replacement(owner, name, _WRITERS[parameters.index("layer_idx")]))
+            found.append(Patch(owner, name, _WRITERS[parameters.index("layer_idx")]))
     return found
 
 
@@ -45,7 +45,7 @@ def _writing(position: int, original: Callable[..., Any], /, *args: Any, **kwarg
     return result
 
 
-# By the position of the layer's index among the arguments. A stand-in must be the same object in every trace.
+# By the position of the layer's index among the arguments. A patch's function must be the same object in every trace.
 _WRITERS = [partial(_writing, position) for position in range(8)]
 
 

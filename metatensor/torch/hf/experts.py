@@ -21,34 +21,24 @@ from ...hardware.cards import current_card
 from ...runtime.patching import Patch
 from ...tracing.dispatch import current
 from ..engine.conversion import is_on_modelled_gpu
-from ..engine.overrides import Replacement
 
 LIBRARY = "transformers.integrations.moe"
 # More tokens than any choice of `batched_mm` is made for.
 _MANY_TOKENS = 1 << 40
 
 
-def replacements() -> list[Replacement]:
-    """None for a release of transformers that has no such choice."""
-    library, name = sys.modules[LIBRARY], "get_best_experts_implementation"
-    return [Replacement(library, name, _best_implementation)] if hasattr(library, name) else []
-
-
 def patches() -> list[Patch]:
-    """The entry for CUDA in transformers' table of devices."""
-    table = getattr(sys.modules[LIBRARY], "_DEVICE_STRATEGIES", None)
-    return [] if table is None else [Patch(table, "cuda", _describing_the_card)]
+    """Patch transformers' choice of kernel and its entry for CUDA, as far as this release has them."""
+    library, name = sys.modules[LIBRARY], "get_best_experts_implementation"
+    found = [Patch(library, name, _best_implementation)] if hasattr(library, name) else []
+    table = getattr(library, "_DEVICE_STRATEGIES", None)
+    return found if table is None else [*found, Patch(table, "cuda", _describe_card)]
 
 
-def _describing_the_card(original: Callable[[torch.device], tuple[float, bool]]) -> object:
-    def describe(device: torch.device) -> tuple[float, bool]:
-        """The bandwidth, and whether one kernel multiplies all groups."""
-        if not current().decider.records:
-            return original(device)
-        card = current_card()
-        return card.bandwidth or 0, card.capability[0] in (9, 10)
-
-    return describe
+def _describe_card(original: object, device: torch.device) -> tuple[float, bool]:
+    """Return the bandwidth, and whether one kernel multiplies all groups."""
+    card = current_card()
+    return card.bandwidth or 0, card.capability[0] in (9, 10)
 
 
 def _best_implementation(original: Callable[..., str], experts: Any, hidden_states: Tensor, top_k_index: Tensor) -> str:
@@ -56,8 +46,8 @@ def _best_implementation(original: Callable[..., str], experts: Any, hidden_stat
         return original(experts, hidden_states, top_k_index)
 
     def is_grouped(tokens: int) -> bool:
-        stand_in = SimpleNamespace(shape=(tokens,), requires_grad=hidden_states.requires_grad)
-        return original(experts, stand_in, top_k_index) == "grouped_mm"
+        states = SimpleNamespace(shape=(tokens,), requires_grad=hidden_states.requires_grad)
+        return original(experts, states, top_k_index) == "grouped_mm"
 
     assume = current().memory.assume
     # The kernels for quantised experts never copy them.

@@ -16,9 +16,9 @@ from torch import Tensor
 from ... import torch_private
 from ...hardware.cards import current_card
 from ...runtime.errors import DeviceError, DTypeError, ShapeError
+from ...runtime.patching import Patch
 from ...tracing.dispatch import current
 from ..engine.conversion import is_on_modelled_gpu
-from ..engine.overrides import Replacement
 
 LIBRARY = "transformers.modeling_utils"
 NAME = "flash_attention_2"
@@ -27,11 +27,11 @@ _NO_WINDOW = (-1, -1)
 _WIDEST_HEAD = 256
 
 
-def replacements() -> list[Replacement]:
+def patches() -> list[Patch]:
     """For the check that the package is installed, and for its import."""
     return [
-        Replacement(sys.modules[LIBRARY].PreTrainedModel, "_check_and_adjust_attn_implementation", _accept),
-        Replacement(sys.modules[_UTILITIES], "lazy_import_flash_attention", _functions),
+        Patch(sys.modules[LIBRARY].PreTrainedModel, "_check_and_adjust_attn_implementation", _accept),
+        Patch(sys.modules[_UTILITIES], "lazy_import_flash_attention", _functions),
     ]
 
 

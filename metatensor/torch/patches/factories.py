@@ -11,11 +11,11 @@ import torch
 
 from ...core.registry import operator
 from ...core.tape import has_handle
+from ...runtime.patching import Patch
 from ...tracing.dispatch import current
 from ..engine import modelled_device
 from ..engine.conversion import device_of
 from ..engine.fake_tensor import ADAPTER, FakeTensor, wrap
-from ..engine.overrides import Replacement
 from ..engine.symbols import SYMBOLIC_TYPES
 
 
@@ -81,15 +81,15 @@ def _by_rule(name: str, parameters: str, original: Callable[..., Any], /, *args:
     return made.requires_grad_(options.get("requires_grad", False))
 
 
-def _replacement(owner: object, name: str, operator_name: str, parameters: str) -> Replacement:
-    return Replacement(owner, name, partial(_by_rule, operator_name, parameters))
+def _replacement(owner: object, name: str, operator_name: str, parameters: str) -> Patch:
+    return Patch(owner, name, partial(_by_rule, operator_name, parameters))
 
 
-REPLACEMENTS = [
-    Replacement(torch, "from_numpy", _from_numpy),
-    Replacement(torch, "tensor", _tensor),
-    Replacement(torch, "as_tensor", _tensor),
-    Replacement(torch, "asarray", _asarray),
+PATCHES = [
+    Patch(torch, "from_numpy", _from_numpy),
+    Patch(torch, "tensor", _tensor),
+    Patch(torch, "as_tensor", _tensor),
+    Patch(torch, "asarray", _asarray),
     _replacement(torch, "linspace", "linspace", "start end steps"),
     _replacement(torch, "logspace", "logspace", "start end steps base"),
     _replacement(torch, "tril_indices", "tril_indices", "row col offset"),

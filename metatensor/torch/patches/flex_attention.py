@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 from ... import torch_private
 from ...core.checks import require
 from ...core.strides import like
+from ...runtime.patching import Patch
 from ...tracing.dispatch import current
 from ..engine.conversion import traced_layout
-from ..engine.overrides import Replacement
 from ..engine.symbols import term_of
 from ..module_copies import CompiledCall
 from .captures import Captures
@@ -34,9 +34,9 @@ Modification = Callable[..., Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
-def replacements() -> list[Replacement]:
+def patches() -> list[Patch]:
     """For a module that PyTorch imports only on demand."""
-    return [Replacement(sys.modules[LIBRARY], name, _warn) for name in torch_private.FLEX_WARNINGS]
+    return [Patch(sys.modules[LIBRARY], name, _warn) for name in torch_private.FLEX_WARNINGS]
 
 
 def _warn(original: Callable[..., None], warning_id: str, *args: Any, **kwargs: Any) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...runtime.errors import UnsupportedOpError
+from ...runtime.patching import Patch
 from ...torch_private import CALL_HIGHER_ORDER, HigherOrderOperator
-from ..engine.overrides import Replacement
 from .control_flow import cond, while_loop
 from .flex_attention import flex_attention
 from .triton_kernels import record_launch
@@ -21,7 +21,7 @@ def _sharded_draw(start: int, end: int, draw: Callable[..., Any], *args: Any, **
     return draw(*args, **kwargs)
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "cond": cond,
     "while_loop": while_loop,
     "flex_attention": flex_attention,
@@ -37,9 +37,9 @@ def _call(original: Callable[..., Any], operator: HigherOrderOperator, /, *args:
     name = operator.name()
     if name == _PASSED_ON:
         return original(operator, *args, **kwargs)
-    if name not in _STAND_INS:
+    if name not in _IMPLEMENTATIONS:
         raise UnsupportedOpError(f"{name} takes functions as arguments, which is not modelled")
-    return _STAND_INS[name](*args, **kwargs)
+    return _IMPLEMENTATIONS[name](*args, **kwargs)
 
 
-REPLACEMENTS = [Replacement(*CALL_HIGHER_ORDER, _call)]
+PATCHES = [Patch(*CALL_HIGHER_ORDER, _call)]

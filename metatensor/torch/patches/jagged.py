@@ -1,6 +1,6 @@
 """Jagged nested tensors. PyTorch writes them in Python over dense tensors, which in a trace are fake.
 
-The ragged axis keeps PyTorch's own opaque size, such as `j1`. These stand-ins are for the places that would pin a
+The ragged axis keeps PyTorch's own opaque size, such as `j1`. These patches are for the places that would pin a
 size, keep a fake tensor for good, or loop over the batch.
 """
 
@@ -21,7 +21,6 @@ from ...graph.sparse import JaggedArray
 from ...runtime.errors import ArgumentError, UnsupportedOpError
 from ...runtime.patching import Patch
 from ...tracing.dispatch import current
-from ..engine.overrides import Replacement
 from ..engine.symbols import TermNode, term_of, to_torch
 
 
@@ -105,14 +104,12 @@ def attention(
     return result.transpose(1, 2)
 
 
-REPLACEMENTS = [
-    Replacement(*torch_private.NEW_JAGGED, _new),
-    Replacement(*torch_private.JAGGED_DUMMY, _real_dummy),
-    Replacement(*torch_private.JAGGED_SHORTEST, partial(_extreme_length, torch.min, "min_seqlen")),
-    Replacement(*torch_private.JAGGED_LONGEST, partial(_extreme_length, torch.max, "max_seqlen")),
-    Replacement(*torch_private.RAGGED_TIMES, _multiple),
-]
 PATCHES = [
+    Patch(*torch_private.NEW_JAGGED, _new),
+    Patch(*torch_private.JAGGED_DUMMY, _real_dummy),
+    Patch(*torch_private.JAGGED_SHORTEST, partial(_extreme_length, torch.min, "min_seqlen")),
+    Patch(*torch_private.JAGGED_LONGEST, partial(_extreme_length, torch.max, "max_seqlen")),
+    Patch(*torch_private.RAGGED_TIMES, _multiple),
     Patch.fixed(vars(torch_private.JAGGED_DUMMY.owner), "min", partial(_extreme, torch.sym_min)),
     Patch.fixed(vars(torch_private.JAGGED_DUMMY.owner), "max", partial(_extreme, torch.sym_max)),
 ]

@@ -10,10 +10,10 @@ import torch
 from ...core.memory_annotations import PARAMETERS, TEMPORARIES, Label
 from ...core.tape import has_handle
 from ...graph.structure import join
+from ...runtime.patching import Patch
 from ...torch_private import local_shard
 from ...tracing.dispatch import Recorder
 from ..engine.fake_tensor import FakeTensor, constant
-from ..engine.overrides import Replacement
 from ..engine.trace_state import trace_state
 from ..module_copies import path_of
 
@@ -82,4 +82,4 @@ def _new_parameter(
     return made
 
 
-REPLACEMENTS = [Replacement(torch.nn.Parameter, "__new__", _new_parameter)]
+PATCHES = [Patch(torch.nn.Parameter, "__new__", _new_parameter)]

@@ -15,7 +15,6 @@ from ...runtime.patching import Patch
 from ...tracing.dispatch import current
 from ..engine.fake_tensor import ADAPTER
 from ..engine.generators import CPU, record, saved_state
-from ..engine.overrides import Replacement
 
 _GPU = torch.device("cuda", 0)
 
@@ -69,10 +68,10 @@ def _seed_gpu(original: Callable[[int], None], seed: int) -> None:
         original(seed)
 
 
-PATCHES = [Patch(torch.random, "default_generator", _DefaultGenerator)]
-REPLACEMENTS = [
-    Replacement(torch.cuda, "get_rng_state", _get_gpu_state),
-    Replacement(torch.cuda, "set_rng_state", _set_gpu_state),
-    Replacement(torch.cuda, "manual_seed", _seed_gpu),
-    Replacement(torch.cuda, "manual_seed_all", _seed_gpu),
+PATCHES = [
+    Patch.made_by(torch.random, "default_generator", _DefaultGenerator),
+    Patch(torch.cuda, "get_rng_state", _get_gpu_state),
+    Patch(torch.cuda, "set_rng_state", _set_gpu_state),
+    Patch(torch.cuda, "manual_seed", _seed_gpu),
+    Patch(torch.cuda, "manual_seed_all", _seed_gpu),
 ]

@@ -18,9 +18,9 @@ from ...core.calls import ONE_NEW, ONE_VIEW
 from ...core.tape import Call, Handle, Node, OwningHandle, Storage, Value, next_serial
 from ...core.trace_assumptions import TraceAssumptions
 from ...runtime.locations import user_frame
+from ...runtime.patching import Patch
 from ...tracing.dispatch import Recorder, current
 from ..engine.fake_tensor import FakeTensor, wrap
-from ..engine.overrides import Replacement
 from ..engine.trace_state import trace_state
 
 _LINEAR = functional.linear
@@ -129,4 +129,4 @@ def _repeat(shortcut: _Shortcut, values: list[Value], recorder: Recorder) -> tor
     return result if shortcut.final_shape is None else result.view(shortcut.final_shape)
 
 
-REPLACEMENTS = [Replacement(torch.nn.Linear, "forward", _forward)]
+PATCHES = [Patch(torch.nn.Linear, "forward", _forward)]

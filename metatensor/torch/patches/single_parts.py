@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,9 @@ import torch
 
 from ...core.checks import branch
 from ...runtime.call_sites import index_into_result
+from ...runtime.patching import Patch, caller_of_patch
 from ...symbolic import Size, ceildiv, maximum, minimum
 from ..engine.fake_tensor import FakeTensor
-from ..engine.overrides import Replacement
 from ..engine.symbols import term_of, to_torch
 
 
@@ -20,8 +19,7 @@ def _split(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     if len(args) >= 2 and type(args[0]) is FakeTensor and type(args[1]) is int and args[1] > 0:
         input, length, dim = args[0], args[1], args[2] if len(args) > 2 else options.get("dim", 0)
         if type(dim) is int and -input.ndim <= dim < input.ndim and isinstance(input.shape[dim], torch.SymInt):
-            # The frame in between is that of the patch.
-            index = index_into_result(sys._getframe(2), "split")
+            index = index_into_result(caller_of_patch(), "split")
             if index is not None:
                 return _only_part(input, length, dim, index)
     return original(*args, **options)
@@ -41,4 +39,4 @@ def _only_part(input: FakeTensor, length: int, dim: int, index: int) -> dict[int
     return {index: part}
 
 
-REPLACEMENTS = [Replacement(owner, "split", _split) for owner in (torch, FakeTensor)]
+PATCHES = [Patch(owner, "split", _split) for owner in (torch, FakeTensor)]

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...core.checks import branch
+from ...runtime.patching import Patch
 from ...tensor import decompositions
 from ...torch_private import nn_builtins
 from ..composites.shapes import Integer, one_hot
 from ..composites.signals import istft
 from ..engine.fake_tensor import FakeTensor, handle_call
-from ..engine.overrides import Replacement, overload_named
+from ..engine.overrides import overload_named
 from ..engine.symbols import term_of
 
 Sizes: TypeAlias = Integer | Sequence[Integer]
@@ -181,6 +182,4 @@ def _replacements() -> Iterator[tuple[object, str, Callable[..., Any]]]:
     yield FakeTensor, "unfold", _unfold
 
 
-REPLACEMENTS = [
-    Replacement(owner, name, partial(_if_given_sizes, function)) for owner, name, function in _replacements()
-]
+PATCHES = [Patch(owner, name, partial(_if_given_sizes, function)) for owner, name, function in _replacements()]

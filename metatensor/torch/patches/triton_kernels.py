@@ -14,9 +14,9 @@ import torch
 from ...core.layout import Layout
 from ...core.operators import Operator
 from ...core.trees import leaves
+from ...runtime.patching import Patch
 from ...tracing.dispatch import current
 from ..engine.fake_tensor import ADAPTER, FakeTensor
-from ..engine.overrides import Replacement
 
 LIBRARY = "triton.runtime"
 _FILLS = ("zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones", "full", "full_like", "new_full")
@@ -30,10 +30,10 @@ def _rule(written: list[Layout], read: list[Layout]) -> None:
 _LAUNCH = Operator("triton::launch", _rule, mutates=("written",), random=True)
 
 
-def replacements() -> list[Replacement]:
-    """Stand-ins for the launch of a plain kernel, and of one that would first time its configurations."""
+def patches() -> list[Patch]:
+    """Patch the launch of a plain kernel, and of one that would first time its configurations."""
     runtime = sys.modules[LIBRARY]
-    return [Replacement(runtime.JITFunction, "run", _launch), Replacement(runtime.Autotuner, "run", _launch)]
+    return [Patch(runtime.JITFunction, "run", _launch), Patch(runtime.Autotuner, "run", _launch)]
 
 
 def _launch(original: Callable[..., Any], kernel: object, /, *args: Any, **kwargs: Any) -> None:

@@ -16,7 +16,8 @@ from ...core.kernels import BAG_MAX, BAG_MEAN
 from ...core.operands import valid_shape
 from ...graph.sparse import COO, CSC, CSR, SparseArray
 from ...runtime.errors import ArgumentError, DeviceError, DTypeError
-from ..engine.overrides import Replacement, composite
+from ...runtime.patching import Patch
+from ..engine.overrides import composite
 from ..engine.symbols import term_of
 from .entries import (
     Sizes,
@@ -394,16 +395,12 @@ def _bag_gradient(
     )
 
 
-REPLACEMENTS = [
-    Replacement(torch, "sparse_coo_tensor", _coo_tensor),
-    Replacement(
-        torch, "sparse_csr_tensor", partial(_compressed_tensor, torch.sparse_csr, ["crow_indices", "col_indices"])
-    ),
-    Replacement(
-        torch, "sparse_csc_tensor", partial(_compressed_tensor, torch.sparse_csc, ["ccol_indices", "row_indices"])
-    ),
-    Replacement(
+PATCHES = [
+    Patch(torch, "sparse_coo_tensor", _coo_tensor),
+    Patch(torch, "sparse_csr_tensor", partial(_compressed_tensor, torch.sparse_csr, ["crow_indices", "col_indices"])),
+    Patch(torch, "sparse_csc_tensor", partial(_compressed_tensor, torch.sparse_csc, ["ccol_indices", "row_indices"])),
+    Patch(
         torch, "sparse_compressed_tensor", partial(_compressed_tensor, None, ["compressed_indices", "plain_indices"])
     ),
-    Replacement(*torch_private.COMPRESS_INDICES, _compress_indices),
+    Patch(*torch_private.COMPRESS_INDICES, _compress_indices),
 ]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ... import torch_private
+from ...runtime.patching import Patch
 from ...torch_private import BUFFER_TABLE, CHILD_TABLE, HOOK_TABLES, PARAMETER_TABLE
 from ..engine.fake_tensor import FakeTensor, constant
-from ..engine.overrides import Replacement
 from .interpreter import Interpreted, moved, signature_of
 
 # Where `check_trace` stands among the arguments of `torch.jit.trace`.
@@ -20,7 +20,7 @@ _CHECK_POSITION = 3
 
 
 def _load(original: Callable[..., Any], /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for `torch.jit.load`. Return an ordinary module, whose weights can move to a modelled GPU."""
+    """Replace `torch.jit.load`. Return an ordinary module, whose weights can move to a modelled GPU."""
     device = None if map_location is None else torch.device(map_location)
     # The file's reader fills real storages.
     with torch_private.no_modes():
@@ -100,7 +100,7 @@ def _python_methods(scripted: torch.jit.ScriptModule) -> dict[str, Any]:
 
 
 def _trace(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for `torch.jit.trace`, which would compare values that fake tensors do not have."""
+    """Replace `torch.jit.trace`, which would compare values that fake tensors do not have."""
     return (
         original(*args, **kwargs) if len(args) > _CHECK_POSITION else original(*args, **kwargs | {"check_trace": False})
     )
@@ -117,8 +117,4 @@ class NativeTable:
             self._table[name] = tensor
 
 
-REPLACEMENTS = [
-    Replacement(torch.jit, "load", _load),
-    Replacement(torch.jit, "trace", _trace),
-    Replacement(torch.jit, "trace_module", _trace),
-]
+PATCHES = [Patch(torch.jit, "load", _load), Patch(torch.jit, "trace", _trace), Patch(torch.jit, "trace_module", _trace)]

@@ -129,7 +129,7 @@ _WITHOUT_TENSORS: dict[str, Primitive] = {
     "aten::remainder": operator.mod,
     "aten::floor": math.floor,
     "aten::ceil": math.ceil,
-    # Looked up at the call, when a trace's stand-in is in its place.
+    # Looked up at the call, when a trace's patch is in its place.
     "aten::sqrt": lambda number: math.sqrt(number),
     "aten::slice": lambda items, start, stop, step: items[start:stop:step],
     "prim::abs": abs,
@@ -242,5 +242,5 @@ def _call_overload(overload: Primitive, keywords: list[str], convert: Callable[[
     except RuntimeError as error:
         # TorchScript has checked the types, so it is our values that do not fit.
         if "Expected a value of type" in str(error):
-            raise UndecidedError(f"TorchScript's {overload} cannot take the stand-ins of a trace") from error
+            raise UndecidedError(f"TorchScript's {overload} cannot take the fake tensors of a trace") from error
         raise

@@ -45,8 +45,8 @@ from ..hf.checkpoint_formats import checkpoint_formats
 from ..module_copies import ModuleCopier, path_of, weight_tables
 from ..patches.jagged import jagged_tensor
 from ..patches.new_parameters import NewParameters
-from ..patches.patcher import libraries_to_patch, override_symbolic, stand_in_for
-from ..patches.stand_ins import SHAPE_METHODS, TorchStandIns
+from ..patches.patcher import libraries_to_patch, override_symbolic, replacement_for
+from ..patches.shims import SHAPE_METHODS, TorchShims
 from ..sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 from ..torchscript.modules import interpreted_function
 from .mode import intercepted, on_cpu_if_meta
@@ -81,7 +81,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     adapter = ADAPTER
     holders_of_weights = (torch.nn.Module,)
-    stand_ins = TorchStandIns()
+    shims = TorchShims()
     is_default = False
 
     def __init__(self, steering: Steering | None, specializations: Sequence[Specialization]) -> None:
@@ -247,8 +247,8 @@ class TorchGraphBuilder(MetaGraphBuilder):
         if isinstance(item, torch.nn.Module):
             with self._inside(Role.CONSTANT):
                 return self.modules.copy(item, path)
-        if type(item) is BuiltinFunctionType and (stand_in := stand_in_for(item)) is not None:
-            return stand_in
+        if type(item) is BuiltinFunctionType and (replacement := replacement_for(item)) is not None:
+            return replacement
         if type(item) is FunctionType and self._inner_role is Role.CONSTANT:
             return self.rebuild.closure(item)
         if isinstance(item, RemovableHandle):

@@ -14,7 +14,7 @@ import torch
 from ...core.tape import has_handle
 from ...runtime.bytecode_hooks import Hook, Hooks
 from ...runtime.patching import Patch
-from ...runtime.redirection import StandIns
+from ...runtime.redirection import Shims
 from ...symbolic import Term
 from ...symbolic.scope import current
 from ..engine.fake_tensor import FakeTensor
@@ -24,15 +24,15 @@ from ..sparse.tensor import SparseTensor
 _EAGER_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-class TorchStandIns(StandIns):
+class TorchShims(Shims):
     def length(self, item: object) -> object | None:
         if isinstance(item, FakeTensor | SparseTensor):
             return item.shape[0] if item.ndim else None
-        return to_torch(_numpy_stand_ins().length(item)) if has_handle(item) else None
+        return to_torch(_numpy_shims().length(item)) if has_handle(item) else None
 
     def number(self, item: object, kind: type[int] | type[float]) -> object | None:
         if has_handle(item) and not isinstance(item, FakeTensor):
-            number: object = to_torch(_numpy_stand_ins().number(item, kind))
+            number: object = to_torch(_numpy_shims().number(item, kind))
             return number
         if not isinstance(item, (FakeTensor, *SYMBOLIC_TYPES)) or (isinstance(item, FakeTensor) and item.is_complex()):
             return None
@@ -43,14 +43,14 @@ class TorchStandIns(StandIns):
     def eager_type(self, item: object) -> type | None:
         if isinstance(item, FakeTensor | SparseTensor):
             return torch.nn.Parameter if isinstance(item, torch.nn.Parameter) else torch.Tensor
-        return _numpy_stand_ins().eager_type(item) if has_handle(item) else _EAGER_TYPES.get(type(item))
+        return _numpy_shims().eager_type(item) if has_handle(item) else _EAGER_TYPES.get(type(item))
 
 
-def _numpy_stand_ins() -> StandIns:
+def _numpy_shims() -> Shims:
     """For the look-alikes that `Tensor.numpy` gives."""
-    from ...numpy.graph_builder import NumpyStandIns
+    from ...numpy.graph_builder import NumpyShims
 
-    return NumpyStandIns()
+    return NumpyShims()
 
 
 def _with_symbolic_numel(callee: object) -> object:
@@ -94,6 +94,6 @@ def _hashing(original: Callable[[Any], int]) -> Callable[[TorchNumber], int]:
 
 
 PATCHES = [
-    *[Patch(owner, name, _formatting) for owner in _EAGER_TYPES for name in ("__format__", "__repr__")],
-    Patch(torch.SymInt, "__hash__", _hashing),
+    *[Patch.made_by(owner, name, _formatting) for owner in _EAGER_TYPES for name in ("__format__", "__repr__")],
+    Patch.made_by(torch.SymInt, "__hash__", _hashing),
 ]

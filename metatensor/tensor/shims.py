@@ -7,13 +7,13 @@ from typing import Any
 
 from ..runtime.locations import USER, file_kinds
 from ..runtime.patching import Patch, Patcher
-from ..runtime.redirection import StandIns
+from ..runtime.redirection import Shims
 from ..symbolic import Expr, Term
 from ..symbolic.scope import current
 from .tensor import MetaTensor
 
 
-class MetaStandIns(StandIns):
+class MetaShims(Shims):
     def length(self, item: object) -> object | None:
         return item.shape[0] if isinstance(item, MetaTensor) and item.shape else None
 
