@@ -23,7 +23,7 @@ from .frontends import FRONTENDS, trace_target
 
 
 def _size(axis: str, fallback: str) -> Size:
-    """An axis that stands for any number of axes is taken to be one."""
+    """Parse one axis of an annotation. One that stands for any number of axes becomes the single size `fallback`."""
     if axis == "..." or axis.lstrip("*#").startswith("_"):
         return Dim(fallback)
     reader = Reader(axis.lstrip("*#"), "annotation")

@@ -165,7 +165,7 @@ def check(function: Callable[..., Any] | Program, /, *args: Any, **kwargs: Any) 
 
 @interruptible
 def check_source(source: TraceTarget | Program, progress: Progress | None = None) -> Report:
-    """`check` for a call that is put together already."""
+    """Check a trace target or a program, and report progress on the way."""
     explorer = source._explorer() if isinstance(source, Program) else PathExplorer(source)
     with internal_errors_as_ours():
         return Report(judge(explorer, progress), explorer.target)

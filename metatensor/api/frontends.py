@@ -39,7 +39,7 @@ FRONTENDS: dict[str, Callable[[], Frontend]] = {"meta": _meta, "torch": _torch, 
 
 
 def choose_frontend(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Frontend:
-    """The one that the function is marked for, or PyTorch's where a module or a tensor of it takes part."""
+    """Choose the front end that the function is marked for, else PyTorch's if its objects take part, else ours."""
     if (marked := marked_frontend(function)) is not None:
         return marked
     torch = sys.modules.get("torch")
@@ -65,7 +65,7 @@ def trace_target(
 
 
 def _with_sizes_for_sympy(arguments: Any) -> Any:
-    """An integer expression, or one in the sizes of the inputs, is a size. Any other passes through."""
+    """Convert sympy expressions in integers or in the inputs' sizes to sizes. Other arguments pass through."""
     given = leaves(arguments)
     if not any(map(is_sympy, given)):
         return arguments
@@ -81,7 +81,7 @@ def _with_sizes_for_sympy(arguments: Any) -> Any:
 
 
 def apply_numpy_ufunc(ufunc: Any, method: str, *inputs: object, **options: object) -> object:
-    """A symbolic size may meet NumPy in any front end's code."""
+    """Apply a NumPy ufunc to symbolic sizes, which may meet NumPy in any front end's code."""
     from ..numpy.sizes import apply_to_sizes
 
     return apply_to_sizes(ufunc, method, *inputs, **options)

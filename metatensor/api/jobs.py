@@ -38,7 +38,7 @@ class Model:
     """One path with its weights. The scheduler unpickles it too, so nothing is decoded or read until it is used."""
 
     def __init__(self, source: Graph | bytes, weights: Mapping[str, Array] | str | None) -> None:
-        """`weights` is the path of a checkpoint, or has arrays by the graph's own names."""
+        """Hold a graph and its `weights`: the path of a checkpoint, or arrays by the graph's own names."""
         self._source, self._weights, self._token = source, weights, uuid.uuid4().hex
         self._prepared: dict[Value, Array] = {}
 
@@ -51,7 +51,7 @@ class Model:
         return Checkpoint(self._weights, self.graph.checkpoint_formats)
 
     def weights_for(self, stage: Stage) -> dict[Value, Array]:
-        """Each in its tensor's dtype and layout, so that no chunk has to copy it."""
+        """Load a stage's weights, each in its tensor's dtype and layout, so that no chunk has to copy them."""
         wanted = [each.value for each in stage.graph.inputs if each.role is not Role.INPUT]
         missing = {value.storage for value in wanted if value not in self._prepared}
         if self._weights is not None and missing:
@@ -106,7 +106,7 @@ class GivenWeights:
         return [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
 
     def model_of(self, graph: Graph, needed: Collection[Storage]) -> Model:
-        """Workers open a checkpoint by its full path. A mapping is sent to them as NumPy arrays."""
+        """Bundle a graph with its weights for the workers: a checkpoint's full path, or NumPy arrays."""
         matched = self._checkpoint.match(graph, needed)
         if isinstance(self._source, Mapping):
             arrays = {given.name: to_numpy(array) for given, array in matched.items()}
@@ -157,7 +157,7 @@ class ChunkJob:
         ]
 
     def run_final(self, totals: Sequence[Array], arrays: Sequence[Array]) -> Any:
-        """The other outputs. Or else the numbers, as far as they stay on the path."""
+        """Run the stage after the reductions. Return its outputs, or data-dependent scalars in the first pass."""
         loaded = self._load()
         stage = loaded.split.final
         given = {**loaded.weights, **_by_value(stage, arrays), **loaded.split.reductions.finish(totals)}
@@ -188,5 +188,5 @@ class ChunkJob:
 
 
 def _by_value(stage: Stage, arrays: Sequence[Array]) -> dict[Value, Array]:
-    """The function's own inputs come first among a stage's."""
+    """Pair the arrays with the function's own inputs, which come first among a stage's."""
     return {given.value: array for given, array in zip(stage.graph.user_inputs, arrays)}

@@ -135,7 +135,7 @@ class _Search:
         raise next((each for each in refusals if isinstance(each, _MixingError)), refusals[0])
 
     def _on_new_paths(self, first: OffPathError) -> Any:
-        """Each try that leaves its path has learnt the values up to there, so the next trace gets further."""
+        """Trace and try new paths until one fits the inputs. Each miss reveals values for the next trace."""
         for path in self._new_paths():
             try:
                 return _PathRun(path, self._request, self._sizes, waives_count=False).result()
@@ -149,7 +149,7 @@ class _Search:
         raise first
 
     def _new_paths(self) -> Iterator[Path]:
-        """Traces with the other sizes as plain numbers, each steered by the values that the last one met."""
+        """Yield traces with the other sizes as plain numbers, each following the values that the last one met."""
         graph, over, sizes = self._explorer.known[0].graph, self._request.over, self._sizes
         if self._explorer.target is None or not all(admits(graph.symbols[name], size) for name, size in sizes.items()):
             return
@@ -179,7 +179,7 @@ class _PathRun:
     """One try at a path. It raises `OffPathError` if the inputs take another."""
 
     def __init__(self, path: Path, request: _Request, sizes: Mapping[str, int], waives_count: bool) -> None:
-        """With `waives_count`, the path's conditions on the number of rows are for the chunks, and not the whole."""
+        """Prepare a run. With `waives_count`, conditions on the number of rows bind the chunks, not the whole."""
         self._path, self._graph, self._request, self._sizes = path, path.graph, request, sizes
         self._waives_count = waives_count
         if self._graph.memory.lacks_values:
@@ -212,7 +212,7 @@ class _PathRun:
         return self._outputs(flow, split, self._tasks(flow, split, model, chunks, numbers), Substitution(known))
 
     def _require_path(self, count: RowCount) -> None:
-        """The whole must take this path. Only what was declared for the number of rows is left to the chunks."""
+        """Raise unless the whole input takes this path. The declared range of the rows is left to the chunks."""
         graph, sizes = self._graph, self._sizes
         for name in graph.size_names:
             if name not in count.names and not admits(graph.symbols[name], sizes[name]):
@@ -236,7 +236,7 @@ class _PathRun:
             raise OffPathError(f"{message}\n  {copy.place.with_source()}".rstrip())
 
     def _require_branches(self, numbers: Mapping[str, Any], counted: Sequence[str]) -> None:
-        """The first branch on values that goes the other way. What was computed beyond it means nothing."""
+        """Raise at the first branch on values that goes the other way. Numbers computed beyond it are dropped."""
         at_numbers, order = Substitution(numbers), list(self._graph.binders)
         for condition in self._graph.conditions:
             names = number_names(condition.test)
@@ -258,7 +258,7 @@ class _PathRun:
             raise RunError(f"cannot map over {self._request.over}: no input has an axis of that size")
 
     def _require_inputs_as_traced(self) -> None:
-        """A chunk works on copies of its inputs, which have the traced strides and share no memory."""
+        """Refuse inputs whose strides or shared memory matter, since a chunk works on separate copies of them."""
         supplied = {given: self._request.arrays[given.name] for given in self._graph.user_inputs}
         require_traced_order(self._graph, supplied, self._sizes)
         if groups := sharing_groups(supplied, written_in(self._graph)):

@@ -20,7 +20,7 @@ def measured_fit(
     measure: Callable[[Breakdown], Breakdown],
     expandable_segments: bool = False,
 ) -> Fit:
-    """`modelled` again, with `measure` for each breakdown. The largest value fits, and the next valid one does not."""
+    """Redo a modelled fit with measured breakdowns, so that the largest value fits and the next valid one does not."""
 
     def needed(at: Breakdown) -> int:
         return at.total(expandable_segments) if modelled.gpu else at.peak

@@ -91,12 +91,12 @@ class Breakdown(MemoryAtSizes):
 
     @cached_property
     def flops(self) -> int:
-        """Those of one steady-state step with its backward pass and recomputation, or else of the whole trace."""
+        """The FLOPs of one steady-state step with its backward pass and recomputation, or else of the whole trace."""
         return self._step.flops
 
     @property
     def seconds(self) -> float | None:
-        """The time of that step in eager code. Unless it is measured, None for the CPU or a card without rates."""
+        """The time of one step in eager code. Unless it is measured, None for the CPU or a card without rates."""
         return None if self._time is None else self._time.seconds
 
     @property
@@ -279,7 +279,7 @@ class Memory:
         return Fit(at.fits_on_card(expandable_segments), at.capacity, at, found.value, found.limit, card.name)
 
     def _at_value(self, varied: VariedSize, value: int, given: Mapping[str, int]) -> Breakdown:
-        """At a value of the varied size, or for 0 at its smallest."""
+        """The breakdown at a value of the varied size, or at its smallest valid value if `value` is 0."""
         forced = {name: size for name, size in varied.others.items() if name not in given}
         return self._at(varied.sizes_at(value or varied.smallest_valid()), forced)
 
@@ -353,7 +353,7 @@ def breakdown_if_settled(memory: Memory, sizes: Mapping[str, int]) -> Breakdown 
 
 
 def general_assumptions(memory: Memory) -> list[str]:
-    """Those of the formula, where there is no breakdown."""
+    """The assumptions behind the formula, for a result that has no breakdown."""
     return assumptions_of(memory._main.peak_at(memory._graph.size_witness), {}, memory.value_branches)
 
 
@@ -380,7 +380,7 @@ def devices_text(path: PathMemory) -> str:
 
 
 def _name_of(size: str | Dim) -> str:
-    """A sympy symbol from a result names a size too."""
+    """The name of a size that is given as a string, a `Dim` or a sympy symbol from a result."""
     return size if isinstance(size, str) else size.name
 
 
@@ -404,7 +404,7 @@ def estimate_memory(function: Callable[..., Any] | Program, /, *args: Any, **kwa
 
 @interruptible
 def memory_of(source: TraceTarget | Program) -> Memory:
-    """`estimate_memory` for a call that is put together already."""
+    """Estimate the memory of a trace target or a program, on the worst path that values can take."""
     if isinstance(source, TraceTarget):
         source = Program([audited_path(PathExplorer(source))], source)
     with internal_errors_as_ours():

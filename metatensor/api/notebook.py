@@ -14,7 +14,7 @@ from .text import headline, independence_lines
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Every cell is escaped, since names and errors are the user's text."""
+    """Render an HTML table. Every cell is escaped, since names and errors are the user's text."""
 
     def row(cells: Sequence[object], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"

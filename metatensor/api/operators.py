@@ -19,7 +19,7 @@ class OperatorSupport:
 
 
 def list_operators() -> list[OperatorSupport]:
-    """All of them by name, those of installed plug-ins included."""
+    """List all operators by name, with the executors that run each. Those of installed plug-ins count too."""
     executors = installed_executors()
     return [
         OperatorSupport(each.name, each.returns.value, [name for name in executors if can_run(executors[name], each)])

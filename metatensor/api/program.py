@@ -241,11 +241,11 @@ class Program:
         return graph_table(self._graph)
 
     def __reduce__(self) -> tuple[Callable[[bytes], Program], tuple[bytes]]:
-        """A pickle is the saved file, with any parameters that the program has, so that the copy runs as it does."""
+        """Pickle as the saved file, with any parameters that the program has, so that the copy runs as it does."""
         return _unpickle, (b"".join(self._encode(with_parameters=True)),)
 
     def __copy__(self) -> Program:
-        """A copy by way of the file format would lose the function."""
+        """Copy with the function kept, which a copy by way of the file format would lose."""
         return Program(self._paths, self._target)
 
     def __deepcopy__(self, memo: object) -> Program:
@@ -289,5 +289,5 @@ def load(path: str | os.PathLike[str]) -> Program:
 
 
 def _unpickle(data: bytes) -> Program:
-    """Pickles name this function, so it must keep its name and its module."""
+    """Decode a pickled program. Pickles name this function, so it must keep its name and its module."""
     return Program(decode_paths(data), None)

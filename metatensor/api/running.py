@@ -27,7 +27,7 @@ from ..symbolic.limits import current_limits
 def run_paths(
     explorer: PathExplorer, arrays: Sequence[Any], by_name: Mapping[str, Any], seed: int | None = None, **options: Any
 ) -> Any:
-    """While the function is at hand, it is traced with the sizes, and then with the values, that the run meets."""
+    """Run the path that the inputs take. If the function is at hand, retrace it for their sizes and values."""
     # Every try must draw the same numbers, or the values that steered a trace would not come again.
     seed = secrets.randbits(63) if seed is None else seed
 
@@ -65,7 +65,7 @@ def run_paths(
 
 
 def as_declared(graph: Graph) -> Graph:
-    """With the inputs as the user described them, whatever a path has made of their sizes."""
+    """Copy the graph without conditions and with its inputs as declared, whatever a path made of their sizes."""
     inputs = [
         replace(each, value=Value(each.declared or each.value.layout, each.value.storage)) for each in graph.inputs
     ]
@@ -83,7 +83,7 @@ def _declared_sizes(graph: Graph, arrays: Sequence[Any], by_name: Mapping[str, A
 def _run_retraced(
     explorer: PathExplorer, sizes: Mapping[str, int], attempt: Callable[[Sequence[Path]], Any], first: RunError
 ) -> Any:
-    """Each run that leaves its path has learnt the values up to there, so the next trace gets further."""
+    """Retrace and run until a run stays on its path. Each miss reveals values that take the next trace further."""
     values: dict[str, float] = {}
     origins: dict[str, tuple[str, int]] = {}
     for _ in range(current_limits().conditions):

@@ -94,7 +94,7 @@ def shapes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Shapes
 
 @interruptible
 def shapes_of(target: TraceTarget, progress: Progress | None = None) -> Shapes:
-    """`shapes` for a call that is put together already."""
+    """List the source lines of a trace target with their shapes."""
     report = check_source(target, progress)
     with internal_errors_as_ours():
         found = line_shapes(PathExplorer(target), report._found)

@@ -36,14 +36,14 @@ def table(rows: Sequence[Sequence[object]], indent: str = "  ") -> list[str]:
 
 
 def show_seconds(seconds: float) -> str:
-    """Such as `1.25 s` or `830 ms`."""
+    """Format a time, such as `1.25 s` or `830 ms`."""
     if seconds >= 0.9995:
         return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
     return f"{seconds * 1e3:.3g} ms"
 
 
 def signature(graph: Graph) -> str:
-    """Such as `Net(x: float32[batch, 8])`."""
+    """Format a graph's name and inputs, such as `Net(x: float32[batch, 8])`."""
     inputs = [f"{each.name}: {each.value}" for each in graph.user_inputs]
     shown = inputs if len(inputs) <= _MAX_TENSORS else [*inputs[:2], f"and {len(inputs) - 2} more"]
     return f"{graph.name}({', '.join(shown)})"
@@ -165,7 +165,7 @@ def independence_lines(independence: Mapping[str, Independence]) -> list[str]:
 
 
 def _independence_phrases(found: Independence) -> tuple[str, str]:
-    """What stands before the names of the sizes, and what after."""
+    """The two parts of a finding's sentence: before the names of the sizes, and after them."""
     if found.mixing is not None:
         where = found.mixing.place.position
         cause = f": {found.mixing.sentence}" + (f", at {where}" if where else "")
