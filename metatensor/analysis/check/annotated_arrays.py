@@ -22,7 +22,7 @@ def is_array(annotation: Any) -> bool:
 
 
 def dtypes_of(annotation: Any) -> list[DType]:
-    """The most usual first."""
+    """The dtypes that an annotation allows, the most usual first."""
     names = annotation.dtypes if isinstance(annotation.dtypes, tuple | list) else _PREFERRED
     found = []
     for name in sorted(map(str, names), key=lambda name: (*_PREFERRED, name).index(name)):
@@ -36,7 +36,7 @@ def admits_dtype(annotation: Any, layout: Layout) -> bool:
 
 
 def axes_of(annotation: Any) -> list[str]:
-    """Without the names that only document an axis, as in `rows=4`."""
+    """An annotation's axes, without the names that only document one, as in `rows=4`."""
     return [axis.rpartition("=")[2].replace("?", "") for axis in annotation.dim_str.split()]
 
 
@@ -76,7 +76,7 @@ class AxisNames:
         return all_of([*demands, *map(self._of_axis, axes, shape)])
 
     def _of_run(self, axis: str, shape: Shape) -> Truth:
-        """For an axis that stands for any number of axes. One that may broadcast is not judged."""
+        """The condition that `shape` matches a variadic axis. One that may broadcast is not judged."""
         if axis == "..." or "#" in axis or axis.lstrip("*").startswith("_"):
             return True
         wanted = self._runs.setdefault(axis, shape)

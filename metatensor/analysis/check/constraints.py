@@ -50,7 +50,7 @@ class Failure:
 
 
 def describe(test: Truth) -> str:
-    """As `str`, with a pair of limits on one size written as a chain."""
+    """Format a condition, with a pair of limits on one size written as a chain."""
     parts = sorted(map(str, conjuncts(test)), key=lambda text: (" >= " not in text, " <= " not in text))
     if len(parts) > 1:
         (name, _, low), (other, _, high) = parts[0].partition(" >= "), parts[1].partition(" <= ")
@@ -68,7 +68,7 @@ class SizeSpace:
     """The free sizes, and questions about conditions on them."""
 
     def __init__(self, symbols: Mapping[str, Symbol], near: Mapping[str, int], seconds: float = math.inf) -> None:
-        """After `seconds`, questions are left open."""
+        """Set up searches for sizes close to `near`. After `seconds`, questions are left open."""
         self.symbols, self.near, self._deadline = symbols, near, time.monotonic() + seconds
 
     def find(self, *tests: Truth, near: Mapping[str, int] | None = None) -> Witness | NoWitness:
@@ -77,7 +77,7 @@ class SizeSpace:
         return find_witness(tests, self.symbols, near or self.near)
 
     def is_impossible(self, *tests: Truth) -> bool:
-        """True only where that is proved."""
+        """Whether it is proved that no sizes meet all the tests."""
         return self.find(*tests) is NoWitness.IMPOSSIBLE
 
     def nearest(self, works: Truth, sizes: Mapping[str, int], names: Iterable[str]) -> list[dict[str, int]]:
@@ -122,7 +122,7 @@ def simplified(failures: Sequence[Failure], space: SizeSpace) -> list[Constraint
 
 
 def _fewest_cases(test: Truth, space: SizeSpace) -> Truth:
-    """Without the sides of an `or` that the others cover."""
+    """Drop the sides of an `or` that the other sides cover."""
     cases = list(test.args) if isinstance(test, Cond) and test.kind == "or" else [test]
     for case in sorted(cases, key=lambda each: -len(str(each))):
         others = [each for each in cases if each is not case]

@@ -17,7 +17,7 @@ _MAX_TRACES = 16
 
 
 def forced_sizes(explorer: PathExplorer, main: Path, given: Mapping[str, int]) -> dict[str, int]:
-    """Those of the sizes that are not `given` for which no other value works, with that value."""
+    """Find the sizes outside `given` for which only one value works, each with that value."""
     missing = [name for name in main.graph.size_names if name not in given]
     found = _solution(main.graph, _guards(main.graph), given) if missing else NoWitness.IMPOSSIBLE
     if isinstance(found, NoWitness):
@@ -56,7 +56,7 @@ def _is_only_value(explorer: PathExplorer, main: Path, given: Mapping[str, int],
 
 
 def _guards(graph: Graph) -> list[Truth]:
-    """Without pins, which say only which value was traced."""
+    """The graph's conditions on sizes without the pins, which say only which value was traced."""
     return [each.test for each in size_guards(graph) if each.kind is not Kind.PIN]
 
 

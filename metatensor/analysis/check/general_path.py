@@ -69,7 +69,7 @@ def _outputs_differ(main: Path, other: Path) -> Truth:
 
 
 def _sizes_differ(shown: Size, actual: Size) -> Truth:
-    """A size that values decide stands for any other, since each path numbers its own."""
+    """The condition that two sizes differ. One that values decide matches any, since each path numbers its own."""
     if any(symbol.from_data for symbol in symbols_of(shown)):
         return False
     return any(symbol.from_data for symbol in symbols_of(actual)) or shown != actual

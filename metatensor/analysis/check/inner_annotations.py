@@ -32,7 +32,7 @@ class _Demand(NamedTuple):
 
 
 def annotation_warnings(explorer: PathExplorer, path: Path) -> list[ModelWarning]:
-    """One for each line with an annotation that some sizes on the path break."""
+    """Make a warning for each line with an annotation that some sizes on the path break."""
     annotations = _annotations_in(explorer.target) if explorer.target and "jaxtyping" in sys.modules else {}
     if not annotations:
         return []

@@ -78,7 +78,7 @@ def _agrees_with_plain_traces(explorer: PathExplorer, paths: list[Path]) -> bool
 
 class _Judge:
     def __init__(self, explorer: PathExplorer, explored: Exploration, caught_at: set[str]) -> None:
-        """Lines at which the model is found to catch a refusal are added to `caught_at`."""
+        """Set up a verdict on the paths. Lines at which the model catches a refusal are added to `caught_at`."""
         self._caught_at = caught_at
         paths = explored.paths
         main = most_general(paths)
@@ -194,7 +194,7 @@ class _Judge:
                 self._verdict.errors.append(self._finding_at(sizes, remark, each))
 
     def _judge_wrong_guesses(self, failing: list[Path]) -> None:
-        """An operator that fails behind a branch on values is a fault, unless no values are seen to get there.
+        """Sort failures behind branches on values: an operator's is a fault, unless no values are seen to get there.
 
         The model's own exception there is no fault.
         """
@@ -255,7 +255,7 @@ class _Judge:
                 return
 
     def _fault_in(self, sample: Sample, varied: Sequence[str]) -> Finding | None:
-        """A sample is a fault if its declared sizes fail whatever the others are."""
+        """The fault that a failing sample shows, if its declared sizes fail whatever the others are."""
         declared = {
             name: sample.sizes[name] for name in varied if _is_declared(self._verdict.symbols[name], sample.sizes)
         }
@@ -268,7 +268,7 @@ class _Judge:
         return Finding(sample.error, sample.sizes, f"fails at {show_sizes(declared)}, which was declared")
 
     def _sample_values(self) -> None:
-        """What operators need of values is listed. If nearly no values give it, it is a fault."""
+        """List what operators need of values, and report a fault where nearly no values give it."""
         verdict, listed = self._verdict, dict[str, Condition]()
         for path in [path for path in verdict.paths if path.error is None][:_MAX_AUDITS]:
             new = {each.place.position: each for each in reversed(value_requirements(path))}
@@ -316,7 +316,7 @@ class _Judge:
         return Finding(error, sizes, remark)
 
     def _illustrated(self, constraint: Constraint) -> Constraint:
-        """With sizes at which only this constraint fails, the error there, and the nearest sizes that work."""
+        """Add sizes at which only this constraint fails, the error there, and the nearest sizes that work."""
         space = self._space
         others = [each.test for each in self._verdict.requirements if each is not constraint]
         sizes = space.find(negate(constraint.test), *others)
@@ -362,7 +362,7 @@ class _Judge:
     def _square_examples(
         self, constraint: Constraint, others: Sequence[Truth]
     ) -> tuple[dict[str, int], dict[str, int]] | None:
-        """Where several sizes enter a constraint, as an image's do, squares that work and that break only it."""
+        """Find square sizes that break only this constraint and ones that work, if it has several, like an image."""
         names = sorted(each.name for each in symbols_of(constraint.test))
         rest = {name: default_value(each, ()) for name, each in self._verdict.symbols.items()}
         for count in range(2, min(len(names), _MAX_SQUARE_SIDES) + 1):
@@ -374,7 +374,7 @@ class _Judge:
         return None
 
     def _doubt(self, constraint: Constraint, sizes: Mapping[str, int]) -> None:
-        """The model works at sizes that break a requirement, so it must catch the operator's exception."""
+        """Mark a requirement as undecided: the model works at sizes that break it, so it must catch the error."""
         verdict, at_sizes = self._verdict, Substitution(sizes)
         conditions = [each for path in verdict.paths for each in path.graph.size_conditions]
         broken = [each for each in conditions if each.kind is Kind.REQUIREMENT and not satisfies(at_sizes, each.test)]
@@ -419,7 +419,7 @@ def _finding_on(path: Path) -> Finding:
 
 
 def _one_for_each_line(findings: list[Finding]) -> list[Finding]:
-    """A line that fails on several paths loses its remark, which would name only one of them."""
+    """Keep one finding for each line. If several paths fail there, drop the remark, which would name only one."""
     by_line: dict[Hashable, list[Finding]] = {}
     for finding in findings:
         by_line.setdefault((finding.file, finding.line), []).append(finding)

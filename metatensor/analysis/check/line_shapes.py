@@ -43,7 +43,7 @@ Lines = dict[int, dict[str, list[str]]]
 
 
 def line_shapes(explorer: PathExplorer, verdict: Verdict) -> dict[Function, Lines]:
-    """The functions in the order of their first calls. Those of installed models count if the user has none."""
+    """The shapes on each line of each function, in call order. Installed models count if the user has no functions."""
     found = _watched(explorer, verdict.main)
     reached = _sites(verdict.main)
     others = [path for path in verdict.paths if not path.is_unlikely or path.error is None]
@@ -108,7 +108,7 @@ class _Call:
         return self.on_event
 
     def _note_line(self, frame: FrameType, line: int, offset: int, start: int, returned: object) -> None:
-        """What it returned, or else what it assigned, or else the result of its last operator."""
+        """Note the shapes of what a line returned, or else assigned, or else of its last operator's result."""
         if self._note(line, None, self._layouts_in(returned)):
             return
         if self.note_variables(line, _assigned(frame.f_code, offset), frame):
@@ -119,7 +119,7 @@ class _Call:
             self._note(line, None, [each.layout for each in last.outputs])
 
     def note_variables(self, line: int, names: Sequence[str | None], frame: FrameType) -> bool:
-        """Whether any of them holds a tensor."""
+        """Note the shapes in these variables, and return whether any of them holds a tensor."""
         variables = frame.f_locals
         noted = [self._note(line, name, self._layouts_in(variables.get(name))) for name in names if name]
         return any(noted)

@@ -16,12 +16,12 @@ from .verdict import Verdict
 
 
 def suspicions(verdict: Verdict) -> list[ModelWarning]:
-    """Constraints that take a size's freedom, and then the model's own warnings, one for each line."""
+    """Collect warnings: of constraints that take a size's freedom, and then the model's own, one for each line."""
     return [*_narrow_constraints(verdict), *_warnings_heard(verdict)]
 
 
 def _narrow_constraints(verdict: Verdict) -> Iterator[ModelWarning]:
-    """A missing `.contiguous()` leaves only `t == 1`, and a mask that was not expanded only `b == t`."""
+    """Warn of constraints that look like bugs, as `t == 1` from a missing `.contiguous()` or `b == t` from a mask."""
     for each in verdict.requirements:
         if narrow := [part for part in conjuncts(each.test) if _takes_freedom(part)]:
             cause = each.reason if each.error is None else f"{type(each.error).__name__}: {each.error}"
@@ -30,7 +30,7 @@ def _narrow_constraints(verdict: Verdict) -> Iterator[ModelWarning]:
 
 
 def _takes_freedom(test: Truth) -> bool:
-    """Whether it forces a size to one value or two sizes to be equal, or is a choice among such."""
+    """Whether a test forces a size to one value or two sizes to be equal, or is a choice among such tests."""
     if not isinstance(test, Cond):
         return False
     if test.kind == "or":

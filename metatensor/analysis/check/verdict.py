@@ -164,7 +164,7 @@ class Verdict:
         return None if fits is False and plain.value_branches else fits
 
     def covers(self, sizes: Mapping[str, int]) -> bool | None:
-        """What the paths that were traced say about these sizes."""
+        """Whether the model works at these sizes by the paths that were traced, or None if they cannot tell."""
         if self._depends_on_values(sizes):
             return None
         answers: set[bool | None] = set()
@@ -234,7 +234,7 @@ def _take_all_values(paths: list[Path], sizes: Mapping[str, int]) -> bool:
 
 
 def _values_can_meet(path: Path, sizes: Mapping[str, int], kinds: set[Kind]) -> bool:
-    """False only if no values meet these kinds of conditions at the sizes, as no 3 elements give a top 5."""
+    """Whether values may meet these kinds of conditions at the sizes. No 3 elements give a top 5, for example."""
     graph = path.graph
     on_values = [each for each in all_guards(graph) if each.reads_values and each.kind in kinds]
     tests = [each.test for each in on_values if not path.reads_computed_value(each)]
