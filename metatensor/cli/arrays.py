@@ -21,7 +21,7 @@ from ..workloads.inputs import split_name
 
 
 def _is_archive(file: IO[bytes]) -> bool:
-    """A checkpoint of PyTorch's is a zip file too."""
+    """Whether a file is an .npz archive, and not another zip file such as a checkpoint of PyTorch's."""
     return zipfile.is_zipfile(file) and all(name.endswith(".npy") for name in zipfile.ZipFile(file).namelist())
 
 

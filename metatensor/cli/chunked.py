@@ -49,7 +49,7 @@ def reserving_store(path: str | None) -> Iterator[str]:
 
 @contextmanager
 def cluster_at(address: str | None) -> Iterator[Client | None]:
-    """The current client for as long as this lasts. With no address there is none, and threads do the work."""
+    """Connect to a Dask scheduler for the length of the block. With no address, yield None: threads do the work."""
     if address is None:
         yield None
         return
@@ -65,7 +65,7 @@ def cluster_at(address: str | None) -> Iterator[Client | None]:
 
 
 def stream_arrays(result: Any, path: str, client: Client | None) -> dict[str, str]:
-    """As `write_arrays`, for lazy arrays and a Zarr store. A result that is one bare array is the store's root."""
+    """Write the result's lazy arrays to a Zarr store, and describe them. One bare array becomes the store's root."""
     arrays = {}
     for name, array in instances(da.Array, result).items():
         arrays[name] = array if array.dtype.isbuiltin == 1 else array.astype(working_dtype(np.dtype(array.dtype)))

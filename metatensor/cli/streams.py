@@ -14,7 +14,7 @@ import click
 
 
 def escape_what_cannot_be_encoded() -> None:
-    """A size's name or a line of source may have characters that the terminal's encoding lacks."""
+    """Make standard output escape what its encoding lacks, as in a size's name or a line of source."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
