@@ -20,7 +20,7 @@ _LARGE = 1024
 
 
 def formula_lines(path: PathMemory, sizes: Mapping[str, int]) -> list[str]:
-    """`sizes` are those that the user asked about."""
+    """Format the peak's formula and the conditions of its path. `sizes` are those that the user asked about."""
     lines = [f"peak bytes on {devices_text(path)}: {summarised(path, sizes, {})}"]
     if conditions := conditions_of(path.graph):
         where = joined(conditions)
@@ -44,7 +44,7 @@ def summarised(path: PathMemory, sizes: Mapping[str, int], put_in: Mapping[str, 
 
 
 def conditions_of(graph: Graph) -> list[str]:
-    """Those under which sizes take this path."""
+    """The simplified conditions under which sizes take the graph's path, as text."""
     tests = dict.fromkeys(each.test for each in size_guards(graph))
     constraints = [Constraint(test, None, "") for test in tests]
     # Two read well as they are, which spares the solver.

@@ -65,7 +65,7 @@ class Chart:
 
 
 def page(title: str, body: Sequence[str]) -> str:
-    """`title` is text, and the parts of `body` are HTML."""
+    """Render a whole HTML page. `title` is text, and the parts of `body` are HTML."""
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>{escape(title)}</title><style>{_STYLE}</style>"

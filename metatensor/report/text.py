@@ -52,7 +52,7 @@ def _share(total: int, capacity: int, card: str) -> str:
 
 
 def fit_text(memory: Memory, fit: Fit, varied: str | None, expandable_segments: bool) -> str:
-    """Whether it fits and how much it takes, and then as `memory_text`."""
+    """Format whether the model fits and how much it takes, followed by the detail of `memory_text`."""
     capacity = show_bytes(fit.capacity) + (f" ({fit.gpu})" if fit.gpu else "")
     total = fit.at.total(expandable_segments)
     needed = total if fit.gpu else fit.at.peak
@@ -77,7 +77,7 @@ def fit_text(memory: Memory, fit: Fit, varied: str | None, expandable_segments: 
 
 
 def can_be_planned(memory: Memory) -> bool:
-    """A plan traces a module again."""
+    """Whether `plan` can work on this estimate's target, which it must trace again as a module."""
     return memory._model.explorer.can_trace and bool(graph_of(memory.program).module_calls)
 
 
