@@ -10,7 +10,7 @@ from .traits import AxisFlow, Combine, Labels
 
 
 def labels(text: str) -> Labels:
-    """One letter for each axis, `_` for one that the operator works across, and `...` for any leading axes."""
+    """Parse axis labels: a letter for each axis, `_` for one that is worked across, and `...` for leading axes."""
     letters = [None if letter == "_" else letter for letter in text.removeprefix("...")]
     return [..., *letters] if text.startswith("...") else letters
 
@@ -35,23 +35,23 @@ RESHAPED = AxisFlow({}, [], sizes=("size", "stride"), reshapes=True)
 
 
 def all_but_last(count: int) -> AxisFlow:
-    """The operator works across the last `count` axes of each operand and result, as pooling does."""
+    """The flow of an operator that works across the last `count` axes of each operand and result, as pooling does."""
     return axis_flow("..." + "_" * count, others="..." + "_" * count)
 
 
 def labels_except(ndim: int, across: Collection[int]) -> Labels:
-    """Each axis is labelled with its number, but for those that the operator works across."""
+    """Label each axis with its number, and those that the operator works across with None."""
     return [None if axis in across else axis for axis in range(ndim)]
 
 
 def across(ndim: int, dims: Sequence[int]) -> AxisFlow:
-    """Operands and results have `ndim` axes, and the operator works across `dims`."""
+    """The flow of an operator whose operands and results have `ndim` axes, and which works across `dims`."""
     kept = labels_except(ndim, axes_of(dims, ndim))
     return AxisFlow({}, [kept], others=kept)
 
 
 def across_dim(input: Layout, dim: int) -> AxisFlow:
-    """As for `softmax` and `cumsum`."""
+    """The flow of an operator that works across the axis `dim`, as `softmax` and `cumsum` do."""
     return across(input.ndim, [dim])
 
 

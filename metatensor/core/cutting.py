@@ -16,5 +16,5 @@ def chunk_lengths(size: Size, chunks: int) -> list[Size]:
 
 
 def section_starts(size: Size, sections: int) -> list[Size]:
-    """Those of all sections but the first."""
+    """The index at which each section but the first starts, when an axis is split as evenly as it can be."""
     return [part * (size // sections) + minimum(part, size % sections) for part in range(1, sections)]

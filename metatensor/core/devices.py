@@ -24,7 +24,7 @@ class Device(str):
         return int(number) if number else None
 
     def __eq__(self, other: object) -> bool:
-        """ "cuda" is short for "cuda:0"."""
+        """Compare by name, where "cuda" is short for "cuda:0"."""
         return str.__eq__(self, other) is True or str.__eq__(self, f"{other}:0") is True
 
     def __ne__(self, other: object) -> bool:

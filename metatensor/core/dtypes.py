@@ -42,12 +42,12 @@ class DType(str):
 
     @property
     def is_integer(self) -> bool:
-        """An integer type other than bool."""
+        """Whether this is an integer type other than bool."""
         return self.category == INTEGER
 
     @property
     def is_inexact(self) -> bool:
-        """A float or complex type."""
+        """Whether this is a float or complex type."""
         return self.category >= FLOAT
 
     @property

@@ -24,7 +24,7 @@ def require_writable(target: Layout) -> None:
 
 
 def require_storable(result: Layout, target: Layout, casts: bool) -> None:
-    """The dtype and device of `target` must be able to take `result`."""
+    """Refuse a `target` whose dtype or device cannot take `result`."""
     fits = can_cast(result.dtype, target.dtype) if casts else result.dtype is target.dtype
     require(fits, "the result is {} and cannot be stored as {}", result.dtype, target.dtype, error=DTypeError)
     reason = "the result is on {} and cannot be stored on {}"
@@ -37,7 +37,7 @@ def _with_suffix(name: str, suffix: str) -> str:
 
 
 def inplace_form(base: Operator) -> Operator:
-    """`add_` from `add`. For a view, such as `transpose_`, the tensor takes the view's layout."""
+    """Derive an in-place operator, as `add_` from `add`. For a view, the tensor takes the view's layout."""
     name = _with_suffix(base.name, "_")
     if base.returns is Returns.VIEW:
         return base.replace(name=name, returns=Returns.SELF)
@@ -56,7 +56,7 @@ def inplace_form(base: Operator) -> Operator:
 
 
 def out_form(base: Operator, name: str | None = None) -> Operator:
-    """`add.out` from `add`. It takes `out=`: one tensor, or a sequence with one for each result."""
+    """Derive an `out=` operator, as `add.out` from `add`. It takes a tensor, or a sequence with one for each result."""
 
     def fitted(result: Layout, target: Layout) -> Layout:
         require_storable(result, target, base.casts)
@@ -82,7 +82,7 @@ def out_form(base: Operator, name: str | None = None) -> Operator:
 
 
 def copy_form(base: Operator) -> Operator:
-    """`permute_copy` from `permute`: the view's elements in a new contiguous tensor."""
+    """Derive a copying operator, as `permute_copy` from `permute`: the view's elements in a new contiguous tensor."""
 
     @wraps(base.rule)
     def rule(*args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 def blas_takes(operand: Layout) -> bool:
-    """Whether the last two axes lie as rows or as columns without gaps inside them."""
+    """Whether BLAS can read the matrices in place: the last two axes lie as rows or columns without gaps."""
     sizes, strides = operand.shape[-2:], operand.strides[-2:]
     for inner, outer in (1, 0), (0, 1):
         if not known(strides[inner] == 1):

@@ -49,7 +49,7 @@ def _require_known_strides(target: Layout) -> None:
 
 
 def passes_overlap_test(target: Layout, other: Layout) -> Truth:
-    """When eager lets a call write to `target` and read `other`, in the same storage."""
+    """The condition under which eager lets a call write to `target` and read `other`, in the same storage."""
     if not (is_dense(target) and is_dense(other)):
         return True
     start, other_start = target.offset * target.dtype.itemsize, other.offset * other.dtype.itemsize

@@ -14,7 +14,7 @@ from .layout import Layout, Shape
 
 
 def axis_of(dim: int, ndim: int) -> int:
-    """A possibly negative axis, counted from the front. A 0-d tensor accepts 0 and -1."""
+    """Normalise a possibly negative axis to count from the front. A 0-d tensor accepts 0 and -1."""
     count = max(ndim, 1)
     if not -count <= dim < count:
         raise OutOfRangeError(f"axis {dim} is out of range: it must be from {-count} to {count - 1}")
@@ -22,14 +22,14 @@ def axis_of(dim: int, ndim: int) -> int:
 
 
 def axes_of(dims: Iterable[int], ndim: int) -> list[int]:
-    """`axis_of` for several axes, none of which may be named twice."""
+    """Normalise several axes to count from the front, and refuse one that is named twice."""
     axes = [axis_of(dim, ndim) for dim in dims]
     require(len(set(axes)) == len(axes), "an axis is named twice in {}", axes, error=ArgumentError)
     return axes
 
 
 def valid_shape(sizes: Iterable[Size]) -> Shape:
-    """Sizes that the caller gave, as a shape. None may be negative."""
+    """Make a shape of sizes that the caller gave, and refuse a negative one."""
     shape = tuple(sizes)
     for size in shape:
         require(size >= 0, "a size cannot be negative, but {} has {}", list(shape), size)
@@ -64,7 +64,7 @@ def _broadcast_sizes(left: Size, right: Size, axis: int) -> Size:
 
 
 def require_expandable(source: Sequence[Size], target: Sequence[Size], what: str = "the operand") -> None:
-    """`source` must broadcast to `target` without enlarging it."""
+    """Refuse a `source` that does not broadcast to `target`, or that would enlarge it."""
     reason = "{} has shape {}, which does not broadcast to {}"
     require(len(source) <= len(target), reason, what, list(source), list(target))
     for size, wanted in zip(reversed(source), reversed(target)):
@@ -145,6 +145,6 @@ def with_size(shape: Sequence[Size], axis: int, size: Size) -> Shape:
 
 
 def per_axis(values: Sequence[Size], count: int, name: str) -> Shape:
-    """An argument such as a stride, given once or for each spatial axis."""
+    """Expand an argument such as a stride, given once or for each spatial axis, to one number for each axis."""
     require_argument(len(values) in (1, count), "{} needs 1 or {} numbers, not {}", name, count, len(values))
     return tuple(values) * (count // len(values))

@@ -51,7 +51,7 @@ def scalar_dtype(value: Scalar) -> DType:
 
 
 def result_type(*operands: Operand) -> DType:
-    """Tensors with axes decide; 0-d tensors and then Python numbers can only raise the category."""
+    """The promoted dtype. Tensors with axes decide; 0-d tensors and then Python numbers only raise the category."""
     tiers = (
         [each.dtype for each in operands if isinstance(each, Layout) and each.shape],
         [each.dtype for each in operands if isinstance(each, Layout) and not each.shape],
@@ -76,7 +76,7 @@ def can_cast(source: DType, target: DType) -> bool:
 
 
 def to_inexact(dtype: DType) -> DType:
-    """Integers and bools become the default float."""
+    """The dtype itself if it is a float or complex one, and the default float for integers and bools."""
     return dtype if dtype.is_inexact else default_dtype()
 
 

@@ -34,7 +34,7 @@ def strides_equal(left: Size, right: Size) -> Truth:
 
 
 def compare_sizes(left: Size, right: Size) -> int:
-    """-1, 0 or 1 as `left` is smaller, equal or larger in general."""
+    """Return -1, 0 or 1 as `left` is smaller than `right`, equal or larger in the general case."""
     if not (isinstance(left, int) and isinstance(right, int)):
         left, right = if_nonempty(left), if_nonempty(right)
     gap = left - right
@@ -49,7 +49,7 @@ def compare_sizes(left: Size, right: Size) -> int:
 
 
 def format_order(ndim: int, memory_format: str | None) -> Sequence[int]:
-    """The axes from outermost to innermost."""
+    """The axes of a memory format, from the outermost to the innermost."""
     if memory_format in (None, CONTIGUOUS):
         return range(ndim)
     require(memory_format in _CHANNELS_LAST_RANKS, "cannot lay out as {}", memory_format, error=ArgumentError)
@@ -75,7 +75,7 @@ def _packing(layout: Layout, innermost_first: Iterable[int]) -> Truth:
 
 
 def is_contiguous(layout: Layout, memory_format: str | None = None) -> bool:
-    """As `Tensor.is_contiguous`: axes of size 1 may have any stride."""
+    """Whether the layout is contiguous in the general case. As in PyTorch, axes of size 1 may have any stride."""
     if memory_format in _CHANNELS_LAST_RANKS:
         has_rank = layout.ndim == _CHANNELS_LAST_RANKS[str(memory_format)]
         return has_rank and _is_packed(layout, reversed(format_order(layout.ndim, memory_format)))
@@ -83,7 +83,7 @@ def is_contiguous(layout: Layout, memory_format: str | None = None) -> bool:
 
 
 def is_contiguous_exactly(layout: Layout, memory_format: str | None = None) -> bool:
-    """For a model that asks, and may compute something else by the answer. Sizes of 0 and 1 take a branch."""
+    """Whether the layout is contiguous, with a branch at sizes 0 and 1, since a model may act on the answer."""
     if memory_format in _CHANNELS_LAST_RANKS:
         if layout.ndim != _CHANNELS_LAST_RANKS[str(memory_format)]:
             return False
@@ -102,7 +102,7 @@ def is_dense(layout: Layout) -> bool:
 
 
 def suggest_format(layout: Layout) -> str:
-    """Channels-last if the strides rise in that order, gaps or not. Ambiguous layouts are contiguous."""
+    """Pick a memory format: channels-last if the strides rise in that order, gaps or not, and else contiguous."""
     if layout.ndim not in (4, 5) or known(layout.strides[1] == 0):
         return CONTIGUOUS
     shape, strides = layout.shape, layout.strides
@@ -133,7 +133,7 @@ def memory_order(shape: Sequence[Size], operand_strides: Sequence[Sequence[Size]
 
 
 def _insertion_sorted(axes: list[int], verdict: Callable[[int, int], int]) -> list[int]:
-    """The verdicts are no total order, so the result depends on this very algorithm."""
+    """Sort axes by insertion, as eager does. The comparison is no total order, so the algorithm matters."""
     for start in range(1, len(axes)):
         position = start
         for earlier in reversed(range(start)):
@@ -192,7 +192,7 @@ def like(layout: Layout, dtype: DType | None = None, memory_format: str | None =
 
 
 def self_overlaps(layout: Layout) -> Truth:
-    """The overlap that eager refuses to write to: an axis longer than 1 with stride 0."""
+    """The condition under which eager refuses to write to the layout: an axis longer than 1 has stride 0."""
     repeats = [size > 1 for size, stride in zip(layout.shape, layout.strides) if known(stride == 0)]
     return all_of([any_of(repeats), *[size > 0 for size in layout.shape]]) if repeats else False
 

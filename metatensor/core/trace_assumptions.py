@@ -91,7 +91,7 @@ class TraceAssumptions(Assumptions):
             raise LimitError.of(f"one trace took more than {self._seconds:g} seconds", "seconds")
 
     def require(self, condition: Truth, reason: str) -> bool:
-        """Where the model would catch the refusal, both outcomes are paths of the model."""
+        """Record a requirement, or a branch where the model would catch the refusal and so has two paths."""
         test = self.facts.reduce(condition)
         if isinstance(test, bool):
             return test
@@ -147,7 +147,7 @@ class TraceAssumptions(Assumptions):
         return super().pin(term)
 
     def reveal(self, term: Term, caller: FrameType) -> int | float | None:
-        """Installed packages build messages that they seldom use, so there the line is noted and nothing is pinned."""
+        """Pin a term whose text or key the user's code uses. In installed code, only note the line."""
         # Python's library, such as `string.Template`, works for its caller.
         while (origin := origin_of_frame(caller)) is Origin.PYTHON and caller.f_back is not None:
             caller = caller.f_back
@@ -180,7 +180,7 @@ class TraceAssumptions(Assumptions):
         return (low is None or self.evaluate(low) <= value) and (high is None or value <= self.evaluate(high))
 
     def _restate_steering(self, made: Symbol) -> None:
-        """The trace that the steering comes from may have had other sizes, and so another range for this symbol."""
+        """Rewrite the steering's conditions for a new symbol, whose range may differ from the earlier trace's."""
         tests = self.steering.conditions
         if any(each.name == made.name and each is not made for test in tests for each in test.symbols):
             restated = map(Substitution({made.name: of_atom(made)}), tests)
@@ -194,7 +194,7 @@ class TraceAssumptions(Assumptions):
             self._move(goal, self.computed, None)
 
     def _steer_count(self, term: Expr) -> None:
-        """A count that becomes a Python number is a branch too, whose worst side is taken to be its largest value."""
+        """Treat a count that becomes a Python number as a branch, whose worst side is taken to be its largest value."""
         most = self._upper_limit(term)
         if most is None:
             return
@@ -210,7 +210,7 @@ class TraceAssumptions(Assumptions):
                 self._move_guesses(term == self.evaluate(term) + wanted)
 
     def _upper_limit(self, count: Expr) -> Size | None:
-        """None if nothing limits it. A count such as `n - start` is highest at an end of each value's range."""
+        """The largest value of a count, or None. One such as `n - start` is highest at an end of each value's range."""
         if isinstance(count, Dim) and count.name in self.value_ranges:
             return self.value_ranges[count.name][1]
         if (limit := bounds(count)[1]) != math.inf:
@@ -233,7 +233,7 @@ class TraceAssumptions(Assumptions):
                 most = goal - 1
 
     def is_in_try(self) -> bool:
-        """Installed packages wrap whole models in `try`, so theirs count only once a refusal was seen to be caught."""
+        """Whether the model would catch a refusal here. A package's `try` counts only once it was seen to catch one."""
         for frame in model_frames(sys._getframe(1)):
             if is_in_try(frame.f_code, frame.f_lasti) and origin_of_frame(frame) is Origin.USER:
                 return True
@@ -246,7 +246,7 @@ def loop_test(condition: object) -> bool:
 
 
 def _formats_a_message(frame: FrameType) -> bool:
-    """As in `ValueError("%d rows" % n)`."""
+    """Whether the frame is formatting text that is only shown, as in `ValueError("%d rows" % n)`."""
     running = running_expression(frame)
     is_formatting = isinstance(running, ast.BinOp) and isinstance(getattr(running.left, "value", None), str)
     return is_formatting and only_shows_text(frame)
