@@ -13,7 +13,7 @@ __all__ = ["Executor", "NumpyExecutor", "TorchExecutor"]
 
 
 def __getattr__(name: str) -> type[Executor]:
-    """Each executor's library loads on first use."""
+    """Import an executor's class, and so its library, on first use."""
     if name == "NumpyExecutor":
         return numpy_executor_class()
     if name == "TorchExecutor":

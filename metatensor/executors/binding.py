@@ -41,7 +41,7 @@ def match_inputs(graph: Graph, arrays: Sequence[Any], by_name: Mapping[str, Any]
 
 
 def _require_same_layout(traced: str, given: str) -> None:
-    """The first part of a sparse input is named for its layout."""
+    """Refuse an input of another sparse layout than was traced. The name of its first part tells the layout."""
     name, _, own = traced.rpartition(".")
     layouts = [
         each.removesuffix("_shape").replace("_", " ") if each in SHAPE_PARTS else "dense"
@@ -70,7 +70,7 @@ def arrays_in(tree: Any) -> list[Any]:
 
 
 def _flattened(path: str, tree: Any) -> list[tuple[str, Any]]:
-    """Arrays may come nested as the traced arguments were."""
+    """List the arrays in a tree with their paths. They may come nested as the traced arguments were."""
     items: list[tuple[Any, Any]]
     if (sparse := as_sparse_array(tree)) is not None:
         import numpy
@@ -97,7 +97,7 @@ def require_dtype_and_rank(given: GraphInput, array: Any) -> None:
 
 
 def require_traced_order(graph: Graph, arrays: Mapping[GraphInput, Any], sizes: Mapping[str, int]) -> None:
-    """A run lays its inputs out as traced, which only code that reads them in the order of memory can tell."""
+    """Refuse inputs in another memory order than was traced, if the code reads them in the order of memory."""
     if READS_IN_MEMORY_ORDER not in graph.memory.assumptions:
         return
     for given, array in arrays.items():

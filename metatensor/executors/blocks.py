@@ -80,7 +80,7 @@ class BlockRunner:
         share(self._blocks, lambda blocks: self._work(aligned, blocks))
 
     def _aligned(self, array: Array) -> Array:
-        """A tensor without axes stays so, since it has less say in the dtype of a comparison."""
+        """View an array in the block's order of axes. A 0-d one stays 0-d, since that has less say in promotion."""
         if not array.ndim:
             return array
         return array[(None,) * (len(self._order) - array.ndim)].transpose(self._order)

@@ -49,7 +49,7 @@ class Chain:
 
     @property
     def register_bytes(self) -> int:
-        """For one thread."""
+        """The bytes of the registers that one thread needs."""
         values = [node.outputs[0] for node in self.nodes if node.outputs[0].storage in self.registers]
         return BLOCK_ELEMENTS * sum({self.registers[each.storage]: each.dtype.itemsize for each in values}.values())
 
@@ -74,7 +74,7 @@ class Chain:
         return all(size == 1 or a == b for size, a, b in zip(own.shape, own.strides, self.layout.strides))
 
     def assign_registers(self, last_readers: Mapping[Storage, Node], kept: Collection[Storage]) -> None:
-        """A register serves again once its result has been read for the last time."""
+        """Give each intermediate result a register, and reuse it once that result has been read for the last time."""
         members, free = set(self.nodes), dict[object, list[int]]()
         count = 0
         for node in self.nodes:
@@ -110,7 +110,7 @@ def with_chains(
 
 
 def is_batch_norm_in_evaluation(node: Node) -> bool:
-    """With fixed statistics, it only scales and shifts each channel."""
+    """Whether a call is a batch norm with fixed statistics, which only scales and shifts each channel."""
     return node.operator in _BATCH_NORMS and not node.call.arguments.get("training")
 
 

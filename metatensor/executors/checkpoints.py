@@ -36,7 +36,7 @@ _NESTING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "modu
 
 
 def read_weights(source: Any) -> Mapping[str, Any]:
-    """From a mapping, a .safetensors, .npz, .pt or .bin file, an index of shards, or a folder with one of these."""
+    """Read weights: a mapping, a .safetensors, .npz, .pt or .bin file, an index of shards, or a folder of these."""
     if isinstance(source, Mapping):
         # Another mapping may read each array only when it is asked for.
         return with_sparse_parts(source) if isinstance(source, dict) else source
@@ -90,7 +90,7 @@ def _shards(index: Path) -> list[Path]:
 
 
 def _files_of_folder(folder: Path) -> list[Path]:
-    """The shards that its indices list, or else all its files. Safetensors go before pickles."""
+    """A checkpoint folder's shards: those that its indices list, or else all. Safetensors go before pickles."""
     files, indices = _plain_variant(folder, "*.safetensors", "*.safetensors.index*.json")
     if not indices and not files:
         files, indices = _plain_variant(folder, "*pytorch_model*.bin", "*.bin.index*.json")
@@ -119,7 +119,7 @@ def _plain_variant(folder: Path, *patterns: str) -> list[list[Path]]:
 
 
 def _merged(files: Sequence[Path]) -> dict[str, Any]:
-    """The shards of one checkpoint. A name may repeat only with the same contents."""
+    """Read the shards of one checkpoint into one dict. A name may repeat only with the same contents."""
     arrays: dict[str, Any] = {}
     homes: dict[str, Path] = {}
     for file in files:
@@ -138,7 +138,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few, for a message."""
+    """Join the first few names for a message, and count the rest."""
     names = list(names)
     return ", ".join(names) if len(names) <= 5 else f"{', '.join(names[:5])} and {len(names) - 5} more"
 
@@ -152,7 +152,7 @@ def _npz(path: Path) -> dict[str, Any]:
 
 
 def _mapped(path: Path) -> dict[str, Any]:
-    """The library checks the file. Its NumPy reader would copy, and lacks bfloat16."""
+    """Map a safetensors file's arrays. The library only checks the file: its reader copies, and lacks bfloat16."""
     import numpy
     import safetensors
 
@@ -176,7 +176,7 @@ def _mapped(path: Path) -> dict[str, Any]:
 
 
 def _unpickled(path: Path) -> dict[str, Any]:
-    """Through PyTorch's `weights_only` loading, which builds tensors and plain containers and runs no other code."""
+    """Load a PyTorch checkpoint with `weights_only`, which builds tensors and containers and runs no other code."""
     try:
         import torch
     except ImportError as error:

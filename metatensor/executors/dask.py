@@ -32,13 +32,13 @@ class Job(Protocol):
     """What the tasks call. It is one node of the graph, so each worker gets it once."""
 
     def run_chunk(self, index: int, rows: int, arrays: Sequence[Array]) -> list[Any]:
-        """The outputs that have rows, and last the chunk's terms of the reductions."""
+        """Run one chunk. Return the outputs that have rows, and last the chunk's terms of the reductions."""
 
     def add(self, groups: Sequence[Sequence[Array]]) -> list[Array]:
-        """Several chunks' terms as one."""
+        """Combine several chunks' terms of the reductions into one."""
 
     def run_final(self, totals: Sequence[Array], arrays: Sequence[Array]) -> Any:
-        """Whatever follows the reductions."""
+        """Run what follows the reductions, and return its outputs."""
 
 
 class Input(NamedTuple):
@@ -57,7 +57,7 @@ class Workers(NamedTuple):
 
 
 def current_workers() -> Workers:
-    """Those of the current Dask client, or else this process with its threads."""
+    """The threads and memory of the current Dask client's workers, or else of this process."""
     try:
         client = default_client()
     except ValueError:
@@ -99,7 +99,7 @@ class LazyResult(da.Array):
     files: Sequence[str] = ()
 
     def to_zarr(self, url: Any, component: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        """As Dask's, which would empty an input's store before the input is read. That raises `FormatError` here."""
+        """Write to Zarr as Dask does, but raise `FormatError` where that would empty the store of an input."""
         if (store := local_path(url)) is not None:
             for file in self.files:
                 require_apart(os.path.join(store, component) if component else store, file)
@@ -118,7 +118,7 @@ class ChunkedRun:
         reduces: bool,
         files: Sequence[str],
     ) -> None:
-        """`files` are the files and stores that the tasks read."""
+        """Build the task graph of a job. `files` are the files and stores that the tasks read."""
         self._files = files
         self._chunks, self._token = chunks, uuid.uuid4().hex
         self._job = DataNode(self._name("program"), job)

@@ -26,7 +26,7 @@ _BUILT_IN = {"numpy": numpy_executor_class, "torch": torch_executor_class}
 
 
 def executor_names() -> list[str]:
-    """The built-in ones first, whether their libraries are there or not."""
+    """The names of all executors. The built-in ones come first, whether their libraries are there or not."""
     from importlib.metadata import entry_points
 
     return list(dict.fromkeys([*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]))
@@ -51,7 +51,7 @@ def find_executor(choice: str | Executor) -> Executor:
 
 
 def installed_executors() -> dict[str, Executor]:
-    """Those whose libraries are there."""
+    """The executors whose libraries are installed, by name."""
     found = {}
     for name in executor_names():
         with suppress(RunError, ImportError):

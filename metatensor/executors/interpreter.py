@@ -22,7 +22,7 @@ KERNEL_ERRORS = (ArithmeticError, LookupError, ValueError, TypeError, AttributeE
 
 
 def failure(node: Node, error: Exception) -> RunError:
-    """What a kernel raised, with the line of its call."""
+    """Wrap what a kernel raised in a `RunError` with the line of its call."""
     reason = str(error) if node.call.operator.checks_values else f"{node.operator} failed: {error}"
     return RunError(f"{reason}\n  {node.place.with_source()}".rstrip())
 
@@ -226,7 +226,7 @@ def _tensor_results(result: Any, returned: Any) -> Sequence[Any]:
 
 
 def _require_agreement(target: Any, result: Any) -> None:
-    """A kernel may return one number for all elements, and may compute in a wider type."""
+    """Raise if a kernel's result contradicts its rule. One number for all elements, or a wider type, is fine."""
     shape = tuple(getattr(result, "shape", ()))
     if shape and shape != tuple(target.shape):
         raise ValueError(f"the kernel gave shape {list(shape)}, but the rule says {list(target.shape)}")

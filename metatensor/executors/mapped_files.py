@@ -29,7 +29,7 @@ class FileIdentity(NamedTuple):
         return cls(platform.node(), status.st_ino, status.st_mtime_ns)
 
     def matches(self, other: FileIdentity) -> bool:
-        """Another machine may number the files of a shared file system in its own way."""
+        """Whether both are one file: by inode, or by time on another machine, which may number files its own way."""
         return self.inode == other.inode or (self.host != other.host and self.modified == other.modified)
 
 
@@ -61,7 +61,7 @@ class MappedFile:
 
 
 def mapped_file(array: Any) -> MappedFile | None:
-    """None unless the array is a shared mapping of a file that still has its name."""
+    """Describe the file behind an array. None unless it is a shared mapping of a file that still has its name."""
     root = array
     while isinstance(root, np.ndarray) and not isinstance(root.base, mmap.mmap):
         root = root.base
@@ -79,7 +79,7 @@ def mapped_file(array: Any) -> MappedFile | None:
 
 
 def _is_mapped_from(root: np.memmap[Any, Any], path: str) -> bool:
-    """Linux lists each mapping under its file's present name. Elsewhere only the contents can tell."""
+    """Whether an array maps the file that is now at `path`: by Linux's list of mappings, or else by contents."""
     try:
         with open("/proc/self/maps", "rb") as listing:
             mappings = [line.rstrip(b"\n").split(maxsplit=5) for line in listing]

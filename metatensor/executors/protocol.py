@@ -29,7 +29,7 @@ class Executor(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, device: str) -> Any:
-        """A buffer."""
+        """Allocate a buffer of `nbytes` for a tensor on `device`."""
 
     @abstractmethod
     def view(self, buffer: Any, layout: Layout) -> Any:

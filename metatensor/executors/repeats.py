@@ -14,7 +14,7 @@ _KEPT = 8
 
 
 def shapes_of_arrays(arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Hashable | None:
-    """All that the checks before a run look at. None unless each argument is a plain array or a dense tensor."""
+    """A key with all that the checks before a run look at. None unless each argument is a plain dense array."""
     key: list[object] = list(by_name)
     for array in (*arrays, *by_name.values()):
         if not _is_plain(array):
@@ -37,7 +37,7 @@ class Repeats:
         self._kept: dict[Hashable, Repeat] = {}
 
     def find(self, shapes: Hashable | None) -> Repeat | None:
-        """A function of the arrays, with those that are given by name last."""
+        """The run that was kept for these shapes: a function of the arrays, with those given by name last."""
         return self._kept.get(shapes)
 
     def keep(self, shapes: Hashable, names: Sequence[str], prepared: PreparedRun) -> None:

@@ -26,7 +26,7 @@ class Unread:
 
 
 def as_source(array: Any) -> Any:
-    """What regions are taken from. A mapping that is private to this process stays an array."""
+    """Convert an input to what chunks are sliced from. A mapping that is private to this process stays an array."""
     if is_torch_tensor(array) or isinstance(array, np.generic):
         return to_numpy(array)
     return mapped_file(array) or array
@@ -57,7 +57,7 @@ def files_behind(array: Any) -> list[str]:
 
 
 def region_of(source: Any, region: Region) -> Array | Unread:
-    """An array in memory is sliced now, so that only its own rows travel with a task."""
+    """Slice an array in memory now, so that only its own rows travel with a task. Others are read in the task."""
     if not isinstance(source, np.ndarray):
         return Unread(source, region)
     # The ellipsis keeps an array of no axes from becoming a scalar.

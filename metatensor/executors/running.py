@@ -46,7 +46,7 @@ class PreparedRun:
         executor: Executor,
         checking: bool,
     ) -> None:
-        """Raises `OffPathError` if the shapes do not take this path."""
+        """Bind the sizes and plan the run. Raises `OffPathError` if the shapes do not take this path."""
         try:
             sizes = bind_sizes(graph, supplied)
         except RunError as error:
@@ -76,7 +76,7 @@ class PreparedRun:
         return interpreter
 
     def run(self, supplied: Mapping[GraphInput, Any]) -> Any:
-        """With the inputs, and any weights that replace the graph's own. The executor must be `running`."""
+        """Run on the inputs, and any weights that replace the graph's own. The executor must be `running`."""
         graph, plan, executor, pending = self.graph, self.plan, self._executor, self._pending
         require_traced_order(graph, supplied, self._sizes)
         interpreter = self._interpreter()

@@ -41,7 +41,7 @@ def _general(node: Node, interpreter: Interpreter) -> Step:
 
 
 def _direct(node: Node, interpreter: Interpreter) -> Step | None:
-    """The short way for the usual call, which makes one new tensor with a kernel of its own."""
+    """Make a fast step for the usual call, which has a kernel of its own and one new tensor. None for others."""
     import numpy as np
 
     from .numpy.executor import view_arguments

@@ -50,6 +50,6 @@ _PROCESS_LIMIT = _ProcessLimit()
 
 @contextmanager
 def task_settings() -> Iterator[None]:
-    """Some builds of BLAS have one limit for the process, and those on OpenMP have one for each thread."""
+    """Limit BLAS and our kernels to one thread for a task. BLAS's limit is the process's, or on OpenMP the thread's."""
     with _PROCESS_LIMIT, _libraries().limit(limits=1), on_one_thread():
         yield

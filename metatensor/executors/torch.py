@@ -183,7 +183,7 @@ class TorchExecutor(Executor):
 
     @contextmanager
     def running(self, seed: int | None) -> Iterator[None]:
-        """No gradients and no autocast. With a seed, the caller's random state is left as it was."""
+        """Turn gradients and autocast off for a run. With a seed, the caller's random state is left as it was."""
         devices = [] if self.device.type == "cpu" else [self.device]
         seeded = torch.random.fork_rng(devices, enabled=seed is not None)
         with torch.no_grad(), self._numpy.running(seed), torch.autocast(self.device.type, enabled=False), seeded:

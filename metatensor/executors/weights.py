@@ -73,7 +73,7 @@ class _Reading:
         return [each for each in sources_of(self._recipes.get(name, name)) if each not in self._keys]
 
     def array_for(self, given: GraphInput) -> Any:
-        """None if the checkpoint lacks it."""
+        """The checkpoint's array for a weight, put together by its recipe. None if the checkpoint lacks it."""
         layout, misfits = given.value.layout, []
         for recipe in [recipe for name in given.names for recipe in self._possible(name)]:
             keys = some(dict.fromkeys(self._keys[each] for each in sources_of(recipe)))

@@ -27,7 +27,7 @@ _OUTPUTS = "metatensor_outputs"
 
 
 def require_replaceable(path: FilePath) -> None:
-    """Replacing a folder deletes all that is in it, so it may hold nothing but the results of an earlier run."""
+    """Refuse a folder that holds more than the results of an earlier run, since replacing it deletes everything."""
     root = Path(path)
     if not root.exists() or (root.is_dir() and not any(root.iterdir())):
         return
@@ -89,7 +89,7 @@ def store(arrays: Mapping[str, da.Array], path: str, client: Client | None) -> N
 
 
 def _compute(writes: object, client: Client | None) -> None:
-    """With a progress bar on standard error. No thread of ours is left writing when this ends."""
+    """Compute the writes, with a progress bar on standard error. No thread of ours is left writing afterwards."""
     if client is None:
         with ProgressBar(out=sys.stderr), ThreadPoolExecutor(current_workers().threads) as pool:
             compute(writes, scheduler="threads", pool=pool)

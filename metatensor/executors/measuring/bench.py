@@ -34,7 +34,7 @@ class Bench:
         return f"{self.machine.processor}, {'1 thread' if threads == 1 else f'{threads} threads'}"
 
     def measure(self, trials: Sequence[Trial], progress: Progress) -> list[Measurement | NotMeasured]:
-        """One outcome for each trial. A failure may pass, so it is not kept."""
+        """Measure each trial, or read it from the cache. Failures are not cached, since they may pass."""
         keys = [digest(f"{self!r} {each!r}") for each in trials]
         outcomes: dict[bytes, Measurement | NotMeasured] = {}
         for key, value in _MEASUREMENTS.fetch(set(keys)).items():
@@ -66,14 +66,14 @@ class Bench:
 
 
 def _measure_in_worker(trial: Trial, gpu: Gpu | None) -> Measurement | NotMeasured:
-    """The parent names this function, and so need not import PyTorch."""
+    """Measure a trial in the worker. The parent names this function, and so need not import PyTorch."""
     from .worker import measure
 
     return measure(trial, gpu)
 
 
 def bench_for(card: Card | None) -> Bench:
-    """For the CPU, or for a card. `RunError` if this machine has no such card."""
+    """Make the bench for the CPU, or for a card. `RunError` if this machine has no such card."""
     machine = this_machine()
     if card is None:
         return Bench(machine)

@@ -59,7 +59,7 @@ class Gpu(NamedTuple):
     libraries: str
 
     def is_a(self, card: Card) -> bool:
-        """Names vary with the form of the board, so it is told by what decides kernels and their speed."""
+        """Whether this GPU is that card, by capability, multiprocessors and memory. Names vary with the board."""
         return (
             self.capability == card.capability
             and card.multiprocessors in (None, self.multiprocessors)
@@ -93,7 +93,7 @@ class Machine:
 
 
 def this_machine() -> Machine:
-    """As it is set up now. Reading it changes nothing, and does not start CUDA."""
+    """Describe this machine as it is set up now. That changes nothing, and does not start CUDA."""
     if sys.modules.get("torch") is not None:
         return _read_machine()
     key = _key_of_installation()
@@ -143,7 +143,7 @@ def _read_machine() -> Machine:
 
 
 def gpus_here() -> list[Gpu]:
-    """This starts CUDA, so only the worker calls it."""
+    """List this machine's GPUs. That starts CUDA, so only the worker calls it."""
     import torch
 
     if not torch.cuda.is_available() or torch.version.cuda is None:

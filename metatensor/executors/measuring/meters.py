@@ -45,7 +45,7 @@ def usage_on_cpu(prepare: Prepare) -> MeteredBytes:
 
 
 def usage_on_gpu(prepare: Prepare) -> MeteredBytes:
-    """In requested bytes, since the model of the allocator does the rounding."""
+    """Measure a call's GPU memory in requested bytes, since the model of the allocator does the rounding."""
     # The first run sets up cuBLAS's workspace, which counts apart, and lets cuDNN try its algorithms.
     prepare()()
     run = prepare()
@@ -61,7 +61,7 @@ def usage_on_gpu(prepare: Prepare) -> MeteredBytes:
 
 
 def seconds_on_cpu(prepare: Prepare) -> tuple[float, float]:
-    """For the host, and 0 for a card. The processor's time leaves out the waits on a busy machine."""
+    """Time a call on the host, with 0 for a card. The processor's time leaves out the waits on a busy machine."""
     run = prepare()
     processor, wall = time.process_time(), time.perf_counter()
     run()
@@ -71,7 +71,7 @@ def seconds_on_cpu(prepare: Prepare) -> tuple[float, float]:
 
 
 def seconds_on_gpu(prepare: Prepare) -> tuple[float, float]:
-    """For the host to launch the call on an idle card, and for the card to carry it out."""
+    """Time how long the host takes to launch a call on an idle card, and how long the card takes to run it."""
     run = prepare()
     torch.cuda.synchronize()
     started = time.perf_counter()

@@ -32,7 +32,7 @@ class WorkerEndedError(RunError):
 
 
 def _roots() -> list[str]:
-    """The worker must import the same copies of this package and of PyTorch, however the parent found them."""
+    """The folders from which the worker imports the same copies of this package and of PyTorch as its parent."""
     torch = importlib.util.find_spec("torch")
     assert torch is not None and torch.origin is not None
     return [str(Path(__file__).parents[3]), str(Path(torch.origin).parents[1])]

@@ -33,7 +33,7 @@ class Runner(ABC):
 
     @abstractmethod
     def divide(self, usage: MeteredBytes) -> Bytes:
-        """A `Measurement`'s scratch and results, for the latest run."""
+        """Split the latest run's bytes into a `Measurement`'s scratch and results."""
 
 
 def runner_for(trial: Trial) -> Runner:
@@ -140,7 +140,7 @@ class _RecurrentForward(_Recurrent):
         return self._forward(self._arguments["keeps_steps"])[0]
 
     def divide(self, usage: MeteredBytes) -> Bytes:
-        """All that autograd keeps beside the outputs and final states is the last result, the workspace."""
+        """Split the bytes. All that autograd keeps beside the outputs and final states counts as the workspace."""
         in_results = sum(each.nbytes for each in usage.result)
         workspace = max(usage.kept - in_results, 0) // self.calls
         return usage.peak - usage.kept, (*[None] * len(usage.result), workspace)

@@ -104,7 +104,7 @@ class NotMeasured(NamedTuple):
 
 
 def trial_of(call: Call) -> Trial:
-    """For a call whose sizes are plain numbers."""
+    """Describe a call whose sizes are plain numbers as a trial that a worker can run."""
     fills = iter(_fills(call))
 
     def plain(leaf: object) -> object:
@@ -120,7 +120,7 @@ def trial_of(call: Call) -> Trial:
 
 
 def trial_of_a_view() -> Trial:
-    """All calls that run no kernel are taken to last as long as this one."""
+    """The trial whose time stands for all calls that run no kernel."""
     matrix = TrialTensor((1, 1), (1, 1), 0, "float32", "cpu", conj=False, neg=False, fill=Fill())
     return Trial("t", (matrix,), {}, (matrix,))
 
@@ -132,7 +132,7 @@ def _operand(layout: Layout, fill: Fill) -> TrialTensor:
 
 
 def _fills(call: Call) -> Iterator[Fill]:
-    """One for each tensor among the arguments, in order."""
+    """Yield the values to fill each tensor among the arguments with, in order."""
     declared: dict[tuple[str, int], Fill] = {}
     if call.operator.indexing is not None:
         for each in call.evaluate(call.operator.indexing):
@@ -145,7 +145,7 @@ def _fills(call: Call) -> Iterator[Fill]:
 
 
 def _deciding(call: Call, name: str, operand: Layout) -> Fill | None:
-    """Where values decide the size of a result, those that give the size that the estimate took."""
+    """The fill that gives a result the size that the estimate took, if this operand's values decide that size."""
     stem = call.operator.root.stem
     if stem == "repeat_interleave":
         return Fill("total", int(call.layouts[0].numel))

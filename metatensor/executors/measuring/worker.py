@@ -25,7 +25,7 @@ _MOST_RUNS, _ENOUGH_SECONDS = 5, 0.1
 
 
 def measure(trial: Trial, gpu: Gpu | None) -> Measurement | NotMeasured:
-    """Run one call, alone."""
+    """Run one call alone, and measure its memory and time."""
     try:
         if gpu is not None:
             torch.cuda.set_device(gpu.ordinal)

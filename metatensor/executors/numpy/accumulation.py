@@ -65,7 +65,7 @@ def _is_innermost(x: Array, axis: int) -> bool:
 
 
 def _folded(x: Array, axis: int) -> Array:
-    """The axis cut into stretches of equal length, which are added together. That keeps NumPy's inner loop long."""
+    """Cut an axis into stretches of equal length, and add them together. That keeps NumPy's inner loop long."""
     length = x.shape[axis] // _FOLD
     head, rest = np.split(x, [length * _FOLD], axis)
     total = np.add.reduce(head.reshape(*x.shape[:axis], _FOLD, length, *x.shape[axis + 1 :]), axis)

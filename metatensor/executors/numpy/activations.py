@@ -18,7 +18,7 @@ _LOGIT_TERMS = (-5.20991569e-9, 3.85045305e-7, -1.14524349e-5, 1.59389448e-4, 9.
 
 
 def _fast_gelu(x: Array, out: Array | None = None) -> Array:
-    """SciPy's erf is several times slower than these passes."""
+    """Compute GELU by a polynomial, in passes that are several times faster than SciPy's erf."""
     square = x * x
     total = np.asarray(square * _LOGIT_TERMS[0])
     for term in _LOGIT_TERMS[1:-1]:

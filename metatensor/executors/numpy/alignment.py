@@ -62,7 +62,7 @@ def ctc_loss_backward(
     blank: int,
     zero_infinity: bool = False,
 ) -> None:
-    """As in eager, this is the gradient for the scores before their softmax."""
+    """Compute CTC's gradient. As in eager, it is that for the scores before their softmax."""
     out[...] = 0
     for index, (scores, states) in enumerate(_samples(log_probs, targets, input_lengths, target_lengths, blank)):
         if not (zero_infinity and np.isinf(losses[index])):

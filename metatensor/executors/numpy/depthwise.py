@@ -17,7 +17,7 @@ _LARGE_PLANE = 400
 
 
 def correlate_depthwise(out: Array, x: Array, weight: Array, windows: Windows) -> None:
-    """The inner loop runs along memory: over the pixels of large planes, and otherwise over the channels."""
+    """Convolve each channel by itself. The inner loop follows memory: pixels of large planes, or else channels."""
     filters = widened(weight)[:, 0]
     lies_in_planes = abs(x.strides[3]) < abs(x.strides[1])
     if lies_in_planes and windows.stride == (1, 1) and math.prod(windows.counts) >= _LARGE_PLANE:
@@ -32,7 +32,7 @@ def correlate_depthwise(out: Array, x: Array, weight: Array, windows: Windows) -
 
 
 def _along_pixels(out: Array, x: Array, filters: Array, windows: Windows) -> None:
-    """In a padded plane read as one long row, each position of the kernel is a shift. The seams are cut off after."""
+    """Convolve each padded plane as one long row, where a kernel position is a shift, and cut the seams off."""
     (height, width), (rows, columns) = windows.padded_sizes, windows.counts
     # The last shift reaches into one more row.
     padded = np.zeros((len(x), height + 1, width), working_dtype(x.dtype))

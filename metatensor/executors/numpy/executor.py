@@ -21,14 +21,14 @@ from .registry import KERNELS, Array, generator, numpy_dtype
 
 @cache
 def load_kernels() -> None:
-    """Each module of this folder registers the kernels of one family."""
+    """Import each module of this folder, which registers the kernels of one family."""
     for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
         importlib.import_module(f"{__package__}.{module.name}")
 
 
 @lru_cache(4096)
 def view_arguments(layout: Layout) -> tuple[tuple[int, ...], np.dtype[Any], int, tuple[int, ...]]:
-    """The shape, the dtype, and in bytes the offset and the strides."""
+    """A layout as `np.ndarray` takes it: the shape, the dtype, and in bytes the offset and the strides."""
     dtype = numpy_dtype(layout.dtype)
     strides = tuple(int(stride) * dtype.itemsize for stride in layout.strides)
     return tuple(map(int, layout.shape)), dtype, int(layout.offset) * dtype.itemsize, strides
@@ -86,7 +86,7 @@ class NumpyExecutor(Executor):
         np.copyto(target, source, casting="unsafe")
 
     def is_writable(self, array: Array) -> bool:
-        """False for a read-only array, such as a broadcast one."""
+        """Whether a program may write to the array. A broadcast one, for example, is read-only."""
         return bool(array.flags.writeable)
 
     def flipped(self, array: Array, conj: bool, neg: bool) -> Array:

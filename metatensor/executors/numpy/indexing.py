@@ -26,7 +26,7 @@ _COMBINE = {
 
 
 def from_zero(index: Array) -> Array:
-    """NumPy would count a negative index from the end, where these operators refuse it."""
+    """Return the indices, or refuse a negative one as eager does. NumPy would count it from the end."""
     if index.size and index.min() < 0:
         raise IndexError(f"index {index.min()} is negative")
     return index
@@ -45,7 +45,7 @@ kernel("index_select")(
 
 
 def _start_from(out: Array, x: Array) -> Array:
-    """`out` with the contents of `x`. In place, they are one already."""
+    """Copy `x` into `out`, unless the call is in place, and return `out` with at least one axis."""
     if out is not x:
         out[...] = x
     return np.atleast_1d(out)

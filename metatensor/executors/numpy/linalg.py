@@ -34,7 +34,7 @@ def _each(
 
 
 def require_success(status: Array, function: str) -> None:
-    """LAPACK's status is 0 for each matrix that it could factorise."""
+    """Refuse a batch in which LAPACK could not factorise a matrix, as a status other than 0 shows."""
     failed = np.flatnonzero(status)
     if failed.size:
         which = f"matrix {failed[0]} of the batch" if status.ndim else "the matrix"
@@ -43,7 +43,7 @@ def require_success(status: Array, function: str) -> None:
 
 
 def _require_pivots(pivots: Array, factors: Array) -> None:
-    """LAPACK would follow them outside the matrix."""
+    """Refuse pivots that are out of range, which LAPACK would follow outside the matrix."""
     if pivots.size and not 1 <= pivots.min() <= pivots.max() <= factors.shape[-2]:
         raise IndexError(f"pivots must be from 1 to {factors.shape[-2]}")
 
@@ -88,7 +88,7 @@ def _factors_of(x: Array) -> Any:
 
 
 def _determinant_factors(x: Array) -> Any:
-    """Autograd's formula expects those of the transpose if the matrix is real and contiguous."""
+    """The LU factors and pivots as autograd expects them: of the transpose if the matrix is real and contiguous."""
     return _factors_of(x.mT if x.flags.c_contiguous and x.dtype.kind != "c" else x)[:2]
 
 

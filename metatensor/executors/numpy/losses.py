@@ -25,7 +25,7 @@ def _shares(grad: Array, count: int, reduction: int) -> Array:
 
 
 def _pair(name: str, loss: Callable[..., Array], slope: Callable[..., Array]) -> None:
-    """A loss of the input and the target element by element, and its slope in the input."""
+    """Register both kernels of an elementwise loss, from the loss and its slope in the input."""
 
     @kernel(name)
     def forward(out: Array, x: Array, target: Array, reduction: int = MEAN, *options: float) -> Array:

@@ -20,7 +20,7 @@ def cast(operand: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def row(names: str, function: Function, arity: int = 1, by_result: bool = True) -> None:
-    """The first `arity` arguments are cast to the result's dtype, or else to the one in which they meet."""
+    """Register a pointwise kernel. Its first `arity` arguments are cast to the result's or to their common dtype."""
 
     def compute(out: Array, *args: Any, **kwargs: Any) -> Array:
         dtype = working_dtype(out.dtype) if by_result else common_dtype(*args[:arity])
@@ -58,7 +58,7 @@ def _logit(x: Array, eps: float | None = None) -> Array:
 
 
 def _dividing(function: Function) -> Function:
-    """Eager refuses to divide integers by 0, where NumPy gives 0."""
+    """Wrap a division so that it refuses to divide integers by 0, as eager does. NumPy gives 0."""
 
     def divide(left: Array, right: Array, *args: Any, **kwargs: Any) -> Array:
         if right.dtype.kind in "iu":

@@ -105,7 +105,7 @@ def _adaptive_avg_pool_backward(count: int, out: Array, grad: Array, x: Array) -
 
 
 def _largest_in(out: Any, x: Array, bounds: Sequence[tuple[Array, Array]]) -> None:
-    """`bounds` has the starts and ends of the windows for each spatial axis."""
+    """Write each window's maximum and its index. `bounds` has the windows' starts and ends for each spatial axis."""
     count = len(bounds)
     positions = np.arange(math.prod(x.shape[-count:])).reshape(x.shape[-count:])
     for cell in np.ndindex(*out[0].shape[-count:]):

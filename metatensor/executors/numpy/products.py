@@ -12,7 +12,7 @@ from .registry import Array, float_info, kernel, widened, working_dtype
 
 
 def _for_blas(operand: Array) -> Array:
-    """NumPy falls back on a slow loop unless each matrix lies as rows or as columns."""
+    """Widen an operand, and copy it unless each matrix lies as rows or columns. NumPy would take a slow loop."""
     operand = widened(operand)
     if operand.ndim < 2:
         return operand if operand.strides[0] > 0 else np.ascontiguousarray(operand)
@@ -27,7 +27,7 @@ def _accumulator(out: Array) -> Array:
 
 
 def _scale_and_add(product: Array, addend: Array, beta: Any, alpha: Any) -> Array:
-    """With `beta` 0 the addend is not read, so its NaNs do not spread."""
+    """Return `alpha * product + beta * addend`. With `beta` 0 the addend is not read, so its NaNs do not spread."""
     if beta != 1 or alpha != 1:
         beta, alpha = np.array([beta, alpha]).astype(product.dtype)
     if alpha != 1:

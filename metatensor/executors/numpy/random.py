@@ -14,7 +14,7 @@ from .registry import Array, float_info, generator, kernel, require_values, scip
 
 
 def _row(names: str, draw: Callable[..., Array], skips: int = 0) -> None:
-    """`draw` takes the generator, the result, and the arguments after the first `skips`."""
+    """Register a random kernel. `draw` takes the generator, the result, and the arguments after the first `skips`."""
     kernel(*names.split())(lambda out, *args, **_: draw(generator.get(), out, *args[skips:]))
 
 
@@ -148,7 +148,7 @@ def gamma_gradient(out: Array, shape: Array, sample: Array) -> Array:
 
 @kernel("_dirichlet_grad")
 def dirichlet_gradient(out: Array, sample: Array, alpha: Array, total: Array) -> Array:
-    """As for the gamma distribution, of each share's beta distribution, and divided by the other shares' sum."""
+    """How a Dirichlet sample moves with `alpha`: by each share's beta distribution, over the other shares' sum."""
     special, x, alpha = scipy_special(), sample.astype(float), alpha.astype(float)
     beta = total - alpha
     density = np.exp(special.xlogy(alpha - 1, x) + special.xlog1py(beta - 1, -x) - special.betaln(alpha, beta))

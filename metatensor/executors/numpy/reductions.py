@@ -23,7 +23,7 @@ def axes_of(x: Array, dim: Any) -> Axes:
 
 
 def _as_result(x: Array, out: Array) -> Array:
-    """Cast as eager does before it accumulates."""
+    """Cast the input to the result's dtype, as eager does before it accumulates."""
     return widened(cast(x.real if x.dtype.kind == "c" and out.dtype.kind in "iuf" else x, out.dtype))
 
 

@@ -63,7 +63,7 @@ def dtype_of(array: Array) -> DType:
 
 @cache
 def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Floats narrower than 32 bits are computed in float32, as eager does."""
+    """The dtype to compute in: float32 for floats narrower than 32 bits, as in eager, and else the dtype itself."""
     if dtype.kind in "biu" or dtype.name in ("float32", "float64", "complex64", "complex128"):
         return dtype
     return np.dtype(np.complex64 if dtype.name.startswith("complex") else np.float32)
@@ -90,7 +90,7 @@ def along(axis: int, ndim: int, vector: Array) -> Array:
 
 
 def scipy_special() -> Any:
-    """Loaded on first use, since it takes longer to import than most runs take."""
+    """Import `scipy.special` on first use, since that takes longer than most runs."""
     return importlib.import_module("scipy.special")
 
 

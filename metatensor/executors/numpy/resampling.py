@@ -41,7 +41,7 @@ def _triangle(distance: Array) -> Array:
 
 
 def _cubic(distance: Array, a: float = -0.75) -> Array:
-    """Keys' kernel."""
+    """Keys' cubic interpolation weight at a distance."""
     d = np.abs(distance)
     return np.where(d < 1, ((a + 2) * d - a - 3) * d * d + 1, np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
 
@@ -51,7 +51,7 @@ def _lanczos(distance: Array) -> Array:
 
 
 def _nearest(name: str, size: int, count: int, scale: float | None, shortcuts: bool = True) -> Array:
-    """With `shortcuts`, an axis that keeps or doubles its size ignores the scale, as at 3 elements times 1.1."""
+    """The source index for each output. With `shortcuts`, an axis that keeps or doubles its size ignores the scale."""
     if shortcuts and "exact" not in name and count in (size, 2 * size):
         return np.arange(count) * size // count
     centres = np.arange(count, dtype=np.float32) + np.float32(0.5 * ("exact" in name))
@@ -59,7 +59,7 @@ def _nearest(name: str, size: int, count: int, scale: float | None, shortcuts: b
 
 
 def _takes_shortcuts(x: Array, counts: Sequence[int]) -> bool:
-    """Eager has two forward kernels. The one for channels last, which small images take too, has the shortcuts."""
+    """Whether eager takes its kernel for channels last and small images, which has the shortcuts of `_nearest`."""
     is_channels_last = x.ndim > 3 and x.shape[1] > 3 and np.moveaxis(x, 1, -1).flags.c_contiguous
     return is_channels_last or (x.ndim == 4 and sum(counts) <= 128)
 

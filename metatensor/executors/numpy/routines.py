@@ -15,7 +15,7 @@ _DISTRIBUTIONS = ("random_sample", "standard_normal", "normal", "uniform", "rand
 
 
 def find_ufunc(name: str) -> np.ufunc | None:
-    """By a name such as `add` or `special.gamma`, which may come from a file."""
+    """Look up a ufunc by a name such as `add` or `special.gamma`, which may come from a file."""
     family, _, own = name.rpartition(".")
     # `scipy.special` itself has wrappers in place of some ufuncs when the array API is on.
     module = importlib.import_module("scipy.special._ufuncs") if family == "special" else np

@@ -30,7 +30,7 @@ def _sums(ranks: Array, values: Array, count: int) -> Array:
 
 
 def _gathered(ranks: Array, indices: Array, values: Array) -> tuple[Array, Array]:
-    """One entry for each rank."""
+    """Add up the entries of equal rank, and return one position and one sum for each rank."""
     count = ranks.max(initial=-1) + 1
     positions = np.empty((len(indices), count), indices.dtype)
     positions[:, ranks] = indices

@@ -52,7 +52,7 @@ Step = Callable[[int, Array, Array, Array], Array]
 
 
 def _polynomial(first: Callable[[Array], Array], step: Step, x: Array, degree: Array) -> Array:
-    """`step` gives the polynomial of degree `k + 1` from `k`, `x` and the two before it."""
+    """Evaluate a recurrence of polynomials. `step` gives degree `k + 1` from `k`, `x` and the two before it."""
     x, degree = np.broadcast_arrays(x.astype(float), np.trunc(degree))
     before, now = np.ones_like(x), first(x)
     result = np.where(degree == 0, 1.0, 0.0)

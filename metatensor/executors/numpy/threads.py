@@ -26,7 +26,7 @@ _is_alone = ContextVar("metatensor_one_thread", default=False)
 
 @cache
 def _thread_count() -> int:
-    """As for BLAS: the cores that the process may use, unless OMP_NUM_THREADS says fewer."""
+    """The threads to use, as for BLAS: the cores that the process may use, unless OMP_NUM_THREADS says fewer."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(min(cores, int(asked) if asked.isdecimal() else cores, _MOST_THREADS), 1)
@@ -47,7 +47,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def on_one_thread() -> Iterator[None]:
-    """For a caller that keeps every core busy itself."""
+    """Keep kernels on the calling thread within the block, for a caller that keeps every core busy itself."""
     token = _is_alone.set(True)
     try:
         yield
@@ -78,7 +78,7 @@ def share(tasks: Sequence[T], work: Callable[[Iterator[T]], None]) -> None:
 
 @contextmanager
 def _unless_shutting_down() -> Iterator[None]:
-    """Once the main thread has ended, pools take no more work, and the caller does all of it."""
+    """Ignore a pool's refusal of work once the main thread has ended. The caller then does all of it."""
     try:
         yield
     except RuntimeError as error:

@@ -26,7 +26,7 @@ class Windows:
         self.inside: tuple[Any, ...] = (..., *[slice(p, p + size) for p, size in zip(self.padding, self.sizes)])
 
     def clipped(self) -> Windows:
-        """Without the kernel's positions that lie past the input in every window, as with `ceil_mode`."""
+        """Drop the kernel's positions that lie past the input in every window, as with `ceil_mode`."""
         reaches = zip(self.kernel, self.sizes, self.padding, self.dilation)
         kernel = [min(k, (size + p - 1) // d + 1) for k, size, p, d in reaches]
         return Windows(self.sizes, self.counts, kernel, self.stride, self.padding, self.dilation)
@@ -48,7 +48,7 @@ class Windows:
             yield (..., *[slice(at * d, at * d + (n - 1) * s + 1, s) for at, d, s, n in steps])
 
     def columns(self, x: Array) -> Array:
-        """Shaped (..., kernel positions, windows)."""
+        """Unfold the input's windows into an array that is shaped (..., kernel positions, windows)."""
         leading = x.shape[: -len(self.sizes)]
         return self.view(self.padded(x)).reshape(*leading, math.prod(self.kernel), math.prod(self.counts))
 
@@ -57,7 +57,7 @@ class Windows:
         return np.moveaxis(self.view(self.padded(x)), 1, 1 + len(self.sizes))
 
     def view(self, padded: Array) -> Array:
-        """Shaped (..., *kernel, *counts), without a copy."""
+        """View a padded input's windows as (..., *kernel, *counts), without a copy."""
         count = len(self.sizes)
         steps = padded.strides[-count:]
         within = [step * dilation for step, dilation in zip(steps, self.dilation)]
