@@ -10,7 +10,7 @@ __all__ = ["Option", "Plan", "plan"]
 
 
 def __getattr__(name: str) -> object:
-    """Plans load on first use, since every command imports this package."""
+    """Import the plans on first use, since every command imports this package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .plans import results, search

@@ -72,7 +72,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def use_quantized_lora(model: nn.Module) -> None:
-    """peft has LoRA layers of their own for quantised weights, and cannot tell that ours are such."""
+    """Give LoRA layers over our quantised weights the forward that peft uses for quantised ones that it knows."""
     for module in model.modules():
         is_plain_lora = hasattr(module, "lora_A") and not getattr(module, "lora_variant", None)
         is_quantized = isinstance(getattr(module, "base_layer", None), QuantizedLinear)

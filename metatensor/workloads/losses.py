@@ -17,7 +17,7 @@ Loss = Callable[..., Any]
 
 
 def find_loss(text: str, target: object, input_count: int) -> Loss:
-    """A name without a file is one of the target's file, or else one of PyTorch's losses."""
+    """Resolve `--loss`. A name without a file is one of the target's file, or else one of PyTorch's losses."""
     found = _named(text, target)
     function = found.forward if isinstance(found, torch.nn.Module) else found
     required = required_parameters(function)
@@ -47,7 +47,7 @@ def _named(text: str, target: object) -> Loss:
 
 
 def _on_output(criterion: Loss, label_count: int, wants_a_tensor: bool) -> Loss:
-    """`criterion(output, *labels)`, where the labels are the last inputs."""
+    """Make a loss that calls `criterion(output, *labels)`, where the labels are the last inputs."""
 
     def loss(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         accepted = inspect.signature(model.forward).parameters

@@ -31,7 +31,7 @@ class Preparation:
 
 
 def prepared(target: Target, options: Preparation) -> Target:
-    """The target, whose function is a module, with that changed in place and with what was assumed for it."""
+    """Apply the options to the target's module in place, and return the target with what was assumed for it."""
     model = target.function
     assert isinstance(model, Module)
     is_quantized = options.quantize is not None or bool(target.quantization)

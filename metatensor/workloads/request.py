@@ -164,7 +164,7 @@ class Request:
         return [name for name, value in vars(self).items() if value and name != "target"]
 
     def _refuse_serving(self) -> None:
-        """A served model runs only on short rows, so its trace says nothing of the lengths for which it works."""
+        """Refuse `--serve`: a served model runs only on short rows, so its trace does not tell which lengths work."""
         if self.serve:
             raise SpecError("--serve goes with memory and plan; --decode traces the model with its cache")
 

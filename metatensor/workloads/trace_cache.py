@@ -74,7 +74,7 @@ def _explorer_of(target: TraceTarget, had_hints: bool) -> PathExplorer:
 
 
 def _worked_out(memory: PathMemory) -> PathMemory:
-    """With what takes long to find and is the same at all sizes, so that it is kept too."""
+    """Compute the slow properties that are the same at all sizes, so that the cache keeps them too."""
     _ = memory.short_cases, [memory.on_device(each).schedule for each in memory.devices if each.startswith("cuda")]
     return memory
 
@@ -118,7 +118,7 @@ class _Entries:
         self.readings: list[Reading] = []
 
     def get(self, name: str) -> Any:
-        """None if the entry is missing, damaged or stale."""
+        """Read an entry from the cache. None if it is missing, damaged or stale."""
         key = digest(self._prefix + name)
         head, _, body = TRACES.fetch([key]).get(key, b"").partition(b"\n")
         if not head:
@@ -167,7 +167,7 @@ def _is_importable(folder: str, name: str) -> bool:
 
 
 def _code_files() -> list[str]:
-    """Those of the imported modules. A version does not tell that someone has edited one."""
+    """The files of the imported modules. A version does not tell that someone has edited one."""
     # `vars`, since a lazy module imports on any access to an attribute.
     modules = [each for name, each in list(sys.modules.items()) if name != "__main__" and hasattr(each, "__dict__")]
     return [file for each in modules if isinstance(file := vars(each).get("__file__"), str) and os.path.isabs(file)]

@@ -21,7 +21,7 @@ _LARGE_SHARE = 0.95
 
 
 def inference_options(asked: Variant, memory: Memory, card: Card, trials: Trials) -> list[Option]:
-    """Those that fit, for a step that does not as it was asked."""
+    """Find the options that fit, for an inference step that does not fit as it was asked."""
     weights = weights_of(memory)
     narrowed = list(_narrower_weights(asked, card, weights))
     if asked.request.serve:
@@ -80,7 +80,7 @@ def _serving_options(
 
 
 def _tightened(variant: Variant, sequences: int) -> Iterator[Variant]:
-    """With less room for work, and then with more of the card too. Neither changes what is generated."""
+    """Yield variants with less room for work, then with more of the card. Neither changes what is generated."""
     request, before = variant.request, variant
     if (request.chunk or DEFAULT_CHUNK) > _SMALL_CHUNK:
         variant = variant.changed(f"chunks of {_SMALL_CHUNK}", chunk=_SMALL_CHUNK)

@@ -93,7 +93,7 @@ def _on_one_card(asked: Variant, first: Option, memory: Memory, trials: Trials) 
 
 
 def _on_each_card(asked: Variant, least_bytes: int, trials: Trials) -> list[Option]:
-    """Cards of one compute capability run the same kernels, so they share a trace."""
+    """The options on each known card that fits. Cards of one compute capability share a trace, as they do kernels."""
     found, first_of_kind = [], {find_card(_USUAL_CARD).capability: asked}
     for card in known_cards().values():
         if card.usable_bytes > least_bytes:

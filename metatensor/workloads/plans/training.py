@@ -45,7 +45,7 @@ class TrainingSearch:
         self._has_batch_norm = any("batch_norm" in node.operator for node in graph_of(memory.program).nodes)
 
     def options(self, asked_fits: bool) -> list[Option]:
-        """Those that fit, apart from the step as it was asked."""
+        """Find the options that fit, apart from the step as it was asked."""
         asked = self._asked
         found = [] if asked_fits else self._within(asked, tries_all=True)
         tuned = self._tuned(asked)
@@ -64,7 +64,7 @@ class TrainingSearch:
         return found
 
     def _tuned(self, variant: Variant) -> Variant:
-        """With the changes that nearly always save both time and memory."""
+        """Add the changes that nearly always save both time and memory, such as autocast."""
         request = variant.request
         if self._weights.are_float32 and not request.autocast and request.dtype == self._asked.request.dtype:
             variant = variant.changed("autocast", autocast=self._half)
@@ -95,7 +95,7 @@ class TrainingSearch:
         return []
 
     def _spread(self, variant: Variant, cards: int) -> Variant:
-        """Over more cards, each with its share of the same whole batch if that divides."""
+        """Spread a variant over more cards, each with its share of the same whole batch if that divides."""
         rows, factor = self._rows(variant), cards // variant.cards
         variant = variant.changed("FSDP", world_size=cards, zero=None, parallel=None)
         if self._batch is None or rows % factor:
@@ -128,7 +128,7 @@ class TrainingSearch:
             yield self._tuned(adapted.changed(f"QLoRA {rank}", alters=True, lora=rank, quantize="nf4"))
 
     def _trace_the_least(self) -> None:
-        """So that the plan can name it, even if arithmetic ruled every recipe out."""
+        """Trace the lightest recipe, so that the plan can name it even if arithmetic ruled every recipe out."""
         recipes = [self._tuned(self._asked), *self._altered(self._asked)]
         lightest = min(reversed(recipes), key=self._least_bytes)
         self._trials.fitting(self._in_batches(self._checkpointed(lightest), self._batch_sizes(lightest)[-1]))
@@ -162,7 +162,7 @@ class TrainingSearch:
         return option
 
     def _fitting(self, variant: Variant) -> Option | None:
-        """A batch of one needs a trace of its own, which two and three rows may show to be in vain."""
+        """The variant's option if it fits. A batch of one is not traced if two and three rows show that it cannot."""
         if self._batch is not None and variant.sizes[self._batch] == 1:
             with suppress(MetaTensorError):
                 memory = self._trials.memory(variant)
@@ -184,7 +184,7 @@ class TrainingSearch:
         return (variant.sizes[self._batch] if self._batch else 1) * (variant.request.accumulation or 1)
 
     def _batch_sizes(self, variant: Variant) -> list[int]:
-        """From the one that was asked for down, those that add up to the same step."""
+        """The batch sizes that accumulate to the same step, from the one that was asked for down."""
         if self._batch is None:
             return [1]
         rows = self._rows(variant)
@@ -203,7 +203,7 @@ class TrainingSearch:
         return self._least_bytes(variant) < self._card.usable_bytes
 
     def _could_keep_activations(self, variant: Variant) -> bool:
-        """Whether those of a single row might fit beside the weights and the state."""
+        """Whether the activations of a single row might fit beside the weights and the optimizer's state."""
         request, asked = variant.request, self._asked.request
         activations = _KEPT_ACTIVATIONS * self._activations_of_a_row
         if (request.dtype, request.autocast) != (asked.dtype, asked.autocast):

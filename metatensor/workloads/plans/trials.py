@@ -24,7 +24,7 @@ class Variant:
     alters: tuple[str, ...] = ()
 
     def changed(self, change: str, *, alters: bool = False, **options: object) -> Variant:
-        """With other values for some of the request's options. `alters` says that the result differs too."""
+        """Copy with other values for some of the request's options. `alters` says that the result differs too."""
         return replace(
             self,
             request=replace(self.request, **options),  # type: ignore[arg-type]
@@ -60,7 +60,7 @@ class Trials:
         self.failures: dict[str, str] = {}
 
     def memory(self, variant: Variant) -> Memory:
-        """Accumulation over more batches than are traced shares one trace."""
+        """Estimate a variant's memory, once. Accumulation over more batches than are traced shares one trace."""
         request = variant.request
         if (request.accumulation or 1) > TRACED_PASSES:
             request = replace(request, accumulation=TRACED_PASSES)
@@ -77,7 +77,7 @@ class Trials:
         return found
 
     def option(self, variant: Variant, at: Breakdown | None = None) -> Option:
-        """Whether it fits or not."""
+        """Size a variant and return it as an option, whether it fits or not."""
         request, card = variant.request, variant.card
         at = at or self.memory(variant).at(**variant.sizes)
         self._peaks.append((at.peak, variant))
@@ -115,7 +115,7 @@ class Trials:
         return option if option.fits else None
 
     def note_failure(self, variant: Variant, error: MetaTensorError) -> None:
-        """One variant that the model does not support must not end the plan."""
+        """Record why a variant failed, once for each reason. An unsupported variant must not end the plan."""
         reason = str(error).partition("\n")[0]
         if reason not in self.failures.values():
             self.failures[", ".join(variant.changes)] = reason

@@ -30,5 +30,5 @@ def weights_of(memory: Memory) -> WeightTotals:
 
 
 def half_dtype(card: Card) -> str:
-    """Before Ampere, bfloat16 is emulated and slow."""
+    """The 16-bit dtype to use on a card. Before Ampere, bfloat16 is emulated and slow."""
     return "bfloat16" if card.capability >= (8, 0) else "float16"

@@ -94,7 +94,7 @@ class Int8(Format):
 
 
 def bitsandbytes(settings: Settings, loading: Loading) -> Method:
-    """It replaces `nn.Linear` itself and `Conv1D`, and so leaves fused experts dense."""
+    """Read a bitsandbytes config. It replaces only `nn.Linear` itself and `Conv1D`, so fused experts stay dense."""
     in_4_bits, in_8_bits = (
         settings.flag(settings.spelling(key, f"_{key}")) for key in ("load_in_4bit", "load_in_8bit")
     )

@@ -117,7 +117,7 @@ def preset(name: str) -> dict[str, object] | None:
 
 
 def compressed_tensors(settings: Settings, loading: Loading) -> Method:
-    """The weights stay packed, as servers keep them, unless transformers is what runs the model."""
+    """Read a compressed-tensors config. Weights stay packed, as servers keep them, unless transformers runs them."""
     if "config_groups" not in settings and "quantization_config" in settings:
         settings = Settings(settings.values | settings.section("quantization_config").values)
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
@@ -200,7 +200,7 @@ def _scheme(group: Settings, format: str) -> Scheme:
 
 
 def _usual_format(bits: int, is_float: bool, group_size: int | None, has_byte_inputs: bool) -> str:
-    """The one that the library picks for a scheme. Kernels for 8-bit inputs take a byte for each weight."""
+    """The format that the library picks for a scheme. Kernels for 8-bit inputs take a byte for each weight."""
     if is_float and group_size == 32:
         return "mxfp4-pack-quantized" if bits == 4 else "mxfp8-quantized"
     if is_float and bits == 4:

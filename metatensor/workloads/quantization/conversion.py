@@ -114,7 +114,7 @@ def _method_name(settings: Settings) -> str:
 
 
 def _convert(model: nn.Module, old: torch.dtype, new: torch.dtype | None) -> None:
-    """As loading in another dtype does: buffers, and weights that the model keeps in float32, stay as they are."""
+    """Cast the parameters of dtype `old`, as loading does. Buffers and weights that are kept in float32 stay."""
     for parameter in model.parameters():
         if parameter.dtype == old:
             parameter.data = parameter.data.to(new)

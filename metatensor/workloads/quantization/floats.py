@@ -54,7 +54,7 @@ class Mxfp4(Format):
 
 
 def fp8(settings: Settings, loading: Loading) -> Method:
-    """Blocks as in DeepSeek-V3, or one scale for each tensor if the config names no block."""
+    """Read an FP8 config: blocks as in DeepSeek-V3, or one scale for each tensor if it names no block."""
     settings.choice("fmt", ("e4m3", "e5m2"), "e4m3")
     block = settings.block("weight_block_size")
     has_byte_scales = settings.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0" and block is not None
@@ -85,7 +85,7 @@ def fp8(settings: Settings, loading: Loading) -> Method:
 
 
 def fbgemm_fp8(settings: Settings, loading: Loading) -> Method:
-    """One scale for each output. transformers refuses older cards, and has no backward pass."""
+    """Read an FBGEMM config: one scale for each output. transformers refuses older cards, and has no backward pass."""
     if reason := too_old(loading, (9, 0)):
         raise TargetError(f"transformers cannot load fbgemm_fp8 weights here: {reason}")
     format, is_skipped = Float8(1, None), loading.skipping(settings.names("modules_to_not_convert"))
@@ -99,7 +99,7 @@ def fbgemm_fp8(settings: Settings, loading: Loading) -> Method:
 
 
 def mxfp4(settings: Settings, loading: Loading) -> Method:
-    """The fused experts, as in gpt-oss. In a model that has none, the linear layers."""
+    """Read an MXFP4 config. It covers the fused experts, as in gpt-oss, or the linear layers if there are none."""
     is_skipped = loading.skipping(settings.names("modules_to_not_convert"))
     has_experts = any(each.kind is LayerKind.EXPERTS for each in loading.weights)
     format = Mxfp4(dequantizes=not has_experts)

@@ -48,7 +48,7 @@ class GroupedIntegers(Format):
 
 
 def awq(settings: Settings, loading: Loading) -> Method:
-    """AutoAWQ's GEMM layout, for every linear layer that the config does not exclude."""
+    """Read an AWQ config: AutoAWQ's GEMM layout, for every linear layer that it does not exclude."""
     settings.choice(settings.spelling("version", "format"), ["gemm"], "gemm")
     if settings.values.get("backend") == "llm-awq":
         raise UndecidedError("AWQ in the layout of llm-awq is not modelled")
@@ -67,7 +67,7 @@ def awq(settings: Settings, loading: Loading) -> Method:
 
 
 def gptq(settings: Settings, loading: Loading) -> Method:
-    """The linear layers inside the language model's blocks, with GPTQModel's `dynamic` rules for single layers."""
+    """Read a GPTQ config. It covers the linear layers in the model's blocks, with GPTQModel's `dynamic` rules."""
     settings.choice(settings.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
     if settings.flag("is_marlin_format"):
         raise UndecidedError("GPTQ in Marlin's own layout is not modelled")
@@ -95,7 +95,7 @@ def gptq(settings: Settings, loading: Loading) -> Method:
 
 
 def _after_rules(format: GroupedIntegers, rules: Settings, weight: Weight) -> Format | None:
-    """The first pattern that matches decides: one after `-:` excludes the layer, and any other changes its format."""
+    """Apply the first `dynamic` pattern that matches: one after `-:` excludes the layer, others change its format."""
     for key in rules.values:
         pattern = regex(key.removeprefix("-:").removeprefix("+:"))
         if any(pattern.match(name) for name in weight.names):
@@ -108,7 +108,7 @@ def _after_rules(format: GroupedIntegers, rules: Settings, weight: Weight) -> Fo
 
 
 def _block_test(settings: Settings, loading: Loading) -> Callable[[Weight], bool]:
-    """Projections around the blocks stay dense, and so does a vision tower."""
+    """Make a test for weights inside the model's blocks. Projections around them and a vision tower stay dense."""
     model = loading.model
     if "block_name_to_quantize" in settings:
         return lambda weight: weight.is_named_by([str(settings.values["block_name_to_quantize"])])
@@ -122,7 +122,7 @@ def _block_test(settings: Settings, loading: Loading) -> Callable[[Weight], bool
 
 
 def _is_router(weight: Weight) -> bool:
-    """The tools that make these checkpoints leave the gates of experts dense, whether or not the config says so."""
+    """Whether a weight is a gate of experts, which these checkpoints leave dense whatever their config says."""
     name = weight.names[0].rpartition(".")[2]
     is_narrow = weight.rows < weight.columns
     return weight.kind is not LayerKind.EXPERTS and is_narrow and name in ("gate", "router", "shared_expert_gate")

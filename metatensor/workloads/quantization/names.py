@@ -52,7 +52,7 @@ class _Options:
 
 
 def config_named(text: str, model: nn.Module) -> Config | None:
-    """None for `none`, which sizes a quantised checkpoint's model as if it were dense."""
+    """Parse `--quantize` into a config. None for `none`, which sizes a quantised model as if it were dense."""
     name, *words = _words(text)
     options = _Options(words)
     config = _config(name, options, model)

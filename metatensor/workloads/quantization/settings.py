@@ -44,7 +44,7 @@ class Settings:
         return bool(value)
 
     def choice(self, key: str, known: Collection[T], default: T | None = None) -> T:
-        """One of the variants that are modelled. Without a default, it must be given."""
+        """Read a setting that must be one of the `known` variants. Without a default, it must be given."""
         value = self.values.get(key, default)
         if value is None:
             raise TargetError(f"{self.where} has no {key}")
@@ -56,7 +56,7 @@ class Settings:
         raise UndecidedError(f"{key} = {value!r} in {self.where} is not modelled; these are: {listed}")
 
     def group_size(self, key: str, default: int | None) -> int | None:
-        """None for one group in each row, which configs write as -1."""
+        """Read a group size. None means one group in each row, which configs write as -1."""
         value = self.values.get(key, default)
         if value is None or value == -1:
             return None
@@ -65,7 +65,7 @@ class Settings:
         return value
 
     def block(self, key: str) -> tuple[int, int] | None:
-        """Rows and columns, written as a list or as `128x128`."""
+        """Read a block's rows and columns, written as a list or as `128x128`."""
         value = self.values.get(key)
         if isinstance(value, str) and re.fullmatch(r"\d+x\d+", value):
             value = [int(side) for side in value.split("x")]
@@ -80,7 +80,7 @@ class Settings:
         return TORCH_DTYPES[as_dtype(self.values[key])] if key in self else default
 
     def names(self, key: str) -> list[str]:
-        """Names or patterns of modules. GPTQ nests its list."""
+        """Read a list of names or patterns of modules, and flatten it, since GPTQ nests its list."""
         value = self.values.get(key, [])
         if isinstance(value, list | tuple | set):
             names = [name for each in value for name in (each if isinstance(each, list) else [each])]

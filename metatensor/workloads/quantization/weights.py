@@ -79,13 +79,13 @@ def _is_part_of(name: str, pattern: str) -> bool:
 
 
 def is_transformers_model(model: nn.Module) -> bool:
-    """Without importing transformers for a model that does not use it."""
+    """Whether a model is one of transformers'. That library is not imported to find out."""
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(model, library.PreTrainedModel)
 
 
 def weights_of(model: nn.Module) -> Iterator[Weight]:
-    """A weight that is tied to another module's stays dense, and so do adapters, so those are left out."""
+    """Yield the weights that can be quantised. Tied weights and adapters stay dense, so they are left out."""
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     saved_name = _checkpoint_naming(model)
     for path, module in model.named_modules():
@@ -137,7 +137,7 @@ def _is_transposed(experts: nn.Module) -> bool:
 
 
 def _checkpoint_naming(model: nn.Module) -> Callable[[str], str]:
-    """From a module's path to its path in checkpoints. transformers renames some modules as it loads them."""
+    """Make a function from a module's path to its path in checkpoints, since transformers renames some on loading."""
     if not is_transformers_model(model):
         return lambda path: path
     try:
