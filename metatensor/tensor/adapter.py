@@ -72,7 +72,7 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def tensor_from(name: str, /, *args: Any, **kwargs: Any) -> MetaTensor:
-    """`call` for an operator with one result."""
+    """Call an operator that has one result, by its name."""
     result: MetaTensor = apply(operator(name), args, kwargs)
     return result
 

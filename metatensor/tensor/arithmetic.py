@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _method_doc(name: str, doc: str | None) -> str | None:
-    """The in-place forms, whose names end in `_`, refer to their plain ones."""
+    """The docstring for a method: `doc`, or for an in-place form without one, a reference to its plain form."""
     stem = name.partition(".")[0]
     if doc is None and stem.endswith("_"):
         return f"`{stem[:-1]}` in place: writes the result into this tensor, and returns this tensor."

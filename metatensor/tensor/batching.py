@@ -134,7 +134,7 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _matrix_product(name: str, operands: Sequence[MetaTensor], sizes: Sizes) -> MetaTensor:
-    """Vectors become rows and columns, since `matmul` would take one with named axes in front for a matrix."""
+    """Multiply operands with named axes. Vectors become rows and columns, which `matmul` would take for matrices."""
     left, right = (_aligned(each, sizes, each.ndim) for each in operands)
     if name == "dot":
         left = left.unsqueeze(-2)
@@ -159,7 +159,7 @@ def _resized(op: Operator, tensor: MetaTensor, shape: Sequence[Size], sizes: Siz
 def _on_trailing_axes(
     op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes, every_operand: bool
 ) -> Any:
-    """For an operator that ignores leading axes, so that the named ones can simply stand in front."""
+    """Apply an operator that ignores leading axes, with the named axes standing in front."""
 
     def align(tensor: MetaTensor) -> MetaTensor:
         return _aligned(tensor, sizes) if every_operand or isinstance(tensor, Named) else tensor
@@ -171,7 +171,7 @@ def _on_trailing_axes(
 
 
 def _folded(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes, every_operand: bool) -> Any:
-    """For an operator with one batch axis in front: merge the named axes into it, and split them off the results."""
+    """Apply an operator with one batch axis in front: merge the named axes into it, and split them off the results."""
     leading = (*sizes.values(), args[0].shape[0])
 
     def fold(tensor: MetaTensor) -> MetaTensor:
@@ -190,7 +190,7 @@ def _folded(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: 
 
 
 def _along_axes(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Any:
-    """For an operator that takes axes: turn Dims into positions, and shift positions past the named axes."""
+    """Apply an operator that takes axes: turn Dims into positions, and shift positions past the named axes."""
     bound = op.schema.signature.bind(*args, **kwargs)
     first = next(leaf for leaf in leaves(args) if isinstance(leaf, MetaTensor))
     dims = list(sizes)
@@ -230,7 +230,7 @@ def _along_axes(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], siz
 
 
 def _indexed(tensor: MetaTensor, indices: list[Any], sizes: Sizes) -> MetaTensor:
-    """Each named axis of the tensor gets an index of its own, which puts the picked axes first."""
+    """Index a tensor with named axes. Each of those gets an index of its own, which puts the picked axes first."""
     given = [axis for axis, each in enumerate(indices) if each is not None]
     if any(indices[axis].dtype in ("bool", "uint8") for axis in given):
         raise NotSupportedError("a mask cannot be combined with named axes; turn them into positions with .order()")

@@ -31,7 +31,7 @@ def options(dtype: DTypeLike | None = None, device: DeviceLike | None = None) ->
 
 @cache
 def register_with_einops() -> None:
-    """einops has no hook for a tensor type that it does not know, so this must come before its first call."""
+    """Register MetaTensor with einops, if installed. It has no hook for new types, so this must precede its calls."""
     if importlib.util.find_spec("einops") is not None:
         from . import einops_backend  # noqa: F401
 

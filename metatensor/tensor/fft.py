@@ -33,7 +33,7 @@ def _resized(x: MetaTensor, axis: int, length: Size) -> MetaTensor:
 def _transform(
     kind: str, forward: bool, x: MetaTensor, lengths: Sequence[Size | None] | None, dim: Axes | None, norm: str | None
 ) -> MetaTensor:
-    """`kind` is ATen's: "c2c", "r2c" or "c2r", for complex or real input and output."""
+    """Apply a Fourier transform. `kind` is ATen's: "c2c", "r2c" or "c2r", for complex or real input and output."""
     dims = range(x.ndim - len(x.shape if lengths is None else lengths), x.ndim) if dim is None else size_list([dim])
     axes = axes_of(dims, x.ndim)
     require(x.ndim > 0, "a 0-d tensor has no axis to transform", error=OutOfRangeError)

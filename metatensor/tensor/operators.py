@@ -79,7 +79,7 @@ def _fits(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _may_take(takes: Takes, arg: Any) -> bool:
-    """Only what tells overloads apart is ruled out. The rule gives a better reason for any other misfit."""
+    """Whether a parameter may take an argument, as far as that tells overloads apart. The rule judges the rest."""
     if isinstance(arg, ADAPTER.tensor_type) or (hasattr(arg, "__array_interface__") and arg.ndim):
         return bool(takes & _TENSORS)
     if isinstance(arg, list | tuple):
@@ -92,7 +92,7 @@ def _may_take(takes: Takes, arg: Any) -> bool:
 def _as_kernels_take_them(
     op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """By position where possible, with lists for sequences and with dtypes and devices parsed."""
+    """Normalise arguments: by position where possible, with lists for sequences, and dtypes and devices parsed."""
     schema = op.schema
     given, kwargs = list(args), dict(kwargs)
     while any(name in kwargs for name in schema.positional[len(given) :]):

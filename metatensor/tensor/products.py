@@ -111,7 +111,7 @@ def contract(tensors: Sequence[MetaTensor], labels: Sequence[Labels], wanted: La
 
 
 def _take_diagonals(tensor: MetaTensor, labels: Labels) -> tuple[MetaTensor, Labels]:
-    """A label that an operand has twice, as in "ii", stands for the diagonal of those axes."""
+    """Take the diagonal of the axes that share a label, as in "ii", and return it with its labels."""
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             first = labels.index(label)

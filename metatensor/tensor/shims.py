@@ -25,7 +25,7 @@ class MetaShims(Shims):
 
 
 def _hash(size: Expr) -> int:
-    """To the model a size is an integer, and must find its equal in a set or a dict. Our own tables go by identity."""
+    """Hash a size as its integer for the model's sets and dicts, and by identity for our own tables."""
     caller = sys._getframe(1)
     if (
         file_kinds.get(caller.f_code.co_filename, USER) == USER

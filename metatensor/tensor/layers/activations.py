@@ -15,7 +15,7 @@ from .arguments import Layer
 
 
 def _activation(name: str, formula: str, *fixed: float, **defaults: float) -> Layer:
-    """The operator takes the arguments in `defaults`, which a caller may set, and then those in `fixed`."""
+    """Make an activation function. Its operator takes the `defaults`, which a caller may set, and then `fixed`."""
     signature = Signature(
         [Parameter(each, Parameter.POSITIONAL_OR_KEYWORD, default=None) for each in (*defaults, "inplace")]
     )
