@@ -57,7 +57,7 @@ _TEMPORARY_LEFT, _TEMPORARY_RIGHT = _Probe() + _Probe()
 
 
 def _is_borrowed(operand: object) -> bool:
-    """From Python 3.14 on, a count of references proves nothing for a variable, or for a call from C as by `sum`."""
+    """Whether an operand may be held without a counted reference, as by a variable or `sum` from Python 3.14 on."""
     if sys.version_info < (3, 14):
         return False
     caller = sys._getframe(2)
@@ -74,7 +74,7 @@ class _Operators(NamedTuple):
 
 
 def _operators(ufunc: np.ufunc, reuses: bool = False) -> _Operators:
-    """With `reuses`, the result may take the memory of a temporary operand, as in `(a * b) + c`."""
+    """Make a ufunc's operator methods. With `reuses`, the result may take a temporary's memory, as in `a * b + c`."""
     commutes = ufunc in (np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 
     def forward(self: Array, other: ArrayLike) -> Array:
@@ -212,7 +212,7 @@ class Array:
         return self._rows()
 
     def _rows(self) -> Iterator[Array]:
-        """A generator, so that `np.iterable` pins no size."""
+        """Yield the rows. It is a generator, so that `np.iterable` pins no size."""
         for row in range(len(self)):
             yield self[row]
 

@@ -20,7 +20,7 @@ from .shaping import at_least, concatenate
 
 
 def _range_of(part: slice) -> Any:
-    """An imaginary step is a count of points."""
+    """The points that a slice stands for in a grid. An imaginary step is a count of points."""
     start = 0 if part.start is None else part.start
     if isinstance(part.step, complex):
         return FUNCTIONS["linspace"](start, part.stop, int(abs(part.step)))
@@ -91,7 +91,7 @@ def resize(a: Array, new_shape: ShapeLike) -> Any:
 
 @implements("apply_along_axis")
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
-    """One call for each line, which pins the other sizes."""
+    """Call `func1d` once for each line along `axis`, which pins the other sizes."""
     along = normalize_axis(axis, arr.ndim)
     lines = np.moveaxis(arr, along, -1)
     results = np.stack([as_array(func1d(each, *args, **kwargs)) for each in lines.reshape(-1, lines.shape[-1])])

@@ -42,7 +42,7 @@ def numpys_own(name: str) -> Callable[..., Any] | None:
 def raise_if_gap(
     error: Exception, name: str, real: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    """Our function raised `error`. Try NumPy's on real arrays of the same shapes: if that works, the gap is ours."""
+    """Raise `UnsupportedOpError` in place of `error`, if NumPy's own function works on real arrays of these shapes."""
     is_deliberate = isinstance(error, OperatorError)
     # A real draw would move the generator.
     if real is None or name.startswith("random.") or isinstance(error, UnsupportedOpError):
@@ -100,7 +100,7 @@ def _ask_numpy(real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
 
 def _ones(shape: Any, strides: Any, dtype: str, is_scalar: bool) -> Any:
-    """With the same order of axes, which decides whether a view is possible. A square one is made invertible."""
+    """Make an array of ones with this order of axes, which decides on views. A square one is made invertible."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
     array = np.ones([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
     if array.ndim > 1 and shape[-1] == shape[-2] and array.dtype.kind in "fc":

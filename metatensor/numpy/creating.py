@@ -87,7 +87,7 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -
 
 
 def _set_end(points: Any, stop: ArrayLike) -> None:
-    """Sums of steps only come near it. A single point is the start."""
+    """Set the last point to exactly `stop`, which sums of steps only come near. A single point stays the start."""
     points[1:][-1:] = stop
 
 

@@ -73,7 +73,7 @@ class NumpyGraphBuilder(MetaGraphBuilder):
         return result
 
     def _ask_for_hooks(self, meetings: Meetings, errors: list[Exception]) -> None:
-        """Any error or pin may come from a real array that was given a look-alike."""
+        """Request hooks for the code behind an error or a pin, since a real array may have been given a look-alike."""
         errors = [*errors, *[each for each in refusals.get() or [] if not isinstance(each, UnsupportedOpError)]]
         frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
         codes = [frame.f_code for frame in frames if classify(frame) == USER]

@@ -174,7 +174,7 @@ def interp(x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: 
 
 
 def _multiplying(function: Callable[..., MetaTensor], *items: ArrayLike) -> MetaTensor:
-    """ATen multiplies neither bools nor wide unsigned integers."""
+    """Apply a product to promoted operands, by way of int64 for bools and unsigned integers, which ATen may refuse."""
     tensors = promote_tensors(*items, weak=False)
     dtype = tensors[0].dtype
     return function(*[each if dtype.is_signed else buffered_cast(each, np.int64) for each in tensors]).to(dtype)
@@ -237,7 +237,7 @@ def cross(a: ArrayLike, b: ArrayLike, *, axis: int = -1) -> MetaTensor:
 
 
 def _slide(mode: str, signal: MetaTensor, taps: MetaTensor) -> MetaTensor:
-    """A convolution, where the signal is the longer one."""
+    """Convolve a signal with taps that are no longer than it."""
     width = taps.shape[0]
     margins = {"full": (width - 1, width - 1), "same": (width // 2, (width - 1) // 2), "valid": (0, 0)}
     require(mode in margins, "mode is full, same or valid, not {!r}", mode)

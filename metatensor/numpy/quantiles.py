@@ -32,7 +32,7 @@ def _ranked(a: ArrayLike, axis: Axes | None, keepdims: bool, keeps_dtype: bool =
 
 
 def _padded(ranked: Any) -> Any:
-    """With one more NaN at the end, which is what a statistic of no numbers picks."""
+    """Append a NaN to sorted values, which is what a statistic of no numbers picks."""
     return np.concatenate([ranked, FUNCTIONS["full"]((1, *ranked.shape[1:]), np.nan, ranked.dtype)])
 
 
@@ -51,7 +51,7 @@ def _quantile(
     method: str = "linear",
     keepdims: bool = False,
 ) -> MetaTensor:
-    """`whole` is the `q` of the largest element."""
+    """Compute a quantile or a percentile. `whole` is the `q` of the largest element."""
     is_known = method in ("linear", "midpoint", *_PICKING)
     require(is_known, "quantiles cannot be traced with the method {!r}", method, error=UnsupportedOpError)
     ranked, shape = _ranked(a, axis, keepdims, keeps_dtype=method in _PICKING)

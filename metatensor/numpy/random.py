@@ -68,7 +68,7 @@ class Seeding:
         return drawn
 
     def require_no_other_draws(self) -> None:
-        """A function that is not traced would draw from the real generator, and get the wrong numbers."""
+        """Refuse if an untraced function drew from the real generator, which is behind and gave the wrong numbers."""
         if self.traced_state is not None and not np.array_equal(self._stale, packed_state(_get_state())):
             raise UnsupportedOpError(
                 "after np.random.seed and a draw of a symbolic size, only rand, randn, random, normal, uniform, "
@@ -86,7 +86,7 @@ seeding: ContextVar[Seeding | None] = ContextVar("metatensor_numpy_seeding", def
 
 @contextmanager
 def seeds_followed() -> Iterator[None]:
-    """For the length of a traced call."""
+    """Follow the seeds of NumPy's global generator during a traced call, and restore its state afterwards."""
     own = Seeding()
     token = seeding.set(own)
     try:
@@ -99,7 +99,7 @@ def seeds_followed() -> Iterator[None]:
 
 
 def note_one_draw() -> None:
-    """The trace holds random numbers as constants, and another call of the function would draw others."""
+    """Note that the trace holds random numbers as constants, where another call of the function would draw others."""
     current().memory.holds_one_draw = True
 
 
@@ -122,7 +122,7 @@ def _draw(
     unseeded: Callable[[list[Size]], Any],
     dtype: DTypeLike = float,
 ) -> Any:
-    """`unseeded` draws for a shape by ordinary operators."""
+    """Trace a draw from the seeded state, or without a seed by `unseeded`, which uses ordinary operators."""
     shape = list(broadcast_shapes((), *map(np.shape, parameters))) if size is None else sizes_of(size)
     own = seeding.get()
     if own is None or not own.is_seeded:

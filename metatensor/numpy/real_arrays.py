@@ -78,7 +78,7 @@ _meetings: ContextVar[Meetings | None] = ContextVar("metatensor_real_arrays", de
 
 @contextmanager
 def hooks_active(meetings: Meetings) -> Iterator[None]:
-    """Outside this block, as in another thread, the hooks change nothing."""
+    """Turn the hooks on for this block. Outside it, as in another thread, they change nothing."""
     token = _meetings.set(meetings)
     try:
         yield
@@ -93,7 +93,7 @@ def note_namespace_request(caller: FrameType) -> None:
 
 
 def _is_numeric(item: object) -> bool:
-    """Other subclasses, such as masked arrays, have a meaning of their own."""
+    """Whether this is a plain or mapped array of numbers. Other subclasses, such as masked arrays, mean more."""
     return isinstance(item, np.ndarray) and type(item) in (np.ndarray, np.memmap) and item.dtype.kind in "biufc"
 
 
@@ -151,7 +151,7 @@ def _function(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _ufunc(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """NumPy looks for look-alikes among the operands, but not inside one that is a list."""
+    """Call a ufunc with lists of look-alikes made arrays, since NumPy does not look for them inside a list."""
     # The second argument of `at` is a key, in which a tuple is no array.
     kinds = list if call.__name__ == "at" else list | tuple
     return call(*[as_array(each) if isinstance(each, kinds) and is_traced(each) else each for each in args], **kwargs)
@@ -169,7 +169,7 @@ def _blank(shape: Any, dtype: Any = float, *args: Any, order: str | None = None,
 
 
 def _shuffle(generator: Any, x: Any, axis: int = 0) -> None:
-    """NumPy would swap the rows of what is no `ndarray` as those of a list, and so repeat some."""
+    """Shuffle a look-alike in place. NumPy would swap its rows as those of a list, and so repeat some."""
     if not isinstance(x, Array):
         raise UnsupportedOpError("only an array is shuffled here")
     x[...] = np.take(x, generator.permutation(int(x.shape[axis])), axis)
@@ -205,7 +205,7 @@ _MATH: dict[object, Callable[..., Any]] = {
 
 
 def _traced_form(callee: Any) -> Callable[..., Any] | None:
-    """What to call in its place if an argument is traced."""
+    """The function to call in place of `callee` if an argument is traced, or None if it needs none."""
     kind = type(callee)
     if kind is np.ufunc:
         return partial(_ufunc, callee)
@@ -228,7 +228,7 @@ def _traced_form(callee: Any) -> Callable[..., Any] | None:
 
 
 def _namespace(real: Callable[..., object], *arrays: object, **options: object) -> object:
-    """To `array_api_compat`, a real array and a look-alike belong to two libraries. Our functions take both."""
+    """Give our namespace for a mix of real arrays and look-alikes, which `array_api_compat` takes for two libraries."""
     others = [each for each in arrays if not isinstance(each, Array | Term | np.number) and not _is_numeric(each)]
     are_numbers = all(each is None or isinstance(each, int | float | complex) for each in others)
     return array_api if are_numbers and len(others) < len(arrays) else real(*arrays, **options)
@@ -262,7 +262,7 @@ def _references(item: object) -> int:
 
 
 def _result(item: Any) -> object:
-    """A new real array becomes a look-alike before anything else can refer to it, and so can take traced values."""
+    """Turn a new real array into a look-alike before anything else refers to it, so that it can take traced values."""
     if _meetings.get() is None or not _is_numeric(item) or sys.getrefcount(item) > _ONLY_ON_STACK:
         return item
     is_whole = item.base is None or (type(item.base) is np.ndarray and _holds_its_base_alone(item))
@@ -273,7 +273,7 @@ def _result(item: Any) -> object:
 
 
 def _holds_its_base_alone(view: Any) -> bool:
-    """One reference is the view's, and one the argument's."""
+    """Whether nothing but the view refers to its base. The second reference is `getrefcount`'s argument."""
     return view.base.base is None and sys.getrefcount(view.base) == 2
 
 

@@ -54,7 +54,7 @@ implements("argsort")(lambda a, axis=-1, kind=None, *, stable=None: _sorted(at_l
 
 
 def _partitioned(a: ArrayLike, kth: Any, axis: int | None = -1, *, as_indices: bool = False) -> MetaTensor:
-    """A sorted array is partitioned at every position."""
+    """Partition an array by sorting it, since a sorted array is partitioned at every position."""
     tensor, along = _along(a, axis)
     size = tensor.shape[along]
     for position in [] if isinstance(kth, Array) else sizes_of(kth):
@@ -221,7 +221,7 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: Size = 0
 
 
 def _even_edges(values: Any, count: Size, ends: Sequence[ArrayLike] | None) -> Any:
-    """They are computed in the dtype of the ends, and only then rounded to that of the values."""
+    """The edges of equal bins, computed in the dtype of the ends and only then rounded to that of the values."""
     require(count >= 1, "a histogram needs one bin at least, not {}", count)
     if ends is None:
         ends = (values.min(), values.max()) if values.size > 0 else (0, 1)

@@ -39,7 +39,7 @@ implements("can_cast")(lambda from_, to, casting="safe": np.can_cast(from_.dtype
 
 @implements("may_share_memory", "shares_memory")
 def shares_memory(a: object, b: object, max_work: int | None = None) -> bool:
-    """Two inputs count as unrelated. Of the views of one array, only those with all the same elements are modelled."""
+    """Whether two arrays overlap. Two inputs do not, and of one array's views only identical ones are modelled."""
     if not isinstance(a, Array) or not isinstance(b, Array):
         return False
     first, second = (current().own(each._handle).value for each in (a, b))
@@ -64,7 +64,7 @@ shapes("ravel")(lambda a, order="C": in_order(as_tensor(a), order).ravel())
 
 @shapes("ndarray.view")
 def view(a: Array, dtype: DTypeLike = None) -> MetaTensor:
-    """`dtype` may also be a subclass of `ndarray`, of which only `ndarray` itself is modelled."""
+    """View the bytes as another dtype. Of the subclasses that `dtype` may name, only `ndarray` is modelled."""
     return as_tensor(a).view(from_numpy_dtype(a.dtype if dtype is None or dtype is np.ndarray else dtype))
 
 

@@ -28,7 +28,7 @@ _PYTHON_OPERATORS: dict[str, Callable[[Any, Any], object]] = {
 
 
 def apply_to_sizes(ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
-    """Arithmetic with NumPy's scalars stays a size. Anything else becomes an array without data."""
+    """Apply a ufunc to sizes. Arithmetic with NumPy's scalars stays a size, and the rest becomes a look-alike."""
     has_arrays = any(getattr(each, "ndim", 0) or has_handle(each) for each in inputs)
     if has_arrays or options or method != "__call__" or ufunc.__name__ not in _PYTHON_OPERATORS:
         return apply_ufunc(ufunc, method, *inputs, **options)

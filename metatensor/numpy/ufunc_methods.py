@@ -23,7 +23,7 @@ def _name_of(ufunc: np.ufunc) -> str:
 
 
 def _one_element(tensor: MetaTensor) -> Any:
-    """On this NumPy shows the dtype of a result, or refuses the call."""
+    """A real array of one element, on which NumPy shows the dtype of a result or refuses the call."""
     return np.ones([1] * tensor.ndim, tensor.dtype.name)
 
 

@@ -170,7 +170,7 @@ def _resolved(
 
 
 def _integers_to_compare(inputs: Sequence[ArrayLike], dtypes: Sequence[np.dtype[Any]]) -> list[MetaTensor]:
-    """NumPy compares an array with a Python integer that its dtype cannot hold, as in `pixels == 300`."""
+    """Cast a comparison's operands so that a Python integer outside the array's dtype works, as in `pixels == 300`."""
     if all(weak_number(each) is None for each in inputs):
         return [buffered_cast(each, own) for each, own in zip(inputs, dtypes)]
     operands = []
@@ -181,7 +181,7 @@ def _integers_to_compare(inputs: Sequence[ArrayLike], dtypes: Sequence[np.dtype[
 
 
 def _name_for_run(ufunc: np.ufunc) -> str | None:
-    """By which a run finds the ufunc again, if it is NumPy's or SciPy's."""
+    """The name by which a run finds the ufunc again, if it is NumPy's or SciPy's."""
     return next((name for name in (ufunc.__name__, f"special.{ufunc.__name__}") if find_ufunc(name) is ufunc), None)
 
 

@@ -117,7 +117,7 @@ def _array_of(number: object) -> Any:
 
 
 def _arithmetic(name: str, *operands: Any) -> _Element:
-    """Where Python's numbers would raise, or leave what an array holds, the run is made to refuse."""
+    """Apply an operator to elements. Where Python's numbers would raise or outgrow an array's, the run refuses."""
     ufunc, elements = getattr(np, name), [each for each in operands if isinstance(each, _Element)]
     branch, (left, right) = elements[0].branch, map(_array_of, operands)
     if not all(each.is_python for each in elements) or any(isinstance(each, np.generic) for each in operands):
@@ -144,7 +144,7 @@ def _arithmetic(name: str, *operands: Any) -> _Element:
 
 
 def _math(real: Callable[..., Any], ufunc: np.ufunc, *numbers: Any) -> Any:
-    """A function of `math`, which raises where NumPy's gives NaN or an infinity."""
+    """Apply a function of `math` to elements. The run refuses where NumPy's gives NaN or an infinity."""
     element = next((each for each in numbers if isinstance(each, _Element)), None)
     if element is None:
         return real(*numbers)
