@@ -99,7 +99,7 @@ def _cumprod(gradient: Tensor, input: _Operand, dim: int) -> Tensor:
 
 @_eager_backward("max", "min", "median", "nanmedian", applies=lambda input: not input.is_cuda)
 def _extreme(gradient: Tensor, input: _Operand) -> Tensor:
-    """The gradient is shared among equal elements. On a GPU, eager takes the formula for subclasses too."""
+    """Allocate as the backward pass of an extreme does, which shares the gradient among equal elements, on GPUs too."""
     is_extreme, _result = input.blank(gradient) == 0, gradient.new_empty(input.shape)
     return is_extreme.sum()
 
@@ -114,7 +114,7 @@ def _first_of(count: int, gradient: Tensor, like: _Operand | Tensor) -> Tensor:
 def _with_logits(
     gradient: Tensor, input: _Operand, target: _Operand, weight: object = None, pos_weight: object = None, *_: object
 ) -> object:
-    """Each step but the first works in place."""
+    """Allocate as the backward pass of cross entropy with logits does. Each step but the first works in place."""
     # Beside the result lie the sigmoid and the weighted target, or the negated input and two results of log_sigmoid.
     by_input = _first_of(1 if pos_weight is None else 3, gradient, input) if input.requires_grad else None
     by_target = _first_of(1 if pos_weight is None else 4, gradient, input) if target.requires_grad else None
@@ -123,7 +123,7 @@ def _with_logits(
 
 @_eager_backward("clamp.Tensor", applies=lambda input, *limits: sum(limit is not None for limit in limits) == 2)
 def _clamp(gradient: Tensor, input: _Operand, *limits: _Operand) -> object:
-    """Each gradient is chosen by masks. From release 2.14 on, the limits are compared, and ties get half."""
+    """Allocate as `clamp`'s backward pass does, by masks. From release 2.14 on, limits are compared and ties halved."""
     has_ties = torch.__version__ >= "2.14"
     results = []
     for operand in input, *limits:
@@ -138,7 +138,7 @@ def _clamp(gradient: Tensor, input: _Operand, *limits: _Operand) -> object:
 
 @_eager_backward("masked_fill.Tensor", applies=lambda input, mask, value: value.requires_grad)
 def _masked_fill(gradient: Tensor, input: _Operand, *_: _Operand) -> object:
-    """The value's gradient is a sum over `masked_select`, which is sized for a mask that is true everywhere."""
+    """Allocate as `masked_fill`'s backward pass does: a sum over `masked_select`, sized for a mask that is all true."""
     by_input = gradient.new_empty(gradient.shape) if input.requires_grad else None
     # A GPU lists the positions. The CPU converts the mask to integers, and sums those up.
     indices = gradient.new_empty((gradient.ndim if gradient.is_cuda else 2, *gradient.shape), dtype=torch.int64)
@@ -148,4 +148,4 @@ def _masked_fill(gradient: Tensor, input: _Operand, *_: _Operand) -> object:
 @_eager_backward("take", "trace")
 @_eager_backward("binary_cross_entropy", applies=lambda input, target, *_: target.requires_grad)
 def _in_place(gradient: Tensor, *_: object) -> None:
-    """Eager allocates only the result."""
+    """Allocate nothing, for a backward pass in which eager makes only the result."""

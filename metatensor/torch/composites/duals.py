@@ -33,7 +33,7 @@ def _standardised(input: Tensor, axes: Sequence[int], eps: float) -> Tensor:
 
 
 def _affine(input: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
-    """The parameters are followed by `trailing` axes of the input."""
+    """Scale and shift by a norm's parameters, which are followed by `trailing` axes of the input."""
     spread = (..., *[None] * trailing)
     scaled = input if weight is None else input * weight[spread]
     return scaled if bias is None else scaled + bias[spread]

@@ -26,7 +26,7 @@ def cross_entropy(
     ignore_index: int = -100,
     smoothing: float = 0.0,
 ) -> Any:
-    """For targets that are probabilities. PyTorch's own keeps sizes free for class indices."""
+    """Compute cross entropy with free sizes for targets that are probabilities. PyTorch's own does for indices."""
     if not (isinstance(input, FakeTensor) and isinstance(target, FakeTensor) and isinstance(weight, FakeTensor | None)):
         return NotImplemented
     if (
@@ -54,5 +54,5 @@ def cross_entropy(
 def ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Sequence[int], target_lengths: Sequence[int], *options: object
 ) -> Any:
-    """PyTorch's writes the lengths straight into a tensor's memory."""
+    """Call the overload with tensors for the lengths. PyTorch's own writes them straight into a tensor's memory."""
     return aten.ctc_loss.Tensor(log_probs, targets, torch.tensor(input_lengths), torch.tensor(target_lengths), *options)

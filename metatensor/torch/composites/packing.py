@@ -58,7 +58,7 @@ def _pad(
 def _expected_state(
     original: Callable[..., Any], module: torch.nn.RNNBase, input: Tensor, batch_sizes: Tensor | None
 ) -> Any:
-    """PyTorch's would pin the batch."""
+    """The shape of the hidden state for a packed batch. PyTorch's own would pin the batch."""
     if not isinstance(batch_sizes, _BatchSizes):
         return original(module, input, batch_sizes)
     layers, _, width = original(module, input, [0])

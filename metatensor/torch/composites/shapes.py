@@ -37,7 +37,7 @@ def _symbolic_shape(tensor: Tensor) -> list[Size]:
 
 
 def _size_along(tensor: Tensor, dim: int) -> Size:
-    """An axis that does not exist is refused as an operator would refuse it."""
+    """The size of an axis. One that does not exist is refused as an operator would refuse it."""
     return _symbolic_shape(tensor)[axis_of(dim, tensor.ndim)]
 
 
@@ -92,7 +92,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
 
 @composite("linalg_multi_dot")
 def multi_dot(tensors: list[Tensor]) -> Any:
-    """From left to right, since the cheapest order depends on the sizes."""
+    """Multiply a chain of matrices from left to right, since the cheapest order depends on the sizes."""
     ranks = [each.ndim for each in tensors]
     is_valid = len(ranks) >= 2 and {ranks[0], ranks[-1]} <= {1, 2} and set(ranks[1:-1]) <= {2}
     return reduce(torch.matmul, tensors) if is_valid else NotImplemented
@@ -165,7 +165,7 @@ def fill_diagonal(input: Tensor, fill_value: float, wrap: bool = False) -> Any:
 
 @composite("_has_compatible_shallow_copy_type", always=True)
 def has_compatible_type(left: Tensor, right: Tensor) -> Any:
-    """Lets `Module.to` keep each parameter's identity, and so its ties, on the way to a modelled GPU."""
+    """Call any two fake tensors compatible, so that `Module.to` keeps parameters' identities and ties on a GPU."""
     return True if isinstance(left, FakeTensor) and isinstance(right, FakeTensor) else NotImplemented
 
 
@@ -199,7 +199,7 @@ composite(
 
 @composite("set_.source_Tensor_storage_offset", always=True)
 def set_to_part(*args: object) -> Any:
-    """PyTorch's would hand on the wrapper's own storage, which stands for nothing."""
+    """Point a tensor at part of another's storage. PyTorch's own would hand on the wrapper's empty storage."""
     return current().dispatch(operator("set_.source_Tensor_storage_offset"), args, None, ADAPTER)
 
 
@@ -227,7 +227,7 @@ def pad_sequence(sequences: list[Tensor], batch_first: bool = False, value: floa
 def check_attention_mask(
     query: Tensor, key: Tensor, _: Tensor, mask: Tensor | None = None, *__: Any, **options: Any
 ) -> Any:
-    """Eager adds the mask in place. For a subclass PyTorch does not, so the mask could enlarge the scores."""
+    """Refuse a mask that would enlarge the scores. Eager adds it in place, which PyTorch does not for a subclass."""
     if mask is not None and query.ndim > 1 and key.ndim > 1:
         query_shape, key_shape = _symbolic_shape(query), _symbolic_shape(key)
         if options.get("enable_gqa") and min(len(query_shape), len(key_shape)) > 2:
@@ -239,7 +239,7 @@ def check_attention_mask(
 
 @composite("cdist")
 def cdist(left: Tensor, right: Tensor, p: float = 2.0, mode: int | None = None) -> Any:
-    """Eager takes matrix products for more than 25 points, which is the general case."""
+    """Compute distances by matrix products, as eager does for more than 25 points, which is the general case."""
     if p != 2 or mode or min(left.ndim, right.ndim) < 2:
         return NotImplemented
     is_large = any_of([term_of(each.shape[-2] > _MAX_POINTS_WITHOUT_PRODUCT) for each in (left, right)])

@@ -114,7 +114,7 @@ def istft(
 
 @composite("max_pool1d", always=True)
 def max_pool1d(input: Tensor, *options: object) -> Any:
-    """Eager's own kernel for the CPU takes no integers, but PyTorch never picks it for a subclass."""
+    """Pool with free sizes, and refuse integers on the CPU as eager's kernel does, which a subclass never gets."""
     is_taken = input.is_floating_point() or input.device.type != "cpu"
     require(is_taken, "max_pool1d: the CPU has no kernel for {}", input.dtype, error=DTypeError)
     if not has_symbolic_sizes(input):

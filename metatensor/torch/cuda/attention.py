@@ -54,12 +54,12 @@ def _get_priorities(original: Callable[[], list[int]]) -> list[int]:
 
 
 def _set_priorities(original: Callable[[list[int]], None], priorities: list[int]) -> None:
-    """The process keeps its own order, since it must not learn that of a modelled card."""
+    """Set the order of attention kernels for this trace only. The process must not learn a modelled card's."""
     trace_state().attention_priorities = list(priorities)
 
 
 def _enabled_kernels() -> list[AttentionKernel]:
-    """In the order in which they are tried."""
+    """The attention kernels that are enabled, in the order in which they are tried."""
     is_deterministic = (
         torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     )
@@ -95,7 +95,7 @@ def _call_of(
 
 
 def _can_use(kernel: AttentionKernel, original: Callable[..., bool], params: Any, debug: bool = False) -> bool:
-    """Code may ask before it picks its own way. `params` is an `SDPAParams`, whose fields have no type stubs."""
+    """Whether the modelled card's kernel takes this call. `params` is an `SDPAParams`, which has no type stubs."""
     if not is_on_modelled_gpu(params.query):
         return original(params, debug)
     operands = params.query, params.key, params.value
@@ -106,7 +106,7 @@ def _can_use(kernel: AttentionKernel, original: Callable[..., bool], params: Any
 
 
 def _has_flash_attention(original: Callable[[], bool]) -> bool:
-    """It is a property of the build, and every build for CUDA on Linux has it."""
+    """Whether flash attention is built in: true with a modelled GPU, since every CUDA build for Linux has it."""
     return trace_state().has_gpu or original()
 
 
@@ -191,7 +191,7 @@ def _self_attention(input: Tensor, heads: int, projections: Sequence[Tensor]) ->
 
 
 def _multi_head_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`nn.MultiheadAttention` gives all arguments by position."""
+    """Run `nn.MultiheadAttention`'s fast path by a fused kernel where CUDA would. All arguments come by position."""
     if not kwargs and len(args) == 13:
         query, key, value, width, heads, *projections, mask, need_weights, _averages, _mask_type = args
         if query is key is value and not need_weights and _fuses_self_attention(query, width, heads, mask):
@@ -200,7 +200,7 @@ def _multi_head_attention(original: Callable[..., Any], *args: Any, **kwargs: An
 
 
 def _encoder_layer(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """`nn.TransformerEncoderLayer` gives all arguments by position. Each step frees what ATen's does."""
+    """Run `nn.TransformerEncoderLayer`'s fast path, and free what ATen's does. All arguments come by position."""
     if kwargs or len(args) != 20:
         return original(*args, **kwargs)
     src, width, heads, *projections, use_gelu, norm_first, eps = args[:10]

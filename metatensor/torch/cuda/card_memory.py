@@ -18,7 +18,7 @@ from .runtime import started_card
 
 
 def _allocator() -> Allocator:
-    """A script's runs along with it. A trace's sizes may be symbols, so its own has only the settings."""
+    """The allocator that runs along with a script, or for a trace, whose sizes may be symbols, one with settings."""
     if (machine := trace_state().machine) is not None:
         return machine.allocator()
     allocator = Allocator(settings_of(None))
@@ -46,7 +46,7 @@ def _free_and_total(*_: object, **__: object) -> tuple[int, int]:
 
 
 def _statistics(*_: object, **__: object) -> dict[str, int]:
-    """`memory_allocated` and its kin read these. What is not modelled is 0."""
+    """The allocator's statistics, which `memory_allocated` and its kin read. What is not modelled is 0."""
     allocator, counts = _allocator_for_figures(), defaultdict[str, int](int)
     for name in "allocated", "active", "requested":
         counts[f"{name}_bytes.all.current"] = allocator.allocated

@@ -113,12 +113,12 @@ def allowed_tf32() -> tuple[str, ...]:
 
 
 def _is_bf16_supported(original: object, including_emulation: bool = True) -> bool:
-    """Cards before Ampere have no bfloat16 arithmetic, but can hold such tensors."""
+    """Whether the card has bfloat16. Those before Ampere lack the arithmetic, but can hold such tensors."""
     return started_card().capability >= _AMPERE or including_emulation
 
 
 def _can_access_peer(original: object, device: Any, peer_device: Any) -> bool:
-    """Cards are taken to reach each other if they have a link of their own, such as NVLink."""
+    """Whether two cards reach each other, which they are taken to if they have a link such as NVLink."""
     own, peer = (name if isinstance(name, int) else torch.device(name).index or 0 for name in (device, peer_device))
     return started_card().link_bandwidth is not None and own != peer
 
@@ -132,7 +132,7 @@ def _always(answer: object) -> Callable[..., Any]:
 
 
 def _unless_started(answer: object) -> Callable[..., Any]:
-    """The answer, unless a real GPU is in use."""
+    """Make a replacement that gives `answer`, unless a real GPU is in use."""
     modelled = _of_card(lambda card: answer)
 
     def replacement(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,7 @@ class Stream(torch.Stream):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`. It cannot derive from CUDA's class, which starts a driver."""
+        """Pass for CUDA's stream in `isinstance`. This class cannot derive from that one, which starts a driver."""
         return _CudaStream
 
     @property
@@ -100,7 +100,7 @@ class Event:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`, as with streams."""
+        """Pass for CUDA's event in `isinstance`, as `Stream` does for its class."""
         return _CudaEvent
 
     def record(self, stream: Stream | None = None) -> None:
@@ -157,7 +157,7 @@ def _using(stream: Stream | None) -> AbstractContextManager[object]:
 
 
 def _means_a_gpu(device: DeviceLike) -> bool:
-    """Without a type, the classes and functions for any accelerator mean the one that the model is on."""
+    """Whether a device argument means a GPU. Without a type, it means the accelerator that the model is on."""
     if device is None or isinstance(device, int):
         return trace_state().has_gpu or torch.cuda.is_available()
     return torch.device(device).type == "cuda"

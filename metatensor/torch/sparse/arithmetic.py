@@ -105,7 +105,7 @@ def _mul(input: Operand, other: Operand) -> SparseArray:
 
 
 def _sparse_times_sparse(input: SparseArray, other: SparseArray) -> SparseArray:
-    """Two coalesced tensors give their common entries. Otherwise those of one that is not coalesced all stay."""
+    """Multiply two sparse tensors. If both are coalesced, common entries stay; else all of one that is not."""
     if input.layout != other.layout:
         not_modelled("a product of tensors in two sparse layouts")
     if not input.shape or not other.shape:
@@ -159,7 +159,7 @@ def _scaled(values: Tensor, alpha: float) -> Tensor:
 
 @operator("add.Tensor")
 def add(input: Operand, other: Operand, *, alpha: float = 1) -> SparseArray | Tensor:
-    """Dense if either operand is."""
+    """Add two tensors of which one at least is sparse. The sum is dense if either operand is."""
     if isinstance(input, SparseArray) and isinstance(other, SparseArray):
         return _sparse_plus_sparse(input, other, alpha)
     if isinstance(input, SparseArray):

@@ -151,7 +151,7 @@ def _extent(indices: Tensor) -> Any:
 def _coo_tensor(
     original: Callable[..., Tensor], indices: Any = None, values: Any = None, size: Sizes | None = None, **options: Any
 ) -> Tensor:
-    """PyTorch's takes only plain sizes, and reads the indices' memory if it gets none."""
+    """Build a COO tensor with free sizes. PyTorch's own takes plain ones, or reads the indices' memory to find them."""
     if values is None:
         given = {"size": size} if indices is None else {}
         return original(*([] if indices is None else [indices]), **given, **options)
@@ -178,7 +178,7 @@ def _coo_tensor(
 def _compressed_tensor(
     layout: torch.layout | None, names: Sequence[str], original: object, *args: Any, **options: Any
 ) -> Tensor:
-    """`names` are those that PyTorch gives the offsets and the indices in this layout."""
+    """Build a CSR or CSC tensor. `names` are those that PyTorch gives the offsets and the indices in this layout."""
     given = dict(zip([*names, "values", "size"], args)) | options
     values = _as_tensor(given["values"], given.get("dtype"), given.get("device"))
     offsets, indices = (_as_tensor(given[name], None, values.device) for name in names)
@@ -342,7 +342,7 @@ operator("_to_sparse_csc")(partial(_to_sparse, layout=torch.sparse_csc))
 
 
 def _compress_indices(original: object, input: Tensor, size: Any, **options: bool) -> Any:
-    """PyTorch's parser would pin the size."""
+    """Compress sorted indices to offsets by our rule, since PyTorch's parser would pin the size."""
     return by_rule(torch_private.COMPRESS_INDICES.name, input, size, **options)
 
 

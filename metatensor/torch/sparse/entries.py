@@ -42,7 +42,7 @@ def counted(make: Callable[[int | None], Sequence[Tensor]]) -> Sequence[Tensor]:
 
 
 def nbytes_of(*tensors: Tensor) -> Any:
-    """The bytes of their elements. `Tensor.nbytes` takes only plain sizes."""
+    """The bytes of the tensors' elements. `Tensor.nbytes` takes only plain sizes."""
     return sum(each.numel() * each.element_size() for each in tensors)
 
 
@@ -58,7 +58,7 @@ def require_layout(array: SparseArray, *layouts: str) -> None:
 
 
 def require_shape(shape: Sizes, wanted: Sizes) -> None:
-    """Sparse operators seldom broadcast."""
+    """Refuse two shapes that differ, since sparse operators seldom broadcast."""
     own, other = [term_of(each) for each in shape], [term_of(each) for each in wanted]
     reason = "with a sparse operand, the shapes {} and {} must be the same"
     require(len(own) == len(other), reason, own, other)
@@ -72,7 +72,7 @@ def with_values(array: SparseArray, values: Tensor) -> SparseArray:
 
 
 def positions_along(size: Any, like: Tensor) -> Tensor:
-    """From 0 up to `size`, with the dtype and the device of a tensor of indices."""
+    """The numbers from 0 up to `size`, with the dtype and the device of a tensor of indices."""
     return torch.ops.aten.arange(size, dtype=like.dtype, device=like.device)  # type: ignore[no-any-return]
 
 
@@ -88,7 +88,7 @@ def owners_of(offsets: Tensor, indices: Tensor) -> Tensor:
 
 
 def as_coo(array: SparseArray) -> SparseArray:
-    """The same entries in the same order. The values are shared."""
+    """Convert to COO with the same entries in the same order. The values are shared."""
     if array.layout == COO:
         return array
     plain = array.indices.long()
@@ -102,7 +102,7 @@ def as_coo(array: SparseArray) -> SparseArray:
 
 
 def coalesced(array: SparseArray) -> SparseArray:
-    """For COO. It is the array itself if that is known to be coalesced."""
+    """Sort a COO array's entries and add up those at one position, unless it is known to be coalesced."""
     if array.is_coalesced:
         return array
     # Eager sorts one number for each position, and holds the sorted ones and two orders.

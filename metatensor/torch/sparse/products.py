@@ -49,7 +49,7 @@ def _require_matrices(left: Operand, right: Operand, is_any_dtype: bool = False)
 
 
 def _declare_conversion(sparse: SparseArray, is_transposed: bool) -> None:
-    """Eager transposes COO by a copy. It gives BLAS 32-bit indices of CSR, and sorts CSC into that first."""
+    """Declare a product's scratch: eager transposes COO by a copy, and gives BLAS CSR with 32-bit indices."""
     if sparse.layout == COO:
         nbytes = nbytes_of(sparse.indices, sparse.values) if is_transposed else 0
     elif (sparse.layout == CSR) != is_transposed:
@@ -69,7 +69,7 @@ def _times_dense(sparse: SparseArray, dense: Tensor, is_transposed: bool = False
 
 @operator("mm")
 def _mm_from_zeros(left: Operand, right: Operand) -> Any:
-    """Eager adds a dense product to zeros."""
+    """Multiply, with scratch for the zeros to which eager adds a dense product."""
     product = _mm(left, right)
     if isinstance(product, Tensor):
         scratch(product, nbytes_of(product))
@@ -108,7 +108,7 @@ def _addmm(input: Operand, left: Operand, right: Operand, *, beta: float = 1, al
 
 
 def _scaled_sum(product: Tensor, input: Tensor, beta: float, alpha: float) -> Tensor:
-    """In the product's own memory."""
+    """Compute `alpha * product + beta * input` in the product's own memory."""
     addend = input.expand(product.shape)
     product = product if alpha == 1 else product.mul_(alpha)
     return product if beta == 0 else product.add_(addend, alpha=beta)
@@ -116,7 +116,7 @@ def _scaled_sum(product: Tensor, input: Tensor, beta: float, alpha: float) -> Te
 
 @composite("_sparse_mm")
 def _sparse_mm(left: Tensor, right: Tensor) -> Any:
-    """PyTorch's asks for plain sizes to make the zeros that it adds the product to."""
+    """Compute `torch.sparse.mm` with free sizes. PyTorch's own needs plain ones for the zeros that it adds to."""
     if left.is_sparse and right.is_sparse:
         return torch_private.sparse_sparse_matmul(left, right)
     if right.layout is not torch.strided:
@@ -168,7 +168,7 @@ def _sampled_addmm(input: Operand, left: Tensor, right: Tensor, *, beta: float =
 
 @operator("_sparse_mm_reduce_impl")
 def _reduced(left: SparseArray, right: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
-    """The second result stands for where the extremes are, which our backward pass finds again."""
+    """Multiply with a reduction. The second result stands for the extremes' places, which backward finds again."""
     require_layout(left, CSR)
     require(reduce in _REDUCTIONS, "there is no reduction named {!r}", reduce, error=ArgumentError)
     if left.values.is_cuda:

@@ -33,7 +33,7 @@ operator("any")(lambda input: input.values.any())
 
 @operator("_sparse_sum.dim")
 def _sum_over(input: SparseArray, dim: Sequence[int]) -> SparseArray | Tensor:
-    """Dense if no sparse axis is left."""
+    """Sum a COO tensor over some axes. The result is dense if no sparse axis is left."""
     require_layout(input, COO)
     axes, count = axes_of(dim, len(input.shape)), sparse_axes(input)
     kept, dense = (

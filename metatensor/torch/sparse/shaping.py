@@ -57,7 +57,7 @@ def _t(input: SparseArray) -> SparseArray:
 
 @operator("unsqueeze")
 def unsqueeze(input: SparseArray, dim: int) -> SparseArray:
-    """The new axis is sparse, unless it follows a dense one."""
+    """Add an axis of size 1. It is sparse, unless it follows a dense one."""
     if input.layout != COO:
         not_modelled("unsqueeze of a compressed tensor")
     axis, count, indices = axis_of(dim, len(input.shape) + 1), sparse_axes(input), input.indices

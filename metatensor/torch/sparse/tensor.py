@@ -85,7 +85,7 @@ class SparseTensor(torch_private.CountsEntries, Tensor):
         return self.array.nnz
 
     def is_coalesced(self) -> bool:
-        """Eager marks a tensor of fewer than two entries. PyTorch's own code only chooses whether to sort."""
+        """Whether the tensor is marked as coalesced, or has fewer than two entries, which eager marks too."""
         return super().is_coalesced() or bool(self.array.nnz < 2)
 
     @property
@@ -112,7 +112,7 @@ class SparseTensor(torch_private.CountsEntries, Tensor):
         return self.device.type == "meta"
 
     def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        """PyTorch's would lose the index of the device, by which we know a GPU."""
+        """Make a tensor as `Tensor.new` does. PyTorch's own would lose the device's index, by which we know a GPU."""
         if len(args) == 3 and all(isinstance(each, Tensor) for each in args[:2]):
             return torch.sparse_coo_tensor(*args)
         return super().new(*args, **kwargs)
@@ -212,7 +212,7 @@ def scratch(like: Tensor, nbytes: Any) -> None:
 
 
 def _require_kernel(overload: OpOverload, operands: list[SparseArray]) -> None:
-    """PyTorch's table says what the CPU lacks. A build without CUDA cannot tell that of a GPU."""
+    """Refuse a call for which PyTorch's table has no CPU kernel. A build without CUDA cannot tell that of a GPU."""
     if not operands or any(each.values.is_cuda for each in operands):
         return
     layout = max(each.layout for each in operands)

@@ -131,7 +131,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     @staticmethod
     def checkpoint_formats(function: Any, arguments: Sequence[object]) -> Sequence[CheckpointFormat]:
-        """Those of the module whose weights keep their names in `prepare`."""
+        """The checkpoint formats of the module whose weights keep their names in `prepare`."""
         function = unmarked(function)
         owner = getattr(function, "__self__", function)
         candidates = [owner] if isinstance(owner, torch.nn.Module) else arguments
@@ -145,7 +145,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         return uncompiled(function).forward if isinstance(function, torch.nn.Module) else function
 
     def prepare(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
-        """Copy the modules first. The one that is called, or the only one, keeps its weights' names."""
+        """Copy the modules, and return what to call. The called module, or the only one, keeps its weights' names."""
         function = unmarked(function)
         owner = getattr(function, "__self__", function)
         modules = {name: each for name, each in arguments.items() if isinstance(each, torch.nn.Module)}
@@ -282,14 +282,14 @@ class TorchGraphBuilder(MetaGraphBuilder):
         return wrap(self.add_user_input(path, self._outer_handle(tensor).value)).requires_grad_(tensor.requires_grad)
 
     def _sparse_input(self, array: SparseArray, path: str) -> torch.Tensor:
-        """Its parts do not show its shape, so one more input without elements has that."""
+        """Add a sparse input's parts. They do not show its shape, so one more input without elements has that."""
         layout = contiguous([*map(term_of, array.shape), 0], uint8, CPU)
         shape_part = wrap(self.add_user_input(f"{path}.{array.shape_part}", Value(layout, Storage(0, None))))
         array = with_parts(array, lambda part, name: self._input(part, f"{path}.{name}"))
         return wrap_sparse(replace(array, shape=tuple(shape_part.shape[:-1])))
 
     def _jagged_input(self, array: JaggedArray, path: str) -> torch.Tensor:
-        """Two jagged tensors have one ragged size only if their offsets are one object, so that is kept."""
+        """Add a jagged input's parts. Offsets that were one object stay so, since that makes one ragged size."""
         parts: dict[str, Any] = {
             name: self._input(each, f"{path}.{name}").detach() for name, each in array.parts.items()
         }
@@ -393,7 +393,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         return lazy  # type: ignore[no-any-return]
 
     def on_real_tensor(self, real: torch.Tensor) -> None:
-        """Autograd will hang fake gradients on a real tensor that the function closes over."""
+        """Note a real tensor that the function closes over, and restore its `grad`, where autograd puts fake ones."""
         if real.requires_grad and real.is_leaf and id(real) not in self._real_leaves:
             self._real_leaves[id(real)] = real
             self._undo.callback(setattr, real, "grad", real.grad)
@@ -402,7 +402,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
             self.recorder.label(wrap(real_handle(real)), PARAMETERS, "")
 
     def on_parameter(self, parameter: torch.Tensor) -> None:
-        """It counts as the model's own do."""
+        """Count a parameter that was made during the trace as one of the model's own."""
         self._new_parameters.add(parameter, self._name_of(parameter))
         note_if_packed(parameter, self.recorder)
 

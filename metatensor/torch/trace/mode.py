@@ -33,7 +33,7 @@ class _Presence(torch_private.FakeSlotMode):
 
 @contextmanager
 def intercepted(is_static: bool = False, mode: Interception | None = None) -> Iterator[None]:
-    """Everything that is in force while fake tensors are made. `is_static` says that no size is symbolic so far."""
+    """Apply the patches and modes under which tensors are fake. `is_static` says that no size is symbolic so far."""
     with ExitStack() as undo:
         undo.enter_context(PATCHER.applied())
         if not is_static:
@@ -87,7 +87,7 @@ class FakeMode:
 
 
 def on_cpu_if_meta(handle: Handle) -> Handle:
-    """PyTorch's meta device stands for "no data", which fake tensors have on any device."""
+    """Move a handle from the meta device to the CPU. Meta means "no data", which fake tensors have on any device."""
     layout = handle.value.layout
     if layout.device != "meta":
         return handle

@@ -21,7 +21,7 @@ def packed_parameter(data: torch.Tensor, logical_count: int) -> torch.nn.Paramet
 
 
 def is_packed(parameter: torch.Tensor) -> bool:
-    """Whether `packed_parameter` made it."""
+    """Whether `packed_parameter` made this parameter."""
     return _LOGICAL_COUNT in vars(parameter)
 
 
