@@ -48,22 +48,22 @@ def _attended(query: Layout, key: Layout, value: Layout, mask: Maybe) -> Shape:
 
 
 def _heads_inside(model: Layout, shape: Shape, dtype: DType | None = None) -> Layout:
-    """Laid out as (batch, position, head, ...), so that merging the heads needs no copy."""
+    """A new layout that lies as (batch, position, head, ...), so that merging the heads needs no copy."""
     return Layout(shape, dense_strides(shape, (0, 2, 1, 3)[: len(shape)]), dtype or model.dtype, model.device)
 
 
 def _forward_flops(query: Layout, key: Layout, value: Layout) -> Size:
-    """Two products: the scores, and the values weighted by them."""
+    """The FLOPs of attention's two products: the scores, and the values weighted by them."""
     return 2 * product([*query.shape[:3], key.shape[2], query.shape[3] + value.shape[3]])
 
 
 def _backward_flops(query: Layout, key: Layout, value: Layout) -> Size:
-    """The scores once more, and two products for the gradients of each of the forward pass's."""
+    """The FLOPs of the scores once more, and of two products for the gradients of each forward one."""
     return 2 * product([*query.shape[:3], key.shape[2], 3 * query.shape[3] + 2 * value.shape[3]])
 
 
 def _cpu_attention_axes(is_causal: bool) -> AxisFlow:
-    """Queries do not see each other, but under a causal mask each one's position counts."""
+    """Attention's axis flow. Queries do not see each other, but under a causal mask each one's position counts."""
     return _BATCH_AND_HEADS if is_causal else axis_flow("bhq_", "bhq", query="bhq_", attn_mask="bhq_", others="bh__")
 
 
@@ -186,7 +186,7 @@ def _require_affine(weight: Layout, bias: Layout, outputs: Size, inputs: Size, w
 
 
 def _multi_head_flops(query: Layout) -> Size:
-    """Four projections, the scores and the weighted values."""
+    """The FLOPs of four projections, the scores and the weighted values."""
     batch, length, width = query.shape
     return 2 * product([batch, length, 4 * width * width + 2 * length * width])
 
@@ -197,7 +197,7 @@ def _encoder_layer_flops(src: Layout, ffn_weight_1: Layout, ffn_weight_2: Layout
 
 
 def _fused_layer_axes(mask: Maybe, mask_type: int | None, result: Any) -> AxisFlow:
-    """A mask of type 0 serves every sample. The others have one entry for each."""
+    """A fused layer's axis flow. A mask of type 0 serves every sample, and the others have one entry for each."""
     masks = ""
     if mask is not None and (mask.ndim == 4 or (mask.ndim == 2 and mask_type != 0)):
         masks = "b".ljust(mask.ndim, "_")

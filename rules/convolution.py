@@ -47,7 +47,7 @@ def require_window(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape
 
 
 def _flops(input: Layout, weight: Layout, transposed: bool, result: Layout) -> Size:
-    """The whole weight is applied at each position of the output, or of the input if transposed."""
+    """A convolution's FLOPs: the whole weight at each position of the output, or of the input if transposed."""
     batch, _, *positions = input.shape if transposed else result.shape
     return 2 * product([batch, *positions, weight.numel])
 
@@ -55,7 +55,7 @@ def _flops(input: Layout, weight: Layout, transposed: bool, result: Layout) -> S
 def _backward_flops(
     grad_output: Layout, input: Layout, weight: Layout, transposed: bool, output_mask: Sequence[bool]
 ) -> Size:
-    """The gradients of the input and the weight each cost as much as the forward pass."""
+    """The FLOPs of the gradients. Those of the input and the weight each cost as much as the forward pass."""
     return sum(output_mask[:2]) * _flops(input, weight, transposed, grad_output)
 
 
@@ -117,7 +117,7 @@ def convolution(
 
 
 def _is_row_channels_last(input: Layout, weight: Layout) -> bool:
-    """Eager convolves along one axis as over an image of one row, which may come out as channels-last.
+    """Whether a 1-D convolution comes out as channels-last. Eager runs it as over an image of one row.
 
     It makes the input contiguous first, but that leaves the strides of one that is a single position long.
     """

@@ -104,7 +104,7 @@ def fill(input: Layout, value: Operand = 0) -> Layout:
     axes=ELEMENTWISE,
 )
 def fill_(input: Layout, value: Operand = 0) -> Layout:
-    """Unlike other writes, this one accepts elements that share memory."""
+    """Fill a tensor with one value. Unlike other writes, this one accepts elements that share memory."""
     if isinstance(value, Layout):
         axes(value, 0, "the value")
         return input

@@ -19,7 +19,7 @@ from metatensor.symbolic import Size, maximum, product, reals
 
 
 def _transformed(input: Layout, dim: Sequence[int], last: Size | None, dtype: DType) -> Layout:
-    """MKL and cuFFT work on a batch of signals, so the transformed axes end up innermost."""
+    """A transform's result, with the transformed axes innermost, since MKL and cuFFT work on a batch of signals."""
     signal = axes_of(dim, input.ndim)
     for axis in signal:
         require(input.shape[axis] > 0, "axis {} is empty and cannot be transformed", axis)

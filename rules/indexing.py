@@ -59,7 +59,7 @@ def _indexes_elements(input: Layout) -> list[Lookup]:
 
 
 def _indexes_each_axis(input: Layout, indices: Indices) -> list[Lookup]:
-    """Indices that stand beside a mask are not checked."""
+    """The lookups that integer indices make on their axes. Indices that stand beside a mask are not checked."""
     if _masks(indices):
         return []
     sizes = [size for size, index in zip_longest(input.shape, indices) if index is None]
@@ -72,7 +72,7 @@ def _indexes_each_axis(input: Layout, indices: Indices) -> list[Lookup]:
 
 
 def _indexes_or_masks(input: Layout, indices: Indices, values: Layout) -> Sequence[Lookup | MaskedWrite]:
-    """A lone mask must select as many elements as the values have on the axis that it turns into."""
+    """The lookups of a write, or for a lone mask the demand that it selects as many elements as there are values."""
     if not _masks(indices):
         return _indexes_each_axis(input, indices)
     *skipped, mask = indices
@@ -99,7 +99,7 @@ def _masks(indices: Indices) -> list[Layout]:
 
 
 def _integer_indices(input: Layout, indices: Indices, selected: Size) -> list[Layout | None]:
-    """One entry for each axis. A mask becomes an index on each of its axes, `selected` long."""
+    """List the indices with one entry for each axis. A mask becomes an index on each of its axes, `selected` long."""
     result: list[Layout | None] = []
     for index in indices:
         if index is not None:
@@ -252,7 +252,7 @@ def _selected_axes(input: Layout, dim: int) -> AxisFlow:
 
 
 def _slices_axes(input: Layout, dim: int) -> AxisFlow:
-    """The index is a vector that serves every position of the other axes."""
+    """The axis flow of an operator whose index is a vector that serves every position of the other axes."""
     axis, own = axis_of(dim, input.ndim), range(input.ndim)
     slices = ["index" if each == axis else each for each in own]
     return AxisFlow({"input": own, "index": ["index"]}, [own], others=slices, lookups={axis: ("index", None)})
@@ -344,7 +344,7 @@ def gather(input: Layout, dim: int, index: Layout, *, sparse_grad: bool = False)
 
 
 def _scattered_axes(input: Layout, dim: int) -> AxisFlow:
-    """An index that is smaller than the input leaves the rest of it alone."""
+    """A scatter's axis flow. An index that is smaller than the input leaves the rest of it alone."""
     return across_dim(input, dim)._replace(broadcasts=False)
 
 

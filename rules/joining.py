@@ -33,7 +33,7 @@ from . import views
 
 
 def _is_skipped(tensor: Layout) -> bool:
-    """A 1-D tensor without elements goes with any shape."""
+    """Whether `cat` passes over a tensor: a 1-D one without elements goes with any shape."""
     return tensor.ndim == 1 and known(tensor.shape[0] == 0)
 
 
@@ -110,7 +110,7 @@ def block_diag(tensors: Sequence[Layout]) -> Layout:
 
 
 def _repeated_axes(repeats: Sequence[Size]) -> AxisFlow:
-    """A plain number of repeats joins copies of an axis. Where a size says how many, each copy is the same."""
+    """The axis flow of `repeat`. A plain count joins copies of an axis; where a size counts, the copies are alike."""
     joined: dict[int, list[Size]] = {axis: [] for axis, times in enumerate(repeats) if isinstance(times, int)}
     own = [axis if axis in joined else None for axis in range(len(repeats))]
     return AxisFlow({"input": own}, [range(len(repeats))], sizes=("repeats",), cuts=joined)

@@ -39,7 +39,7 @@ def _reduced(each: Layout, reduction: int) -> Layout:
 
 
 def _indexes_classes(input: Layout, ignore_index: Size | None = None) -> list[Lookup]:
-    """The classes lie along axis 1, or along the only axis of a single sample."""
+    """The lookup of targets among the classes, which lie along axis 1, or along the only axis of a single sample."""
     return [Lookup("target", size_at(input, min(input.ndim - 1, 1)), ignored=ignore_index)]
 
 
@@ -68,7 +68,7 @@ def soft_margin_loss(input: Layout, target: Layout, reduction: int = REDUCE_MEAN
 
 
 def _cross_entropy_axes(input: Layout, target: Layout, reduction: int) -> AxisFlow | None:
-    """The target need only have as many elements as the input."""
+    """The axis flow of binary cross entropy, or None if the target only has as many elements as the input."""
     is_alike = input.ndim == target.ndim and all_of(a == b for a, b in zip(input.shape, target.shape)) is True
     return _elementwise_loss_axes(reduction) if is_alike else None
 

@@ -31,7 +31,7 @@ Layouts = tuple[Maybe, ...]
 
 
 def _statistics_dtype(input: Layout, *parameters: Maybe) -> DType:
-    """A half-precision input may have float32 parameters. A GPU always keeps statistics in float32."""
+    """The dtype of a norm's statistics: the parameters', which may be float32, and on a GPU float32 at least."""
     require_dtype(input.dtype, FLOATS)
     same_device(input, *parameters)
     dtype = same_dtype(*parameters) if any(parameters) else input.dtype
@@ -51,7 +51,7 @@ def _batch_format(first: Layout) -> str:
 
 
 def _batch_norm_axes(input: Layout, training: bool = True) -> AxisFlow:
-    """Training takes statistics across all axes but the channels."""
+    """A batch norm's axis flow. Training takes statistics across all axes but the channels."""
     own = labels_except(input.ndim, [0, *range(2, input.ndim)] if training else [])
     return AxisFlow({"input": own}, [own, [1], [1]], others=[1])
 

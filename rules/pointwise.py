@@ -59,12 +59,12 @@ _WITH_HALF_COMPLEX = STANDARD | {dtypes.complex32}
 
 
 def same(dtype: DType) -> DType:
-    """The default for `promote` and `finish`."""
+    """Return the dtype unchanged: the default for `promote` and `finish`."""
     return dtype
 
 
 def to_bool(dtype: DType) -> DType:
-    """The `finish` of comparisons."""
+    """Return bool for any dtype: the `finish` of comparisons."""
     return bool_
 
 

@@ -57,7 +57,7 @@ def _require_factors(dtype: DType, *factors: Scalar) -> None:
 
 
 def _flops(input: Layout, mat2: Layout) -> Size:
-    """Each element of the left operand meets each column of the right one."""
+    """A product's FLOPs: each element of the left operand meets each column of the right one."""
     columns = mat2.shape[-1] if mat2.ndim > 1 else 1
     return 2 * input.numel * columns
 
@@ -247,7 +247,7 @@ def _trilinear_flops(
     expand3: Sequence[int],
     sumdim: Sequence[int],
 ) -> Size:
-    """Two products: of the first two operands, summed over the axes that the third lacks, and of that and the third."""
+    """The FLOPs of two products: the first two operands, summed where the third has no axis, and then the third."""
     first = broadcast_shapes(_unsqueezed(i1, expand1), _unsqueezed(i2, expand2))
     summed = [1 if axis in sumdim and axis in expand3 else size for axis, size in enumerate(first)]
     return 2 * product(first) + 2 * product(broadcast_shapes(summed, _unsqueezed(i3, expand3)))

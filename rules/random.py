@@ -51,7 +51,7 @@ def rand_like(input: Layout, **options: Any) -> Layout:
 
 
 def _require_range(*ends: Any) -> None:
-    """Takes `high` or `low, high`, as `range` does."""
+    """Refuse an empty range of integers, given as `high` or as `low, high`."""
     low, high = (0, *ends)[-2:]
     if high is not None and not isinstance(high, Layout):
         require_argument(low < high, "there is no integer from {} to below {}", low, high)
@@ -60,7 +60,7 @@ def _require_range(*ends: Any) -> None:
 @draw("randint", "randint.generator", out=True, axes=axis_flow("...", sizes=("argument 1",)))
 @draw("randint.low", "randint.low_generator", out=True, axes=axis_flow("...", sizes=("argument 2",)))
 def randint(*ends_and_size: Any, **options: Any) -> Layout:
-    """Takes `high, size` or `low, high, size`."""
+    """Uniform random integers, from the arguments `high, size` or `low, high, size`."""
     *ends, size = ends_and_size
     _require_range(*ends)
     return _drawn(made(size, int64, **options), ORDERED | WIDE_UNSIGNED)

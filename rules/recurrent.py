@@ -22,7 +22,7 @@ _RECURRENT_AXES = axis_flow("_b_", "b_", "b_", input="_b_", hidden="b_", cell="b
 
 
 def _flops(input: Layout, w_ih: Layout, w_hh: Layout, w_hr: Maybe) -> Size:
-    """Each weight is applied once for each step of each sequence."""
+    """A recurrent layer's FLOPs: each weight is applied once for each step of each sequence."""
     steps, batch, _ = input.shape
     return 2 * product([steps, batch, total(each.numel for each in (w_ih, w_hh, w_hr) if each is not None)])
 
@@ -92,6 +92,6 @@ def recurrent_layer_backward(
     reverse: bool,
     taken: Maybe = None,
 ) -> tuple[Maybe, ...]:
-    """`gradients` are those of the outputs and the final states."""
+    """The gradient of each of a layer's tensors, from the `gradients` of its outputs and final states."""
     tensors = input, hidden, cell, w_ih, w_hh, b_ih, b_hh, w_hr
     return tuple(None if each is None else packed(each) for each in tensors)

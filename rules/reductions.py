@@ -57,7 +57,7 @@ def require_elements(input: Layout, dim: Dims) -> None:
 
 
 def _summed_dtype(input: Layout, dtype: DType | None) -> DType:
-    """Integers and bools add up as int64, unless a dtype is given."""
+    """The dtype of a sum: `dtype` if it is given, and else int64 for integers and bools."""
     return dtype or (input.dtype if input.dtype.is_inexact else int64)
 
 

@@ -86,7 +86,7 @@ def sparse_product(
 @rule("_indices", "_values", "indices", "values", "_sparse_broadcast_to", view=True, copy=True)
 @rule("crow_indices", "col_indices", "ccol_indices", "row_indices", view=True, copy=True)
 def part_of_dense(input: Layout, *_: Any) -> Layout:
-    """A sparse operand never gets here: the front end has its parts at hand."""
+    """Refuse to give a sparse part of a dense tensor. A sparse one never gets here: the front end has its parts."""
     require(False, "this needs a sparse tensor, and the input is dense", error=NotSupportedError)
     return input
 

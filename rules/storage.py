@@ -56,7 +56,7 @@ def set_to_nothing(input: Layout) -> Layout:
 
 @rule("record_stream", uninitialized=True)
 def record_stream(*_: Any, **__: Any) -> None:
-    """Nothing is allocated, and values are not looked at."""
+    """An operator with no result, which allocates nothing and does not look at values."""
 
 
 @rule("_assert_scalar", uninitialized=True)
@@ -100,7 +100,7 @@ def assert_metadata(
 
 @rule("_assert_async", "_assert_async.msg", "_linalg_check_errors", checks_values=True)
 def check_of_values(*_: Any, **__: Any) -> None:
-    """Only a run has the values to look at."""
+    """An operator with no result, which checks values. Only a run has them to look at."""
 
 
 @rule("_pin_memory", axes=ELEMENTWISE)

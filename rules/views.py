@@ -50,7 +50,7 @@ def alias(input: Layout) -> Layout:
 
 @rule("_fw_primal", view=True, copy=True, axes=ELEMENTWISE)
 def primal_of_dual(input: Layout, level: int) -> Layout:
-    """Autograd keeps the tangent beside the tensor, so both halves of a dual are plain tensors here."""
+    """Return the input. Autograd keeps the tangent beside the tensor, so both halves of a dual are plain tensors."""
     return input
 
 
@@ -88,7 +88,7 @@ def reshape_alias(input: Layout, size: Sequence[Size], stride: Sequence[Size]) -
 def _strided_axes(
     input: Layout, result: Layout, stride: Sequence[Size], storage_offset: Size | None
 ) -> AxisFlow | None:
-    """Only the strides of axes of size 1 may change, as they do for a pooled tensor with its channels last."""
+    """The axis flow of an `as_strided` that changes only strides of size-1 axes, as after pooling. Else None."""
     if result.ndim != input.ndim or storage_offset is not None:
         return None
     axes = zip(input.shape, result.shape, input.strides, stride)
