@@ -87,7 +87,7 @@ def hooks_active(meetings: Meetings) -> Iterator[None]:
 
 
 def note_namespace_request(caller: FrameType) -> None:
-    """A library asks by way of a few helpers, which have returned by the time that it compares two answers."""
+    """Note the callers that ask for an array namespace. They have returned by the time that answers are compared."""
     if (meetings := _meetings.get()) is not None:
         meetings.namespace_users |= {id(each.f_code): each.f_code for each in islice(model_frames(caller), 3)}
 

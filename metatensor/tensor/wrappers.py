@@ -80,7 +80,7 @@ class Wrapper(MetaTensor):
 
     @classmethod
     def dispatch(cls, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The hook. This default unwraps the class's tensors, calls `op` and rewraps the results."""
+        """Handle an operator on this class. By default, unwrap its tensors, call `op` and rewrap the results."""
         own = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls)]
         unwrapped = {id(each): each.unwrap() for each in own}
         plain_args, plain_kwargs = map_leaves(lambda leaf: unwrapped.get(id(leaf), leaf), (args, kwargs))
