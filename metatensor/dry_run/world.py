@@ -25,7 +25,8 @@ from .libraries.checkpoints import Checkpoints
 from .libraries.loaders import Loaders
 from .libraries.ranks import Ranks
 from .request import ScriptRequest
-from .tensors.host import HostTensors, ScriptInterception
+from .tensors.host import HostTensors
+from .tensors.interception import ScriptInterception
 from .tensors.methods import TensorMethods
 from .tensors.recorder import ScriptRecorder
 from .tensors.usage import Usage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
@@ -11,7 +11,6 @@ import numpy as np
 
 from ..core.operators import Returns
 from ..core.tape import Node, Storage, Value
-from ..core.traits import Combine
 from ..graph.graph import Graph
 from ..runtime.errors import RunError
 from .interpreter import Interpreter, can_run
@@ -22,14 +21,6 @@ from .running import check_conditions, load_constants
 from .steps import steps_of
 
 _EXECUTOR = NumpyExecutor()
-_PAIRWISE: dict[Combine, Callable[[Array, Array], Array]] = {
-    **dict.fromkeys([Combine.SUM, Combine.MEAN, Combine.WEIGHTED_MEAN], np.add),
-    Combine.PRODUCT: np.multiply,
-    Combine.MIN: np.minimum,
-    Combine.MAX: np.maximum,
-    Combine.LOG_SUM_EXP: np.logaddexp,
-    Combine.EUCLIDEAN_NORM: np.hypot,
-}
 
 
 class RandomStream(NamedTuple):
@@ -49,7 +40,7 @@ class Stage:
     def require_kernels(self) -> None:
         operators = {node.call.operator for node in self.graph.nodes}
         if missing := sorted(
-            each.name for each in operators if not each.checks_values and not can_run(_EXECUTOR, each)
+            operator.name for operator in operators if not operator.checks_values and not can_run(_EXECUTOR, operator)
         ):
             raise RunError(f"the numpy executor has no kernel for: {', '.join(missing)}")
 
@@ -121,54 +112,7 @@ def _unrounded(node: Node, interpreter: Interpreter) -> dict[Value, Array]:
 
 
 def _owned(interpreter: Interpreter, value: Value, borrowed: set[Storage]) -> Array:
-    """A result must neither be the caller's memory, nor keep a larger buffer alive, as `hidden[:, 0]` would."""
+    """A result's array, copied if it is the caller's memory or part of a larger buffer, as `hidden[:, 0]` is."""
     array = interpreter.read(value)
     is_whole = value.storage not in borrowed and array.nbytes == interpreter.evaluate(value.storage.nbytes)
     return array if is_whole else array.copy()
-
-
-@dataclass(frozen=True)
-class Reductions:
-    """The results of the calls that reduce over the rows, and how the chunks' parts of each combine."""
-
-    values: Sequence[Value]
-    combine: Sequence[Combine]
-
-    def start(self, parts: Sequence[Array], share: float) -> list[Array]:
-        """One chunk's terms. `share` is its fraction of all rows. Floats add up in double precision."""
-        terms = []
-        for at, (value, combine, part) in enumerate(zip(self.values, self.combine, parts)):
-            if value.dtype.is_inexact:
-                part = part.astype(np.complex128 if value.dtype.is_complex else np.float64)
-            if combine is Combine.MEAN:
-                part = part * share
-            elif combine is Combine.WEIGHTED_MEAN:
-                # A chunk whose targets are all ignored has a mean of NaN, and no weight.
-                weight = parts[at + 1].astype(np.float64)
-                part = np.where(weight == 0, 0, part) * weight
-            terms.append(part)
-        return terms
-
-    def add(self, groups: Sequence[Sequence[Array]]) -> list[Array]:
-        """The terms of several chunks as one."""
-        totals, *others = map(list, groups)
-        with np.errstate(all="ignore"):
-            for terms in others:
-                totals = [_pairwise(how, total, term) for how, total, term in zip(self.combine, totals, terms)]
-        return totals
-
-    def finish(self, totals: Sequence[Array]) -> dict[Value, Array]:
-        """Each reduction's result over all rows."""
-        results = {}
-        with np.errstate(all="ignore"):
-            for at, (value, combine, total) in enumerate(zip(self.values, self.combine, totals)):
-                whole = total / totals[at + 1] if combine is Combine.WEIGHTED_MEAN else total
-                results[value] = np.asarray(whole).astype(numpy_dtype(value.dtype))
-        return results
-
-
-def _pairwise(combine: Combine, first: Array, second: Array) -> Array:
-    if combine is Combine.LOG_SUM_EXP and np.iscomplexobj(first):
-        peak = np.maximum(first.real, second.real)
-        return peak + np.log(np.exp(first - peak) + np.exp(second - peak))
-    return _PAIRWISE[combine](first, second)

@@ -1,4 +1,4 @@
-"""`np.linalg` and `np.fft`, on top of the functions for MetaTensors."""
+"""`np.linalg`, on top of the functions for MetaTensors."""
 
 from __future__ import annotations
 
@@ -10,26 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.checks import branch, known, require
-from ..core.operands import with_size
+from ..core.checks import branch, require
 from ..core.strides import is_contiguous
 from ..runtime.errors import ArgumentTypeError, ArgumentValueError
-from ..symbolic import Size
-from ..tensor import fft, linalg
+from ..tensor import linalg
 from ..tensor.adapter import call
-from ..tensor.aliases import ShapeLike
 from ..tensor.tensor import MetaTensor
 from .array import Array, ArrayLike
-from .conversion import (
-    Axes,
-    as_array,
-    as_tensor,
-    exclude_from_memory,
-    implements,
-    normalize_axes,
-    normalize_axis,
-    promote_tensors,
-)
+from .conversion import Axes, as_array, as_tensor, exclude_from_memory, implements, normalize_axes, promote_tensors
 from .ufuncs import apply_ufunc
 
 
@@ -147,14 +135,14 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> Any:
     return solution.contiguous(), residuals, rank.int(), values
 
 
-def _inexact(x: ArrayLike) -> MetaTensor:
+def as_inexact(x: ArrayLike) -> MetaTensor:
     tensor = as_tensor(x)
     return tensor if tensor.dtype.is_inexact else as_tensor(tensor, float)
 
 
 @implements("linalg.norm")
 def norm(x: Array, ord: float | str | None = None, axis: Axes | None = None, keepdims: bool = False) -> MetaTensor:
-    tensor = _inexact(x)
+    tensor = as_inexact(x)
     axes = normalize_axes(axis, tensor.ndim)
     require((ord is None and axis is None) or len(axes) in (1, 2), "a norm takes one or two axes, not {}", len(axes))
     allowed = (
@@ -166,46 +154,7 @@ def norm(x: Array, ord: float | str | None = None, axis: Axes | None = None, kee
 
 implements("linalg.vector_norm")(
     lambda x, axis=None, keepdims=False, ord=2: linalg.vector_norm(
-        _inexact(x), ord, normalize_axes(axis, x.ndim), keepdims
+        as_inexact(x), ord, normalize_axes(axis, x.ndim), keepdims
     )
 )
 implements("linalg.matrix_norm")(lambda x, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))
-
-
-def _signal(name: str, a: ArrayLike) -> MetaTensor:
-    tensor = as_tensor(a)
-    require(
-        not (tensor.dtype.is_complex and name.startswith(("rfft", "ihfft"))),
-        "this transform takes real numbers",
-        error=ArgumentTypeError,
-    )
-    return tensor.float() if tensor.dtype == "float16" else _inexact(as_array(tensor))
-
-
-def _along_one(name: str, a: ArrayLike, n: Size | None = None, axis: int = -1, norm: str | None = None) -> Any:
-    signal = _signal(name, a)
-    if signal.ndim > 1 and known(signal.numel() == 0) and not known(signal.size(axis) == 0):
-        # ATen refuses an empty batch, so one signal stands in for the length and dtype.
-        one = _along_one(name, signal.new_zeros(signal.size(axis)), n, -1, norm)
-        return one.new_zeros(with_size(signal.shape, normalize_axis(axis, signal.ndim), one.shape[0]))
-    return getattr(fft, name)(signal, n, axis, norm)
-
-
-def _along_many(
-    name: str,
-    usual_axes: Axes | None,
-    a: ArrayLike,
-    s: ShapeLike | None = None,
-    axes: Axes | None = None,
-    norm: str | None = None,
-) -> Any:
-    return getattr(fft, name)(_signal(name, a), s, usual_axes if axes is None else axes, norm)
-
-
-for _name in "fft", "ifft", "rfft", "irfft", "hfft", "ihfft":
-    implements(f"fft.{_name}")(partial(_along_one, _name))
-for _name in "fft", "ifft", "rfft", "irfft":
-    implements(f"fft.{_name}2")(partial(_along_many, f"{_name}2", (-2, -1)))
-    implements(f"fft.{_name}n")(partial(_along_many, f"{_name}n", None))
-implements("fft.fftshift")(lambda x, axes=None: fft.fftshift(as_tensor(x), axes))
-implements("fft.ifftshift")(lambda x, axes=None: fft.ifftshift(as_tensor(x), axes))

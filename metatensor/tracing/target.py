@@ -22,6 +22,10 @@ from .builder import GraphBuilder, ResultCheck, Specialization, TraceResult
 from .frontend import Frontend, Modes
 
 
+class TraceAgain(UndecidedError):
+    """Raised by a step that has changed how it calls the model, to restart the trace."""
+
+
 @dataclass
 class RetraceHints:
     """What earlier traces of a function have shown that later ones must do."""
@@ -125,6 +129,8 @@ class TraceTarget:
                 cause = "need hooks for real arrays" if hooks_more else "convert a size or test a type"
                 names = ", ".join(function.__qualname__ for function in self.hints.redirected)
                 log.debug(__name__, "restart: more functions %s, so these are redirected: %s", cause, names)
+                continue
+            if isinstance(traced.error, TraceAgain):
                 continue
             if builder.wants_another_trace and not was_repeated:
                 log.debug(__name__, "restart: the model imported a library that was not patched yet")

@@ -39,6 +39,8 @@ class Target:
     has_asked_dtype: bool = False
     # The adapter_config.json of a peft adapter. The module is its base model, and is built without it.
     adapter: Mapping[str, Any] | None = None
+    # Whether another method of the module stands in for `forward`.
+    is_method: bool = False
 
 
 @dataclass(frozen=True)

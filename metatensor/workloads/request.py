@@ -189,10 +189,7 @@ class Request:
         if is_torch_module(target.function):
             target = self._prepared(with_omissions(target, positional, named))
             step = trace_target(
-                self._step(target.function, len(call.args) + len(call.kwargs)),
-                call.args,
-                call.kwargs,
-                call.check_result,
+                self._step(target, len(call.args) + len(call.kwargs)), call.args, call.kwargs, call.check_result
             )
             return replace(step, assumptions=target.assumptions, position_limits=target.position_limits)
         if stray := [name for name in given if name in _MODULE_OPTIONS]:
@@ -229,11 +226,14 @@ class Request:
 
         return prepared(target, Preparation(self.device, self.dtype, self.quantize, self.lora, self.train))
 
-    def _step(self, model: Callable[..., Any], input_count: int) -> Callable[..., Any]:
-        from ..torch.steps import serving, steps
+    def _step(self, target: Target, input_count: int) -> Callable[..., Any]:
+        from ..torch.steps import methods, serving, steps
         from .losses import find_loss
 
+        model = target.function
         assert is_torch_module(model)
+        if target.is_method and not any(name in _MODULE_OPTIONS for name in self._given):
+            return methods.method_step(model)
         names = [name for name in (*_TRAINING_OPTIONS, "tensor_parallel", "autocast") if name != "lora"]
         options = {name: getattr(self, name) for name in names if getattr(self, name)}
         if self.loss is not None:

@@ -64,28 +64,28 @@ def _imported(source: str) -> ModuleType:
 
 def _libraries_of(module: ModuleType) -> set[str]:
     homes = [
-        each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", None)
-        for each in vars(module).values()
+        member.__name__ if isinstance(member, ModuleType) else getattr(member, "__module__", None)
+        for member in vars(module).values()
     ]
     return {home.partition(".")[0] for home in homes if isinstance(home, str)}
 
 
 def required_parameters(function: Callable[..., Any]) -> list[str]:
-    """The names of those without a default."""
+    """The names of a function's parameters that have no default."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return ["its inputs"]
     return [
-        each.name
-        for each in parameters
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        param.name
+        for param in parameters
+        if param.default is param.empty and param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)
     ]
 
 
 @contextmanager
 def _without_our_arguments(source: str) -> Iterator[None]:
-    """A script may parse its arguments when it is imported."""
+    """Hide our command line, since a script may parse its arguments when it is imported."""
     ours, sys.argv = sys.argv, [source]
     try:
         yield
@@ -102,10 +102,10 @@ def _without_allocating() -> AbstractContextManager[object]:
 
 
 def _built(found: Any, name: str, has_inputs: bool) -> Any:
-    """A class or a factory is called without arguments, and with PyTorch it allocates nothing."""
+    """Call a class or a factory without arguments and with fake weights. Return anything else as it is."""
     required = required_parameters(found) if inspect.isclass(found) or inspect.isfunction(found) else ["self"]
     if inspect.isclass(found) and required:
-        example = ", ".join(f"{each}=..." for each in required)
+        example = ", ".join(f"{parameter}=..." for parameter in required)
         raise TargetError(
             f"{name} needs the arguments {', '.join(required)}; write the target as '...:{name}({example})'"
         )
@@ -171,10 +171,10 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     is_shared = not _is_file(reference.source) and reference.call is None
     owner = getattr(found, "__self__", None)
     is_built = inspect.isclass(look_up(module, reference.name.partition(".")[0], "")) or reference.call is not None
-    if is_torch_module(owner) and (as_module or (is_built and not _trains(found))):
+    if is_torch_module(owner) and (as_module or is_built):
         from ..torch.steps.methods import entered_by
 
-        return Target(entered_by(copy_sharing_weights(owner) if is_shared else owner, found.__name__))
+        return Target(entered_by(copy_sharing_weights(owner) if is_shared else owner, found.__name__), is_method=True)
     if is_torch_module(found):
         # A package is imported only once, and a plan changes its module in many ways.
         return Target(copy_sharing_weights(found) if is_shared else found)
@@ -183,14 +183,8 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     return Target(found if frontend in (None, "meta") else FRONTENDS[frontend]().mark(found))
 
 
-def _trains(method: Callable[..., Any]) -> bool:
-    """A method that takes gradients itself is traced as it is."""
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    return code is not None and not {"backward", "autograd"}.isdisjoint(code.co_names)
-
-
 def _frontend_of(libraries: set[str]) -> str | None:
-    """By what the target's file imports. Code for MetaTensors often imports NumPy too."""
+    """The front end for the libraries that the target's file imports. Code for MetaTensors often imports NumPy too."""
     if "torch" in libraries:
         return "torch"
     return "numpy" if "numpy" in libraries and "metatensor" not in libraries else None
@@ -199,12 +193,12 @@ def _frontend_of(libraries: set[str]) -> str | None:
 def copy_sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
     """A copy that shares the weights, so that options can replace them and leave the user's module as it is."""
     try:
-        return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
+        return copy.deepcopy(model, {id(weight): weight for weight in (*model.parameters(), *model.buffers())})
     except Exception as error:
         raise _failure(f"{type(model).__name__} cannot be copied; name a function that builds it", error) from error
 
 
 def is_torch_module(item: object) -> TypeGuard[torch.nn.Module]:
-    """Without loading PyTorch."""
+    """Whether it is an `nn.Module`, found out without loading PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(item, torch.nn.Module)

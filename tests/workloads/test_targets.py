@@ -37,6 +37,16 @@ class Net(nn.Module):
     def learn(self, x):
         self(x).sum().backward()
         return self.head.weight.grad
+    def delegate(self, x):
+        return self.learn(x)
+    def saliency(self, x):
+        hidden = self.body(x)
+        hidden.retain_grad()
+        self.head(hidden).sum().backward()
+        return hidden.grad
+    def both_ways(self, x):
+        self.backward = self.body
+        return self.backward(x)[:, : 1 + torch.is_grad_enabled()]
 
 def join(batch, levels, mode="rows"):
     assert type(levels) is list
@@ -70,6 +80,9 @@ def output_of(cli, *words):
         ("Net(heads=3).body", "float32[n, 12]"),
         ("Net.encode", "float32[n, 4]"),
         ("Net(heads=2).learn", "float32[5, 8]"),
+        ("Net(heads=2).delegate", "float32[5, 8]"),
+        ("Net().saliency", "float32[n, 4]"),
+        ("Net().both_ways", "float32[n, 1]"),
         ("nn.Linear(8, 3)", "float32[n, 3]"),
     ],
 )

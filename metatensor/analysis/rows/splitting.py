@@ -12,8 +12,9 @@ from ...core.dataflow import read_storages, written_storages
 from ...core.operators import Returns
 from ...core.tape import Node, Storage, Value
 from ...core.trees import map_leaves
+from ...executors.chunk_reductions import Reductions
 from ...executors.planning import plan_for
-from ...executors.stages import RandomStream, Reductions, Stage
+from ...executors.stages import RandomStream, Stage
 from ...graph.graph import Graph, GraphInput, Role
 from ...runtime.errors import RunError
 from ...symbolic import Substitution, Term

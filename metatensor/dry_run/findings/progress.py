@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ... import torch_private
 from ...runtime.patching import replace
-from ..tensors.host import ScriptInterception
+from ..tensors.interception import ScriptInterception
 from .leaks import Leaks
 from .models import Models
 
