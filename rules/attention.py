@@ -89,7 +89,7 @@ def cpu_attention(
 def cpu_attention_backward(
     grad_out: Layout, query: Layout, key: Layout, value: Layout, *_: Any, **__: Any
 ) -> tuple[Layout, ...]:
-    return tuple(_heads_inside(each, each.shape) for each in (query, key, value))
+    return tuple(_heads_inside(operand, operand.shape) for operand in (query, key, value))
 
 
 @rule("_scaled_dot_product_flash_attention", flops=_forward_flops, axes=_BATCH_AND_HEADS)
@@ -152,7 +152,7 @@ def efficient_attention_backward(
     **_: Any,
 ) -> tuple[Maybe, ...]:
     *_others, wants_bias = grad_input_mask
-    gradients = [_heads_inside(each, each.shape) for each in (query, key, value)]
+    gradients = [_heads_inside(operand, operand.shape) for operand in (query, key, value)]
     if bias is None or not wants_bias:
         return *gradients, None
     in_aligned_rows = fresh(bias, (*bias.shape[:-1], ceildiv(bias.shape[-1], 16) * 16))
@@ -262,6 +262,6 @@ def encoder_layer(
     _require_affine(proj_weight, proj_bias, width, width, "output projection")
     _require_affine(ffn_weight_1, ffn_bias_1, hidden, width, "first linear layer")
     _require_affine(ffn_weight_2, ffn_bias_2, width, hidden, "second linear layer")
-    for each in norm_weight_1, norm_bias_1, norm_weight_2, norm_bias_2:
-        require_shape(each, (width,), "a norm's weight or bias")
+    for parameter in norm_weight_1, norm_bias_1, norm_weight_2, norm_bias_2:
+        require_shape(parameter, (width,), "a norm's weight or bias")
     return packed(src)

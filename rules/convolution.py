@@ -42,8 +42,8 @@ def _covered_size(count: Size, kernel: Size, stride: Size, padding: Size, dilati
 def require_window(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> None:
     """Refuse a window whose kernel, stride or dilation is not positive, or whose padding is negative."""
     for name, values in ("kernel size", kernel), ("stride", stride), ("dilation", dilation):
-        require_argument(all_of(each > 0 for each in values), "the {} must be positive, not {}", name, list(values))
-    require_argument(all_of(each >= 0 for each in padding), "padding cannot be negative: {}", list(padding))
+        require_argument(all_of(amount > 0 for amount in values), "the {} must be positive, not {}", name, list(values))
+    require_argument(all_of(amount >= 0 for amount in padding), "padding cannot be negative: {}", list(padding))
 
 
 def _flops(input: Layout, weight: Layout, transposed: bool, result: Layout) -> Size:
@@ -107,7 +107,7 @@ def convolution(
         spatial = [window_count(*window) for window in windows]
     same_device(input, weight, bias)
     dtype = require_dtype(same_dtype(input, weight, bias), REALS if input.device == CPU else FLOATS)
-    if transposed or any(not known(each == 1) for each in dilation):
+    if transposed or any(not known(step == 1) for step in dilation):
         require_dtype(dtype, FLOATS | {int64})
     memory_format = convolution_format(input, weight, stride, dilation, extra, groups)
     shape = (batch, 0 if branch(channels == 0, prefer=False) else made, *spatial)
@@ -151,11 +151,11 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Layout | None, ...]:
     memory_format = convolution_format(input, weight, stride, dilation, output_padding, groups)
-    gradients = [fresh(each, each.shape, memory_format=memory_format) for each in (input, weight)]
+    gradients = [fresh(operand, operand.shape, memory_format=memory_format) for operand in (input, weight)]
     if input.ndim == 3 and _is_row_channels_last(input, weight):
         gradients = [_channels_last_row(operand, operand.shape) for operand in (input, weight)]
     gradients.append(fresh(weight, [grad_output.shape[1]]))
-    return tuple(each if wanted else None for each, wanted in zip(gradients, output_mask))
+    return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, output_mask))
 
 
 @rule("slow_conv_transpose2d", out=True)

@@ -142,10 +142,10 @@ def arange_from_zero(end: Any, **options: Any) -> Layout:
 @rule("arange.start")
 @rule("arange.start_step", out="arange.start_out")
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
-    is_integral = all(scalar_category(each) <= dtypes.INTEGER for each in (start, end, step))
+    is_integral = all(scalar_category(limit) <= dtypes.INTEGER for limit in (start, end, step))
     dtype = require_dtype(made((), int64 if is_integral else None, **options).dtype, REALS)
-    for each in start, end:
-        require_argument(not isinstance(each, float) or math.isfinite(each), "a range cannot reach {}", each)
+    for edge in start, end:
+        require_argument(not isinstance(edge, float) or math.isfinite(edge), "a range cannot reach {}", edge)
     require_argument(step != 0, "the step cannot be 0")
     ascends = bool(step > 0)
     require_argument(
@@ -168,9 +168,9 @@ def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
     out=True,
 )
 def linspace(start: Operand, end: Operand, steps: Size, base: float = 10.0, **options: Any) -> Layout:
-    for each in start, end:
-        if isinstance(each, Layout):
-            axes(each, 0, "an end of the range")
+    for edge in start, end:
+        if isinstance(edge, Layout):
+            axes(edge, 0, "an end of the range")
     is_complex = any(result_type(each).is_complex for each in (start, end))
     result = made([steps], default_dtype().to_complex() if is_complex else None, **options)
     require(result.dtype.is_complex or not is_complex, "complex ends need a complex dtype", error=DTypeError)

@@ -126,7 +126,7 @@ def _masked_axes(indices: Indices) -> list[int]:
     is_masked: list[bool] = []
     for index in indices:
         is_masked += [False] if index is None or index.dtype in INDICES else [True] * index.ndim
-    return [axis for axis, each in enumerate(is_masked) if each]
+    return [axis for axis, masked in enumerate(is_masked) if masked]
 
 
 def _indexed(input: Layout, indices: Indices, masked: Collection[int]) -> Layout:
@@ -190,7 +190,7 @@ def _index_put_axes(input: Layout, indices: Indices, values: Layout) -> AxisFlow
 def index(input: Layout, indices: Indices) -> Layout:
     selected = length_beside_masks(indices)
     if selected is None:
-        limits = [each.numel for each in _masks(indices)]
+        limits = [mask.numel for mask in _masks(indices)]
         is_void = not limits or known(minimum(*limits) == 0)
         selected = 0 if is_void else value_dependent_size(minimum(*limits))
     return _indexed(input, _integer_indices(input, indices, selected), _masked_axes(indices))
@@ -247,14 +247,14 @@ def _index_length(index: Layout, allowed: Collection[DType] = INDICES) -> Size:
 
 def _selected_axes(input: Layout, dim: int) -> AxisFlow:
     own, axis = range(input.ndim), axis_of(dim, input.ndim)
-    selected = ["index" if each == axis else each for each in own]
+    selected = ["index" if at == axis else at for at in own]
     return AxisFlow({"input": own, "index": ["index"]}, [selected], lookups={axis: ("index", None)})
 
 
 def _slices_axes(input: Layout, dim: int) -> AxisFlow:
     """The axis flow of an operator whose index is a vector that serves every position of the other axes."""
     axis, own = axis_of(dim, input.ndim), range(input.ndim)
-    slices = ["index" if each == axis else each for each in own]
+    slices = ["index" if at == axis else at for at in own]
     return AxisFlow({"input": own, "index": ["index"]}, [own], others=slices, lookups={axis: ("index", None)})
 
 

@@ -44,26 +44,26 @@ def _joined_axes(dim: int, result: Layout) -> AxisFlow:
 @rule("cat", out=True, casts=True, needs_separate_target=True, axes=_joined_axes)
 def cat(tensors: Sequence[Layout], dim: int = 0) -> Layout:
     require(len(tensors) > 0, "there is nothing to join", error=ArgumentValueError)
-    for position, each in enumerate(tensors):
-        require(each.ndim > 0, "tensor {} is 0-d and has no axis to join along", position)
+    for position, tensor in enumerate(tensors):
+        require(tensor.ndim > 0, "tensor {} is 0-d and has no axis to join along", position)
     dtype, device = result_type(*tensors), same_device(*tensors)
-    parts = [each for each in tensors if not _is_skipped(each)]
-    if any(each.ndim > 1 for each in parts):
+    parts = [tensor for tensor in tensors if not _is_skipped(tensor)]
+    if any(part.ndim > 1 for part in parts):
         # Beside tensors of more axes, only an empty vector will do, and values may leave one empty.
-        selections = [each for each in parts if each.ndim == 1 and any(one.from_data for one in each.symbols)]
-        for each in selections:
-            require(each.shape[0] == 0, "a vector of {} elements cannot be joined to tensors of more axes", each.numel)
-        parts = [each for each in parts if each not in selections]
+        selections = [part for part in parts if part.ndim == 1 and any(one.from_data for one in part.symbols)]
+        for flat in selections:
+            require(flat.shape[0] == 0, "a vector of {} elements cannot be joined to tensors of more axes", flat.numel)
+        parts = [part for part in parts if part not in selections]
     if not parts:
         return contiguous([0], dtype, device)
     axis, first = axis_of(dim, parts[0].ndim), parts[0].shape
     reason = "shapes {} and {} must agree on every axis but {}"
-    for each in parts[1:]:
-        require(each.ndim == len(first), reason, list(first), list(each.shape), axis)
-        for size, wanted in zip(with_size(each.shape, axis, 0), with_size(first, axis, 0)):
-            require(size == wanted, reason, list(first), list(each.shape), axis)
-    formats = {suggest_format(each) for each in tensors}
-    shape = with_size(first, axis, total(each.shape[axis] for each in parts))
+    for part in parts[1:]:
+        require(part.ndim == len(first), reason, list(first), list(part.shape), axis)
+        for size, wanted in zip(with_size(part.shape, axis, 0), with_size(first, axis, 0)):
+            require(size == wanted, reason, list(first), list(part.shape), axis)
+    formats = {suggest_format(tensor) for tensor in tensors}
+    shape = with_size(first, axis, total(part.shape[axis] for part in parts))
     return fresh(parts[0], shape, dtype, formats.pop() if len(formats) == 1 else None)
 
 
@@ -75,11 +75,11 @@ def _stacked_axes(dim: int, result: Layout) -> AxisFlow:
 @rule("stack", out=True, casts=True, axes=_stacked_axes)
 def stack(tensors: Sequence[Layout], dim: int = 0) -> Layout:
     require_argument(len(tensors) > 0, "there is nothing to stack")
-    for position, each in enumerate(tensors):
-        require_shape(each, tensors[0].shape, f"tensor {position}")
+    for position, tensor in enumerate(tensors):
+        require_shape(tensor, tensors[0].shape, f"tensor {position}")
     shape, axis = tensors[0].shape, axis_of(dim, tensors[0].ndim + 1)
     if axis == len(shape) or is_empty(tensors[0]):
-        return cat([views.unsqueeze(each, axis) for each in tensors], axis)
+        return cat([views.unsqueeze(tensor, axis) for tensor in tensors], axis)
     return views.view(cat(tensors, axis), (*shape[:axis], len(tensors), *shape[axis:]))
 
 
@@ -87,14 +87,14 @@ def stack(tensors: Sequence[Layout], dim: int = 0) -> Layout:
 def chunk_cat(tensors: Sequence[Layout], dim: int, num_chunks: int) -> Layout:
     require_argument(num_chunks >= 1, "the number of chunks must be positive, not {}", num_chunks)
     require_argument(len(tensors) > 0, "there is nothing to join")
-    if len({each.ndim for each in tensors}) == 1:
+    if len({tensor.ndim for tensor in tensors}) == 1:
         dim = axis_of(dim, tensors[0].ndim)
     leading = tensors[0].shape[:dim]
-    for each in tensors:
-        require(0 <= dim < each.ndim, "a tensor of {} axes has no axis {}", each.ndim, dim)
-        require(each.numel > 0, "an empty tensor cannot be cut into chunks")
-        require_shape(each, (*leading, *each.shape[dim:]), "a tensor")
-    width = total(ceildiv(each.shape[dim], num_chunks) * product(each.shape[dim + 1 :]) for each in tensors)
+    for tensor in tensors:
+        require(0 <= dim < tensor.ndim, "a tensor of {} axes has no axis {}", tensor.ndim, dim)
+        require(tensor.numel > 0, "an empty tensor cannot be cut into chunks")
+        require_shape(tensor, (*leading, *tensor.shape[dim:]), "a tensor")
+    width = total(ceildiv(tensor.shape[dim], num_chunks) * product(tensor.shape[dim + 1 :]) for tensor in tensors)
     return contiguous((*leading, num_chunks, width), same_dtype(*tensors), same_device(*tensors))
 
 
@@ -102,10 +102,10 @@ def chunk_cat(tensors: Sequence[Layout], dim: int, num_chunks: int) -> Layout:
 def block_diag(tensors: Sequence[Layout]) -> Layout:
     if not tensors:
         return contiguous((1, 0), default_dtype(), CPU)
-    for each in tensors:
-        require_rank(each, (0, 1, 2), "a block")
-    blocks = [(1, 1, *each.shape)[-2:] for each in tensors]
-    dtype = result_type(*[fresh(each, [1]) for each in tensors])
+    for tensor in tensors:
+        require_rank(tensor, (0, 1, 2), "a block")
+    blocks = [(1, 1, *tensor.shape)[-2:] for tensor in tensors]
+    dtype = result_type(*[fresh(tensor, [1]) for tensor in tensors])
     return contiguous(map(total, zip(*blocks)), dtype, same_device(*tensors))
 
 

@@ -86,8 +86,8 @@ def binary_cross_entropy(input: Layout, target: Layout, weight: Maybe = None, re
 def with_logits(
     input: Layout, target: Layout, weight: Maybe = None, pos_weight: Maybe = None, reduction: int = REDUCE_MEAN
 ) -> Layout:
-    for each in filter(None, (input, weight, pos_weight)):
-        require_expandable(each.shape, target.shape, "an operand")
+    for operand in filter(None, (input, weight, pos_weight)):
+        require_expandable(operand.shape, target.shape, "an operand")
     require_dtype(input.dtype, FLOATS)
     require_kind(target, FLOATS, "the target")
     same_device(input, target, weight, pos_weight)

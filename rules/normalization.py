@@ -41,7 +41,7 @@ def _statistics_dtype(input: Layout, *parameters: Maybe) -> DType:
 
 
 def _masked(results: Sequence[Maybe], wanted: Sequence[bool]) -> Layouts:
-    return tuple(each if is_wanted else None for each, is_wanted in zip(results, wanted))
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted))
 
 
 def _batch_format(first: Layout) -> str:
@@ -69,8 +69,8 @@ def batch_norm(
     """The result, and the mean and inverse deviation that the backward pass needs."""
     require(input.ndim >= 2, "the input needs 2 axes at least, not {}", input.ndim, error=OutOfRangeError)
     channels, parameters = input.shape[1], (weight, bias, running_mean, running_var)
-    for each in filter(None, parameters):
-        require(each.numel == channels, "the input has {} channels, the layer expects {}", channels, each.numel)
+    for vector in filter(None, parameters):
+        require(vector.numel == channels, "the input has {} channels, the layer expects {}", channels, vector.numel)
     has_statistics = running_mean is not None and running_var is not None
     reason = "running_mean and running_var go together, and evaluation needs them"
     require(has_statistics or (training and running_mean is running_var), reason, error=ArgumentValueError)
@@ -133,9 +133,9 @@ def batch_norm_backward(
 def _row_statistics(input: Layout, normalized_shape: Sequence[Size], weight: Maybe, bias: Maybe) -> Layout:
     count = len(normalized_shape)
     require_argument(count > 0, "normalized_shape needs one size at least")
-    for name, each in ("the weight", weight), ("the bias", bias):
-        if each is not None:
-            require_shape(each, normalized_shape, name)
+    for name, parameter in ("the weight", weight), ("the bias", bias):
+        if parameter is not None:
+            require_shape(parameter, normalized_shape, name)
     reason = "the input of shape {} must end in {}"
     require(input.ndim >= count, reason, list(input.shape), list(normalized_shape))
     for size, wanted in zip(input.shape[-count:], normalized_shape):
@@ -167,7 +167,7 @@ def layer_norm_backward(
     bias: Maybe,
     output_mask: Sequence[bool],
 ) -> Layouts:
-    return _masked([each and packed(each) for each in (input, weight, bias)], output_mask)
+    return _masked([operand and packed(operand) for operand in (input, weight, bias)], output_mask)
 
 
 @rule("_fused_rms_norm", axes=_row_norm_axes)
@@ -201,8 +201,8 @@ def group_norm(
     require_argument(groups > 0, "the number of groups must be positive, not {}", groups)
     require(channels % groups == 0, "{} channels do not split into {} groups", channels, groups)
     require(input.numel == batch * channels * area, "the input does not have {} elements", batch * channels * area)
-    for each in filter(None, (weight, bias)):
-        require_shape(each, [channels], "a parameter")
+    for parameter in filter(None, (weight, bias)):
+        require_shape(parameter, [channels], "a parameter")
     dtype = _statistics_dtype(input, weight, bias)
     statistics = fresh(input, (batch, groups), dtype if input.device == CPU else input.dtype)
     return _like_groups(input), statistics, statistics

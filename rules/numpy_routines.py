@@ -18,7 +18,7 @@ from .sorting import count_up_to
 @rule("_numpy_ufunc", axes=ELEMENTWISE)
 def ufunc(name: str, operands: Sequence[Layout], dtypes: Sequence[DType]) -> list[Layout]:
     """An element-wise ufunc of NumPy's or of `scipy.special` by its name, with a result of each dtype."""
-    shape = broadcast_shapes(*[each.shape for each in operands])
+    shape = broadcast_shapes(*[operand.shape for operand in operands])
     return [Layout(shape, elementwise_strides(shape, operands), dtype, same_device(*operands)) for dtype in dtypes]
 
 
@@ -69,6 +69,6 @@ def draw(
 ) -> tuple[Layout, Layout]:
     """What a `RandomState` in this state draws, and its next state."""
     shape = valid_shape(size)
-    for each in parameters:
-        require_expandable(each.shape, shape, "a parameter")
+    for parameter in parameters:
+        require_expandable(parameter.shape, shape, "a parameter")
     return fresh(state, shape, dtype), packed(state)

@@ -63,9 +63,9 @@ def fused_with_one_state(
 
 @rule("_amp_foreach_non_finite_check_and_unscale_", mutates=("grads", "found_inf"))
 def unscale(grads: list[Layout], found_inf: Layout, inv_scale: Layout) -> None:
-    for each in found_inf, inv_scale:
-        require(each.numel == 1, "the flag and the scale must have one element")
-        require_kind(each, [float32], "the flag and the scale")
+    for scalar in found_inf, inv_scale:
+        require(scalar.numel == 1, "the flag and the scale must have one element")
+        require_kind(scalar, [float32], "the flag and the scale")
 
 
 @rule("_amp_update_scale_", returns=Returns.SELF, mutates=("scale", "growth_tracker"))

@@ -79,14 +79,14 @@ def pointwise(
     common = require_dtype(promote(result_type(*operands)), supported)
     device = same_device(*others, *operands, cpu_scalars=True)
     tensors = list(others)
-    for each in operands:
-        if not isinstance(each, Layout):
-            each = contiguous((), common, CPU)
-        elif each.dtype is not common and device == CPU:
+    for operand in operands:
+        if not isinstance(operand, Layout):
+            operand = contiguous((), common, CPU)
+        elif operand.dtype is not common and device == CPU:
             # Only the CPU's kernels need their operands cast beforehand.
-            each = like(each, common)
-        tensors.append(each)
-    shape = broadcast_shapes(*[each.shape for each in tensors])
+            operand = like(operand, common)
+        tensors.append(operand)
+    shape = broadcast_shapes(*[tensor.shape for tensor in tensors])
     return Layout(shape, elementwise_strides(shape, tensors), finish(common), device)
 
 
@@ -193,7 +193,7 @@ def add(input: Operand, other: Operand, alpha: Scalar = 1) -> Layout:
 
 @arithmetic("sub.Tensor", "sub.Scalar", promotion=_BINARY)
 def sub(input: Operand, other: Operand, alpha: Scalar = 1) -> Layout:
-    has_bool = any(result_type(each) is bool_ for each in (input, other))
+    has_bool = any(result_type(operand) is bool_ for operand in (input, other))
     require(not has_bool, "bools cannot be subtracted; use ^ or ~", error=UnsupportedDTypeError)
     return add(input, other, alpha)
 
@@ -212,7 +212,7 @@ def rsub(input: Layout, other: Operand, alpha: Scalar = 1) -> Layout:
 )
 def whole_division(input: Operand, other: Operand) -> Layout:
     result = pointwise(input, other, supported=REALS)
-    is_plain = isinstance(other, int | Expr) and not any(each.from_data for each in symbols_of(other))
+    is_plain = isinstance(other, int | Expr) and not any(symbol.from_data for symbol in symbols_of(other))
     if is_plain and result.dtype.is_integer and result.device == CPU:
         require_argument(any_of([other != 0, result.numel == 0]), "integers cannot be divided by zero")
     return result

@@ -45,7 +45,7 @@ def require_inner(left: Size, right: Size) -> None:
 def _result(shape: Shape, supported: frozenset[DType], *operands: Layout) -> Layout:
     dtype = same_dtype(*operands)
     # Eager looks for a kernel only when there is something to multiply.
-    if dtype not in supported and not any(known(each.numel == 0) for each in operands):
+    if dtype not in supported and not any(known(operand.numel == 0) for operand in operands):
         require_dtype(dtype, supported)
     return contiguous(shape, dtype, same_device(*operands))
 
@@ -226,9 +226,9 @@ def addr(input: Layout, vec1: Layout, vec2: Layout, *, beta: Scalar = 1, alpha: 
 @rule("linalg_cross", out=True, axes=across_dim)
 def cross(input: Layout, other: Layout, *, dim: int = -1) -> Layout:
     require(input.ndim == other.ndim, "the operands have {} and {} axes", input.ndim, other.ndim)
-    for each in input, other:
-        require(each.ndim > 0, "a 0-d tensor is no vector", error=OutOfRangeError)
-        size = each.shape[axis_of(dim, each.ndim)]
+    for operand in input, other:
+        require(operand.ndim > 0, "a 0-d tensor is no vector", error=OutOfRangeError)
+        size = operand.shape[axis_of(dim, operand.ndim)]
         require(size == 3, "a cross product needs vectors of 3 elements, not {}", size)
     return _result(broadcast_shapes(input.shape, other.shape), NUMBERS, input, other)
 
@@ -301,7 +301,7 @@ def grouped_mm(
     require_argument(out_dtype in (None, input.dtype), "the result must have the operands' dtype")
     if 3 in (input.ndim, mat2.ndim):
         require_inner(input.shape[-1], mat2.shape[-2])
-    counts = [each.shape[0] for each in (input, mat2) if each.ndim == 3]
+    counts = [operand.shape[0] for operand in (input, mat2) if operand.ndim == 3]
     if offs is not None:
         require_kind(offs, [dtypes.int32], "the offsets")
         counts += axes(offs, 1, "the offsets")
@@ -359,7 +359,7 @@ def scaled_mm_by_recipe(
 def integer_product(input: Layout, mat2: Layout) -> Layout:
     require_kind(input, (dtypes.int8, dtypes.uint8), "the first matrix")
     require_kind(mat2, [dtypes.int8], "the second matrix")
-    return mm(*[each.replace(dtype=dtypes.int32) for each in (input, mat2)])
+    return mm(*[operand.replace(dtype=dtypes.int32) for operand in (input, mat2)])
 
 
 @rule(

@@ -111,9 +111,9 @@ def normal(mean: Layout | float, std: Layout | float = 1.0, *, generator: None =
         require(not std.dtype.is_complex, "std cannot be complex", error=DTypeError)
     else:
         require_argument(std >= 0, "std cannot be negative: {}", std)
-    tensors = [each for each in (mean, std) if isinstance(each, Layout)]
+    tensors = [operand for operand in (mean, std) if isinstance(operand, Layout)]
     same_device(*tensors)
-    return _drawn(fresh(tensors[0], broadcast_shapes(*[each.shape for each in tensors])), INEXACT)
+    return _drawn(fresh(tensors[0], broadcast_shapes(*[tensor.shape for tensor in tensors])), INEXACT)
 
 
 @draw("normal.float_float", out=True, axes=FILLED)

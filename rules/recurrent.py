@@ -24,7 +24,7 @@ _RECURRENT_AXES = axis_flow("_b_", "b_", "b_", input="_b_", hidden="b_", cell="b
 def _flops(input: Layout, w_ih: Layout, w_hh: Layout, w_hr: Maybe) -> Size:
     """A recurrent layer's FLOPs: each weight is applied once for each step of each sequence."""
     steps, batch, _ = input.shape
-    return 2 * product([steps, batch, total(each.numel for each in (w_ih, w_hh, w_hr) if each is not None)])
+    return 2 * product([steps, batch, total(weight.numel for weight in (w_ih, w_hh, w_hr) if weight is not None)])
 
 
 def _backward_flops(input: Layout, w_ih: Layout, w_hh: Layout, w_hr: Maybe) -> Size:
@@ -73,7 +73,7 @@ def recurrent_layer(
         kept = (steps + 1) * batch * (units * _KEPT[kind] + 7 * maximum(features, units))
     else:
         kept = steps * batch * units * _KEPT[kind]
-    finals = [packed(each) for each in (hidden, cell) if each is not None]
+    finals = [packed(state) for state in (hidden, cell) if state is not None]
     return fresh(input, (steps, batch, width)), *finals, fresh(input, [kept])
 
 
@@ -94,4 +94,4 @@ def recurrent_layer_backward(
 ) -> tuple[Maybe, ...]:
     """The gradient of each of a layer's tensors, from the `gradients` of its outputs and final states."""
     tensors = input, hidden, cell, w_ih, w_hh, b_ih, b_hh, w_hr
-    return tuple(None if each is None else packed(each) for each in tensors)
+    return tuple(None if tensor is None else packed(tensor) for tensor in tensors)

@@ -115,8 +115,8 @@ def bucketize(input: Operand, boundaries: Layout, **options: Any) -> Layout:
 
 @rule("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor", out=True, axes=axis_flow("...", elements="..."))
 def isin(elements: Operand, test_elements: Operand, **_: Any) -> Layout:
-    for each in elements, test_elements:
-        require_dtype(result_type(each), REALS)
+    for operand in elements, test_elements:
+        require_dtype(result_type(operand), REALS)
     return contiguous(getattr(elements, "shape", ()), bool_, same_device(elements, test_elements))
 
 
@@ -143,7 +143,7 @@ def _unique(input: Layout, dim: int | None, inverse: bool, counts: bool) -> tupl
         axis = axis_of(dim, input.ndim)
         count, positions = count_up_to(input.shape[axis]), (input.shape[axis],)
         shape = with_size(input.shape, axis, count)
-        order = [axis, *[each for each in range(input.ndim) if each != axis]]
+        order = [axis, *[other for other in range(input.ndim) if other != axis]]
         values = Layout(shape, dense_strides(shape, order), input.dtype, input.device)
         inverse = counts = True
     return (values, fresh(input, positions if inverse else [0], int64), fresh(input, [count if counts else 0], int64))
@@ -217,12 +217,12 @@ def histogram(
 def _histogram(input: Layout, bins: Sequence[Layout | Size], *, weight: Layout | None = None, **_: Any) -> Layout:
     require(input.ndim >= 2, "the points need 2 axes at least, not {}", input.ndim)
     require(input.shape[-1] == len(bins), "points of {} coordinates need as many sets of bins", input.shape[-1])
-    counts = [axes(each, 1, "the edges")[0] - 1 if isinstance(each, Layout) else each for each in bins]
+    counts = [axes(edges, 1, "the edges")[0] - 1 if isinstance(edges, Layout) else edges for edges in bins]
     for count in counts:
         require_argument(count > 0, "the number of bins must be positive, not {}", count)
     if weight is not None:
         require_shape(weight, input.shape[:-1], "the weights")
-    dtype = same_dtype(input, weight, *[each for each in bins if isinstance(each, Layout)])
+    dtype = same_dtype(input, weight, *[edges for edges in bins if isinstance(edges, Layout)])
     return fresh(input, counts, require_dtype(dtype, FULL_FLOATS))
 
 

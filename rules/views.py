@@ -167,7 +167,7 @@ def select(input: Layout, dim: int, index: Size) -> Layout:
     reason = "index {} is out of range for axis {} of size {}"
     require((index >= -size) & (index < size), reason, index, axis, size, error=OutOfRangeError)
     position = index if known(index >= 0) else where(index < 0, index + size, index)
-    others = [each for each in range(input.ndim) if each != axis]
+    others = [other for other in range(input.ndim) if other != axis]
     return _picked(input, others, input.offset + position * input.strides[axis])
 
 
@@ -200,7 +200,7 @@ def slice_(input: Layout, dim: int = 0, start: Size | None = None, end: Size | N
 
 def _split_axes(input: Layout, dim: int, result: Sequence[Layout]) -> AxisFlow:
     axis = axis_of(dim, input.ndim)
-    cuts = {axis: list(accumulate(each.shape[axis] for each in result[:-1]))}
+    cuts = {axis: list(accumulate(piece.shape[axis] for piece in result[:-1]))}
     return AxisFlow({"input": range(input.ndim)}, [range(input.ndim)], sizes=("split_size", "split_sizes"), cuts=cuts)
 
 

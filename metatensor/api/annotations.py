@@ -41,7 +41,7 @@ def _require_result(annotation: Any, result: Any, place: SourceLocation, names: 
     for part, layout in annotated_layouts(annotation, result):
         error: OperatorError
         mismatch = f'the result is {layout}, but is annotated "{part.dim_str}"'
-        if not all(current().require(each, mismatch) for each in conjuncts(names.demands(part, layout))):
+        if not all(current().require(demand, mismatch) for demand in conjuncts(names.demands(part, layout))):
             error = ShapeError(mismatch)
         elif not admits_dtype(part, layout):
             error = DTypeError(f"the result is {layout}, but is annotated {part.dtype.__name__}")
@@ -61,7 +61,7 @@ def annotated_target(function: Callable[..., Any], given: Mapping[str, Any]) -> 
     except (NameError, TypeError, ValueError):
         return trace_target(function, (), given)
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    named = [each for each in named if each.name not in given]
+    named = [parameter for parameter in named if parameter.name not in given]
     if missing := [each.name for each in named if each.default is each.empty and not is_array(hints.get(each.name))]:
         raise SpecError(
             f"there is no input for {', '.join(missing)}; give one, such as 'float32[batch, 8]', or annotate it"

@@ -60,7 +60,7 @@ class Report:
         """`requirements` as sympy conditions."""
         from ..symbolic.export import to_sympy
 
-        return [to_sympy(part) for each in self.requirements for part in conjuncts(each.test)]
+        return [to_sympy(part) for constraint in self.requirements for part in conjuncts(constraint.test)]
 
     @property
     def warnings(self) -> list[str]:
@@ -98,7 +98,7 @@ class Report:
     @property
     def independent(self) -> list[str]:
         """The sizes over which `Program.map` can run: each output has their rows apart, or is a reduction over them."""
-        return [name for name, each in self.independence.items() if each.verdict == "independent"]
+        return [name for name, finding in self.independence.items() if finding.verdict == "independent"]
 
     @cached_property
     def program(self) -> Program:

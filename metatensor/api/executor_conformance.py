@@ -51,7 +51,7 @@ def assert_executor_conforms(executor: str | Executor, more: Iterable[Callable[[
     import numpy
 
     chosen, compared = find_executor(executor), []
-    for name, function in [*_PROGRAMS.items(), *[(each.__name__, each) for each in more]]:
+    for name, function in [*_PROGRAMS.items(), *[(function.__name__, function) for function in more]]:
         program = trace(function, spec("float32[n, 6]"), spec("float32[n, 6]"))
         if all(can_run(chosen, node.call.operator) for node in program.nodes):
             compared.append(name)

@@ -69,7 +69,7 @@ def _with_sizes_for_sympy(arguments: Any) -> Any:
     given = leaves(arguments)
     if not any(map(is_sympy, given)):
         return arguments
-    names = {each.name for leaf in given if has_handle(leaf) for each in leaf._handle.value.layout.symbols}
+    names = {symbol.name for leaf in given if has_handle(leaf) for symbol in leaf._handle.value.layout.symbols}
 
     def converted(leaf: Any) -> Any:
         if is_sympy(leaf) and leaf.free_symbols and (leaf.is_integer or set(map(str, leaf.free_symbols)) <= names):

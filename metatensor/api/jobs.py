@@ -52,7 +52,7 @@ class Model:
 
     def weights_for(self, stage: Stage) -> dict[Value, Array]:
         """Load a stage's weights, each in its tensor's dtype and layout, so that no chunk has to copy them."""
-        wanted = [each.value for each in stage.graph.inputs if each.role is not Role.INPUT]
+        wanted = [given.value for given in stage.graph.inputs if given.role is not Role.INPUT]
         missing = {value.storage for value in wanted if value not in self._prepared}
         if self._weights is not None and missing:
             # The caller of `map` has been warned of weights that are not used.
@@ -139,7 +139,7 @@ class ChunkJob:
 
     def run_chunk(self, index: int, rows: int, arrays: Sequence[Array]) -> list[Any]:
         loaded = self._load()
-        sizes = {name: each for name, each in self._known.items() if name not in loaded.split.selections}
+        sizes = {name: number for name, number in self._known.items() if name not in loaded.split.selections}
         sizes |= dict.fromkeys(loaded.flow.count.names, rows)
         stage, reductions = loaded.split.chunk, loaded.split.reductions
         results, sizes = stage.run(
@@ -152,8 +152,8 @@ class ChunkJob:
 
     def add(self, groups: Sequence[Sequence[Array]]) -> list[Array]:
         return [
-            *self._load().split.reductions.add([each[:-1] for each in groups]),
-            np.sum([each[-1] for each in groups], 0),
+            *self._load().split.reductions.add([group[:-1] for group in groups]),
+            np.sum([group[-1] for group in groups], 0),
         ]
 
     def run_final(self, totals: Sequence[Array], arrays: Sequence[Array]) -> Any:

@@ -67,7 +67,7 @@ def map_paths(
         raise SizeError(
             f"there is no size named {name!r}; the free sizes are: {', '.join(first.graph.size_names) or 'none'}"
         )
-    given = {each.name: array for each, array in match_inputs(first.graph, arrays, by_name).items()}
+    given = {given.name: array for given, array in match_inputs(first.graph, arrays, by_name).items()}
     for input_name, array in given.items():
         if any(math.isnan(size) for size in array.shape):
             raise RunError(f"the shape of {input_name} is not known; call compute_chunk_sizes() on it first")
@@ -132,7 +132,7 @@ class _Search:
                 return _PathRun(path, self._request, self._sizes, waives_count).result()
             except (OffPathError, _MixingError) as refusal:
                 refusals.append(refusal)
-        raise next((each for each in refusals if isinstance(each, _MixingError)), refusals[0])
+        raise next((refusal for refusal in refusals if isinstance(refusal, _MixingError)), refusals[0])
 
     def _on_new_paths(self, first: OffPathError) -> Any:
         """Trace and try new paths until one fits the inputs. Each miss reveals values for the next trace."""
@@ -145,7 +145,7 @@ class _Search:
                     raise
                 self._values |= learnt
                 if isinstance(refusal, _OffBranchError):
-                    self._lengths |= {each.name: each for each in refusal.lengths}
+                    self._lengths |= {symbol.name: symbol for symbol in refusal.lengths}
         raise first
 
     def _new_paths(self) -> Iterator[Path]:
@@ -172,7 +172,7 @@ class _Search:
 
 def _sizes_as_declared(graph: Graph, arrays: Mapping[str, Any]) -> dict[str, int]:
     general = as_declared(graph)
-    return bind_sizes(general, {each: arrays[each.name] for each in general.user_inputs})
+    return bind_sizes(general, {given: arrays[given.name] for given in general.user_inputs})
 
 
 class _PathRun:
@@ -195,7 +195,7 @@ class _PathRun:
         # The numbers that values decide are not known yet. They are few, and the same in every chunk.
         first, provisional = split_for_numbers(flow, self._sizes), split_for_outputs(flow, self._sizes)
         splits = [provisional] if first is None else [first, provisional]
-        stages = [stage for each in splits for stage in (each.chunk, each.final)]
+        stages = [stage for split in splits for stage in (split.chunk, split.final)]
         for stage in stages:
             stage.require_kernels()
         model = self._model(stages)
@@ -219,7 +219,7 @@ class _PathRun:
                 raise RunError(f"{name} = {sizes[name]} lies outside what was declared for it")
         at_sizes = Substitution(sizes)
         for condition in [*graph.size_conditions, *index_checks(graph).certain_requirements]:
-            names = sorted(each.name for each in condition.test.symbols)
+            names = sorted(symbol.name for symbol in condition.test.symbols)
             if count.is_fixed and self._request.over in names and condition.kind is Kind.PIN:
                 raise _MixingError(
                     self._refusal(
@@ -288,12 +288,12 @@ class _PathRun:
             return [total]
 
         def peak(rows: int) -> int:
-            return max(each.peak({**self._sizes, **dict.fromkeys(flow.count.names, rows)}) for each in splits)
+            return max(split.peak({**self._sizes, **dict.fromkeys(flow.count.names, rows)}) for split in splits)
 
         if memory is not None:
             return chunk_sizes(flow, self._sizes, peak, memory, total, self._waives_count)
         workers, at_sizes = current_workers(), Substitution(self._sizes)
-        shared = [each.value.storage.nbytes for each in self._graph.inputs if each not in flow.inputs]
+        shared = [given.value.storage.nbytes for given in self._graph.inputs if given not in flow.inputs]
         room = max(workers.memory_limit - sum(map(at_sizes, shared)), 0) // workers.threads_each
         # Where a single row exceeds the share, it may take up to half of the room.
         memory = min(max(min(room // _PARTS_OF_LIMIT, _AMPLE_BYTES), peak(min(total, 1))), room // 2)
@@ -303,10 +303,10 @@ class _PathRun:
         self, flow: RowFlow, split: Split, model: Model, chunks: Sequence[int], numbers: Mapping[str, Any] | None
     ) -> ChunkedRun:
         def inputs_of(stage: Stage) -> list[Input]:
-            own = [each for each in stage.graph.user_inputs if each in self._graph.inputs]
+            own = [given for given in stage.graph.user_inputs if given in self._graph.inputs]
             return [
-                Input(self._request.arrays[each.name], flow.inputs[each].axis if each in flow.inputs else None)
-                for each in own
+                Input(self._request.arrays[given.name], flow.inputs[given].axis if given in flow.inputs else None)
+                for given in own
             ]
 
         job = ChunkJob(model, self._request.over, self._sizes, self._request.seed, numbers)

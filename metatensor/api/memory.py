@@ -310,16 +310,16 @@ def formula_of(path: PathMemory, sizes: Mapping[str, int]) -> str:
 def path_at(memory: Memory, sizes: Mapping[str, int]) -> PathMemory:
     """The path whose formula is right for these sizes, which need not be all of them. The main one, if that is."""
     main, graph, at_sizes = memory._main, memory._graph, Substitution(sizes)
-    takes_main = all(at_sizes(each.test) is not False for each in size_guards(graph))
+    takes_main = all(at_sizes(guard.test) is not False for guard in size_guards(graph))
     if sizes and sizes.keys() >= set(graph.size_names):
         peak = memory._model.peak_at(sizes)
         with suppress(NoValuesError):
             if takes_main and main.peak_at(sizes).most == peak.most:
                 return main
         return peak.path
-    if takes_main and all(at_sizes(each) is not False for each in main.layout_choices):
+    if takes_main and all(at_sizes(choice) is not False for choice in main.layout_choices):
         return main
-    requirements = [at_sizes(each.test) for each in size_guards(graph) if each.kind is Kind.REQUIREMENT]
+    requirements = [at_sizes(guard.test) for guard in size_guards(graph) if guard.kind is Kind.REQUIREMENT]
     rest = find_witness(requirements, graph.symbols, graph.witness, fixed=sizes)
     whole = {name: (graph.witness if isinstance(rest, NoWitness) else rest)[name] for name in graph.size_names}
     return memory._model.peak_at(whole | dict(sizes)).path

@@ -19,24 +19,24 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def row(cells: Sequence[object], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    return f"<table>{row(header, 'th')}{''.join(row(each, 'td') for each in rows)}</table>"
+    return f"<table>{row(header, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>"
 
 
 def bullets(sentences: Sequence[str]) -> str:
-    return f"<ul>{''.join(f'<li>{escape(each)}</li>' for each in sentences)}</ul>" if sentences else ""
+    return f"<ul>{''.join(f'<li>{escape(sentence)}</li>' for sentence in sentences)}</ul>" if sentences else ""
 
 
 def graph_table(graph: Graph) -> str:
-    rows = [("input", each.name, each.value) for each in graph.user_inputs]
+    rows = [("input", given.name, given.value) for given in graph.user_inputs]
     rows += [("output", name, value) for name, value in graph.output_values.items()]
     return table(("", "name", "tensor"), rows)
 
 
 def verdict_tables(verdict: Verdict, independence: Mapping[str, Independence]) -> str:
     rows: list[Sequence[object]] = [("fault", str(each).partition("\n")[0], each.place) for each in verdict.errors]
-    rows += [("warning", f"{each.summary} {each.detail}", each.place) for each in verdict.warnings]
+    rows += [("warning", f"{warning.summary} {warning.detail}", warning.place) for warning in verdict.warnings]
     rows += [("needs", each.text, each.place or "") for each in verdict.requirements if each.test is not False]
-    rows += [("undecided", f"{each.sizes}: {each.reason}", each.place or "") for each in verdict.undecided]
+    rows += [("undecided", f"{gap.sizes}: {gap.reason}", gap.place or "") for gap in verdict.undecided]
     findings = table(("", "finding", "where"), rows) if rows else ""
     findings += bullets([*independence_lines(independence), *verdict.assumptions])
     where = f"<p>where {escape(verdict.outputs_where)}</p>" if verdict.outputs_where else ""

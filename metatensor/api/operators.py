@@ -22,6 +22,6 @@ def list_operators() -> list[OperatorSupport]:
     """List all operators by name, with the executors that run each. Those of installed plug-ins count too."""
     executors = installed_executors()
     return [
-        OperatorSupport(each.name, each.returns.value, [name for name in executors if can_run(executors[name], each)])
-        for each in all_operators()
+        OperatorSupport(op.name, op.returns.value, [name for name in executors if can_run(executors[name], op)])
+        for op in all_operators()
     ]

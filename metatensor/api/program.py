@@ -51,7 +51,7 @@ class Program:
         """The sympy conditions on sizes under which this trace is right."""
         from ..symbolic.export import to_sympy
 
-        parts = [part for each in size_guards(self._graph) for part in conjuncts(each.test)]
+        parts = [part for guard in size_guards(self._graph) for part in conjuncts(guard.test)]
         return [to_sympy(part) for part in dict.fromkeys(parts)]
 
     @cached_property
@@ -231,7 +231,7 @@ class Program:
         return self._graph.bind_sizes(sizes, partial)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{each.name}: {each.value}" for each in self.inputs)
+        inputs = ", ".join(f"{given.name}: {given.value}" for given in self.inputs)
         outputs = ", ".join(map(repr, self.output_values.values()))
         return f"<Program {self.name}({inputs}) -> {outputs or None}, {len(self._graph.nodes)} operators>"
 

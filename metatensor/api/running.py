@@ -67,7 +67,7 @@ def run_paths(
 def as_declared(graph: Graph) -> Graph:
     """Copy the graph without conditions and with its inputs as declared, whatever a path made of their sizes."""
     inputs = [
-        replace(each, value=Value(each.declared or each.value.layout, each.value.storage)) for each in graph.inputs
+        replace(given, value=Value(given.declared or given.value.layout, given.value.storage)) for given in graph.inputs
     ]
     return replace(graph, inputs=inputs, conditions=[])
 
@@ -120,6 +120,6 @@ def _origins(graph: Graph) -> dict[str, tuple[str, int]]:
     calls: Counter[str] = Counter()
     for node in graph.nodes:
         calls[node.operator] += 1
-        for each in node.call.binds:
-            origins.setdefault(each.name, (node.operator, calls[node.operator]))
+        for symbol in node.call.binds:
+            origins.setdefault(symbol.name, (node.operator, calls[node.operator]))
     return origins

@@ -65,12 +65,12 @@ class Shapes:
 
 
 def _function_text(lines: Sequence[Line]) -> Iterator[str]:
-    sources = textwrap.dedent("\n".join(each.source.expandtabs(4) for each in lines)).split("\n")
+    sources = textwrap.dedent("\n".join(line.source.expandtabs(4) for line in lines)).split("\n")
     remarks = list(map(_remark, lines))
     lengths = [len(text) for text, remark in zip(sources, remarks) if remark]
-    width = max((each for each in lengths if each <= _SHAPE_COLUMN), default=0)
-    for each, text, remark in zip(lines, sources, remarks):
-        yield (f"{each.line:>5}  {text:{width}}  # {remark}" if remark else f"{each.line:>5}  {text}").rstrip()
+    width = max((length for length in lengths if length <= _SHAPE_COLUMN), default=0)
+    for line, text, remark in zip(lines, sources, remarks):
+        yield (f"{line.line:>5}  {text:{width}}  # {remark}" if remark else f"{line.line:>5}  {text}").rstrip()
 
 
 def _remark(line: Line) -> str:
@@ -98,7 +98,7 @@ def shapes_of(target: TraceTarget, progress: Progress | None = None) -> Shapes:
     report = check_source(target, progress)
     with internal_errors_as_ours():
         found = line_shapes(PathExplorer(target), report._found)
-    faults = {(each.file, each.line) for each in report.errors}
+    faults = {(finding.file, finding.line) for finding in report.errors}
     lines = []
     for function, by_line in found.items():
         for number, named in _listed_lines(function, by_line).items():

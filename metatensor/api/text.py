@@ -44,7 +44,7 @@ def show_seconds(seconds: float) -> str:
 
 def signature(graph: Graph) -> str:
     """Format a graph's name and inputs, such as `Net(x: float32[batch, 8])`."""
-    inputs = [f"{each.name}: {each.value}" for each in graph.user_inputs]
+    inputs = [f"{given.name}: {given.value}" for given in graph.user_inputs]
     shown = inputs if len(inputs) <= _MAX_TENSORS else [*inputs[:2], f"and {len(inputs) - 2} more"]
     return f"{graph.name}({', '.join(shown)})"
 
@@ -72,7 +72,7 @@ def warning_text(warning: ModelWarning) -> str:
 
 def _plain_headline(verdict: Verdict) -> str:
     if verdict.errors:
-        fails_everywhere = any(each.test is False for each in verdict.requirements)
+        fails_everywhere = any(constraint.test is False for constraint in verdict.requirements)
         return "fault: the model works for no size" if fails_everywhere else "fault: the model fails"
     if verdict.is_sampled:
         return f"undecided: {_samples_text(verdict)}; not proved"
@@ -85,9 +85,9 @@ def _plain_headline(verdict: Verdict) -> str:
 
 
 def _samples_text(verdict: Verdict) -> str:
-    working = [each.sizes for each in verdict.samples if each.error is None]
+    working = [sample.sizes for sample in verdict.samples if sample.error is None]
     count = "all" if len(working) == len(verdict.samples) else f"{len(working)} of"
-    varied = [{name: each.sizes[name] for name in verdict.pinned} for each in verdict.samples]
+    varied = [{name: sample.sizes[name] for name in verdict.pinned} for sample in verdict.samples]
     largest = max(varied, key=lambda sizes: math.prod(sizes.values()))
     return f"works at {count} {len(verdict.samples)} sizes tried, up to {show_sizes(largest)}"
 
@@ -106,11 +106,11 @@ def _sample_lines(verdict: Verdict) -> list[str]:
             return "; ".join(show_sizes(sample.sizes) for sample in samples)
         if len(verdict.pinned) == 1:
             (name,) = verdict.pinned
-            return f"{name} = {', '.join(str(each.sizes[name]) for each in samples)}"
-        return "; ".join(show_sizes({name: each.sizes[name] for name in verdict.pinned}) for each in samples)
+            return f"{name} = {', '.join(str(sample.sizes[name]) for sample in samples)}"
+        return "; ".join(show_sizes({name: sample.sizes[name] for name in verdict.pinned}) for sample in samples)
 
     lines = []
-    if working := [each for each in verdict.samples if each.error is None]:
+    if working := [sample for sample in verdict.samples if sample.error is None]:
         lines.append(_wrapped(f"works at {listed(working)}"))
     if failing:
         assert failing[0].error is not None
@@ -133,18 +133,18 @@ def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> 
         lines.append(_wrapped(f"where {verdict.outputs_where}"))
     lines += ["", headline(verdict)]
     lines += [f"\n{finding}" for finding in verdict.errors]
-    lines += [f"\nwarning: {warning_text(each)}" for each in verdict.warnings]
-    for each in verdict.requirements:
-        if each.test is not False:
-            lines += ["", *_requirement_lines(each, with_error=not verdict.errors)]
+    lines += [f"\nwarning: {warning_text(warning)}" for warning in verdict.warnings]
+    for constraint in verdict.requirements:
+        if constraint.test is not False:
+            lines += ["", *_requirement_lines(constraint, with_error=not verdict.errors)]
     lines += [f"\nundecided for {gap}" for gap in verdict.undecided]
     if verdict.samples and not verdict.errors:
         lines += _sample_lines(verdict)
     if verdict.value_branches:
         lines += ["", "branches on values, followed on one side only:"]
         lines += [f"  {where}" for where in dict.fromkeys(each.place.with_source() for each in verdict.value_branches)]
-    reported = [each.place.position for each in verdict.errors] + [
-        each.place.position for each in verdict.undecided if each.place
+    reported = [finding.place.position for finding in verdict.errors] + [
+        gap.place.position for gap in verdict.undecided if gap.place
     ]
     for needed in verdict.value_requirements:
         if needed.place.position not in reported:
@@ -159,8 +159,8 @@ def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> 
 def independence_lines(independence: Mapping[str, Independence]) -> list[str]:
     """A line for each finding, with all the sizes that it is about."""
     sizes: dict[tuple[str, str], list[str]] = {}
-    for name, each in independence.items():
-        sizes.setdefault(_independence_phrases(each), []).append(name)
+    for name, finding in independence.items():
+        sizes.setdefault(_independence_phrases(finding), []).append(name)
     return [f"{before} {', '.join(names)}{after}" for (before, after), names in sizes.items()]
 
 
@@ -178,7 +178,7 @@ def _independence_phrases(found: Independence) -> tuple[str, str]:
         after += f", and reduced in {', '.join(found.reduced_outputs[:_MAX_TENSORS])}"
         after += f" and {more} more" if more > 0 else ""
     if found.branches:
-        after += f"; all of them decide the branch at {', '.join(each.position for each in found.branches)}"
+        after += f"; all of them decide the branch at {', '.join(place.position for place in found.branches)}"
     return "rows are independent over", after
 
 
@@ -199,20 +199,20 @@ def summary_text(verdict: Verdict, depth: int | None = None) -> str:
     """The module tree of the main path, and the sizes that take that path."""
     graph, where = verdict.main.graph, verdict.main_where
     rows = [("module", "output", "bytes", "trainable", "parameters", "FLOPs")]
-    for each in summarize(graph, depth):
-        name = each.module.rpartition(".")[2]
-        label = f"{name} ({each.type})" if name and each.type else name or each.type
-        nbytes = show_bytes(each.bytes) if isinstance(each.bytes, int) else str(each.bytes)
-        trainable = "?" if each.trainable is None else f"{each.trainable:,}"
-        counts = trainable, f"{each.parameters:,}", f"{each.flops:,}"
-        rows.append(("  " * each.depth + label, each.output, nbytes, *counts))
+    for module in summarize(graph, depth):
+        name = module.module.rpartition(".")[2]
+        label = f"{name} ({module.type})" if name and module.type else name or module.type
+        nbytes = show_bytes(module.bytes) if isinstance(module.bytes, int) else str(module.bytes)
+        trainable = "?" if module.trainable is None else f"{module.trainable:,}"
+        counts = trainable, f"{module.parameters:,}", f"{module.flops:,}"
+        rows.append(("  " * module.depth + label, module.output, nbytes, *counts))
     return "\n".join([*table(rows, ""), *([f"where {where}"] if where else [])])
 
 
 def caveat_lines(warnings: Sequence[str], assumptions: Sequence[str]) -> list[str]:
-    lines = [f"warning: {each}" for each in warnings]
+    lines = [f"warning: {warning}" for warning in warnings]
     if assumptions:
-        lines += ["assumptions:", *[_wrapped(each) for each in assumptions]]
+        lines += ["assumptions:", *[_wrapped(sentence) for sentence in assumptions]]
     return lines
 
 
@@ -241,7 +241,7 @@ def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
         lines.append("peak of each device:")
         lines += table(devices)
     lines.append("largest tensors:")
-    lines += table([(show_bytes(each.nbytes), each.description, each.place) for each in at.largest_tensors(5)])
+    lines += table([(show_bytes(tensor.nbytes), tensor.description, tensor.place) for tensor in at.largest_tensors(5)])
     if at.overheads:
         usage, total = at.allocator(expandable_segments), at.total(expandable_segments)
         workspaces, *beside = at.overheads
@@ -249,7 +249,7 @@ def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
         rows = [
             ("allocated", show_bytes(usage.allocated), f"the peak in the allocator's blocks, with {cublas}"),
             ("reserved", show_bytes(usage.reserved), "the allocator's segments"),
-            *[(each.name, show_bytes(each.nbytes), each.source) for each in beside],
+            *[(overhead.name, show_bytes(overhead.nbytes), overhead.source) for overhead in beside],
             ("total", show_bytes(total), "reserved and the lines below it, as nvidia-smi would show"),
         ]
         lines += ["on the card:", *table(rows), textwrap.fill(MODELLED, _WIDTH, break_on_hyphens=False)]

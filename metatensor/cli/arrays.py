@@ -41,7 +41,7 @@ def inputs_in_order(program: Program, inputs: Sequence[str], read: Callable[[str
     if len(named) < sum(name is not None for name, _ in given):
         raise SpecError("two inputs have the same name")
     matched = match_inputs(graph_of(program), [array for name, array in given if not name], named)
-    return [matched[each] for each in program.inputs]
+    return [matched[given] for given in program.inputs]
 
 
 def read_array(path: str) -> Any:

@@ -21,7 +21,7 @@ no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read no
 def named_numbers(texts: Sequence[str], flag: str) -> dict[str, int]:
     """The values of a flag such as `--set batch=8,seq=512`."""
     numbers = {}
-    for part in [part for each in texts for part in each.split(",")]:
+    for part in [part for text in texts for part in text.split(",")]:
         name, value = split_name(part)
         reader = Reader(value, f"number for {name}")
         number = reader.size() if name else None

@@ -50,7 +50,7 @@ def may_follow_default(call: Call, inputs: list[Value], default: DType) -> bool:
     """Whether a result has the default dtype, or is complex, without an operand of the same dtype."""
     for layout in call.layouts:
         dtype = layout.dtype
-        if (dtype is default or dtype.is_complex) and dtype not in [each.layout.dtype for each in inputs]:
+        if (dtype is default or dtype.is_complex) and dtype not in [value.layout.dtype for value in inputs]:
             return True
     return False
 

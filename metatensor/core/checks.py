@@ -63,7 +63,7 @@ def scratch(*buffers: Layout | Size) -> None:
     Several declarations in one call add up. This is for plug-ins: built-in operators have theirs in `hardware/`.
     """
     declared = effects.get(RuleEffects())
-    nbytes = total(each.nbytes if isinstance(each, Layout) else each for each in buffers)
+    nbytes = total(buffer.nbytes if isinstance(buffer, Layout) else buffer for buffer in buffers)
     declared.scratch = nbytes if declared.scratch is None else declared.scratch + nbytes
 
 

@@ -116,6 +116,6 @@ def _describe(node: Node, layout: Layout) -> str:
         merged = node.inputs[0].layout.shape[layout.ndim - 1 :]
         size = layout.shape[-1]
         if len(merged) > 1 and (Layout(merged, merged, layout.dtype, layout.device).numel == size) is True:
-            factors = [f"({each})" if " " in repr(each) else repr(each) for each in merged]
+            factors = [f"({size})" if " " in repr(size) else repr(size) for size in merged]
             return f"{size} = {'*'.join(factors)}, {origin}"
     return origin

@@ -66,8 +66,8 @@ def onednn_condition(
     if not all(known(extra < step) for extra, step in zip(output_padding, stride)):
         return False
     batch, kernel = input.shape[0], (1, *weight.shape[2:])[-2:]
-    is_pointwise = all_of(each == 1 for each in (*stride, *dilation, *kernel))
-    is_large = any_of([groups > 1, all_of(each > 3 for each in kernel), batch > 1, product(input.shape[:4]) > 20480])
+    is_pointwise = all_of(step == 1 for step in (*stride, *dilation, *kernel))
+    is_large = any_of([groups > 1, all_of(size > 3 for size in kernel), batch > 1, product(input.shape[:4]) > 20480])
     return all_of([any_of([negate(is_pointwise), batch >= 16]), is_large])
 
 

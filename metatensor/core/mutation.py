@@ -28,9 +28,9 @@ def check_overlap(call: Call, inputs: Sequence[Value]) -> None:
         for other in kept_apart:
             is_same = other.storage is target.storage and other.layout is target.layout
             require(not is_same, "an input is the tensor that is written to; clone it first", error=ArgumentError)
-        if operator.name == "copy_" and any(each.storage is not target.storage for each in inputs):
+        if operator.name == "copy_" and any(value.storage is not target.storage for value in inputs):
             require_writable(target.layout)
-        if operator.name == "fill_.Tensor" and len({each.device for each in inputs}) == 1:
+        if operator.name == "fill_.Tensor" and len({value.device for value in inputs}) == 1:
             # Eager does it by a copy.
             require_writable(target.layout)
         for other in inputs:

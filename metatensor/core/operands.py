@@ -83,7 +83,7 @@ def require_shape(layout: Layout, shape: Sequence[Size], what: str) -> None:
 
 def same_dtype(*operands: Layout | None) -> DType:
     """The dtype that the operands must share. Those that are None are passed over."""
-    found = list(dict.fromkeys(each.dtype for each in operands if each is not None))
+    found = list(dict.fromkeys(operand.dtype for operand in operands if operand is not None))
     if len(found) > 1:
         raise DTypeError(f"the operands must have one dtype, but have {' and '.join(found)}")
     return found[0]
@@ -91,9 +91,9 @@ def same_dtype(*operands: Layout | None) -> DType:
 
 def same_device(*operands: object, cpu_scalars: bool = False) -> Device:
     """The device that the tensors among the operands must share. With `cpu_scalars`, a 0-d CPU tensor goes with any."""
-    layouts = [each for each in operands if isinstance(each, Layout)]
-    placed = [each for each in layouts if not (cpu_scalars and not each.shape and each.device == CPU)]
-    found = list(dict.fromkeys(each.device for each in placed))
+    layouts = [operand for operand in operands if isinstance(operand, Layout)]
+    placed = [layout for layout in layouts if not (cpu_scalars and not layout.shape and layout.device == CPU)]
+    found = list(dict.fromkeys(layout.device for layout in placed))
     if len(found) > 1:
         raise DeviceError(f"the operands must be on one device, but are on {' and '.join(found)}")
     return found[0] if found else CPU

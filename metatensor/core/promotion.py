@@ -53,9 +53,9 @@ def scalar_dtype(value: Scalar) -> DType:
 def result_type(*operands: Operand) -> DType:
     """The promoted dtype. Tensors with axes decide; 0-d tensors and then Python numbers only raise the category."""
     tiers = (
-        [each.dtype for each in operands if isinstance(each, Layout) and each.shape],
-        [each.dtype for each in operands if isinstance(each, Layout) and not each.shape],
-        [scalar_dtype(each) for each in operands if not isinstance(each, Layout)],
+        [operand.dtype for operand in operands if isinstance(operand, Layout) and operand.shape],
+        [operand.dtype for operand in operands if isinstance(operand, Layout) and not operand.shape],
+        [scalar_dtype(operand) for operand in operands if not isinstance(operand, Layout)],
     )
     return reduce(_combine, [reduce(promote_types, tier) for tier in reversed(tiers) if tier])
 
@@ -86,7 +86,7 @@ def accumulation_type(dtype: DType) -> DType:
 
 def require_fits(value: Scalar | None, dtype: DType) -> None:
     """Refuse a Python number that would overflow in `dtype` or lose its imaginary part."""
-    is_size = isinstance(value, Expr) and not any(each.from_data for each in value.symbols)
+    is_size = isinstance(value, Expr) and not any(symbol.from_data for symbol in value.symbols)
     if is_size and dtype.is_integer and dtype.itemsize <= 2:
         # Wider types hold any size that fits in memory.
         most = 2 ** (8 * dtype.itemsize - dtype.is_signed) - 1

@@ -44,7 +44,7 @@ def compare_sizes(left: Size, right: Size) -> int:
         return 0 if known(gap <= 0) else 1
     if known(gap <= 0):
         return -1
-    typical = substitute(gap, {each.name: _TYPICAL_SIZE for each in symbols_of(gap)})
+    typical = substitute(gap, {symbol.name: _TYPICAL_SIZE for symbol in symbols_of(gap)})
     return 1 if choose(gap > 0, typical > 0) else -1
 
 
@@ -118,7 +118,7 @@ def suggest_format(layout: Layout) -> str:
 
 def memory_order(shape: Sequence[Size], operand_strides: Sequence[Sequence[Size]]) -> list[int]:
     """The axes from outermost to innermost, as the first operand with an opinion has them."""
-    operand_strides = [[-step if bounds(step)[1] < 0 else step for step in each] for each in operand_strides]
+    operand_strides = [[-step if bounds(step)[1] < 0 else step for step in strides] for strides in operand_strides]
 
     def verdict(inner: int, outer: int) -> int:
         for strides in operand_strides:
@@ -158,15 +158,15 @@ def elementwise_strides(shape: Shape, operands: Sequence[Layout]) -> Shape:
     """The strides of a pointwise result. A Python scalar counts as a 0-d operand."""
     if len(shape) < 2:
         return (1,) * len(shape)
-    if all(each.ndim == len(shape) and all(map(_same, each.shape, shape)) for each in operands):
+    if all(operand.ndim == len(shape) and all(map(_same, operand.shape, shape)) for operand in operands):
         for memory_format in CONTIGUOUS, CHANNELS_LAST:
-            if all(is_contiguous(each, memory_format) for each in operands):
+            if all(is_contiguous(operand, memory_format) for operand in operands):
                 return dense_strides(shape, format_order(len(shape), memory_format))
         first = operands[0]
-        if all(all(map(_same, each.strides, first.strides)) for each in operands) and is_dense(first):
+        if all(all(map(_same, operand.strides, first.strides)) for operand in operands) and is_dense(first):
             return first.strides
     strides: list[Size] = [0] * len(shape)
-    order = memory_order(shape, [broadcast_strides(each, shape) for each in operands])
+    order = memory_order(shape, [broadcast_strides(operand, shape) for operand in operands])
     if order == sorted(order) or not any(known(size == 0) for size in shape):
         return dense_strides(shape, order)
     step: Size = 1

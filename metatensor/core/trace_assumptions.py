@@ -182,12 +182,12 @@ class TraceAssumptions(Assumptions):
     def _restate_steering(self, made: Symbol) -> None:
         """Rewrite the steering's conditions for a new symbol, whose range may differ from the earlier trace's."""
         tests = self.steering.conditions
-        if any(each.name == made.name and each is not made for test in tests for each in test.symbols):
+        if any(symbol.name == made.name and symbol is not made for test in tests for symbol in test.symbols):
             restated = map(Substitution({made.name: of_atom(made)}), tests)
-            self.steering = replace(self.steering, conditions=[each for each in restated if isinstance(each, Cond)])
+            self.steering = replace(self.steering, conditions=[test for test in restated if isinstance(test, Cond)])
 
     def _is_guess(self, term: Term) -> bool:
-        return any(each.from_data and each.name not in self.computed for each in symbols_of(term))
+        return any(symbol.from_data and symbol.name not in self.computed for symbol in symbols_of(term))
 
     def _move_guesses(self, goal: Truth) -> None:
         if not satisfies(self._at_witness, goal):
@@ -204,7 +204,7 @@ class TraceAssumptions(Assumptions):
         wanted = next((count for count in OTHER_COUNTS if sides.get((site, count))), None)
         if wanted is not None and wanted >= 0:
             self._move_guesses(term == wanted)
-        elif (wanted or sides.get(site)) and not any(each.from_data for each in symbols_of(most)):
+        elif (wanted or sides.get(site)) and not any(symbol.from_data for symbol in symbols_of(most)):
             self._raise_count(term, int(super().pin(most)) if isinstance(most, Expr) else most)
             if wanted:
                 self._move_guesses(term == self.evaluate(term) + wanted)
@@ -216,7 +216,7 @@ class TraceAssumptions(Assumptions):
         if (limit := bounds(count)[1]) != math.inf:
             return int(limit)
         corners: list[Size] = [count]
-        for name in [name for name in reversed(self.value_ranges) if name in {each.name for each in count.symbols}]:
+        for name in [name for name in reversed(self.value_ranges) if name in {symbol.name for symbol in count.symbols}]:
             low, high = self.value_ranges[name]
             if low is None or high is None or len(corners) > _MOST_CORNERS:
                 return None
@@ -226,7 +226,7 @@ class TraceAssumptions(Assumptions):
     def _raise_count(self, count: Expr, most: int) -> None:
         """Move the guesses so that the count is as high as the earlier branches let it be, by bisection."""
         self._move_guesses(count == most)
-        fixed = self.computed | {name for name, each in self.symbols.items() if not each.from_data}
+        fixed = self.computed | {name for name, symbol in self.symbols.items() if not symbol.from_data}
         while (reached := self.evaluate(count)) < most:
             goal = (reached + most + 1) // 2
             if isinstance(self._move(count >= goal, fixed, None), NoWitness):

@@ -36,9 +36,9 @@ def aten_arguments(
         args = _numbers_as_tensors(overload, args)
     # A rule may take by position what the schema takes only by keyword.
     parameters = schema_of(overload).arguments
-    count = sum(not each.kwarg_only for each in parameters)
-    named |= {each.name: arg for each, arg in zip(parameters[count:], args[count:])}
-    if any(each.name == "device" for each in parameters):
+    count = sum(not parameter.kwarg_only for parameter in parameters)
+    named |= {parameter.name: arg for parameter, arg in zip(parameters[count:], args[count:])}
+    if any(parameter.name == "device" for parameter in parameters):
         named |= {"device": device, "dtype": dtype}
     return args[:count], named
 

@@ -20,7 +20,7 @@ READS_IN_MEMORY_ORDER = 'order="K" and order="A" take the inputs to lie in memor
 
 
 def match_inputs(graph: Graph, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> dict[GraphInput, Any]:
-    inputs = {each.name: each for each in graph.user_inputs}
+    inputs = {given.name: given for given in graph.user_inputs}
     by_position = _flattened("", arrays)
     for traced, (given, _) in zip(inputs, by_position):
         _require_same_layout(traced, given)
@@ -35,7 +35,7 @@ def match_inputs(graph: Graph, arrays: Sequence[Any], by_name: Mapping[str, Any]
         if inputs[name] in matched:
             raise RunError(f"the input {name} is given twice")
         matched[inputs[name]] = array
-    if missing := [name for name, each in inputs.items() if each not in matched]:
+    if missing := [name for name, given in inputs.items() if given not in matched]:
         raise RunError(f"no array for {', '.join(missing)}; {expected}")
     return matched
 
@@ -44,8 +44,8 @@ def _require_same_layout(traced: str, given: str) -> None:
     """Refuse an input of another sparse layout than was traced. The name of its first part tells the layout."""
     name, _, own = traced.rpartition(".")
     layouts = [
-        each.removesuffix("_shape").replace("_", " ") if each in SHAPE_PARTS else "dense"
-        for each in (own, given.rpartition(".")[2])
+        part.removesuffix("_shape").replace("_", " ") if part in SHAPE_PARTS else "dense"
+        for part in (own, given.rpartition(".")[2])
     ]
     if layouts[0] != layouts[1]:
         culprit = traced if layouts[0] == "dense" else name
@@ -54,7 +54,7 @@ def _require_same_layout(traced: str, given: str) -> None:
 
 def options_that_are_inputs(graph: Graph, arrays: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `run`, such as `weights`, that hold an input of that name which was not given by position."""
-    missing = {each.name for each in graph.user_inputs[len(_flattened("", arrays)) :]}
+    missing = {given.name for given in graph.user_inputs[len(_flattened("", arrays)) :]}
     if not any(name.startswith(tuple(options)) for name in missing):
         return {}
     return {
@@ -134,8 +134,8 @@ def _solve_formulas(graph: Graph, equations: list[Truth], sizes: dict[str, int])
         if name in sizes:
             continue
         # A size that a branch fixed may have left the inputs altogether.
-        tests = [*equations, *[each.test for each in graph.size_conditions]]
-        tests = [test for test in tests if name in {each.name for each in symbols_of(test)}]
+        tests = [*equations, *[condition.test for condition in graph.size_conditions]]
+        tests = [test for test in tests if name in {symbol.name for symbol in symbols_of(test)}]
         found = find_witness(tests, graph.symbols, sizes, fixed=sizes)
         if isinstance(found, NoWitness):
             raise RunError(f"no value of {name} fits the shapes of the inputs")

@@ -41,7 +41,7 @@ class BlockRunner:
 
     def __init__(self, chain: Chain, interpreter: Interpreter) -> None:
         self._chain = chain
-        shape = [int(each) for each in chain.layout.shape]
+        shape = [int(size) for size in chain.layout.shape]
         # All arrays are transposed so that the results' axes go from the outermost in memory to the innermost.
         self._order = sorted(range(len(shape)), key=lambda axis: -int(chain.layout.strides[axis]))
         self._blocks = row_blocks([shape[axis] for axis in self._order], len(shape))
@@ -59,7 +59,7 @@ class BlockRunner:
     def _link(self, node: Node, interpreter: Interpreter) -> _Link:
         target = self._position(node.outputs[0])
         if is_batch_norm_in_evaluation(node):
-            operands = [self._position(each) for each in (node.inputs[0], (node, 0), (node, 1))]
+            operands = [self._position(source) for source in (node.inputs[0], (node, 0), (node, 1))]
             return _Link(node, channel_affine, Template([None] * 3, range(3), {}), operands, target)
         kernel = kernel_for(interpreter.executor, node.call.operator)
         assert kernel is not None
@@ -90,15 +90,15 @@ class BlockRunner:
         with np.errstate():
             np.setbufsize(_BUFFER_ELEMENTS)
             for block in blocks:
-                shape = [each.stop - each.start for each in block]
+                shape = [cut.stop - cut.start for cut in block]
                 count = math.prod(shape)
-                parts = [each[:count].reshape(shape) for each in scratch] + [_part(each, block) for each in arrays]
+                parts = [each[:count].reshape(shape) for each in scratch] + [_part(array, block) for array in arrays]
                 for link in self._links:
                     self._compute(link, parts)
 
     def _compute(self, link: _Link, parts: Sequence[Array]) -> None:
         out = parts[link.target]
-        args, kwargs = link.template.filled([parts[each] for each in link.operands])
+        args, kwargs = link.template.filled([parts[position] for position in link.operands])
         try:
             returned = link.kernel(out, *args, **kwargs)
         except KERNEL_ERRORS as error:
@@ -110,7 +110,7 @@ class BlockRunner:
 def _part(array: Array, block: Block) -> Array:
     if not array.ndim:
         return array
-    return array[tuple([_WHOLE if size == 1 else each for size, each in zip(array.shape, block)])]
+    return array[tuple([_WHOLE if size == 1 else cut for size, cut in zip(array.shape, block)])]
 
 
 def _folded(node: Node, interpreter: Interpreter) -> Sequence[Array]:

@@ -41,7 +41,7 @@ class Chain:
 
     @property
     def inputs(self) -> list[Value]:
-        return [each for node in self.nodes for each in node.inputs if each.storage not in self.registers]
+        return [value for node in self.nodes for value in node.inputs if value.storage not in self.registers]
 
     @property
     def outputs(self) -> list[Value]:
@@ -51,16 +51,16 @@ class Chain:
     def register_bytes(self) -> int:
         """The bytes of the registers that one thread needs."""
         values = [node.outputs[0] for node in self.nodes if node.outputs[0].storage in self.registers]
-        return BLOCK_ELEMENTS * sum({self.registers[each.storage]: each.dtype.itemsize for each in values}.values())
+        return BLOCK_ELEMENTS * sum({self.registers[value.storage]: value.dtype.itemsize for value in values}.values())
 
     def take(self, node: Node, at_sizes: Substitution) -> bool:
         """Add the call, unless one block would then read what another writes."""
         target = node.outputs[0]
-        across = {each.storage for each in node.inputs if not self._is_in_step(each, at_sizes)}
+        across = {value.storage for value in node.inputs if not self._is_in_step(value, at_sizes)}
         if not self._is_in_step(target, at_sizes) or target.storage in self._read_across or target.storage in across:
             return False
-        written = [each for each in node.inputs if each.storage in self._written]
-        if any(each.storage in across or each.dtype is not self._written[each.storage] for each in written):
+        written = [value for value in node.inputs if value.storage in self._written]
+        if any(value.storage in across or value.dtype is not self._written[value.storage] for value in written):
             return False
         self.nodes.append(node)
         self._written[target.storage] = target.dtype
@@ -84,7 +84,7 @@ class Chain:
                 if not free.get(target.dtype):
                     free[target.dtype], count = [count], count + 1
                 self.registers[target.storage] = free[target.dtype].pop()
-            for storage, dtype in {each.storage: each.dtype for each in node.inputs}.items():
+            for storage, dtype in {value.storage: value.dtype for value in node.inputs}.items():
                 if storage in self.registers and last_readers[storage] is node:
                     free[dtype].append(self.registers[storage])
 
@@ -102,7 +102,7 @@ def with_chains(
         elif not (steps and isinstance(steps[-1], Chain) and steps[-1].take(node, at_sizes)):
             chain = Chain(node.outputs[0].layout.map_sizes(at_sizes))
             steps.append(chain if chain.take(node, at_sizes) else node)
-    last_readers = {each.storage: node for node in nodes for each in (*node.outputs, *node.inputs)}
+    last_readers = {value.storage: node for node in nodes for value in (*node.outputs, *node.inputs)}
     for step in steps:
         if isinstance(step, Chain):
             step.assign_registers(last_readers, results)
@@ -125,12 +125,12 @@ def _can_join(node: Node, at_sizes: Substitution) -> bool:
         size.name not in at_sizes.values for part in parts if isinstance(part, Layout | Term) for size in part.symbols
     ):
         return False
-    result, *others = [each.map_sizes(at_sizes) for each in call.layouts]
-    operands = [each.layout.map_sizes(at_sizes) for each in node.inputs]
+    result, *others = [layout.map_sizes(at_sizes) for layout in call.layouts]
+    operands = [value.layout.map_sizes(at_sizes) for value in node.inputs]
     if any(each.conj or each.neg or each.numel == 0 or each.ndim > result.ndim for each in (result, *operands)):
         return False
     is_large = int(result.numel) > BLOCK_ELEMENTS
-    return is_large and is_dense(result) and all(each.numel == 0 for each in others)
+    return is_large and is_dense(result) and all(layout.numel == 0 for layout in others)
 
 
 def _writes_plainly(node: Node, given: Collection[Storage]) -> bool:
@@ -138,4 +138,4 @@ def _writes_plainly(node: Node, given: Collection[Storage]) -> bool:
         return True
     kernel = kernel_for(_EXECUTOR, node.call.operator)
     assert kernel is not None
-    return may_write_directly(kernel, node) and not any(each in given for each in written_storages(node))
+    return may_write_directly(kernel, node) and not any(storage in given for storage in written_storages(node))

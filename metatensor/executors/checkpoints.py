@@ -84,9 +84,9 @@ def _arrays_in(file: Path) -> dict[str, Any]:
 
 def _shards(index: Path) -> list[Path]:
     names = set(json.loads(index.read_text("utf-8-sig"))["weight_map"].values())
-    if any(Path(each).is_absolute() or ".." in Path(each).parts for each in names):
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
         raise FormatError(f"{index} names a shard outside its folder")
-    return [index.parent / each for each in sorted(names)]
+    return [index.parent / name for name in sorted(names)]
 
 
 def _files_of_folder(folder: Path) -> list[Path]:
@@ -95,15 +95,15 @@ def _files_of_folder(folder: Path) -> list[Path]:
     if not indices and not files:
         files, indices = _plain_variant(folder, "*pytorch_model*.bin", "*.bin.index*.json")
     if not indices and not files:
-        files = sorted(each for each in folder.iterdir() if each.suffix in _PICKLED_SUFFIXES)
+        files = sorted(file for file in folder.iterdir() if file.suffix in _PICKLED_SUFFIXES)
         if not files:
             raise FormatError(f"there is no .safetensors, .bin or .pt file in {folder}")
         if len(files) > 1:
-            raise FormatError(f"name the file in {folder} that has the weights: {some(each.name for each in files)}")
+            raise FormatError(f"name the file in {folder} that has the weights: {some(file.name for file in files)}")
     if not indices:
         return files
     shards = list(dict.fromkeys(shard for index in indices for shard in _shards(index)))
-    if others := [each.name for each in files if each not in shards]:
+    if others := [file.name for file in files if file not in shards]:
         warn_caller(f"the weights are those that {indices[0]} lists; not read: {some(others)}")
     return shards
 

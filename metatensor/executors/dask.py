@@ -65,7 +65,7 @@ def current_workers() -> Workers:
         return Workers(threads, MEMORY_LIMIT, threads)
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     # A cluster that scales on demand has no worker yet, and a worker need not have a limit.
-    shapes = [(each["memory_limit"] or MEMORY_LIMIT, each["nthreads"]) for each in workers] or [
+    shapes = [(info["memory_limit"] or MEMORY_LIMIT, info["nthreads"]) for info in workers] or [
         (MEMORY_LIMIT, CPU_COUNT)
     ]
     limit, threads = min(shapes, key=lambda shape: shape[0] / shape[1])
@@ -74,7 +74,7 @@ def current_workers() -> Workers:
 
 def _run_chunk(job: Job, index: int, rows: int, *parts: Any) -> list[Any]:
     with task_settings():
-        return job.run_chunk(index, rows, [read(each) for each in parts])
+        return job.run_chunk(index, rows, [read(part) for part in parts])
 
 
 def _add(job: Job, groups: Sequence[Sequence[Array]]) -> list[Array]:
@@ -83,7 +83,7 @@ def _add(job: Job, groups: Sequence[Sequence[Array]]) -> list[Array]:
 
 def _run_final(job: Job, totals: Sequence[Array], *parts: Any) -> Any:
     with task_settings():
-        return job.run_final(totals, [read(each) for each in parts])
+        return job.run_final(totals, [read(part) for part in parts])
 
 
 def _stretch(results: Sequence[Array], position: int, axis: int, stretch: int, count: int) -> Array:
@@ -124,12 +124,12 @@ class ChunkedRun:
         self._job = DataNode(self._name("program"), job)
         self._tasks: dict[Any, Any] = {self._job.key: self._job}
         self._collections: list[Any] = []
-        parts = [self._parts(each) for each in chunk_inputs]
+        parts = [self._parts(given) for given in chunk_inputs]
         for index, rows in enumerate(chunks):
-            own = [each[index] for each in parts]
+            own = [pieces[index] for pieces in parts]
             self._task((self._name("chunk"), index), _run_chunk, self._job.ref(), index, rows, *own)
         totals = self._total() if reduces else DataNode(None, [])
-        wholes = [self._parts(each)[0] for each in final_inputs]
+        wholes = [self._parts(given)[0] for given in final_inputs]
         self._final = self._task(self._name("final"), _run_final, self._job.ref(), totals, *wholes)
         self._graph = HighLevelGraph.from_collections(self._name("map"), self._tasks, self._collections)
 
@@ -139,7 +139,7 @@ class ChunkedRun:
         tasks: list[Task] = []
         for stretch in range(stretches):
             for index in range(len(self._chunks)):
-                key = (name, *[len(tasks) if each == axis else 0 for each in range(len(shape))])
+                key = (name, *[len(tasks) if at == axis else 0 for at in range(len(shape))])
                 chunk = TaskRef((self._name("chunk"), index))
                 tasks.append(Task(key, _stretch, chunk, position, axis, stretch, stretches))
         lengths = tuple(rows * per_row for rows in self._chunks) * stretches

@@ -166,14 +166,14 @@ class Interpreter:
             return
         if targets is None:
             targets = [
-                self.read(each) if each.layout.conj or each.layout.neg else self.raw(each) for each in node.outputs
+                self.read(value) if value.layout.conj or value.layout.neg else self.raw(value) for value in node.outputs
             ]
         if operator.returns is Returns.SELF:
             targets = arrays[:1]
         outs = targets
         if own is None and operator.base is not None and not may_write_directly(kernel, node):
             outs = leaves(map_layouts(self._temporary, call.computed))
-        if targets and set(call.written) <= set(call.targets) and all(0 in each.shape for each in targets):
+        if targets and set(call.written) <= set(call.targets) and all(0 in target.shape for target in targets):
             return
         returned = kernel(with_tensors(call.result, outs), *args, **kwargs)
         results = outs if returned is None else _tensor_results(call.result, returned)
@@ -197,7 +197,7 @@ class Interpreter:
         found: Template | None = self.memo.get(call)
         if found is None:
             args, kwargs = map_leaves(self.evaluate, (call.args, call.kwargs))
-            positions = [position for position, each in enumerate(args) if type(each) is Layout]
+            positions = [position for position, arg in enumerate(args) if type(arg) is Layout]
             is_flat = len(positions) == len(layouts_in((args, kwargs))) and "out" not in kwargs
             found = self.memo[call] = Template(args, positions if is_flat else None, kwargs)
         return found
@@ -237,7 +237,7 @@ def _require_agreement(target: Any, result: Any) -> None:
 def may_write_directly(kernel: Kernel, node: Node) -> bool:
     """Whether a functional kernel can fill the tensor that a derived form writes to."""
     call = node.call
-    if [each.dtype for each in leaves(call.computed) if each] != [each.dtype for each in call.layouts]:
+    if [layout.dtype for layout in leaves(call.computed) if layout] != [layout.dtype for layout in call.layouts]:
         return False
     read = [value for index, value in enumerate(node.inputs) if index not in call.targets]
     if any(value.storage is target.storage for value in read for target in node.outputs):

@@ -60,7 +60,7 @@ def live_nodes(graph: Graph) -> list[Node]:
     settings = [node for node in graph.nodes if node.call.operator.sets_random_state]
     if not settings:
         return live
-    draws = {each.layout.device.type for node in live if node.call.operator.random for each in node.outputs}
+    draws = {value.layout.device.type for node in live if node.call.operator.random for value in node.outputs}
     # A run has one generator. The CPU's calls stand for all, since PyTorch saves no state for a modelled GPU.
     settings = [node for node in settings if draws and node.arguments["device"].type in (*draws, "cpu")]
     if not settings:
@@ -70,7 +70,7 @@ def live_nodes(graph: Graph) -> list[Node]:
 
 
 def _needed_by(graph: Graph, kept: set[Node]) -> list[Node]:
-    needed = {each.value.storage for each in graph.inputs} | {each.storage for each in graph.output_values.values()}
+    needed = {given.value.storage for given in graph.inputs} | {value.storage for value in graph.output_values.values()}
     live = []
     for node in reversed(graph.nodes):
         # A call that may raise must run even if its result is not used, as must any in a `try`.
@@ -105,7 +105,7 @@ def plan_for(graph: Graph, sizes: Mapping[str, int], for_numpy: bool = True) -> 
 def _plan(graph: Graph, at_sizes: Substitution, for_numpy: bool) -> ExecutionPlan:
     nodes = live_nodes(graph)
     results = {value.storage for value in graph.output_values.values()}
-    given = {each.value.storage for each in graph.inputs}
+    given = {given.value.storage for given in graph.inputs}
     steps: Sequence[Node | Chain] = nodes
     if for_numpy:
         from .chains import with_chains

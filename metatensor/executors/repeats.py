@@ -47,10 +47,10 @@ class Repeats:
             return
         operators = {node.call.operator for node in prepared.plan.nodes}
         # Making a generator takes as long as all of a small run, so a run that needs one goes the long way.
-        if prepared.graph.binders or any(each.random or each.sets_random_state for each in operators):
+        if prepared.graph.binders or any(op.random or op.sets_random_state for op in operators):
             return
-        by_name = {each.name: each for each in prepared.graph.user_inputs}
-        inputs = [each for name, each in by_name.items() if name not in names] + [by_name[name] for name in names]
+        by_name = {given.name: given for given in prepared.graph.user_inputs}
+        inputs = [given for name, given in by_name.items() if name not in names] + [by_name[name] for name in names]
 
         def repeat(arrays: Sequence[Any]) -> Any:
             with numpy.errstate(all="ignore"):

@@ -61,9 +61,9 @@ class PreparedRun:
         _require_defined_writes(graph, interpreter)
         # A subclass may have kernels that cannot be given blocks, and checking is for whole results.
         self.plan = plan_for(graph, sizes, for_numpy=type(executor) is numpy_executor_class() and not checking)
-        self._shares_memo = not any(each.from_data for each in graph.symbols.values())
+        self._shares_memo = not any(symbol.from_data for symbol in graph.symbols.values())
         operators = {node.call.operator for node in self.plan.nodes}
-        if missing := sorted(each.name for each in operators if not each.checks_values and not can_run(executor, each)):
+        if missing := sorted(op.name for op in operators if not op.checks_values and not can_run(executor, op)):
             raise RunError(f"the {executor.name} executor has no kernel for: {', '.join(missing)}")
         functions = steps_of(self.plan, self._interpreter())
         binds = [isinstance(step, Node) and bool(step.call.binds) for step in self.plan.steps]
@@ -126,13 +126,13 @@ class PreparedRun:
         graph, written = self.graph, self.plan.written
         if type(graph.result) is Value and graph.result.storage in written:
             return interpreter.read(graph.result)
-        constants = {each.value.storage for each in graph.inputs if each not in supplied} - written
+        constants = {given.value.storage for given in graph.inputs if given not in supplied} - written
 
         def result(leaf: Any) -> Any:
             if isinstance(leaf, JaggedArray):
-                return self._executor.jagged(replace(leaf, **{name: result(each) for name, each in leaf.parts.items()}))
+                return self._executor.jagged(replace(leaf, **{name: result(part) for name, part in leaf.parts.items()}))
             if isinstance(leaf, SparseArray):
-                parts = {name: result(each) for name, each in leaf.parts.items()}
+                parts = {name: result(part) for name, part in leaf.parts.items()}
                 shape = tuple(map(interpreter.evaluate, leaf.shape))
                 return self._executor.sparse(replace(leaf, shape=shape, **parts))
             if not isinstance(leaf, Value):
@@ -178,7 +178,7 @@ def check_conditions(conditions: Sequence[Condition], interpreter: Interpreter) 
     """Check the conditions whose symbols are bound, and return the others."""
     pending = []
     for condition in conditions:
-        names = sorted(each.name for each in condition.test.symbols)
+        names = sorted(symbol.name for symbol in condition.test.symbols)
         if not all(name in interpreter.sizes for name in names):
             pending.append(condition)
         elif not satisfies(interpreter.evaluate, condition.test):

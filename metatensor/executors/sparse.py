@@ -47,7 +47,7 @@ def with_sparse_parts(weights: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, weight in weights.items():
         sparse = as_sparse_array(weight)
-        found |= {key: weight} if sparse is None else {f"{key}.{name}": each for name, each in sparse.parts.items()}
+        found |= {key: weight} if sparse is None else {f"{key}.{name}": part for name, part in sparse.parts.items()}
     return found
 
 

@@ -20,15 +20,15 @@ Step = Callable[[Interpreter], None]
 def steps_of(plan: ExecutionPlan, interpreter: Interpreter) -> list[Step]:
     """One function for each of `plan.steps`."""
     if not plan.is_for_numpy:
-        return [_general(each, interpreter) for each in plan.steps if isinstance(each, Node)]
+        return [_general(step, interpreter) for step in plan.steps if isinstance(step, Node)]
     if plan.functions is None:
         from .blocks import BlockRunner
 
         plan.functions = [
-            _direct(each, interpreter) or _general(each, interpreter)
-            if isinstance(each, Node)
-            else BlockRunner(each, interpreter)
-            for each in plan.steps
+            _direct(step, interpreter) or _general(step, interpreter)
+            if isinstance(step, Node)
+            else BlockRunner(step, interpreter)
+            for step in plan.steps
         ]
     return plan.functions
 
@@ -52,14 +52,14 @@ def _direct(node: Node, interpreter: Interpreter) -> Step | None:
     if kernel is None or not is_usual or call.binds:
         return None
     values = [*node.inputs, *node.outputs]
-    parts = leaves((call.args, call.kwargs, call.result, [each.storage.nbytes for each in values]))
-    if any(each.from_data for part in parts if isinstance(part, Layout | Term) for each in part.symbols):
+    parts = leaves((call.args, call.kwargs, call.result, [value.storage.nbytes for value in values]))
+    if any(symbol.from_data for part in parts if isinstance(part, Layout | Term) for symbol in part.symbols):
         return None
-    if not all(_is_plain(each, interpreter) for each in values):
+    if not all(_is_plain(value, interpreter) for value in values):
         return None
     *operands, target = [
-        (each.storage, interpreter.evaluate(each.storage.nbytes), *view_arguments(interpreter.concrete(each.layout)))
-        for each in values
+        (value.storage, interpreter.evaluate(value.storage.nbytes), *view_arguments(interpreter.concrete(value.layout)))
+        for value in values
     ]
     template, tensors = interpreter.template(call), [target, *operands]
 

@@ -117,7 +117,7 @@ class TorchExecutor(Executor):
 
     def view(self, buffer: torch.Tensor, layout: Layout) -> torch.Tensor:
         """A tensor over a buffer. `RunError` for negative strides, which PyTorch does not have."""
-        shape, strides = [int(each) for each in layout.shape], [int(each) for each in layout.strides]
+        shape, strides = [int(size) for size in layout.shape], [int(size) for size in layout.strides]
         if min(strides, default=0) < 0:
             raise RunError("PyTorch has no views with negative strides; use the numpy executor")
         elements = buffer[: len(buffer) - len(buffer) % layout.dtype.itemsize]

@@ -76,7 +76,7 @@ class _Reading:
         """The checkpoint's array for a weight, put together by its recipe. None if the checkpoint lacks it."""
         layout, misfits = given.value.layout, []
         for recipe in [recipe for name in given.names for recipe in self._possible(name)]:
-            keys = some(dict.fromkeys(self._keys[each] for each in sources_of(recipe)))
+            keys = some(dict.fromkeys(self._keys[name] for name in sources_of(recipe)))
             try:
                 array = self._made(recipe)
             except (ValueError, TypeError, IndexError) as error:
@@ -103,7 +103,7 @@ class _Reading:
     def _made(self, recipe: Recipe) -> Any:
         if isinstance(recipe, str):
             return self._arrays[self._keys[recipe]]
-        return _carried_out(recipe, [to_numpy(self._made(each)) for each in recipe.operands])
+        return _carried_out(recipe, [to_numpy(self._made(operand)) for operand in recipe.operands])
 
 
 def _carried_out(step: RecipeStep, operands: Sequence[Any]) -> Any:

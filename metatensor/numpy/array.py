@@ -62,7 +62,7 @@ def _is_borrowed(operand: object) -> bool:
         return False
     caller = sys._getframe(2)
     is_operator = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith(("BINARY_OP", "UNARY_"))
-    return not is_operator or any(each is operand for each in caller.f_locals.values())
+    return not is_operator or any(variable is operand for variable in caller.f_locals.values())
 
 
 class _Operators(NamedTuple):

@@ -32,7 +32,7 @@ def _grid(key: slice | tuple[slice, ...], is_open: bool) -> Any:
         return _range_of(key)
     ranges = list(map(_range_of, key))
     lines = FUNCTIONS["meshgrid"](
-        *[each.astype(common_type(*ranges)) for each in ranges], sparse=is_open, indexing="ij"
+        *[points.astype(common_type(*ranges)) for points in ranges], sparse=is_open, indexing="ij"
     )
     return lines if is_open else np.stack(lines)
 
@@ -40,10 +40,10 @@ def _grid(key: slice | tuple[slice, ...], is_open: bool) -> Any:
 def _joined(key: Any, as_columns: bool) -> MetaTensor:
     items = key if isinstance(key, tuple) else [key]
     require(not isinstance(items[0], str), "directives in text cannot be traced", error=UnsupportedOpError)
-    items = [_range_of(each) if isinstance(each, slice) else each for each in items]
+    items = [_range_of(item) if isinstance(item, slice) else item for item in items]
     dtype = common_type(*items)
-    parts = [as_array(at_least(1, as_array(each, dtype if weak_number(each) is not None else None))) for each in items]
-    columns = [each[:, None] if as_columns and each.ndim == 1 else each for each in parts]
+    parts = [as_array(at_least(1, as_array(item, dtype if weak_number(item) is not None else None))) for item in items]
+    columns = [part[:, None] if as_columns and part.ndim == 1 else part for part in parts]
     return concatenate(columns, -1 if as_columns else 0, dtype=dtype)
 
 
@@ -80,7 +80,7 @@ def insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None =
     require((obj >= -rows.shape[0]) & (obj <= rows.shape[0]), "there is no position {} among {}", obj, rows.shape[0])
     added = added[(None,) * (array.ndim - added.ndim)]
     added = np.broadcast_to(added, (added.shape[0], *rows.shape[1:]))
-    return concatenate([np.moveaxis(each, 0, along) for each in (rows[:obj], added, rows[obj:])], along)
+    return concatenate([np.moveaxis(part, 0, along) for part in (rows[:obj], added, rows[obj:])], along)
 
 
 @implements("resize")
@@ -94,15 +94,15 @@ def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any
     """Call `func1d` once for each line along `axis`, which pins the other sizes."""
     along = normalize_axis(axis, arr.ndim)
     lines = np.moveaxis(arr, along, -1)
-    results = np.stack([as_array(func1d(each, *args, **kwargs)) for each in lines.reshape(-1, lines.shape[-1])])
+    results = np.stack([as_array(func1d(line, *args, **kwargs)) for line in lines.reshape(-1, lines.shape[-1])])
     added = range(results.ndim - 1)
     results = results.reshape(*lines.shape[:-1], *results.shape[1:])
-    return np.moveaxis(results, [arr.ndim - 1 + each for each in added], [along + each for each in added])
+    return np.moveaxis(results, [arr.ndim - 1 + at for at in added], [along + at for at in added])
 
 
 @implements("piecewise", scalars=False)
 def piecewise(x: ArrayLike, condlist: Sequence[ArrayLike], funclist: Any) -> Any:
-    conditions = [as_array(each, bool) for each in (condlist if isinstance(condlist, list) else [condlist])]
+    conditions = [as_array(condition, bool) for condition in (condlist if isinstance(condlist, list) else [condlist])]
     if len(funclist) == len(conditions) + 1:
         conditions.append(~np.stack(conditions).any(0))
     result = np.zeros_like(x := as_array(x))
@@ -156,7 +156,7 @@ def polyfit(x: ArrayLike, y: ArrayLike, deg: int) -> Any:
 def _sum_of_polynomials(sign: int, a1: ArrayLike, a2: ArrayLike) -> Any:
     left, right = as_array(at_least(1, a1)), as_array(at_least(1, a2))
     length = maximum(left.shape[0], right.shape[0])
-    left, right = (np.pad(each, (length - each.shape[0], 0)) for each in (left, right))
+    left, right = (np.pad(operand, (length - operand.shape[0], 0)) for operand in (left, right))
     return left + right if sign > 0 else left - right
 
 
@@ -175,16 +175,16 @@ def polyder(p: ArrayLike, m: int = 1) -> Any:
 @implements("ix_", scalars=False)
 def ix_(*args: ArrayLike) -> Any:
     lines = list(map(as_array, args))
-    require(all(each.ndim == 1 for each in lines), "each index must be 1-D", error=ArgumentValueError)
-    lines = [each.nonzero()[0] if each.dtype == bool else each for each in lines]
+    require(all(line.ndim == 1 for line in lines), "each index must be 1-D", error=ArgumentValueError)
+    lines = [line.nonzero()[0] if line.dtype == bool else line for line in lines]
     return FUNCTIONS["meshgrid"](*lines, copy=False, sparse=True, indexing="ij")
 
 
 @implements("ravel_multi_index")
 def ravel_multi_index(multi_index: Sequence[ArrayLike], dims: Sequence[Size]) -> Any:
     flat: Any = 0
-    for each, size in zip(multi_index, dims, strict=True):
-        index = as_array(each).astype(np.int64, casting="same_kind")
+    for positions, size in zip(multi_index, dims, strict=True):
+        index = as_array(positions).astype(np.int64, casting="same_kind")
         check_in_run((index >= 0) & (index < size), "an index lies outside an array of this shape")
         flat = flat * size + index
     return flat
@@ -198,7 +198,7 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
 
 @implements("apply_over_axes", scalars=False)
 def apply_over_axes(func: Callable[[Any, int], Any], a: Any, axes: int | Sequence[int]) -> Any:
-    for axis in [normalize_axis(each, a.ndim) for each in (axes if isinstance(axes, Sequence) else [axes])]:
+    for axis in [normalize_axis(axis, a.ndim) for axis in (axes if isinstance(axes, Sequence) else [axes])]:
         result = func(a, axis)
         a = result if result.ndim == a.ndim else np.expand_dims(result, axis)
     return a

@@ -50,7 +50,7 @@ def raise_if_gap(
     if isinstance(error, MetaTensorError) and not is_deliberate:
         return
     answer = _ask_numpy(real, args, kwargs)
-    has_symbols = any(has_handle(each) and each._handle.value.layout.symbols for each in leaves((args, kwargs)))
+    has_symbols = any(has_handle(leaf) and leaf._handle.value.layout.symbols for leaf in leaves((args, kwargs)))
     if isinstance(answer, Exception) and not is_deliberate and (type(answer) is type(error) or not has_symbols):
         # Its words suit the user's call better than those of a line of ours that stumbled.
         raise answer.with_traceback(None) from None
@@ -63,14 +63,14 @@ def raise_if_gap(
 def _ask_numpy(real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | Exception | None:
     """True if the call works on arrays of ones, else what it raises. None if such a call would show nothing."""
     decider, given = current().decider, leaves((args, kwargs))
-    if not isinstance(decider, Assumptions) or any(each.reads_values for each in decider.conditions[-1:]):
+    if not isinstance(decider, Assumptions) or any(condition.reads_values for condition in decider.conditions[-1:]):
         return None
-    if any(callable(each) and not isinstance(each, type) for each in given):
+    if any(callable(leaf) and not isinstance(leaf, type) for leaf in given):
         return None
     at_witness = Substitution(decider.witness)
-    counts = [at_witness(each._handle.value.layout.numel) for each in given if has_handle(each)]
-    numbers = [at_witness(each) for each in given if isinstance(each, Term)]
-    if any(isinstance(each, Term) or abs(each) > _MOST_ELEMENTS for each in counts + numbers):
+    counts = [at_witness(leaf._handle.value.layout.numel) for leaf in given if has_handle(leaf)]
+    numbers = [at_witness(number) for number in given if isinstance(number, Term)]
+    if any(isinstance(number, Term) or abs(number) > _MOST_ELEMENTS for number in counts + numbers):
         return None
 
     def made_real(leaf: Any) -> Any:
@@ -91,7 +91,7 @@ def _ask_numpy(real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            real(*converted(args), **{name: converted(each) for name, each in kwargs.items()})
+            real(*converted(args), **{name: converted(argument) for name, argument in kwargs.items()})
     except MetaTensorError:
         return None
     except Exception as error:

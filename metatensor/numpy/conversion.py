@@ -87,7 +87,7 @@ def _respelled(
     try:
         theirs = inspect.signature(real) if real else ours
         (_, first), *others = theirs.bind(*args, **kwargs).arguments.items()
-        named = {key: each for key, each in others if not _is_default(each, theirs.parameters[key].default)}
+        named = {key: argument for key, argument in others if not _is_default(argument, theirs.parameters[key].default)}
         out = named.pop("out", out)
         ours.bind(first, **named)
     except (TypeError, ValueError) as error:
@@ -103,8 +103,8 @@ def check_in_run(holds: ArrayLike, reason: str) -> None:
     """Make `run` raise unless every element is true, where NumPy refuses certain values."""
     truth = as_tensor(holds)
     verdict = truth.all()
-    for each in truth, verdict:
-        exclude_from_memory(each)
+    for tensor in truth, verdict:
+        exclude_from_memory(tensor)
     call("_assert_async.msg", verdict, reason)
 
 

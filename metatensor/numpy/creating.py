@@ -31,7 +31,7 @@ def sizes_of(shape: ArrayLike) -> list[Size]:
     """A shape as a list of sizes, from one size or a sequence. A size may be an element of an array."""
     is_sequence = isinstance(shape, Sequence) or bool(getattr(shape, "shape", ()))
     items: Any = shape if is_sequence else [shape]
-    return list(shaping.as_sizes([as_number(each) for each in items]))
+    return list(shaping.as_sizes([as_number(size) for size in items]))
 
 
 def _ordered(make: Callable[[list[Size]], MetaTensor], shape: ShapeLike, order: str) -> MetaTensor:
@@ -77,7 +77,7 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -
     step = 1 if step is None else step
     start, stop, step = map(as_number, (0, start, step) if stop is None else (start, stop, step))
     dtype = from_numpy_dtype(common_type(start, stop, step, weak=False) if dtype is None else dtype)
-    are_whole = all(isinstance(each, int | Expr) for each in (start, stop, step))
+    are_whole = all(isinstance(limit, int | Expr) for limit in (start, stop, step))
     if are_whole:
         stop = maximum(start, stop) if step > 0 else minimum(start, stop)
         direct = dtype.is_signed and not dtype.is_complex
@@ -95,7 +95,7 @@ def _set_end(points: Any, stop: ArrayLike) -> None:
 def linspace(
     start: Any, stop: Any, num: Size = 50, endpoint: bool = True, retstep: bool = False, dtype: DTypeLike = None
 ) -> Any:
-    first, last = (as_array(each, common_type(start, stop, 1.0)) for each in (start, stop))
+    first, last = (as_array(end, common_type(start, stop, 1.0)) for end in (start, stop))
     intervals = as_number(num) - 1 if endpoint else as_number(num)
     step = (last - first) / maximum(intervals, 1)
     counts = as_array(creation.arange(as_number(num), dtype=from_numpy_dtype(first.real.dtype)))
@@ -121,7 +121,7 @@ def logspace(
 
 @creates("geomspace")
 def geomspace(start: Any, stop: Any, num: Size = 50, endpoint: bool = True, dtype: DTypeLike = None) -> MetaTensor:
-    first, last = (as_array(each, common_type(start, stop, 1.0)) for each in (start, stop))
+    first, last = (as_array(end, common_type(start, stop, 1.0)) for end in (start, stop))
     check_in_run((first != 0) & (last != 0), "a geometric sequence cannot include 0")
     sign = np.sign(first)
     points = 10.0 ** linspace(np.log10(first / sign), np.log10(last / sign), num, endpoint) * sign
@@ -168,8 +168,8 @@ def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: 
         as_tensor(each).reshape([-1 if axis == own else 1 for axis in range(len(xi))]) for own, each in zip(axes, xi)
     ]
     return tuple(
-        each.clone(memory_format="contiguous_format") if copy else each
-        for each in (lines if sparse else shaping.broadcast_tensors(*lines))
+        tensor.clone(memory_format="contiguous_format") if copy else tensor
+        for tensor in (lines if sparse else shaping.broadcast_tensors(*lines))
     )
 
 

@@ -82,7 +82,7 @@ class NumpyGraphBuilder(MetaGraphBuilder):
             codes += meetings.namespace_users.values()
         if codes:
             self.wanted_hooks[READING] = codes
-        if meetings.has_write or any(isinstance(each, RealArrayWriteError) for each in errors):
+        if meetings.has_write or any(isinstance(error, RealArrayWriteError) for error in errors):
             self.wanted_hooks[WRITING] = codes
 
     def export(self, item: Any) -> Any:

@@ -56,10 +56,10 @@ def _axes_taken(entry: object) -> int:
 def tensor_indices(tensor: MetaTensor, key: object) -> tuple[MetaTensor, list[MetaTensor | None]]:
     """Split a key into a view for its basic indices, and a list of the advanced ones as `index.Tensor` takes them."""
     entries = list(map(_entry, key if isinstance(key, tuple) else (key,)))
-    spare, dots = tensor.ndim - sum(map(_axes_taken, entries)), sum(each is ... for each in entries)
+    spare, dots = tensor.ndim - sum(map(_axes_taken, entries)), sum(entry is ... for entry in entries)
     require(spare >= 0 and dots < 2, "too many indices for an array with {} axes", tensor.ndim, error=OutOfRangeError)
-    is_advanced = any(isinstance(each, MetaTensor) for each in entries)
-    places = [at for at, each in enumerate(entries) if isinstance(each, MetaTensor | int | Expr)]
+    is_advanced = any(isinstance(entry, MetaTensor) for entry in entries)
+    places = [at for at, entry in enumerate(entries) if isinstance(entry, MetaTensor | int | Expr)]
     axis = 0
     indices: list[MetaTensor | None] = []
     for entry in entries:
@@ -101,7 +101,7 @@ def get_item(array: Array, key: object) -> Array | MetaTensor:
         result = tensor_from("alias", view)
     else:
         result = view
-    is_scalar = not result.ndim and not any(each is ... for each in (key if isinstance(key, tuple) else (key,)))
+    is_scalar = not result.ndim and not any(entry is ... for entry in (key if isinstance(key, tuple) else (key,)))
     return Array(result.clone(), is_scalar=True) if is_scalar else result
 
 

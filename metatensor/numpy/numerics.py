@@ -61,7 +61,7 @@ def nan_to_num(
 ) -> Any:
     tensor = as_tensor(x)
     if tensor.dtype.is_complex:
-        clean = call("complex", *[nan_to_num(each, True, nan, posinf, neginf) for each in (tensor.real, tensor.imag)])
+        clean = call("complex", *[nan_to_num(part, True, nan, posinf, neginf) for part in (tensor.real, tensor.imag)])
         return clean if copy else tensor.copy_(clean)
     if not tensor.dtype.is_inexact:
         return tensor.clone() if copy else tensor
@@ -114,9 +114,9 @@ def diff(
     tensor = as_tensor(a)
     along = normalize_axis(axis, tensor.ndim)
     if prepend is not None or append is not None:
-        parts = [as_tensor(each) for each in (prepend, tensor, append) if each is not None]
+        parts = [as_tensor(part) for part in (prepend, tensor, append) if part is not None]
         tensor = concatenate(
-            [each if each.ndim else each.expand(with_size(tensor.shape, along, 1)) for each in parts], along
+            [part if part.ndim else part.expand(with_size(tensor.shape, along, 1)) for part in parts], along
         )
     for _ in range(n):
         later, earlier = (as_array(sliced(tensor, along, part)) for part in (slice(1, None), slice(-1)))
@@ -177,7 +177,7 @@ def _multiplying(function: Callable[..., MetaTensor], *items: ArrayLike) -> Meta
     """Apply a product to promoted operands, by way of int64 for bools and unsigned integers, which ATen may refuse."""
     tensors = promote_tensors(*items, weak=False)
     dtype = tensors[0].dtype
-    return function(*[each if dtype.is_signed else buffered_cast(each, np.int64) for each in tensors]).to(dtype)
+    return function(*[tensor if dtype.is_signed else buffered_cast(tensor, np.int64) for tensor in tensors]).to(dtype)
 
 
 @implements("tensordot", "linalg.tensordot")
@@ -216,8 +216,8 @@ implements("outer", "linalg.outer")(lambda a, b: as_array(a).ravel()[:, None] * 
 @implements("einsum")
 def einsum(subscripts: str, *operands: ArrayLike, optimize: object = False, dtype: DTypeLike = None) -> MetaTensor:
     require(isinstance(subscripts, str), "only subscripts in text can be traced", error=UnsupportedOpError)
-    tensors = [as_tensor(each, dtype) for each in operands]
-    labels, wanted = parse_equation(subscripts, [each.ndim for each in tensors])
+    tensors = [as_tensor(operand, dtype) for operand in operands]
+    labels, wanted = parse_equation(subscripts, [tensor.ndim for tensor in tensors])
     return _multiplying(lambda *parts: contract(parts, labels, wanted), *tensors)
 
 
@@ -228,9 +228,9 @@ def kron(a: ArrayLike, b: ArrayLike) -> Any:
 
 @implements("cross", "linalg.cross")
 def cross(a: ArrayLike, b: ArrayLike, *, axis: int = -1) -> MetaTensor:
-    vectors = [as_tensor(each).movedim(normalize_axis(axis, each.ndim), -1) for each in map(as_array, (a, b))]
-    for each in vectors:
-        require(each.shape[-1] == 3, "a cross product needs vectors of 3 elements, not {}", each.shape[-1])
+    vectors = [as_tensor(operand).movedim(normalize_axis(axis, operand.ndim), -1) for operand in map(as_array, (a, b))]
+    for operand in vectors:
+        require(operand.shape[-1] == 3, "a cross product needs vectors of 3 elements, not {}", operand.shape[-1])
     return _multiplying(lambda *parts: call("linalg_cross", *shaping.broadcast_tensors(*parts)), *vectors).movedim(
         -1, axis
     )

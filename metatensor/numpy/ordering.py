@@ -93,9 +93,9 @@ def _require_numpys_strides(tensor: MetaTensor) -> None:
     storage = tensor._handle.value.storage
     doubtful: set[Storage] = set()
     for node in storage.tape or []:
-        made = [each for each in node.outputs if all(each.storage is not read.storage for read in node.inputs)]
-        if any(each.layout.ndim > 1 for each in made) and not _lays_out_as_numpy(node, doubtful):
-            doubtful.update(each.storage for each in made)
+        made = [value for value in node.outputs if all(value.storage is not read.storage for read in node.inputs)]
+        if any(value.layout.ndim > 1 for value in made) and not _lays_out_as_numpy(node, doubtful):
+            doubtful.update(value.storage for value in made)
     if storage in doubtful:
         raise UnsupportedOpError(
             "the result depends on how NumPy lays this array out in memory, which is not modelled; "
@@ -104,13 +104,13 @@ def _require_numpys_strides(tensor: MetaTensor) -> None:
 
 
 def _lays_out_as_numpy(node: Node, doubtful: set[Storage]) -> bool:
-    operands = [each for each in node.inputs if each.layout.ndim > 1]
+    operands = [value for value in node.inputs if value.layout.ndim > 1]
     if not operands or node.operator in _ALWAYS_BY_ROWS or node.kwargs.get("memory_format") == strides.CONTIGUOUS:
         return True
-    if any(each.storage in doubtful for each in operands):
+    if any(value.storage in doubtful for value in operands):
         return False
     if node.call.operator.promotion is None and node.operator not in _KEEP_ORDER:
         return False
     # Where operands disagree, ATen follows the first and NumPy goes by rows.
-    are_alike = len({each.layout.strides for each in operands}) == 1
-    return are_alike or all(strides.is_contiguous(each.layout) for each in operands)
+    are_alike = len({value.layout.strides for value in operands}) == 1
+    return are_alike or all(strides.is_contiguous(value.layout) for value in operands)

@@ -25,10 +25,10 @@ def _ranked(a: ArrayLike, axis: Axes | None, keepdims: bool, keeps_dtype: bool =
     if not keeps_dtype and not tensor.dtype.is_inexact:
         tensor = buffered_cast(tensor, float)
     axes = normalize_axes(axis, tensor.ndim)
-    rest = [size for each, size in enumerate(tensor.shape) if each not in axes]
-    count = product(tensor.shape[each] for each in axes)
+    rest = [size for at, size in enumerate(tensor.shape) if at not in axes]
+    count = product(tensor.shape[at] for at in axes)
     ranked = as_array(tensor.movedim(axes, list(range(len(axes)))).reshape(count, *rest).sort(0).values)
-    return ranked, [1 if each in axes else size for each, size in enumerate(tensor.shape)] if keepdims else rest
+    return ranked, [1 if at in axes else size for at, size in enumerate(tensor.shape)] if keepdims else rest
 
 
 def _padded(ranked: Any) -> Any:

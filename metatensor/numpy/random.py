@@ -127,7 +127,7 @@ def _draw(
     own = seeding.get()
     if own is None or not own.is_seeded:
         return unseeded(shape)
-    return own.draw(distribution, [as_tensor(each, dtype) for each in parameters], shape, dtype)
+    return own.draw(distribution, [as_tensor(parameter, dtype) for parameter in parameters], shape, dtype)
 
 
 def _unit_uniform(shape: list[Size]) -> Any:

@@ -89,7 +89,7 @@ def hooks_active(meetings: Meetings) -> Iterator[None]:
 def note_namespace_request(caller: FrameType) -> None:
     """Note the callers that ask for an array namespace. They have returned by the time that answers are compared."""
     if (meetings := _meetings.get()) is not None:
-        meetings.namespace_users |= {id(each.f_code): each.f_code for each in islice(model_frames(caller), 3)}
+        meetings.namespace_users |= {id(frame.f_code): frame.f_code for frame in islice(model_frames(caller), 3)}
 
 
 def _is_numeric(item: object) -> bool:
@@ -102,7 +102,7 @@ def _on_copy(array: Any, use: Callable[[Any], Any]) -> Any:
     result = use(copy)
     storage = current().own(copy._handle).value.storage
     has_view = any(
-        isinstance(each, Array) and current().own(each._handle).value.storage is storage for each in leaves(result)
+        isinstance(leaf, Array) and current().own(leaf._handle).value.storage is storage for leaf in leaves(result)
     )
     assert meetings is not None
     meetings.loans.append(Loan(array, storage, current().place(), array.tobytes() if has_view else None))
@@ -110,11 +110,11 @@ def _on_copy(array: Any, use: Callable[[Any], Any]) -> Any:
 
 
 def _is_traced_key(key: object) -> bool:
-    return is_traced([(each.start, each.stop, each.step) if type(each) is slice else each for each in leaves(key)])
+    return is_traced([(leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else leaf for leaf in leaves(key)])
 
 
 def _holds_values(item: object) -> bool:
-    return isinstance(item, Array) or (isinstance(item, Term) and any(each.from_data for each in item.symbols))
+    return isinstance(item, Array) or (isinstance(item, Term) and any(symbol.from_data for symbol in item.symbols))
 
 
 class _Indexed:
@@ -154,7 +154,7 @@ def _ufunc(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a ufunc with lists of look-alikes made arrays, since NumPy does not look for them inside a list."""
     # The second argument of `at` is a key, in which a tuple is no array.
     kinds = list if call.__name__ == "at" else list | tuple
-    return call(*[as_array(each) if isinstance(each, kinds) and is_traced(each) else each for each in args], **kwargs)
+    return call(*[as_array(arg) if isinstance(arg, kinds) and is_traced(arg) else arg for arg in args], **kwargs)
 
 
 def _scalar(kind: type, value: Any) -> Any:
@@ -229,7 +229,7 @@ def _traced_form(callee: Any) -> Callable[..., Any] | None:
 
 def _namespace(real: Callable[..., object], *arrays: object, **options: object) -> object:
     """Give our namespace for a mix of real arrays and look-alikes, which `array_api_compat` takes for two libraries."""
-    others = [each for each in arrays if not isinstance(each, Array | Term | np.number) and not _is_numeric(each)]
+    others = [array for array in arrays if not isinstance(array, Array | Term | np.number) and not _is_numeric(array)]
     are_numbers = all(each is None or isinstance(each, int | float | complex) for each in others)
     return array_api if are_numbers and len(others) < len(arrays) else real(*arrays, **options)
 

@@ -89,13 +89,10 @@ def _extreme(
     tensor = as_tensor(a)
     if tensor.dtype.is_complex or initial is not None or where is not True:
         return reduce(combine, tensor, axis, None, keepdims, initial, where)
-    for each in normalize_axes(axis, tensor.ndim) if tensor.ndim else ():
-        require(
-            tensor.shape[each] > 0,
-            "axis {} is empty, so there is nothing to choose from",
-            each,
-            error=ArgumentValueError,
-        )
+    if tensor.ndim:
+        for dim in normalize_axes(axis, tensor.ndim):
+            reason = "axis {} is empty, so there is nothing to choose from"
+            require(tensor.shape[dim] > 0, reason, dim, error=ArgumentValueError)
     result = _reduced(name, order_key(tensor) if tensor.dtype in WIDE_UNSIGNED else tensor, axis, keepdims)
     # The key of a uint64 is its own inverse.
     return (order_key(result.to(tensor.dtype)) if tensor.dtype == "uint64" else result).to(tensor.dtype)
@@ -284,7 +281,7 @@ def average(
         return mean(a, axis, keepdims=keepdims)
     values, shares = as_array(a), as_array(weights)
     if shares.ndim != values.ndim:
-        shares = shares.reshape([-1 if each == normalize_axis(axis, values.ndim) else 1 for each in range(values.ndim)])
+        shares = shares.reshape([-1 if at == normalize_axis(axis, values.ndim) else 1 for at in range(values.ndim)])
     values, total = as_array(_inexact(values)), shares.sum(axis, keepdims=keepdims)
     check_in_run(total != 0, "the weights of an average sum to 0")
     return (values * shares).sum(axis, keepdims=keepdims) / total
@@ -292,9 +289,9 @@ def average(
 
 @implements("cov")
 def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> MetaTensor:
-    given = [as_tensor(each) for each in (m, y) if each is not None]
-    parts = [at_least(2, each) if rowvar or each.ndim < 2 else each.T for each in given]
-    require(all(each.ndim == 2 for each in parts), "the observations may have 2 axes at most")
+    given = [as_tensor(array) for array in (m, y) if array is not None]
+    parts = [at_least(2, array) if rowvar or array.ndim < 2 else array.T for array in given]
+    require(all(part.ndim == 2 for part in parts), "the observations may have 2 axes at most")
     rows = as_array(concatenate(parts, dtype=common_type(*parts, np.float64(0))))
     rows -= rows.mean(1, keepdims=True)
     if ddof is None:

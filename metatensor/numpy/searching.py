@@ -57,9 +57,10 @@ def _partitioned(a: ArrayLike, kth: Any, axis: int | None = -1, *, as_indices: b
     """Partition an array by sorting it, since a sorted array is partitioned at every position."""
     tensor, along = _along(a, axis)
     size = tensor.shape[along]
-    for position in [] if isinstance(kth, Array) else sizes_of(kth):
-        exists = (position >= -size) & (position < size) | (tensor.numel() == 0)
-        require(exists, "there is no position {} among {}", position, size)
+    if not isinstance(kth, Array):
+        for position in sizes_of(kth):
+            exists = (position >= -size) & (position < size) | (tensor.numel() == 0)
+            require(exists, "there is no position {} among {}", position, size)
     return _sorted(tensor, along, as_indices=as_indices)
 
 
@@ -68,7 +69,7 @@ implements("argpartition")(partial(_partitioned, as_indices=True))
 
 
 def _comparable(*items: ArrayLike) -> list[MetaTensor]:
-    return [order_key(each) for each in promote_tensors(*items)]
+    return [order_key(key) for key in promote_tensors(*items)]
 
 
 @implements("searchsorted")
@@ -138,7 +139,7 @@ def _key_along(arr: ArrayLike, indices: ArrayLike, axis: int | None) -> tuple[An
     tensor, along = _along(arr, axis)
     require(as_tensor(indices).ndim == tensor.ndim, "the indices must have as many axes as the array")
     counters = [
-        creation.arange(size).view([-1 if each == own else 1 for each in range(tensor.ndim)])
+        creation.arange(size).view([-1 if at == own else 1 for at in range(tensor.ndim)])
         for own, size in enumerate(tensor.shape)
     ]
     return as_array(tensor), (*counters[:along], indices, *counters[along + 1 :])
@@ -226,7 +227,7 @@ def _even_edges(values: Any, count: Size, ends: Sequence[ArrayLike] | None) -> A
     if ends is None:
         ends = (values.min(), values.max()) if values.size > 0 else (0, 1)
     dtype = common_type(*ends, values, 1.0)
-    low, high = (as_array(each, common_type(*ends, 1.0)) for each in ends)
+    low, high = (as_array(end, common_type(*ends, 1.0)) for end in ends)
     check_in_run(np.isfinite(low) & np.isfinite(high) & (low <= high), "a histogram needs a finite, rising range")
     margin = as_array(low == high, low.dtype) / 2
     return FUNCTIONS["linspace"](low - margin, high + margin, count + 1, dtype=dtype)

@@ -32,7 +32,7 @@ implements("size")(lambda a, axis=None: as_tensor(a).numel() if axis is None els
 implements("iscomplexobj")(lambda x: as_tensor(x).dtype.is_complex)
 implements("isrealobj")(lambda x: not as_tensor(x).dtype.is_complex)
 implements("result_type")(
-    lambda *items: np.result_type(*[each.dtype if isinstance(each, Array) else each for each in items])
+    lambda *items: np.result_type(*[item.dtype if isinstance(item, Array) else item for item in items])
 )
 implements("can_cast")(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
 
@@ -42,7 +42,7 @@ def shares_memory(a: object, b: object, max_work: int | None = None) -> bool:
     """Whether two arrays overlap. Two inputs do not, and of one array's views only identical ones are modelled."""
     if not isinstance(a, Array) or not isinstance(b, Array):
         return False
-    first, second = (current().own(each._handle).value for each in (a, b))
+    first, second = (current().own(operand._handle).value for operand in (a, b))
     if first.storage is not second.storage:
         return False
     require(first.layout is second.layout, "the overlap of two views cannot be traced", error=UnsupportedOpError)
@@ -102,8 +102,9 @@ def expand_dims(a: ArrayLike, axis: Axes) -> MetaTensor:
 def squeeze(a: ArrayLike, axis: Axes | None = None) -> MetaTensor:
     tensor = as_tensor(a)
     axes = normalize_axes(axis, tensor.ndim)
-    for each in () if axis is None else axes:
-        require(tensor.shape[each] == 1, "axis {} has size {} and cannot be squeezed", each, tensor.shape[each])
+    if axis is not None:
+        for dim in axes:
+            require(tensor.shape[dim] == 1, "axis {} has size {} and cannot be squeezed", dim, tensor.shape[dim])
     return tensor.squeeze(axes)
 
 
@@ -121,7 +122,7 @@ def at_least(rank: int, item: ArrayLike) -> MetaTensor:
 
 
 def _each_at_least(rank: int, *arys: ArrayLike) -> MetaTensor | tuple[MetaTensor, ...]:
-    return tuple(at_least(rank, each) for each in arys) if len(arys) > 1 else at_least(rank, arys[0])
+    return tuple(at_least(rank, array) for array in arys) if len(arys) > 1 else at_least(rank, arys[0])
 
 
 for _rank in 1, 2, 3:
@@ -130,26 +131,26 @@ for _rank in 1, 2, 3:
 
 @shapes("concatenate", "concat")
 def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike = None) -> MetaTensor:
-    parts = [as_tensor(each).flatten() if axis is None else as_tensor(each) for each in arrays]
+    parts = [as_tensor(array).flatten() if axis is None else as_tensor(array) for array in arrays]
     require(
-        len({each.ndim for each in parts}) == 1 and parts[0].ndim > 0,
+        len({part.ndim for part in parts}) == 1 and parts[0].ndim > 0,
         "the arrays must have the same number of axes, above 0",
     )
     dtype = common_type(*parts) if dtype is None else dtype
-    return shaping.cat([buffered_cast(each, dtype) for each in parts], normalize_axis(axis or 0, parts[0].ndim))
+    return shaping.cat([buffered_cast(part, dtype) for part in parts], normalize_axis(axis or 0, parts[0].ndim))
 
 
 @shapes("stack")
 def stack(arrays: Sequence[ArrayLike], axis: int = 0, *, dtype: DTypeLike = None) -> MetaTensor:
     parts = list(map(as_tensor, arrays))
-    return concatenate([expand_dims(each, axis) for each in parts], axis, dtype=dtype)
+    return concatenate([expand_dims(part, axis) for part in parts], axis, dtype=dtype)
 
 
-shapes("vstack")(lambda tup: concatenate([at_least(2, each) for each in tup]))
-shapes("hstack")(lambda tup: concatenate([at_least(1, each) for each in tup], 1 if as_tensor(tup[0]).ndim > 1 else 0))
-shapes("dstack")(lambda tup: concatenate([at_least(3, each) for each in tup], 2))
+shapes("vstack")(lambda tup: concatenate([at_least(2, array) for array in tup]))
+shapes("hstack")(lambda tup: concatenate([at_least(1, array) for array in tup], 1 if as_tensor(tup[0]).ndim > 1 else 0))
+shapes("dstack")(lambda tup: concatenate([at_least(3, array) for array in tup], 2))
 shapes("column_stack")(
-    lambda tup: concatenate([each if each.ndim > 1 else at_least(2, each).T for each in map(as_tensor, tup)], 1)
+    lambda tup: concatenate([array if array.ndim > 1 else at_least(2, array).T for array in map(as_tensor, tup)], 1)
 )
 shapes("append")(lambda arr, values, axis=None: concatenate([arr, values], axis))
 shapes("unstack")(lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)))

@@ -29,8 +29,8 @@ _PYTHON_OPERATORS: dict[str, Callable[[Any, Any], object]] = {
 
 def apply_to_sizes(ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
     """Apply a ufunc to sizes. Arithmetic with NumPy's scalars stays a size, and the rest becomes a look-alike."""
-    has_arrays = any(getattr(each, "ndim", 0) or has_handle(each) for each in inputs)
+    has_arrays = any(getattr(operand, "ndim", 0) or has_handle(operand) for operand in inputs)
     if has_arrays or options or method != "__call__" or ufunc.__name__ not in _PYTHON_OPERATORS:
         return apply_ufunc(ufunc, method, *inputs, **options)
-    numbers = [each.item() if hasattr(each, "item") else each for each in inputs]
+    numbers = [operand.item() if hasattr(operand, "item") else operand for operand in inputs]
     return _PYTHON_OPERATORS[ufunc.__name__](*numbers)

@@ -42,8 +42,8 @@ def reduce(
     dtype = ufunc.reduce(_one_element(tensor), tuple(axes), dtype).dtype
     if initial is None and ufunc.identity is None:
         require(where is True, "`where` needs `initial` for {}", ufunc.__name__, error=ArgumentValueError)
-        for each in axes:
-            require(tensor.shape[each] > 0, "axis {} is empty, and needs `initial`", each, error=ArgumentValueError)
+        for dim in axes:
+            require(tensor.shape[dim] > 0, "axis {} is empty, and needs `initial`", dim, error=ArgumentValueError)
     start = None if initial is None else as_tensor(initial, dtype)
     mask = None if where is True else as_tensor(where, bool)
     name = _name_of(ufunc)
@@ -77,6 +77,6 @@ def apply_at(ufunc: np.ufunc, target: Array, key: object, values: ArrayLike | No
     """`ufunc.at`, in which an element that is picked twice is changed twice."""
     positions = as_array(exclude_from_memory(creation.arange(target.size)).view(target.shape))[key]
     others = [] if values is None else [as_tensor(np.broadcast_to(as_array(values), positions.shape)).flatten()]
-    ufunc.at(np.ones(1, target.dtype), [0], *[_one_element(each) for each in others])
+    ufunc.at(np.ones(1, target.dtype), [0], *[_one_element(operand) for operand in others])
     changed = tensor_from("_numpy_at", _name_of(ufunc), target._tensor, as_tensor(positions).flatten(), others)
     target[...] = exclude_from_memory(changed)

@@ -148,7 +148,7 @@ def _resolved(
     ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, outs: Sequence[Any], casting: Any
 ) -> tuple[np.dtype[Any], ...]:
     """The dtypes of the loop that NumPy would pick: the inputs', then the outputs'."""
-    has_array = any(weak_number(each) is None for each in inputs)
+    has_array = any(weak_number(operand) is None for operand in inputs)
 
     def type_of(item: ArrayLike) -> np.dtype[Any] | type:
         number = weak_number(item)
@@ -157,13 +157,13 @@ def _resolved(
         # A Python type tells NumPy that the operand is weak, which a bool never is.
         return type(number) if has_array and not isinstance(number, bool) else np.dtype(type(number))
 
-    given = [type_of(each) for each in inputs]
+    given = [type_of(operand) for operand in inputs]
     options: dict[str, Any] = (
         {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout}
     )
     try:
         return ufunc.resolve_dtypes(
-            (*given, *[None if each is None else each.dtype for each in outs]), casting=casting, **options
+            (*given, *[None if out is None else out.dtype for out in outs]), casting=casting, **options
         )
     except TypeError as error:
         raise ArgumentTypeError(str(error)) from None
@@ -171,12 +171,12 @@ def _resolved(
 
 def _integers_to_compare(inputs: Sequence[ArrayLike], dtypes: Sequence[np.dtype[Any]]) -> list[MetaTensor]:
     """Cast a comparison's operands so that a Python integer outside the array's dtype works, as in `pixels == 300`."""
-    if all(weak_number(each) is None for each in inputs):
-        return [buffered_cast(each, own) for each, own in zip(inputs, dtypes)]
+    if all(weak_number(operand) is None for operand in inputs):
+        return [buffered_cast(operand, own) for operand, own in zip(inputs, dtypes)]
     operands = []
-    for each in inputs:
-        is_unsigned = each >= 2**63 if type(each) is int else getattr(each, "dtype", None) == "uint64"
-        operands.append(buffered_cast(each, np.uint64 if is_unsigned else np.int64))
+    for operand in inputs:
+        is_unsigned = operand >= 2**63 if type(operand) is int else getattr(operand, "dtype", None) == "uint64"
+        operands.append(buffered_cast(operand, np.uint64 if is_unsigned else np.int64))
     return operands
 
 
@@ -191,21 +191,21 @@ def _lacks_operator(ufunc: np.ufunc, name: str, inputs: Sequence[ArrayLike], ope
         return False
     if name not in _OPERATORS and name not in _COMPOSED:
         return True
-    if any(each.dtype.is_complex for each in operands):
+    if any(operand.dtype.is_complex for operand in operands):
         return find_ufunc(name) is None or name.startswith(("less", "greater", "max", "min", "fmax", "fmin"))
     may_be_zero = type(inputs[-1]) is not int or inputs[-1] == 0
     if name in _DIVISIONS and may_be_zero and not operands[-1].dtype.is_inexact:
         return True
-    return name not in _IGNORE_SIGN and any(each.dtype == "uint64" for each in operands)
+    return name not in _IGNORE_SIGN and any(operand.dtype == "uint64" for operand in operands)
 
 
 def _computed(name: str, operands: list[MetaTensor], into: MetaTensor | None = None) -> Any:
     """Record the operator for a ufunc, writing `into` a tensor where the operator has a form that can."""
     if name in _UNCHANGED_BOOLS and operands[0].dtype == "bool":
         return operands[0].clone()
-    if any(each.dtype in WIDE_UNSIGNED for each in operands):
+    if any(operand.dtype in WIDE_UNSIGNED for operand in operands):
         # There is no arithmetic on these types, but int64 has the same low bits.
-        operands, into = [buffered_cast(each, np.int64) for each in operands], None
+        operands, into = [buffered_cast(operand, np.int64) for operand in operands], None
     if name not in _OPERATORS and name not in _COMPOSED:
         raise UnsupportedOpError(f"the ufunc {name} cannot be traced")
     if name in _COMPOSED:
@@ -233,12 +233,12 @@ def _call(
     outs, name = out or (None,) * ufunc.nout, ufunc.__name__
     if any(isinstance(each, np.ndarray) for each in outs):
         raise RealArrayWriteError(f"np.{name} cannot write a traced result into a real array")
-    inputs = tuple(each if weak_number(each) is not None else as_tensor(each) for each in inputs)
+    inputs = tuple(operand if weak_number(operand) is not None else as_tensor(operand) for operand in inputs)
     dtypes = _resolved(ufunc, inputs, dtype, outs, casting)
     if dtypes[-1].kind == "b" and dtypes[0].kind in "iu":
         operands = _integers_to_compare(inputs, dtypes)
     else:
-        operands = [buffered_cast(each, own) for each, own in zip(inputs, dtypes)]
+        operands = [buffered_cast(operand, own) for operand, own in zip(inputs, dtypes)]
     if name == "power" and type(inputs[1]) is int and dtypes[0].kind in "iu":
         require(inputs[1] >= 0, "integers have no negative powers")
     elif name == "power" and dtypes[0].kind == "i":
@@ -252,20 +252,20 @@ def _call(
             all(each.ndim >= rank for each, rank in zip(operands, ranks)), "the operands need {} and {} axes", *ranks
         )
     if name == "vecdot":
-        operands = [each.movedim(normalize_axis(axis, each.ndim), -1) for each in operands]
+        operands = [operand.movedim(normalize_axis(axis, operand.ndim), -1) for operand in operands]
     into = None
     if outs[0] is not None and ufunc.signature is None:
-        operands = [copy_if_overlapping(outs[0]._tensor, each) for each in operands]
-        shape = broadcast_shapes(*[each.shape for each in operands])
+        operands = [copy_if_overlapping(outs[0]._tensor, operand) for operand in operands]
+        shape = broadcast_shapes(*[operand.shape for operand in operands])
         require_expandable(shape, outs[0].shape, "the result")
         is_direct = where is True and ufunc.nout == 1 and outs[0].dtype == dtypes[-1] and len(shape) == outs[0].ndim
         into = outs[0]._tensor if is_direct and all(known(a == b) for a, b in zip(shape, outs[0].shape)) else None
     if _lacks_operator(ufunc, name, inputs, operands):
         own_name = _name_for_run(ufunc) if name == ufunc.__name__ else name
         computed = call("_numpy_ufunc", own_name, operands, [from_numpy_dtype(each) for each in dtypes[ufunc.nin :]])
-        for each, target in zip(computed, outs):
+        for made, target in zip(computed, outs):
             if target is not None:
-                exclude_from_memory(each)
+                exclude_from_memory(made)
         computed = computed if ufunc.nout > 1 else computed[0]
     else:
         computed = _computed(name, operands, into)
@@ -315,7 +315,7 @@ def _apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> 
     table = {"reduce": _REDUCTIONS, "accumulate": _SCANS}.get(method, {})
     require(method == "reduce" or np.ndim(inputs[0]) > 0, "a 0-d array cannot be accumulated", error=ArgumentTypeError)
     options = {
-        key: each[0] if key == "out" else each for key, each in options.items() if each is not None or key == "axis"
+        key: value[0] if key == "out" else value for key, value in options.items() if value is not None or key == "axis"
     }
     is_plain = as_tensor(inputs[0]).dtype.is_signed and options.keys() <= {"axis", "keepdims", "out"}
     if name in table and (name in ("add", "multiply") or (is_plain and not as_tensor(inputs[0]).dtype.is_complex)):

@@ -118,9 +118,9 @@ def _array_of(number: object) -> Any:
 
 def _arithmetic(name: str, *operands: Any) -> _Element:
     """Apply an operator to elements. Where Python's numbers would raise or outgrow an array's, the run refuses."""
-    ufunc, elements = getattr(np, name), [each for each in operands if isinstance(each, _Element)]
+    ufunc, elements = getattr(np, name), [operand for operand in operands if isinstance(operand, _Element)]
     branch, (left, right) = elements[0].branch, map(_array_of, operands)
-    if not all(each.is_python for each in elements) or any(isinstance(each, np.generic) for each in operands):
+    if not all(each.is_python for each in elements) or any(isinstance(operand, np.generic) for operand in operands):
         return _Element(ufunc(left, right), branch, is_python=False)
     left, right = (
         each.astype(int) if isinstance(each, Array) and each.dtype == bool else each for each in (left, right)
@@ -145,12 +145,12 @@ def _arithmetic(name: str, *operands: Any) -> _Element:
 
 def _math(real: Callable[..., Any], ufunc: np.ufunc, *numbers: Any) -> Any:
     """Apply a function of `math` to elements. The run refuses where NumPy's gives NaN or an infinity."""
-    element = next((each for each in numbers if isinstance(each, _Element)), None)
+    element = next((number for number in numbers if isinstance(number, _Element)), None)
     if element is None:
         return real(*numbers)
     if len(numbers) != ufunc.nin:
         raise _NeedsElements
-    floats = [as_array(_array_of(each), float) for each in numbers]
+    floats = [as_array(_array_of(number), float) for number in numbers]
     result = ufunc(*floats)
     if result.dtype != bool:
         is_undefined = np.isnan(result) & ~np.isnan(floats[0]) & ~np.isnan(floats[-1])
@@ -181,7 +181,7 @@ _AS_IN_MATH = (
 )
 # What the function may call, and what it gets in the place of each.
 _ELEMENTWISE: dict[object, object] = {
-    **{each: each for each in (abs, min, max, bool, range)},
+    **{builtin: builtin for builtin in (abs, min, max, bool, range)},
     **{(real := unpatched(math, name)): partial(_math, real, getattr(np, name)) for name in _AS_IN_MATH.split()},
     **{getattr(math, name): partial(_whole, getattr(math, name), getattr(np, name)) for name in ("floor", "ceil")},
     int: partial(_whole, int, np.trunc),
@@ -201,7 +201,7 @@ def _elementwise(item: Any, depth: int = 0) -> Any:
         raise _NeedsElements
     code, namespace = item.__code__, {}
     instructions = list(dis.get_instructions(code))
-    if any(each.opname in _IMPURE for each in instructions):
+    if any(instruction.opname in _IMPURE for instruction in instructions):
         raise _NeedsElements
 
     def stand_in(value: object) -> object:
@@ -210,13 +210,13 @@ def _elementwise(item: Any, depth: int = 0) -> Any:
         names = vars(value).keys() & set(code.co_names)
         return SimpleNamespace(**{name: _elementwise(unpatched(value, name), depth + 1) for name in names})
 
-    for name in {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}:
+    for name in {instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"}:
         namespace[name] = stand_in(item.__globals__.get(name, vars(builtins).get(name, NotImplemented)))
-    cells = tuple(CellType(stand_in(each.cell_contents)) for each in item.__closure__ or ())
-    constants = [stand_in(each) if hasattr(each, "replaces") else each for each in code.co_consts]
+    cells = tuple(CellType(stand_in(cell.cell_contents)) for cell in item.__closure__ or ())
+    constants = [stand_in(constant) if hasattr(constant, "replaces") else constant for constant in code.co_consts]
     defaults = tuple(map(stand_in, item.__defaults__ or ()))
     copy = FunctionType(code.replace(co_consts=tuple(constants)), namespace, item.__name__, defaults, cells)
-    copy.__kwdefaults__ = {name: stand_in(each) for name, each in (item.__kwdefaults__ or {}).items()}
+    copy.__kwdefaults__ = {name: stand_in(value) for name, value in (item.__kwdefaults__ or {}).items()}
     return copy
 
 
@@ -233,10 +233,10 @@ def _branches(call: Callable[..., Any], arrays: Sequence[Any], is_python: bool) 
             raise _NeedsElements
         branch = _Branch(given := waiting.pop())
         try:
-            result = call(*[_Element(each, branch, is_python) for each in arrays])
+            result = call(*[_Element(array, branch, is_python) for array in arrays])
         except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError):
             raise _NeedsElements from None
-        found.append((branch.mask, [as_array(_array_of(each)) for each in _outputs(result)]))
+        found.append((branch.mask, [as_array(_array_of(output)) for output in _outputs(result)]))
         waiting += [[*branch.answers[:place], True] for place in range(len(given), len(branch.answers))]
     if len({len(outputs) for _, outputs in found}) > 1:
         raise _NeedsElements
@@ -244,16 +244,16 @@ def _branches(call: Callable[..., Any], arrays: Sequence[Any], is_python: bool) 
 
 
 def _all_at_once(call: Callable[..., Any], arrays: Sequence[Any], otypes: Sequence[Any] | None) -> list[Any]:
-    if any(each.dtype.kind == "c" or each.dtype == np.uint64 for each in arrays):
+    if any(array.dtype.kind == "c" or array.dtype == np.uint64 for array in arrays):
         raise _NeedsElements
-    wide = [each.astype({"f": float, "b": bool}.get(each.dtype.kind, int), copy=False) for each in arrays]
+    wide = [array.astype({"f": float, "b": bool}.get(array.dtype.kind, int), copy=False) for array in arrays]
     branches = _branches(call, wide, is_python=True)
     if otypes is None:
         # NumPy takes the dtypes from the first elements. Their values matter only if the branches differ in them.
-        trials = _branches(call, [each[(0,) * each.ndim] for each in arrays], is_python=False)
-        dtypes = [[each.dtype for each in outputs] for _, outputs in trials]
+        trials = _branches(call, [array[(0,) * array.ndim] for array in arrays], is_python=False)
+        dtypes = [[output.dtype for output in outputs] for _, outputs in trials]
         otypes = next((own for (mask, _), own in zip(trials, dtypes) if own != dtypes[-1] and mask), dtypes[-1])
-    shape = broadcast_shapes(*[each.shape for each in arrays])
+    shape = broadcast_shapes(*[array.shape for array in arrays])
     results = [FUNCTIONS["empty"](shape, dtype) for dtype in otypes]
     for place, (mask, outputs) in enumerate(branches):
         for result, output in zip(results, outputs, strict=True):
@@ -263,11 +263,11 @@ def _all_at_once(call: Callable[..., Any], arrays: Sequence[Any], otypes: Sequen
 
 def _one_by_one(call: Callable[..., Any], arrays: Sequence[Any], otypes: Sequence[Any] | None) -> list[Any]:
     if otypes is None:
-        otypes = [as_array(each).dtype for each in _outputs(call(*[each[(0,) * each.ndim] for each in arrays]))]
+        otypes = [as_array(output).dtype for output in _outputs(call(*[array[(0,) * array.ndim] for array in arrays]))]
     spread = np.broadcast_arrays(*arrays)
     results = [FUNCTIONS["empty"](spread[0].shape, dtype) for dtype in otypes]
     for index in np.ndindex(*map(int, spread[0].shape)):
-        for result, output in zip(results, _outputs(call(*[each.item(index) for each in spread])), strict=True):
+        for result, output in zip(results, _outputs(call(*[array.item(index) for array in spread])), strict=True):
             result[index] = output
     return results
 
@@ -276,7 +276,7 @@ def _by_signature(
     call: Callable[..., Any], arrays: Sequence[Any], otypes: Sequence[Any] | None, signature: str
 ) -> list[Any]:
     """One call for each of the sub-arrays that a signature such as `(n),(n)->()` describes."""
-    named = [re.findall(r"\w+", each) for each in re.findall(r"\((.*?)\)", signature.partition("->")[0])]
+    named = [re.findall(r"\w+", spec) for spec in re.findall(r"\((.*?)\)", signature.partition("->")[0])]
     sizes: dict[str, Any] = {}
     for array, names in zip(arrays, named, strict=True):
         require(array.ndim >= len(names), "an operand has too few axes for {}", signature, error=ArgumentValueError)
@@ -286,11 +286,11 @@ def _by_signature(
     outer = broadcast_shapes(*[array.shape[:cut] for array, cut in zip(arrays, cuts)])
     shapes: list[Any] = [(*outer, *array.shape[cut:]) for array, cut in zip(arrays, cuts)]
     spread = [np.broadcast_to(array, shape) for array, shape in zip(arrays, shapes)]
-    rows = [_outputs(call(*[each[index] for each in spread])) for index in np.ndindex(*map(int, outer))]
+    rows = [_outputs(call(*[array[index] for array in spread])) for index in np.ndindex(*map(int, outer))]
     require(bool(rows), "np.vectorize with a signature cannot be traced on nothing", error=UnsupportedOpError)
-    stacks = [np.stack([as_array(each) for each in column]) for column in zip(*rows)]
-    dtypes = otypes or [as_array(each).dtype for each in rows[0]]
-    return [each.astype(dtype, copy=False).reshape((*outer, *each.shape[1:])) for each, dtype in zip(stacks, dtypes)]
+    stacks = [np.stack([as_array(array) for array in column]) for column in zip(*rows)]
+    dtypes = otypes or [as_array(array).dtype for array in rows[0]]
+    return [array.astype(dtype, copy=False).reshape((*outer, *array.shape[1:])) for array, dtype in zip(stacks, dtypes)]
 
 
 @with_numpy_errors
@@ -307,8 +307,9 @@ def call_vectorized(vectorized: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if vectorized.signature is not None:
         results = _by_signature(partial(call, vectorized.pyfunc), arrays, otypes, vectorized.signature)
     else:
-        for each in arrays if otypes is None else ():
-            require(each.size > 0, "np.vectorize needs `otypes` for an empty array", error=ArgumentValueError)
+        if otypes is None:
+            for array in arrays:
+                require(array.size > 0, "np.vectorize needs `otypes` for an empty array", error=ArgumentValueError)
         try:
             if any(not isinstance(each, (*_NUMBERS, Term, str)) for key, each in given.items() if key not in keys):
                 raise _NeedsElements

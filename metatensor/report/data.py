@@ -27,7 +27,7 @@ def place_data(place: SourceLocation | None) -> Data:
 def program_data(program: Program) -> Data:
     return {
         "name": program.name,
-        "inputs": {each.name: repr(each.value) for each in program.inputs},
+        "inputs": {given.name: repr(given.value) for given in program.inputs},
         "outputs": {name or "output": repr(value) for name, value in program.output_values.items()},
     }
 
@@ -37,7 +37,7 @@ def finding_data(finding: Finding) -> Data:
         "type": type(finding.error).__name__,
         "message": str(finding),
         "operator": getattr(finding.error, "operator", None),
-        "operands": [each.spec for each in getattr(finding.error, "operands", ())],
+        "operands": [operand.spec for operand in getattr(finding.error, "operands", ())],
         "sizes": finding.sizes,
         **place_data(finding.place),
     }
@@ -58,30 +58,30 @@ def independence_data(found: Independence) -> Data:
 def check_data(report: Report, with_summary: bool = False, depth: int | None = None) -> Data:
     details = [
         {
-            "condition": each.text,
-            **place_data(each.place),
-            "counterexample": each.counterexample,
-            "error": each.error and str(each.error),
-            "nearest": each.nearest,
+            "condition": constraint.text,
+            **place_data(constraint.place),
+            "counterexample": constraint.counterexample,
+            "error": constraint.error and str(constraint.error),
+            "nearest": constraint.nearest,
         }
-        for each in report.requirements
+        for constraint in report.requirements
     ]
     data = {
         "ok": report.ok,
         "verdict": report.verdict,
         **program_data(report.program),
         "outputs_where": report.outputs_where,
-        "constraints": [each.text for each in report.requirements],
+        "constraints": [constraint.text for constraint in report.requirements],
         "constraint_details": details,
         "errors": list(map(finding_data, report.errors)),
         "warnings": report.warnings,
         "undecided": [
-            {"sizes": str(each.sizes), "reason": each.reason, **place_data(each.place)} for each in report.undecided
+            {"sizes": str(gap.sizes), "reason": gap.reason, **place_data(gap.place)} for gap in report.undecided
         ],
-        "samples": [{"sizes": each.sizes, "error": each.error and str(each.error)} for each in report.samples],
-        "value_branches": [place_data(each.place) for each in report.value_branches],
+        "samples": [{"sizes": sample.sizes, "error": sample.error and str(sample.error)} for sample in report.samples],
+        "value_branches": [place_data(branch.place) for branch in report.value_branches],
         "independent": report.independent,
-        "independence": {name: independence_data(each) for name, each in report.independence.items()},
+        "independence": {name: independence_data(finding) for name, finding in report.independence.items()},
         "paths": report.path_count,
         "assumptions": report.assumptions,
     }
@@ -119,8 +119,8 @@ def memory_data(memory: Memory, at: Breakdown | None, expandable_segments: bool 
         "by_device": at.by_device,
         "by_module": at.by_module,
         "largest_tensors": [
-            {"bytes": each.nbytes, "kind": each.kind, "tensor": each.description, **place_data(each.place)}
-            for each in at.largest_tensors()
+            {"bytes": tensor.nbytes, "kind": tensor.kind, "tensor": tensor.description, **place_data(tensor.place)}
+            for tensor in at.largest_tensors()
         ],
         "executor_peak": at.executor_peak,
         "flops": at.flops,
@@ -129,9 +129,9 @@ def memory_data(memory: Memory, at: Breakdown | None, expandable_segments: bool 
         "seconds_by_module": at.seconds_by_module,
     }
     if at.measured_on is not None or at.unmeasured:
-        data |= {"measured_on": at.measured_on, "unmeasured": [each._asdict() for each in at.unmeasured]}
+        data |= {"measured_on": at.measured_on, "unmeasured": [call._asdict() for call in at.unmeasured]}
     if at.overheads:
-        overheads = [each._asdict() for each in at.overheads]
+        overheads = [overhead._asdict() for overhead in at.overheads]
         data["cuda"] = {
             "gpu": card_of(path.graph).name,
             **at.allocator(expandable_segments)._asdict(),

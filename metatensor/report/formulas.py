@@ -38,17 +38,17 @@ def summarised(path: PathMemory, sizes: Mapping[str, int], put_in: Mapping[str, 
     if len(cases) > 1 and len(str(deciding)) <= _MAX_FORMULA:
         at = "these" if sizes.keys() >= set(path.graph.size_names) else "large"
         return f"{deciding}\n  at {at} sizes; that is one of {len(cases)} cases, and --json has them all"
-    names = sorted({each.name for case in cases for each in symbols_of(case)})
+    names = sorted({symbol.name for case in cases for symbol in symbols_of(case)})
     terms = sum(len(list(terms_of(case))) for case in cases)
     return f"a formula of {terms} terms in {joined(names)}; --json has it whole"
 
 
 def conditions_of(graph: Graph) -> list[str]:
     """The simplified conditions under which sizes take the graph's path, as text."""
-    tests = dict.fromkeys(each.test for each in size_guards(graph))
+    tests = dict.fromkeys(guard.test for guard in size_guards(graph))
     constraints = [Constraint(test, None, "") for test in tests]
     # Two read well as they are, which spares the solver.
     if len(constraints) > 2:
         space = SizeSpace(graph.symbols, graph.witness, _SECONDS_TO_SIMPLIFY)
-        constraints = simplified([Failure((), each) for each in constraints], space)
-    return [each.text for each in constraints]
+        constraints = simplified([Failure((), constraint) for constraint in constraints], space)
+    return [constraint.text for constraint in constraints]

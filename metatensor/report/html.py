@@ -92,7 +92,7 @@ def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget
         "<h2>Largest tensors</h2>"
         + table(
             ("tensor", "bytes", "made at"),
-            [(each.description, show_bytes(each.nbytes), each.place) for each in at.largest_tensors()],
+            [(tensor.description, show_bytes(tensor.nbytes), tensor.place) for tensor in at.largest_tensors()],
         ),
         f"<h2>Formula</h2><p><code>{escape(formula_of(path_at(memory, at.sizes), {}))}</code></p>",
         f"<p>{escape(MODELLED)}</p>" if at.overheads else "",

@@ -31,7 +31,7 @@ class Chart:
                 f'<text x="{_LEFT - 6}" y="{self.y(level) + 4:.1f}" text-anchor="end">{show_bytes(level)}</text>'
             )
         quarters = [self._right * share / 4 for share in range(5)]
-        ticks = {each: show(each) for each in quarters} if show else {round(n): f"{round(n):,}" for n in quarters}
+        ticks = {tick: show(tick) for tick in quarters} if show else {round(n): f"{round(n):,}" for n in quarters}
         for tick, text in ticks.items():
             self.parts.append(
                 f'<text x="{self.x(tick):.1f}" y="{_HEIGHT - _BOTTOM + 17}" text-anchor="middle">{text}</text>'

@@ -36,23 +36,23 @@ def _option_data(option: Option) -> Data:
 def plan_page(plan: Plan, target: str) -> str:
     """The options as points of memory against time, and as tables."""
     first, *more = plan.answer()
-    numbered = [each for options in plan.groups().values() for each in options]
-    body = [f"<h1>Plan for {escape(target)}</h1>", *[f"<p>{escape(each)}</p>" for each in (first, *more)]]
+    numbered = [option for options in plan.groups().values() for option in options]
+    body = [f"<h1>Plan for {escape(target)}</h1>", *[f"<p>{escape(sentence)}</p>" for sentence in (first, *more)]]
     body.append(_picture(numbered, None if plan.compares_cards else plan.asked.capacity))
     for title, options in plan.groups().items():
-        rows = [(numbered.index(each) + 1, *cells_of(each)) for each in options]
+        rows = [(numbered.index(option) + 1, *cells_of(option)) for option in options]
         body.append(f"<h2>{escape(title.capitalize())}</h2>{table(HEADER, rows)}")
-    flags = "".join(f"<li><code>{escape(shlex.join(each.flags))}</code></li>" for each in numbered)
+    flags = "".join(f"<li><code>{escape(shlex.join(option.flags))}</code></li>" for option in numbered)
     if flags:
         body.append(f"<h2>Flags, after <code>metatensor memory {escape(target)}</code></h2><ol>{flags}</ol>")
     return page(f"Plan for {target}", [*body, "<h2>Assumptions</h2>", bullets(plan.assumptions)])
 
 
 def _picture(options: Sequence[Option], capacity: int | None) -> str:
-    timed = [(number, each, each.seconds) for number, each in enumerate(options, 1) if each.seconds]
+    timed = [(number, option, option.seconds) for number, option in enumerate(options, 1) if option.seconds]
     if not timed:
         return ""
-    top = max(capacity or 0, *[each.total for each in options])
+    top = max(capacity or 0, *[option.total for option in options])
     chart = Chart(1.08 * max(seconds for *_, seconds in timed), top, "time of a step", show_seconds)
     if capacity is not None:
         chart.level(capacity, "#d55e00", f"card {show_bytes(capacity)}")

@@ -81,7 +81,7 @@ def where(condition: MetaTensor, input: Operand | None = None, other: Operand | 
     if input is None:
         return condition.nonzero(as_tuple=True)
     sides: list[Any] = [ADAPTER.lift(each) if hasattr(each, "__array_interface__") else each for each in (input, other)]
-    dtype = result_type(*[getattr(each, "_layout", each) for each in sides])
+    dtype = result_type(*[getattr(operand, "_layout", operand) for operand in sides])
     tensors = [each if hasattr(each, "_layout") else call("scalar_tensor", each, dtype=dtype) for each in sides]
     return call("where.self", condition, *tensors)
 

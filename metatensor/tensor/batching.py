@@ -73,8 +73,8 @@ def _on_tensors(function: Callable[[MetaTensor], MetaTensor], tree: Any) -> Any:
 
 def multiplied(product: Named) -> MetaTensor:
     """Compute a product that was put off, as a plain tensor."""
-    rank = max(each.ndim for each in product.factors)
-    left, right = (_aligned(each, product.sizes, rank) for each in product.factors)
+    rank = max(factor.ndim for factor in product.factors)
+    left, right = (_aligned(factor, product.sizes, rank) for factor in product.factors)
     return left * right
 
 
@@ -82,9 +82,9 @@ def _contracted(product: Named, summed: list[Dim]) -> MetaTensor:
     """The sum of a product that was put off, as a matrix product, so that the product itself is never stored."""
     gone = {position_of(dim, product.dims) for dim in summed}
     kept = [dim for axis, dim in enumerate(product.dims) if axis not in gone]
-    labels: Any = [[*[dim.name for dim in each.dims], *range(-each.ndim, 0)] for each in product.factors]
-    wanted: Any = [*[dim.name for dim in kept], *range(-max(each.ndim for each in product.factors), 0)]
-    return named(products.contract([each.plain for each in product.factors], labels, wanted), kept)
+    labels: Any = [[*[dim.name for dim in factor.dims], *range(-factor.ndim, 0)] for factor in product.factors]
+    wanted: Any = [*[dim.name for dim in kept], *range(-max(factor.ndim for factor in product.factors), 0)]
+    return named(products.contract([factor.plain for factor in product.factors], labels, wanted), kept)
 
 
 def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -92,11 +92,11 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, MetaTensor)]
     sizes, name, first = _union(tensors), op.name, args[0]
     dims, family = list(sizes), getattr(op.rule, "__module__", "").rpartition(".")[2]
-    is_product = name == "mul.Tensor" and all(isinstance(each, Named) for each in args)
+    is_product = name == "mul.Tensor" and all(isinstance(arg, Named) for arg in args)
     if is_product and first.dtype is args[1].dtype and first.dtype.is_inexact:
         return Named(None, sizes, args)
     is_plain_sum = name == "sum.dim_IntList" and args[1] and not any(args[2:]) and not kwargs
-    if is_plain_sum and first.factors and all(isinstance(each, Dim) for each in args[1]):
+    if is_plain_sum and first.factors and all(isinstance(dim, Dim) for dim in args[1]):
         return _contracted(first, args[1])
     if name in _PRODUCTS:
         return _matrix_product(name, args, sizes)
@@ -108,18 +108,18 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _resized(op, first, args[1], sizes)
     if name in ("permute", "t"):
         order = args[1] if name == "permute" else range(first.ndim)[::-1]
-        positions = [len(dims) + axis_of(each, first.ndim) for each in order]
+        positions = [len(dims) + axis_of(axis, first.ndim) for axis in order]
         return named(shaping.permute(first.plain, [*range(len(dims)), *positions]), dims)
-    if any(each in _AXIS_PARAMETERS for each in op.schema.parameters):
+    if any(name in _AXIS_PARAMETERS for name in op.schema.parameters):
         return _along_axes(op, args, kwargs, sizes)
     if family in ("pointwise", "activations") or name in ("copy_", "fill_.Scalar", "zero_"):
-        rank = max(each.ndim for each in tensors)
+        rank = max(tensor.ndim for tensor in tensors)
         result = apply(
             op,
             *_on_tensors(lambda each: _aligned(each, sizes, rank) if isinstance(each, Named) else each, (args, kwargs)),
         )
         return first if op.returns is Returns.SELF else _on_tensors(lambda each: named(each, dims), result)
-    is_alone = sum(isinstance(each, Named) for each in tensors) == 1
+    is_alone = sum(isinstance(tensor, Named) for tensor in tensors) == 1
     is_trailing = family in _TRAILING or name in _TRAILING_NAMES
     if is_trailing and not name.startswith("new_") and op.returns is not Returns.NUMBER:
         if family in ("linalg", "distances"):
@@ -135,7 +135,7 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _matrix_product(name: str, operands: Sequence[MetaTensor], sizes: Sizes) -> MetaTensor:
     """Multiply operands with named axes. Vectors become rows and columns, which `matmul` would take for matrices."""
-    left, right = (_aligned(each, sizes, each.ndim) for each in operands)
+    left, right = (_aligned(operand, sizes, operand.ndim) for operand in operands)
     if name == "dot":
         left = left.unsqueeze(-2)
     if operands[1].ndim == 1:
@@ -231,14 +231,14 @@ def _along_axes(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], siz
 
 def _indexed(tensor: MetaTensor, indices: list[Any], sizes: Sizes) -> MetaTensor:
     """Index a tensor with named axes. Each of those gets an index of its own, which puts the picked axes first."""
-    given = [axis for axis, each in enumerate(indices) if each is not None]
+    given = [axis for axis, index in enumerate(indices) if index is not None]
     if any(indices[axis].dtype in ("bool", "uint8") for axis in given):
         raise NotSupportedError("a mask cannot be combined with named axes; turn them into positions with .order()")
     rank, dims = max(indices[axis].ndim for axis in given), list(sizes)
     own = tensor.dims if isinstance(tensor, Named) else ()
     counters = [named(call("arange", sizes[dim], device=tensor.device), [dim]) for dim in own]
     front = shaping.movedim(tensor, given, list(range(len(given))))
-    picks = [_aligned(each, sizes, rank) for each in (*counters, *[indices[axis] for axis in given])]
+    picks = [_aligned(index, sizes, rank) for index in (*counters, *[indices[axis] for axis in given])]
     picked = named(call("index.Tensor", front.plain if isinstance(front, Named) else front, picks), dims)
     is_adjacent = given[-1] - given[0] < len(given)
     return shaping.movedim(picked, list(range(rank)), list(range(given[0], given[0] + rank))) if is_adjacent else picked

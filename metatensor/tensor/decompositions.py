@@ -80,7 +80,7 @@ def pool(
         input = input.unsqueeze(-2)
     result = call(name.format(max(spatial_rank, 2)), input, *arguments, *flags)
     results = result if isinstance(result, tuple) else (result,)
-    return tuple(each.squeeze(-2) for each in results) if spatial_rank == 1 else results
+    return tuple(result.squeeze(-2) for result in results) if spatial_rank == 1 else results
 
 
 def one_hot(indices: TensorT, num_classes: object, *, in_place: bool) -> TensorT:
@@ -127,7 +127,7 @@ def matrix_norm(
 def kron(left: ArrayT, right: ArrayT) -> ArrayT:
     """The Kronecker product: interleave the axes of both, multiply, and merge each pair of axes."""
     rank = max(left.ndim, right.ndim)
-    left_shape, right_shape = ((1,) * (rank - each.ndim) + tuple(each.shape) for each in (left, right))
+    left_shape, right_shape = ((1,) * (rank - operand.ndim) + tuple(operand.shape) for operand in (left, right))
     outer = [part for size in left_shape for part in (size, 1)]
     inner = [part for size in right_shape for part in (1, size)]
     blocks = left.reshape(outer) * right.reshape(inner)

@@ -37,9 +37,9 @@ def _transform(
     dims = range(x.ndim - len(x.shape if lengths is None else lengths), x.ndim) if dim is None else size_list([dim])
     axes = axes_of(dims, x.ndim)
     require(x.ndim > 0, "a 0-d tensor has no axis to transform", error=OutOfRangeError)
-    wanted = [None if each is None or known(each == -1) else each for each in lengths or [None] * len(axes)]
+    wanted = [None if length is None or known(length == -1) else length for length in lengths or [None] * len(axes)]
     require(len(wanted) == len(axes), "{} lengths do not go with {} axes", len(wanted), len(axes))
-    sizes = [x.shape[axis] if each is None else each for axis, each in zip(axes, wanted)]
+    sizes = [x.shape[axis] if length is None else length for axis, length in zip(axes, wanted)]
     last = 2 * (sizes[-1] - 1) if kind == "c2r" and wanted[-1] is None else sizes[-1]
     for size in (*sizes, last):
         require(size >= 1, "a transform needs one point at least, not {}", size)

@@ -43,7 +43,7 @@ def _as_item(item: Any) -> Any:
 def _slice_arguments(part: slice) -> list[Any]:
     """Start, stop and step. A tensor among them stands for its value."""
     ends = part.start, part.stop, 1 if part.step is None else part.step
-    return [each.item() if isinstance(each, ADAPTER.tensor_type) else each for each in ends]
+    return [end.item() if isinstance(end, ADAPTER.tensor_type) else end for end in ends]
 
 
 def _axes_taken(item: Any) -> int:

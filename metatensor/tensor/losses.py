@@ -27,7 +27,7 @@ def _reduced(losses: MetaTensor, reduction: str) -> MetaTensor:
 
 def cosine_similarity(x1: MetaTensor, x2: MetaTensor, dim: int = 1, eps: float = 1e-8) -> MetaTensor:
     """The cosine of the angle between the vectors along `dim`, after broadcasting."""
-    left, right = (normalize(each, 2, dim, eps) for each in broadcast_tensors(x1, x2))
+    left, right = (normalize(operand, 2, dim, eps) for operand in broadcast_tensors(x1, x2))
     return (left * right).sum(dim)
 
 

@@ -55,7 +55,7 @@ class Named(MetaTensor):
         return self.sizes[self.dims[position_of(dim, self.dims)]] if isinstance(dim, Dim) else super().size(dim)
 
     def order(self, *dims: Dim | Sequence[Dim]) -> MetaTensor:
-        groups = [_as_group(each) for each in dims]
+        groups = [_as_group(dim) for dim in dims]
         moved = [position_of(dim, self.dims) for group in groups for dim in group]
         if len(set(moved)) < len(moved):
             raise ArgumentValueError(f"order: a Dim is named twice in {dims}")
@@ -101,7 +101,7 @@ def _own_size(dim: Dim, tensor: MetaTensor) -> Size | None:
         return int(declared.low)
     if isinstance(tensor, Named) and dim in tensor.sizes:
         return tensor.sizes[dim]
-    in_use = {each.name for each in tensor._layout.symbols} | set(getattr(current().decider, "symbols", ()))
+    in_use = {symbol.name for symbol in tensor._layout.symbols} | set(getattr(current().decider, "symbols", ()))
     return dim if dim.name in in_use else None
 
 
@@ -141,10 +141,10 @@ def bind(tensor: MetaTensor, names: Mapping[int, Dim | Sequence[Dim]]) -> MetaTe
         labels += group or [None]
         shape += _split(group, size, tensor) if group else [size]
     plain = shaping.view(plain, shape) if len(shape) != plain.ndim else plain
-    for dim in dict.fromkeys(each for each in labels if each is not None):
-        while len(axes := [axis for axis, each in enumerate(labels) if each is dim][:2]) == 2:
+    for dim in dict.fromkeys(label for label in labels if label is not None):
+        while len(axes := [axis for axis, label in enumerate(labels) if label is dim][:2]) == 2:
             require_one_size(dim, *[plain.shape[axis] for axis in axes])
             plain = plain.diagonal(0, *axes)
-            labels = [each for axis, each in enumerate(labels) if axis not in axes] + [dim]
+            labels = [label for axis, label in enumerate(labels) if axis not in axes] + [dim]
     order = sorted(range(len(labels)), key=lambda axis: labels[axis] is None)
-    return named(shaping.permute(plain, order), [each for each in labels if each is not None])
+    return named(shaping.permute(plain, order), [label for label in labels if label is not None])

@@ -57,7 +57,7 @@ def tensordot(a: MetaTensor, b: MetaTensor, dims: int | Sequence[Sequence[int]] 
     require(len(own) == len(others), "tensordot: {} axes do not go with {}", len(own), len(others))
     shared = dict(zip(axes_of(others, b.ndim), axes_of(own, a.ndim)))
     labels: list[Labels] = [list(range(a.ndim)), [shared.get(axis, a.ndim + axis) for axis in range(b.ndim)]]
-    return contract([a, b], labels, [each for each in labels[0] + labels[1] if each not in shared.values()])
+    return contract([a, b], labels, [label for label in labels[0] + labels[1] if label not in shared.values()])
 
 
 def einsum(equation: str, *operands: MetaTensor | Sequence[MetaTensor]) -> MetaTensor:
@@ -66,7 +66,7 @@ def einsum(equation: str, *operands: MetaTensor | Sequence[MetaTensor]) -> MetaT
     Operands are multiplied from left to right, without a search for a cheaper order.
     """
     tensors: list[Any] = list(operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands)
-    return contract(tensors, *parse_equation(equation, [each.ndim for each in tensors]))
+    return contract(tensors, *parse_equation(equation, [tensor.ndim for tensor in tensors]))
 
 
 def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
@@ -88,7 +88,7 @@ def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], L
     counts = Counter(letter for letter in given if letter.isalpha())
     result = result if arrow else "..." + "".join(sorted(letter for letter in counts if counts[letter] == 1))
     labels, wanted = list(map(labelled, terms, spares)), labelled(result, max(0, *spares))
-    if len(set(wanted)) < len(wanted) or any(isinstance(each, str) and each not in counts for each in wanted):
+    if len(set(wanted)) < len(wanted) or any(isinstance(label, str) and label not in counts for label in wanted):
         raise EquationError(f"einsum: the result of {equation!r} repeats a label or has a new one")
     return labels, wanted
 
@@ -119,7 +119,7 @@ def _take_diagonals(tensor: MetaTensor, labels: Labels) -> tuple[MetaTensor, Lab
             sizes = tensor.shape[first], tensor.shape[second]
             require(sizes[0] == sizes[1], "einsum: {} stands for sizes {} and {}", label, *sizes)
             tensor = tensor_from("diagonal", tensor, 0, first, second)
-            labels = [each for axis, each in enumerate(labels) if axis not in (first, second)] + [label]
+            labels = [label for axis, label in enumerate(labels) if axis not in (first, second)] + [label]
     return tensor, labels
 
 
@@ -137,8 +137,8 @@ def _contract_pair(
     for label, size in zip(right_labels, right.shape):
         (sizes[label],) = broadcast_shapes([sizes.get(label, 1)], [size])
     shared = [label for label in left_labels if label in right_labels]
-    batch, inner = ([each for each in shared if each in needed], [each for each in shared if each not in needed])
-    rows, columns = ([each for each in own if each not in shared] for own in (left_labels, right_labels))
+    batch, inner = ([label for label in shared if label in needed], [label for label in shared if label not in needed])
+    rows, columns = ([label for label in own if label not in shared] for own in (left_labels, right_labels))
 
     def grouped(tensor: MetaTensor, own: Labels, *groups: Labels) -> MetaTensor:
         order = [label for group in groups for label in group]

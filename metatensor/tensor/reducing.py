@@ -178,7 +178,7 @@ def quantile(input: MetaTensor, q: float, dim: int | None = None, keepdim: bool 
     axis = dim or 0
     ranked = sort(input.flatten() if dim is None else input, axis).values
     at = tensor_from("full", [1], ranked.size(axis) - 1, dtype=as_dtype("float64"), device=input.device) * q
-    low, high = (ranked.index_select(axis, each.long()) for each in (at.floor(), at.ceil()))
+    low, high = (ranked.index_select(axis, index.long()) for index in (at.floor(), at.ceil()))
     result: MetaTensor = low.lerp(high, at.frac().to(input.dtype))
     result = result.masked_fill(ranked.isnan().any(axis, keepdim=True), math.nan)
     if not keepdim:

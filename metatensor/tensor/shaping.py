@@ -123,7 +123,7 @@ def transpose(input: MetaTensor, dim0: Axis, dim1: Axis) -> MetaTensor:
 
 def movedim(input: MetaTensor, source: Axes, destination: Axes) -> MetaTensor:
     """A view in which the `source` axes stand at `destination`, and the others keep their order."""
-    sources, targets = (axes_of(size_list([each]), input.ndim) for each in (source, destination))
+    sources, targets = (axes_of(size_list([dims]), input.ndim) for dims in (source, destination))
     require(len(sources) == len(targets), "movedim: {} axes cannot go to {} places", len(sources), len(targets))
     order = [axis for axis in range(input.ndim) if axis not in sources]
     for target, axis in sorted(zip(targets, sources)):
@@ -149,8 +149,8 @@ def expand(input: MetaTensor, *sizes: ShapeLike) -> MetaTensor:
 
 def broadcast_tensors(*tensors: MetaTensor) -> list[MetaTensor]:
     """A list of views of the tensors, all expanded to their common shape."""
-    shape = broadcast_shapes(*[each.shape for each in tensors])
-    return [expand(each, shape) for each in tensors]
+    shape = broadcast_shapes(*[tensor.shape for tensor in tensors])
+    return [expand(tensor, shape) for tensor in tensors]
 
 
 def repeat(input: MetaTensor, *repeats: ShapeLike) -> MetaTensor:
@@ -286,21 +286,21 @@ def _at_least(rank: int, input: MetaTensor) -> MetaTensor:
 
 def hstack(tensors: Tensors) -> MetaTensor:
     """The tensors joined along axis 1, or end to end if they are vectors."""
-    return cat([_at_least(1, each) for each in tensors], 1 if tensors[0].ndim > 1 else 0)
+    return cat([_at_least(1, tensor) for tensor in tensors], 1 if tensors[0].ndim > 1 else 0)
 
 
 def vstack(tensors: Tensors) -> MetaTensor:
     """The tensors joined along axis 0. A vector counts as a row."""
-    return cat([_at_least(2, each) for each in tensors])
+    return cat([_at_least(2, tensor) for tensor in tensors])
 
 
 def dstack(tensors: Tensors) -> MetaTensor:
     """The tensors joined along axis 2, which is added to those that lack it."""
-    return cat([each if each.ndim > 2 else unsqueeze(_at_least(2, each), 2) for each in tensors], 2)
+    return cat([tensor if tensor.ndim > 2 else unsqueeze(_at_least(2, tensor), 2) for tensor in tensors], 2)
 
 
 def meshgrid(*tensors: MetaTensor, indexing: str = "ij") -> tuple[MetaTensor, ...]:
     """One grid of coordinates for each vector, as views. With `indexing="xy"`, the first two axes are swapped."""
     lines = [view(each, [-1 if axis == own else 1 for axis in range(len(tensors))]) for own, each in enumerate(tensors)]
     grids = broadcast_tensors(*lines)
-    return tuple(transpose(each, 0, 1) if indexing == "xy" and len(grids) > 1 else each for each in grids)
+    return tuple(transpose(grid, 0, 1) if indexing == "xy" and len(grids) > 1 else grid for grid in grids)

@@ -82,7 +82,7 @@ def _example_source(layout: Layout, example: RealArray) -> ArraySource:
     if array.ndim != layout.ndim or as_dtype(array.dtype.name).category > layout.dtype.category:
         raise misfit
     axes = list(zip(layout.shape, array.shape))
-    symbols = {each.name: each for each in layout.symbols}
+    symbols = {symbol.name: symbol for symbol in layout.symbols}
     plain = {size.name: actual for size, actual in axes if isinstance(size, Dim)}
     sizes = find_witness([size == actual for size, actual in axes], symbols, plain)
     if isinstance(sizes, NoWitness):

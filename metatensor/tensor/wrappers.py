@@ -55,7 +55,7 @@ class Wrapper(MetaTensor):
     @property
     def nbytes(self) -> Size:
         """The bytes of the inner tensors."""
-        return total(each.nbytes for each in self.inner.values())
+        return total(tensor.nbytes for tensor in self.inner.values())
 
     def __deepcopy__(self, memo: dict[int, object]) -> Wrapper:
         duplicate = memo[id(self)] = object.__new__(type(self))
@@ -82,16 +82,16 @@ class Wrapper(MetaTensor):
     def dispatch(cls, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Handle an operator on this class. By default, unwrap its tensors, call `op` and rewrap the results."""
         own = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls)]
-        unwrapped = {id(each): each.unwrap() for each in own}
+        unwrapped = {id(wrapper): wrapper.unwrap() for wrapper in own}
         plain_args, plain_kwargs = map_leaves(lambda leaf: unwrapped.get(id(leaf), leaf), (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
-        for each in own:
+        for wrapper in own:
             # An in-place operator returns its argument.
-            if result is unwrapped[id(each)]:
-                if not any(result is inner for inner in each.inner.values()):
+            if result is unwrapped[id(wrapper)]:
+                if not any(result is inner for inner in wrapper.inner.values()):
                     raise ArgumentTypeError(f"{op} would write to a copy of a {cls.__name__}; handle it in dispatch")
-                each._outer = result.shape, result.dtype, result.device
-                return each
+                wrapper._outer = result.shape, result.dtype, result.device
+                return wrapper
         return map_leaves(lambda leaf: own[0].rewrap(leaf) if isinstance(leaf, MetaTensor) else leaf, result)
 
     @classmethod

@@ -44,11 +44,11 @@ def add_saved_adapter(model: nn.Module, settings: Mapping[str, Any]) -> None:
 
 def add_lora(model: nn.Module, rank: int) -> None:
     """Freeze the model and give its linear layers adapters."""
-    layers = [name for name, each in model.named_modules() if name and _is_linear(each)]
+    layers = [name for name, module in model.named_modules() if name and _is_linear(module)]
     if not layers:
         raise TargetError(f"--lora finds no linear layer inside {type(model).__name__}")
     targets = "all-linear" if is_transformers_model(model) else layers
-    has_conv1d = any(type(each).__name__ == "Conv1D" for each in model.modules())
+    has_conv1d = any(type(module).__name__ == "Conv1D" for module in model.modules())
     _inject(model, _peft().LoraConfig(r=rank, target_modules=targets, fan_in_fan_out=has_conv1d))
 
 
@@ -67,7 +67,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 def has_adapters(model: nn.Module) -> bool:
     """Whether peft has been at the model, or it has LoRA weights of its own."""
-    is_pefts = any(hasattr(each, "peft_config") for each in model.modules())
+    is_pefts = any(hasattr(module, "peft_config") for module in model.modules())
     return is_pefts or any("lora" in name.lower() for name, _ in model.named_parameters())
 
 

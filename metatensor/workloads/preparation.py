@@ -65,14 +65,14 @@ def prepared(target: Target, options: Preparation) -> Target:
 def _fake_weights(model: Module, mode: FakeMode) -> None:
     # Held so that each `id` stays its own while the tables change.
     originals = [*model.parameters(), *model.buffers()]
-    fakes = {id(each): mode.fake(each) for each in originals}
+    fakes = {id(parameter): mode.fake(parameter) for parameter in originals}
     for module in model.modules():
         for table in weight_tables(module):
-            table.update({name: fakes[id(each)] for name, each in table.items() if each is not None})
+            table.update({name: fakes[id(item)] for name, item in table.items() if item is not None})
 
 
 def _convert(model: Module, dtype: torch.dtype) -> None:
-    if any(each.is_floating_point() and each.dtype != dtype for each in model.parameters()):
+    if any(parameter.is_floating_point() and parameter.dtype != dtype for parameter in model.parameters()):
         model.to(dtype)
 
 
@@ -101,6 +101,6 @@ def _for_training(model: Module, quantized: Quantized) -> list[str]:
             "or --quantize none to train dense weights"
         )
     frozen = [each for each in model.parameters() if not each.requires_grad and each.is_floating_point()]
-    if not any(each.dtype.itemsize == 2 for each in frozen):
+    if not any(parameter.dtype.itemsize == 2 for parameter in frozen):
         return []
     return ["The dense weights are not upcast as by prepare_model_for_kbit_training; --dtype float32 does that."]

@@ -155,8 +155,8 @@ class Request:
         words = []
         for name in self._given:
             value, flag = getattr(self, name), f"--{_flag(name)}"
-            for each in value if isinstance(value, list | tuple) else [value]:
-                words += [flag] if each is True else [flag, str(each).removeprefix("torch.")]
+            for item in value if isinstance(value, list | tuple) else [value]:
+                words += [flag] if item is True else [flag, str(item).removeprefix("torch.")]
         return words
 
     @property
@@ -201,7 +201,7 @@ class Request:
         if twice := sorted(plain.keys() & named.keys()):
             raise SpecError(f"{twice[0]} is both an --input and an --arg")
         args = tuple(map(self._input, positional))
-        kwargs = nested({**{name: self._input(each) for name, each in named.items()}, **plain})
+        kwargs = nested({**{name: self._input(item) for name, item in named.items()}, **plain})
         if not positional and not named:
             return annotated_target(target.function, kwargs)
         if self.loss is None:

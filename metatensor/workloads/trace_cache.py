@@ -113,7 +113,7 @@ class _Entries:
     """Those of one target with its options."""
 
     def __init__(self, description: object) -> None:
-        settings = sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES))
+        settings = sorted(setting for setting in os.environ.items() if setting[0].startswith(_VARIABLES))
         self._prefix = repr((description, current_limits(), settings, sys.version, _importable(), __file__))
         self.readings: list[Reading] = []
 
@@ -128,7 +128,7 @@ class _Entries:
         if any(_stamp(file) != stamp for file, stamp in stamps.items()):
             return None
         # The main entry's readings are checked against the repository, and the others' against those.
-        if not (all(each.still_holds() for each in readings) if name == _MAIN else readings == self.readings):
+        if not (all(reading.still_holds() for reading in readings) if name == _MAIN else readings == self.readings):
             return None
         self.readings = readings
         # A rule that a library defines when it is imported is unknown until then.
@@ -137,7 +137,7 @@ class _Entries:
         return None
 
     def put(self, name: str, item: object) -> None:
-        rows = [(asdict(each.repository), each.file, each.answer) for each in self.readings]
+        rows = [(asdict(reading.repository), reading.file, reading.answer) for reading in self.readings]
         head = json.dumps([{file: _stamp(file) for file in _code_files()}, rows]).encode()
         with suppress(*_CANNOT_BE_KEPT):
             TRACES.store({digest(self._prefix + name): head + b"\n" + to_bytes(item, _OPERATORS)})
@@ -170,7 +170,7 @@ def _code_files() -> list[str]:
     """The files of the imported modules. A version does not tell that someone has edited one."""
     # `vars`, since a lazy module imports on any access to an attribute.
     modules = [each for name, each in list(sys.modules.items()) if name != "__main__" and hasattr(each, "__dict__")]
-    return [file for each in modules if isinstance(file := vars(each).get("__file__"), str) and os.path.isabs(file)]
+    return [file for module in modules if isinstance(file := vars(module).get("__file__"), str) and os.path.isabs(file)]
 
 
 def _stamp(file: str) -> list[int] | None:

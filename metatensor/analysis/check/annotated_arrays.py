@@ -51,8 +51,8 @@ def annotated_layouts(annotation: Any, item: object) -> Iterator[tuple[Any, Layo
             yield from annotated_layouts(present[0], item)
     elif origin in (tuple, list) and parts and isinstance(item, tuple | list):
         is_repeated = origin is list or parts[-1] is Ellipsis
-        for part, each in zip(parts[:1] * len(item) if is_repeated else parts, item):
-            yield from annotated_layouts(part, each)
+        for part, member in zip(parts[:1] * len(item) if is_repeated else parts, item):
+            yield from annotated_layouts(part, member)
 
 
 class AxisNames:

@@ -87,7 +87,7 @@ class SizeSpace:
             for step in -1, 1:
                 trials = ({**sizes, name: sizes[name] + step * distance} for distance in range(1, _NEAR))
                 valid = (trial for trial in trials if admits(self.symbols[name], trial[name]))
-                if first := next((each for each in valid if satisfies(Substitution(each), works)), None):
+                if first := next((trial for trial in valid if satisfies(Substitution(trial), works)), None):
                     found.append(first)
         anywhere = None if found else self.find(works, near=sizes)
         return [anywhere] if isinstance(anywhere, dict) else found[:4]
@@ -95,13 +95,13 @@ class SizeSpace:
 
 def simplified(failures: Sequence[Failure], space: SizeSpace) -> list[Constraint]:
     """Few and short constraints that exclude the same sizes as the failures do."""
-    distinct = {each.avoided: each for each in reversed(failures)}
+    distinct = {failure.avoided: failure for failure in reversed(failures)}
     works = all_of(distinct)
     found: dict[Truth, Constraint] = {}
     for failure in reversed(distinct.values()):
         turns, constraint = list(failure.turns), failure.constraint
         for turn in list(turns):
-            fewer = [each for each in turns if each is not turn]
+            fewer = [other for other in turns if other is not turn]
             if (fewer or constraint.test is not False) and space.is_impossible(*fewer, negate(constraint.test), works):
                 turns = fewer
         for part in conjuncts(Failure(turns, constraint).avoided):
@@ -109,15 +109,15 @@ def simplified(failures: Sequence[Failure], space: SizeSpace) -> list[Constraint
     kept = list(found.values())
     for constraint in sorted(kept, key=lambda each: -len(str(each.test))):
         others = [each for each in kept if each is not constraint]
-        if space.is_impossible(negate(constraint.test), *[each.test for each in others]):
+        if space.is_impossible(negate(constraint.test), *[constraint.test for constraint in others]):
             kept = others
     by_names: dict[frozenset[str], list[Constraint]] = {}
-    for constraint in [replace(each, test=_fewest_cases(each.test, space)) for each in kept]:
-        by_names.setdefault(frozenset(each.name for each in symbols_of(constraint.test)), []).append(constraint)
+    for constraint in [replace(constraint, test=_fewest_cases(constraint.test, space)) for constraint in kept]:
+        by_names.setdefault(frozenset(symbol.name for symbol in symbols_of(constraint.test)), []).append(constraint)
     return [
-        each
+        constraint
         for names, group in by_names.items()
-        for each in (_in_plain_words(group, space) if len(names) == 1 else group)
+        for constraint in (_in_plain_words(group, space) if len(names) == 1 else group)
     ]
 
 
@@ -125,7 +125,7 @@ def _fewest_cases(test: Truth, space: SizeSpace) -> Truth:
     """Drop the sides of an `or` that the other sides cover."""
     cases = list(test.args) if isinstance(test, Cond) and test.kind == "or" else [test]
     for case in sorted(cases, key=lambda each: -len(str(each))):
-        others = [each for each in cases if each is not case]
+        others = [other for other in cases if other is not case]
         if others and space.is_impossible(case, *map(negate, others)):
             cases = others
     return any_of(cases)
@@ -133,7 +133,7 @@ def _fewest_cases(test: Truth, space: SizeSpace) -> Truth:
 
 def _in_plain_words(group: list[Constraint], space: SizeSpace) -> list[Constraint]:
     """Guess limits and a period for the values of one size, and keep the guess if the solver proves it."""
-    whole = all_of(each.test for each in group)
+    whole = all_of(constraint.test for constraint in group)
     if isinstance(whole, bool):
         return group
     (declared,) = symbols_of(whole)
@@ -147,7 +147,9 @@ def _in_plain_words(group: list[Constraint], space: SizeSpace) -> list[Constrain
     )
     grid = range(int(declared.low), top + 1, declared.multiple)
     members = [size for size in grid if satisfies(Substitution({declared.name: size}), whole)]
-    for parts in _guesses(of_atom(declared), members, grid) if members else ():
+    if not members:
+        return group
+    for parts in _guesses(of_atom(declared), members, grid):
         guess = all_of(parts)
         if space.is_impossible(guess, negate(whole)) and space.is_impossible(whole, negate(guess)):
             return [replace(_blamed(group, part, parts, space), test=part) for part in parts if part is not True]
@@ -156,9 +158,9 @@ def _in_plain_words(group: list[Constraint], space: SizeSpace) -> list[Constrain
 
 def _blamed(group: list[Constraint], part: Truth, parts: Sequence[Truth], space: SizeSpace) -> Constraint:
     """The first constraint to fail where only `part` does."""
-    sizes = space.find(negate(part), *[each for each in parts if each is not part])
+    sizes = space.find(negate(part), *[other for other in parts if other is not part])
     at_sizes = Substitution({} if isinstance(sizes, NoWitness) else sizes)
-    return next((each for each in group if not satisfies(at_sizes, each.test)), group[0])
+    return next((constraint for constraint in group if not satisfies(at_sizes, constraint.test)), group[0])
 
 
 def _runs(numbers: Sequence[int], step: int = 1) -> list[tuple[int, int]]:
@@ -178,13 +180,13 @@ def _within(size: Size, runs: Sequence[tuple[int, float]]) -> Truth:
 def _guesses(size: Size, members: list[int], grid: range) -> Iterable[list[Truth]]:
     low, high, chosen = members[0], members[-1], set(members)
     for period in range(1, 513):
-        occurring = {each % period for each in members}
+        occurring = {member % period for member in members}
         residues = sorted(occurring)
         is_open = high + period * grid.step > grid[-1]
         if (period == 1 or high - low >= 2 * period) and all(
-            (each % period in occurring) == (each in chosen) for each in range(low, high + 1, grid.step)
+            (point % period in occurring) == (point in chosen) for point in range(low, high + 1, grid.step)
         ):
-            has_floor = any(each % period in residues for each in range(grid[0], low, grid.step))
+            has_floor = any(point % period in residues for point in range(grid[0], low, grid.step))
             limits = all_of([not has_floor or size >= low, is_open or size <= high])
             periodic = len(residues) * grid.step >= period or _within(size % period, _runs(residues))
             if len(residues) == period - 1 > 1:
@@ -194,8 +196,8 @@ def _guesses(size: Size, members: list[int], grid: range) -> Iterable[list[Truth
     runs: list[tuple[int, float]] = [
         (first, math.inf if last == grid[-1] else last) for first, last in _runs(members, grid.step)
     ]
-    missing = [each for each in grid if each not in chosen]
+    missing = [point for point in grid if point not in chosen]
     if len(missing) <= 3:
-        yield [size != each for each in missing]
+        yield [size != point for point in missing]
     if len(runs) <= 4:
         yield [_within(size, runs)]

@@ -34,12 +34,12 @@ def _is_only_value(explorer: PathExplorer, main: Path, given: Mapping[str, int],
 
     def branches_to_other_values(path: Path, first_new: int) -> Iterator[int]:
         earlier: list[Truth] = []
-        for index, each in enumerate(path.graph.conditions):
-            if each.reads_values:
+        for index, guard in enumerate(path.graph.conditions):
+            if guard.reads_values:
                 continue
-            if index >= first_new and each.kind is Kind.BRANCH and allows_another(path.graph, [*earlier, ~each.test]):
+            if index >= first_new and guard.kind is Kind.BRANCH and allows_another(path.graph, [*earlier, ~guard.test]):
                 yield index
-            earlier.append(each.test)
+            earlier.append(guard.test)
 
     def may_work_at_another(path: Path) -> bool:
         return (path.error is None or path.is_undecided) and allows_another(path.graph, _guards(path.graph))
@@ -57,7 +57,7 @@ def _is_only_value(explorer: PathExplorer, main: Path, given: Mapping[str, int],
 
 def _guards(graph: Graph) -> list[Truth]:
     """The graph's conditions on sizes without the pins, which say only which value was traced."""
-    return [each.test for each in size_guards(graph) if each.kind is not Kind.PIN]
+    return [guard.test for guard in size_guards(graph) if guard.kind is not Kind.PIN]
 
 
 def _solution(graph: Graph, tests: Sequence[Truth], given: Mapping[str, int]) -> Witness | NoWitness:

@@ -100,7 +100,7 @@ class _Judge:
         on_unlikely_paths, gaps = failures_on_unlikely_paths(self._explorer, verdict.paths, failures)
         verdict.undecided += gaps
         verdict.requirements = simplified([*failures, *on_unlikely_paths], hurried)
-        self._works = all_of(each.test for each in verdict.requirements)
+        self._works = all_of(constraint.test for constraint in verdict.requirements)
         failing = [path for path in verdict.paths if path.error is not None and not path.is_undecided]
         if self._works is False or self._space.is_impossible(self._works):
             self._fail_everywhere(failing)
@@ -111,12 +111,12 @@ class _Judge:
             verdict.errors = _one_for_each_line(verdict.errors)
         for path in [path for path in verdict.paths if path.error is None and not path.is_unlikely]:
             self._sample_sizes(path)
-            for node in [each for each in path.graph.nodes if each.call.operator.checks_values and each.is_in_own_try]:
+            for node in [node for node in path.graph.nodes if node.call.operator.checks_values and node.is_in_own_try]:
                 reason = "this call refuses some values inside a `try`, and what follows then was not traced"
                 verdict.undecided.append(Gap(path.region, reason, node.place, depends_on_values=True))
-            for each in index_checks(path.graph).caught:
+            for lookup in index_checks(path.graph).caught:
                 reason = "these indices are out of range inside a `try`, and what follows then was not traced"
-                verdict.undecided.append(Gap(all_of([path.region, negate(each.fits)]), reason, each.place))
+                verdict.undecided.append(Gap(all_of([path.region, negate(lookup.fits)]), reason, lookup.place))
         if not verdict.errors:
             self._sample_values()
             verdict.undecided += gaps_at_other_counts(self._explorer, verdict.main)
@@ -144,11 +144,11 @@ class _Judge:
             if path.is_unlikely:
                 continue
             turns: list[Truth] = []
-            for each in size_guards(path.graph) if path.error is None else path.graph.size_conditions:
-                if each.kind is Kind.REQUIREMENT:
-                    failures.append(Failure(list(turns), Constraint(each.test, each.place, each.reason)))
+            for condition in size_guards(path.graph) if path.error is None else path.graph.size_conditions:
+                if condition.kind is Kind.REQUIREMENT:
+                    failures.append(Failure(list(turns), Constraint(condition.test, condition.place, condition.reason)))
                 else:
-                    turns.append(each.test)
+                    turns.append(condition.test)
             if path.error is not None and not path.is_undecided and not self._is_a_wrong_guess(path):
                 reason = getattr(path.error, "reason", None) or f"{type(path.error).__name__}: {path.error}"
                 failures.append(Failure(turns, Constraint(False, error_location(path.error), reason)))
@@ -156,7 +156,7 @@ class _Judge:
 
     def _is_a_wrong_guess(self, path: Path) -> bool:
         """Whether the path fails only on values that the same sizes need not bring."""
-        if not any(each.kind is Kind.VALUE for each in path.graph.conditions):
+        if not any(condition.kind is Kind.VALUE for condition in path.graph.conditions):
             return False
         working = [other for other in self._verdict.paths if other.error is None]
         return any(
@@ -181,17 +181,17 @@ class _Judge:
         verdict = self._verdict
         first, rest = verdict.requirements[:_MAX_COUNTEREXAMPLES], verdict.requirements[_MAX_COUNTEREXAMPLES:]
         illustrated = [*map(self._illustrated, first), *rest]
-        verdict.requirements = [each for each in illustrated if each.test not in verdict.doubted]
+        verdict.requirements = [constraint for constraint in illustrated if constraint.test not in verdict.doubted]
 
     def _fail_for_declared_sizes(self) -> None:
-        for each in self._verdict.requirements:
-            if (sizes := self._excluded_declared_sizes(each)) is not None:
-                is_confirmed = not self._can_trace or (each.error is not None and each.counterexample == sizes)
+        for needed in self._verdict.requirements:
+            if (sizes := self._excluded_declared_sizes(needed)) is not None:
+                is_confirmed = not self._can_trace or (needed.error is not None and needed.counterexample == sizes)
                 if not is_confirmed and self._error_at(sizes) is None:
-                    self._doubt(each, sizes)
+                    self._doubt(needed, sizes)
                     continue
-                remark = f"fails at {show_sizes(sizes)}, which was declared; the model needs {each.text}"
-                self._verdict.errors.append(self._finding_at(sizes, remark, each))
+                remark = f"fails at {show_sizes(sizes)}, which was declared; the model needs {needed.text}"
+                self._verdict.errors.append(self._finding_at(sizes, remark, needed))
 
     def _judge_wrong_guesses(self, failing: list[Path]) -> None:
         """Sort failures behind branches on values: an operator's is a fault, unless no values are seen to get there.
@@ -207,7 +207,7 @@ class _Judge:
                 unreached.setdefault(finding.place.position, (path.region, finding))
             else:
                 self._verdict.errors.append(_finding_on(path))
-        settled = {each.place.position for each in self._verdict.errors}
+        settled = {finding.place.position for finding in self._verdict.errors}
         for position, (region, finding) in unreached.items():
             if position not in settled:
                 cause = str(finding).partition("\n")[0]
@@ -221,7 +221,7 @@ class _Judge:
             return
         if self._can_trace:
             other = self._explorer.trace(Steering(found.sizes, path.turns))
-            needs = all_of(each.test for each in size_guards(other.graph))
+            needs = all_of(guard.test for guard in size_guards(other.graph))
             works = error_of(other) is None and not found.fails
             if works and self._space.is_impossible(path.region, self._works, negate(needs)):
                 # The other side of a branch on computed values, which needs nothing more.
@@ -250,7 +250,7 @@ class _Judge:
             near = self._space.near if isinstance(working, NoWitness) else working
             samples = sample_sizes(self._explorer, names, self._works, verdict.symbols, near)
             verdict.samples += [each for each in samples if all(each.sizes != old.sizes for old in verdict.samples)]
-            if fault := next(filter(None, [self._fault_in(each, names) for each in samples]), None):
+            if fault := next(filter(None, [self._fault_in(sample, names) for sample in samples]), None):
                 verdict.errors.append(fault)
                 return
 
@@ -262,7 +262,7 @@ class _Judge:
         if sample.error is None or not declared:
             return None
         path = self._explorer.trace(Steering(sample.sizes), declared)
-        other_turns = [each for each in map(Substitution(declared), path.turns) if each is not True]
+        other_turns = [turn for turn in map(Substitution(declared), path.turns) if turn is not True]
         if error_of(path) is None or path.is_undecided or other_turns:
             return None
         return Finding(sample.error, sample.sizes, f"fails at {show_sizes(declared)}, which was declared")
@@ -271,7 +271,7 @@ class _Judge:
         """List what operators need of values, and report a fault where nearly no values give it."""
         verdict, listed = self._verdict, dict[str, Condition]()
         for path in [path for path in verdict.paths if path.error is None][:_MAX_AUDITS]:
-            new = {each.place.position: each for each in reversed(value_requirements(path))}
+            new = {need.place.position: need for need in reversed(value_requirements(path))}
             if new.keys() <= listed.keys():
                 continue
             listed = new | listed
@@ -279,7 +279,7 @@ class _Judge:
             if found is None:
                 continue
             needed = found.condition
-            if any(each.place.position == needed.place.position for each in verdict.errors):
+            if any(finding.place.position == needed.place.position for finding in verdict.errors):
                 continue
             if found.values is None or found.doubt is not None:
                 verdict.undecided.append(Gap(path.region, found.doubt or "", needed.place, depends_on_values=True))
@@ -322,7 +322,7 @@ class _Judge:
         sizes = space.find(negate(constraint.test), *others)
         if isinstance(sizes, NoWitness):
             return constraint
-        names = {each.name for each in symbols_of(constraint.test)}
+        names = {symbol.name for symbol in symbols_of(constraint.test)}
         # Far from the sizes that work, some other line may fail first.
         works = self._works_where_decided()
         working = space.find(works, near=sizes)
@@ -363,8 +363,8 @@ class _Judge:
         self, constraint: Constraint, others: Sequence[Truth]
     ) -> tuple[dict[str, int], dict[str, int]] | None:
         """Find square sizes that break only this constraint and ones that work, if it has several, like an image."""
-        names = sorted(each.name for each in symbols_of(constraint.test))
-        rest = {name: default_value(each, ()) for name, each in self._verdict.symbols.items()}
+        names = sorted(symbol.name for symbol in symbols_of(constraint.test))
+        rest = {name: default_value(symbol, ()) for name, symbol in self._verdict.symbols.items()}
         for count in range(2, min(len(names), _MAX_SQUARE_SIDES) + 1):
             # The inputs' last axes first, since a batch comes before the sides.
             for sides in combinations(sorted(names, key=list(rest).index, reverse=True)[:_MAX_SQUARE_SIDES], count):
@@ -376,10 +376,10 @@ class _Judge:
     def _doubt(self, constraint: Constraint, sizes: Mapping[str, int]) -> None:
         """Mark a requirement as undecided: the model works at sizes that break it, so it must catch the error."""
         verdict, at_sizes = self._verdict, Substitution(sizes)
-        conditions = [each for path in verdict.paths for each in path.graph.size_conditions]
+        conditions = [condition for path in verdict.paths for condition in path.graph.size_conditions]
         broken = [each for each in conditions if each.kind is Kind.REQUIREMENT and not satisfies(at_sizes, each.test)]
-        verdict.doubted |= {constraint.test, *[each.test for each in broken]}
-        self._caught_at.update(each.place.position for each in broken)
+        verdict.doubted |= {constraint.test, *[condition.test for condition in broken]}
+        self._caught_at.update(condition.place.position for condition in broken)
         reason = "an operator refuses these sizes, but the model went on at the one that was tried"
         verdict.undecided.append(Gap(negate(constraint.test), reason, constraint.place))
 
@@ -411,7 +411,7 @@ def _is_declared(symbol: Symbol, sizes: Mapping[str, int]) -> bool:
 
 def _finding_on(path: Path) -> Finding:
     assert path.error is not None
-    on_values = [each for each in path.graph.conditions if each.kind is Kind.VALUE]
+    on_values = [condition for condition in path.graph.conditions if condition.kind is Kind.VALUE]
     remarks = [f"when {describe(all_of(path.turns))}"] if path.turns else []
     if path.is_unlikely and on_values:
         remarks.append(f"on the other side of the branch on values at {on_values[-1].place.position}")

@@ -50,8 +50,8 @@ def line_shapes(explorer: PathExplorer, verdict: Verdict) -> dict[Function, Line
     for path in [path for path in others if not _sites(path) <= reached][:_MAX_OTHER_PATHS]:
         for function, lines in _watched(explorer, path).items():
             found[function] = lines | found.get(function, {})
-    files = {each.file for each in found if is_own_file(each.file) and found[each]}
-    files = files or {each.file for each in found if each.name.endswith(".forward")}
+    files = {function.file for function in found if is_own_file(function.file) and found[function]}
+    files = files or {function.file for function in found if function.name.endswith(".forward")}
     return {function: lines for function, lines in found.items() if lines and function.file in files}
 
 
@@ -116,7 +116,7 @@ class _Call:
         own = (node for node in reversed(self._tape[start:]) if node.code is frame.f_code and node.outputs)
         last = next(own, None)
         if last is not None:
-            self._note(line, None, [each.layout for each in last.outputs])
+            self._note(line, None, [value.layout for value in last.outputs])
 
     def note_variables(self, line: int, names: Sequence[str | None], frame: FrameType) -> bool:
         """Note the shapes in these variables, and return whether any of them holds a tensor."""
@@ -140,7 +140,7 @@ class _Call:
         if isinstance(item, Mapping):
             item = list(item.values())
         elif is_dataclass(item) and not isinstance(item, type):
-            item = [getattr(item, each.name, None) for each in fields(item)]
+            item = [getattr(item, field.name, None) for field in fields(item)]
         parts = item if isinstance(item, list | tuple) else ()
         return [layout for part in parts for layout in self._layouts_in(part, nesting + 1)]
 
@@ -149,8 +149,8 @@ class _Call:
 def _assigned(code: CodeType, offset: int) -> list[str]:
     """The variables that are stored from this instruction to the end of its line."""
     rest = [each for each in dis.get_instructions(code) if each.offset >= offset and each.positions]
-    lines = [each.positions.lineno for each in rest if each.positions]
+    lines = [instruction.positions.lineno for instruction in rest if instruction.positions]
     stretch = takewhile(lambda pair: pair[1] in (lines[0], None), zip(rest, lines))
-    stored = [each.argval for each, _ in stretch if each.opname in _STORES]
+    stored = [instruction.argval for instruction, _ in stretch if instruction.opname in _STORES]
     # Python 3.13 stores two variables in one instruction.
-    return [name for each in stored for name in (each if isinstance(each, tuple) else [each])]
+    return [name for names in stored for name in (names if isinstance(names, tuple) else [names])]

@@ -22,11 +22,11 @@ def suspicions(verdict: Verdict) -> list[ModelWarning]:
 
 def _narrow_constraints(verdict: Verdict) -> Iterator[ModelWarning]:
     """Warn of constraints that look like bugs, as `t == 1` from a missing `.contiguous()` or `b == t` from a mask."""
-    for each in verdict.requirements:
-        if narrow := [part for part in conjuncts(each.test) if _takes_freedom(part)]:
-            cause = each.reason if each.error is None else f"{type(each.error).__name__}: {each.error}"
+    for needed in verdict.requirements:
+        if narrow := [part for part in conjuncts(needed.test) if _takes_freedom(part)]:
+            cause = needed.reason if needed.error is None else f"{type(needed.error).__name__}: {needed.error}"
             summary = f"works only for {' and '.join(map(describe, narrow))}"
-            yield ModelWarning(summary, each.place or SourceLocation(), cause.partition("\n")[0])
+            yield ModelWarning(summary, needed.place or SourceLocation(), cause.partition("\n")[0])
 
 
 def _takes_freedom(test: Truth) -> bool:
@@ -51,9 +51,9 @@ def _takes_freedom(test: Truth) -> bool:
 
 def _warnings_heard(verdict: Verdict) -> Iterator[ModelWarning]:
     seen = set()
-    for path in [verdict.main, *[each for each in verdict.paths if each.error is None and not each.is_unlikely]]:
-        for each in path.warnings:
-            if each.place.position not in seen:
-                seen.add(each.place.position)
+    for path in [verdict.main, *[path for path in verdict.paths if path.error is None and not path.is_unlikely]]:
+        for warning in path.warnings:
+            if warning.place.position not in seen:
+                seen.add(warning.place.position)
                 sizes = show_sizes(path.graph.size_witness)
-                yield each if path is verdict.main else each._replace(detail=f"at {sizes}")
+                yield warning if path is verdict.main else warning._replace(detail=f"at {sizes}")

@@ -194,7 +194,7 @@ class Verdict:
         others = [path for path in unreached if path.error is None and len(path.value_branches) > 1]
         if answers == {False} and any(unmet.isdisjoint(path.tests) for path in others):
             return None
-        if True in answers and any(each.is_for_most_values for each in self.errors):
+        if True in answers and any(finding.is_for_most_values for finding in self.errors):
             return None
         return answers.pop() if len(answers) == 1 else None
 
@@ -236,8 +236,8 @@ def _take_all_values(paths: list[Path], sizes: Mapping[str, int]) -> bool:
 def _values_can_meet(path: Path, sizes: Mapping[str, int], kinds: set[Kind]) -> bool:
     """Whether values may meet these kinds of conditions at the sizes. No 3 elements give a top 5, for example."""
     graph = path.graph
-    on_values = [each for each in all_guards(graph) if each.reads_values and each.kind in kinds]
-    tests = [each.test for each in on_values if not path.reads_computed_value(each)]
+    on_values = [condition for condition in all_guards(graph) if condition.reads_values and condition.kind in kinds]
+    tests = [condition.test for condition in on_values if not path.reads_computed_value(condition)]
     if not tests:
         return True
     fixed = {name: sizes[name] for name in graph.size_names}

@@ -35,7 +35,7 @@ class Bench:
 
     def measure(self, trials: Sequence[Trial], progress: Progress) -> list[Measurement | NotMeasured]:
         """Measure each trial, or read it from the cache. Failures are not cached, since they may pass."""
-        keys = [digest(f"{self!r} {each!r}") for each in trials]
+        keys = [digest(f"{self!r} {trial!r}") for trial in trials]
         outcomes: dict[bytes, Measurement | NotMeasured] = {}
         for key, value in _MEASUREMENTS.fetch(set(keys)).items():
             scratch, results, *seconds = json.loads(value)
@@ -48,7 +48,7 @@ class Bench:
         finally:
             # What was measured before a Ctrl-C is kept too.
             if new := {key: each for key in missing if isinstance(each := outcomes.get(key), Measurement)}:
-                _MEASUREMENTS.store({key: json.dumps(each).encode() for key, each in new.items()})
+                _MEASUREMENTS.store({key: json.dumps(measurement).encode() for key, measurement in new.items()})
             if self.gpu is not None:
                 # The user's next step may need all of the card.
                 end_worker()
@@ -82,7 +82,7 @@ def bench_for(card: Card | None) -> Bench:
         if gpu.is_a(card):
             return Bench(machine, gpu)
     if gpus:
-        products = " and ".join(dict.fromkeys(each.product for each in gpus))
+        products = " and ".join(dict.fromkeys(gpu.product for gpu in gpus))
         advice = f"this machine has {products}; choose that card, or measure on a machine with the other"
     else:
         advice = "PyTorch finds no CUDA GPU on this machine; measure on one that has the card, or trace for the CPU"

@@ -22,8 +22,8 @@ _SETTINGS = "mkldnn.enabled", "mkldnn.deterministic", "cudnn.enabled", "cudnn.be
 # PyTorch 2.9 replaced these flags by the precisions.
 _TF32_FLAGS = "cuda.matmul.allow_tf32", "cudnn.allow_tf32"
 _PRECISIONS = (
-    *(f"{each}.fp32_precision" for each in ("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")),
-    *(f"{each}.fp32_precision" for each in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
+    *(f"{name}.fp32_precision" for name in ("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")),
+    *(f"{name}.fp32_precision" for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
 )
 # The environment variables that start so steer kernels, threads or the C library's allocator.
 _VARIABLES = (
@@ -123,7 +123,7 @@ def _key_of_installation() -> bytes:
 
 
 def _environment() -> tuple[tuple[str, str], ...]:
-    return tuple(sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES)))
+    return tuple(sorted(setting for setting in os.environ.items() if setting[0].startswith(_VARIABLES)))
 
 
 def _read_machine() -> Machine:
@@ -151,6 +151,6 @@ def gpus_here() -> list[Gpu]:
     libraries = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [
-        Gpu(ordinal, each.name, (each.major, each.minor), each.total_memory, each.multi_processor_count, libraries)
-        for ordinal, each in enumerate(found)
+        Gpu(ordinal, gpu.name, (gpu.major, gpu.minor), gpu.total_memory, gpu.multi_processor_count, libraries)
+        for ordinal, gpu in enumerate(found)
     ]

@@ -35,11 +35,11 @@ def usage_on_cpu(prepare: Prepare) -> MeteredBytes:
             result = run()
     assert profiler.kineto_results is not None
     events = sorted(profiler.kineto_results.events(), key=lambda each: each.start_ns())
-    start = next(each.start_ns() for each in events if each.name() == _MARK)
+    start = next(event.start_ns() for event in events if event.name() == _MARK)
     changes = [
-        each.nbytes()
-        for each in events
-        if each.name() == "[memory]" and each.start_ns() >= start and each.device_type().name == "CPU"
+        event.nbytes()
+        for event in events
+        if event.name() == "[memory]" and event.start_ns() >= start and event.device_type().name == "CPU"
     ]
     return MeteredBytes(max(accumulate(changes, initial=0)), sum(changes), result)
 

@@ -54,8 +54,8 @@ class _Overload(Runner):
 
     def prepare(self) -> Run:
         args, kwargs = real_arguments((self._trial.args, self._trial.kwargs))
-        self._operands_at = {_address(each) for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
-        out_names = [each.name for each in schema_of(self._overload).arguments if each.is_out]
+        self._operands_at = {_address(tensor) for tensor in leaves((args, kwargs)) if isinstance(tensor, torch.Tensor)}
+        out_names = [parameter.name for parameter in schema_of(self._overload).arguments if parameter.is_out]
         if "out" in kwargs and out_names != ["out"]:
             kwargs.update(zip(out_names, leaves(kwargs.pop("out"))))
         first = self._trial.tensors[0]
@@ -80,8 +80,8 @@ class _Overload(Runner):
                 sizes.append(tensor.untyped_storage().nbytes() if is_new else None)
                 seen.add(_address(tensor))
         first = self._trial.tensors[0]
-        own = [each for each in self._trial.results if each is not None]
-        in_results = sum(size or 0 for size, each in zip(sizes, own) if each.device == first.device)
+        own = [result for result in self._trial.results if result is not None]
+        in_results = sum(size or 0 for size, result in zip(sizes, own) if result.device == first.device)
         return max(usage.peak - in_results, 0), tuple(sizes)
 
 
@@ -119,7 +119,7 @@ class _Recurrent(Runner):
         """The function that gives the outputs and final states, and all that those depend on."""
         layer, input = self._layer(), tensor_for(self._arguments["input"]).requires_grad_(keeps_steps)
         given = [tensor_for(self._arguments[name]) for name in ("hidden", "cell") if self._arguments[name]]
-        states = [torch.stack([each] * self.calls).requires_grad_(keeps_steps) for each in given]
+        states = [torch.stack([tensor] * self.calls).requires_grad_(keeps_steps) for tensor in given]
         sequence: Any = input
         if self._arguments["taken"] is not None:
             steps, batch, _ = input.shape
@@ -141,7 +141,7 @@ class _RecurrentForward(_Recurrent):
 
     def divide(self, usage: MeteredBytes) -> Bytes:
         """Split the bytes. All that autograd keeps beside the outputs and final states counts as the workspace."""
-        in_results = sum(each.nbytes for each in usage.result)
+        in_results = sum(tensor.nbytes for tensor in usage.result)
         workspace = max(usage.kept - in_results, 0) // self.calls
         return usage.peak - usage.kept, (*[None] * len(usage.result), workspace)
 
@@ -150,7 +150,7 @@ class _RecurrentBackward(_Recurrent):
     def prepare(self) -> Run:
         forward, sources = self._forward(keeps_steps=True)
         outputs = forward()
-        gradients = [torch.full_like(each, 0.5) for each in outputs]
+        gradients = [torch.full_like(output, 0.5) for output in outputs]
         traced = self._arguments["gradients"][0]
         if traced.shape == outputs[0].shape:
             # The kernel copies one that is not contiguous, as that of a layer with `batch_first` is not.
@@ -158,5 +158,5 @@ class _RecurrentBackward(_Recurrent):
         return partial(torch.autograd.grad, outputs, sources, gradients)
 
     def divide(self, usage: MeteredBytes) -> Bytes:
-        in_results = sum(each.nbytes for each in usage.result)
-        return max(usage.peak - in_results, 0), tuple(None for each in self._trial.results if each is not None)
+        in_results = sum(tensor.nbytes for tensor in usage.result)
+        return max(usage.peak - in_results, 0), tuple(None for result in self._trial.results if result is not None)

@@ -83,7 +83,7 @@ class Trial:
     @property
     def tensors(self) -> list[TrialTensor]:
         """The results and then the operands. The scratch counts on the device of the first."""
-        return [each for each in leaves((self.results, self.args, self.kwargs)) if isinstance(each, TrialTensor)]
+        return [tensor for tensor in leaves((self.results, self.args, self.kwargs)) if isinstance(tensor, TrialTensor)]
 
 
 class Measurement(NamedTuple):
@@ -115,7 +115,7 @@ def trial_of(call: Call) -> Trial:
         return NamedArgument("device", leaf.type) if isinstance(leaf, Device) else leaf
 
     args, kwargs = map_leaves(plain, (call.args, call.kwargs))
-    results = [_operand(each, Fill()) if isinstance(each, Layout) else None for each in leaves(call.result)]
+    results = [_operand(result, Fill()) if isinstance(result, Layout) else None for result in leaves(call.result)]
     return Trial(call.operator.name, args, kwargs, tuple(results), bool(call.binds))
 
 
@@ -135,9 +135,9 @@ def _fills(call: Call) -> Iterator[Fill]:
     """Yield the values to fill each tensor among the arguments with, in order."""
     declared: dict[tuple[str, int], Fill] = {}
     if call.operator.indexing is not None:
-        for each in call.evaluate(call.operator.indexing):
-            fill = Fill("below", int(each.size)) if isinstance(each, Lookup) else Fill("total", int(each.available))
-            declared[each.parameter, each.position or 0] = fill
+        for use in call.evaluate(call.operator.indexing):
+            fill = Fill("below", int(use.size)) if isinstance(use, Lookup) else Fill("total", int(use.available))
+            declared[use.parameter, use.position or 0] = fill
     for name, argument in named_arguments(call.operator, call.args, call.kwargs):
         for position, leaf in enumerate(leaves(argument)):
             if isinstance(leaf, Layout):
@@ -151,7 +151,7 @@ def _deciding(call: Call, name: str, operand: Layout) -> Fill | None:
         return Fill("total", int(call.layouts[0].numel))
     if not call.binds:
         return None
-    shape = [int(each) for each in call.layouts[0].shape]
+    shape = [int(size) for size in call.layouts[0].shape]
     if stem == "nonzero" or (stem == "masked_select" and name == "mask"):
         return Fill("total", shape[0])
     if stem == "index" and name == "indices" and len(layouts_in(call.argument(name))) == 1:

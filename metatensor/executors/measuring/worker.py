@@ -40,7 +40,7 @@ def measure(trial: Trial, gpu: Gpu | None) -> Measurement | NotMeasured:
 def _measure(trial: Trial) -> Measurement:
     runner = runner_for(trial)
     usage_of = usage_on_gpu if trial.tensors[0].device == "cuda" else usage_on_cpu
-    seconds_of = seconds_on_gpu if any(each.device == "cuda" for each in trial.tensors) else seconds_on_cpu
+    seconds_of = seconds_on_gpu if any(tensor.device == "cuda" for tensor in trial.tensors) else seconds_on_cpu
     # This first run also has oneDNN compile its kernel, which a step in steady state does not pay for.
     scratch, results = runner.divide(usage_of(runner.prepare))
     if not trial.is_timed:
@@ -48,7 +48,7 @@ def _measure(trial: Trial) -> Measurement:
     started, times = time.perf_counter(), [seconds_of(runner.prepare)]
     while len(times) < _MOST_RUNS and time.perf_counter() - started < _ENOUGH_SECONDS:
         times.append(seconds_of(runner.prepare))
-    host, device = (statistics.median_low(each) / runner.calls for each in zip(*times))
+    host, device = (statistics.median_low(seconds) / runner.calls for seconds in zip(*times))
     return Measurement(scratch, results, host, device)
 
 

@@ -80,7 +80,7 @@ def _gradients(
     by_score -= weights * summed(by_score, -1, keepdims=True)
     scaled = by_score * _scale(query, scale)
     per_head = matmul(scaled.mT, widened(query)), matmul(weights.mT, grad)
-    shared = [each.reshape(*key.shape[:2], -1, *each.shape[2:]).sum(2) for each in per_head]
+    shared = [gradient.reshape(*key.shape[:2], -1, *gradient.shape[2:]).sum(2) for gradient in per_head]
     return matmul(scaled, _shared(key, heads)), *shared, by_score
 
 

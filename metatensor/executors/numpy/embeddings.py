@@ -56,8 +56,8 @@ def embedding_bag(
     require_values(offsets[:1] == 0, "the first bag must start at 0")
     require_values(offsets <= len(indices), "a bag starts past the last index")
     bags = _bag_of(indices, offsets)
-    for each in out:
-        each[...] = 0
+    for result in out:
+        result[...] = 0
     owners[...] = bags[: len(owners)]
     ends = [*offsets[1:], len(indices)]
     for bag in range(len(output)):

@@ -58,7 +58,7 @@ def _window(names: str, shape: Callable[..., Array]) -> None:
         return np.ones(1) if length == 1 else shape(length + periodic, *parameters)[:length]
 
     stem, *overloads = names.split()
-    kernel(stem, *[f"{stem}.{each}" for each in ("periodic", *overloads)])(compute)
+    kernel(stem, *[f"{stem}.{overload}" for overload in ("periodic", *overloads)])(compute)
 
 
 _window("hann_window", np.hanning)

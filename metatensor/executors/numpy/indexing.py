@@ -65,7 +65,7 @@ def index_put(
 
 
 def _clamped(x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    return _key([None if each is None else np.clip(each, -size, size - 1) for each, size in zip(indices, x.shape)])
+    return _key([None if index is None else np.clip(index, -size, size - 1) for index, size in zip(indices, x.shape)])
 
 
 @kernel("_unsafe_masked_index")

@@ -35,8 +35,7 @@ def stack(out: Array, parts: Sequence[Array], dim: int = 0) -> None:
 def chunk_cat(out: Array, parts: Sequence[Array], dim: int, count: int) -> Array:
     axis = out.ndim - 2
     padded = [
-        np.pad(part, [(0, -size % count if each == axis else 0) for each, size in enumerate(part.shape)])
-        for part in parts
+        np.pad(part, [(0, -size % count if at == axis else 0) for at, size in enumerate(part.shape)]) for part in parts
     ]
     return np.concatenate([part.reshape(*out.shape[:-1], -1) for part in padded], -1)
 

@@ -25,7 +25,7 @@ def _each(
     outs: Sequence[Array], batch: Sequence[int], function: Callable[..., Any], *operands: tuple[Array, int]
 ) -> None:
     """Apply a function to each matrix of a batch. An operand comes with the number of its own axes."""
-    if not any(each.size for each in outs):
+    if not any(target.size for target in outs):
         return
     arrays = [np.broadcast_to(x, (*batch, *x.shape[x.ndim - own :])) for x, own in operands]
     for position in np.ndindex(*batch):
@@ -262,5 +262,5 @@ def lstsq(out: Any, system: Array, sides: Array, rcond: Any = None, driver: str 
     residuals = summed(np.abs(system @ solution - sides) ** 2, -2)
     extras = (residuals, np.linalg.matrix_rank(system, rtol=rcond) if system.size else 0, np.linalg.svdvals(system))
     return solution[..., 0] if is_vectors else solution, *[
-        each if wanted.size else 0 for each, wanted in zip(extras, out[1:])
+        extra if wanted.size else 0 for extra, wanted in zip(extras, out[1:])
     ]

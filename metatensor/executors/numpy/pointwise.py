@@ -24,7 +24,7 @@ def row(names: str, function: Function, arity: int = 1, by_result: bool = True) 
 
     def compute(out: Array, *args: Any, **kwargs: Any) -> Array:
         dtype = working_dtype(out.dtype) if by_result else common_dtype(*args[:arity])
-        operands = [None if each is None else cast(each, dtype) for each in args[:arity]]
+        operands = [None if arg is None else cast(arg, dtype) for arg in args[:arity]]
         if isinstance(function, np.ufunc) and by_result and dtype == out.dtype:
             return function(*operands, out=out)
         return function(*operands, *args[arity:], **kwargs)

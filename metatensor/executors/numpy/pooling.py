@@ -101,7 +101,7 @@ def _adaptive_avg_pool(count: int, out: Array, x: Array, _: Any) -> Array:
 
 
 def _adaptive_avg_pool_backward(count: int, out: Array, grad: Array, x: Array) -> Array:
-    return resampled(grad, [each.T for each in map(_adaptive_weights, x.shape[-count:], grad.shape[-count:])])
+    return resampled(grad, [matrix.T for matrix in map(_adaptive_weights, x.shape[-count:], grad.shape[-count:])])
 
 
 def _largest_in(out: Any, x: Array, bounds: Sequence[tuple[Array, Array]]) -> None:
@@ -127,7 +127,7 @@ def _fractional_max_pool(count: int, out: Any, x: Array, kernel: Any, sizes: Any
             starts = ((np.arange(number, dtype=draw.dtype) + draw) * slope).astype(int) - int(draw * slope)
             starts[-1] = size - width
             bounds.append((starts, starts + width))
-        _largest_in([each[plane] for each in out], x[plane], bounds)
+        _largest_in([result[plane] for result in out], x[plane], bounds)
 
 
 def _to_indices(count: int, out: Array, values: Array, indices: Array, adds: bool) -> Array:

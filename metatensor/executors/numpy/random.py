@@ -35,7 +35,7 @@ def _normal(rng: np.random.Generator, out: Array, mean: Any = 0.0, std: Any = 1.
 
 
 def _integers(rng: np.random.Generator, out: Array, *ends: Any) -> Array:
-    low, high = (0, None, *[each for each in ends if not isinstance(each, list)])[-2:]
+    low, high = (0, None, *[end for end in ends if not isinstance(end, list)])[-2:]
     if high is None:
         is_float = working_dtype(out.dtype).kind == "f"
         high = (

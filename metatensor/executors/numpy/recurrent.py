@@ -25,7 +25,7 @@ def _lstm(from_input: Array, from_state: Array, hidden: Array, cell: Array) -> t
     def pullback(by_hidden: Array, by_cell: Array) -> Any:
         by_cell = by_cell + by_hidden * leave * (1 - squashed**2)
         gates = news * enter * (1 - enter), cell * forget * (1 - forget), enter * (1 - news**2)
-        by_sums = np.concatenate([*[by_cell * each for each in gates], by_hidden * squashed * leave * (1 - leave)], -1)
+        by_sums = np.concatenate([*[by_cell * gate for gate in gates], by_hidden * squashed * leave * (1 - leave)], -1)
         return by_sums, by_sums, 0, by_cell * forget
 
     return leave * squashed, new_cell, pullback
@@ -73,7 +73,7 @@ def _where_taken(taken: Array, time: int, new: Sequence[Array], old: Sequence[Ar
 
 def _steps(tensors: Sequence[Array], kind: str, reverse: bool, taken: Array = None) -> Iterator[tuple[Any, ...]]:
     """For each step: its time, the hidden state before it, before projection and after it, the cell, the pullback."""
-    wide: list[Array] = [None if each is None else widened(each) for each in tensors]
+    wide: list[Array] = [None if tensor is None else widened(tensor) for tensor in tensors]
     x, hidden, cell, w_ih, w_hh, b_ih, b_hh, w_hr = wide
     from_input: Array = np.matmul(x, np.transpose(w_ih)) + (0 if b_ih is None else b_ih)
     for time in range(len(from_input))[:: -1 if reverse else 1]:

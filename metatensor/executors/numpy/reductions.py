@@ -115,7 +115,7 @@ def _spread(root: bool, out: Any, x: Array, dim: Any = None, correction: Any = N
     spread = summed(squares, axes) / max(term_count(x, axes) - (1 if correction is None else correction), 0)
     spread = np.sqrt(spread) if root else spread
     return (
-        [np.reshape(each, out[0].shape) for each in (spread, mean)]
+        [np.reshape(result, out[0].shape) for result in (spread, mean)]
         if isinstance(out, tuple)
         else np.reshape(spread, out.shape)
     )

@@ -86,7 +86,7 @@ def _stand_in(operand: Any) -> Any:
 
 def along(axis: int, ndim: int, vector: Array) -> Array:
     """A vector shaped to broadcast along one axis."""
-    return vector.reshape([-1 if each == axis % ndim else 1 for each in range(ndim)])
+    return vector.reshape([-1 if at == axis % ndim else 1 for at in range(ndim)])
 
 
 def scipy_special() -> Any:

@@ -101,7 +101,7 @@ def _upsample(name: str, out: Array, x: Array, counts: Sequence[int], *options: 
 def _upsample_backward(
     name: str, out: Array, grad: Array, counts: Sequence[int], shape: Sequence[int], *options: Any
 ) -> Array:
-    return resampled(grad, [each.T for each in _matrices(name, shape[2:], counts, options)])
+    return resampled(grad, [matrix.T for matrix in _matrices(name, shape[2:], counts, options)])
 
 
 for _name in (

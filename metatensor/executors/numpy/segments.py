@@ -85,5 +85,5 @@ def segment_reduce_backward(
 
 def _products_of_others(part: Array) -> Array:
     ones, dtype = np.ones_like(part[:1]), accumulator_dtype(part.dtype, len(part))
-    before, after = (np.cumprod(np.concatenate([ones, each[:-1]]), 0, dtype) for each in (part, part[::-1]))
+    before, after = (np.cumprod(np.concatenate([ones, values[:-1]]), 0, dtype) for values in (part, part[::-1]))
     return before * after[::-1]

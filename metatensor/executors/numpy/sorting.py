@@ -137,7 +137,7 @@ def histogram(
 def bin_edges(out: Any, x: Array, bins: Any, range: Any = None, **_: Any) -> list[Array]:
     points = x.reshape(-1, len(bins))
     ends = [None] * len(bins) if range is None else np.reshape(range, (-1, 2))
-    return [np.histogram_bin_edges(*each) for each in zip(points.T, bins, ends)]
+    return [np.histogram_bin_edges(*arguments) for arguments in zip(points.T, bins, ends)]
 
 
 @kernel("_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors")

@@ -71,7 +71,7 @@ def share(tasks: Sequence[T], work: Callable[[Iterator[T]], None]) -> None:
         finally:
             # After an error or a Ctrl-C, the others find no more tasks.
             deque(waiting, maxlen=0)
-            errors = [each.exception() for each in helpers if not each.cancel()]
+            errors = [helper.exception() for helper in helpers if not helper.cancel()]
     if error := next(filter(None, errors), None):
         raise error
 

@@ -19,7 +19,7 @@ class Windows:
     def __init__(self, sizes: Sequence[int], counts: Sequence[int], *options: Sequence[int]) -> None:
         self.sizes, self.counts = tuple(sizes), tuple(counts)
         self.kernel, self.stride, self.padding, self.dilation = (
-            tuple(each) * (len(sizes) // len(each)) for each in options
+            tuple(numbers) * (len(sizes) // len(numbers)) for numbers in options
         )
         reaches = zip(self.counts, self.kernel, self.stride, self.dilation, self.sizes, self.padding)
         self.padded_sizes = tuple(max((n - 1) * s + (k - 1) * d + 1, size + p) for n, k, s, d, size, p in reaches)

@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
     attn_mask = _additive(attn_mask, query)
     if enable_gqa:
         key, value = _for_each_head(query, key, value)
-    shapes = {(*each.shape[:-2], each.shape[-1]) for each in (query, key, value)}
+    shapes = {(*operand.shape[:-2], operand.shape[-1]) for operand in (query, key, value)}
     if query.ndim == 4 and len(shapes) == 1 and not dropout_p:
         fused: MetaTensor = call(
             "_scaled_dot_product_flash_attention_for_cpu",
@@ -101,21 +101,21 @@ def _on_gpu(
     attention = Attention(*layouts, dropout_p, is_causal, enable_gqa)
     choice = attention_kernel(attention, current_card())
     if attention.gets_batch_axis and choice.kernel is not AttentionKernel.MATH:
-        query, key, value = (each.unsqueeze(0) for each in operands)
+        query, key, value = (operand.unsqueeze(0) for operand in operands)
         mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
         return _on_gpu(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa).squeeze(0)
     if current().decider.records:
         current().memory.assume(choice.sentence())
     mask = _additive(mask, query)
     if choice.kernel is AttentionKernel.MATH:
-        wide = [each.to(dtype=float32) if each.dtype in HALVES else each for each in operands]
+        wide = [operand.to(dtype=float32) if operand.dtype in HALVES else operand for operand in operands]
         if enable_gqa:
             wide[1:] = _for_each_head(*wide)
         return _by_products(wide[0], wide[1], wide[2], mask, dropout_p, is_causal, scale).to(dtype=query.dtype)
     if choice.kernel is AttentionKernel.FLASH:
         width, padding = query.shape[-1], flash_padding(query._layout)
         if padding is not None:
-            operands = [tensor_from("constant_pad_nd", each, [0, padding]) for each in operands]
+            operands = [tensor_from("constant_pad_nd", operand, [0, padding]) for operand in operands]
             scale = width**-0.5 if scale is None else scale
         results = call("_scaled_dot_product_flash_attention", *operands, dropout_p, is_causal, scale=scale)
         result: MetaTensor = results[0]

@@ -118,5 +118,5 @@ def fold(
 ) -> MetaTensor:
     """The image of `output_size` made by putting back the columns of `unfold`, summed where they overlap."""
     return tensor_from(
-        "col2im", input, *[spatial_sizes(each, 2) for each in (output_size, kernel_size, dilation, padding, stride)]
+        "col2im", input, *[spatial_sizes(sizes, 2) for sizes in (output_size, kernel_size, dilation, padding, stride)]
     )

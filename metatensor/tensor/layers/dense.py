@@ -24,7 +24,7 @@ def linear(input: MetaTensor, weight: MetaTensor, bias: MetaTensor | None = None
 
 def bilinear(input1: MetaTensor, input2: MetaTensor, weight: MetaTensor, bias: MetaTensor | None = None) -> MetaTensor:
     """For each output feature k, `input1 @ weight[k] @ input2 + bias[k]`, over the inputs' last axes."""
-    left, right = (each.reshape(-1, each.shape[-1]) for each in (input1, input2))
+    left, right = (operand.reshape(-1, operand.shape[-1]) for operand in (input1, input2))
     result = tensor_from("_trilinear", left, weight, right, [1, 3], [0], [1, 2], [2, 3]).view(*input1.shape[:-1], -1)
     return result if bias is None else result + bias
 

@@ -89,7 +89,7 @@ def _stack(kind: str) -> Callable[..., tuple[Tensor, ...]]:
         if torch.is_autocast_enabled(device := input.device.type) and (kind == "lstm" or input.is_cuda):
             dtype = torch.float16 if input.is_cuda else torch.get_autocast_dtype(device)
             sequence, hidden, cells, *weights = (
-                each if each is None else each.to(dtype) for each in (sequence, hidden, cells, *weights)
+                tensor if tensor is None else tensor.to(dtype) for tensor in (sequence, hidden, cells, *weights)
             )
         if kind == "lstm" or torch.is_grad_enabled():
             # Eager keeps this copy until the last layer is done, or for the backward pass.
@@ -106,14 +106,14 @@ def _stack(kind: str) -> Callable[..., tuple[Tensor, ...]]:
                 initial = hidden[index], None if cells is None else cells[index]
                 tensors = sequence, *initial, input_weight, hidden_weight, *biases, projection
                 keeps_steps = torch.is_grad_enabled() and any(
-                    each is not None and each.requires_grad for each in tensors
+                    tensor is not None and tensor.requires_grad for tensor in tensors
                 )
                 options = kind, index % directions == 1, keeps_steps, layer == layers - 1
                 output, *final = _Layer.apply(options, taken, *tensors)  # type: ignore[no-untyped-call]
                 outputs.append(output)
                 finals.append(final)
             sequence = torch.cat(outputs, 2) if bidirectional else outputs[0]
-        states = [torch.stack(each) for each in zip(*finals)]
+        states = [torch.stack(states) for states in zip(*finals)]
         return sequence.transpose(0, 1) if batch_first else sequence, *states
 
     return run

@@ -54,7 +54,7 @@ def chunk(
 ) -> Any:
     if not input.ndim or chunks <= 0 or isinstance(size := _size_along(input, dim), int):
         return NotImplemented
-    return split(input, [to_torch(each) for each in chunk_lengths(size, chunks)], dim)
+    return split(input, [to_torch(length) for length in chunk_lengths(size, chunks)], dim)
 
 
 @composite("tensor_split.sections")
@@ -62,7 +62,7 @@ def split_into_sections(input: Tensor, sections: int, dim: int = 0) -> Any:
     if not input.ndim or sections <= 0:
         return NotImplemented
     starts = section_starts(_size_along(input, dim), sections)
-    return aten.tensor_split.indices(input, [to_torch(each) for each in starts], dim)
+    return aten.tensor_split.indices(input, [to_torch(start) for start in starts], dim)
 
 
 @composite("tensor_split.tensor_indices_or_sections", always=True)
@@ -86,14 +86,14 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
         return NotImplemented
     axis = axis_of(dim, input.ndim)
     shape = decompositions.take_along_shape(_symbolic_shape(input), _symbolic_shape(indices), axis)
-    source, index = (each.expand([to_torch(size) for size in shape]) for each in (input, indices))
+    source, index = (operand.expand([to_torch(size) for size in shape]) for operand in (input, indices))
     return source.gather(axis, index % input.shape[axis])
 
 
 @composite("linalg_multi_dot")
 def multi_dot(tensors: list[Tensor]) -> Any:
     """Multiply a chain of matrices from left to right, since the cheapest order depends on the sizes."""
-    ranks = [each.ndim for each in tensors]
+    ranks = [tensor.ndim for tensor in tensors]
     is_valid = len(ranks) >= 2 and {ranks[0], ranks[-1]} <= {1, 2} and set(ranks[1:-1]) <= {2}
     return reduce(torch.matmul, tensors) if is_valid else NotImplemented
 
@@ -103,10 +103,10 @@ def cov(input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, a
     if input.ndim > 2 or input.dtype == torch.bool:
         return NotImplemented
     rows = input if input.ndim == 2 else input.reshape(1, -1)
-    given = [each for each in (fweights, aweights) if each is not None]
-    for each in given:
+    given = [weights for weights in (fweights, aweights) if weights is not None]
+    for vector in given:
         require(
-            each.ndim <= 1 and term_of(each.numel() == rows.shape[1]),
+            vector.ndim <= 1 and term_of(vector.numel() == rows.shape[1]),
             "cov: there must be one weight for each observation",
         )
     weights: Any = math.prod(given)
@@ -177,9 +177,9 @@ composite("matmul.out", always=True)(partial(computed_into, torch.matmul))
 def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Any:
     if not input.ndim or n < 1:
         return NotImplemented
-    parts = [each for each in (prepend, input, append) if each is not None]
-    for each in parts:
-        require(each.ndim == input.ndim, "diff: what is added must have as many axes as the input")
+    parts = [part for part in (prepend, input, append) if part is not None]
+    for part in parts:
+        require(part.ndim == input.ndim, "diff: what is added must have as many axes as the input")
     result = torch.cat(parts, dim) if len(parts) > 1 else input
     bool_operator = "logical_xor" if result.dtype == torch.bool else None
     for _ in range(n):
@@ -212,14 +212,14 @@ def is_nonzero(input: Tensor) -> bool:
 
 @composite("pad_sequence")
 def pad_sequence(sequences: list[Tensor], batch_first: bool = False, value: float = 0.0, side: str = "right") -> Any:
-    if side not in ("left", "right") or not all(each.ndim for each in sequences):
+    if side not in ("left", "right") or not all(sequence.ndim for sequence in sequences):
         return NotImplemented
-    longest = reduce(torch.sym_max, [each.shape[0] for each in sequences])
+    longest = reduce(torch.sym_max, [sequence.shape[0] for sequence in sequences])
     outer = (len(sequences), longest) if batch_first else (longest, len(sequences))
     padded = sequences[0].new_full((*outer, *sequences[0].shape[1:]), value)
-    for position, each in enumerate(sequences):
-        start = longest - each.shape[0] if side == "left" else 0
-        padded.select(0 if batch_first else 1, position).narrow(0, start, each.shape[0]).copy_(each)
+    for position, sequence in enumerate(sequences):
+        start = longest - sequence.shape[0] if side == "left" else 0
+        padded.select(0 if batch_first else 1, position).narrow(0, start, sequence.shape[0]).copy_(sequence)
     return padded
 
 
@@ -242,5 +242,5 @@ def cdist(left: Tensor, right: Tensor, p: float = 2.0, mode: int | None = None) 
     """Compute distances by matrix products, as eager does for more than 25 points, which is the general case."""
     if p != 2 or mode or min(left.ndim, right.ndim) < 2:
         return NotImplemented
-    is_large = any_of([term_of(each.shape[-2] > _MAX_POINTS_WITHOUT_PRODUCT) for each in (left, right)])
+    is_large = any_of([term_of(operand.shape[-2] > _MAX_POINTS_WITHOUT_PRODUCT) for operand in (left, right)])
     return aten.cdist(left, right, p, _ALWAYS_USE_PRODUCT) if choose(is_large, True) else NotImplemented

@@ -89,7 +89,7 @@ def _call_of(
         dropout_p,
         is_causal,
         enable_gqa,
-        needs_gradients=torch.is_grad_enabled() and any(each.requires_grad for each in operands),
+        needs_gradients=torch.is_grad_enabled() and any(operand.requires_grad for operand in operands),
         learns_mask=mask is not None and mask.requires_grad,
     )
 
@@ -132,7 +132,7 @@ def fused_attention(
         return None
     if not call.gets_batch_axis:
         return _with_kernel(choice.kernel, call, operands, mask, scale)
-    return _with_kernel(choice.kernel, call, [each.unsqueeze(0) for each in operands], mask, scale).squeeze(0)
+    return _with_kernel(choice.kernel, call, [operand.unsqueeze(0) for operand in operands], mask, scale).squeeze(0)
 
 
 def _with_kernel(
@@ -157,7 +157,7 @@ def _flash_attention(operands: Sequence[Tensor], dropout_p: float, is_causal: bo
     query, _, _ = operands
     width, padding = query.shape[-1], flash_padding(traced_layout(query))
     if padding is not None:
-        operands = [aten.constant_pad_nd(each, [0, to_torch(padding)]) for each in operands]
+        operands = [aten.constant_pad_nd(operand, [0, to_torch(padding)]) for operand in operands]
     if scale is None:
         # The kernel's own default would count the padding.
         scale = width**-0.5

@@ -205,9 +205,9 @@ def _add_in_place(input: Operand, other: Operand, *, alpha: float = 1) -> Any:
 
 
 def _subtracted(adding: Callable[..., Any], input: Operand, other: Operand, *, alpha: float = 1) -> Any:
-    for each in input, other:
-        if isinstance(each, SparseArray):
-            require_layout(each, COO)
+    for operand in input, other:
+        if isinstance(operand, SparseArray):
+            require_layout(operand, COO)
     return adding(input, other, alpha=-alpha)
 
 

@@ -46,7 +46,7 @@ def _layout_named(layout: torch.layout) -> str:
 
 
 def _require_one_device(*parts: Tensor) -> None:
-    devices = sorted({str(each.device) for each in parts})
+    devices = sorted({str(part.device) for part in parts})
     require(len(devices) == 1, "the parts of a sparse tensor lie on {}", " and ".join(devices), error=DeviceError)
 
 

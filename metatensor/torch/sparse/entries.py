@@ -37,13 +37,13 @@ def counted(make: Callable[[int | None], Sequence[Tensor]]) -> Sequence[Tensor]:
     count, decider = term_of(made[0].shape[-1]), recorder.decider
     if recorder.tape is not None or not isinstance(decider, Assumptions) or not isinstance(count, Dim):
         return made
-    is_constant = count.name in decider.computed and all(each.from_data for each in decider.symbols.values())
+    is_constant = count.name in decider.computed and all(symbol.from_data for symbol in decider.symbols.values())
     return make(decider.witness[count.name]) if is_constant else made
 
 
 def nbytes_of(*tensors: Tensor) -> Any:
     """The bytes of the tensors' elements. `Tensor.nbytes` takes only plain sizes."""
-    return sum(each.numel() * each.element_size() for each in tensors)
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def sparse_axes(array: SparseArray) -> int:
@@ -59,7 +59,7 @@ def require_layout(array: SparseArray, *layouts: str) -> None:
 
 def require_shape(shape: Sizes, wanted: Sizes) -> None:
     """Refuse two shapes that differ, since sparse operators seldom broadcast."""
-    own, other = [term_of(each) for each in shape], [term_of(each) for each in wanted]
+    own, other = [term_of(size) for size in shape], [term_of(size) for size in wanted]
     reason = "with a sparse operand, the shapes {} and {} must be the same"
     require(len(own) == len(other), reason, own, other)
     for size, other_size in zip(own, other):

@@ -32,20 +32,20 @@ _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "max": "amax", "ami
 
 
 def _require_matrices(left: Operand, right: Operand, is_any_dtype: bool = False) -> None:
-    shapes = [[term_of(size) for size in each.shape] for each in (left, right)]
-    sparse = [each for each in (left, right) if isinstance(each, SparseArray)]
-    if any(each.layout != COO and len(each.shape) > 2 for each in sparse):
+    shapes = [[term_of(size) for size in operand.shape] for operand in (left, right)]
+    sparse = [operand for operand in (left, right) if isinstance(operand, SparseArray)]
+    if any(matrix.layout != COO and len(matrix.shape) > 2 for matrix in sparse):
         not_modelled("a product of batches of compressed matrices")
     require(len(shapes[0]) == len(shapes[1]) == 2, "both operands must be matrices, but have shapes {} and {}", *shapes)
     require(shapes[0][1] == shapes[1][0], "inner sizes differ: {} and {}", shapes[0][1], shapes[1][0])
-    for each in sparse:
-        require(each.values.ndim == 1, "the entries of a sparse matrix must be single numbers")
-        if each.dtype in _BLAS_DTYPES or is_any_dtype:
+    for operand in sparse:
+        require(operand.values.ndim == 1, "the entries of a sparse matrix must be single numbers")
+        if operand.dtype in _BLAS_DTYPES or is_any_dtype:
             continue
-        if each.values.is_cuda:
-            not_modelled(f"a sparse product in {each.dtype} on a GPU")
-        is_taken = each.layout == COO and each.dtype is not torch.bool
-        require(is_taken, "there is no {} product in {}", each.layout, each.dtype, error=UnsupportedDTypeError)
+        if operand.values.is_cuda:
+            not_modelled(f"a sparse product in {operand.dtype} on a GPU")
+        is_taken = operand.layout == COO and operand.dtype is not torch.bool
+        require(is_taken, "there is no {} product in {}", operand.layout, operand.dtype, error=UnsupportedDTypeError)
 
 
 def _declare_conversion(sparse: SparseArray, is_transposed: bool) -> None:
@@ -98,7 +98,7 @@ def _sparse_times_sparse(left: SparseArray, right: SparseArray) -> SparseArray:
 
 @operator("addmm", "_sparse_addmm")
 def _addmm(input: Operand, left: Operand, right: Operand, *, beta: float = 1, alpha: float = 1) -> Any:
-    kinds = [each.layout if isinstance(each, SparseArray) else None for each in (input, left, right)]
+    kinds = [operand.layout if isinstance(operand, SparseArray) else None for operand in (input, left, right)]
     if kinds == [CSR] * 3:
         product = _mm(left, right)
         return add(with_values(input, input.values * beta), product, alpha=alpha)

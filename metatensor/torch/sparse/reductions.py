@@ -65,8 +65,9 @@ def _sum(
             not_modelled("a sum over a CSR tensor that is no plain matrix")
         return in_layout(_collapsed(as_coo(input), axes), CSR)
     result = _sum_over(input, axes)
-    for axis in axes if keepdim else ():
-        result = result.unsqueeze(axis) if isinstance(result, Tensor) else unsqueeze(result, axis)
+    if keepdim:
+        for axis in axes:
+            result = result.unsqueeze(axis) if isinstance(result, Tensor) else unsqueeze(result, axis)
     if isinstance(result, Tensor):
         return result.to(input.dtype)
     return replace(result, values=result.values.to(input.dtype))
@@ -94,7 +95,7 @@ def _along(input: SparseArray, dim: int, values: Tensor, reduce: str) -> Tensor:
     axis, count = axis_of(dim, len(input.shape)), sparse_axes(input)
     if axis >= count:
         return getattr(values, reduce)(axis - count + 1, keepdim=True)  # type: ignore[no-any-return]
-    lines = by_rule("sparse_groups", rows_of(input.indices, [each for each in range(count) if each != axis]))
+    lines = by_rule("sparse_groups", rows_of(input.indices, [other for other in range(count) if other != axis]))
     spread = lines.view(lines.shape[0], *[1] * (values.ndim - 1)).expand_as(values)
     return torch.zeros_like(values).scatter_reduce_(0, spread, values, reduce, include_self=False)[lines]
 

@@ -36,7 +36,7 @@ def _permute(input: SparseArray, dims: Sequence[int]) -> SparseArray:
 
 @operator("transpose.int")
 def _transpose(input: SparseArray, dim0: int, dim1: int) -> SparseArray:
-    first, second = sorted(axis_of(each, len(input.shape)) for each in (dim0, dim1))
+    first, second = sorted(axis_of(axis, len(input.shape)) for axis in (dim0, dim1))
     order = [{first: second, second: first}.get(axis, axis) for axis in range(len(input.shape))]
     if first == second:
         return replace(input)
@@ -71,24 +71,24 @@ def unsqueeze(input: SparseArray, dim: int) -> SparseArray:
 @operator("cat")
 def _cat(tensors: Sequence[SparseArray], dim: int = 0) -> SparseArray:
     first = tensors[0]
-    if not all(isinstance(each, SparseArray) and each.layout == COO for each in tensors):
+    if not all(isinstance(tensor, SparseArray) and tensor.layout == COO for tensor in tensors):
         not_modelled("cat of other sparse tensors than COO ones")
     axis, count = axis_of(dim, len(first.shape)), sparse_axes(first)
     require(all(sparse_axes(each) == count for each in tensors), "all need {} sparse axes", count, error=ArgumentError)
     if axis >= count:
         not_modelled("cat along a dense axis of sparse tensors")
-    indices, length, start = torch.cat([each.indices for each in tensors], 1), 0, 0
-    for each in tensors:
-        require_shape(each.shape[:axis] + each.shape[axis + 1 :], first.shape[:axis] + first.shape[axis + 1 :])
-        indices[axis].narrow(0, start, each.nnz).add_(length)
-        length, start = length + each.shape[axis], start + each.nnz
+    indices, length, start = torch.cat([tensor.indices for tensor in tensors], 1), 0, 0
+    for tensor in tensors:
+        require_shape(tensor.shape[:axis] + tensor.shape[axis + 1 :], first.shape[:axis] + first.shape[axis + 1 :])
+        indices[axis].narrow(0, start, tensor.nnz).add_(length)
+        length, start = length + tensor.shape[axis], start + tensor.nnz
     shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
-    return SparseArray(COO, shape, indices, torch.cat([each.values for each in tensors]), None, False)
+    return SparseArray(COO, shape, indices, torch.cat([tensor.values for tensor in tensors]), None, False)
 
 
 @operator("stack")
 def _stack(tensors: Sequence[SparseArray], dim: int = 0) -> SparseArray:
-    return _cat([unsqueeze(each, dim) for each in tensors], dim)
+    return _cat([unsqueeze(tensor, dim) for tensor in tensors], dim)
 
 
 @operator("select.int")
@@ -103,7 +103,7 @@ def _select(input: SparseArray, dim: int, index: int) -> SparseArray | Tensor:
     kept = (input.indices[axis] == index % input.shape[axis]).nonzero().squeeze(1)
     if count == 1:
         return input.values[kept].sum(0).to(input.dtype)  # type: ignore[no-any-return]
-    indices = rows_of(input.indices, [each for each in range(count) if each != axis])[:, kept]
+    indices = rows_of(input.indices, [other for other in range(count) if other != axis])[:, kept]
     return SparseArray(COO, shape, indices, input.values[kept], None, False)
 
 

@@ -113,7 +113,7 @@ class SparseTensor(torch_private.CountsEntries, Tensor):
 
     def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """Make a tensor as `Tensor.new` does. PyTorch's own would lose the device's index, by which we know a GPU."""
-        if len(args) == 3 and all(isinstance(each, Tensor) for each in args[:2]):
+        if len(args) == 3 and all(isinstance(arg, Tensor) for arg in args[:2]):
             return torch.sparse_coo_tensor(*args)
         return super().new(*args, **kwargs)
 
@@ -144,7 +144,7 @@ def parts_of(tensor: Tensor) -> SparseArray | None:
 
 def with_parts(array: SparseArray, convert: Callable[[Tensor, str], Any]) -> SparseArray:
     """The same array with `convert(part, name)` in place of each part."""
-    return replace(array, **{name: convert(each, name) for name, each in array.parts.items()})
+    return replace(array, **{name: convert(part, name) for name, part in array.parts.items()})
 
 
 def _array_of(item: Any) -> Any:
@@ -168,11 +168,11 @@ def call(overload: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if name in _IN_PLACE_ON_LISTS:
         # As in eager, lists with sparse members are gone through one by one.
         for index, member in enumerate(args[0]):
-            others = [each[index] if isinstance(each, list) else each for each in args[1:]]
+            others = [arg[index] if isinstance(arg, list) else arg for arg in args[1:]]
             _IN_PLACE_ON_LISTS[name](member, *others, **kwargs)
         return None
     own_args, own_kwargs = map_leaves(_array_of, (args, kwargs))
-    operands = [each for each in leaves((own_args, own_kwargs)) if isinstance(each, SparseArray)]
+    operands = [leaf for leaf in leaves((own_args, own_kwargs)) if isinstance(leaf, SparseArray)]
     _require_kernel(overload, operands)
     if name not in OPERATORS:
         not_modelled(f"{name} of a sparse tensor")
@@ -213,9 +213,9 @@ def scratch(like: Tensor, nbytes: Any) -> None:
 
 def _require_kernel(overload: OpOverload, operands: list[SparseArray]) -> None:
     """Refuse a call for which PyTorch's table has no CPU kernel. A build without CUDA cannot tell that of a GPU."""
-    if not operands or any(each.values.is_cuda for each in operands):
+    if not operands or any(operand.values.is_cuda for operand in operands):
         return
-    layout = max(each.layout for each in operands)
+    layout = max(operand.layout for operand in operands)
     key = "SparseCPU" if layout == COO else "SparseCsrCPU"
     if not torch_private.reaches_kernel(overload.name(), key):
         error = NotSupportedError(

@@ -118,8 +118,8 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     @staticmethod
     def classes_in(arguments: Sequence[object]) -> Iterable[type]:
-        owners = [getattr(each, "__self__", each) if callable(each) else each for each in arguments]
-        waiting = [each for each in owners if isinstance(each, torch.nn.Module)]
+        owners = [getattr(argument, "__self__", argument) if callable(argument) else argument for argument in arguments]
+        waiting = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
         # `modules()` would take several times as long, and this runs before every first trace.
         seen: dict[int, type] = {}
         while waiting:
@@ -135,7 +135,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         function = unmarked(function)
         owner = getattr(function, "__self__", function)
         candidates = [owner] if isinstance(owner, torch.nn.Module) else arguments
-        modules = [each for each in candidates if isinstance(each, torch.nn.Module)]
+        modules = [module for module in candidates if isinstance(module, torch.nn.Module)]
         return checkpoint_formats(uncompiled(modules[0])) if len(modules) == 1 else ()
 
     def signature_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,7 +148,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         """Copy the modules, and return what to call. The called module, or the only one, keeps its weights' names."""
         function = unmarked(function)
         owner = getattr(function, "__self__", function)
-        modules = {name: each for name, each in arguments.items() if isinstance(each, torch.nn.Module)}
+        modules = {name: module for name, module in arguments.items() if isinstance(module, torch.nn.Module)}
         if not isinstance(owner, torch.nn.Module):
             for module in {id(module): module for module in reachable_modules(function)}.values():
                 for parameter in module.parameters():
@@ -164,13 +164,13 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     def keep_state(self, callee: Callable[..., Any], arguments: list[Any]) -> None:
         modules, copies = self.modules, self.rebuild.copies()
-        roots = [callee, *[copies.get(id(each), each) for each in arguments], *modules.attributes]
+        roots = [callee, *[copies.get(id(argument), argument) for argument in arguments], *modules.attributes]
         # A hook may remove itself through a handle that it closes over.
         roots += [*modules.hook_tables, *set(map(type, modules.copies))]
         self.snapshot.add(roots, copies, disposable=modules.copies)
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-        self._state.has_gpu = any(each.value.layout.device != CPU for each in self.inputs)
+        self._state.has_gpu = any(given.value.layout.device != CPU for given in self.inputs)
         patched = libraries_to_patch()
         try:
             # TorchScript's optimizer would specialize a function to the sizes that it first meets.
@@ -188,13 +188,13 @@ class TorchGraphBuilder(MetaGraphBuilder):
                 raise
             raise refusal from error
         finally:
-            if codes := [each for each in self.assumptions.pinning_code.values() if "numel" in each.co_names]:
+            if codes := [code for code in self.assumptions.pinning_code.values() if "numel" in code.co_names]:
                 self.wanted_hooks[SHAPE_METHODS] = codes
         if self.recorder.in_backward:
             cross_backward(self.recorder)
         if self._state.shared:
-            outliving = {each._handle.value.storage for each in instances(FakeTensor, result).values()}
-            outliving |= {each.value.storage for each in self.inputs}
+            outliving = {tensor._handle.value.storage for tensor in instances(FakeTensor, result).values()}
+            outliving |= {given.value.storage for given in self.inputs}
             for shared in self._state.shared:
                 shared.require_unchanged(self.tape, outliving)
         for optimizer in self._optimizers:
@@ -231,12 +231,12 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     @property
     def _has_numpy_inputs(self) -> bool:
-        return any(isinstance(each.value.storage.source, ArraySource) and not each.declared for each in self.inputs)
+        return any(isinstance(given.value.storage.source, ArraySource) and not given.declared for given in self.inputs)
 
     def _request_for_numbers(self) -> NeedsNumbersError:
-        sizes = {name: each for name, each in self.assumptions.symbols.items() if not each.from_data}
-        narrowed = {name: self.assumptions.simplify(of_atom(each)) for name, each in sizes.items()}
-        fixed = {each.name for each in self.specializations}
+        sizes = {name: symbol for name, symbol in self.assumptions.symbols.items() if not symbol.from_data}
+        narrowed = {name: self.assumptions.simplify(of_atom(symbol)) for name, symbol in sizes.items()}
+        fixed = {specialization.name for specialization in self.specializations}
         settled = {name: size for name, size in narrowed.items() if isinstance(size, int) and name not in fixed}
         if settled:
             # A branch has left these only one value, so nothing is lost with plain numbers.
@@ -291,7 +291,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
     def _jagged_input(self, array: JaggedArray, path: str) -> torch.Tensor:
         """Add a jagged input's parts. Offsets that were one object stay so, since that makes one ragged size."""
         parts: dict[str, Any] = {
-            name: self._input(each, f"{path}.{name}").detach() for name, each in array.parts.items()
+            name: self._input(part, f"{path}.{name}").detach() for name, part in array.parts.items()
         }
         for name in parts.keys() & {"offsets", "lengths"}:
             parts[name] = self._ragged_sources.setdefault(id(array.parts[name]), parts[name])
@@ -333,7 +333,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
             shape = tuple(self.assumptions.simplify(term_of(size)) for size in array.shape)
             return replace(with_parts(array, lambda part, _: self.export(part)), shape=shape)
         if isinstance(item, torch.Tensor) and is_wrapper_subclass(item):
-            parts = [self.export(each) for each in inner_tensors(item).values()]
+            parts = [self.export(tensor) for tensor in inner_tensors(item).values()]
             return parts[0] if len(parts) == 1 else dict(zip(inner_tensors(item), parts))
         return super().export(ADAPTER.lift(item) if isinstance(item, torch.Tensor) else item)
 
@@ -382,7 +382,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         ) -> None:
             for module in self.modules.copies:
                 for table in weight_tables(module):
-                    for key in [key for key, each in table.items() if each is lazy]:
+                    for key in [key for key, held in table.items() if held is lazy]:
                         blank = torch.empty([int(size) for size in shape], dtype=dtype or lazy.dtype, device=device)
                         made = wrap(self.add(join(path_of(module), key), role, traced_layout(blank), None))
                         setattr(made, PARAMETER_FLAG, role is Role.PARAMETER)
@@ -424,12 +424,12 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     def _name_of(self, parameter: torch.Tensor) -> str:
         if len(self._names) < len(self._weights):
-            self._names = {id(each.fake): each.input.name for each in self._weights.values()}
+            self._names = {id(weight.fake): weight.input.name for weight in self._weights.values()}
         return self._names.get(id(parameter)) or self._new_parameters.name_of(parameter)
 
     def on_backward_end(self) -> None:
         """Label the gradients that the backward pass has left on weights."""
-        weights = [each.fake for each in (*self._weights.values(), *self._sparse_weights.values())]
+        weights = [weight.fake for weight in (*self._weights.values(), *self._sparse_weights.values())]
         for leaf in (*weights, *self._real_leaves.values(), *self._new_parameters.alive.values()):
             if leaf.is_leaf:
                 self._label(leaf.grad, GRADIENTS, f"{self._name_of(leaf)}:grad")

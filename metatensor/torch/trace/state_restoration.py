@@ -36,8 +36,9 @@ def reachable_modules(function: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.
         held += [function.__func__, *getattr(function.__self__, "__dict__", {}).values()]
     elif type(function) in (list, tuple, dict) and len(function) < 256:
         held += function.values() if isinstance(function, dict) else function
-    for each in held if depth else ():
-        yield from reachable_modules(each, depth - 1)
+    if depth:
+        for item in held:
+            yield from reachable_modules(item, depth - 1)
 
 
 def keep_optimizer(optimizer: torch.optim.Optimizer, undo: ExitStack) -> None:

@@ -27,7 +27,7 @@ def inference_options(asked: Variant, memory: Memory, card: Card, trials: Trials
     if asked.request.serve:
         found = _serving_options(asked, narrowed, memory, weights, trials)
     else:
-        found = [option for each in narrowed if (option := trials.fitting(each))]
+        found = [option for variant in narrowed if (option := trials.fitting(variant))]
     counts = [count for power in range(1, 5) if (count := asked.cards << power) <= _MOST_CARDS]
     least_bytes = weights.nbytes + memory.at(**asked.sizes).by_kind[KV_CACHE] * asked.cards
     enough = [count for count in counts if least_bytes / count < card.usable_bytes]
@@ -68,10 +68,10 @@ def _serving_options(
     # Where the weights alone are too large, no setting of the server helps.
     if weights.nbytes / asked.cards < at.capacity:
         found += _first_that_fits(_tightened(asked, sequences), trials)
-        for each in with_fp8_cache(asked):
-            found += _first_that_fits([each, *list(_tightened(each, sequences))[-1:]], trials)
-    for each in narrowed:
-        ladder = [each, *with_fp8_cache(each)]
+        for narrower in with_fp8_cache(asked):
+            found += _first_that_fits([narrower, *list(_tightened(narrower, sequences))[-1:]], trials)
+    for narrow in narrowed:
+        ladder = [narrow, *with_fp8_cache(narrow)]
         found += _first_that_fits([*ladder, *list(_tightened(ladder[-1], sequences))[-1:]], trials)
     if rows and (most := memory.fit(asked.sizes, gpu=asked.request.gpu, vary=rows).largest) and most < sequences:
         fewer = replace(asked.changed(f"{rows}={most} at once", alters=True), sizes={**asked.sizes, rows: most})

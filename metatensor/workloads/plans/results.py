@@ -57,7 +57,7 @@ class Plan:
     @property
     def fits(self) -> bool:
         """Whether some option needs no more cards than were given."""
-        return any(each.cards <= self.asked.cards for each in self.options)
+        return any(option.cards <= self.asked.cards for option in self.options)
 
     def __repr__(self) -> str:
         lines, count = self.answer(), 0
@@ -65,9 +65,9 @@ class Plan:
             lines += ["", f"{title}:", *_rows(options, count + 1)]
             count += len(options)
         if self.options:
-            numbered = [each for options in self.groups().values() for each in options]
+            numbered = [option for options in self.groups().values() for option in options]
             lines += ["", "flags, after `metatensor memory TARGET`:"]
-            lines += [f"  {number:>2}  {shlex.join(each.flags)}" for number, each in enumerate(numbered, 1)]
+            lines += [f"  {number:>2}  {shlex.join(option.flags)}" for number, option in enumerate(numbered, 1)]
         return "\n".join([*lines, "", *caveat_lines((), self.assumptions)])
 
     def answer(self) -> list[str]:
@@ -75,7 +75,7 @@ class Plan:
         asked = self.asked
         where = f"{_cards(asked)} ({show_bytes(asked.capacity)}{' each' if asked.cards > 1 else ''})"
         if self.compares_cards and asked.fits:
-            return [f"the step fits as it is on {len({each.gpu for each in self.options})} of the known cards"]
+            return [f"the step fits as it is on {len({option.gpu for option in self.options})} of the known cards"]
         if self.compares_cards:
             lines = [f"the step fits as it is on no known card: it needs {show_bytes(asked.total)} on {where}"]
         elif asked.fits:
@@ -86,16 +86,16 @@ class Plan:
             changes = ", ".join(self.least.changes) or "no change"
             lines.append(f"nothing fits there; the least is {show_bytes(self.least.total)}, with {changes}")
             if self.options:
-                lines.append(f"the fewest cards that do: {min(each.cards for each in self.options)}")
+                lines.append(f"the fewest cards that do: {min(option.cards for option in self.options)}")
         return lines
 
     def groups(self) -> dict[str, list[Option]]:
         """The options under the headings of the text."""
-        same = [each for each in self.options if not each.alters]
+        same = [option for option in self.options if not option.alters]
         groups = {
-            "with the same result, fastest first": [each for each in same if each.cards <= self.asked.cards],
-            "with the same result on more cards": [each for each in same if each.cards > self.asked.cards],
-            "these change the result, where marked with *": [each for each in self.options if each.alters],
+            "with the same result, fastest first": [option for option in same if option.cards <= self.asked.cards],
+            "with the same result on more cards": [option for option in same if option.cards > self.asked.cards],
+            "these change the result, where marked with *": [option for option in self.options if option.alters],
         }
         return {title: options for title, options in groups.items() if options}
 
@@ -106,7 +106,7 @@ def _cards(option: Option) -> str:
 
 def cells_of(option: Option) -> tuple[str, str, str, str, str]:
     """An option's cards, time, total, headroom and changes."""
-    changes = [f"{each}*" if each in option.alters else each for each in option.changes]
+    changes = [f"{change}*" if change in option.alters else change for change in option.changes]
     if option.host:
         changes.append(f"{show_bytes(option.host)} on the host")
     seconds = "unknown" if option.seconds is None else show_seconds(option.seconds)
@@ -118,4 +118,4 @@ HEADER = ("", "cards", "step", "total", "headroom", "changes")
 
 
 def _rows(options: Sequence[Option], first: int) -> list[str]:
-    return table([HEADER, *[(f"{number:>2}", *cells_of(each)) for number, each in enumerate(options, first)]])
+    return table([HEADER, *[(f"{number:>2}", *cells_of(option)) for number, option in enumerate(options, first)]])

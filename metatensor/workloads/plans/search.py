@@ -50,10 +50,10 @@ def plan(
             The cache cannot tell what this process has changed in PyTorch or transformers.
         options: Those of `metatensor memory`, with underscores, such as `train=True` or `world_size=8`.
     """
-    known = {each.name for each in fields(Request)} - {"target", "inputs", "gpu"}
+    known = {field.name for field in fields(Request)} - {"target", "inputs", "gpu"}
     if unknown := sorted(options.keys() - known):
         raise SpecError(f"there is no option {unknown[0]!r}; the options are: {', '.join(sorted(known))}")
-    if not all(isinstance(each, str) for each in inputs):
+    if not all(isinstance(text, str) for text in inputs):
         raise SpecError("a plan takes its inputs as the text of specs, such as 'float32[batch, 8]'")
     request = Request(target, inputs, gpu=str(gpu or _USUAL_CARD), **options)
     if request.is_saved:
@@ -71,7 +71,7 @@ def plan(
         first = first if first.fits else options_found[0]
     else:
         options_found = _on_one_card(asked, first, memory, trials)
-    is_stuck = not any(each.cards <= first.cards for each in options_found)
+    is_stuck = not any(option.cards <= first.cards for option in options_found)
     return Plan(
         options=sorted(options_found, key=lambda each: (bool(each.alters), each.seconds or math.inf)),
         asked=first,
@@ -99,7 +99,7 @@ def _on_each_card(asked: Variant, least_bytes: int, trials: Trials) -> list[Opti
         if card.usable_bytes > least_bytes:
             variant = replace(asked, request=replace(asked.request, gpu=card.name))
             found.append(_on_card(variant, first_of_kind.setdefault(card.capability, variant), card, trials))
-    return [each for each in found if each is not None and each.fits]
+    return [option for option in found if option is not None and option.fits]
 
 
 def _on_card(variant: Variant, traced: Variant, card: Card, trials: Trials) -> Option | None:
@@ -113,6 +113,6 @@ def _on_card(variant: Variant, traced: Variant, card: Card, trials: Trials) -> O
 def _assumptions(of_the_step: Sequence[str], trials: Trials) -> list[str]:
     return [
         "Times are modelled for eager code, and are for the whole batch. Totals are those of the fullest card.",
-        *[f"As it is: {each}" for each in of_the_step],
+        *[f"As it is: {sentence}" for sentence in of_the_step],
         *[f"Left out: {changes}. {reason}" for changes, reason in trials.failures.items()],
     ]

@@ -59,7 +59,7 @@ class TrainingSearch:
             found += self._within(self._offloaded(asked)) + self._on_more_cards(tuned)
         for recipe in self._altered(asked):
             found += self._within(recipe)
-        if not any(each.cards <= asked.cards for each in found):
+        if not any(option.cards <= asked.cards for option in found):
             self._trace_the_least()
         return found
 
@@ -89,7 +89,7 @@ class TrainingSearch:
     def _on_more_cards(self, variant: Variant) -> list[Option]:
         counts = [variant.cards << power for power in range(1, _MOST_CARDS.bit_length())]
         recipes = [self._spread(variant, count) for count in counts if count <= _MOST_CARDS]
-        for recipe in [each for each in recipes if self._could_fit(each)][:_DOUBLINGS]:
+        for recipe in [recipe for recipe in recipes if self._could_fit(recipe)][:_DOUBLINGS]:
             if found := self._within(recipe):
                 return found
         return []
@@ -155,7 +155,7 @@ class TrainingSearch:
         sizes = self._batch_sizes(variant)
         # The trace with accumulation serves all the smaller batches, and says whether the whole one is worth a trace.
         smaller = (self._fitting(self._in_batches(variant, size)) for size in sizes[1:])
-        position, option = next(((index, each) for index, each in enumerate(smaller) if each), (len(sizes), None))
+        position, option = next(((index, option) for index, option in enumerate(smaller) if option), (len(sizes), None))
         # Without accumulation, the gradients do not meet the activations, which may save more than a smaller batch.
         if position == 0 or len(sizes) == 1 or (option is None and self._gradients_may_decide(variant)):
             return self._trials.fitting(self._in_batches(variant, sizes[0])) or option
@@ -189,7 +189,7 @@ class TrainingSearch:
             return [1]
         rows = self._rows(variant)
         divisors = {each for low in range(1, math.isqrt(rows) + 1) if rows % low == 0 for each in (low, rows // low)}
-        return sorted((each for each in divisors if each <= variant.sizes[self._batch]), reverse=True)
+        return sorted((divisor for divisor in divisors if divisor <= variant.sizes[self._batch]), reverse=True)
 
     def _in_batches(self, variant: Variant, size: int) -> Variant:
         if self._batch is None or size == variant.sizes[self._batch]:
@@ -237,5 +237,5 @@ def _stage_of(variant: Variant) -> int:
 def batch_size_name(memory: Memory) -> str | None:
     """The size that counts samples: `batch`, or else the one with which every input begins."""
     names = memory.program.size_names
-    leading = {str(each.value.shape[0]) for each in memory.program.inputs if each.value.shape}
+    leading = {str(given.value.shape[0]) for given in memory.program.inputs if given.value.shape}
     return "batch" if "batch" in names else next((name for name in names if leading == {name}), None)

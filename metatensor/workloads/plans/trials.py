@@ -95,7 +95,7 @@ class Trials:
 
     def least(self, cards: int) -> Option:
         """Of the variants that were sized on up to that many cards, the one that takes the least."""
-        _, variant = min((each for each in self._peaks if each[1].cards <= cards), key=lambda each: each[0])
+        _, variant = min((peak for peak in self._peaks if peak[1].cards <= cards), key=lambda each: each[0])
         return self.option(variant)
 
     def fitting(self, variant: Variant) -> Option | None:

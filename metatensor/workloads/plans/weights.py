@@ -22,10 +22,10 @@ class WeightTotals(NamedTuple):
 
 
 def weights_of(memory: Memory) -> WeightTotals:
-    layouts = [each.value.layout for each in graph_of(memory.program).inputs if each.role is Role.PARAMETER]
-    nbytes = sum(int(each.nbytes) for each in layouts)
-    are_dense = all(each.dtype.is_inexact and each.dtype.itemsize > 1 for each in layouts)
-    in_float32 = sum(int(each.nbytes) for each in layouts if each.dtype is float32)
+    layouts = [given.value.layout for given in graph_of(memory.program).inputs if given.role is Role.PARAMETER]
+    nbytes = sum(int(layout.nbytes) for layout in layouts)
+    are_dense = all(layout.dtype.is_inexact and layout.dtype.itemsize > 1 for layout in layouts)
+    in_float32 = sum(int(layout.nbytes) for layout in layouts if layout.dtype is float32)
     return WeightTotals(int(memory.parameter_count), nbytes, 2 * in_float32 > nbytes, are_dense)
 
 

@@ -105,17 +105,17 @@ def bitsandbytes(settings: Settings, loading: Loading) -> Method:
     has_list = "llm_int8_skip_modules" in settings
     skipped = settings.names("llm_int8_skip_modules") if has_list else output_layers(loading.model)
     skipped += float32_modules(loading.model)
-    starts = [regex(rf"(?:{each})(?:(?<=\.)|(?=\.|$))") for each in skipped]
+    starts = [regex(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))") for pattern in skipped]
 
     def format_of(weight: Weight) -> Format | None:
         # As transformers matches them: a pattern for the start of a path, or the very end of it.
         names = weight.names[:1] if loading.in_transformers else weight.names
-        if any(name.endswith(tuple(skipped)) or any(each.match(name) for each in starts) for name in names):
+        if any(name.endswith(tuple(skipped)) or any(pattern.match(name) for pattern in starts) for name in names):
             return None
         return format if weight.kind in (LayerKind.LINEAR, LayerKind.CONV1D) else None
 
     notes = [kernels]
-    if any(each.kind is LayerKind.EXPERTS for each in loading.weights):
+    if any(weight.kind is LayerKind.EXPERTS for weight in loading.weights):
         notes.append("transformers gives bitsandbytes no fused experts; --quantize awq or w4a16 packs those too.")
 
     attributes = {"is_loaded_in_4bit" if in_4_bits else "is_loaded_in_8bit": True}

@@ -131,7 +131,7 @@ def compressed_tensors(settings: Settings, loading: Loading) -> Method:
         ranked = [(rank, target) for target in schemes if (rank := _rank(target, weight)) is not None]
         return schemes[min(ranked)[1]] if ranked else None
 
-    described = "; ".join(dict.fromkeys(str(each) for each in schemes.values() if each)) or "no packed weights"
+    described = "; ".join(dict.fromkeys(str(scheme) for scheme in schemes.values() if scheme)) or "no packed weights"
     notes = [
         "The weights stay packed, as in vLLM; transformers would expand them at the first forward pass.",
         "A product whose input is not quantised dequantises its weight; a fused kernel does without that copy.",
@@ -147,7 +147,7 @@ def compressed_tensors(settings: Settings, loading: Loading) -> Method:
 
 
 def _has_fp8_kernels(settings: Settings, loading: Loading, schemes: dict[str, Scheme | None]) -> bool:
-    is_fp8 = all(each is None or (each.is_float and each.bits == 8) for each in schemes.values())
+    is_fp8 = all(scheme is None or (scheme.is_float and scheme.bits == 8) for scheme in schemes.values())
     is_new_card = loading.card is not None and loading.card.capability >= (8, 9)
     return settings.flag("use_optimized_inference") and is_fp8 and is_new_card
 
@@ -230,7 +230,7 @@ def _rank(target: str, weight: Weight) -> int | None:
         return 1 if any(pattern.match(name) for name in weight.names) else None
     if target in weight.names:
         return 0
-    classes = [each.__name__ for each in type(weight.module).__mro__]
+    classes = [base.__name__ for base in type(weight.module).__mro__]
     if weight.kind in (LayerKind.EXPERTS, LayerKind.CONV1D):
         # The checkpoint has linear layers for these.
         classes.append("Linear")

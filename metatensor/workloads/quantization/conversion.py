@@ -74,7 +74,7 @@ def quantize(
     """
     settings = Settings(config)
     if on_gpu is None:
-        on_gpu = any(each.is_cuda for each in model.parameters())
+        on_gpu = any(parameter.is_cuda for parameter in model.parameters())
     card = None
     if on_gpu:
         card = current_card() if in_transformers else chosen_card()
@@ -121,12 +121,12 @@ def _convert(model: nn.Module, old: torch.dtype, new: torch.dtype | None) -> Non
 
 
 def _summary(method: Method, packed: Sequence[Weight], dense: Sequence[Weight]) -> str:
-    layers = sum(each.kind is not LayerKind.EXPERTS for each in packed)
+    layers = sum(weight.kind is not LayerKind.EXPERTS for weight in packed)
     parts = [f"{layers} layer{'s' * (layers != 1)}"] if layers else []
     if layers < len(packed):
         parts.append("the experts")
     # The largest come first, and the layers of all blocks go by one name.
-    names = [re.sub(r".*\.\d+\.", "", each.names[0]) for each in sorted(dense, key=lambda each: -each.count)]
+    names = [re.sub(r".*\.\d+\.", "", weight.names[0]) for weight in sorted(dense, key=lambda each: -each.count)]
     kept = list(dict.fromkeys(names))
     among = f", {', '.join(kept[:_MOST_NAMED])} included" if kept else ""
     return f"Quantised with {method.title}: {' and '.join(parts)}. The rest stays dense{among}."

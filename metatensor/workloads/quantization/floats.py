@@ -101,7 +101,7 @@ def fbgemm_fp8(settings: Settings, loading: Loading) -> Method:
 def mxfp4(settings: Settings, loading: Loading) -> Method:
     """Read an MXFP4 config. It covers the fused experts, as in gpt-oss, or the linear layers if there are none."""
     is_skipped = loading.skipping(settings.names("modules_to_not_convert"))
-    has_experts = any(each.kind is LayerKind.EXPERTS for each in loading.weights)
+    has_experts = any(weight.kind is LayerKind.EXPERTS for weight in loading.weights)
     format = Mxfp4(dequantizes=not has_experts)
 
     def format_of(weight: Weight) -> Format | None:

@@ -75,7 +75,7 @@ def gptq(settings: Settings, loading: Loading) -> Method:
     is_skipped = loading.skipping(settings.names("modules_to_not_convert"))
     is_in_block, rules = _block_test(settings, loading), settings.section("dynamic")
     # These lists name the layers of checkpoints, whose experts are numbered.
-    chosen = [re.sub(r"experts\.\d+\.", "experts.0.", each) for each in settings.names("modules_in_block_to_quantize")]
+    chosen = [re.sub(r"experts\.\d+\.", "experts.0.", name) for name in settings.names("modules_in_block_to_quantize")]
 
     def format_of(weight: Weight) -> Format | None:
         if settings.flag("lm_head") and weight.is_named_by(["lm_head"]):
@@ -116,8 +116,8 @@ def _block_test(settings: Settings, loading: Loading) -> Callable[[Weight], bool
         return lambda weight: True
     has_towers = hasattr(model.config, "text_config")
     language_model = model.get_decoder() if has_towers else model  # type: ignore[operator]
-    blocks = [each for each in language_model.modules() if isinstance(each, torch.nn.ModuleList)]
-    inside = {id(module) for each in blocks for module in each.modules()}
+    blocks = [block for block in language_model.modules() if isinstance(block, torch.nn.ModuleList)]
+    inside = {id(module) for block in blocks for module in block.modules()}
     return lambda weight: id(weight.module) in inside
 
 

@@ -60,5 +60,5 @@ def too_old(loading: Loading, capability: tuple[int, int]) -> str | None:
     """Why transformers has no kernels here, if they need this compute capability and the card has less."""
     if loading.card is None or loading.card.capability >= capability:
         return None
-    needed, has = ("{}.{}".format(*each) for each in (capability, loading.card.capability))
+    needed, has = ("{}.{}".format(*version) for version in (capability, loading.card.capability))
     return f"its kernels need compute capability {needed}, and the {loading.card.name} has {has}"

@@ -49,9 +49,9 @@ class Settings:
         if value is None:
             raise TargetError(f"{self.where} has no {key}")
         wanted = value.lower() if isinstance(value, str) else value
-        for each in known:
-            if each == wanted:
-                return each
+        for variant in known:
+            if variant == wanted:
+                return variant
         listed = ", ".join(map(str, known))
         raise UndecidedError(f"{key} = {value!r} in {self.where} is not modelled; these are: {listed}")
 
@@ -83,7 +83,7 @@ class Settings:
         """Read a list of names or patterns of modules, and flatten it, since GPTQ nests its list."""
         value = self.values.get(key, [])
         if isinstance(value, list | tuple | set):
-            names = [name for each in value for name in (each if isinstance(each, list) else [each])]
+            names = [name for entry in value for name in (entry if isinstance(entry, list) else [entry])]
             if all(isinstance(name, str) for name in names):
                 return names
         raise self._malformed(key, "a list of names")

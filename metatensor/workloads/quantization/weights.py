@@ -86,7 +86,7 @@ def is_transformers_model(model: nn.Module) -> bool:
 
 def weights_of(model: nn.Module) -> Iterator[Weight]:
     """Yield the weights that can be quantised. Tied weights and adapters stay dense, so they are left out."""
-    owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     saved_name = _checkpoint_naming(model)
     for path, module in model.named_modules():
         if "lora_" in path:
@@ -120,7 +120,7 @@ def _expert_weight(module: nn.Module, attribute: str, paths: tuple[str, ...]) ->
     experts, rows, columns = getattr(module, attribute).shape
     if _is_transposed(module):
         rows, columns = columns, rows
-    layers = [attribute, *[f"0.{each}" for each in _EXPERT_LAYERS.get(attribute, ())]]
+    layers = [attribute, *[f"0.{name}" for name in _EXPERT_LAYERS.get(attribute, ())]]
     names = tuple(join(path, layer) for path in paths for layer in layers)
     if attribute == "gate_up_proj" and rows % 2 == 0:
         # The two halves were quantised apart, each with its own scales.
@@ -174,7 +174,7 @@ def float32_modules(model: nn.Module) -> list[str]:
 def main_dtype(model: nn.Module) -> torch.dtype:
     """The dtype of most of the floating-point weights."""
     counts: Counter[torch.dtype] = Counter()
-    for each in model.parameters():
-        if each.is_floating_point() and not nn.parameter.is_lazy(each):
-            counts[each.dtype] += each.numel()
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            counts[parameter.dtype] += parameter.numel()
     return max(counts, key=counts.__getitem__, default=torch.get_default_dtype())
