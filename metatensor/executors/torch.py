@@ -18,6 +18,7 @@ from ..core.registry import find
 from ..core.trees import map_leaves
 from ..graph.sparse import COO, JaggedArray, SparseArray
 from ..runtime.errors import RunError
+from ..torch_messages import Message
 from ..torch_private import OpOverload
 from .arrays import numpy_dtype, to_numpy
 from .aten import aten_arguments, find_overload
@@ -92,7 +93,7 @@ class TorchExecutor(Executor):
             result = overload(*own_args, **own_kwargs)
         except RuntimeError as error:
             # A rule may take more than ATen's schema does, such as several axes for `prod`.
-            if "Declaration:" in str(error) and self._numpy.kernel(name) is not None:
+            if Message.SCHEMA_REFUSES_CALL.search(error) and self._numpy.kernel(name) is not None:
                 return self._through_numpy(name, out, *args, **kwargs)
             raise ValueError(error) from error
         return torch.as_tensor(result, dtype=out.dtype) if isinstance(result, int | float | complex) else result

@@ -11,6 +11,7 @@ from ..runtime.errors import InternalError, OperatorError, UnsupportedOpError, s
 from ..runtime.locations import USER, classify, is_our_frame, location_of_error
 from ..runtime.tracebacks import frames_of, is_from_raise_statement, is_our_bug
 from ..symbolic import MetaTensorError, Term, UndecidedError
+from ..torch_messages import Message
 
 # Errors that say that we cannot follow the model.
 _REFUSALS = (UndecidedError, UnsupportedOpError)
@@ -99,8 +100,7 @@ def _has_left_this_package(error: BaseException) -> bool:
 def _comes_from_a_fake_value(error: Exception, is_marked: bool) -> bool:
     if isinstance(error, AttributeError) and isinstance(error.obj, Term):
         return hasattr(int, error.name or "") or hasattr(float, error.name or "")
-    if isinstance(error, RuntimeError) and "python object of type FakeTensor" in str(error):
-        # A subclass of Tensor was called as a constructor, as for `causal_lower_right`, and PyTorch got ours back.
+    if isinstance(error, RuntimeError) and Message.CONSTRUCTOR_GOT_FAKE_TENSOR.search(error):
         return True
     if is_marked or not isinstance(error, TypeError | AttributeError) or "MetaTensor" not in str(error):
         return False

@@ -14,6 +14,7 @@ from ...symbolic import MetaTensorError, UndecidedError
 from ...torch.engine.conversion import traced_layout
 from ...torch.engine.fake_tensor import FakeTensor
 from ...torch.engine.missing_hardware import missing_hardware
+from ...torch_messages import Message
 from ...tracing.blame import blamed, error_chain, undecided_because
 from ..tensors.host import is_real
 from ..tensors.recorder import ScriptRecorder
@@ -85,12 +86,11 @@ def judged(
 
 
 def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
-    message = str(error)
     if isinstance(error, RecursionError) and _count_our_frames(error) > _FRAMES_OF_ONE_CALL:
         return "the stack overflowed, and the dry run's own calls have a part in its depth"
-    if isinstance(error, TypeError | AttributeError) and "FakeStorage" in message:
+    if isinstance(error, TypeError | AttributeError) and "FakeStorage" in str(error):
         return "this code needs a tensor's real storage"
-    if "0-d tensor" in message and any("Tensor(" in each.source for each in own_lines(error)[:1]):
+    if Message.ITERATES_OVER_SCALAR.search(error) and any("Tensor(" in line.source for line in own_lines(error)[:1]):
         return "constructors such as torch.FloatTensor cannot take a list of fake tensors, though torch.tensor can"
     if _follows_a_made_up_value(error, recorder):
         return "the script stopped right after it read a value that is made up"

@@ -8,18 +8,12 @@ from collections.abc import Sequence
 from ...core.tape import Node, Storage
 from ...runtime.errors import ArgumentError, Operand
 from ...symbolic import Substitution
-
-# PyTorch has no exception class for this, and tells the tensor only by its shape, its maker and its count of writes.
-_REPORT = re.compile(
-    r"inplace operation.*?\[[\w.]+ \[(?P<shape>[\d, ]*)\]\](?:.*? of (?P<maker>[A-Za-z]+?)(?:Backward\d*)?,)?"
-    r".*?version (?P<writes>\d+).*?version (?P<expected>\d+)",
-    re.DOTALL,
-)
+from ...torch_messages import Message
 
 
-def spoiling_write(message: str, tape: Sequence[Node], at_witness: Substitution) -> ArgumentError | None:
-    """The error at the line of the write, if `message` is autograd's about a saved tensor that was changed."""
-    report = _REPORT.search(message)
+def spoiling_write(raised: Exception, tape: Sequence[Node], at_witness: Substitution) -> ArgumentError | None:
+    """Make the error at the line of the write, if `raised` is autograd's about a saved tensor that was changed."""
+    report = Message.SAVED_TENSOR_WAS_WRITTEN.search(raised)
     if report is None:
         return None
     shape = [int(size) for size in re.findall(r"\d+", report["shape"])]

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ... import torch_private
 from ...symbolic import UndecidedError
+from ...torch_messages import Message
 from ..engine.conversion import device_of
 from ..engine.modelled_device import carrier_of
 from ..engine.symbols import SYMBOLIC_TYPES, term_of
@@ -241,6 +242,6 @@ def _call_overload(overload: Primitive, keywords: list[str], convert: Callable[[
         return overload(*arguments[:positional], **dict(zip(keywords, arguments[positional:])))
     except RuntimeError as error:
         # TorchScript has checked the types, so it is our values that do not fit.
-        if "Expected a value of type" in str(error):
+        if Message.SCHEMA_REFUSES_TYPE.search(error):
             raise UndecidedError(f"TorchScript's {overload} cannot take the fake tensors of a trace") from error
         raise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -30,6 +29,7 @@ from ...symbolic import MetaTensorError, Steering, Substitution, Term, Undecided
 from ...symbolic.assumptions import PINNED
 from ...symbolic.sizes import of_atom
 from ...tensor.graph_builder import MetaGraphBuilder
+from ...torch_messages import Message
 from ...torch_private import CHILD_TABLE, PARAMETER_FLAG, local_shard, uncompiled
 from ...tracing.builder import Specialization
 from ...tracing.frontend import Frontend, unmarked
@@ -52,11 +52,6 @@ from ..torchscript.modules import interpreted_function
 from .mode import intercepted, on_cpu_if_meta
 from .packed_parameters import note_if_packed
 from .state_restoration import capture_modes, keep_optimizer, kept_global_state, reachable_modules
-
-# How PyTorch and Python say that some code cannot take a symbolic size. That is no fault of the model.
-_WANTS_NUMBERS = re.compile(r"with symbolic sizes|\bSym(Int|Float|Bool)(ArrayRef)?\b|is_heap_allocated|concrete int")
-# Messages of PyTorch's that show a shape, although the error does not depend on it.
-_PRINTS_SIZES = re.compile("modified by an inplace operation|but got input of size")
 
 
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -179,9 +174,9 @@ class TorchGraphBuilder(MetaGraphBuilder):
         except Exception as error:
             # A library that the model imported only just now was not patched for this trace.
             self.wants_another_trace = libraries_to_patch() != patched
-            if _PRINTS_SIZES.search(str(error)):
+            if Message.PRINTS_SIZES.search(error):
                 self._forget_pins_of(error)
-                if (fault := spoiling_write(str(error), self.tape, Substitution(self.assumptions.witness))) is not None:
+                if (fault := spoiling_write(error, self.tape, Substitution(self.assumptions.witness))) is not None:
                     raise fault from error
             refusal = self._as_refusal(error)
             if refusal is None:
@@ -210,10 +205,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
             conditions.pop()
 
     def _as_refusal(self, error: Exception) -> Exception | None:
-        """What to raise instead if an error shows a limit of tracing, and not a fault of the model.
-
-        PyTorch has no exception classes for these, so its messages have to tell.
-        """
+        """Return what to raise instead if an error shows a limit of tracing, and not a fault of the model."""
         message = str(error)
         if (refusal := missing_hardware(error)) is not None:
             return refusal
@@ -225,7 +217,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
             return UndecidedError(
                 f"a NumPy array among the arguments is traced as a tensor ({first_line[:120]}); {advice}"
             )
-        if _WANTS_NUMBERS.search(message) and not isinstance(error, MetaTensorError):
+        if Message.NEEDS_PLAIN_SIZES.search(error) and not isinstance(error, MetaTensorError):
             return self._request_for_numbers()
         return None
 
