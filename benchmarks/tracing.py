@@ -9,7 +9,7 @@ from multiprocessing import get_context
 import torch
 import torch._dynamo  # FakeTensorMode would import it during its first call
 import transformers as hf
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.interception import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 import metatensor as mt
@@ -55,7 +55,7 @@ def full_check(name, symbolic, backward):
     return ours(name, symbolic, backward, mt.check)
 
 
-def fake_tensor_mode(name, symbolic, backward):
+def interception_mode(name, symbolic, backward):
     model_class, config, dtype, sizes = MODELS[name]
     real, mode = (
         torch.zeros(*sizes.values(), dtype=dtype),
@@ -79,7 +79,7 @@ def meta_device(name, symbolic, backward):
 def floor(name, symbolic, backward):
     """A dispatch mode that only builds wrappers, from answers that were noted beforehand."""
     from metatensor.core.tape import has_handle
-    from metatensor.torch.engine import fake_tensor
+    from metatensor.torch.engine import interception
     from metatensor.torch_private import make_wrapper, tree_leaves
 
     model_class, config, dtype, sizes = MODELS[name]
@@ -98,7 +98,7 @@ def floor(name, symbolic, backward):
         return type(answer)(map(build, answer)) if isinstance(answer, list | tuple) else answer
 
     def noting(self, overload, types, args=(), kwargs=None):
-        result = fake_tensor.handle_call(self, overload, types, args, kwargs)
+        result = interception.handle_call(self, overload, types, args, kwargs)
         answers.append(... if args and result is args[0] else describe(result))
         handles.update({each._handle.value.layout: each._handle for each in tree_leaves(result) if has_handle(each)})
         return result
@@ -110,9 +110,9 @@ def floor(name, symbolic, backward):
     handles = {}
     with fake_mode():
         models, x = ([model_class(config()).eval() for _ in range(2)], torch.zeros(*sizes.values(), dtype=dtype))
-        fake_tensor.Interception.__torch_dispatch__ = noting
+        interception.Interception.__torch_dispatch__ = noting
         step(models[0], x, backward)
-        fake_tensor.Interception.__torch_dispatch__, remaining = replaying, iter(answers)
+        interception.Interception.__torch_dispatch__, remaining = replaying, iter(answers)
         return timed(lambda: step(models[1], x, backward))
 
 
@@ -149,7 +149,7 @@ def main():
     print(f"{'milliseconds':28} {'metatensor':>15} {'FakeTensorMode':>15} {'meta device':>15} {'floor':>15}")
     for name in options.models:
         for symbolic, backward in (False, False), (False, True), (True, False), (True, True):
-            tools = [ours, fake_tensor_mode] + ([] if symbolic else [meta_device, floor])
+            tools = [ours, interception_mode] + ([] if symbolic else [meta_device, floor])
             own, *others = fastest(tools, name, symbolic, backward, repeats=options.repeats)
             label = f"{name} {'symbolic' if symbolic else 'static'} {'backward' if backward else 'forward'}"
             print(f"{label:28} {cell(own)}", *[cell(each, own) for each in others], flush=True)

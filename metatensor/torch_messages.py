@@ -22,6 +22,8 @@ class Message(Enum):
         r"instantiate dummy base class",
         r"module 'torch\._C' has no attribute",
         r"CUDA_HOME",
+        r"you have a CUDA build",
+        r"GPUs, none are available",
     )
     # As PyTorch, Triton, CuPy, Numba, NVML and the dynamic loader put it.
     NEEDS_DRIVER = (
@@ -30,11 +32,7 @@ class Message(Enum):
     )
     MOVES_REAL_TENSOR_TO_GPU = (r"not linked with support for",)
     READS_MEMORY = (r"its data is not allocated yet",)
-    NEEDS_PLAIN_SIZES = (
-        r"with symbolic sizes",
-        r"\bSym(Int|Float|Bool)(ArrayRef)?\b",
-        r"is_heap_allocated|concrete int",
-    )
+    NEEDS_PLAIN_SIZES = (r"with symbolic sizes", r"\bSym(Int|Float|Bool)(ArrayRef)?\b|is_heap_allocated|concrete int")
     # The message shows a shape, and so pins its sizes, although the error does not depend on them.
     PRINTS_SIZES = (r"modified by an inplace operation", r"but got input of size")
     # Autograd tells the tensor only by its shape, its maker and its count of writes.

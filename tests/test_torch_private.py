@@ -20,7 +20,7 @@ SOURCES = [path for folder in ("metatensor", "rules") for path in sorted((ROOT /
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 LISTED = {part for path in torch_private.NAMES for part in path.split(".") if PRIVATE.fullmatch(part)}
 OPERATORS = {part for path in torch_private.NAMES if path.startswith("torch.ops.") for part in path.split(".")}
-OURS_AND_PYTHONS = {"_handle", "_view", "_asdict", "_exit", "_getframe"}
+OURS_AND_PYTHONS = {"_handle", "_handle_call", "_view", "_asdict", "_exit", "_getframe"}
 OF_TRANSFORMERS = {
     *("_attn_implementation", "_compatible_flash_implementations", "_DEVICE_STRATEGIES", "_experts_implementation"),
     *("_flash_with_kvcache_fn", "_from_config", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..runtime.call_sites import callee_name, running_expression
 from ..runtime.errors import Operand, OperatorError
-from ..runtime.locations import USER, Scope, classify, location_of_frame, user_frame
+from ..runtime.locations import BOUNDARY, USER, Scope, classify, location_of_frame, module_of, user_frame
 from .calls import named_arguments
 from .layout import Layout
 from .operators import Operator, Returns
@@ -60,9 +60,9 @@ def add_context(
 def _caller(frame: FrameType | None) -> FrameType | None:
     """The innermost frame outside this package: the user's, or a framework's."""
     while frame is not None and classify(frame) != USER:
-        if frame.f_globals.get("_IS_TRACE_BOUNDARY"):
+        if classify(frame) == BOUNDARY:
             return None
-        if not str(frame.f_globals.get("__name__")).startswith(("metatensor.", "torch._")):
+        if not module_of(frame).startswith(("metatensor.", "torch._")):
             break
         frame = frame.f_back
     return frame

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from types import CodeType, MappingProxyType
-from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard, TypeVar
 
 from ..runtime.call_sites import is_in_try
 from ..runtime.locations import Scope, SourceLocation, is_own_file, location_of_instruction
@@ -227,6 +227,8 @@ class OwningHandle(Handle):
     """
 
     __slots__ = ()
+    # Hears of every storage that is freed in the process. A dry run sets it.
+    on_release: ClassVar[Callable[[Storage], None] | None] = None
 
     def __del__(self) -> None:
         try:
@@ -236,6 +238,8 @@ class OwningHandle(Handle):
             return
         if storage.tape is not None:
             storage.freed = len(storage.tape)
+        if OwningHandle.on_release is not None:
+            OwningHandle.on_release(storage)
 
 
 class TracedTensor(Protocol):

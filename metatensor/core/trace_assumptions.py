@@ -14,7 +14,16 @@ from typing import Any
 
 from ..runtime import log
 from ..runtime.call_sites import instruction_key, is_in_try, is_only_exit_of_loop, model_frames, running_expression
-from ..runtime.locations import USER, Origin, SourceLocation, classify, location_of_frame, origin_of_frame
+from ..runtime.locations import (
+    BOUNDARY,
+    USER,
+    Origin,
+    SourceLocation,
+    classify,
+    location_of_frame,
+    module_of,
+    origin_of_frame,
+)
 from ..runtime.shown_text import is_inside_logging, only_shows_text
 from ..symbolic import (
     Assumptions,
@@ -198,7 +207,7 @@ class TraceAssumptions(Assumptions):
         most = self._upper_limit(term)
         if most is None:
             return
-        site, _ = _site(sys._getframe(2))
+        site, _ = _site(sys._getframe(1))
         sides = self.steering.sides
         self.value_branches.setdefault(site, ValueBranch(self._place(), sides.get(site, False), len(self._tape), True))
         wanted = next((count for count in OTHER_COUNTS if sides.get((site, count))), None)
@@ -267,7 +276,7 @@ def _site(frame: FrameType | None) -> tuple[Hashable, bool]:
             return (code.co_filename, getattr(running_expression(frame), "lineno", None)), True
         if origin_of_frame(frame) is not Origin.TRACER:
             instructions.append(instruction_key(code, frame.f_lasti))
-        if is_users or frame.f_globals.get("_IS_TRACE_BOUNDARY"):
+        if is_users or classify(frame) == BOUNDARY:
             break
         frame = frame.f_back
     return tuple(instructions), is_loop
@@ -275,7 +284,7 @@ def _site(frame: FrameType | None) -> tuple[Hashable, bool]:
 
 def _question_of_rule(frame: FrameType | None) -> Hashable:
     """A key for the line of ours that asks, if that is a rule or one of its helpers."""
-    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith("metatensor."):
+    while frame is not None and (module := module_of(frame)).startswith("metatensor."):
         if module.startswith(("metatensor.rules.", "metatensor.core.operands", "metatensor.core.reshaping")):
             return module, frame.f_lineno
         frame = frame.f_back

@@ -69,7 +69,7 @@ def _note_made_up_values(world: World) -> None:
     recorder = world.recorder
     if recorder.last_made_up is not None or recorder.made_up_sizes:
         recorder.memory.assume("Values that follow from the weights, such as the losses that it printed, are made up.")
-    branches = [name for name, place in recorder.made_up_branches.items() if is_own_file(place.file or "<frozen>")]
+    branches = [name for name, place in recorder.made_up_branches.items() if is_own_file(place.file)]
     for what, lines in ("the branch", branches), ("a size", list(recorder.made_up_sizes)):
         for line in lines[:_MOST_LINES_NAMED]:
             recorder.memory.assume(f"Made-up values decided {what} at {line}; real ones may need more memory.")

@@ -81,7 +81,6 @@ class World:
         request = self.request
         card.use_real_generators()
         self.usage.gpu_count = lambda: self.ranks.gpus if request.card else 0
-        card.limit_devices(self.usage.gpu_count)
         if request.card is None:
             card.hide_card()
         else:

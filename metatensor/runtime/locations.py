@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import traceback
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -95,14 +96,14 @@ class SourceLocation:
 
 
 def short_path(file: str) -> str:
-    """Relative to the package's root or the working folder, where it lies in one."""
+    """Shorten a path to be relative to the package's root or the working folder, where it lies in one."""
     _, marker, inside = file.rpartition("site-packages" + os.sep)
     return inside if marker else file.removeprefix(os.getcwd() + os.sep)
 
 
 @lru_cache(4096)
 def origin_of_file(file: str) -> Origin:
-    """Whose file it is. That of a framework counts as installed, since only its module's name tells more."""
+    """Tell whose file it is. That of a framework counts as installed, since only its module's name tells more."""
     if file.startswith(PACKAGE_FOLDERS[0]) or (file.startswith(PACKAGE_FOLDERS) and not _is_installed(_PACKAGE)):
         return Origin.TRACER
     if _is_installed(file):
@@ -111,13 +112,13 @@ def origin_of_file(file: str) -> Origin:
 
 
 def origin_of_frame(frame: FrameType) -> Origin:
-    """Whose code a frame runs."""
+    """Tell whose code a frame runs."""
     return _ORIGIN_OF_PACKAGE.get(package_of(frame)) or origin_of_file(frame.f_code.co_filename)
 
 
 @lru_cache(4096)
 def origin_of(module: str | None) -> Origin:
-    """For the name of a Python module. One that was never imported, as for `exec`, is the user's."""
+    """Tell whose module has this name. One that was never imported, as for `exec`, is the user's."""
     package = str(module).partition(".")[0]
     if package in _ORIGIN_OF_PACKAGE:
         return _ORIGIN_OF_PACKAGE[package]
@@ -143,9 +144,16 @@ def is_our_frame(frame: FrameType) -> bool:
     return package_of(frame) == "metatensor"
 
 
-def is_own_file(file: str) -> bool:
+def is_own_file(file: str | None) -> bool:
     """Whether a file is the user's, as against one of Python, of an installed package or of this one."""
-    return origin_of_file(file) is Origin.USER
+    return file is not None and origin_of_file(file) is Origin.USER
+
+
+def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame, and then each of its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def _is_installed(file: str) -> bool:
@@ -169,7 +177,7 @@ def _site_folders() -> tuple[str, ...]:
 
 @lru_cache(64)
 def _recorded_in(folder: str) -> frozenset[str]:
-    """The files and folders directly in `folder` that an installer lists as its own, as after `pip --target`."""
+    """List the files and folders directly in `folder` that an installer lists as its own, as after `pip --target`."""
     names: set[str] = set()
     for record in Path(folder).glob("*.dist-info/RECORD"):
         with suppress(OSError):
@@ -178,7 +186,11 @@ def _recorded_in(folder: str) -> frozenset[str]:
 
 
 def classify(frame: FrameType) -> int:
-    """USER for the model's code, installed or not; LIBRARY for what it calls; BOUNDARY for the tracer that calls it."""
+    """Tell a frame's part in a trace from its `Origin`.
+
+    That is USER for the model's code, installed or not, LIBRARY for what it calls, and BOUNDARY for the tracer that
+    calls it.
+    """
     file = frame.f_code.co_filename
     if (known := file_kinds.get(file)) is not None:
         return known
@@ -198,7 +210,7 @@ def classify(frame: FrameType) -> int:
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
-    """The innermost frame at or above `frame` that is the user's code."""
+    """Find the innermost frame at or above `frame` that is the user's code."""
     while frame is not None:
         kind = file_kinds.get(frame.f_code.co_filename)
         if kind is None:
@@ -216,12 +228,12 @@ def location_of_frame(frame: FrameType | None, scope: Scope | None) -> SourceLoc
 
 
 def here(scope: Scope | None) -> SourceLocation:
-    """The line of the user's code that is running."""
+    """Return the line of the user's code that is running."""
     return location_of_frame(user_frame(sys._getframe(1)), scope)
 
 
 def warn_caller(message: str) -> None:
-    """A warning that names the line from which this package was called."""
+    """Give a warning that names the line from which this package was called."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDERS):
         frame, level = frame.f_back, level + 1
@@ -233,7 +245,7 @@ ERROR_SCOPE = "_metatensor_scope"
 
 
 def location_of_error(error: BaseException) -> SourceLocation:
-    """The innermost line of the user's code that an exception came through."""
+    """Return the innermost line of the user's code that an exception came through."""
     scope = getattr(error, ERROR_SCOPE, None)
     passed = list(traceback.walk_tb(error.__traceback__))
     if error.__cause__ is not None and all(classify(frame) != USER for frame, _ in passed):

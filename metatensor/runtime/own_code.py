@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 from .locations import is_own_file
-from .ownership import with_inner_code
+from .variables import with_inner_code
 
 _SILENT_NAMES = frozenset(["get", "pop", "setdefault", "discard", "set", "frozenset", "Counter", "defaultdict", "hash"])
 _SILENT_OPCODES = frozenset(dis.opmap[name] for name in ("CONTAINS_OP", "BUILD_SET"))
@@ -64,7 +64,7 @@ def _named_by(function: FunctionType) -> Iterator[object]:
     for name in names & function.__globals__.keys():
         named = function.__globals__[name]
         yield named
-        if type(named) is ModuleType and is_own_file(vars(named).get("__file__") or "<frozen>"):
+        if type(named) is ModuleType and is_own_file(vars(named).get("__file__")):
             yield from (vars(named)[attribute] for attribute in names & vars(named).keys())
     for cell in function.__closure__ or ():
         with suppress(ValueError):

@@ -23,7 +23,7 @@ from typing import Any
 
 from ..symbolic import Cond, Expr, Real, reals, where
 from .bytecode_hooks import Hooks
-from .ownership import with_inner_code
+from .variables import with_inner_code
 
 CONVERSIONS = frozenset(["len", "int", "float"])
 TYPE_TESTS = frozenset(["isinstance", "type"])

@@ -19,7 +19,7 @@ from types import FrameType, FunctionType, MethodType
 
 from .call_sites import FUNCTIONS, definition_at, model_frames, syntax_at
 from .frames import variables_of
-from .locations import Origin, origin_of_file
+from .locations import frames_outward, is_own_file
 
 # Each is a module and a path in it, and is looked up only if the program has imported that module.
 _SHOWING_FUNCTIONS = (
@@ -69,10 +69,7 @@ def only_shows_text(frame: FrameType) -> bool:
 def is_inside_logging(frame: FrameType) -> bool:
     """Whether a frame works for a handler of `logging`, as a formatter does."""
     handle = getattr(_imported("logging:Handler.handle"), "__code__", None)
-    caller: FrameType | None = frame
-    while caller is not None and caller.f_code is not handle:
-        caller = caller.f_back
-    return caller is not None
+    return any(caller.f_code is handle for caller in frames_outward(frame))
 
 
 class _Scope:
@@ -151,7 +148,7 @@ class _Scope:
         if _is_among(callee, _SHOWING_FUNCTIONS):
             return all(_is_output(self._value_of(option.value)) for option in call.keywords if option.arg == "file")
         function = callee.__func__ if isinstance(callee, MethodType) else callee
-        is_own = isinstance(function, FunctionType) and origin_of_file(function.__code__.co_filename) is Origin.USER
+        is_own = isinstance(function, FunctionType) and is_own_file(function.__code__.co_filename)
         if not is_own and callee is not None and (_is_output(owner) or _is_of_showing_class(owner)):
             return True
         return argument is not None and _shows_argument(callee, call, argument, hops)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from ..runtime.locations import SourceLocation
+from ..runtime.locations import SourceLocation, module_of
 from ..runtime.patching import Patch, Patcher
 from .dispatch import current
 
@@ -52,7 +52,7 @@ def hearing_warnings(heard: list[ModelWarning], packages: tuple[str, ...] = ("",
 def _listening(warn: Callable[..., None]) -> Callable[..., None]:
     def listening_warn(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
         kind = type(message) if isinstance(message, Warning) else category or UserWarning
-        listener, module = _listener.get(), str(sys._getframe(1).f_globals.get("__name__"))
+        listener, module = _listener.get(), module_of(sys._getframe(1))
         is_finding = listener is not None and module.startswith(listener.packages) and _is_finding(kind, module)
         if listener is not None and listener.filters is warnings.filters and is_finding:
             listener.heard.append(ModelWarning(" ".join(str(message).split()), current().place()))

@@ -11,7 +11,7 @@ from operator import is_
 from types import CellType, CodeType
 from typing import Any
 
-from ..runtime.ownership import names_read
+from ..runtime.variables import names_read
 
 ABSENT = object()
 # Whether an object is, or holds, something that only the trace can have made.

@@ -28,7 +28,8 @@ from ..core.tape import Handle, Node
 from ..graph.structure import ATOMS, is_loaded_instance, state_of
 from ..runtime import log
 from ..runtime.locations import Origin, origin_of, origin_of_file
-from ..runtime.ownership import OtherThreads, adds_by_own_code, globals_assigned, with_inner_code
+from ..runtime.threads import OtherThreads
+from ..runtime.variables import adds_by_own_code, globals_assigned, with_inner_code
 from ..symbolic import Term
 from .saved_state import (
     ABSENT,

@@ -117,7 +117,7 @@ def _may_be_built(kind: object) -> bool:
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_layer = any(base.__module__.startswith("torch.nn.") for base in kind.__mro__)
-    return is_layer or is_dataclass(kind) or kind.__name__.endswith("Config") or bool(file and is_own_file(file))
+    return is_layer or is_dataclass(kind) or kind.__name__.endswith("Config") or is_own_file(file)
 
 
 def literal(text: str) -> object:

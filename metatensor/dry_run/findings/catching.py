@@ -19,10 +19,10 @@ def would_go_on_after(kind: type[Exception], frame: FrameType | None) -> bool:
 
     One for all exceptions most often only reports them, so it counts where it shows a sign of trying again.
     """
-    for caller in model_frames(frame):
-        if is_in_try(caller.f_code, caller.f_lasti) and _Function(caller).goes_on_after(kind):
-            return True
-    return False
+    return any(
+        is_in_try(caller.f_code, caller.f_lasti) and _Function(caller).goes_on_after(kind)
+        for caller in model_frames(frame)
+    )
 
 
 class _Function:
@@ -57,7 +57,7 @@ class _Function:
             yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, type))
 
     def _value_of(self, node: ast.expr) -> object:
-        """Of a name or a dotted one, and else None."""
+        """Return the value of a name or a dotted name, and None for any other expression."""
         if isinstance(node, ast.Attribute):
             return getattr(self._value_of(node.value), node.attr, None)
         return self._variables.get(node.id) if isinstance(node, ast.Name) else None
@@ -80,7 +80,7 @@ class _Function:
         return any(function is known for known in (*_EXITS, self._variables.get("exit", sys.exit)))
 
     def _may_retry(self, handler: ast.ExceptHandler, depth: int) -> bool:
-        """It stands in a loop, looks at the error, makes another result, or repeats the call."""
+        """Whether the handler stands in a loop, looks at the error, makes another result, or repeats the call."""
         if any(isinstance(node, ast.For | ast.While) for node in self._syntax[:depth]):
             return True
         repeats = {self._name, callee_name(self._syntax[-1])} - {None}

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...runtime.errors import Operand, OperatorError
-from ...runtime.locations import SourceLocation, is_our_frame, is_own_file
+from ...runtime.locations import SourceLocation, is_our_frame, is_own_file, module_of
+from ...runtime.tracebacks import frames_of
 from ...symbolic import MetaTensorError, UndecidedError
 from ...torch.engine.conversion import traced_layout
 from ...torch.engine.fake_tensor import FakeTensor
@@ -36,7 +37,7 @@ class ScriptExitError(Exception):
 
 
 def own_lines(error: BaseException) -> list[SourceLocation]:
-    """The lines of the user's own files that an exception came through, from the innermost."""
+    """List the lines of the user's own files that an exception came through, from the innermost."""
     while error.__traceback__ is None and error.__cause__ is not None:
         error = error.__cause__
     passed = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
@@ -44,18 +45,18 @@ def own_lines(error: BaseException) -> list[SourceLocation]:
 
 
 def operands_of(error: BaseException) -> tuple[Operand, ...]:
-    """A rule's operands. Where one of PyTorch's own functions has refused, the tensors among its arguments."""
+    """Return a rule's operands, or the tensors among the arguments of a function of PyTorch's that refused."""
     if isinstance(error, OperatorError):
         return error.operands
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        module = str(frame.f_globals.get("__name__"))
+    for frame in reversed(frames_of(error)):
+        module = module_of(frame)
         if not module.startswith(("torch.", "metatensor.")):
             break
         if module.startswith("torch.nn."):
             names, _, _, values = inspect.getargvalues(frame)
             tensors = {name: values[name] for name in names if _has_a_layout(values.get(name))}
             if tensors:
-                return tuple(Operand(name, repr(traced_layout(each))) for name, each in tensors.items())
+                return tuple(Operand(name, repr(traced_layout(tensor))) for name, tensor in tensors.items())
     return ()
 
 
@@ -71,7 +72,7 @@ def judged(
     recorder: ScriptRecorder,
     isolations_part_in: Callable[[Exception], str | None],
 ) -> Exception | None:
-    """What ended the run. Where the dry run itself may be the cause, that is an `UndecidedError`."""
+    """Return the error that ended the run. Where the dry run itself may be the cause, that is an `UndecidedError`."""
     error = blamed(raised, refusals, is_marked=True)
     if raised is None or isinstance(raised, UndecidedError):
         return error
@@ -86,7 +87,7 @@ def judged(
 
 
 def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
-    if isinstance(error, RecursionError) and _count_our_frames(error) > _FRAMES_OF_ONE_CALL:
+    if isinstance(error, RecursionError) and sum(map(is_our_frame, frames_of(error))) > _FRAMES_OF_ONE_CALL:
         return "the stack overflowed, and the dry run's own calls have a part in its depth"
     if isinstance(error, TypeError | AttributeError) and "FakeStorage" in str(error):
         return "this code needs a tensor's real storage"
@@ -97,16 +98,12 @@ def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
     return None
 
 
-def _count_our_frames(error: Exception) -> int:
-    return sum(is_our_frame(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
 def _follows_a_made_up_value(error: Exception, recorder: ScriptRecorder) -> bool:
     reading = recorder.last_made_up
     if reading is None or len(recorder.tape) - reading.position > _CALLS_AFTER_A_READING:
         return False
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raiser = str(frames[-1].f_globals.get("__name__"))
+    frames = frames_of(error)
+    raiser = module_of(frames[-1])
     if isinstance(error, OperatorError) or (raiser.startswith("torch.") and not raiser.startswith(_CHECK_VALUES)):
         return False
     return isinstance(error, (*_ABOUT_VALUES, ScriptExitError)) and reading.frame in map(id, frames)

@@ -11,10 +11,8 @@ from torch.backends import cudnn
 from torch.nn.parallel import comm
 
 from ... import torch_private
-from ...runtime.errors import DeviceError
 from ...runtime.patching import answer_with, replace
 from ...symbolic import UndecidedError
-from ...torch.engine import fake_tensor, modelled_device
 from ...tracing.dispatch import current
 from ..hooks import when_imported
 from ..tensors import device_numbers
@@ -68,19 +66,6 @@ def use_real_generators() -> None:
     for name, answer in answers.items():
         answer_with(torch.cuda, name, answer)
         answer_with(torch.cuda.random, name, answer)
-
-
-def limit_devices(count: Callable[[], int]) -> None:
-    """Refuse a GPU that the modelled machine does not have, as the driver would."""
-
-    def carrier_of(original: Callable[[Any], torch.device], device: Any) -> torch.device:
-        if device.type == "cuda" and (device.index or 0) >= count():
-            has = f"{count()}; --world-size gives it more" if count() else "none, as --device cpu says"
-            raise DeviceError(f"the script asks for {device}, and of GPUs this machine has {has}")
-        return original(device)
-
-    replace(modelled_device, "carrier_of", carrier_of)
-    vars(fake_tensor)["carrier_of"] = modelled_device.carrier_of
 
 
 def hide_card() -> None:

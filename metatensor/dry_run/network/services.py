@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any
 
+from ...runtime.locations import package_of
 from ...runtime.patching import replace
 from ..hooks import when_imported
 from ..scratch import Scratch
@@ -52,7 +53,7 @@ def _local_mlflow_store(temporary: Path) -> str:
 
 def switched_off_in(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """The tracker that an error came through, if any."""
-    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
+    packages = [package_of(frame) for frame, _ in frames]
     return packages[-1] if packages and packages[-1] in _TRACKERS else None
 
 

@@ -16,7 +16,8 @@ from ...runtime import log
 from ...runtime.errors import OperatorError, UnsupportedOpError
 from ...runtime.frames import variables_of
 from ...symbolic import UndecidedError
-from ...torch.engine.fake_tensor import FakeTensor, Interception, handle_call
+from ...torch.engine.fake_tensor import FakeTensor
+from ...torch.engine.interception import Interception, handle_call
 from ...torch_private import OpOverload
 from .host import HostTensors, is_real, is_stale
 from .recorder import ScriptRecorder

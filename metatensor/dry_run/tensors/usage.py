@@ -14,7 +14,7 @@ from typing import Any
 
 from ...analysis.memory.lifetimes import Buffer, BufferFinder
 from ...core.calls import ONE_VIEW
-from ...core.devices import as_device
+from ...core.devices import Device, as_device
 from ...core.memory_annotations import NO_MEMORY, TEMPORARIES
 from ...core.tape import Call, OwningHandle, Storage
 from ...core.trees import layouts_in
@@ -24,6 +24,7 @@ from ...hardware.allocator_settings import text_in_environment
 from ...hardware.cards import card_of
 from ...hardware.overheads import allocator_for, allocator_room, cublas_workspace_bytes, uses_cublas
 from ...hardware.scratch import scratch_of_call
+from ...runtime.errors import DeviceError
 from ...symbolic import Size
 from .recorder import ScriptRecorder
 
@@ -84,13 +85,13 @@ class Usage:
 
     def install(self) -> None:
         """Hear of each storage that is freed, since looking for those would take as long as there are live ones."""
-        release, note = OwningHandle.__del__, self._freed.append
+        OwningHandle.on_release = self._freed.append
 
-        def release_and_note(owner: OwningHandle) -> None:
-            release(owner)
-            note(owner.value.storage)
-
-        OwningHandle.__del__ = release_and_note  # type: ignore[method-assign]
+    def require_gpu(self, device: Device) -> None:
+        """Refuse a GPU that the modelled machine does not have, as the driver would."""
+        if (device.index or 0) >= (count := self.gpu_count()):
+            has = f"{count}; --world-size gives it more" if count else "none, as --device cpu says"
+            raise DeviceError(f"the script asks for {device}, and of GPUs this machine has {has}")
 
     def start_cuda(self) -> None:
         """PyTorch reads the allocator's variables here, and not when it is imported."""

@@ -15,7 +15,8 @@ from ...runtime.patching import Patch
 from ...symbolic import Substitution
 from ...torch_private import local_shard
 from ...tracing.dispatch import Recorder, current
-from ..engine.fake_tensor import FakeTensor, Interception
+from ..engine.fake_tensor import FakeTensor
+from ..engine.interception import Interception
 from ..engine.symbols import term_of
 from ..engine.trace_state import trace_state
 

@@ -1,4 +1,4 @@
-"""The `torch.Tensor` subclass that models see, and its way into dispatch.
+"""The `torch.Tensor` subclass that models see, and how one is made from a handle or a real tensor.
 
 PyTorch's own `FakeTensorMode` is not used: it costs several times as much for each operator, and cannot run a backward
 pass or autocast for a GPU that is not there. Libraries such as transformers also skip their checks of values when they
@@ -10,47 +10,36 @@ from __future__ import annotations
 import copy
 import operator
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 
 from ... import torch_private
 from ...core import strides
 from ...core.layout import Layout
-from ...core.operators import Operator
-from ...core.registry import operator as operator_named
 from ...core.tape import Handle, Storage, TracedTensor, Value, has_handle
 from ...executors.folding import CONSTANT_FOLDER
-from ...runtime.errors import ArgumentError, ArgumentTypeError, NotDenseError
+from ...runtime.errors import ArgumentError, ArgumentTypeError
 from ...runtime.locations import Origin, origin_of_frame
-from ...runtime.tracebacks import note_if_our_bug
 from ...symbolic import Term, UndecidedError
-from ...torch_private import OpOverload, WrapperArguments, backward_task_id, base_device, base_to, make_wrapper
+from ...torch_private import OpOverload, WrapperArguments, base_device, base_to, make_wrapper
 from ...tracing.adapter import TensorAdapter
-from ...tracing.dispatch import OUTSIDE, Recorder, current
+from ...tracing.dispatch import OUTSIDE, current
 from ...values import on_demand
 from . import escaped_tensors
-from .autocast import call_with_autocast
 from .conversion import TORCH_DTYPES, StorageSource, device_of, dtype_of, layout_of
-from .custom_operators import custom_operator
 from .indexing import without_pins
-from .inference_mode import inference_call
 from .modelled_device import carrier_of
-from .operators import SPARSE, Route, route_for
 from .shared_memory import SharedMemory, lend
 from .storages import FakeStorage, address_of
 from .symbols import SYMBOLIC_TYPES, to_torch
-from .trace_state import cross_backward, trace_state
+from .trace_state import trace_state
 
 DeviceLike = torch.device | str | int
-_REAL_TYPES = (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 # Larger tensors from outside are mostly mapped checkpoints, which would take long to read through.
 _MOST_WATCHED_BYTES = 1 << 20
-# By the overload's `id`, since its own hash is computed in Python.
-_routes: dict[int, Route] = {}
 
 
 class FakeTensor(torch.Tensor):
@@ -60,6 +49,8 @@ class FakeTensor(torch.Tensor):
     """
 
     _handle: Handle
+    # `interception.handle_call`. That module needs this class, and so sets it.
+    _handle_call: ClassVar[Callable[..., Any]]
 
     __torch_function__ = torch_private.no_torch_function
 
@@ -68,7 +59,7 @@ class FakeTensor(torch.Tensor):
         if current() is OUTSIDE and escaped_tensors.all_escaped((args, kwargs)):
             args, kwargs = escaped_tensors.with_real_tensors((args, kwargs or {}))
             return overload(*args, **kwargs)
-        return handle_call(None, overload, types, args, kwargs)
+        return cls._handle_call(None, overload, types, args, kwargs)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         suffix = ", requires_grad=True" if self.requires_grad else ""
@@ -153,7 +144,7 @@ class FakeTensor(torch.Tensor):
 
     def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
         """PyTorch's would lose the index of the device, by which we know a GPU."""
-        if args and all(isinstance(each, int | torch.SymInt) for each in args):
+        if args and all(isinstance(size, int | torch.SymInt) for size in args):
             return self.new_empty(args)
         if len(args) == 1 and isinstance(args[0], torch.Size | list):
             return self.new_tensor(args[0]) if isinstance(args[0], list) else self.new_empty(args[0])
@@ -194,7 +185,10 @@ class FakeTensor(torch.Tensor):
         return self._relaid("unsqueeze", *args, **kwargs)
 
     def _relaid(self, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Autograd replays the calls that made a subclass's view, and misses changes of it or its base in place."""
+        """Change the layout in place, by swapping in a view where gradients are recorded.
+
+        Autograd replays the calls that made a subclass's view, and misses changes of it or its base in place.
+        """
         if not torch.is_grad_enabled() or self.grad_fn is None:
             changed: torch.Tensor = getattr(super(), f"{name}_")(*args, **kwargs)
             return changed
@@ -241,8 +235,14 @@ class FakeTensor(torch.Tensor):
             raise UndecidedError(f"the model asks for the data of {self!r} as a NumPy array, and it has none")
         return array if dtype is None else array.astype(dtype, copy=False)
 
+    def apply_(self, *_: Any) -> NoReturn:
+        """PyTorch's would read memory that is not there, and crash."""
+        raise UndecidedError("apply_ and map_ call a function for each element, and a trace has no elements")
+
+    map_ = map2_ = apply_
+
     def _as_look_alike(self) -> object:
-        """The NumPy front end's array over the same storage, so that writes and lifetimes are shared as in eager."""
+        """Make the NumPy front end's array over the same storage, which shares writes and lifetimes as in eager."""
         from ...numpy.array import Array
         from ...tensor import adapter
 
@@ -260,9 +260,9 @@ _get_item, _set_item = torch.Tensor.__getitem__, torch.Tensor.__setitem__
 
 
 def _as_tensors(index: Any) -> Any:
-    """An index may hold what `numpy()` gave, which PyTorch would take for a list."""
+    """Turn what `numpy()` gave into a tensor in an index, where PyTorch would take it for a list."""
     if type(index) is tuple:
-        return tuple([_as_tensors(each) for each in index])
+        return tuple([_as_tensors(part) for part in index])
     if isinstance(index, int | slice | torch.Tensor) or not has_handle(index):
         return index
     return wrap(index._handle)
@@ -287,7 +287,7 @@ def _carrier_for(device: DeviceLike) -> torch.device:
 
 
 def wrap(handle: Handle) -> FakeTensor:
-    """A new fake tensor for a handle."""
+    """Make a fake tensor for a handle."""
     layout = handle.value.layout
     tensor: FakeTensor = make_wrapper(*(layout.memo or _memoize_arguments(layout)))
     tensor._handle = handle
@@ -313,13 +313,13 @@ def _wrapper_arguments(layout: Layout) -> WrapperArguments:
 
 
 def _memoize_arguments(layout: Layout) -> tuple[object, ...]:
-    """They are kept as a plain tuple, which a call unpacks without a copy."""
+    """Keep a layout's arguments for `make_wrapper` as a plain tuple, which a call unpacks without a copy."""
     arguments = layout.memo = tuple(_wrapper_arguments(layout))
     return arguments
 
 
 def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:
-    """A handle from outside any trace, over a storage that has the real tensor's bytes."""
+    """Make a handle from outside any trace, over a storage that has the real tensor's bytes."""
     layout, storage, recorder = layout_of(real), real.untyped_storage(), current()
     seen, identity = trace_state(recorder).real_storages, torch_private.storage_id(storage)
     owner = seen.get(identity)
@@ -332,7 +332,7 @@ def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:
 
 
 def constant(real: torch.Tensor) -> FakeTensor:
-    """The fake tensor for a real one that an operator met."""
+    """Make the fake tensor for a real one that an operator met."""
     state = trace_state()
     if state.fake_of is not None:
         return cast(FakeTensor, state.fake_of(real))
@@ -341,7 +341,7 @@ def constant(real: torch.Tensor) -> FakeTensor:
         state.observer.on_real_tensor(real)
     made = wrap(real_handle(real))
     is_new = len(state.real_storages) > met_before
-    if is_new and real.untyped_storage().nbytes() <= _MOST_WATCHED_BYTES and (shared := _watch_if_borrowed(real, made)):
+    if is_new and real.untyped_storage().nbytes() <= _MOST_WATCHED_BYTES and (shared := watch_if_borrowed(real, made)):
         # A tensor from before the trace may be written to, as weights are. Its array may not.
         shared.end = shared.start
     return made
@@ -407,92 +407,13 @@ def _update_wrapper(tensor: FakeTensor, layout: Layout) -> None:
 
 
 ADAPTER = TorchAdapter()
-_ONLY_OURS = (FakeTensor,)
-_LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
 
-def handle_call(
-    mode: Interception | None,
-    overload: OpOverload,
-    types: tuple[type, ...],
-    args: Any = (),
-    kwargs: Any = None,
-    in_inference_call: bool = False,
-) -> Any:
-    """`__torch_dispatch__` of both the mode and the tensor. This runs for every operator."""
-    if types != _ONLY_OURS:
-        if FakeTensor not in types and torch_private.in_pytorchs_fake_mode():
-            # The model, or DTensor, has entered PyTorch's own FakeTensorMode, which allocates nothing in eager either.
-            return overload(*args, **(kwargs or {}))
-        if not all(issubclass(kind, FakeTensor) or kind in _REAL_TYPES for kind in types):
-            # Another subclass, such as DTensor, goes first and comes back with its inner tensors.
-            return NotImplemented
-    route = _routes.get(id(overload))
-    if route is None:
-        route = _routes[id(overload)] = route_for(overload, _custom_operator)
-    if torch.is_inference_mode_enabled() and not (in_inference_call or route.is_query):
-        with inference_call(route.operator, args):
-            return handle_call(mode, overload, types, args, kwargs, in_inference_call=True)
-    if route.operator is None:
-        assert route.function is not None
-        if mode is None or route.is_query:
-            return route.function(*args, **(kwargs or {}))
-        with mode.resumed():
-            return route.function(*args, **(kwargs or {}))
-    recorder = current()
-    if (backward_task_id() >= 0) is not recorder.in_backward:
-        cross_backward(recorder)
-    try:
-        if route.is_plain:
-            return recorder.dispatch(route.operator, args, kwargs, ADAPTER)
-        return _call_with_options(route, recorder, args, kwargs)
-    except NotDenseError as error:
-        # A real sparse tensor has no type of its own, so it shows only now. The traceback would keep tensors alive.
-        error.__traceback__ = error.__context__ = None
-    except Exception as error:
-        note_if_our_bug(error)
-        raise
-    with nullcontext() if mode is None else mode.resumed():
-        return SPARSE.caller(overload)(*args, **(kwargs or {}))
+def watch_if_borrowed(real: torch.Tensor, fake: FakeTensor) -> SharedMemory | None:
+    """Watch for writes to a real tensor that shares a NumPy array's memory.
 
-
-def _call_with_options(route: Route, recorder: Recorder, args: Any, kwargs: Any) -> Any:
-    """A call by a rule, for a route that is not plain."""
-    overload = route.overload
-    assert route.operator is not None
-    if route.out_names:
-        kwargs["out"] = [kwargs.pop(name) for name in route.out_names]
-    elif overload is _LIFT_FRESH and type(args[0]) is not FakeTensor:
-        literal = wrap(real_handle(args[0], is_literal=True))
-        lifted = recorder.dispatch(operator_named("lift_fresh_copy"), (literal,), None, ADAPTER)
-        _watch_if_borrowed(args[0], lifted)
-        return lifted
-    elif route.operator.name == "_efficientzerotensor" and not args[0] and kwargs["device"].type == "cpu":
-        # The tangent of a Python number, as in `dual * 2`. PyTorch goes on to read it from memory.
-        with torch_private.no_python_dispatch():
-            return torch.zeros((), dtype=kwargs["dtype"], device="cpu")
-    elif route.is_autocast and torch.is_autocast_enabled("cuda") and torch.is_inference_mode_enabled():
-        # Inference mode skips the autograd keys, at which casts are otherwise made.
-        return call_with_autocast(route.operator.name, overload, args, kwargs or {})
-    for option in route.settled_by_out:
-        kwargs[option] = kwargs.get(option) or getattr(kwargs["out"], option)
-    if route.takes_generator and recorder.tape is not None and (generator := _own_generator(args, kwargs)):
-        with trace_state(recorder).generators.drawing(generator, ADAPTER):
-            return recorder.dispatch(route.operator, args, kwargs, ADAPTER)
-    result = recorder.dispatch(route.operator, args, kwargs, ADAPTER)
-    return None if route.returns_nothing else result
-
-
-def _own_generator(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> torch.Generator | None:
-    """The generator that a call was given, unless that is the global one."""
-    given = (kwargs or {}).get("generator", args[-1])
-    if not isinstance(given, torch.Generator):
-        return None
-    return None if torch_private.generator_id(given) == torch_private.generator_id(torch.default_generator) else given
-
-
-def _watch_if_borrowed(real: torch.Tensor, fake: FakeTensor) -> SharedMemory | None:
-    """A storage cannot be resized if its memory is another's, as after `from_numpy`."""
+    A storage cannot be resized if its memory is another's, as after `from_numpy`.
+    """
     recorder = current()
     if recorder.tape is None or real.is_meta or real.untyped_storage().resizable():
         return None
@@ -500,22 +421,3 @@ def _watch_if_borrowed(real: torch.Tensor, fake: FakeTensor) -> SharedMemory | N
     shared = SharedMemory(StorageSource(real).read(), storage, recorder.place(), start=len(recorder.tape))
     trace_state(recorder).shared.append(shared)
     return shared
-
-
-class Interception(torch_private.DispatchMode):
-    """Sends every operator to the current recorder, factories included."""
-
-    __torch_dispatch__ = handle_call
-
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        """PyTorch suspends a mode while it handles a call. The parts of a composite need it back."""
-        torch_private.push_mode(self)
-        try:
-            yield
-        finally:
-            torch_private.pop_mode(None)
-
-
-def _custom_operator(name: str, overload: OpOverload) -> Operator | None:
-    return custom_operator(name, overload, ADAPTER, intercepting=lambda: Interception().resumed())

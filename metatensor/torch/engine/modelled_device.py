@@ -26,6 +26,7 @@ from ...torch_private import AUTOGRAD_KEY, OpOverloadPacket, kernels_of
 from .autocast import POLICIES, call_with_autocast
 from .conversion import dtype_of, is_on_modelled_gpu, traced_layout
 from .overrides import call_override, decomposition, has_overload, overload_named, overridden_names
+from .trace_state import trace_state
 
 aten = torch.ops.aten
 _installing = threading.Lock()
@@ -39,6 +40,8 @@ def carrier_of(device: Device) -> torch.device:
         return torch.device(device)
     if device.type != "cuda":
         raise UnsupportedOpError(f"PyTorch code can be traced for cpu and cuda, not for {device.type}")
+    if (machine := trace_state().machine) is not None:
+        machine.require_gpu(device)
     _install()
     return torch.device("meta", device.index or 0)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ...core.devices import Device
 from ...core.tape import Handle, Storage
 from ...hardware.allocator import Allocator
 from ...tracing.dispatch import Recorder, current
@@ -35,6 +36,9 @@ class Machine(Protocol):
     """The machine that a whole script sees, whose sizes are all plain numbers."""
 
     gpu_count: Callable[[], int]
+
+    def require_gpu(self, device: Device) -> None:
+        """Raise `DeviceError` if the machine has no such GPU."""
 
     def start_cuda(self) -> None:
         """The script does something that starts the driver."""

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from ... import torch_private
 from ...core.checks import require
 from ...core.strides import like
+from ...runtime.locations import module_of
 from ...runtime.patching import Patch
 from ...tracing.dispatch import current
 from ..engine.conversion import traced_layout
@@ -50,7 +51,7 @@ def _is_compiled() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame is not None and (caller := frame.f_back) is not None:
         is_wrapper = torch_private.is_compile_wrapper(frame) or frame.f_code is CompiledCall.__call__.__code__
-        if is_wrapper and caller.f_globals.get("__name__") != LIBRARY:
+        if is_wrapper and module_of(caller) != LIBRARY:
             return True
         frame = caller
     return False

@@ -19,7 +19,8 @@ from ...tensor import decompositions
 from ...torch_private import nn_builtins
 from ..composites.shapes import Integer, one_hot
 from ..composites.signals import istft
-from ..engine.fake_tensor import FakeTensor, handle_call
+from ..engine.fake_tensor import FakeTensor
+from ..engine.interception import handle_call
 from ..engine.overrides import overload_named
 from ..engine.symbols import term_of
 

@@ -16,7 +16,8 @@ from ...symbolic.conditions import conjuncts
 from ...tensor.tensor import MetaTensor
 from ...torch_private import FAKE_SLOT, OpOverload
 from ...tracing.dispatch import Recorder, current
-from ..engine.fake_tensor import FakeTensor, Interception, real_handle, wrap
+from ..engine.fake_tensor import FakeTensor, real_handle, wrap
+from ..engine.interception import Interception
 from ..patches.patcher import PATCHER, override_symbolic
 from ..sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 

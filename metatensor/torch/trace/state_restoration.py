@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.ownership import OtherThreads
+from ...runtime.threads import OtherThreads
 from ...tracing.frontend import Modes
 from ...tracing.saved_state import SavedDict
 
