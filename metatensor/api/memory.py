@@ -243,8 +243,11 @@ class Memory:
     ) -> Fit:
         """Whether the model fits at these sizes, or how large the size `vary` can be.
 
-        A `budget` limits the live tensors. A card, named by `gpu`, must hold the allocator's segments and the
-        overheads too, and the function is traced again if that was for another card.
+        Args:
+            budget: A limit on the live tensors, as in "16GiB". Give either this or `gpu`.
+            gpu: A card, which must hold the allocator's segments and the overheads too. The function is traced again
+                if that was for another card.
+            expandable_segments: Model the card's allocator with that setting.
         """
         capacity = capacity_of(budget, gpu)
         sizes = self._graph.bind_sizes(sizes or {}, partial=True)

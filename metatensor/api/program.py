@@ -92,8 +92,13 @@ class Program:
     ) -> Any:
         """Compute the function's result for real inputs, in the order or by the names of the traced ones.
 
-        `weights` is a mapping or the path of a checkpoint. `checking` compares each kernel's result with its rule.
         If an input has the name of one of these options, the keyword means the input, unless that came by position.
+
+        Args:
+            weights: A mapping from names to arrays, or the path of a checkpoint.
+            executor: An `Executor`, or the name of one, such as "numpy" or "torch".
+            seed: Makes random operators repeatable.
+            checking: Compare each kernel's result with its rule.
         """
         is_plain = weights is None and type(executor) is str and executor == "numpy" and not checking and seed is None
         shapes = shapes_of_arrays(arrays, arrays_by_name) if is_plain else None
@@ -124,10 +129,14 @@ class Program:
         seed: int | None = None,
         **arrays_by_name: Any,
     ) -> Any:
-        """As `run`, but in chunks of the size `over`, on Dask. The result has lazy Dask arrays in it.
+        """Compute the result as `run` does, but in chunks on Dask. It has lazy Dask arrays in it.
 
-        The arrays may be NumPy, memory-mapped, Dask or Zarr ones. `memory` is what a chunk may take, as in "1GiB".
         Raises `RunError`, with the operator and the line, unless the rows are proved independent.
+
+        Args:
+            arrays: NumPy, memory-mapped, Dask or Zarr arrays.
+            over: The size that is cut into chunks.
+            memory: What a chunk may take, as in "1GiB".
         """
         from ..executors.binding import options_that_are_inputs
         from .jobs import GivenWeights
