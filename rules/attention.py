@@ -201,7 +201,7 @@ def _fused_layer_axes(mask: Maybe, mask_type: int | None, result: Any) -> AxisFl
     masks = ""
     if mask is not None and (mask.ndim == 4 or (mask.ndim == 2 and mask_type != 0)):
         masks = "b".ljust(mask.ndim, "_")
-    results = ["b".ljust(each.ndim, "_") for each in layouts_in(result)]
+    results = ["b".ljust(out.ndim, "_") for out in layouts_in(result)]
     return axis_flow(*results, query="b__", key="b__", value="b__", src="b__", mask=masks)
 
 

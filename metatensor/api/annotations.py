@@ -62,11 +62,11 @@ def annotated_target(function: Callable[..., Any], given: Mapping[str, Any]) -> 
         return trace_target(function, (), given)
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     named = [parameter for parameter in named if parameter.name not in given]
-    if missing := [each.name for each in named if each.default is each.empty and not is_array(hints.get(each.name))]:
+    if missing := [arg.name for arg in named if arg.default is arg.empty and not is_array(hints.get(arg.name))]:
         raise SpecError(
             f"there is no input for {', '.join(missing)}; give one, such as 'float32[batch, 8]', or annotate it"
         )
-    inputs = {each.name: _input(each.name, hints[each.name]) for each in named if is_array(hints.get(each.name))}
+    inputs = {arg.name: _input(arg.name, hints[arg.name]) for arg in named if is_array(hints.get(arg.name))}
     if not inputs:
         return trace_target(function, (), given)
     place = SourceLocation(own.__code__.co_filename, own.__code__.co_firstlineno)

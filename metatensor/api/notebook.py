@@ -33,9 +33,9 @@ def graph_table(graph: Graph) -> str:
 
 
 def verdict_tables(verdict: Verdict, independence: Mapping[str, Independence]) -> str:
-    rows: list[Sequence[object]] = [("fault", str(each).partition("\n")[0], each.place) for each in verdict.errors]
+    rows: list[Sequence[object]] = [("fault", str(fault).partition("\n")[0], fault.place) for fault in verdict.errors]
     rows += [("warning", f"{warning.summary} {warning.detail}", warning.place) for warning in verdict.warnings]
-    rows += [("needs", each.text, each.place or "") for each in verdict.requirements if each.test is not False]
+    rows += [("needs", need.text, need.place or "") for need in verdict.requirements if need.test is not False]
     rows += [("undecided", f"{gap.sizes}: {gap.reason}", gap.place or "") for gap in verdict.undecided]
     findings = table(("", "finding", "where"), rows) if rows else ""
     findings += bullets([*independence_lines(independence), *verdict.assumptions])

@@ -99,7 +99,7 @@ def _origin(value: Value, tape: Sequence[Node]) -> str:
     """The last call that gave the operand its shape or dtype."""
     while (node := _maker(value, tape)) is not None:
         layout = value.layout
-        same = [each for each in node.inputs if repr(each.layout) == repr(layout)]
+        same = [operand for operand in node.inputs if repr(operand.layout) == repr(layout)]
         if not same:
             return _describe(node, layout)
         value = same[0]

@@ -92,7 +92,7 @@ class BlockRunner:
             for block in blocks:
                 shape = [cut.stop - cut.start for cut in block]
                 count = math.prod(shape)
-                parts = [each[:count].reshape(shape) for each in scratch] + [_part(array, block) for array in arrays]
+                parts = [block[:count].reshape(shape) for block in scratch] + [_part(array, block) for array in arrays]
                 for link in self._links:
                     self._compute(link, parts)
 

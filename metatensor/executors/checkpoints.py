@@ -195,7 +195,7 @@ def _unpickled(path: Path) -> dict[str, Any]:
         content = inner[0]
     if not isinstance(content, Mapping):
         raise FormatError(f"{path} holds a {type(content).__name__}, not a state_dict")
-    arrays = {str(name): to_numpy(each) for name, each in with_sparse_parts(content).items() if is_torch_tensor(each)}
+    arrays = {str(name): to_numpy(item) for name, item in with_sparse_parts(content).items() if is_torch_tensor(item)}
     if not arrays:
         raise FormatError(f"{path} holds no tensors at its top, only: {some(map(str, content)) or 'nothing'}")
     return arrays

@@ -222,7 +222,7 @@ def _tensor_results(result: Any, returned: Any) -> Sequence[Any]:
         return [returned]
     if not isinstance(result, list | tuple):
         return []
-    return [each for part, got in zip(result, returned, strict=True) for each in _tensor_results(part, got)]
+    return [piece for part, got in zip(result, returned, strict=True) for piece in _tensor_results(part, got)]
 
 
 def _require_agreement(target: Any, result: Any) -> None:

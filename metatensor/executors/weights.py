@@ -35,7 +35,7 @@ class Checkpoint:
         """The array for each needed weight. It warns of arrays that the model has no place for."""
         weights = [given for given in graph.inputs if given.role is not Role.INPUT]
         names = [name for given in weights for name in given.names]
-        reading = max((_Reading(self._arrays, each, names) for each in self._formats), key=lambda each: len(each.used))
+        reading = max((_Reading(self._arrays, form, names) for form in self._formats), key=lambda each: len(each.used))
         unused = [key for key in self._arrays if key not in reading.used]
         scales = [key for key in unused if "scale" in key.rpartition(".")[2]]
         matched, missing = {}, []
@@ -70,7 +70,7 @@ class _Reading:
         self.used = {self._keys[source] for recipe in chosen for source in sources_of(recipe)}
 
     def lacking(self, name: str) -> list[str]:
-        return [each for each in sources_of(self._recipes.get(name, name)) if each not in self._keys]
+        return [key for key in sources_of(self._recipes.get(name, name)) if key not in self._keys]
 
     def array_for(self, given: GraphInput) -> Any:
         """The checkpoint's array for a weight, put together by its recipe. None if the checkpoint lacks it."""
@@ -97,7 +97,7 @@ class _Reading:
     def _possible(self, name: str) -> Iterator[Recipe]:
         """The format's recipe, and then the weight's own name, as far as the checkpoint has their arrays."""
         for recipe in [self._recipes[name], name] if name in self._recipes else [name]:
-            if all(each in self._keys for each in sources_of(recipe)):
+            if all(key in self._keys for key in sources_of(recipe)):
                 yield recipe
 
     def _made(self, recipe: Recipe) -> Any:

@@ -49,7 +49,7 @@ def implements(*names: str, scalars: bool = True) -> Callable[[FunctionT], Funct
 
         @with_numpy_errors
         def traced(*args: Any, **kwargs: Any) -> Any:
-            kwargs = {name: each for name, each in kwargs.items() if each is not np._NoValue and name not in _IGNORED}
+            kwargs = {name: item for name, item in kwargs.items() if item is not np._NoValue and name not in _IGNORED}
             out = None
             if not accepts(len(args), tuple(kwargs)):
                 args, kwargs, out = _respelled(names[0], real, signature, args, kwargs)
@@ -117,7 +117,7 @@ def exclude_from_memory(tensor: MetaTensor) -> MetaTensor:
 def wrap_result(result: Any, scalars: bool = True) -> Any:
     """Turn the MetaTensors in a result into Arrays. With `scalars`, a 0-d one acts as a NumPy scalar."""
     if isinstance(result, tuple) and hasattr(result, "_make"):
-        return result._make(wrap_result(each, scalars) for each in result)
+        return result._make(wrap_result(item, scalars) for item in result)
     return map_leaves(
         lambda leaf: Array(leaf, scalars and not leaf.ndim) if isinstance(leaf, MetaTensor) else leaf, result
     )
@@ -199,4 +199,4 @@ def normalize_axes(axis: Axes | None, ndim: int) -> list[int]:
     if axis is None:
         return list(range(ndim))
     listed = axis if isinstance(axis, Sequence) else [axis]
-    return axes_of([normalize_axis(each, ndim) for each in listed], ndim)
+    return axes_of([normalize_axis(dim, ndim) for dim in listed], ndim)

@@ -27,7 +27,7 @@ from .real_arrays import READING, WRITING, Meetings, hooks_active
 
 
 class _NumpyAdapter(TensorAdapter):
-    """Only for inputs and results: an `Array` reaches dispatch as the MetaTensor inside it."""
+    """The adapter for inputs and results. An `Array` reaches dispatch as the MetaTensor inside it."""
 
     tensor_type = Array
 

@@ -185,8 +185,8 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> MetaTensor:
     def contracted(left: MetaTensor, right: MetaTensor) -> MetaTensor:
         pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
         own, others = (
-            normalize_axes(list(each) if isinstance(each, Iterable) else [each], side.ndim)
-            for each, side in zip(pairs, (left, right))
+            normalize_axes(list(pair) if isinstance(pair, Iterable) else [pair], side.ndim)
+            for pair, side in zip(pairs, (left, right))
         )
         for first, second in zip(own, others):
             require(

@@ -230,7 +230,7 @@ def _traced_form(callee: Any) -> Callable[..., Any] | None:
 def _namespace(real: Callable[..., object], *arrays: object, **options: object) -> object:
     """Give our namespace for a mix of real arrays and look-alikes, which `array_api_compat` takes for two libraries."""
     others = [array for array in arrays if not isinstance(array, Array | Term | np.number) and not _is_numeric(array)]
-    are_numbers = all(each is None or isinstance(each, int | float | complex) for each in others)
+    are_numbers = all(item is None or isinstance(item, int | float | complex) for item in others)
     return array_api if are_numbers and len(others) < len(arrays) else real(*arrays, **options)
 
 

@@ -254,7 +254,7 @@ def _dispersion(
     )
     squares = as_array(gaps.abs().square() if gaps.dtype.is_complex else gaps.mul_(gaps))
     if counted is True:
-        counts = product(values.shape[each] for each in normalize_axes(axis, values.ndim))
+        counts = product(values.shape[dim] for dim in normalize_axes(axis, values.ndim))
     else:
         counts = counted.sum(axis, keepdims=keepdims)
     freedom = np.maximum(as_array(counts) - (ddof if correction is None else correction), 0)

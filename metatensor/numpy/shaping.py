@@ -213,7 +213,7 @@ def rot90(m: ArrayLike, k: int = 1, axes: Axes = (0, 1)) -> MetaTensor:
 @shapes("roll")
 def roll(a: ArrayLike, shift: ShapeLike, axis: Axes | None = None) -> MetaTensor:
     tensor, shifts = as_tensor(a), sizes_of(shift)
-    axes = [] if axis is None else [normalize_axis(each, tensor.ndim) for each in sizes_of(axis)]
+    axes = [] if axis is None else [normalize_axis(dim, tensor.ndim) for dim in sizes_of(axis)]
     return tensor.roll(shifts * len(axes) if len(shifts) == 1 and axes else shifts, axes)
 
 

@@ -311,7 +311,7 @@ def call_vectorized(vectorized: Any, args: Sequence[Any], kwargs: dict[str, Any]
             for array in arrays:
                 require(array.size > 0, "np.vectorize needs `otypes` for an empty array", error=ArgumentValueError)
         try:
-            if any(not isinstance(each, (*_NUMBERS, Term, str)) for key, each in given.items() if key not in keys):
+            if any(not isinstance(item, (*_NUMBERS, Term, str)) for key, item in given.items() if key not in keys):
                 raise _NeedsElements
             results = _all_at_once(partial(call, _elementwise(vectorized.pyfunc)), arrays, otypes)
         except _NeedsElements:

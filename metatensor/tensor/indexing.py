@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def _is_named(item: object) -> bool:
     return type(item) is Dim or (
-        isinstance(item, tuple | list) and bool(item) and all(type(each) is Dim for each in item)
+        isinstance(item, tuple | list) and bool(item) and all(type(leaf) is Dim for leaf in item)
     )
 
 

@@ -94,7 +94,7 @@ def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], L
 
 
 class EquationError(ArgumentValueError, RuntimeError):
-    """NumPy raises `ValueError` for a bad equation, PyTorch `RuntimeError`."""
+    """A bad einsum equation. NumPy raises `ValueError` for one, and PyTorch `RuntimeError`."""
 
 
 def contract(tensors: Sequence[MetaTensor], labels: Sequence[Labels], wanted: Labels) -> MetaTensor:

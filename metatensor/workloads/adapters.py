@@ -81,7 +81,7 @@ def use_quantized_lora(model: nn.Module) -> None:
 
 
 class _QuantizedLora:
-    """Unlike the dense layer, it leaves the input to autocast, and casts the update before it adds it."""
+    """peft's LoRA layer for quantised weights: it leaves the input to autocast, and casts the update to add it."""
 
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or self.disable_adapters or self.merged:

@@ -110,7 +110,7 @@ class _CachingExplorer(PathExplorer):
 
 
 class _Entries:
-    """Those of one target with its options."""
+    """The cache's entries for one target with its options."""
 
     def __init__(self, description: object) -> None:
         settings = sorted(setting for setting in os.environ.items() if setting[0].startswith(_VARIABLES))

@@ -108,7 +108,7 @@ def simplified(failures: Sequence[Failure], space: SizeSpace) -> list[Constraint
             found.setdefault(part, replace(constraint, test=part))
     kept = list(found.values())
     for constraint in sorted(kept, key=lambda each: -len(str(each.test))):
-        others = [each for each in kept if each is not constraint]
+        others = [peer for peer in kept if peer is not constraint]
         if space.is_impossible(negate(constraint.test), *[constraint.test for constraint in others]):
             kept = others
     by_names: dict[frozenset[str], list[Constraint]] = {}

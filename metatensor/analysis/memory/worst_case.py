@@ -51,9 +51,7 @@ def worst_case(explorer: PathExplorer, start: Path, sizer: Sizer) -> WorstCase:
         paths += filter(works, other_combinations(explorer, paths, spare_traces(start.graph)))
     paths += _with_new_lines(explorer, paths)
     worst = max(paths, key=search.rank)
-    log.debug(
-        __name__, "of %d paths that values choose between, number %d is the worst", len(paths), paths.index(worst) + 1
-    )
+    log.debug(__name__, "values choose between %d paths; number %d is the worst", len(paths), paths.index(worst) + 1)
     return WorstCase(
         [worst, *[path for path in paths if path is not worst]], list(dict.fromkeys(search.branches.values()))
     )

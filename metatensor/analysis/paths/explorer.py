@@ -172,13 +172,9 @@ class PathExplorer:
         assert self.target is not None
         specialized = specialized or {}
         traced = self.target.trace(steering, specialized)
-        sizes, end = (
-            {**traced.graph.size_witness, **specialized},
-            "ok" if traced.error is None else type(traced.error).__name__,
-        )
-        log.debug(
-            __name__, "traced %d operators at %s, plain %s: %s", len(traced.graph.nodes), sizes, [*specialized], end
-        )
+        graph, end = traced.graph, "ok" if traced.error is None else type(traced.error).__name__
+        sizes = {**graph.size_witness, **specialized}
+        log.debug(__name__, "traced %d operators at %s, plain %s: %s", len(graph.nodes), sizes, [*specialized], end)
         steering = steering or Steering()
         return Path(
             graph=traced.graph,

@@ -20,7 +20,7 @@ Bytes = tuple[int, tuple[int | None, ...]]
 
 
 class CannotRunError(Exception):
-    """Its message ends the sentence that lists the call."""
+    """A call cannot be measured. The message ends the sentence that lists the call."""
 
 
 class Runner(ABC):

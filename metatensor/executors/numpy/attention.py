@@ -189,7 +189,7 @@ def multi_head_attention(
     mask_type: int | None = None,
 ) -> Any:
     projected = map(_linear, (query, key, value), np.split(qkv_weight, 3), np.split(qkv_bias, 3))
-    queries, keys, values = (each.reshape(*query.shape[:2], heads, -1).swapaxes(1, 2) for each in projected)
+    queries, keys, values = (part.reshape(*query.shape[:2], heads, -1).swapaxes(1, 2) for part in projected)
     if mask is not None:
         is_for_padding = mask.ndim == 2 and mask_type != 0
         mask = np.where(mask[:, None, None] if is_for_padding else mask, -np.inf, 0)

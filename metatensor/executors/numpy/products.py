@@ -95,7 +95,7 @@ def trilinear(out: Array, *arguments: Any) -> Array:
     added, summed = arguments[3:6], arguments[6]
     operands = [operand.astype(accumulator_dtype(operand.dtype)) for operand in arguments[:3]]
     axes = range(operands[0].ndim + len(added[0]))
-    labelled = [part for each, gone in zip(operands, added) for part in (each, [a for a in axes if a not in gone])]
+    labelled = [part for term, gone in zip(operands, added) for part in (term, [a for a in axes if a not in gone])]
     return np.einsum(*labelled, [axis for axis in axes if axis not in summed], optimize=True)
 
 

@@ -17,7 +17,7 @@ from .arguments import Layer
 def _activation(name: str, formula: str, *fixed: float, **defaults: float) -> Layer:
     """Make an activation function. Its operator takes the `defaults`, which a caller may set, and then `fixed`."""
     signature = Signature(
-        [Parameter(each, Parameter.POSITIONAL_OR_KEYWORD, default=None) for each in (*defaults, "inplace")]
+        [Parameter(option, Parameter.POSITIONAL_OR_KEYWORD, default=None) for option in (*defaults, "inplace")]
     )
 
     def activate(input: MetaTensor, *args: Scalar, **kwargs: Scalar) -> MetaTensor:
@@ -25,7 +25,7 @@ def _activation(name: str, formula: str, *fixed: float, **defaults: float) -> La
         is_in_place = given.pop("inplace", False)
         return tensor_from(f"{name}_" if is_in_place else name, input, *(defaults | given).values(), *fixed)
 
-    options = "".join(f", {each}={default}" for each, default in defaults.items())
+    options = "".join(f", {option}={default}" for option, default in defaults.items())
     activate.__doc__ = f"{formula}.\n\nThe arguments are `(input{options})`, then `inplace` where PyTorch has it."
     return activate
 

@@ -62,10 +62,7 @@ def _additive(mask: MetaTensor | None, query: MetaTensor) -> MetaTensor | None:
 def _for_each_head(query: MetaTensor, *shared: MetaTensor) -> list[MetaTensor]:
     """Keys and values of which each group of query heads shares one, repeated for all of the group."""
     heads = query.shape[-3]
-    return [
-        each if known(each.shape[-3] == heads) else each.repeat_interleave(heads // each.shape[-3], -3)
-        for each in shared
-    ]
+    return [kv if known(kv.shape[-3] == heads) else kv.repeat_interleave(heads // kv.shape[-3], -3) for kv in shared]
 
 
 def _by_products(

@@ -48,7 +48,7 @@ def _get_priorities(original: Callable[[], list[int]]) -> list[int]:
     if (chosen := trace_state().attention_priorities) is not None:
         return list(chosen)
     priorities = original()
-    if [_KERNELS[each] for each in priorities if each in _KERNELS] != _INITIAL_ORDER:
+    if [_KERNELS[code] for code in priorities if code in _KERNELS] != _INITIAL_ORDER:
         return priorities
     return [*map(_BACKENDS.__getitem__, default_order(current_card())), SDPBackend.OVERRIDEABLE.value]
 
@@ -70,7 +70,7 @@ def _enabled_kernels() -> list[AttentionKernel]:
         AttentionKernel.MATH: torch.backends.cuda.math_sdp_enabled(),
     }
     priorities = _get_priorities(unpatched(*torch_private.GET_ATTENTION_PRIORITIES))
-    return [_KERNELS[each] for each in priorities if each in _KERNELS and is_enabled[_KERNELS[each]]]
+    return [_KERNELS[code] for code in priorities if code in _KERNELS and is_enabled[_KERNELS[code]]]
 
 
 def _choose(call: Attention) -> Choice:
@@ -185,7 +185,7 @@ def _fuses_self_attention(input: Tensor, width: int, heads: int, mask: Tensor | 
 def _self_attention(input: Tensor, heads: int, projections: Sequence[Tensor]) -> Tensor:
     qkv_weight, qkv_bias, out_weight, out_bias = projections
     projected = functional.linear(input, qkv_weight, qkv_bias).chunk(3, -1)
-    query, key, value = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in projected)
+    query, key, value = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in projected)
     attended = functional.scaled_dot_product_attention(query, key, value)
     return functional.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
 

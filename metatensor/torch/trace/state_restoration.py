@@ -25,7 +25,7 @@ def reachable_modules(function: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.
         return
     held: list[Any] = []
     if isinstance(function, types.FunctionType):
-        codes = [function.__code__, *[each for each in function.__code__.co_consts if isinstance(each, types.CodeType)]]
+        codes = [function.__code__, *[code for code in function.__code__.co_consts if isinstance(code, types.CodeType)]]
         held += [function.__globals__.get(name) for code in codes for name in code.co_names]
         for cell in function.__closure__ or ():
             with suppress(ValueError):

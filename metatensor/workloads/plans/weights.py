@@ -12,7 +12,7 @@ from ...graph.graph import Role
 
 
 class WeightTotals(NamedTuple):
-    """Those of the whole model, before any sharding."""
+    """The totals of the whole model's weights, before any sharding."""
 
     parameters: int
     nbytes: int

@@ -96,7 +96,7 @@ class _Product(torch.autograd.Function):
 
 
 class _OwnForward(PackedModule):
-    """For a module with code of its own, such as experts. The scratch for one matrix is held while that runs."""
+    """A packed module with code of its own, such as experts. One matrix's scratch is held while that runs."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         held = self._scratch(in_backward=False)
