@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from itertools import count
 from typing import Any
@@ -61,6 +61,35 @@ def find_witness(
     from .solver import solve
 
     return solve(parts, movable, witness, seconds or current_limits().solver_seconds)
+
+
+def nearest_admitted(declared: Symbol, goal: int) -> int:
+    """The goal, rounded up to the symbol's multiple and moved into its range."""
+    return int(min(max(goal + -goal % declared.multiple, declared.low), declared.high))
+
+
+def witness_near(
+    conditions: Sequence[Truth],
+    symbols: Mapping[str, Symbol],
+    start: Mapping[str, Any],
+    goal: Mapping[str, int],
+    fixed: Collection[str] = (),
+) -> Witness | None:
+    """Move some of `start` to the goal, and then meet the conditions by a short search among those not `fixed`."""
+    moved = {name: nearest_admitted(symbols[name], size) for name, size in goal.items()}
+    found = find_witness(conditions, symbols, {**start, **moved}, fixed, seconds=0)
+    return None if isinstance(found, NoWitness) else found
+
+
+def valid_values(
+    conditions: Sequence[Truth], varied: Sequence[Symbol], others: Mapping[str, int], candidates: Iterable[int]
+) -> Iterator[int]:
+    """The candidates that all `varied` symbols can take at once, so that the conditions hold."""
+    for value in candidates:
+        if all(admits(declared, value) for declared in varied):
+            at_value = Substitution({**others, **{declared.name: value for declared in varied}})
+            if all(satisfies(at_value, condition) for condition in conditions):
+                yield value
 
 
 def _failing(conditions: Sequence[Truth], witness: Witness) -> list[Truth]:

@@ -13,7 +13,7 @@ from ...symbolic import Cond, Size, Substitution, Symbol, Truth, all_of, any_of,
 from ...symbolic.conditions import conjuncts
 from ...symbolic.sizes import admits, of_atom
 from ...symbolic.substitution import satisfies
-from ...symbolic.witness import NoWitness, Witness, find_witness
+from ...symbolic.witness import NoWitness, Witness, find_witness, valid_values
 
 _GRID = 1200
 _NEAR = 2048
@@ -146,7 +146,7 @@ def _in_plain_words(group: list[Constraint], space: SizeSpace) -> list[Constrain
         min(declared.high, _GRID + (0 if isinstance(least, NoWitness) else 2 * min(least[declared.name], 1 << 14)))
     )
     grid = range(int(declared.low), top + 1, declared.multiple)
-    members = [size for size in grid if satisfies(Substitution({declared.name: size}), whole)]
+    members = list(valid_values([whole], [declared], {}, grid))
     if not members:
         return group
     for parts in _guesses(of_atom(declared), members, grid):

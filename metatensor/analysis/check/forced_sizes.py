@@ -9,7 +9,7 @@ from ...graph.graph import Graph
 from ...symbolic import Kind, Substitution, Truth
 from ...symbolic.sizes import of_atom
 from ...symbolic.witness import NoWitness, Witness, find_witness
-from ..paths.explorer import Path, PathExplorer
+from ..paths.explorer import Path, PathExplorer, other_sides
 from ..paths.index_checks import size_guards
 
 # The traces that are spent on showing that the other sides of branches fail.
@@ -33,13 +33,7 @@ def _is_only_value(explorer: PathExplorer, main: Path, given: Mapping[str, int],
         return _solution(graph, [*tests, differs], given) is not NoWitness.IMPOSSIBLE
 
     def branches_to_other_values(path: Path, first_new: int) -> Iterator[int]:
-        earlier: list[Truth] = []
-        for index, guard in enumerate(path.graph.conditions):
-            if guard.reads_values:
-                continue
-            if index >= first_new and guard.kind is Kind.BRANCH and allows_another(path.graph, [*earlier, ~guard.test]):
-                yield index
-            earlier.append(guard.test)
+        return (index for index, tests in other_sides(path, first_new) if allows_another(path.graph, tests))
 
     def may_work_at_another(path: Path) -> bool:
         return (path.error is None or path.is_undecided) and allows_another(path.graph, _guards(path.graph))

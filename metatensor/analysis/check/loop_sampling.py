@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from ...symbolic import Symbol, Truth
 from ...symbolic.limits import current_limits
-from ...symbolic.sizes import admits
-from ...symbolic.witness import NoWitness, find_witness
+from ...symbolic.witness import witness_near
 from ...tracing.blame import is_operators_refusal
 from ..paths.explorer import Path, PathExplorer, error_of
 from ..paths.guards import broken_guard
@@ -75,26 +74,15 @@ def is_sure_to_work(plain: Path) -> bool:
 def _trials(
     names: Sequence[str], works: Truth, symbols: Mapping[str, Symbol], near: Mapping[str, int]
 ) -> Iterator[dict[str, int]]:
+    """For each goal, sizes that work as far as is known, with `names` at the goal or a little above it."""
     ends = {int(end) for name in names for end in (symbols[name].low, symbols[name].high) if end != math.inf}
     seen = []
     for goal in sorted({*_SIZES, *ends}):
-        sizes = _near_goal(goal, names, works, symbols, near)
+        goals = (dict.fromkeys(names, size) for size in range(goal, goal + _FURTHEST_STEP))
+        sizes = next(filter(None, (witness_near([works], symbols, near, moved, names) for moved in goals)), None)
         if sizes is not None and sizes not in seen:
             seen.append(sizes)
             yield sizes
-
-
-def _near_goal(
-    goal: int, names: Sequence[str], works: Truth, symbols: Mapping[str, Symbol], near: Mapping[str, int]
-) -> dict[str, int] | None:
-    """Sizes that work as far as is known, with `names` at the goal or a little above it."""
-    for size in range(goal, goal + _FURTHEST_STEP):
-        varied = {name: int(min(max(size, symbols[name].low), symbols[name].high)) for name in names}
-        if all(admits(symbols[name], each) for name, each in varied.items()):
-            found = find_witness([works], symbols, {**near, **varied}, fixed=names, seconds=0)
-            if not isinstance(found, NoWitness):
-                return found
-    return None
 
 
 def _would_take_too_long(costs: Sequence[_Cost], size: int) -> bool:
@@ -108,7 +96,7 @@ def _would_take_too_long(costs: Sequence[_Cost], size: int) -> bool:
 
 
 def _extrapolated(first_size: int, first: float, last_size: int, last: float, size: int) -> float:
-    """By the power law through two points, so that nested loops count as such."""
+    """The cost at `size` by the power law through two points, so that nested loops count as such."""
     if last_size <= first_size or not 0 < first < last:
         return last
     return last * math.pow(size / last_size, math.log(last / first) / math.log(last_size / first_size))

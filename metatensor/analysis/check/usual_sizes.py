@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from ...symbolic import Substitution, Symbol, Truth
-from ...symbolic.sizes import admits
-from ...symbolic.substitution import satisfies
+from ...symbolic import Symbol, Truth
+from ...symbolic.witness import valid_values
 
 # The sides of well-known data sets and image models, and powers of two.
 _USUAL = (8, 16, 28, 32, 64, 96, 128, 224, 256, 299, 384, 512, 1024)
@@ -23,9 +22,8 @@ class Squares:
         return {**self._rest, **dict.fromkeys(self._names, side)}
 
     def sides_where(self, test: Truth) -> list[int]:
-        sides = range(2, _LARGEST_SIDE)
-        declared = [side for side in sides if all(admits(self._symbols[name], side) for name in self._names)]
-        return [side for side in declared if satisfies(Substitution(self.at(side)), test)]
+        varied = [self._symbols[name] for name in self._names]
+        return list(valid_values([test], varied, self._rest, range(2, _LARGEST_SIDE)))
 
     def examples(self, works: Truth, fails: Truth) -> tuple[dict[str, int], dict[str, int]] | None:
         """A square that works and one that fails, both as usual and as close to each other as can be."""

@@ -10,10 +10,9 @@ from ...graph.graph import Graph
 from ...runtime.errors import SizeError
 from ...symbolic import Expr, Kind, Size, Substitution, Symbol, Term, Truth
 from ...symbolic.limits import current_limits
-from ...symbolic.sizes import admits, atoms_of, of_atom
-from ...symbolic.substitution import satisfies
-from ...symbolic.witness import NoWitness, find_witness
-from ..paths.explorer import Path
+from ...symbolic.sizes import atoms_of, of_atom
+from ...symbolic.witness import NoWitness, find_witness, valid_values
+from ..paths.explorer import Path, other_sides
 from ..paths.index_checks import size_guards
 from .estimate import MemoryModel, NoValuesError, PathMemory
 
@@ -51,7 +50,7 @@ class VariedSize:
         tests = self._tests(on_this_path)
         # The next multiple is usually near, and trying is quicker than solving.
         near = range(most, max(most - _NEAR, 0), -1)
-        if (found := next((value for value in near if self._meets(value, tests)), None)) is not None:
+        if (found := next(valid_values(tests, [self.declared], self.others, near), None)) is not None:
             return found
 
         def has_one_from(least: int) -> bool:
@@ -72,7 +71,7 @@ class VariedSize:
         """The smallest value above `after` that meets the model's requirements, if there is one."""
         tests = self._tests(on_this_path=False)
         near = range(after + 1, after + _NEAR)
-        if (found := next((value for value in near if self._meets(value, tests)), None)) is not None:
+        if (found := next(valid_values(tests, [self.declared], self.others, near), None)) is not None:
             return found
         some = self.some_value([*tests, self.size > after])
         if some is None:
@@ -80,10 +79,6 @@ class VariedSize:
         return last_true(
             lambda value: self.some_value([*tests, self.size > after, self.size < value]) is None, after + 1, some
         )
-
-    def _meets(self, value: int, tests: Sequence[Truth]) -> bool:
-        at_value = Substitution(self.sizes_at(value))
-        return admits(self.declared, value) and all(satisfies(at_value, test) for test in tests)
 
     def _tests(self, on_this_path: bool) -> list[Truth]:
         kinds = (Kind.REQUIREMENT, Kind.BRANCH) if on_this_path else (Kind.REQUIREMENT,)
@@ -109,14 +104,9 @@ def largest_size(model: MemoryModel, name: str, budget: int, others: Mapping[str
         if path.error is not None:
             return
         varied = VariedSize(path.graph, name, others)
-        earlier: list[Truth] = []
-        for index, each in enumerate(path.graph.conditions):
-            if each.reads_values:
-                continue
-            is_open = index >= first_new and each.kind is Kind.BRANCH
-            if is_open and varied.some_value([varied.size > best, *earlier, ~each.test]) is not None:
+        for index, tests in other_sides(path, first_new):
+            if varied.some_value([varied.size > best, *tests]) is not None:
                 yield index
-            earlier.append(each.test)
 
     best = max(map(largest_on, [model.main, *model.explorer.known[1:]]))
     for traced, path in enumerate(model.explorer.walk(model.main, branches_to_larger_values), 1):

@@ -339,6 +339,16 @@ def _working(path: Path) -> Path:
     return path
 
 
+def other_sides(path: Path, first_new: int) -> Iterator[tuple[int, list[Truth]]]:
+    """The index of each branch on sizes from `first_new` on, with the conditions that lead to its other side."""
+    earlier: list[Truth] = []
+    for index, condition in enumerate(path.graph.conditions):
+        if not condition.reads_values:
+            if index >= first_new and condition.kind is Kind.BRANCH:
+                yield index, [*earlier, ~condition.test]
+            earlier.append(condition.test)
+
+
 def _guesses_latest_first(path: Path, first_new: int) -> Iterator[int]:
     conditions = path.graph.conditions
     for index in reversed(range(max(first_new, path.specialized_conditions), len(conditions))):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ...graph.graph import Graph
 from ...runtime.locations import SourceLocation
-from ...symbolic import Condition, Kind, Substitution, Symbol
+from ...symbolic import Condition, Kind, Substitution
 from ...symbolic.substitution import satisfies
-from ...symbolic.witness import NoWitness, find_witness
+from ...symbolic.witness import nearest_admitted, witness_near
 from .guards import broken_guard, recipe_for
 from .index_checks import index_checks, size_guards
 from .value_checks import refused_values, value_checks
@@ -65,7 +66,7 @@ def _trials(graph: Graph, names: set[str]) -> Iterator[dict[str, int]]:
     if len(varied) > 1:
         groups.append(varied)
     for size, group in itertools.product(_SIZES, groups):
-        trial = start | {name: _nearest(graph.symbols[name], size) for name in group}
+        trial = start | {name: nearest_admitted(graph.symbols[name], size) for name in group}
         at_trial = Substitution(trial)
         if all(satisfies(at_trial, test) for test in tests):
             yield trial
@@ -74,16 +75,14 @@ def _trials(graph: Graph, names: set[str]) -> Iterator[dict[str, int]]:
 def sizes_near(graph: Graph, goal: Mapping[str, int]) -> dict[str, int] | None:
     """Sizes that take the graph's path, as close to the goal as a short search finds them."""
     tests = [each.test for each in size_guards(graph)]
-    start = graph.witness | {name: _nearest(graph.symbols[name], size) for name, size in goal.items()}
     # The sizes must leave room for the values that the path needs, as a top 5 needs five elements.
     on_values = [each.test for each in graph.conditions if each.reads_values and not _follows_from_sizes(graph, each)]
     room = graph.value_limits if on_values else []
     wanted = [*tests, *on_values, *room]
     # Values give way before sizes do, or `count == n` would pull n down to the count that the trace had guessed.
-    found = find_witness(wanted, graph.symbols, start, graph.size_names, seconds=0)
-    if isinstance(found, NoWitness):
-        found = find_witness(wanted, graph.symbols, start, seconds=0)
-    sizes = graph.size_witness if isinstance(found, NoWitness) else {name: found[name] for name in graph.size_names}
+    search = partial(witness_near, wanted, graph.symbols, graph.witness, goal)
+    found = search(fixed=graph.size_names) or search() or graph.witness
+    sizes = {name: found[name] for name in graph.size_names}
     at_sizes = Substitution(sizes)
     is_on_path = all(satisfies(at_sizes, test) for test in tests) and broken_guard(graph, sizes, _MAX_BYTES) is None
     return sizes if is_on_path else None
@@ -91,7 +90,3 @@ def sizes_near(graph: Graph, goal: Mapping[str, int]) -> dict[str, int] | None:
 
 def _follows_from_sizes(graph: Graph, condition: Condition) -> bool:
     return all(recipe_for(graph, each.name) is not None for each in condition.test.symbols if each.from_data)
-
-
-def _nearest(declared: Symbol, size: int) -> int:
-    return int(min(max(size + -size % declared.multiple, declared.low), declared.high))
