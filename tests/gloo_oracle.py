@@ -35,9 +35,19 @@ def freed_by_the_caller(collective):
     return call
 
 
+def broadcast_coalesced(group, tensors, buffer_bytes, source=0):
+    """DDP's broadcast of the weights, through one flat copy of them. PyTorch's is compiled, so it cannot be wrapped."""
+    assert sum(tensor.nbytes for tensor in tensors) <= buffer_bytes
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    freed_by_the_caller(dist.broadcast)(flat, group_src=source, async_op=False, group=group)
+    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors])):
+        tensor.copy_(part.view_as(tensor))
+
+
 def join_group(**options):
     """As `init_process_group` with gloo, on the loopback interface."""
     dist.Backend.register_backend("one_worker", gloo_with_one_worker, devices=["cpu"])
     init_process_group("cpu:one_worker", **options)
+    dist._broadcast_coalesced = broadcast_coalesced
     dist.all_gather_single = freed_by_the_caller(dist.all_gather_single)
     dist.reduce_scatter_single = freed_by_the_caller(dist.reduce_scatter_single)

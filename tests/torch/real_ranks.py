@@ -68,8 +68,7 @@ def train_network(x, world_size, parallel="fsdp", zero=None, tensor_parallel=1, 
         finish_dtensors_collectives_at_once(mesh["tp"].get_group())
         parallelize_module(model, mesh["tp"], {"*.0": ColwiseParallel(), "*.2": RowwiseParallel()}, src_data_rank=None)
     if parallel == "ddp" or zero == 1:
-        # The first broadcast of the weights is made in C++, where we cannot hold its buffer. It is far below the peak.
-        model = nn.parallel.DistributedDataParallel(model, init_sync=False)
+        model = nn.parallel.DistributedDataParallel(model)
     elif world_size > tensor_parallel:
         policy = MixedPrecisionPolicy(*[torch.bfloat16, torch.float32] if autocast else [], cast_forward_inputs=False)
         for unit in (*model, model):
