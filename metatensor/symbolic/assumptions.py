@@ -49,7 +49,7 @@ class Condition:
     @property
     def reads_values(self) -> bool:
         """Whether the condition involves the contents of a tensor, and not only the sizes of inputs."""
-        return any(each.from_data for each in self.test.symbols)
+        return any(unknown.from_data for unknown in self.test.symbols)
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class Assumptions(Decider):
 
     def pin(self, term: Any) -> int | float:
         """The term's value at the witness, recorded as the only one for which the trace holds."""
-        guesses = [each for each in term.symbols if each.from_data and each.name not in self.anchored]
+        guesses = [unknown for unknown in term.symbols if unknown.from_data and unknown.name not in self.anchored]
         if guesses and guesses[0].low == -math.inf:
             # Python gets some number, and all that follows is undecided. 1 serves as an index and as a count.
             self._move(of_atom(guesses[0]) == 1, self.anchored, seconds=0)
@@ -238,19 +238,21 @@ class Assumptions(Decider):
         if isinstance(test, Cond):
             if len(self.conditions) >= (most := current_limits().conditions):
                 raise LimitError.of(f"the trace assumed {most:,} conditions, as an endless loop would", "conditions")
-            on_values = kind is not Kind.REQUIREMENT and any(each.from_data for each in test.symbols)
+            on_values = kind is not Kind.REQUIREMENT and any(unknown.from_data for unknown in test.symbols)
             self.conditions.append(Condition(Kind.VALUE if on_values else kind, test, place or self._locate(), reason))
             self.facts.add(condition)
 
     def _meet(self, term: object) -> None:
         """Declare the symbols that no input has, such as a size that the function closes over."""
-        unseen = [each for each in symbols_of(term) if each.name not in self.symbols]
+        unseen = [unknown for unknown in symbols_of(term) if unknown.name not in self.symbols]
         self.declare(sorted(unseen, key=lambda each: each.name))
 
     def _move(self, goal: Truth, fixed: Iterable[str], seconds: float | None) -> Witness | NoWitness:
         """Look for a witness that meets `goal` and every condition so far, without changing the `fixed` symbols."""
-        kept = [each.test for each in self.conditions]
-        kept += [test for test in self.steering.conditions if all(each.name in self.symbols for each in test.symbols)]
+        kept = [condition.test for condition in self.conditions]
+        kept += [
+            test for test in self.steering.conditions if all(unknown.name in self.symbols for unknown in test.symbols)
+        ]
         related = _connected(goal, [*kept, *within_ranges(self.symbols, self.value_ranges)])
         found = find_witness([goal, *related], self.symbols, self.witness, set(fixed), seconds)
         if not isinstance(found, NoWitness):
@@ -271,8 +273,8 @@ def within_ranges(
 
 def _connected(goal: Truth, conditions: Sequence[Truth]) -> list[Truth]:
     """The conditions that share symbols with the goal, directly or through each other."""
-    names = {each.name for each in symbols_of(goal)}
-    waiting = [(test, {each.name for each in symbols_of(test)}) for test in conditions]
+    names = {unknown.name for unknown in symbols_of(goal)}
+    waiting = [(test, {unknown.name for unknown in symbols_of(test)}) for test in conditions]
     related: list[Truth] = []
     while touching := [(test, own) for test, own in waiting if own & names]:
         waiting = [(test, own) for test, own in waiting if not own & names]

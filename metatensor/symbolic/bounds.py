@@ -99,7 +99,7 @@ def _plus(left: Bound, right: Bound) -> Bound:
 
 
 def _floor_ratio(top: Bound, bottom: Bound) -> Bound:
-    """For a positive `bottom`."""
+    """The floor of `top / bottom`, for a positive `bottom`."""
     if isinstance(top, float):
         return top
     if isinstance(bottom, float):

@@ -131,7 +131,9 @@ def is_nonnegative(size: Size) -> Truth:
     terms, constant = split_constant(size)
     shared = math.gcd(*[factor for _, factor in terms])
     if shared > 1:
-        return is_nonnegative(polynomial((each, factor // shared) for each, factor in terms) + constant // shared)
+        return is_nonnegative(
+            polynomial((monomial, factor // shared) for monomial, factor in terms) + constant // shared
+        )
     if (lone := _lone_compound(size)) is not None:
         atom, slope, rest = lone
         if atom.kind == "floordiv" and isinstance(bottom := atom.args[1], int) and abs(slope) == 1:

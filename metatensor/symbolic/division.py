@@ -46,7 +46,7 @@ def _divide(top: Size, bottom: Size) -> tuple[Size, Size]:
 
 
 def _cancel(top: Size, bottom: Size) -> tuple[Size, Size, Size]:
-    """Both without their common factor, and that factor."""
+    """Both sizes without their common factor, and that factor."""
     terms = terms_of(top) + terms_of(bottom)
     shared = list(terms[0][0])
     for monomial, _ in terms[1:]:

@@ -149,7 +149,7 @@ class Facts:
     def _solve(self, size: Size) -> bool:
         """Replace a symbol that `size == 0` determines. Input sizes never come to depend on values."""
         named = [atom for atom in atoms_of(size) if isinstance(atom, Symbol)]
-        reads_data = any(each.from_data for each in symbols_of(size))
+        reads_data = any(unknown.from_data for unknown in symbols_of(size))
         for unknown in sorted(named, key=lambda each: each.name, reverse=True):
             parts = linear_in(size, unknown)
             if parts is None:

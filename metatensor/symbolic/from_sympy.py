@@ -34,9 +34,9 @@ def size_from_sympy(expression: Any) -> Size:
         return size_from_sympy(parts[0]) // size_from_sympy(parts[1])
     if not isinstance(expression, sympy.Add | sympy.Mul | sympy.Mod | sympy.Min | sympy.Max):
         raise SpecError(f"{expression} is no size: {_ADVICE}")
-    if not all(each.is_Integer for each in expression.args if each.is_Number):
+    if not all(arg.is_Integer for arg in expression.args if arg.is_Number):
         raise SpecError(f"{expression} need not be a whole number; round it with sympy.floor, or divide with //")
-    sizes = [size_from_sympy(each) for each in expression.args]
+    sizes = [size_from_sympy(arg) for arg in expression.args]
     if isinstance(expression, sympy.Mod):
         return sizes[0] % sizes[1]
     if isinstance(expression, sympy.Min | sympy.Max):
@@ -45,7 +45,7 @@ def size_from_sympy(expression: Any) -> Size:
 
 
 def _named_size(symbol: Any) -> Size:
-    """It starts at 1, as a `Dim` does, unless it is declared nonnegative and may be 0."""
+    """The size for a sympy symbol. It starts at 1, as a `Dim` does, unless it is declared nonnegative."""
     if not symbol.name.isidentifier():
         raise SpecError(f"a size's name is a word such as 'batch', not {symbol.name!r}")
     if symbol.is_integer is False or symbol.is_positive is False:

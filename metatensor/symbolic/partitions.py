@@ -33,8 +33,8 @@ def partitions_in(conditions: Iterable[Truth]) -> list[Partition]:
         if len(signs) < 2 or set(signs.values()) not in ({1}, {-1}):
             continue
         total = sum(map(of_atom, signs)) - difference * next(iter(signs.values()))
-        if not any(each.from_data for each in symbols_of(total)):
-            found.append(Partition([each.name for each in signs], total))
+        if not any(unknown.from_data for unknown in symbols_of(total)):
+            found.append(Partition([unknown.name for unknown in signs], total))
     return found
 
 

@@ -76,7 +76,7 @@ def _show_polynomial(size: Expr) -> str:
         text = "-" + _show_operand(monomial[0])
     else:
         text = ("-" if factor < 0 else "") + _show_term(monomial, abs(factor))
-    return text + "".join(f" {'-' if k < 0 else '+'} {_show_term(each, abs(k))}" for each, k in others)
+    return text + "".join(f" {'-' if k < 0 else '+'} {_show_term(monomial, abs(k))}" for monomial, k in others)
 
 
 def sides(condition: Cond) -> tuple[Size, str, Size]:

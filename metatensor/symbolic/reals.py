@@ -18,7 +18,7 @@ from .term import Formula, Symbol, Term, make
 
 
 def _power(base: float, exponent: float) -> float:
-    """Python gives a complex number for the root of a negative one, which no condition on sizes can use."""
+    """As `**`, but the root of a negative number raises, since no condition can use a complex number."""
     result: float | complex = base**exponent
     if isinstance(result, complex):
         raise ValueError("a fractional power of a negative number")
@@ -214,7 +214,7 @@ def _is_root(value: Real) -> bool:
 
 
 def _require_sign(value: Any, relation: Callable[[Any, int], Any], error: Exception) -> None:
-    """In terms of a size that has the same sign as `value`, if there is one. Nothing is asked of a tensor's floats."""
+    """Require `relation(value, 0)`, of a size with the same sign if there is one. A tensor's floats are exempt."""
     if not isinstance(value, Term) or _is_positive(value):
         return
     while isinstance(value, Real) and _is_root(value):
@@ -222,7 +222,7 @@ def _require_sign(value: Any, relation: Callable[[Any, int], Any], error: Except
     if isinstance(value, Real) and value.kind in ("log", "log2"):
         value = value.args[0] - 1
     numerator, _ = as_ratio(value) or (value, 1)
-    if isinstance(numerator, Real) and any(each.from_data for each in numerator.symbols):
+    if isinstance(numerator, Real) and any(unknown.from_data for unknown in numerator.symbols):
         return
     if not scope.current().require(relation(numerator, 0), str(error)):
         raise error

@@ -318,11 +318,11 @@ def _symbols_of(terms: Terms) -> frozenset[Symbol]:
 
 def _names_are_distinct(terms: Terms) -> bool:
     symbols = _symbols_of(terms)
-    return len({each.name for each in symbols}) == len(symbols)
+    return len({unknown.name for unknown in symbols}) == len(symbols)
 
 
 def _merged(terms: Terms) -> Size:
-    merged = {name: of_atom(each) for name, each in merge_symbols(_symbols_of(terms)).items()}
+    merged = {name: of_atom(unknown) for name, unknown in merge_symbols(_symbols_of(terms)).items()}
     rewrite = substitution.Substitution(merged)
     return total(factor * product(rewrite(atom) for atom in monomial) for monomial, factor in terms)
 

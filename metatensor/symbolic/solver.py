@@ -45,18 +45,20 @@ def solve(
         return solver.model() if answer == z3.sat else answer == z3.unsat
 
     def witness_of(model: Any) -> Witness | NoWitness:
-        found = {name: model.eval(each, model_completion=True).as_long() for name, each in variables.items()}
+        found = {name: model.eval(variable, model_completion=True).as_long() for name, variable in variables.items()}
         values = Substitution({**start, **found})
         # Floats are left open in the translation, so a model may still miss a condition on them.
-        return {**start, **found} if all(satisfies(values, each) for each in conditions) else NoWitness.UNKNOWN
+        return (
+            {**start, **found} if all(satisfies(values, condition) for condition in conditions) else NoWitness.UNKNOWN
+        )
 
     unlimited = model_within([], 0.5)
     if unlimited is True:
         return NoWitness.IMPOSSIBLE
     for floor in (2, None):
         for ceiling in _CEILINGS:
-            box = [each <= max(ceiling, 2 * movable[name].low) for name, each in variables.items()]
-            box += [each >= min(floor, movable[name].high) for name, each in variables.items() if floor]
+            box = [variable <= max(ceiling, 2 * movable[name].low) for name, variable in variables.items()]
+            box += [variable >= min(floor, movable[name].high) for name, variable in variables.items() if floor]
             if not isinstance(model := model_within(box, 0.4), bool):
                 return witness_of(model)
     return NoWitness.UNKNOWN if unlimited is False else witness_of(unlimited)

@@ -115,7 +115,7 @@ def _repair(conditions: Sequence[Truth], movable: Mapping[str, Symbol], witness:
 
 
 def _shared_out(conditions: Sequence[Truth], movable: Mapping[str, Symbol], witness: Witness) -> Witness | None:
-    """Many counts that must add up to a total have to change at once, which z3 is slow to find."""
+    """Share each total out evenly among the counts that must add up to it, which z3 is slow to do."""
     trial = dict(witness)
     for partition in partitions_in(_failing(conditions, witness)):
         trial |= even_shares(partition.parts, Substitution(witness)(partition.total))
@@ -128,7 +128,7 @@ def _shared_out(conditions: Sequence[Truth], movable: Mapping[str, Symbol], witn
 def _neighbours(
     target: Truth, conditions: Sequence[Truth], movable: Mapping[str, Symbol], witness: Witness
 ) -> Iterator[Witness]:
-    names = sorted({each.name for each in symbols_of(target)} & movable.keys(), reverse=True)
+    names = sorted({unknown.name for unknown in symbols_of(target)} & movable.keys(), reverse=True)
     constants = set(_constants(target))
     for other in conditions:
         if len(constants) < 12 and symbols_of(other) & symbols_of(target):

@@ -31,7 +31,7 @@ class Reference:
 
 def read_reference(text: str) -> Reference:
     """A path may hold colons, and so may an argument, so the colon is the last one after which a name can be read."""
-    for colon in [index for index, each in reversed(list(enumerate(text))) if each == ":" and index]:
+    for colon in [index for index, character in reversed(list(enumerate(text))) if character == ":" and index]:
         with suppress(*_UNREADABLE):
             start, names = _chain(ast.parse(text[colon + 1 :].strip(), mode="eval").body)
             if isinstance(start, ast.Name):
@@ -64,7 +64,7 @@ def look_up(holder: object, name: str, label: str) -> Any:
     for part in name.split("."):
         if part.startswith("__") or not hasattr(found, part):
             members = {**vars(type(found)), **getattr(found, "__dict__", {})}
-            choices = [key for key, each in members.items() if callable(each) and not key.startswith("_")]
+            choices = [key for key, member in members.items() if callable(member) and not key.startswith("_")]
             raise TargetError(f"{label} has no {name}; it has: {', '.join(choices[:20]) or 'nothing to call'}")
         found = getattr(found, part)
     return found
@@ -86,9 +86,11 @@ class ArgumentReader:
         return self._of_call(reference.call)
 
     def _of_call(self, call: ast.Call) -> tuple[list[Any], dict[str, Any]]:
-        if any(each.arg is None for each in call.keywords):
+        if any(keyword.arg is None for keyword in call.keywords):
             raise TargetError(f"cannot read `{ast.unparse(call)}`; write each keyword out")
-        return list(map(self._value, call.args)), {str(each.arg): self._value(each.value) for each in call.keywords}
+        return list(map(self._value, call.args)), {
+            str(keyword.arg): self._value(keyword.value) for keyword in call.keywords
+        }
 
     def _value(self, node: ast.expr) -> Any:
         with suppress(*_UNREADABLE):
@@ -97,7 +99,7 @@ class ArgumentReader:
             items = list(map(self._value, node.elts))
             return items if isinstance(node, ast.List) else tuple(items)
         if isinstance(node, ast.Dict) and all(isinstance(key, ast.Constant) for key in node.keys):
-            return {self._value(key): self._value(each) for key, each in zip(node.keys, node.values) if key}
+            return {self._value(key): self._value(value) for key, value in zip(node.keys, node.values) if key}
         if name := _dotted(node):
             return look_up(self._module, name, self._label)
         if isinstance(node, ast.Call) and (name := _dotted(node.func)):

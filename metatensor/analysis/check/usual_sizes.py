@@ -36,7 +36,7 @@ class Squares:
 
 
 def _most_usual(sides: list[int]) -> list[int]:
-    """The usual ones, or else the roundest."""
+    """The usual sides among these, or else the roundest."""
     if usual := [side for side in sides if side in _USUAL]:
         return usual
     for step in 32, 8, 4, 2:

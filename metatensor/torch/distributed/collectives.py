@@ -43,9 +43,9 @@ def note_communicator(group_name: str) -> None:
 
 def note_transfer(tensors: Sequence[Tensor], ranks: int, *, reduces_all: bool = False, overlaps: bool = False) -> None:
     """Record a collective for the step's time. An all-reduce goes around twice: to add up, and to hand out."""
-    recorder, sent = current(), [each for each in tensors if is_on_modelled_gpu(each)]
+    recorder, sent = current(), [tensor for tensor in tensors if is_on_modelled_gpu(tensor)]
     if sent and ranks > 1 and recorder.tape is not None:
-        nbytes = term_of(sum(each.numel() * each.itemsize for each in sent)) * (2 if reduces_all else 1)
+        nbytes = term_of(sum(tensor.numel() * tensor.itemsize for tensor in sent)) * (2 if reduces_all else 1)
         recorder.memory.transfers.append(Transfer(len(recorder.tape), nbytes, ranks, overlaps or is_on_side_stream()))
 
 
@@ -64,14 +64,14 @@ def _received(tensor: Tensor, group: Any) -> Tensor:
 
 
 def _copy_for_gloo(whole: Tensor) -> None:
-    """gloo's reduce-scatter works on a copy of the whole input. NCCL's needs none."""
+    """Allocate the copy of the whole input on which gloo's reduce-scatter works. NCCL's needs none."""
     if not is_on_modelled_gpu(whole):
         whole.clone()
 
 
 def _in_place(overload: OpOverload, *args: Any, **_: object) -> object:
     """An operator behind `torch.distributed`'s functions. It fills its first argument."""
-    boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
+    boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
     outputs, group = args[0], torch.distributed.ProcessGroup.unbox(boxed)
     for tensor in torch_private.tree_leaves(outputs):
         _received(tensor, group)
@@ -138,7 +138,7 @@ def _all_to_all(input: Tensor, output_rows: Sequence[int], _: Sequence[int], gro
 
 
 def _for_each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
-    return lambda inputs, *rest: [function(each, *rest) for each in inputs]
+    return lambda inputs, *rest: [function(tensor, *rest) for tensor in inputs]
 
 
 # The collectives that DTensor calls, which return their results.

@@ -35,13 +35,13 @@ def with_real_ranks(original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         with torch_private.no_modes():
             return torch.tensor(ranks, dtype=item.dtype, device="cpu")
 
-    args, kwargs = tuple(map(real, args)), {name: real(each) for name, each in kwargs.items()}
+    args, kwargs = tuple(map(real, args)), {name: real(value) for name, value in kwargs.items()}
     with torch_private.no_modes():
         return original(*args, **kwargs)
 
 
 def _of_the_shard(name: str) -> Callable[[Any], property]:
-    """A DTensor takes its device from C++, which sees the carrier of a modelled GPU."""
+    """Answer from the local shard, since a DTensor's device comes from C++, which sees no modelled GPU."""
 
     def wrap(original: Any) -> property:
         def get(tensor: Tensor) -> object:
@@ -71,7 +71,7 @@ def _key_of(item: Any) -> Hashable:
 
 
 def _sharding_once(original: Callable[[object, Any], object], propagator: object, call: Any) -> object:
-    """DTensor takes milliseconds to choose how a call is sharded, and keeps no answer while it is traced."""
+    """Cache how a call is sharded. DTensor takes milliseconds for that, and keeps no answer while traced."""
     key = call.op, _key_of(call.args_schema), _key_of(list(call.kwargs_schema.items()))
     known = trace_state().shardings
     if key not in known:
@@ -80,7 +80,7 @@ def _sharding_once(original: Callable[[object, Any], object], propagator: object
 
 
 def _cheapest(choose: Callable[[], Any]) -> object:
-    """DTensor compares the costs of sending the operands, and with symbolic sizes each comparison is a branch.
+    """Choose the cheapest strategy. DTensor compares costs, and with symbolic sizes each comparison is a branch.
 
     Nearly every choice is the same at all sizes. So costs are symbolic only where small and large sizes disagree.
     """
@@ -106,7 +106,7 @@ def _bytes_for_costs(original: Callable[[object], object], spec: object) -> obje
     if size is None or not isinstance(nbytes, torch.SymInt):
         return nbytes
     term = term_of(nbytes)
-    return Substitution({each.name: size for each in term.symbols})(term)
+    return Substitution({unknown.name: size for unknown in term.symbols})(term)
 
 
 def _whole_results(original: Callable[[object, Any], object], propagator: object, call: Any) -> object:

@@ -40,7 +40,7 @@ def cache_dtype_named(name: torch.dtype | str | None) -> torch.dtype | None:
     text = str(name or "auto").strip().lower().removeprefix("torch.").replace("-", "_")
     if text == "auto":
         return None
-    known = {str(each).removeprefix("torch."): each for each in TORCH_DTYPES.values()}
+    known = {str(dtype).removeprefix("torch."): dtype for dtype in TORCH_DTYPES.values()}
     dtype = known.get(_DTYPE_NAMES.get(text, text))
     if dtype is None or not (dtype.is_floating_point or dtype == torch.int8):
         raise SpecError(f"a cache cannot be of {name!r}; choose fp8, int8, float16, bfloat16, float32 or auto")
@@ -48,13 +48,13 @@ def cache_dtype_named(name: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def _attention_layers(cache: object) -> list[Any]:
-    return [each for each in getattr(cache, "layers", ()) if isinstance(getattr(each, "keys", None), Tensor)]
+    return [layer for layer in getattr(cache, "layers", ()) if isinstance(getattr(layer, "keys", None), Tensor)]
 
 
 def is_told_by_short_prompt(cache: object, length: int) -> bool:
     """Whether only plain keys and values grow with the prompt, which was `length` tokens long."""
     layers = _attention_layers(cache)
-    if any(type(each).__module__ != LIBRARY or hasattr(each, "compressed_states") for each in layers):
+    if any(type(layer).__module__ != LIBRARY or hasattr(layer, "compressed_states") for layer in layers):
         return False
     if isinstance(cache, sys.modules[LIBRARY].Cache) and type(cache).__module__ == LIBRARY:
         return True
@@ -68,8 +68,8 @@ class CachePool:
     def __init__(self, cache: object, length: int, dtype: torch.dtype | None) -> None:
         self._length = length
         self._layers = _attention_layers(cache)
-        self._attended = [self._for_layer(each, dtype) for each in self._layers]
-        seen = {id(tensor) for each in self._layers for tensor in (each.keys, each.values)}
+        self._attended = [self._for_layer(layer, dtype) for layer in self._layers]
+        seen = {id(tensor) for layer in self._layers for tensor in (layer.keys, layer.values)}
         others = {id(tensor): (name, tensor) for name, tensor in tensors_of(cache) if id(tensor) not in seen}
         self._states = [_like(tensor, name, tensor.shape, None) for name, tensor in others.values()]
 
@@ -78,7 +78,10 @@ class CachePool:
         positions = self._length if window is None else torch.sym_min(self._length, window)
         # In some layers, the values are the keys.
         held = {"keys": layer.keys} | ({} if layer.values is layer.keys else {"values": layer.values})
-        return [_like(each, name, (*each.shape[:-2], positions, each.shape[-1]), dtype) for name, each in held.items()]
+        return [
+            _like(tensor, name, (*tensor.shape[:-2], positions, tensor.shape[-1]), dtype)
+            for name, tensor in held.items()
+        ]
 
     def attend_on_update(self, cache: object, heads: int, is_latent: bool) -> None:
         """Have each layer of a short cache read all of the pool's positions too, when it gets the next token."""
@@ -92,13 +95,13 @@ class CachePool:
 
     def description(self) -> str:
         """What the layers keep, for the assumptions."""
-        windows = Counter(getattr(each, "sliding_window", None) for each in self._layers)
+        windows = Counter(getattr(layer, "sliding_window", None) for layer in self._layers)
         parts = [
             f"{'every position' if window is None else f'the last {window:,} positions'} in {count} "
             f"layer{'s' * (count != 1)}"
             for window, count in windows.items()
         ]
-        dtypes = sorted({str(each.dtype).removeprefix("torch.") for pooled in self._attended for each in pooled})
+        dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for pooled in self._attended for tensor in pooled})
         kept = [f"{' and '.join(parts)}, as {' and '.join(dtypes)}"] if parts else []
         if self._states:
             kept.append("the states of its other layers in the model's own dtypes")

@@ -32,19 +32,21 @@ def default_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _loss_in(output: object) -> torch.Tensor:
-    """The one that is named `loss`, or else the sum of those with it in their names, or else the first scalar."""
+    """The output named `loss`, or else the sum of those with it in their names, or else the first scalar."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(own, torch.Tensor):
         return own if own.ndim == 0 else own.mean()
     tensors: dict[str, torch.Tensor] = instances(torch.Tensor, output)
-    trainable = {path: each for path, each in tensors.items() if each.requires_grad}
+    trainable = {path: tensor for path, tensor in tensors.items() if tensor.requires_grad}
     if not trainable:
         raise SpecError("no output of the model depends on a trainable parameter")
-    scalars = {path: each for path, each in trainable.items() if all(type(n) is int and n == 1 for n in each.shape)}
+    scalars = {
+        path: tensor for path, tensor in trainable.items() if all(type(n) is int and n == 1 for n in tensor.shape)
+    }
     if not scalars:
         return next(iter(trainable.values())).square().mean()
     # Detection models return a dict of losses, which their training loops add up.
-    first, *others = [each for path, each in scalars.items() if "loss" in path.lower()] or [
+    first, *others = [tensor for path, tensor in scalars.items() if "loss" in path.lower()] or [
         next(iter(scalars.values()))
     ]
     return sum(others, first)

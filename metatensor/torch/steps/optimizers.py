@@ -40,7 +40,9 @@ def find_optimizer(optimizer: str | OptimizerFactory) -> OptimizerFactory:
         moments, bits = 1 if found["rule"] == "lion" else 2, 8 if found["bits"] == "8bit" else 32
         return partial(BitsAndBytesOptimizer, moments=moments, bits=bits, is_paged=bool(found["paged"]))
     classes = {
-        name.lower(): each for name, each in vars(torch.optim).items() if isinstance(each, type) and name != "Optimizer"
+        name.lower(): member
+        for name, member in vars(torch.optim).items()
+        if isinstance(member, type) and name != "Optimizer"
     }
     if optimizer.lower() == "muon" and _MUON is None:
         raise UndecidedError(f"PyTorch {torch.__version__} has no Muon, which came with 2.9")
@@ -133,7 +135,7 @@ def _require_sparse_gradients(model: nn.Module, updated: Updated) -> None:
 
 
 def _describe(optimizer: Optimizer) -> str:
-    """Such as `AdamW, in its fused form`."""
+    """The optimizer's name and form, such as `AdamW, in its fused form`."""
     settings, name = optimizer.defaults, type(optimizer).__name__
     if "foreach" not in settings:
         return name

@@ -111,7 +111,7 @@ def _state(chunk: int, sampled: int, card_share: float | None) -> None:
 
 
 def _group_experts(model: Module) -> None:
-    """Left to itself, transformers copies each token's experts if there are few tokens. No server does."""
+    """Choose grouped experts, as servers do. transformers would copy each token's if there are few tokens."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         config = vars(module).get("config")
@@ -173,20 +173,20 @@ def _sample(logits: Tensor) -> None:
 
 
 def _classes_that_write_cache() -> set[str]:
-    """Those of attention and state-space layers."""
+    """The classes of the layers that write to the cache: attention and state-space layers."""
     recorder = current()
     cached = {storage for storage, label in recorder.memory.labels.items() if label.kind == KV_CACHE}
-    writers = (node for node in recorder.tape or () if any(each.storage in cached for each in node.outputs))
+    writers = (node for node in recorder.tape or () if any(value.storage in cached for value in node.outputs))
     return {node.scope.type_name for node in writers if node.scope is not None}
 
 
 def _fuse(mixers: set[str], start: int) -> None:
-    """What these layers compute between their projections stays inside a server's kernels, or goes to the pool."""
+    """Mark what these layers compute between their projections as inside a server's kernels, or in the pool."""
     recorder = current()
     labels, unseen = recorder.memory.labels, Label(NO_MEMORY, "")
     for node in (recorder.tape or [])[start:]:
         is_fused = node.scope is not None and node.scope.type_name in mixers
-        read = {each.storage for each in node.inputs}
-        for storage in {each.storage for each in node.outputs} - read:
+        read = {value.storage for value in node.inputs}
+        for storage in {value.storage for value in node.outputs} - read:
             if is_fused or labels.get(storage, unseen).kind == KV_CACHE:
                 labels[storage] = unseen

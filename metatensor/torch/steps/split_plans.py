@@ -45,7 +45,7 @@ def plan_of(model: Module) -> list[Entry]:
 
 
 def _own_path(path: str) -> str:
-    """A plan knows nothing of the wrappers that adapters put around a layer."""
+    """A module's path without the wrappers of adapters, of which a plan knows nothing."""
     return ".".join(part for part in path.split(".") if part != "base_layer")
 
 
@@ -55,7 +55,7 @@ def _patterns(model: Module, attributes: tuple[str, ...]) -> dict[str, object]:
     for path, module in model.named_modules():
         # `getattr` alone would find the plan of an inner model on a wrapper that forwards attributes.
         plans = [getattr(module, name) for name in attributes if name in vars(module) or hasattr(type(module), name)]
-        for pattern, style in next((each for each in plans if isinstance(each, Mapping)), {}).items():
+        for pattern, style in next((plan for plan in plans if isinstance(plan, Mapping)), {}).items():
             patterns.setdefault(join(_own_path(path), pattern), style)
     return patterns
 
@@ -66,7 +66,7 @@ def _expressions(pattern: str) -> list[re.Pattern[str]]:
 
 
 def _style_for(path: str, patterns: Mapping[str, object]) -> object:
-    """A wildcard stays within one part of a path, as in `parallelize_module`."""
+    """The style of the first pattern that matches. A wildcard stays within one part, as in `parallelize_module`."""
     parts = path.split(".")
     for pattern, style in patterns.items():
         wanted = _expressions(pattern)
@@ -86,9 +86,11 @@ def _matches(model: Module, patterns: Mapping[str, object]) -> Iterator[Entry]:
 
 
 def _without_half_ties(model: Module, entries: list[Entry]) -> list[Entry]:
-    """A tied weight can be split only if the plan names all the layers that hold it."""
+    """Drop the entries whose weights are tied to a layer that the plan does not name."""
     planned = {entry.module for entry in entries}
-    outside = {each for module in model.modules() if module not in planned for each in module.parameters(recurse=False)}
+    outside = {
+        weight for module in model.modules() if module not in planned for weight in module.parameters(recurse=False)
+    }
     whole = {entry.path for entry in entries if not outside.isdisjoint(entry.module.parameters(recurse=False))}
     if whole:
         current().memory.assume(f"{', '.join(sorted(whole))} stays whole, since it is tied to a layer that does.")
@@ -101,9 +103,9 @@ def require_even_split(model: Module, entry: Entry, ranks: int) -> None:
     if features is None:
         return
     parent = model.get_submodule(entry.path.rpartition(".")[0])
-    widths = [each for name in _HEAD_WIDTHS if isinstance(each := getattr(parent, name, None), int) and each > 0]
+    widths = [size for name in _HEAD_WIDTHS if isinstance(size := getattr(parent, name, None), int) and size > 0]
     counts = [features // width for width in widths if features % width == 0][:1]
-    counts += [each for name in _HEAD_COUNTS if isinstance(each := getattr(parent, name, None), int)]
-    for count, what in *[(each, "heads") for each in counts], (features, "output features"):
+    counts += [size for name in _HEAD_COUNTS if isinstance(size := getattr(parent, name, None), int)]
+    for count, what in *[(heads, "heads") for heads in counts], (features, "output features"):
         if count % ranks:
             raise SpecError(f"{ranks} ranks cannot share the {count} {what} of {entry.path} evenly")

@@ -43,7 +43,7 @@ def split_layers(model: Module, mesh: DeviceMesh, repeats_heads: bool = False) -
     entries, ties = plan_of(model), _ties_of(model)
     if repeats_heads:
         entries = _repeat_scarce_heads(model, entries, mesh.size())
-    frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     library = _TransformersStyles.of(model, mesh)
     for entry in entries:
         if _keeps_output_split(entry.style) and entry.weight is None:
@@ -128,7 +128,7 @@ def _takes_input_split(style: object) -> bool:
 
 
 def _adapters_of(entry: Entry, count: int) -> list[Entry]:
-    """As in peft, the half of a LoRA adapter that meets a split tensor is split too. The base layer has an entry."""
+    """Entries for the halves of LoRA adapters that meet a split tensor, and so are split too, as in peft."""
     wrapper: Any = entry.module
     halves: Iterable[Module] = ()
     if entry.style == _EXPERTS:
@@ -157,7 +157,7 @@ def _split_with_pytorch(entry: Entry, mesh: DeviceMesh) -> None:
 
 
 def _split_packed(entry: Entry, mesh: DeviceMesh) -> None:
-    """The layer computes on its own shard, and DTensor moves its input and its output."""
+    """Split a quantised layer, which computes on its own shard while DTensor moves its input and output."""
     from torch.distributed.tensor import Partial, Shard, parallel
 
     module, count, style = entry.module, mesh.size(), _pytorchs_style(entry.style)
@@ -191,8 +191,8 @@ class _TransformersStyles:
     def of(cls, model: Module, mesh: DeviceMesh) -> _TransformersStyles | None:
         """None for a model of another library, or for a version of transformers that does not use DTensor."""
         styles = getattr(sys.modules.get("transformers.distributed.parallel_utils"), "ALL_PARALLEL_STYLES", None)
-        configs = (getattr(each, "config", None) for each in model.modules())
-        config: Any = next((each for each in configs if hasattr(each, "get_text_config")), None)
+        configs = (getattr(module, "config", None) for module in model.modules())
+        config: Any = next((found for found in configs if hasattr(found, "get_text_config")), None)
         return None if styles is None or config is None else cls(styles, config.get_text_config(), mesh)
 
     def get_unit_mesh(self, heads: int) -> DeviceMesh:
@@ -212,7 +212,7 @@ class _TransformersStyles:
         if entry.style == _EXPERTS:
             style.install_forward(module, mesh, tp_mesh=mesh, ep_implementation="all_reduce")
         else:
-            whole = [name for name, each in module.named_parameters(recurse=False) if local_shard(each) is each]
+            whole = [name for name, weight in module.named_parameters(recurse=False) if local_shard(weight) is weight]
             for name in [entry.weight] if entry.weight else whole:
                 style.shard_param(module, name, mesh, config=self._config, mesh_manager=self)
             if entry.weight is None:
@@ -230,7 +230,7 @@ def _keep_part(module: Module, name: str, axis: int, count: int) -> None:
 
 
 def _deal_out_experts(entry: Entry, count: int) -> None:
-    """The experts compute on local tensors, so their weights need not be DTensors, which adapters could not take."""
+    """Keep one rank's experts as plain tensors, since adapters could not take DTensors."""
     experts = getattr(entry.module, str(entry.weight)).shape[0]
     if experts % count:
         raise SpecError(f"{count} ranks cannot share the {experts} experts of {entry.path} evenly")
@@ -243,7 +243,7 @@ def _deal_out_experts(entry: Entry, count: int) -> None:
 
 
 def _deal_out_adapters(wrapper: Any, count: int) -> None:
-    """peft keeps the adapters of all experts side by side in one pair of matrices."""
+    """Keep one rank's part of the pair of matrices in which peft holds all experts' adapters."""
     wrapper.num_experts //= count
     for axis, halves in enumerate((wrapper.lora_A, wrapper.lora_B)):
         for half in halves.values():
@@ -254,11 +254,11 @@ def _ties_of(model: Module) -> list[list[str]]:
     names: dict[torch.Tensor, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
-    return [each for each in names.values() if len(each) > 1]
+    return [tied for tied in names.values() if len(tied) > 1]
 
 
 def _tie_again(model: Module, ties: list[list[str]]) -> None:
-    """Each layer has made a shard of its own."""
+    """Tie the weights again, after each layer has made a shard of its own."""
     for first, *others in ties:
         kept = model.get_parameter(first)
         for name in others:
