@@ -72,7 +72,7 @@ QUERIES: dict[str, Callable[..., Any]] = {
     "_has_same_storage_numel": lambda left, right: choose(_storage_numel(left) == _storage_numel(right), False),
     "_new_zeros_with_same_feature_meta": _zeros_laid_out_as,
     "is_pinned": lambda tensor, device=None: False,
-    # Keeps nn.TransformerEncoder off nested tensors, as a mask with gaps does.
+    # Keeps nn.TransformerEncoder off nested tensors; `patches/encoder.py` gives their result.
     "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
     "size": lambda tensor: [int(size) for size in tensor._handle.value.layout.shape],
     "stride": lambda tensor: [int(stride) for stride in tensor._handle.value.layout.strides],

@@ -31,6 +31,7 @@ from ..sparse import construction as sparse_construction
 from ..torchscript import interpreter
 from ..torchscript import modules as script_modules
 from . import (
+    encoder,
     factories,
     flex_attention,
     higher_order,
@@ -98,6 +99,7 @@ _PATCHES = [
     *streams.PATCHES,
     *cuda_attention.PATCHES,
     *random_state.PATCHES,
+    *encoder.PATCHES,
     *factories.PATCHES,
     *higher_order.PATCHES,
     *jagged.PATCHES,
