@@ -205,16 +205,19 @@ def histc(input: Layout, bins: Size = 100, min: Any = 0, max: Any = 0) -> Layout
 
 @rule("histogram.bin_ct", "histogram.bins_tensor", out=True)
 def histogram(
-    input: Layout, bins: Layout | Size = 100, *, weight: Layout | None = None, **_: Any
+    input: Layout, bins: Layout | Size = 100, *, range: Any = None, weight: Layout | None = None, **_: Any
 ) -> tuple[Layout, Layout]:
     if weight is not None:
         require(weight.numel == input.numel, "there must be one weight for each element")
-    counts = _histogram(fresh(input, (input.numel, 1)), [bins], weight=weight and fresh(weight, [weight.numel]))
+    weight = weight and fresh(weight, [weight.numel])
+    counts = _histogram(fresh(input, (input.numel, 1)), [bins], range=range, weight=weight)
     return counts, fresh(input, [counts.shape[0] + 1])
 
 
 @rule("_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors")
-def _histogram(input: Layout, bins: Sequence[Layout | Size], *, weight: Layout | None = None, **_: Any) -> Layout:
+def _histogram(
+    input: Layout, bins: Sequence[Layout | Size], *, range: Any = None, weight: Layout | None = None, **_: Any
+) -> Layout:
     require(input.ndim >= 2, "the points need 2 axes at least, not {}", input.ndim)
     require(input.shape[-1] == len(bins), "points of {} coordinates need as many sets of bins", input.shape[-1])
     counts = [axes(edges, 1, "the edges")[0] - 1 if isinstance(edges, Layout) else edges for edges in bins]
@@ -223,7 +226,9 @@ def _histogram(input: Layout, bins: Sequence[Layout | Size], *, weight: Layout |
     if weight is not None:
         require_shape(weight, input.shape[:-1], "the weights")
     dtype = same_dtype(input, weight, *[edges for edges in bins if isinstance(edges, Layout)])
-    return fresh(input, counts, require_dtype(dtype, FULL_FLOATS))
+    # Only the search for the outer edges has no kernel for halves.
+    has_edges = range is not None or all(isinstance(edges, Layout) for edges in bins)
+    return fresh(input, counts, require_dtype(dtype, FLOATS if has_edges else FULL_FLOATS))
 
 
 @rule("_histogramdd_bin_edges")

@@ -133,6 +133,7 @@ INDEXING_AND_SORTING = [
     row(aten.unique_dim.default, repeats, 0, True, True, True),
     row(aten.unique_dim_consecutive.default, repeats, 0, True, True),
     row(aten.histogram.bins_tensor, matrix, torch.tensor([-9.0, -2.0, 1.0, 9.0])),
+    row(aten.histogram.bins_tensor, matrix.half(), torch.tensor([-9.0, -2.0, 1.0, 9.0]).half()),
 ]
 LAYERS = [
     row(strided_convolution, image, t(6, 2, 3, 3), t(6)),
