@@ -130,7 +130,7 @@ class Repository:
         return f"cannot read the config of {str(self)!r}: {reason(error)}"
 
     def dtype_of_weights(self) -> str | None:
-        """That of the first float in a local checkpoint, which `from_pretrained` takes if the config names none."""
+        """That of the first float in the checkpoint, which `from_pretrained` takes if the config names none."""
         dtype = self._dtype_in_checkpoint()
         _note(Reading(self, None, json.dumps(dtype)))
         return dtype
@@ -138,13 +138,26 @@ class Repository:
     def _dtype_in_checkpoint(self) -> str | None:
         import safetensors
 
-        files = sorted(Path(self.name, self.subfolder).glob("model*.safetensors")) if self.is_local else []
+        if not self.is_local:
+            return self._dtype_on_hub()
+        files = sorted(Path(self.name, self.subfolder).glob("model*.safetensors"))
         with suppress(OSError, safetensors.SafetensorError):
             for file in files[:1]:
                 with safetensors.safe_open(file, "np") as opened:
                     names = opened.keys()
                     dtypes = (opened.get_slice(name).get_dtype() for name in names)
                     return next((_FLOAT_DTYPES[each] for each in dtypes if each in _FLOAT_DTYPES), None)
+        return None
+
+    def _dtype_on_hub(self) -> str | None:
+        """Return the commonest float in the Hub's summary of the checkpoint, which covers no subfolder."""
+        import huggingface_hub
+
+        # Offline there is no summary, and the client's errors have no common base.
+        with suppress(Exception):
+            info: Any = huggingface_hub.model_info(self.name, revision=self.revision, expand=["safetensors"])
+            counts = {} if self.subfolder else info.safetensors.parameters
+            return _FLOAT_DTYPES[max(counts.keys() & _FLOAT_DTYPES, key=counts.__getitem__)]
         return None
 
 

@@ -256,6 +256,13 @@ def test_quantisation_in_a_file_of_its_own_counts_by_id_as_in_a_folder(cli, hub)
     assert answer(cli, "hf:owner/open")["peak"] == answer(cli, "hf:copy")["peak"] != dense
 
 
+def test_a_config_without_a_dtype_takes_that_of_the_checkpoint_on_the_hub(hub, monkeypatch):
+    hub["config.json"] = {key: value for key, value in LLAMA.items() if "dtype" not in key}
+    info = Mock(safetensors=Mock(parameters={"I64": 999, "F32": 8, "BF16": 500}))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda name, revision, expand: info)
+    assert str(hub_target("owner/open", HubOptions()).function.dtype) == "torch.bfloat16"
+
+
 def test_a_repository_in_the_hubs_cache_works_offline(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     vae = {"_class_name": "AutoencoderKL", "block_out_channels": [32]}
