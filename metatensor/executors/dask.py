@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import getitem
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +20,7 @@ from distributed import default_client
 from distributed.system import MEMORY_LIMIT
 
 from ..graph.io.outputs import require_apart
+from ..runtime.patching import replace
 from .numpy.registry import Array
 from .row_sources import as_source, local_path, read, region_of
 from .task_settings import task_settings
@@ -93,17 +94,19 @@ def _stretch(results: Sequence[Array], position: int, axis: int, stretch: int, c
     return array if count == 1 else array.take(range(stretch * length, (stretch + 1) * length), axis)
 
 
-class LazyResult(da.Array):
-    """A Dask array that knows the files from which it is computed."""
+def _to_zarr(original: Callable[..., Any], arr: Any, url: Any, component: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Call Dask's `to_zarr`, which would empty an input's store before it is read. That raises `FormatError` here."""
+    if (store := local_path(url)) is not None:
+        for file in [file for layer in arr.dask.layers for file in _files_by_layer.get(layer, ())]:
+            require_apart(os.path.join(store, component or kwargs.get("name") or "").rstrip(os.sep), file)
+    return original(arr, url, component, *args, **kwargs)
 
-    files: Sequence[str] = ()
 
-    def to_zarr(self, url: Any, component: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Write to Zarr as Dask does, but raise `FormatError` where that would empty the store of an input."""
-        if (store := local_path(url)) is not None:
-            for file in self.files:
-                require_apart(os.path.join(store, component) if component else store, file)
-        return da.to_zarr(self, url, component, *args, **kwargs)
+# The files that each job reads, by the name of its layer, which every array that is computed from it has too.
+_files_by_layer: dict[str, Sequence[str]] = {}
+# The method `to_zarr` calls the second.
+replace(da, "to_zarr", _to_zarr)
+replace(da.core, "to_zarr", _to_zarr)
 
 
 class ChunkedRun:
@@ -119,8 +122,9 @@ class ChunkedRun:
         files: Sequence[str],
     ) -> None:
         """Build the task graph of a job. `files` are the files and stores that the tasks read."""
-        self._files = files
         self._chunks, self._token = chunks, uuid.uuid4().hex
+        if files:
+            _files_by_layer[self._name("map")] = files
         self._job = DataNode(self._name("program"), job)
         self._tasks: dict[Any, Any] = {self._job.key: self._job}
         self._collections: list[Any] = []
@@ -168,9 +172,7 @@ class ChunkedRun:
         layers = {**self._graph.layers, name: {task.key: task for task in tasks}}
         graph = HighLevelGraph(layers, {**self._graph.dependencies, name: {self._name("map")}})
         meta = np.empty((0,) * len(chunks), dtype)
-        array = LazyResult(graph, name, tuple(chunks), meta=meta)  # type: ignore[no-untyped-call]
-        array.files = self._files
-        return array
+        return da.Array(graph, name, tuple(chunks), meta=meta)  # type: ignore[no-untyped-call]
 
     def _parts(self, given: Input) -> list[TaskRef | DataNode]:
         """What each chunk's task is handed of an input."""

@@ -103,6 +103,8 @@ def test_the_api_refuses_the_same(program):
         for place in ["data.zarr"], ["data.zarr", "x"], [zarr.open_array("data.zarr/x")]:
             with pytest.raises(mt.FormatError, match="overwrite the input"):
                 result.to_zarr(*place, overwrite=True)
+            with pytest.raises(mt.FormatError, match="overwrite the input"):
+                da.to_zarr(result * 2, *place, overwrite=True)
     assert contents() == before
     result.to_zarr("data.zarr", "y")
     np.testing.assert_array_equal(da.from_zarr("data.zarr/y") + result, 4 * X)
