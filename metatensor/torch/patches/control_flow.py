@@ -80,6 +80,7 @@ def _tensors_in(tree: object) -> list[Tensor]:
 
 def _call_captured(function: Function, operands: Sequence[Any], what: str) -> Any:
     """Eager keeps only the operands for the backward pass, and calls the function again there."""
+    current().memory.assume("The functions of cond and while_loop are taken to be such that Dynamo can capture them.")
     if not torch.is_grad_enabled():
         return function(*operands)
     tape = current().tape
