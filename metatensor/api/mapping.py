@@ -184,6 +184,8 @@ class _PathRun:
         self._waives_count = waives_count
         if self._graph.memory.lacks_values:
             raise RunError(f"this program cannot be run: {self._graph.memory.lacks_values}")
+        if self._graph.memory.holds_one_draw:
+            raise RunError("cannot map: the trace holds one draw from Python's or NumPy's generator; seed it first")
 
     def result(self) -> Any:
         graph, request = self._graph, self._request

@@ -123,6 +123,8 @@ class MemoryAnnotations:
     logical_counts: dict[Storage, int] = field(default_factory=dict)
     # Why the graph must not be run or saved, if some of its operators only stand in for others' memory.
     lacks_values: str | None = None
+    # The storages that `contiguous` did not copy, as it would with other strides.
+    found_contiguous: set[Storage] = field(default_factory=set)
     # Whether random numbers that differ in each call were drawn outside the graph, so that it serves one run alone.
     holds_one_draw: bool = False
     # What takes the caller's generators past those draws. The trace has put them back.

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.dtypes import as_dtype
+from ..graph.aliasing import stride_dependent_inputs
 from ..graph.graph import Graph, GraphInput, Role
 from ..graph.sparse import SHAPE_PARTS
 from ..graph.structure import join
 from ..runtime.errors import RunError
 from ..symbolic import Dim, Substitution, Truth, symbols_of
 from ..symbolic.witness import NoWitness, find_witness
-from .arrays import is_ndarray
+from .arrays import is_ndarray, is_torch_tensor
 from .sparse import as_jagged_array, as_sparse_array
 
 # Among a graph's assumptions, it says that the values depend on the inputs' strides.
@@ -97,17 +98,22 @@ def require_dtype_and_rank(given: GraphInput, array: Any) -> None:
 
 
 def require_traced_order(graph: Graph, arrays: Mapping[GraphInput, Any], sizes: Mapping[str, int]) -> None:
-    """Refuse inputs in another memory order than was traced, if the code reads them in the order of memory."""
-    if READS_IN_MEMORY_ORDER not in graph.memory.assumptions:
-        return
-    for given, array in arrays.items():
-        if is_ndarray(array) and given.role is Role.INPUT:
-            traced = list(map(Substitution(dict(sizes)), given.value.layout.strides))
-            axes = [axis for axis, size in enumerate(array.shape) if size > 1 and array.strides[axis]]
-            if sorted(axes, key=lambda axis: abs(array.strides[axis])) != sorted(
-                axes, key=lambda axis: abs(traced[axis])
-            ):
-                raise RunError(f"{READS_IN_MEMORY_ORDER}, but {given.name} does not; trace with an array of its order")
+    """A run lays its inputs out as traced. Refuse other strides where eager's values would depend on them."""
+    dependent, reads_in_order = stride_dependent_inputs(graph), READS_IN_MEMORY_ORDER in graph.memory.assumptions
+    for given, array in arrays.items() if dependent or reads_in_order else ():
+        if given.role is not Role.INPUT or not (is_ndarray(array) or is_torch_tensor(array)) or 0 in array.shape:
+            continue
+        traced = list(map(Substitution(dict(sizes)), given.value.layout.strides))
+        actual = [step / array.itemsize for step in array.strides] if is_ndarray(array) else array.stride()
+        axes = [axis for axis, size in enumerate(array.shape) if size > 1]
+        if given.value.storage in dependent and any(actual[axis] != traced[axis] for axis in axes):
+            raise RunError(
+                f"the result depends on the strides of {given.name}, as by a write through reshape, and they are not "
+                "the traced ones; pass a contiguous copy, or trace with this array"
+            )
+        axes = [axis for axis in axes if actual[axis] and reads_in_order]
+        if sorted(axes, key=lambda axis: abs(actual[axis])) != sorted(axes, key=lambda axis: abs(traced[axis])):
+            raise RunError(f"{READS_IN_MEMORY_ORDER}, but {given.name} does not; trace with an array of its order")
 
 
 def bind_sizes(graph: Graph, arrays: Mapping[GraphInput, Any]) -> dict[str, int]:

@@ -8,9 +8,13 @@ from itertools import pairwise
 from ..core.dataflow import read_storages
 from ..core.reshaping import reshape_strides, special_view_condition
 from ..core.strides import PRESERVE, is_contiguous
-from ..core.tape import Node, Storage
+from ..core.tape import Node, Storage, Value
 from ..symbolic import Cond, Substitution
 from .graph import Graph, cached_per_graph
+
+# Among a graph's assumptions, it says that other strides of an input would put a write into a copy.
+WRITES_TO_CONTIGUOUS = "The inputs are taken to be contiguous as traced, so a write after `contiguous` reaches them."
+_RESHAPES = ("view", "_unsafe_view", "_reshape_alias")
 
 
 def spared_copy_that_shows(graph: Graph, sizes: Mapping[str, int]) -> Node | None:
@@ -50,6 +54,26 @@ def special_view_conditions(graph: Graph) -> list[Cond]:
     }
     found = dict.fromkeys(special_view_condition(layout, shape) for layout, shape in reshapes if layout.symbols)
     return [each for each in found if isinstance(each, Cond) and not any(one.from_data for one in each.symbols)]
+
+
+@cached_per_graph
+def stride_dependent_inputs(graph: Graph) -> set[Storage]:
+    """The inputs whose strides show in the values: by `as_strided`, or by whether a write goes to a view or a copy."""
+    inputs = {given.value.storage for given in graph.user_inputs}
+    found = {graph.nodes[step].inputs[0].storage for step in _written_copies(graph)}
+    # The views that may be copies at other strides, and those of them that a write has happened since.
+    reshaped: set[Value] = set()
+    stale: set[Value] = set()
+    for node in graph.nodes:
+        name, sources = node.call.operator.name, [value for value in node.inputs if value.storage in inputs]
+        found.update(value.storage for value in sources if value in stale or name == "as_strided")
+        if sources and (name in _RESHAPES or not reshaped.isdisjoint(sources)):
+            reshaped.update(value for value in node.outputs if value.storage is sources[0].storage)
+        for written in [node.inputs[index] for index in node.call.written]:
+            stale.update(value for value in reshaped if value.storage is written.storage)
+            if written in reshaped or WRITES_TO_CONTIGUOUS in graph.memory.assumptions:
+                found.add(written.storage)
+    return inputs & (found | {value.storage for value in graph.output_values.values() if value in stale})
 
 
 @cached_per_graph

@@ -18,6 +18,7 @@ from ..tensor import creation, shaping
 from ..tensor.adapter import call, tensor_from
 from ..tensor.aliases import ShapeLike
 from ..tensor.tensor import MetaTensor
+from ..tracing.dispatch import current
 from .array import FUNCTIONS, Array, ArrayLike
 from .conversion import as_array, as_tensor, check_in_run, common_type, implements
 from .dtypes import DTypeLike, from_numpy_dtype
@@ -197,6 +198,8 @@ def array(
     is_misordered = (order == "C" and not is_contiguous(tensor._layout)) or (
         order == "F" and not is_contiguous(tensor.T._layout)
     )
+    if order in ("C", "F") and not (is_misordered or copy):
+        current().note_contiguous(tensor._handle)
     # A constant is copied too, since the program may write to it.
     if is_misordered or (is_same and copy) or not isinstance(object, Array):
         tensor = as_tensor(FUNCTIONS["copy"](tensor, order or "K"))

@@ -22,7 +22,7 @@ from .blame import gap_behind
 from .conversion import as_array
 from .errors import RealArrayWriteError
 from .patches import creators_replaced
-from .random import note_one_draw, seeds_followed
+from .random import seeds_followed
 from .real_arrays import READING, WRITING, Meetings, hooks_active
 
 
@@ -66,9 +66,6 @@ class NumpyGraphBuilder(MetaGraphBuilder):
                 if (gap := gap_behind(error)) is None:
                     raise
                 raise gap from error
-        if advances := self.snapshot.moved_generators():
-            self.recorder.memory.generator_advances = advances
-            note_one_draw()
         self._ask_for_hooks(meetings, [])
         return result
 

@@ -24,7 +24,7 @@ from ..tracing.dispatch import current
 from ..values.on_demand import constant_array
 from .array import FUNCTIONS, Array
 from .conversion import as_array, is_traced
-from .random import is_ahead_of_numpy, is_unseeded, note_one_draw, seeding
+from .random import is_ahead_of_numpy, is_unseeded, seeding
 from .vectorizing import call_vectorized
 
 # These have no array among their arguments to dispatch on.
@@ -191,13 +191,6 @@ def _fresh_draw(name: str, original: Callable[..., Any], args: Sequence[Any], kw
     return original(*args, **kwargs)
 
 
-def _default_rng(original: Callable[..., Any], seed: Any = None) -> Any:
-    """Make a generator, and note that one without a seed gives other numbers in each run."""
-    if seed is None and seeding.get() is not None and not _is_internal(caller_of_patch()):
-        note_one_draw()
-    return original(seed)
-
-
 def _is_scalar(element: object) -> bool:
     if isinstance(element, Array):
         return element._is_scalar
@@ -231,7 +224,6 @@ _PATCHES = [
     *[Patch.fixed(np, name, _Indexed(name)) for name in ("r_", "c_", "mgrid", "ogrid")],
     Patch.fixed(np, "isscalar", _is_scalar),
     Patch(np.random, "get_state", _random_state),
-    Patch(np.random, "default_rng", _default_rng),
     Patch(np.random, "seed", _reseed),
     Patch(np.random, "set_state", _reseed),
 ]
@@ -249,6 +241,8 @@ def replacement_for(found: object) -> object:
 _PATCHER = Patcher(
     [
         *[Patch.made_by(patch.owner, patch.name, replacement_for) for patch in _PATCHES],
+        # Every trace covers `seed`, so it is not found by its identity.
+        Patch(np.random, "seed", _reseed),
         _SQRT_PATCH,
         Patch(np.vectorize, "__call__", _call_vectorized),
     ],

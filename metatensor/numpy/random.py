@@ -22,13 +22,13 @@ from ..tensor import creation
 from ..tensor.adapter import call, constant
 from ..tensor.aliases import ShapeLike
 from ..tensor.tensor import MetaTensor
-from ..tracing.dispatch import current
+from ..tracing.draws import note_seed
 from .conversion import as_array, as_tensor, check_in_run, exclude_from_memory, implements
 from .creating import sizes_of
 from .dtypes import DTypeLike, from_numpy_dtype
 from .indexing import as_number
 
-_get_state, _set_state = np.random.get_state, np.random.set_state
+_get_state = np.random.get_state
 
 
 class Seeding:
@@ -39,23 +39,13 @@ class Seeding:
         # The state after a draw that was traced. The real generator has then fallen behind, at `_stale`.
         self.traced_state: MetaTensor | None = None
         self._stale: Any = None
-        self._callers_state: Any = None
-        self._state_at_start = packed_state(_get_state())
 
     def reseed(self, seeder: Callable[[], object], is_repeatable: bool) -> None:
         """Let `seeder` set the real generator's state."""
         self.require_no_other_draws()
-        self.note_unseeded_draws()
-        if self._callers_state is None:
-            self._callers_state = _get_state()
+        note_seed(_get_state.__self__, is_repeatable)  # type: ignore[attr-defined]
         seeder()
         self.is_seeded, self.traced_state = is_repeatable, None
-        self._state_at_start = packed_state(_get_state())
-
-    def note_unseeded_draws(self) -> None:
-        """Mark the trace if the real generator has moved on from a state that the function did not set."""
-        if not self.is_seeded and not np.array_equal(self._state_at_start, packed_state(_get_state())):
-            note_one_draw()
 
     def draw(self, distribution: str, parameters: list[MetaTensor], size: Sequence[Size], dtype: DTypeLike) -> Any:
         """Trace the `RandomState` method of this name."""
@@ -75,11 +65,6 @@ class Seeding:
                 "randint and permutation can be traced"
             )
 
-    def restore(self) -> None:
-        """Leave the caller's generator as it was before the first seed."""
-        if self._callers_state is not None:
-            _set_state(self._callers_state)
-
 
 seeding: ContextVar[Seeding | None] = ContextVar("metatensor_numpy_seeding", default=None)
 
@@ -92,15 +77,8 @@ def seeds_followed() -> Iterator[None]:
     try:
         yield
         own.require_no_other_draws()
-        own.note_unseeded_draws()
     finally:
         seeding.reset(token)
-        own.restore()
-
-
-def note_one_draw() -> None:
-    """Note that the trace holds random numbers as constants, where another call of the function would draw others."""
-    current().memory.holds_one_draw = True
 
 
 def is_unseeded() -> bool:

@@ -89,6 +89,7 @@ def format_name(memory_format: MemoryFormat | None) -> str | None:
 def contiguous(input: MetaTensor, memory_format: MemoryFormat = CONTIGUOUS) -> MetaTensor:
     """The tensor itself if it is laid out in `memory_format`, else a copy that is."""
     if is_contiguous(input._layout, format_name(memory_format)):
+        current().note_contiguous(input._handle)
         return input
     return clone(input, memory_format=memory_format)
 

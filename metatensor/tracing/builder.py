@@ -12,6 +12,7 @@ from typing import Any
 from ..core.layout import Layout
 from ..core.tape import Handle, Node, Source, Storage, TracedTensor, Value
 from ..core.trace_assumptions import TraceAssumptions, ValueBranch
+from ..graph.aliasing import WRITES_TO_CONTIGUOUS
 from ..graph.graph import Graph, GraphInput, ModuleCall, Role
 from ..graph.recipes import CheckpointFormat
 from ..graph.structure import KEEP, Rebuilder, holds_tensors, instances
@@ -28,6 +29,7 @@ from ..values.on_demand import source_of
 from .adapter import TensorAdapter
 from .blame import blamed
 from .dispatch import Recorder
+from .draws import draws_watched
 from .model_warnings import ModelWarning, hearing_warnings
 from .snapshot import Snapshot, clear_caches_named_by
 
@@ -119,7 +121,8 @@ class GraphBuilder:
             own_args = [self.rebuild(arg, name) for name, arg in zip(names, args)]
             own_kwargs = {name: self.rebuild(arg, name) for name, arg in kwargs.items()}
             try:
-                with hearing_warnings(self._warnings) if self.keeps_warnings else nullcontext():
+                hearing = hearing_warnings(self._warnings) if self.keeps_warnings else nullcontext()
+                with hearing, draws_watched(self.snapshot, self.recorder.memory):
                     returned = self.call(callee, own_args, own_kwargs)
                 if check_result is not None:
                     check_result(own_kwargs, returned)
@@ -239,7 +242,12 @@ class GraphBuilder:
         for owner in self.recorder.adopted.values():
             if owner.value.storage not in named:
                 self.inputs.append(GraphInput([f"constant{len(self.inputs)}"], owner.value, Role.CONSTANT))
-        assumed = self.assumptions
+        assumed, memory = self.assumptions, self.recorder.memory
+        if self.snapshot.unrestored:
+            memory.assume(f"What a trace changes in these is not put back: {', '.join(self.snapshot.unrestored)}.")
+        uncopied = {given.value.storage for given in self.inputs if given.role is Role.INPUT} & memory.found_contiguous
+        if uncopied and any(node.inputs[at].storage in uncopied for node in self.tape for at in node.call.written):
+            memory.assume(WRITES_TO_CONTIGUOUS)
         return Graph(
             name=name,
             inputs=self.inputs,
@@ -250,7 +258,7 @@ class GraphBuilder:
             symbols=assumed.symbols,
             value_ranges=assumed.value_ranges,
             witness=assumed.witness,
-            memory=self.recorder.memory,
+            memory=memory,
             module_calls=self.module_calls,
             module_types=self.module_types,
         )

@@ -194,6 +194,11 @@ class Recorder:
             self.decider.require_time()
         self._next_look_at_limits = min(count + _CALLS_BETWEEN_CLOCKS, self._most_operators)
 
+    def note_contiguous(self, handle: Handle) -> None:
+        """Note that a tensor was not copied only because of its strides."""
+        if self.tape is not None:
+            self.memory.found_contiguous.add(handle.value.storage)
+
     def own(self, handle: Handle) -> Handle:
         """The handle as this trace sees it. A tensor from outside becomes a constant, and stays as it is."""
         storage = handle.value.storage

@@ -19,7 +19,7 @@ import threading
 import types
 import weakref
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from itertools import compress
 from typing import Any
@@ -58,7 +58,9 @@ _BOOKKEEPING = frozenset(["__annotations__", "__dict__", "__weakref__", "__datac
 _MAX_ITEMS_FOLLOWED = 4096
 _MAX_OBJECTS = 200_000
 _MAX_LIBRARY_DEPTH = 4
-_MAX_ARRAY_BYTES = 1 << 16
+# Larger arrays are copied only up to a total.
+_SMALL_ARRAY_BYTES, _TOTAL_ARRAY_BYTES = 1 << 16, 32 << 20
+_SEQUENCE_ITERATORS = (type(iter([])), type(iter(())))
 # What holds the objects that the search starts from.
 _ROOT = object()
 
@@ -75,7 +77,9 @@ class Snapshot:
         # The front end's tensors, which are not looked into, and its modules, which nest to any depth.
         self.tensor_types: tuple[type, ...] = ()
         self.module_types: tuple[type, ...] = ()
-        self._tape = tape
+        # What was reached and cannot be put back, in words.
+        self.unrestored: dict[str, None] = {}
+        self._tape, self._room_for_arrays = tape, _TOTAL_ARRAY_BYTES
         # Each record, with the object that it is for.
         self._saved: list[tuple[Saved, object]] = []
         # By `id`: each object that was met, and then those that hold it.
@@ -100,18 +104,22 @@ class Snapshot:
         """
         self._copies = copies
         self._disposable = set(map(id, disposable))
-        self._follow([*roots, random.random.__self__], _ROOT, 0)  # type: ignore[attr-defined]
+        self.follow(roots)
+
+    def follow(self, roots: Iterable[object]) -> None:
+        """Note what can be reached from some more roots."""
+        self._follow(roots, _ROOT, 0)
         while self._pending and len(self._met) < _MAX_OBJECTS:
             self._look_into(*self._pending.popleft())
         if self._pending:
             log.debug(__name__, "only the first %d objects that the function reaches are restored", _MAX_OBJECTS)
 
     def moved_generators(self) -> list[Callable[[], None]]:
-        """For each NumPy generator that was drawn from, a function that gives it its present state again."""
+        """For each random generator that was drawn from, a function that gives it its present state again."""
         moved = []
         for saved, owner in self._saved:
-            if isinstance(saved, SavedValue) and type(owner).__module__.startswith("numpy.random"):
-                present = _saved_value(owner)
+            if isinstance(saved, SavedValue) and type(owner).__module__.startswith(("numpy.random", "random")):
+                present = saved_value(owner)
                 if present is not None and pickle.dumps(present.value) != pickle.dumps(saved.value):
                     moved.append(present.restore)
         return moved
@@ -178,24 +186,29 @@ class Snapshot:
                 else:
                     holders.append(holder)
 
+    def _follow_items(self, items: Collection[object], holder: object, depth: int) -> None:
+        """A long container of the user's may take half of the room that is left, and a library's none."""
+        if len(items) <= _MAX_ITEMS_FOLLOWED or (not depth and 2 * len(items) + len(self._met) < _MAX_OBJECTS):
+            self._follow(items, holder, depth)
+        elif not depth and type(next(iter(items))) not in ATOMS:
+            self.unrestored[f"the items of a {type(holder).__name__} of {len(items):,}"] = None
+
     def _look_into(self, item: Any, depth: int) -> None:
         kind = type(item)
+        is_array = kind.__name__ == "ndarray" and kind.__module__ == "numpy" and item.flags.writeable
         if issubclass(kind, type):
             self._look_into_class(item)
             return
         if issubclass(kind, dict):
             table = SavedDict(item)
             self._saved.append((table, item))
-            if len(table.contents) <= _MAX_ITEMS_FOLLOWED:
-                self._follow(table.contents.values(), item, depth)
+            self._follow_items(table.contents.values(), item, depth)
         elif issubclass(kind, list | deque | set):
             collection = SavedCollection(item)
             self._saved.append((collection, item))
-            if len(collection.contents) <= _MAX_ITEMS_FOLLOWED:
-                self._follow(collection.contents, item, depth)
+            self._follow_items(collection.contents, item, depth)
         elif issubclass(kind, tuple):
-            if len(item) <= _MAX_ITEMS_FOLLOWED:
-                self._follow(item, item, depth)
+            self._follow_items(item, item, depth)
             return
         elif kind is types.FunctionType:
             self._look_into_function(item)
@@ -207,9 +220,15 @@ class Snapshot:
             if kind is _CACHE:
                 self._saved.append((SavedCache(item), item))
                 self._shared.add(id(item))
-        elif (value := _saved_value(item)) is not None:
+        elif is_array and item.nbytes > max(self._room_for_arrays, _SMALL_ARRAY_BYTES):
+            self.unrestored[f"an array of {item.nbytes:,} bytes"] = None
+            return
+        elif (value := saved_value(item)) is not None:
+            self._room_for_arrays -= item.nbytes if is_array else 0
             self._saved.append((value, item))
             return
+        elif not depth and kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
+            self.unrestored[f"an iterator ({kind.__name__})"] = None
         if not issubclass(kind, (Enum, *self.tensor_types)):
             self._look_into_attributes(item, depth)
 
@@ -354,17 +373,17 @@ def _parts_of_wrapper(item: Any) -> list[object] | None:
     return [item.__wrapped__] if kind is _CACHE else None
 
 
-def _saved_value(item: Any) -> SavedValue | None:
-    """For a random generator or a small NumPy array. Their libraries are not imported for this."""
+def saved_value(item: Any) -> SavedValue | None:
+    """For a random generator, a NumPy array or an iterator of a list. Their libraries are not imported for this."""
     kind = type(item)
     if kind is random.Random:
         return SavedValue(item.getstate(), item.setstate)
+    if kind in _SEQUENCE_ITERATORS and item.__length_hint__():
+        return SavedValue(item.__reduce__()[2], item.__setstate__)
     if origin_of(kind.__module__) is not Origin.FRAMEWORK:
         return None
     if kind.__name__ == "ndarray":
-        if item.nbytes > _MAX_ARRAY_BYTES or not item.flags.writeable:
-            return None
-        return SavedValue(item.copy(), functools.partial(_refill, item))
+        return SavedValue(item.copy(), functools.partial(_refill, item)) if item.flags.writeable else None
     if kind.__name__ == "Generator" and hasattr(item, "bit_generator"):
         return SavedValue(item.bit_generator.state, functools.partial(setattr, item.bit_generator, "state"))
     return SavedValue(item.get_state(), item.set_state) if kind.__name__ in ("Generator", "RandomState") else None

@@ -100,3 +100,28 @@ def test_a_worker_refuses_a_file_that_was_replaced(mapped):
     assert not mapped_files._has_same_contents(array, array.filename)
     with pytest.raises(mt.RunError, match="replaced"):
         pickle.loads(sent)[:2,]
+
+
+@pytest.mark.parametrize(
+    ("call", "depends"),
+    [
+        (lambda x: x.reshape(-1)[1:].mul_(2).sum() + x, True),
+        (lambda x: x.t().reshape(-1).mul_(2).sum() + x, True),
+        (lambda x: x.contiguous().mul_(2).sum() + x, True),
+        (lambda x: (x.flatten(), x.mul_(2))[0], True),
+        (lambda x: x.as_strided([2], [1]), True),
+        (lambda x: x.add_(x.reshape(-1).sum()), False),
+        (lambda x: x.contiguous().reshape(-1) * 2, False),
+    ],
+)
+def test_other_strides_are_refused_only_where_they_change_eagers_values(call, depends, tmp_path):
+    mt.trace(function(call), mt.spec("float32[2, 3]")).save(tmp_path / "p.mtp")
+    program, rows = mt.load(tmp_path / "p.mtp"), np.arange(6, dtype="float32").reshape(2, 3)
+    by_rows, by_columns = (call(torch.from_numpy(rows.copy(order))) for order in "CF")
+    assert torch.equal(by_rows, by_columns) != depends
+    np.testing.assert_array_equal(program.run(rows.copy()), by_rows)
+    if depends:
+        with pytest.raises(mt.RunError, match="depends on the strides of x"):
+            program.run(rows.copy("F"))
+        program = mt.trace(function(call), torch.from_numpy(rows.copy("F")))
+    np.testing.assert_array_equal(program.run(rows.copy("F")), by_columns)

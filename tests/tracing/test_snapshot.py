@@ -83,8 +83,6 @@ STATES = {
     "helper's list": (Slotted(), lambda state, x: gather(state.kept, x)),
     "with a lock": (Guarded(), lambda state, x: gather(state.kept, x)),
     "set": (set(), lambda state, x: state.add(len(state)) or len(state)),
-    "random": (random.Random(0), lambda state, x: state.random()),
-    "numpy's random": (np.random.default_rng(0), lambda state, x: state.random()),
 }
 
 
@@ -104,6 +102,15 @@ def assert_unmarked(make):
 def test_state_below_a_module(name):
     state, advance = STATES[name]
     assert_unmarked(lambda: Stateful(copy.deepcopy(state), advance))
+
+
+@pytest.mark.parametrize("generator", [random.Random, np.random.default_rng])
+def test_a_generator_below_a_module_moves_with_runs_and_not_with_traces(generator):
+    model, eager = (Stateful(generator(0), lambda state, x: state.random()) for _ in range(2))
+    program = mt.check(model, ROWS).all_paths()
+    for count in 2, 5:
+        torch.testing.assert_close(program.run(rows(count), executor="torch"), eager(rows(count)))
+    torch.testing.assert_close(model(rows(5)), eager(rows(5)))
 
 
 def test_layers_that_share_a_container_go_on_sharing_it():
@@ -286,3 +293,17 @@ def test_an_object_with_its_own_update_is_no_log():
 
     assert mt.check(model, mt.spec("float32[n]")).ok
     assert helpers["once"].calls == 0
+
+
+def test_large_state_and_iterators_are_put_back_or_named():
+    records, counts, queue = [{"seen": 0} for _ in range(5000)], np.zeros(100_000), iter([1, 2, 3])
+    endless = (number for number in range(99))
+
+    def step(x):
+        records[7]["seen"] += 1
+        counts[7] += 1
+        return x * records[7]["seen"] * float(counts[7]) * next(queue) + 0 * next(endless)
+
+    report = mt.check(function(step), ROWS)
+    assert (records[7], counts[7], list(queue)) == ({"seen": 0}, 0, [1, 2, 3])
+    assert any("not put back: an iterator (generator)." in sentence for sentence in report.assumptions)

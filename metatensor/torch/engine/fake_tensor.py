@@ -120,6 +120,11 @@ class FakeTensor(torch.Tensor):
             return super().is_contiguous(memory_format=memory_format)
         return strides.is_contiguous_exactly(layout, str(memory_format).removeprefix("torch."))
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
+        if (result := super().contiguous(memory_format=memory_format)) is self:
+            current().note_contiguous(self._handle)
+        return result
+
     def get_device(self) -> int:
         return self.device.index if self.is_cuda else -1
 

@@ -1,0 +1,60 @@
+"""A run repeats the random numbers of Python and NumPy only where eager does."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import metatensor as mt
+import metatensor.numpy
+import metatensor.torch
+
+OUTER, OUTER_NUMPY = random.Random(0), np.random.RandomState(0)
+FRONTENDS = pytest.mark.parametrize("mark", [mt.torch.function, mt.numpy.function], ids=["torch", "numpy"])
+FRESH = {
+    "python": lambda: random.random(),
+    "new Random": lambda: random.Random().random(),
+    "outer Random": lambda: OUTER.random(),
+    "numpy": lambda: np.random.normal(),
+    "new RandomState": lambda: np.random.RandomState().normal(),
+    "new Generator": lambda: np.random.Generator(np.random.PCG64()).normal(),
+    "outer RandomState": lambda: OUTER_NUMPY.normal(),
+    "drawn seed": lambda: random.seed(random.random()) or random.random(),
+    "no seed": lambda: np.random.seed() or np.random.normal(),
+}
+SEEDED = {
+    "python": lambda: random.seed(1) or random.random(),
+    "Random": lambda: random.Random(1).random(),
+    "numpy": lambda: np.random.seed(1) or np.random.normal(),
+    "RandomState": lambda: np.random.RandomState(1).normal(),
+    "Generator": lambda: np.random.default_rng(1).normal(),
+}
+
+
+@FRONTENDS
+@pytest.mark.parametrize("name", FRESH)
+def test_each_run_draws_anew(mark, name, tmp_path):
+    program = mt.trace(mark(lambda x: x + FRESH[name]()), mt.spec("f64[n]"))
+    assert len({program.run(np.zeros(1))[0] for _ in range(3)}) == 3
+    with pytest.raises(mt.FormatError, match="the same in every run"):
+        program.save(tmp_path / "p.mtp")
+
+
+@FRONTENDS
+@pytest.mark.parametrize("name", SEEDED)
+def test_seeded_draws_are_saved(mark, name, tmp_path):
+    mt.trace(mark(lambda x: x + SEEDED[name]()), mt.spec("f64[n]")).save(tmp_path / "p.mtp")
+    assert mt.load(tmp_path / "p.mtp").run(np.zeros(1))[0] == SEEDED[name]()
+
+
+def test_runs_follow_the_callers_seed_as_eager_does():
+    def noisy(x):
+        return x * random.random() + torch.from_numpy(np.random.rand(2))
+
+    program, results = mt.trace(mt.torch.function(noisy), mt.spec("f64[2]")), []
+    for call in noisy, program.run:
+        random.seed(3)
+        np.random.seed(3)
+        results.append([np.asarray(call(torch.ones(2).double())) for _ in range(2)])
+    np.testing.assert_allclose(*results)
