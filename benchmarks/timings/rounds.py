@@ -15,7 +15,7 @@ def timed(script):
         call()
         start = len(recorder.tape)
         call()
-        recorder.memory.steady_step = start, len(recorder.tape)
+        recorder.set_steady_step(start)
 
     @wraps(script)
     def estimate(**arguments):

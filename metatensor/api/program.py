@@ -181,7 +181,7 @@ class Program:
     @property
     def given(self) -> list[GraphInput]:
         """All the tensors that exist before the first call: inputs, weights and constants."""
-        return self._graph.inputs
+        return list(self._graph.inputs)
 
     @property
     def tape(self) -> list[Node]:
@@ -201,7 +201,7 @@ class Program:
     @property
     def symbols(self) -> dict[str, Symbol]:
         """Every symbol by name, with what was declared for it."""
-        return self._graph.symbols
+        return dict(self._graph.symbols)
 
     @property
     def size_names(self) -> list[str]:
@@ -211,17 +211,17 @@ class Program:
     @property
     def value_ranges(self) -> dict[str, tuple[Size | None, Size | None]]:
         """The least and the most of each size that values decide."""
-        return self._graph.value_ranges
+        return dict(self._graph.value_ranges)
 
     @property
     def witness(self) -> dict[str, Any]:
         """The value of each symbol that the trace followed."""
-        return self._graph.witness
+        return dict(self._graph.witness)
 
     @property
     def conditions(self) -> list[Condition]:
         """What the trace took to be true, in order, each with its kind and line."""
-        return self._graph.conditions
+        return list(self._graph.conditions)
 
     @property
     def size_conditions(self) -> list[Condition]:

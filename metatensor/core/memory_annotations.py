@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from ..symbolic import Size
 from .cards import Card
 from .devices import Device
-from .tape import Storage
+from .tape import Node, Storage
 
 # What memory is for. These are the keys of a breakdown.
 PARAMETERS = "parameters"
@@ -52,18 +51,11 @@ class Overhead(NamedTuple):
     source: str
 
 
-class StreamSwitch(NamedTuple):
-    """From this step on, a device's operators run on this stream. Streams count from 0, the default one."""
-
-    step: int
-    device: str
-    stream: int
-
-
 class AllocatorCall(NamedTuple):
-    """What the code tells the GPUs' allocator before the call at `step`. With neither of the rest, `empty_cache`."""
+    """What the code tells the GPUs' allocator. With neither a fraction nor settings, it is `empty_cache`."""
 
-    step: int
+    # None at the start of the program.
+    after: Node | None
     # The share of the card that may be reserved from here on.
     fraction: float | None = None
     # New settings, in the syntax of `PYTORCH_ALLOC_CONF`.
@@ -71,9 +63,9 @@ class AllocatorCall(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """A collective among GPUs, before the call at `step`. It passes `nbytes` once around the ring of its ranks."""
+    """A collective among GPUs. It passes `nbytes` once around the ring of its ranks."""
 
-    step: int
+    after: Node | None
     nbytes: Size
     ranks: int
     # Whether kernels run on in the meantime.
@@ -82,29 +74,16 @@ class Transfer(NamedTuple):
 
 @dataclass
 class MemoryAnnotations:
-    """A front end fills these in during a trace. Steps are positions on the tape."""
+    """A front end fills these in during a trace. What concerns a single node stands on that `Node`."""
 
-    # The steps at which a backward pass began or ended, in turn.
-    backward_boundaries: list[int] = field(default_factory=list)
-    # In the order of their steps. A GPU's allocator keeps its cached blocks apart for each stream.
-    stream_switches: list[StreamSwitch] = field(default_factory=list)
     # The settings that the allocator got before CUDA started, in turn. None leaves them to this process's variables.
     allocator_settings: list[str] | None = None
-    # In the order of their steps.
     allocator_calls: list[AllocatorCall] = field(default_factory=list)
     labels: dict[Storage, Label] = field(default_factory=dict)
     modelled_buffers: list[ModelledBuffer] = field(default_factory=list)
-    # Where each stretch of steps begins and ends that is one kernel in eager. Its calls have no scratch of their own.
-    fused: list[tuple[int, int]] = field(default_factory=list)
     # The library whose kernels eager code would run, if it is not PyTorch.
     library: str | None = None
-    # The steps before this one only set the model up, as sharding does, and do not count.
-    setup_end: int = 0
-    # The device on which everything counts, where a GPU's work had to be traced on the CPU.
-    counted_device: Device | None = None
-    # Where the last of several equal steps begins and ends, as in training or decoding.
-    steady_step: tuple[int, int] | None = None
-    # The batches that add up in that step, where the last one that was traced stands for the rest too.
+    # The batches that add up in the steady step, where the last one that was traced stands for the rest too.
     passes: int | None = None
     transfers: list[Transfer] = field(default_factory=list)
     # The libraries that may compute in TF32 where they get float32.
@@ -134,10 +113,3 @@ class MemoryAnnotations:
         """Add to the assumptions, unless it is among them."""
         if sentence not in self.assumptions:
             self.assumptions.append(sentence)
-
-    def is_in_backward(self, step: int) -> bool:
-        return bisect_right(self.backward_boundaries, step) % 2 == 1
-
-    def follows_backward(self, step: int) -> bool:
-        """Whether the first backward pass has begun by this step."""
-        return bool(self.backward_boundaries) and step >= self.backward_boundaries[0]

@@ -7,11 +7,12 @@ writes through one, so aliasing needs no bookkeeping of its own.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from types import CodeType, MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
 from ..runtime.call_sites import is_in_try
 from ..runtime.locations import Scope, SourceLocation, is_own_file, location_of_instruction
@@ -86,9 +87,43 @@ class Call:
         return call_by_name(trait, {**self.arguments, "result": self.result})
 
 
+class Context(NamedTuple):
+    """The part of the program in which a node runs. Neighbouring nodes share one."""
+
+    # How many times a backward pass has begun or ended, so it is odd during one.
+    phase: int = 0
+    # Each GPU's current stream, where the code chose one. Streams count from 0, the default one.
+    streams: tuple[tuple[str, int], ...] = ()
+    # With its neighbours, the node spells out one of eager's kernels. It has no scratch of its own.
+    is_fused: bool = False
+    # The node only sets the model up, as sharding does, and does not count.
+    is_setup: bool = False
+    # The node is in the last of several equal steps, as in training or decoding.
+    is_steady: bool = False
+
+    @property
+    def in_backward(self) -> bool:
+        return self.phase % 2 == 1
+
+    def stream_on(self, device: str) -> int:
+        return dict(self.streams).get(device, 0)
+
+    def with_stream(self, device: str, stream: int) -> Context:
+        return self._replace(streams=tuple((dict(self.streams) | {device: stream}).items()))
+
+
+@dataclass(eq=False, slots=True)
+class ModuleCall:
+    """One call of a module, the call within which it was made, and the first tensor that it returned."""
+
+    scope: Scope
+    caller: ModuleCall | None
+    output: Value | None = None
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
-    """One operator call in a trace. Equal calls share their `call`; the tensors and the line are the node's own."""
+    """One operator call in a trace. Equal calls share their `call`; all else is the node's own."""
 
     call: Call
     # The tensors among the arguments and in the result, in order.
@@ -100,6 +135,18 @@ class Node:
     code: CodeType | SourceLocation | None
     offset: int
     scope: Scope | None
+    context: Context = Context()  # noqa: RUF009
+    # The innermost one.
+    module_call: ModuleCall | None = None
+    # The storages whose last tensor went away after this call and before the next.
+    frees: list[Storage] | tuple[()] = ()
+
+    def enclosing_calls(self) -> Iterator[ModuleCall]:
+        """The calls of modules that were running, from the innermost."""
+        call = self.module_call
+        while call is not None:
+            yield call
+            call = call.caller
 
     @property
     def operator(self) -> str:
@@ -156,15 +203,21 @@ class Node:
         return f"{self.operator}({', '.join(arguments)}) -> {results}  {self.place.with_preposition()}".rstrip()
 
 
+def annotate(nodes: Iterable[Node], **changes: Any) -> None:
+    """Set fields of `Context` on nodes of a tape that is still being recorded."""
+    changed = cache(lambda context: context._replace(**changes))
+    for node in nodes:
+        node.context = changed(node.context)
+
+
 class Storage:
     """A buffer of `nbytes` that belongs to the trace recorded on `tape`.
 
     `known` says that its contents follow from sizes, constants and examples alone, by way of `source` or
-    `history`; None says that nothing was written to it yet. `freed` is the number of calls on the tape when
-    the last tensor over it went away.
+    `history`; None says that nothing was written to it yet.
     """
 
-    __slots__ = ("freed", "history", "known", "nbytes", "source", "tape")
+    __slots__ = ("history", "known", "nbytes", "source", "tape")
 
     def __init__(self, nbytes: Size, tape: list[Node] | None, source: Source | None = None) -> None:
         self.nbytes = nbytes
@@ -172,7 +225,6 @@ class Storage:
         self.source = source
         self.known: bool | None = source is not None
         self.history: tuple[Node, ...] | list[Node] = ()
-        self.freed: int | None = None
 
     @property
     def is_literal(self) -> bool:
@@ -227,8 +279,6 @@ class OwningHandle(Handle):
     """
 
     __slots__ = ()
-    # Hears of every storage that is freed in the process. A dry run sets it.
-    on_release: ClassVar[Callable[[Storage], None] | None] = None
 
     def __del__(self) -> None:
         try:
@@ -236,10 +286,12 @@ class OwningHandle(Handle):
         except AttributeError:
             # Ctrl-C came before the constructor was done.
             return
-        if storage.tape is not None:
-            storage.freed = len(storage.tape)
-        if OwningHandle.on_release is not None:
-            OwningHandle.on_release(storage)
+        if storage.tape:
+            node = storage.tape[-1]
+            if node.frees:
+                node.frees.append(storage)
+            else:
+                node.frees = [storage]
 
 
 class TracedTensor(Protocol):

@@ -89,7 +89,7 @@ def _measured(world: World) -> Measured:
     at = memory.at() if fit is None else fit.at
     if fit is not None:
         needed = at.total(request.expandable_segments) if fit.gpu else at.peak
-        starts = [min(each, len(at.timeline) - 1) for each in graph.memory.backward_boundaries[::2]]
+        starts = [min(each, len(at.timeline) - 1) for each in graph.backward_boundaries[::2]]
         demand = Demand(needed, fit.capacity, max([at.timeline[each] for each in starts], default=at.peak))
     leak = world.leaks.found()
     return Measured(memory, at, fit, demand, leak, _full_at_step(world, leak, at))

@@ -48,7 +48,7 @@ class Lockstep:
         interpreter, operator = self._interpreter, node.call.operator
         if operator.random or not can_run(interpreter.executor, operator):
             raise RunError(f"{operator.name} cannot be computed ahead of the run")
-        for storage in [each for each in self._own if each.freed is not None and each.freed <= self._steps_done]:
+        for storage in self._own.intersection(self._tape[self._steps_done - 1].frees):
             self._own.remove(storage)
             interpreter.release(storage, None)
         written = written_storages(node)

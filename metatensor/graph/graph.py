@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 
 from ..core.layout import Layout
 from ..core.memory_annotations import MemoryAnnotations
-from ..core.tape import Node, Value
+from ..core.tape import ModuleCall, Node, Value
 from ..runtime.errors import SizeError
-from ..runtime.locations import Scope
 from ..symbolic import Cond, Condition, Kind, Size, Symbol, Truth
 from ..symbolic.assumptions import within_ranges
 from .recipes import CheckpointFormat
@@ -48,40 +47,63 @@ class GraphInput:
         return self.names[0]
 
 
-@dataclass(slots=True)
-class ModuleCall:
-    """One call of a module: the stretch of nodes that it covers, and the first tensor that it returned."""
-
-    scope: Scope
-    start: int
-    end: int
-    output: Value | None
-
-
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """One path through a function: its operators, every tensor's layout, and what the path assumes."""
+    """One path through a function: its operators, every tensor's layout, and what the path assumes.
+
+    A graph never changes. `dataclasses.replace` makes one with other fields, and `rewritten` one with other nodes.
+    """
 
     name: str
-    inputs: list[GraphInput]
-    nodes: list[Node]
+    inputs: Sequence[GraphInput]
+    nodes: Sequence[Node]
     # The function's result, with `Value`s in place of tensors.
-    result: Any
+    result: Any = None
     # The guards: what the trace took to be true, in the order in which it did.
-    conditions: list[Condition]
+    conditions: Sequence[Condition] = ()
     # Conditions that only strides and copies depend on.
-    layout_choices: list[Cond]
-    symbols: dict[str, Symbol]
+    layout_choices: Sequence[Cond] = ()
+    symbols: Mapping[str, Symbol] = field(default_factory=dict)
     # The least and the most of each size that depends on values.
-    value_ranges: dict[str, tuple[Size | None, Size | None]]
+    value_ranges: Mapping[str, tuple[Size | None, Size | None]] = field(default_factory=dict)
     # A value for each symbol that meets all the conditions.
-    witness: dict[str, Any]
+    witness: Mapping[str, Any] = field(default_factory=dict)
     memory: MemoryAnnotations = field(default_factory=MemoryAnnotations)
-    module_calls: list[ModuleCall] = field(default_factory=list)
+    # In the order in which they began.
+    module_calls: Sequence[ModuleCall] = ()
     # The class of every module, called or not, by its path.
-    module_types: dict[str, str] = field(default_factory=dict)
+    module_types: Mapping[str, str] = field(default_factory=dict)
     # Only a saved graph has these. For a live one they are worked out from the model when they are needed.
     checkpoint_formats: Sequence[CheckpointFormat] = ()
+
+    @classmethod
+    def from_tape(cls, name: str, tape: Sequence[Node], memory: MemoryAnnotations) -> Graph:
+        """The graph of calls that had no inputs, result or free sizes, as a script's."""
+        return cls(name, (), tape, memory=memory)
+
+    @cached_property
+    def step_after(self) -> dict[Node | None, int]:
+        """The position that follows each node, and 0 for None."""
+        return {node: step for step, node in enumerate([None, *self.nodes])}
+
+    @cached_property
+    def backward_boundaries(self) -> list[int]:
+        """The positions at which a backward pass begins or ends, in turn."""
+        boundaries: list[int] = []
+        for step, node in enumerate(self.nodes):
+            boundaries += [step] * (node.context.phase - len(boundaries))
+        return [*boundaries, len(self.nodes)] if len(boundaries) % 2 else boundaries
+
+    @cached_property
+    def setup_end(self) -> int:
+        """How many of the first nodes only set the model up."""
+        return next((step for step, node in enumerate(self.nodes) if not node.context.is_setup), len(self.nodes))
+
+    @cached_property
+    def steady_step(self) -> tuple[int, int] | None:
+        """The positions at which the last of several equal steps begins and ends."""
+        steps = [step for step, node in enumerate(self.nodes) if node.context.is_steady]
+        return (steps[0], steps[-1] + 1) if steps else None
 
     @property
     def user_inputs(self) -> list[GraphInput]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_left, insort
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..core.memory_annotations import AllocatorCall, StreamSwitch
+from ..core.memory_annotations import AllocatorCall
 from .allocator_settings import GRAIN, MIB, AllocatorSettings, round_up
 
 _SMALL_REQUEST, _SMALL_SEGMENT = MIB, 2 * MIB
@@ -369,16 +369,17 @@ FREE, CALL, BIRTH = range(3)
 class Schedule:
     """The order in which requests are made and given back. It is the same at all sizes, so it is sorted once."""
 
-    def __init__(self, requests: Sequence[Allocation], calls: Sequence[AllocatorCall] = ()) -> None:
+    def __init__(self, requests: Sequence[Allocation], calls: Sequence[tuple[int, AllocatorCall]] = ()) -> None:
+        """Each call comes with the step before which it is made."""
         events = [
             (step, kind, position)
             for position, request in enumerate(requests)
             if request.born < request.freed
             for step, kind in ((request.born, BIRTH), (request.freed, FREE))
         ]
-        events += [(call.step, CALL, position) for position, call in enumerate(calls)]
+        events += [(step, CALL, position) for position, (step, _) in enumerate(calls)]
         self._events = [(kind, position) for _, kind, position in sorted(events)]
-        self._streams, self._calls = [request.stream for request in requests], calls
+        self._streams, self._calls = [request.stream for request in requests], [call for _, call in calls]
 
     def replay(self, nbytes: Sequence[int], allocator: Allocator) -> None:
         """Have a new allocator serve the requests, with these bytes for each."""
@@ -392,9 +393,3 @@ class Schedule:
                 allocator.apply(self._calls[position])
             elif nbytes[position]:
                 blocks[position] = allocate(nbytes[position], streams[position])
-
-
-def on_streams(requests: Iterable[Allocation], switches: Sequence[StreamSwitch]) -> list[Allocation]:
-    """Each request with the stream that was current when it was made. `switches` are those of its device."""
-    steps, streams = [each.step for each in switches], [0, *(each.stream for each in switches)]
-    return [Allocation(nbytes, born, freed, streams[bisect_right(steps, born)]) for nbytes, born, freed, _ in requests]

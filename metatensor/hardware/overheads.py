@@ -39,13 +39,12 @@ def uses_cublas(operator: Operator) -> bool:
 
 def cublas_workspaces(graph: Graph, device: str) -> list[Allocation]:
     """Each thread takes one from the allocator at its first product, and keeps it. Autograd has a thread of its own."""
-    memory = graph.memory
-    first_steps: dict[bool, int] = {}
+    nbytes, by_thread = cublas_workspace_bytes(card_of(graph)), dict[bool, Allocation]()
     for step, node in enumerate(graph.nodes):
-        if uses_cublas(node.call.operator) and (memory.counted_device or node.inputs[0].layout.device) == device:
-            first_steps.setdefault(memory.is_in_backward(step), step)
-    nbytes = cublas_workspace_bytes(card_of(graph))
-    return [Allocation(nbytes, step, len(graph.nodes)) for step in first_steps.values()]
+        context = node.context
+        if uses_cublas(node.call.operator) and context.in_backward not in by_thread and node.inputs[0].device == device:
+            by_thread[context.in_backward] = Allocation(nbytes, step, len(graph.nodes), context.stream_on(device))
+    return list(by_thread.values())
 
 
 def cublas_overhead(graph: Graph, workspaces: list[Allocation]) -> Overhead:

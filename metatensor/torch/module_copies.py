@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ..core.tape import Value
-from ..graph.graph import ModuleCall, Role
+from ..core.tape import ModuleCall, Value
+from ..graph.graph import Role
 from ..graph.structure import Rebuilder, join
 from ..runtime.locations import ERROR_SCOPE, Scope
 from ..torch_private import (
@@ -159,17 +159,18 @@ class _ScopedCall:
         self.module, self.scope, self.recorder, self.calls = module, scope, recorder, calls
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        recorder, tape = self.recorder, self.recorder.tape
-        assert tape is not None
-        outer, recorder.scope, start = recorder.scope, self.scope, len(tape)
+        recorder = self.recorder
+        outer, call = recorder.scope, ModuleCall(self.scope, recorder.module_call)
+        recorder.scope, recorder.module_call = self.scope, call
+        self.calls.append(call)
         try:
             result = plain_call_of(self.module)(*args, **kwargs)
         except Exception as error:
             vars(error).setdefault(ERROR_SCOPE, self.scope)
             raise
         finally:
-            recorder.scope = outer
-        self.calls.append(ModuleCall(self.scope, start, len(tape), _first_tensor(result)))
+            recorder.scope, recorder.module_call = outer, call.caller
+        call.output = _first_tensor(result)
         return result
 
 

@@ -10,10 +10,10 @@ from types import CodeType
 from typing import Any
 
 from ..core.layout import Layout
-from ..core.tape import Handle, Node, Source, Storage, TracedTensor, Value
+from ..core.tape import Handle, ModuleCall, Node, Source, Storage, TracedTensor, Value
 from ..core.trace_assumptions import TraceAssumptions, ValueBranch
 from ..graph.aliasing import WRITES_TO_CONTIGUOUS
-from ..graph.graph import Graph, GraphInput, ModuleCall, Role
+from ..graph.graph import Graph, GraphInput, Role
 from ..graph.recipes import CheckpointFormat
 from ..graph.structure import KEEP, Rebuilder, holds_tensors, instances
 from ..runtime.bytecode_hooks import Hooks

@@ -19,12 +19,25 @@ from ..core.dtypes import default_dtype
 from ..core.layout import Layout
 from ..core.memory_annotations import NO_MEMORY, Label, MemoryAnnotations
 from ..core.operators import Operator, Returns
-from ..core.tape import Call, Handle, Node, OwningHandle, Storage, Value, has_handle, next_serial
+from ..core.tape import (
+    Call,
+    Context,
+    Handle,
+    ModuleCall,
+    Node,
+    OwningHandle,
+    Storage,
+    Value,
+    annotate,
+    has_handle,
+    next_serial,
+)
 from ..core.trace_assumptions import TraceAssumptions
 from ..core.trees import map_leaves, with_tensors
 from ..runtime.errors import OperatorError
 from ..runtime.locations import Scope, SourceLocation, here, user_frame
-from ..symbolic import Assumptions, Size, Steering, Term, scope
+from ..symbolic import Assumptions, Size, Steering, Term
+from ..symbolic import scope as deciders
 from ..symbolic.limits import LimitError, current_limits
 from ..values import on_demand
 from .adapter import TensorAdapter
@@ -38,14 +51,18 @@ class Recorder:
     """The state of one trace. With no `tape` it only computes layouts, as outside a trace."""
 
     def __init__(
-        self, tape: list[Node] | None, decider: scope.Decider, folder: on_demand.ConstantFolder | None = None
+        self, tape: list[Node] | None, decider: deciders.Decider, folder: on_demand.ConstantFolder | None = None
     ) -> None:
         """A tape needs a `folder`, for the tensors that it takes over from other traces."""
         assert (tape is None) == (folder is None)
         self._folder = folder
         self.tape = tape
         self.decider = decider
+        # What the next node is stamped with.
         self.scope: Scope | None = None
+        self.context = Context()
+        self.module_call: ModuleCall | None = None
+        self._steady_step: list[Node] = []
         # A rule's conditions are recorded when it first runs, so answers are shared within a trace only.
         self.calls: dict[tuple[Any, ...], Call] = {}
         self._answers: dict[tuple[Any, ...], bool] = {}
@@ -63,7 +80,7 @@ class Recorder:
         cls, tape: list[Node] | None, steering: Steering | None = None, folder: on_demand.ConstantFolder | None = None
     ) -> Recorder:
         """One that records the conditions which it has to assume."""
-        recorder = cls(tape, scope.OUTSIDE, folder)
+        recorder = cls(tape, deciders.OUTSIDE, folder)
         if tape is None:
             recorder.decider = Assumptions(recorder.place, steering)
         else:
@@ -74,7 +91,17 @@ class Recorder:
         """Note that a backward pass begins or ends here."""
         if self.tape is not None:
             self.in_backward = not self.in_backward
-            self.memory.backward_boundaries.append(len(self.tape))
+            self.context = self.context._replace(phase=self.context.phase + 1)
+
+    @property
+    def last_node(self) -> Node | None:
+        return self.tape[-1] if self.tape else None
+
+    def set_steady_step(self, start: int, end: int | None = None) -> None:
+        """Say which stretch of the tape is the step that repeats, in place of any earlier choice."""
+        annotate(self._steady_step, is_steady=False)
+        self._steady_step = (self.tape or [])[start:end]
+        annotate(self._steady_step, is_steady=True)
 
     def label(self, tensor: object, kind: str, name: str) -> None:
         """Say what a tensor is for, such as a gradient."""
@@ -90,15 +117,12 @@ class Recorder:
         """A block whose calls spell out one of eager's kernels. Only what outlives the block takes memory."""
         start = len(self.tape or ())
         yield
-        if self.tape is not None and len(self.tape) > start:
-            for node in self.tape[start:]:
-                for storage in {each.storage for each in node.outputs} - {each.storage for each in node.inputs}:
-                    if storage.freed is not None:
-                        self.memory.labels[storage] = Label(NO_MEMORY, "")
-            stretches = self.memory.fused
-            while stretches and stretches[-1][0] >= start:
-                stretches.pop()
-            stretches.append((start, len(self.tape)))
+        nodes = (self.tape or [])[start:]
+        annotate(nodes, is_fused=True)
+        made: set[Storage] = set()
+        for node in nodes:
+            made |= {value.storage for value in node.outputs} - {value.storage for value in node.inputs}
+            self.memory.labels |= dict.fromkeys(made.intersection(node.frees), Label(NO_MEMORY, ""))
 
     def once(self, question: Callable[..., bool], *arguments: Layout | Size | str | None) -> bool:
         """`question(*arguments)`, whose answer is kept as a rule's is."""
@@ -114,11 +138,11 @@ class Recorder:
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        own, deciding = active.set(self), scope.active.set(self.decider)
+        own, deciding = active.set(self), deciders.active.set(self.decider)
         try:
             yield
         finally:
-            scope.active.reset(deciding)
+            deciders.active.reset(deciding)
             active.reset(own)
 
     def dispatch(
@@ -163,12 +187,12 @@ class Recorder:
             if (frame := user_frame(_getframe(1))) is not None:
                 code, offset = frame.f_code, frame.f_lasti
 
-        path = call.path
+        path, scope, context, module_call = call.path, self.scope, self.context, self.module_call
         if path == ONE_NEW:
             storage = Storage(call.nbytes, tape)
             value = Value(call.result, storage)
             if known or tape is not None:
-                node = Node(call, inputs, (value,), next_serial(), code, offset, self.scope)
+                node = Node(call, inputs, (value,), next_serial(), code, offset, scope, context, module_call)
                 if known:
                     storage.known, storage.history = True, (node,)
                 if tape is not None:
@@ -177,15 +201,16 @@ class Recorder:
         if path == ONE_VIEW:
             value = Value(call.result, inputs[0].storage)
             if tape is not None:
-                tape.append(Node(call, inputs, (value,), next_serial(), code, offset, self.scope))
+                tape.append(Node(call, inputs, (value,), next_serial(), code, offset, scope, context, module_call))
             base = tensors[0]._handle
             return adapter.wrap(Handle(value, base.owner or base))
         if path == SEVERAL_NEW and not known:
             outputs = [Value(layout, Storage(layout.storage_bytes, tape)) for layout in call.layouts]
             if tape is not None:
-                tape.append(Node(call, inputs, outputs, next_serial(), code, offset, self.scope))
+                tape.append(Node(call, inputs, outputs, next_serial(), code, offset, scope, context, module_call))
             return tuple([adapter.wrap(OwningHandle(value, None)) for value in outputs])
-        return self._apply(Node(call, inputs, (), next_serial(), code, offset, self.scope), tensors, adapter)
+        node = Node(call, inputs, (), next_serial(), code, offset, scope, context, module_call)
+        return self._apply(node, tensors, adapter)
 
     def _require_limits(self, count: int) -> None:
         if count >= self._most_operators:
@@ -331,6 +356,6 @@ def _for_rule(arg: Any, adapter: TensorAdapter) -> Any:
     return map_leaves(convert, arg)
 
 
-OUTSIDE = Recorder(None, scope.OUTSIDE)
+OUTSIDE = Recorder(None, deciders.OUTSIDE)
 active: ContextVar[Recorder] = ContextVar("metatensor_recorder", default=OUTSIDE)
 current = active.get

@@ -99,10 +99,10 @@ def test_garbage_is_collected_only_under_a_fraction():
 @pytest.mark.parametrize(
     ("call", "reserved"),
     [
-        (AllocatorCall(2), 70),
-        (AllocatorCall(1, fraction=0.06), 50),
-        (AllocatorCall(0, settings="expandable_segments:True"), 60),
-        (AllocatorCall(0, settings="per_process_memory_fraction:0.06"), 120),
+        ((2, AllocatorCall(None)), 70),
+        ((1, AllocatorCall(None, fraction=0.06)), 50),
+        ((0, AllocatorCall(None, settings="expandable_segments:True")), 60),
+        ((0, AllocatorCall(None, settings="per_process_memory_fraction:0.06")), 120),
     ],
 )
 def test_calls_take_effect_at_their_step(call, reserved):

@@ -69,7 +69,7 @@ def gaps_at_other_counts(explorer: PathExplorer, path: Path) -> Iterator[Gap]:
 def is_reached(path: Path) -> bool:
     """Whether values are taken to get to the path. Sides of several branches may well rule each other out."""
     taken = is_taken(path, path.graph.size_witness)
-    return not path.is_combination if taken is None else taken
+    return path.unlikely_sides.number <= 1 if taken is None else taken
 
 
 def _working_unlikely_paths(paths: Sequence[Path]) -> list[Path]:
@@ -79,7 +79,7 @@ def _working_unlikely_paths(paths: Sequence[Path]) -> list[Path]:
 def _refusal(explorer: PathExplorer, path: Path, sizes: Mapping[str, int]) -> Exception | None:
     """What an operator raises at these plain sizes, if values take the path's sides as far as that."""
     plain = explorer.with_plain_sizes(path, sizes)
-    plain.is_combination, error = path.is_combination, error_of(plain)
+    plain.unlikely_sides, error = path.unlikely_sides, error_of(plain)
     return error if is_operators_refusal(error) and not plain.is_undecided and is_reached(plain) else None
 
 
@@ -92,8 +92,8 @@ def _breakable_requirements(
     `seen` are passed over, and the others are added to it.
     """
     graph = path.graph
-    symbols = {each.name: each for each in symbols_of(works)} | graph.symbols
-    start = {name: default_value(each, ()) for name, each in symbols.items()} | graph.witness
+    symbols = {each.name: each for each in symbols_of(works)} | dict(graph.symbols)
+    start = {name: default_value(each, ()) for name, each in symbols.items()} | dict(graph.witness)
     earlier: list[Truth] = []
     turns: list[Truth] = []
     for condition in all_guards(graph):

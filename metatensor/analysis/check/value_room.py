@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...core.dataflow import written_storages
 from ...core.operators import Returns
@@ -40,10 +41,10 @@ def require_room(paths: Sequence[Path], rejected: Sequence[Path]) -> None:
                     conditions.append(Condition(Kind.REQUIREMENT, room, condition.place, reason))
             conditions.append(condition)
         if len(conditions) > len(tests):
-            graph.conditions[:] = conditions
+            path.graph = replace(graph, conditions=conditions)
             witness = find_witness([*path.tests, *graph.value_limits], graph.symbols, graph.witness, path.computed)
             if not isinstance(witness, NoWitness):
-                graph.witness = witness
+                path.graph = replace(path.graph, witness=witness)
 
 
 def _way_round(path: Path) -> tuple[Truth, ...]:

@@ -241,5 +241,5 @@ def _values_can_meet(path: Path, sizes: Mapping[str, int], kinds: set[Kind]) -> 
     if not tests:
         return True
     fixed = {name: sizes[name] for name in graph.size_names}
-    found = find_witness([*tests, *graph.value_limits], graph.symbols, graph.witness | fixed, fixed)
+    found = find_witness([*tests, *graph.value_limits], graph.symbols, {**graph.witness, **fixed}, fixed)
     return found is not NoWitness.IMPOSSIBLE

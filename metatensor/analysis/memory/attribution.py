@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from ...core.memory_annotations import GRADIENTS
 from ...core.tape import Node, Storage
 from ...graph.graph import Graph
 
 
-def modules_of(graph: Graph, positions: range) -> list[str | None]:
+def modules_of(graph: Graph, nodes: Iterable[Node]) -> list[str | None]:
     """A module's path for each of these calls, or None for code outside the model, such as the optimizer's."""
     # The modules that made or read each storage in the forward pass, in order.
     users: dict[Storage, dict[str, None]] = defaultdict(dict)
     modules: list[str | None] = []
-    for position in positions:
-        node = graph.nodes[position]
+    for node in nodes:
         if node.scope is not None:
             for value in (*node.inputs, *node.outputs):
                 users[value.storage][node.scope.path] = None
             modules.append(node.scope.path)
-        elif graph.memory.is_in_backward(position):
+        elif node.context.in_backward:
             found = _differentiated(graph, node, users)
             modules.append(modules[-1] if found is None and modules else found)
         else:

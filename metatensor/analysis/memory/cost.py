@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import re
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -39,9 +38,9 @@ class SteadyStep:
     def __init__(self, graph: Graph, sizes: Mapping[str, int], passes: int | None = None) -> None:
         """The step adds up `passes` batches. If fewer were traced, the last of those repeats."""
         self._graph, self._at_sizes = graph, Substitution(sizes)
-        start, end = graph.memory.steady_step or (graph.memory.setup_end, len(graph.nodes))
+        start, end = graph.steady_step or (graph.setup_end, len(graph.nodes))
         self.positions, self._nodes = range(start, end), graph.nodes[start:end]
-        ends = [each - start for each in graph.memory.backward_boundaries[1::2] if start < each <= end]
+        ends = [each - start for each in graph.backward_boundaries[1::2] if start < each <= end]
         self._passes = max(len(ends), 1)
         # How many times each call counts.
         self._counts = [1] * len(self._nodes)
@@ -90,7 +89,7 @@ class SteadyStep:
             if node.call in waits:
                 host = finished
             by_module[name] += (finished - before) * count
-            by_phase[bisect_right(self._graph.memory.backward_boundaries, position)] += finished - before
+            by_phase[node.context.phase] += finished - before
             if position in blocking:
                 finished += blocking[position]
                 by_module[COLLECTIVES] += blocking[position] * count
@@ -101,7 +100,7 @@ class SteadyStep:
 
     @cached_property
     def _module_names(self) -> list[str]:
-        modules = modules_of(self._graph, self.positions)
+        modules = modules_of(self._graph, self._nodes)
         return [OUTSIDE_MODULES if each is None else _INDEX.sub("*", each) or self._graph.name for each in modules]
 
     def _transfer_times(self) -> tuple[dict[int, float], dict[tuple[int, int], float]]:
@@ -109,19 +108,20 @@ class SteadyStep:
 
         Then those of the others, by the pass during which they run and by how many times they count.
         """
-        memory, card, start = self._graph.memory, card_of(self._graph), self.positions.start
+        graph, card, start = self._graph, card_of(self._graph), self.positions.start
         blocking: dict[int, float] = defaultdict(float)
         overlapped: dict[tuple[int, int], float] = defaultdict(float)
         # One that follows a step's last call belongs to that step, and not to the next.
-        first = start + (memory.steady_step is not None)
-        for transfer in memory.transfers:
-            if first <= transfer.step <= self.positions.stop:
+        first = start + (graph.steady_step is not None)
+        for transfer in graph.memory.transfers:
+            step = graph.step_after[transfer.after]
+            if first <= step <= self.positions.stop:
                 seconds = transfer_seconds(int(self._at_sizes(transfer.nbytes)), transfer.ranks, card)
                 if transfer.overlaps:
-                    count = self._counts[transfer.step - start] if transfer.step in self.positions else 1
-                    overlapped[bisect_left(memory.backward_boundaries, transfer.step), count] += seconds
+                    count = self._counts[step - start] if step in self.positions else 1
+                    overlapped[transfer.after.context.phase if transfer.after else 0, count] += seconds
                 else:
-                    blocking[max(transfer.step - 1, start)] += seconds
+                    blocking[max(step - 1, start)] += seconds
         return blocking, overlapped
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from ...graph.graph import Graph
-from ...hardware.allocator import Allocation, Allocator, Schedule, on_streams
+from ...hardware.allocator import Allocation, Allocator, Schedule
 from ...hardware.cards import card_of
 from ...hardware.overheads import cublas_workspace_bytes, cublas_workspaces
 from ...symbolic import Substitution
@@ -35,9 +35,10 @@ class DeviceBuffers:
     @cached_property
     def schedule(self) -> Schedule:
         """Of the buffers, and then of the workspaces."""
-        requests = [Allocation(0, each.born, each.freed) for each in self.buffers] + self.workspaces
-        switches = [each for each in self._graph.memory.stream_switches if each.device == self._device]
-        return Schedule(on_streams(requests, switches), self._graph.memory.allocator_calls)
+        graph = self._graph
+        requests = [Allocation(0, buffer.born, buffer.freed, buffer.stream) for buffer in self.buffers]
+        calls = [(graph.step_after[call.after], call) for call in graph.memory.allocator_calls]
+        return Schedule(requests + self.workspaces, calls)
 
     def replay(self, at_sizes: Substitution, allocator: Allocator) -> None:
         """Have a new allocator serve them all."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...core.devices import CPU, Device
@@ -17,10 +17,9 @@ from ...core.memory_annotations import (
     STATE,
     TEMPORARIES,
     Label,
-    MemoryAnnotations,
 )
 from ...core.operators import Returns
-from ...core.tape import Call, Node, Storage, Value
+from ...core.tape import Call, Node, Storage
 from ...graph.graph import Graph, Role
 from ...hardware.storages import OVERSIZED, oversized_storage
 from ...runtime.collector import collector_paused
@@ -57,6 +56,11 @@ class Buffer:
         return self.layout is None and self.node is not None
 
     @property
+    def stream(self) -> int:
+        """The stream that was current when it was allocated."""
+        return 0 if self.node is None else self.node.context.stream_on(self.device)
+
+    @property
     def place(self) -> SourceLocation:
         return SourceLocation() if self.node is None else self.node.place
 
@@ -78,48 +82,76 @@ class BufferFinder:
         self.input_storages = {each.value.storage for each in graph.inputs}
         # The buffers so far, and those that a later call has ended before their storage was freed.
         self.found, self.cut_short = list(self.by_storage.values()), list[Buffer]()
+        # The step before which each storage is freed, as far as `note_frees` has seen.
+        self.freed_at: dict[Storage, int] = {}
+        self._steps_noted = 0
 
-    def follow(self, steps: range, scratch: Mapping[Call, Size], fused: Container[int]) -> None:
-        """Add the results and scratch of the next calls. Those at the steps in `fused` have no scratch."""
-        graph, end, alive, found = self._graph, self._end, self.by_storage, self.found
-        memory, input_storages = graph.memory, self.input_storages
+    def note_frees(self) -> list[Storage]:
+        """Extend `freed_at` to the end of the graph, and return the storages that were added."""
+        nodes, freed_at, added = self._graph.nodes, self.freed_at, []
+        # The node that was the last may have gained some.
+        start, self._steps_noted = max(self._steps_noted - 1, 0), len(nodes)
+        for step in range(start, self._steps_noted):
+            for storage in nodes[step].frees:
+                if storage not in freed_at:
+                    freed_at[storage] = step + 1
+                    added.append(storage)
+        return added
+
+    def follow(self, steps: range, scratch: Mapping[Call, Size]) -> None:
+        """Add the buffers for the scratch and the results of the next calls."""
+        nodes, alive = self._graph.nodes, self.by_storage
         # Scratch is modelled for PyTorch's kernels, and NumPy has others.
-        has_scratch = memory.library != "numpy"
+        has_scratch = self._graph.memory.library != "numpy"
         for step in steps:
-            node = graph.nodes[step]
+            node = nodes[step]
             call = node.call
             if call.operator.name == "_resize_storage" and (old := alive.get(storage := node.inputs[0].storage)):
                 alive[storage] = replace(old, nbytes=call.argument("nbytes"), born=step + 1, node=node)
                 self._cut_short(old, step + 1)
-                found.append(alive[storage])
-            if has_scratch and step not in fused and (type(scratch[call]) is not int or scratch[call]):
-                device = next((each.layout.device for each in (*node.outputs, *node.inputs)), CPU)
-                found.append(Buffer(scratch[call], device, TEMPORARIES, step, step + 1, None, node=node))
-            if call.operator.returns in (Returns.VIEW, Returns.NUMBER):
+                self.found.append(alive[storage])
+            if has_scratch and not node.context.is_fused and (type(scratch[call]) is not int or scratch[call]):
+                device = next((value.layout.device for value in (*node.outputs, *node.inputs)), CPU)
+                self.found.append(Buffer(scratch[call], device, TEMPORARIES, step, step + 1, None, node=node))
+            if call.operator.returns not in (Returns.VIEW, Returns.NUMBER):
+                self._add_results(node, step)
+
+    def _add_results(self, node: Node, step: int) -> None:
+        """Add a buffer for each storage that the call makes, and end the one that eager writes into instead."""
+        alive, call = self.by_storage, node.call
+        for position, value in enumerate(node.outputs):
+            storage, layout = value.storage, value.layout
+            if storage in alive or storage in self.input_storages:
                 continue
-            for position, value in enumerate(node.outputs):
-                storage = value.storage
-                if storage in alive or storage in input_storages or _is_spared(graph, step, value):
-                    continue
-                label = memory.labels.get(storage)
-                if label is None:
-                    # Outside any module and past the forward pass, it is autograd's or the optimizer's.
-                    label = _TEMPORARY if node.scope is None and memory.follows_backward(step) else _ACTIVATION
-                elif label.kind == NO_MEMORY:
-                    continue
-                freed = end if storage.freed is None else min(max(storage.freed, step + 1), end)
-                if label.kind == KV_CACHE and memory.is_in_backward(freed - 1):
-                    # It outlived its cache because autograd saved it.
-                    label = _ACTIVATION
-                layout = value.layout
-                buffer = Buffer(storage.nbytes, layout.device, label.kind, step, freed, layout, label.name, node)
-                if call.operator.name in OVERSIZED and (nbytes := oversized_storage(call, position)) is not None:
-                    buffer.nbytes = nbytes
-                alive[storage] = buffer
-                found.append(buffer)
-                first = alive.get(node.inputs[0].storage) if node.inputs else None
-                if first is not None and first.freed <= _deadline_for_in_place(node, first, step, memory):
-                    self._cut_short(first, step)
+            freed = self.freed_at.get(storage, self._end)
+            label = self._label(storage, node, freed)
+            if label.kind == NO_MEMORY or (position == 1 and freed <= step + 3 and self._spares_indices(node, step)):
+                continue
+            buffer = Buffer(storage.nbytes, layout.device, label.kind, step, freed, layout, label.name, node)
+            if call.operator.name in OVERSIZED and (nbytes := oversized_storage(call, position)) is not None:
+                buffer.nbytes = nbytes
+            alive[storage] = buffer
+            self.found.append(buffer)
+            first = alive.get(node.inputs[0].storage) if node.inputs else None
+            if first is not None and first.freed <= _deadline_for_in_place(node, first, step):
+                self._cut_short(first, step)
+
+    def _label(self, storage: Storage, maker: Node, freed: int) -> Label:
+        """What a result is for: as the front end said, or else by where it was made."""
+        nodes, label = self._graph.nodes, self._graph.memory.labels.get(storage)
+        if label is None:
+            # Outside any module and past the forward pass, it is autograd's or the optimizer's.
+            return _TEMPORARY if maker.scope is None and maker.context.phase else _ACTIVATION
+        # An entry outlives its cache if autograd has saved it.
+        is_saved = label.kind == KV_CACHE and nodes[min(freed, len(nodes)) - 1].context.in_backward
+        return _ACTIVATION if is_saved else label
+
+    def _spares_indices(self, node: Node, step: int) -> bool:
+        """Whether the call spells out the CPU's `max_pool1d`, whose kernel finds no indices that nothing needs."""
+        if node.call.operator.name != "max_pool2d_with_indices" or not step or node.outputs[0].device != CPU:
+            return False
+        before = self._graph.nodes[step - 1]
+        return before.call.operator.name == "unsqueeze" and before.has_site_of(node)
 
     def is_undecided(self, step: int) -> bool:
         """Whether calls that are yet to come decide if eager does this one in place."""
@@ -127,7 +159,7 @@ class BufferFinder:
         first = self.by_storage.get(node.inputs[0].storage) if node.inputs and node.outputs else None
         if first is None or first.freed < self._end:
             return False
-        return len(self._graph.nodes) <= _deadline_for_in_place(node, first, step, self._graph.memory)
+        return len(self._graph.nodes) <= _deadline_for_in_place(node, first, step)
 
     def _cut_short(self, buffer: Buffer, step: int) -> None:
         buffer.freed = step
@@ -139,14 +171,16 @@ def buffers_of(graph: Graph, scratch: Mapping[Call, Size]) -> list[Buffer]:
     """All the memory that the graph takes: inputs and weights, results, scratch, and what is only modelled."""
     memory, end = graph.memory, max(len(graph.nodes), 1)
     finder = BufferFinder(graph, end)
-    finder.follow(range(len(graph.nodes)), scratch, {step for span in memory.fused for step in range(*span)})
-    found, alive, input_storages = finder.found, finder.by_storage, finder.input_storages
-    if memory.setup_end:
+    finder.note_frees()
+    finder.follow(range(len(graph.nodes)), scratch)
+    found = finder.found
+    if graph.setup_end:
         # A parameter that the setup left whole has a label, and one that it sharded has none.
-        sharded = {alive[each] for each in input_storages if each in alive and each not in memory.labels}
-        found = _without_setup([each for each in found if each not in sharded or each.kind != PARAMETERS], memory)
+        sharded = {finder.by_storage.get(storage) for storage in finder.input_storages - memory.labels.keys()}
+        found = [buffer for buffer in found if buffer not in sharded or buffer.kind != PARAMETERS]
+        found = _without_setup(found, graph.setup_end)
     modelled = [
-        Buffer(each.nbytes, each.device, each.kind, 0, end, None, each.name) for each in memory.modelled_buffers
+        Buffer(nbytes, device, kind, 0, end, None, name) for name, kind, nbytes, device in memory.modelled_buffers
     ]
     return found + modelled
 
@@ -173,20 +207,19 @@ def _input_buffers(graph: Graph, end: int) -> dict[Storage, Buffer]:
     return buffers
 
 
-def _without_setup(buffers: list[Buffer], memory: MemoryAnnotations) -> list[Buffer]:
-    """The setup only sharded the model. Its shards stay, and the whole parameters never exist on one rank."""
+def _without_setup(buffers: list[Buffer], setup_end: int) -> list[Buffer]:
+    """Drop what the setup allocated, apart from the shards that it left. Those count from the start."""
     kept = []
     for buffer in buffers:
-        is_from_setup = buffer.born < memory.setup_end
         staying_kinds = (INPUTS, BUFFERS, PARAMETERS) if buffer.node is None else (PARAMETERS,)
-        if buffer.freed > memory.setup_end and (not is_from_setup or buffer.kind in staying_kinds):
-            born = 0 if is_from_setup else buffer.born
-            # Only files of the first format have a counted device.
-            kept.append(replace(buffer, born=born, device=memory.counted_device or buffer.device))
+        if buffer.born >= setup_end:
+            kept.append(buffer)
+        elif buffer.freed > setup_end and buffer.kind in staying_kinds:
+            kept.append(replace(buffer, born=0))
     return kept
 
 
-def _deadline_for_in_place(node: Node, first: Buffer, step: int, memory: MemoryAnnotations) -> int:
+def _deadline_for_in_place(node: Node, first: Buffer, step: int) -> int:
     """The step by which a call's first operand must be freed for eager to have written into it, or -1 if none.
 
     PyTorch goes out of place for tensor subclasses in a few composites and in autograd. Only these patterns are put
@@ -199,7 +232,7 @@ def _deadline_for_in_place(node: Node, first: Buffer, step: int, memory: MemoryA
         or layout.dtype is not node.outputs[0].layout.dtype
     ):
         return -1
-    made_by, in_backward = maker.operator, memory.is_in_backward(step)
+    made_by, in_backward = maker.operator, node.context.in_backward
     if name in _SCATTERS:
         return step + 2 if in_backward and made_by in ("new_zeros", "zeros") else -1
     if first.freed <= step or len(node.inputs) < 2 or node.inputs[1].storage is node.inputs[0].storage:
@@ -212,14 +245,3 @@ def _deadline_for_in_place(node: Node, first: Buffer, step: int, memory: MemoryA
         is_composite = made_by in ("mm", "bmm") and maker.has_site_of(node)
         fits = is_composite and (layout.nbytes == node.outputs[0].layout.nbytes) is True
     return step + 1 if fits else -1
-
-
-def _is_spared(graph: Graph, step: int, value: Value) -> bool:
-    """Without gradients, the CPU's `max_pool1d` has a kernel that finds no indices."""
-    node = graph.nodes[step]
-    if node.call.operator.name != "max_pool2d_with_indices" or value is not node.outputs[1] or not step:
-        return False
-    before = graph.nodes[step - 1]
-    is_1d = before.call.operator.name == "unsqueeze" and before.has_site_of(node)
-    is_dropped = value.storage.freed is not None and value.storage.freed <= step + 3
-    return is_1d and is_dropped and value.layout.device == CPU

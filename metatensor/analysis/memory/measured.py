@@ -135,8 +135,6 @@ def _why_not_traced_here(peak: Peak) -> str | None:
         return "cannot measure: only PyTorch's kernels are run, and this trace is of NumPy's"
     if device != "cpu" and not device.startswith("cuda"):
         return f"cannot measure on the {device} device, only on the cpu and on cuda"
-    if memory.counted_device is not None:
-        return "cannot measure: this program has the CPU's kernels in place of the GPU's; trace it again"
     return None
 
 
@@ -157,7 +155,7 @@ class _Calls:
     def __init__(self, modelled: Peak) -> None:
         graph = modelled.path.graph
         self._modelled, self._substitute = modelled, Substitution({**graph.witness, **modelled.sizes})
-        self.distinct = dict.fromkeys(node.call for node in graph.nodes[graph.memory.setup_end :])
+        self.distinct = dict.fromkeys(node.call for node in graph.nodes[graph.setup_end :])
         # Those that run a kernel, each with its copy in plain numbers.
         self.plain = {call: at_sizes(call, self._substitute) for call in self.distinct if _runs_a_kernel(call)}
         self.outcomes: dict[Call, Measurement | NotMeasured] = {}

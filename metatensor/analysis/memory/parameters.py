@@ -36,7 +36,7 @@ def parameters_of(graph: Graph) -> list[Parameter]:
         count = logical.get(each.value.storage, each.value.layout.numel)
         distinct[place] = Parameter([*earlier_names, *each.names], count, each.value.layout.nbytes, each.is_trainable)
     found = list(distinct.values())
-    if graph.memory.setup_end:
+    if graph.setup_end:
         # What is labelled there are this rank's shards of the same parameters.
         return found
     names, storages = {name for each in given for name in each.names}, {each.value.storage for each in given}
@@ -65,9 +65,6 @@ def _labelled(graph: Graph) -> list[Value]:
         elif not made and node.call.operator.returns is not Returns.VIEW:
             used.update(each.storage for each in node.inputs)
     # One that is freed unused was replaced, as by tying.
-    kept = used | {storage for storage in values if storage.freed is None or storage.freed >= len(graph.nodes)}
-    return [
-        value
-        for storage, value in values.items()
-        if storage in kept and storage not in converted and value.device != "meta"
-    ]
+    replaced = {storage for node in graph.nodes[:-1] for storage in node.frees} - used
+    left_out = replaced | converted
+    return [value for storage, value in values.items() if storage not in left_out and value.device != "meta"]

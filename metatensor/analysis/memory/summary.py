@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
-from ...graph.graph import Graph, ModuleCall, Role
+from ...graph.graph import Graph, Role
 from ...symbolic import Size, SpecError, total
 from .attribution import modules_of
 from .flops import flops
@@ -43,28 +42,24 @@ class _Tree:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         by_call = {call: flops(call) for call in {node.call for node in graph.nodes}}
-        self._spent: list[Size] = list(accumulate((by_call[node.call] for node in graph.nodes), initial=0))
-        self._in_backward: dict[str, list[Size]] = defaultdict(list)
-        if graph.memory.backward_boundaries:
-            for node, module in zip(graph.nodes, modules_of(graph, range(len(graph.nodes)))):
+        self._total_flops = total(by_call[node.call] for node in graph.nodes)
+        # The FLOPs of each node that works for a module, or for one below it. A ModuleList is never called itself.
+        self._flops: dict[str, list[Size]] = defaultdict(list)
+        for node, module in zip(graph.nodes, modules_of(graph, graph.nodes)):
+            if node.call.operator.flops is not None:
+                modules = [call.scope.path for call in node.enclosing_calls()]
                 if node.scope is None and module is not None:
-                    for path in _lineage(module):
-                        self._in_backward[path].append(by_call[node.call])
-        # A call that computes nothing, as an idle dropout's, starts where the next one does.
-        calls = sorted(
-            graph.module_calls, key=lambda call: (call.start, call.end > call.start, -call.end, len(call.scope.path))
-        )
-        self._types = {call.scope.path: call.scope.type_name for call in calls} | graph.module_types
-        self._last_calls = {call.scope.path: call for call in calls}
+                    modules.append(module)
+                for path in {path for name in modules for path in _lineage(name)}:
+                    self._flops[path].append(by_call[node.call])
+        calls = graph.module_calls
+        self._types = {call.scope.path: call.scope.type_name for call in calls} | dict(graph.module_types)
+        self._called = {call.scope.path for call in calls}
+        self._outputs = {call.scope.path: call.output for call in calls if call.output is not None}
         self._children: dict[str, dict[str, None]] = defaultdict(dict)
         for path in self._types:
             for inner in _lineage(path)[1:]:
                 self._children[inner.rpartition(".")[0]][inner] = None
-        # What lies in each module or below it. A ModuleList is never called itself.
-        self._calls: dict[str, list[ModuleCall]] = defaultdict(list)
-        for call in calls:
-            for path in _lineage(call.scope.path):
-                self._calls[path].append(call)
         self._weights: dict[str, list[Parameter]] = defaultdict(list)
         for weight in [*parameters_of(graph), *_buffers_of(graph)]:
             for path in {path for name in weight.names for path in _lineage(name.rpartition(".")[0])}:
@@ -77,12 +72,10 @@ class _Tree:
 
     def row(self, path: str) -> ModuleSummary:
         weights, graph = self._weights[path], self._graph
-        if path in self._last_calls:
-            kind, output, cost = self._types[path], self._last_calls[path].output, self._flops_in(path)
-        elif path:
-            kind, output, cost = self._types.get(path, ""), None, self._flops_in(path)
+        if path or path in self._called:
+            kind, output, cost = self._types.get(path, ""), self._outputs.get(path), total(self._flops[path])
         else:
-            kind, output, cost = graph.name, next(iter(graph.output_values.values()), None), self._spent[-1]
+            kind, output, cost = graph.name, next(iter(graph.output_values.values()), None), self._total_flops
         is_known = all(each.is_trainable is not None for each in self._weights[""])
         return ModuleSummary(
             module=path,
@@ -94,15 +87,6 @@ class _Tree:
             bytes=total(each.nbytes for each in weights),
             flops=cost,
         )
-
-    def _flops_in(self, path: str) -> Size:
-        """Calls that lie within another count once."""
-        costs, end = list(self._in_backward[path]), 0
-        for call in self._calls[path]:
-            if call.end > end:
-                costs.append(self._spent[call.end] - self._spent[max(call.start, end)])
-                end = call.end
-        return total(costs)
 
 
 def _buffers_of(graph: Graph) -> list[Parameter]:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, takewhile
+from typing import NamedTuple
 
 from ...core.trace_assumptions import ValueBranch
 from ...graph.graph import Graph, show_sizes
@@ -48,6 +49,13 @@ _MOST_ELEMENTS_LOG2 = 48
 _FEW_VALUES = 1024
 
 
+class UnlikelySides(NamedTuple):
+    """How many unlikely sides a path takes, and whether each of them changes the tensors that later code gets."""
+
+    number: int = 0
+    all_matter: bool = True
+
+
 @dataclass(eq=False)
 class Path:
     """One trace. It works, fails with `error`, or could not be followed to its end."""
@@ -69,8 +77,14 @@ class Path:
     is_unlikely: bool = False
     warnings: Sequence[ModelWarning] = ()
     unpinned_at: Sequence[SourceLocation] = ()
-    # Whether it was reached by taking the unlikely sides of several such branches.
-    is_combination: bool = False
+    unlikely_sides: UnlikelySides = field(default_factory=UnlikelySides)
+    # For a trace of the sizes at which a `reshape` happens to be a view: the condition that says so.
+    special_view: Condition | None = None
+
+    def assume(self, condition: Condition, position: int) -> None:
+        """Move on to a graph that has one more condition."""
+        conditions = self.graph.conditions
+        self.graph = replace(self.graph, conditions=[*conditions[:position], condition, *conditions[position:]])
 
     @property
     def is_undecided(self) -> bool:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 
 from ...graph.aliasing import spared_copy_that_shows, special_view_conditions
-from ...graph.graph import Graph
 from ...runtime import log
 from ...runtime.errors import OperatorError
 from ...runtime.locations import SourceLocation
@@ -23,7 +22,7 @@ from ...symbolic.sizes import of_atom
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
 from ...tracing.blame import is_operators_refusal
-from .explorer import Path, PathExplorer, error_location, steer_to_other_side
+from .explorer import Path, PathExplorer, UnlikelySides, error_location, steer_to_other_side
 from .value_loops import loops_whose_rounds_matter
 from .value_sides import changes_operands, spare_traces
 
@@ -104,14 +103,6 @@ class _SpecialView:
     test: Cond
 
 
-@dataclass(frozen=True)
-class _UnlikelySides:
-    """How many unlikely sides a path takes, and whether each of them changes the tensors that later code gets."""
-
-    count: int = 0
-    all_matter: bool = True
-
-
 @dataclass(order=True)
 class _Waiting:
     priority: int
@@ -127,9 +118,6 @@ class _Scheduler:
         self._traced = 0
         self._times_met: Counter[Hashable] = Counter()
         self._pins_tried: Counter[str] = Counter()
-        self._special_views: dict[Graph, Condition] = {}
-        # For each path: the unlikely sides of branches on values that lead to it.
-        self._unlikely_sides: dict[Graph, _UnlikelySides] = {}
         self._spare_combinations = 0
 
     def run(self, progress: Progress | None) -> Exploration:
@@ -163,7 +151,7 @@ class _Scheduler:
         That is needed where its own sides change later tensors. Other paths get a few traces too, since a side may
         also leave its mark in a Python variable.
         """
-        if self._unlikely_sides[path.graph].all_matter:
+        if path.unlikely_sides.all_matter:
             return True
         self._spare_combinations += 1
         most = max(spare_traces(path.graph), len(path.value_branches), _LEAST_SPARE_COMBINATIONS)
@@ -191,7 +179,7 @@ class _Scheduler:
             reason = "later code depends on how often values let this loop go round, and only a few rounds were traced"
             self._found.gaps.append(Gap(path.region, reason, place, depends_on_values=True))
         visits: Counter[SourceLocation] = Counter()
-        unlikely_sides, own_sites = self._unlikely_sides.setdefault(path.graph, _UnlikelySides()), set[Hashable]()
+        unlikely_sides, own_sites = path.unlikely_sides, set[Hashable]()
         for index, condition in enumerate(path.graph.conditions):
             visits[condition.place] += 1
             if condition.kind is Kind.REQUIREMENT:
@@ -206,8 +194,8 @@ class _Scheduler:
                 self._queue(_PRIORITY[condition.kind] + repeats, _Flip(path, index))
             elif not repeats:
                 self._found.untaken.append(condition)
-            elif unlikely_sides.count and site not in own_sites and _is_worth_flipping(path, condition, 0):
-                self._queue(_COMBINATION_PRIORITY - unlikely_sides.count, _Flip(path, index, is_combination=True))
+            elif unlikely_sides.number and site not in own_sites and _is_worth_flipping(path, condition, 0):
+                self._queue(_COMBINATION_PRIORITY - unlikely_sides.number, _Flip(path, index, is_combination=True))
             own_sites.add(site)
         if path.error is None and not is_unlikely and not path.layouts_at:
             names = {each.name for choice in path.graph.layout_choices for each in choice.symbols}
@@ -252,7 +240,7 @@ class _Scheduler:
         if special.is_undecided or not satisfies(Substitution(sizes), all_of(special.turns)):
             return
         if (place := _where_they_part(path, special, is_one, sizes)) is not None:
-            graph.conditions.append(Condition(Kind.BRANCH, negate(is_one), place))  # type: ignore[arg-type]
+            path.assume(Condition(Kind.BRANCH, negate(is_one), place), len(path.tests))  # type: ignore[arg-type]
             self._add(special, special.specialized_conditions, is_unlikely=False)
 
     def _try_special_view(self, path: Path, test: Cond) -> None:
@@ -268,7 +256,7 @@ class _Scheduler:
             return
         if (place := _where_they_part(path, special, test, sizes)) is not None:
             shared = len(list(takewhile(lambda pair: pair[0] is pair[1], zip(path.tests, special.tests))))
-            graph.conditions.append(Condition(Kind.BRANCH, negate(test), place))  # type: ignore[arg-type]
+            path.assume(Condition(Kind.BRANCH, negate(test), place), len(path.tests))  # type: ignore[arg-type]
             self._set_special_view(special, Condition(Kind.BRANCH, test, place))
             self._add(special, shared + 1, is_unlikely=False)
 
@@ -278,8 +266,8 @@ class _Scheduler:
 
     def _set_special_view(self, path: Path, case: Condition) -> None:
         """It goes before the path's own conditions, so that the other side of each keeps it."""
-        self._special_views[path.graph] = case
-        path.graph.conditions.insert(path.specialized_conditions, case)
+        path.special_view = case
+        path.assume(case, path.specialized_conditions)
 
     def _flip(self, path: Path, index: int, spent: str | None) -> None:
         """`spent` names the limit that was reached, if one was."""
@@ -305,19 +293,16 @@ class _Scheduler:
     def _add_other_side(self, path: Path, index: int, steering: Steering) -> None:
         condition = path.graph.conditions[index]
         log.debug(__name__, "tracing the other side of `%s`, %s", condition.test, condition.place)
-        if (case := self._special_views.get(path.graph)) is None:
+        if path.special_view is None:
             other = self._trace(steering, dict(path.specialized))
         else:
             other = self._trace_with_own_layouts(path, steering)
-            self._set_special_view(other, case)
+            self._set_special_view(other, path.special_view)
         on_values = condition.kind is Kind.VALUE
         is_unlikely = path.is_unlikely or (on_values and path.error is None)
-        unlikely_sides = self._unlikely_sides.get(path.graph, _UnlikelySides())
+        other.unlikely_sides = number, all_matter = path.unlikely_sides
         if on_values and path.error is None:
-            unlikely_sides = _UnlikelySides(
-                unlikely_sides.count + 1, unlikely_sides.all_matter and changes_operands(path, other)
-            )
-        self._unlikely_sides[other.graph], other.is_combination = unlikely_sides, unlikely_sides.count > 1
+            other.unlikely_sides = UnlikelySides(number + 1, all_matter and changes_operands(path, other))
         is_rejected = other.error is not None and not other.is_undecided and not is_operators_refusal(other.error)
         if is_unlikely and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
             # The model's own check of its data, which is no fault of the model.

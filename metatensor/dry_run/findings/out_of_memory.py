@@ -12,7 +12,7 @@ from ...analysis.memory.budgets import show_bytes
 from ...analysis.memory.lifetimes import Buffer
 from ...core.memory_annotations import NO_MEMORY, AllocatorCall, Label
 from ...core.operators import Returns
-from ...core.tape import Node, Storage
+from ...core.tape import Node, Storage, annotate
 from ...runtime.locations import SourceLocation
 from ..tensors.recorder import ScriptRecorder
 from ..tensors.usage import NoRoomError, Usage
@@ -32,9 +32,9 @@ class _Failure:
     nbytes: int
     # `Progress.training_done` by then, or None if it came outside training.
     training_done: int | None
-    # What was not allocated: results, and the stretches of the tape whose scratch was not.
+    # What was not allocated: results, and the nodes whose scratch was not.
     storages: list[Storage] = field(default_factory=list)
-    stretches: list[tuple[int, int]] = field(default_factory=list)
+    without_scratch: list[Node] = field(default_factory=list)
 
 
 class OutOfMemory:
@@ -84,10 +84,10 @@ class OutOfMemory:
             training_done = self._progress.training_done if self._progress.is_training else None
             self._new = _Failure(node, buffer.born, int(buffer.nbytes), training_done)
             # The allocator has handed back its cache for this request.
-            memory.allocator_calls.append(AllocatorCall(buffer.born))
+            memory.allocator_calls.append(AllocatorCall(self._recorder.tape[buffer.born - 1] if buffer.born else None))
         if buffer.is_scratch:
-            self._new.stretches.append((buffer.born, buffer.freed))
-            memory.fused.append((buffer.born, buffer.freed))
+            self._new.without_scratch.append(node)
+            annotate([node], is_fused=True)
         else:
             storage = self._usage.storage_of(buffer)
             self._new.storages.append(storage)
@@ -118,7 +118,7 @@ class OutOfMemory:
         memory, self.has_given_up = self._recorder.memory, True
         for storage in self._last.storages:
             del memory.labels[storage]
-        memory.fused = [stretch for stretch in memory.fused if stretch not in self._last.stretches]
+        annotate(self._last.without_scratch, is_fused=False)
 
     def warnings(self) -> Iterator[str]:
         if not self._count:

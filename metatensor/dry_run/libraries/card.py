@@ -96,7 +96,6 @@ def show_card(usage: Usage) -> None:
     device_numbers.install()
     when_imported("bitsandbytes.functional", _without_paging)
     _show_accelerator()
-    usage.install()
 
 
 def _without_paging(module: object) -> None:

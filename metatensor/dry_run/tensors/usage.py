@@ -5,8 +5,6 @@ from __future__ import annotations
 import heapq
 import sys
 import threading
-from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import count
@@ -16,7 +14,7 @@ from ...analysis.memory.lifetimes import Buffer, BufferFinder
 from ...core.calls import ONE_VIEW
 from ...core.devices import Device, as_device
 from ...core.memory_annotations import NO_MEMORY, TEMPORARIES
-from ...core.tape import Call, OwningHandle, Storage
+from ...core.tape import Call, Storage
 from ...core.trees import layouts_in
 from ...graph.graph import Graph
 from ...hardware.allocator import BIRTH, CALL, FREE, Allocator, Block
@@ -40,7 +38,7 @@ class NoRoomError(Exception):
 def graph_so_far(recorder: ScriptRecorder, name: str) -> Graph:
     """The script's other threads may go on, so this has its own list of the calls."""
     memory = replace(recorder.memory, labels=dict(recorder.memory.labels))
-    return Graph(name, [], list(recorder.tape), None, [], [], {}, {}, {}, memory)
+    return Graph.from_tape(name, list(recorder.tape), memory)
 
 
 class _ScratchOnCard(dict[Call, Size]):
@@ -67,25 +65,19 @@ class Usage:
         self.gpu_count: Callable[[], int] = lambda: 0
         # Hears of a buffer for which the card has no room.
         self.on_full: Callable[[Buffer], None] = lambda buffer: None
-        self._graph = Graph("", [], recorder.tape, None, [], [], {}, {}, {}, recorder.memory)
+        self._graph = Graph.from_tape("", recorder.tape, recorder.memory)
         self._finder, self._scratch = BufferFinder(self._graph, _NOT_YET), _ScratchOnCard(recorder)
         self._lock = threading.RLock()
         self._allocator, self._has_started = Allocator(), False
         self._environment_read = ""
-        # How far the tape, the allocator's calls, the fused stretches and the overheads have been followed.
-        self._steps_followed = self._calls_followed = self._stretches_followed = self._overheads_followed = 0
-        self._fused: set[int] = set()
-        self._freed: deque[Storage] = deque()
+        # How far the tape, the allocator's calls and the overheads have been followed.
+        self._steps_followed = self._calls_followed = self._overheads_followed = 0
         # What the allocator has yet to do, as a heap of (step, kind, serial, buffer or call).
         self._due: list[tuple[int, int, int, Any]] = []
         self._serials = count()
         self._blocks: dict[Buffer, Block] = {}
         # The threads that have a workspace of cuBLAS's, by whether it is autograd's.
         self._workspaces: set[bool] = set()
-
-    def install(self) -> None:
-        """Hear of each storage that is freed, since looking for those would take as long as there are live ones."""
-        OwningHandle.on_release = self._freed.append
 
     def require_gpu(self, device: Device) -> None:
         """Refuse a GPU that the modelled machine does not have, as the driver would."""
@@ -131,19 +123,19 @@ class Usage:
 
     def alive(self, without: Collection[str] = ()) -> dict[Storage, Buffer]:
         """On all devices but the meta device. `without` are kinds of memory to leave out."""
-        labels, left_out = self._memory.labels, (NO_MEMORY, *without)
+        labels, left_out, freed_at = self._memory.labels, (NO_MEMORY, *without), self._finder.freed_at
         with self._lock:
             self._follow(may_wait=False)
             # One on the card stays until the allocator has heard that it is freed.
             self._finder.by_storage = {
                 storage: buffer
                 for storage, buffer in self._finder.by_storage.items()
-                if storage.freed is None or (buffer.device == _CARD and buffer.freed == _NOT_YET)
+                if storage not in freed_at or (buffer.device == _CARD and buffer.freed == _NOT_YET)
             }
             return {
                 storage: buffer
                 for storage, buffer in self._finder.by_storage.items()
-                if storage.freed is None
+                if storage not in freed_at
                 and buffer.device != "meta"
                 and (storage not in labels or labels[storage].kind not in left_out)
             }
@@ -181,27 +173,24 @@ class Usage:
 
     def _note_annotations(self) -> None:
         """Take in what has happened beside the tape."""
-        memory, by_storage = self._memory, self._finder.by_storage
-        while self._freed:
-            storage = self._freed.popleft()
-            if (buffer := by_storage.get(storage)) is not None and storage.freed is not None:
-                buffer.freed = min(buffer.freed, max(storage.freed, buffer.born + 1))
+        memory, finder, tape = self._memory, self._finder, self._recorder.tape
+        for storage in finder.note_frees():
+            if (buffer := finder.by_storage.get(storage)) is not None:
+                buffer.freed = min(buffer.freed, max(finder.freed_at[storage], buffer.born + 1))
                 self._schedule(buffer.freed, FREE, buffer)
         if self._has_started and len(memory.overheads) != self._overheads_followed:
             self._overheads_followed, self._allocator.room = len(memory.overheads), allocator_room(self._graph)
         while self._calls_followed < len(memory.allocator_calls):
             call = memory.allocator_calls[self._calls_followed]
             self._calls_followed += 1
-            heapq.heappush(self._due, (call.step, CALL, next(self._serials), call))
-        while self._stretches_followed < len(memory.fused):
-            self._fused.update(range(*memory.fused[self._stretches_followed]))
-            self._stretches_followed += 1
+            step = next((step for step in range(len(tape), 0, -1) if tape[step - 1] is call.after), 0)
+            heapq.heappush(self._due, (step, CALL, next(self._serials), call))
 
     def _schedule_buffers(self, step: int) -> None:
         finder, node = self._finder, self._recorder.tape[step]
-        finder.follow(range(step, step + 1), self._scratch, self._fused)
+        finder.follow(range(step, step + 1), self._scratch)
         if uses_cublas(node.call.operator) and node.inputs[0].device == _CARD:
-            is_autograds = self._memory.is_in_backward(step)
+            is_autograds = node.context.in_backward
             if is_autograds not in self._workspaces:
                 self._workspaces.add(is_autograds)
                 nbytes = cublas_workspace_bytes(card_of(self._graph))
@@ -233,11 +222,8 @@ class Usage:
         self.start_cuda()
         if not buffer.nbytes or buffer.born >= buffer.freed:
             return
-        self._serving, stream = buffer, 0
-        if switches := self._memory.stream_switches:
-            earlier = range(bisect_right(switches, buffer.born, key=lambda switch: switch.step))
-            stream = next((switches[at].stream for at in reversed(earlier) if switches[at].device == _CARD), 0)
+        self._serving = buffer
         try:
-            self._blocks[buffer] = self._allocator.allocate(int(buffer.nbytes), stream)
+            self._blocks[buffer] = self._allocator.allocate(int(buffer.nbytes), buffer.stream)
         except NoRoomError:
             return

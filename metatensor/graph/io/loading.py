@@ -15,9 +15,9 @@ from ...core.dataflow import note_contents
 from ...core.devices import Device, as_device
 from ...core.dtypes import as_dtype
 from ...core.layout import Layout, lies_within
-from ...core.memory_annotations import CUDNN, Label, MemoryAnnotations, ModelledBuffer, Overhead, StreamSwitch, Transfer
+from ...core.memory_annotations import CUDNN, Label, MemoryAnnotations, ModelledBuffer, Overhead, Transfer
 from ...core.registry import find, operator
-from ...core.tape import Call, Node, Source, Storage, Value, next_serial
+from ...core.tape import Call, ModuleCall, Node, Source, Storage, Value, next_serial
 from ...core.trees import layouts_in
 from ...runtime.collector import collector_paused
 from ...runtime.errors import FormatError
@@ -39,10 +39,11 @@ from ...symbolic import (
 )
 from ...symbolic.sizes import declare, of_atom, terms_of
 from ...symbolic.substitution import rebuild
-from ..graph import Graph, GraphInput, ModuleCall, Role
-from ..recipes import recipe_from_json
+from ..graph import Graph, GraphInput, Role
+from ..recipes import CheckpointFormat, recipe_from_json
 from ..sparse import JaggedArray, SparseArray
 from ..structure import Fields
+from . import positions
 from .outputs import FilePath
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ T = TypeVar("T")
 MAX_NESTING = 64
 MAX_AXES = 64
 MAX_INTEGER_BITS = 256
+_TRACED_ON_THE_CPU = "The kernels are the CPU's, on which the program was traced; trace it again for the GPU's."
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,12 +96,13 @@ class _Reader:
         self.values: list[Value] = []
         for row in document.get("terms", []):
             self.terms.append(_small(self._term(*row)))
-        self.layouts = [self._layout(*row) for row in document.get("layouts", [])]
+        self._freed_at: dict[Storage, int] = {}
         self.storages = [self._storage(*row) for row in document.get("storages", [])]
-        self.values = [
-            Value(_at(self.layouts, layout), _at(self.storages, storage))
-            for layout, storage in document.get("values", [])
-        ]
+        self._read_tensors(document, None)
+        self._results = [self.item(row["result"]) for row in document["paths"]]
+        # Version 1 traced a step over several GPUs on the CPU, and named the device that the CPU stood for.
+        if device := next((row["device"] for row in document["paths"]), None):
+            self._read_tensors(document, _typed(self.item(device), Device))
         self.scopes = [Scope(_typed(path, str), _typed(kind, str)) for path, kind in document.get("scopes", [])]
         self.places = [
             SourceLocation(
@@ -110,7 +113,17 @@ class _Reader:
             )
             for file, line, scope in document.get("places", [])
         ]
+
+    def _read_tensors(self, document: dict[str, Any], device: Device | None) -> None:
+        """Read the layouts, and the tables that refer to them. With a `device`, all lie on that one."""
+        rows = [[*row[:4], device or row[4], *row[5:]] for row in document.get("layouts", [])]
+        self.layouts = [self._layout(*row) for row in rows]
+        self.values = [
+            Value(_at(self.layouts, layout), _at(self.storages, storage))
+            for layout, storage in document.get("values", [])
+        ]
         self.calls = [self._call(*row) for row in document.get("calls", [])]
+        self._operand_counts = [len(layouts_in((call.args, call.kwargs))) for call in self.calls]
 
     def item(self, item: Any, depth: int = 0) -> Any:
         if depth > MAX_NESTING:
@@ -169,7 +182,8 @@ class _Reader:
                 raise ValueError("a constant lies outside the file's data")
             source = StoredSource(self._data[start : start + length], _typed(is_literal, bool))
         storage = Storage(self.size(nbytes), None, source)
-        storage.freed = _typed(freed, int | None)
+        if freed is not None:
+            self._freed_at[storage] = _typed(freed, int)
         return storage
 
     def _call(self, name: Any, base: Any, *parts: Any) -> Call:
@@ -192,11 +206,11 @@ class _Reader:
         note_contents(node)
         return node
 
-    def path(self, row: dict[str, Any]) -> Graph:
-        self._operand_counts = [len(layouts_in((each.args, each.kwargs))) for each in self.calls]
+    def path(self, row: dict[str, Any], formats: Sequence[CheckpointFormat]) -> Graph:
+        """The graph of the file's next path."""
         symbols: list[Symbol] = [_typed(each, Dim).symbol for each in self.item(row["symbols"])]
         nodes = [self._node(*each) for each in row["nodes"]]
-        steps = range(len(nodes) + 1)
+        module_calls = self._annotate(nodes, row)
         graph = Graph(
             name=_typed(row["name"], str),
             inputs=[
@@ -204,7 +218,7 @@ class _Reader:
                 for names, value, role in row["given"]
             ],
             nodes=nodes,
-            result=self.item(row["result"]),
+            result=self._results.pop(0),
             conditions=[
                 Condition(Kind(kind), test, _at(self.places, place), _typed(reason, str))
                 for kind, saved, place, reason in row["conditions"]
@@ -217,23 +231,47 @@ class _Reader:
                 for name, (low, high) in self.item(row["value_ranges"]).items()
             },
             witness={name: _typed(each, int | float) for name, each in self.item(row["witness"]).items()},
-            memory=self._memory(row, steps),
-            module_calls=[
-                ModuleCall(
-                    _at(self.scopes, scope), _at(steps, start), _at(steps, end), _typed(self.item(output), Value | None)
-                )
-                for scope, start, end, output in row["modules"]
-            ],
+            memory=self._memory(row, nodes),
+            module_calls=module_calls,
             module_types={path: _typed(name, str) for path, name in row.get("module_types", {}).items()},
+            checkpoint_formats=formats,
         )
         for each, is_trainable in zip(graph.inputs, row.get("trainable", [None] * len(graph.inputs)), strict=True):
             each.is_trainable = _typed(is_trainable, bool | None)
         _require_consistent(graph)
         return graph
 
-    def _memory(self, row: dict[str, Any], steps: range) -> MemoryAnnotations:
+    def _annotate(self, nodes: list[Node], row: dict[str, Any]) -> list[ModuleCall]:
+        """Put on the nodes what the file says by their positions, and return the calls of modules."""
+        steps = range(len(nodes) + 1)
+        for step, node in enumerate(nodes):
+            for value in node.outputs:
+                if (freed := self._freed_at.pop(value.storage, None)) is not None:
+                    last = nodes[min(max(freed - 1, step), len(nodes) - 1)]
+                    last.frees = last.frees or []
+                    last.frees.append(value.storage)
+        # Version 1 has no `fused`, `step` or `streams`.
+        flags = [("is_setup", (0, row["start"])), ("is_steady", row.get("step") or (0, 0))]
+        flags += [("is_fused", span) for span in row.get("fused", [])]
+        positions.set_contexts(
+            nodes,
+            [_at(steps, step) for step in row["backward"]],
+            [
+                (_at(steps, step), as_device(device), _typed(stream, int))
+                for step, device, stream in row.get("streams", [])
+            ],
+            [(flag, (_at(steps, start), _at(steps, end))) for flag, (start, end) in flags],
+        )
+        spans = {}
+        for scope, start, end, output in row["modules"]:
+            call = ModuleCall(_at(self.scopes, scope), None, _typed(self.item(output), Value | None))
+            spans[call] = _at(steps, start), _at(steps, end)
+        return positions.nest_module_calls(nodes, spans)
+
+    def _memory(self, row: dict[str, Any], nodes: list[Node]) -> MemoryAnnotations:
+        before = [None, *nodes]
+        assumptions = row.get("assumptions", []) + [_TRACED_ON_THE_CPU] * bool(row["device"])
         return MemoryAnnotations(
-            backward_boundaries=[_at(steps, each) for each in row["backward"]],
             labels={
                 _at(self.storages, storage): Label(_typed(kind, str), _typed(name, str))
                 for storage, kind, name in row["labels"]
@@ -243,25 +281,17 @@ class _Reader:
                 for name, kind, size, device in self.item(row["modelled"])
             ],
             library=_typed(row["library"], str | None),
-            setup_end=_at(steps, row["start"]),
-            counted_device=_typed(self.item(row["device"]), Device | None),
             # Version 1 has none of the keys below.
-            steady_step=None if (step := row.get("step")) is None else (_at(steps, step[0]), _at(steps, step[1])),
             transfers=[
-                Transfer(_at(steps, step), _typed(size, Size), max(_typed(ranks, int), 1), _typed(overlaps, bool))
+                Transfer(_at(before, step), _typed(size, Size), max(_typed(ranks, int), 1), _typed(overlaps, bool))
                 for step, size, ranks, overlaps in (self.item(row["transfers"]) if "transfers" in row else [])
             ],
             tf32=tuple(_typed(each, str) for each in row.get("tf32", [CUDNN])),
             card=None if row.get("card") is None else _card(**self.item(row["card"])),
-            fused=[(_at(steps, start), _at(steps, stop)) for start, stop in row.get("fused", [])],
-            assumptions=[_typed(each, str) for each in row.get("assumptions", [])],
+            assumptions=[_typed(sentence, str) for sentence in assumptions],
             overheads=[
                 Overhead(_typed(name, str), _typed(_small(nbytes), int), _typed(source, str))
                 for name, nbytes, source in row.get("overheads", [])
-            ],
-            stream_switches=[
-                StreamSwitch(_at(steps, step), _typed(device, str), _typed(stream, int))
-                for step, device, stream in row.get("streams", [])
             ],
             position_limits={name: _typed(most, int) for name, most in row.get("position_limits", {}).items()},
         )
@@ -322,16 +352,15 @@ def decode(
 ) -> list[Graph]:
     """The paths in a file. What `validate` raises for one of them counts as damage too."""
     try:
-        reader = _Reader(document, data)
-        graphs = [reader.path(each) for each in document["paths"]]
-        if not graphs:
-            raise ValueError("it has no path")
         formats = [
             {name: recipe_from_json(recipe) for name, recipe in each.items()}
             for each in document.get("checkpoint_formats", [])
         ]
+        reader = _Reader(document, data)
+        graphs = [reader.path(row, formats) for row in document["paths"]]
+        if not graphs:
+            raise ValueError("it has no path")
         for graph in graphs:
-            graph.checkpoint_formats = formats
             validate(graph)
     except (
         MetaTensorError,

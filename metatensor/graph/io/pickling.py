@@ -44,9 +44,9 @@ def _blank_graph() -> Graph:
     return object.__new__(Graph)
 
 
-def _storage(nbytes: Any, source: Source | None, known: bool | None, freed: int | None) -> Storage:
+def _storage(nbytes: Any, source: Source | None, known: bool | None) -> Storage:
     made = Storage(nbytes, None, source)
-    made.known, made.freed = known, freed
+    made.known = known
     return made
 
 
@@ -70,11 +70,12 @@ class _Writer(pickle.Pickler):
         if kind is Value:
             return Value, (item.layout, item.storage)
         if kind is Node:
-            return Node, (item.call, item.inputs, item.outputs, item.serial, self._place(item), item.offset, item.scope)
+            site = self._place(item), item.offset, item.scope, item.context, item.module_call
+            return Node, (item.call, item.inputs, item.outputs, item.serial, *site, item.frees)
         if kind is Storage:
             if item.history:
                 self.histories.append((item, item.history))
-            return _storage, (item.nbytes, item.source, item.known, item.freed)
+            return _storage, (item.nbytes, item.source, item.known)
         if kind is Layout:
             return Layout, (item.shape, item.strides, item.dtype, item.device, item.offset, item.conj, item.neg)
         if isinstance(item, Term):

@@ -23,7 +23,7 @@ from ..graph import Graph, Role
 from ..recipes import CheckpointFormat, recipe_to_json
 from ..sparse import JaggedArray, SparseArray
 from ..structure import instances, state_of
-from . import container
+from . import container, positions
 
 
 class _Writer:
@@ -35,6 +35,7 @@ class _Writer:
         self._positions: dict[Hashable, int] = {}
         self._extents: dict[bytes, list[int]] = {}
         self._stored: set[Storage] = set()
+        self._freed_at: dict[Storage, int] = {}
         self._data_bytes = 0
 
     def _entry(self, table: str, item: Any, encode: Callable[[Any], Any]) -> int:
@@ -107,7 +108,7 @@ class _Writer:
                 self.chunks += data, padding
                 self._data_bytes += len(data) + len(padding)
             extent = self._extents[digest]
-        return [self.item(storage.nbytes), storage.freed, extent, storage.is_literal]
+        return [self.item(storage.nbytes), self._freed_at.get(storage), extent, storage.is_literal]
 
     def storage(self, storage: Storage) -> int:
         return self._entry("storages", storage, self._storage)
@@ -142,6 +143,7 @@ class _Writer:
 
     def path(self, graph: Graph) -> dict[str, Any]:
         self._stored |= {each.value.storage for each in graph.inputs if each.role in self._stored_roles}
+        self._freed_at |= {storage: step for step, node in enumerate(graph.nodes, 1) for storage in node.frees}
         memory = graph.memory
         if memory.lacks_values:
             raise FormatError(f"this program cannot be saved to be run: {memory.lacks_values}")
@@ -167,31 +169,32 @@ class _Writer:
                 [each.kind.value, self.item(each.test), self.place(each.place), each.reason]
                 for each in graph.conditions
             ],
-            "layout_choices": self.item(graph.layout_choices),
+            "layout_choices": self.item(list(graph.layout_choices)),
             "symbols": self.item(list(graph.symbols.values())),
             "value_ranges": self.item(graph.value_ranges),
             "witness": self.item(graph.witness),
-            "backward": memory.backward_boundaries,
+            "backward": graph.backward_boundaries,
             "labels": [[self.storage(storage), each.kind, each.name] for storage, each in memory.labels.items()],
-            "fused": [list(each) for each in memory.fused],
+            "fused": positions.fused_spans(graph.nodes),
             "library": memory.library,
-            "start": memory.setup_end,
-            "device": self.item(memory.counted_device),
+            "start": graph.setup_end,
+            "device": None,
             "modelled": self.item(
                 [(each.name, each.kind, each.nbytes, each.device) for each in memory.modelled_buffers]
             ),
-            "step": memory.steady_step,
-            "transfers": self.item([tuple(each) for each in memory.transfers]),
+            "step": graph.steady_step,
+            "transfers": self.item([(graph.step_after[after], *rest) for after, *rest in memory.transfers]),
             "tf32": list(memory.tf32),
             "card": self.item(memory.card and asdict(memory.card)),
             "assumptions": memory.assumptions,
             "overheads": [list(each) for each in memory.overheads],
-            "streams": [list(each) for each in memory.stream_switches],
+            "streams": positions.stream_switches(graph.nodes),
             "position_limits": memory.position_limits,
             "module_types": graph.module_types,
             "trainable": [each.is_trainable for each in graph.inputs],
             "modules": [
-                [self.scope(each.scope), each.start, each.end, self.item(each.output)] for each in graph.module_calls
+                [self.scope(call.scope), *span, self.item(call.output)]
+                for call, span in positions.module_spans(graph).items()
             ],
         }
 

@@ -37,7 +37,7 @@ def _tell(fraction: float | None = None, settings: str | None = None) -> None:
     """Put a call of the allocator beside the tape."""
     recorder = current()
     if recorder.tape is not None:
-        recorder.memory.allocator_calls.append(AllocatorCall(len(recorder.tape), fraction, settings))
+        recorder.memory.allocator_calls.append(AllocatorCall(recorder.last_node, fraction, settings))
 
 
 def _free_and_total(*_: object, **__: object) -> tuple[int, int]:

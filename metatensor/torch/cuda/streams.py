@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ...core.memory_annotations import StreamSwitch
 from ...runtime.errors import ArgumentError
 from ...runtime.patching import Patch, instead
 from ...tracing.dispatch import Recorder, current
@@ -149,7 +148,7 @@ def set_stream(stream: Stream | None) -> None:
     if recorder.tape is not None:
         numbers = _numbers.setdefault(recorder, {0: 0})
         number = numbers.setdefault(stream.stream_id, len(numbers))
-        recorder.memory.stream_switches.append(StreamSwitch(len(recorder.tape), f"cuda:{stream.device_index}", number))
+        recorder.context = recorder.context.with_stream(f"cuda:{stream.device_index}", number)
 
 
 def _using(stream: Stream | None) -> AbstractContextManager[object]:

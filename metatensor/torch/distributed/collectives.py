@@ -46,7 +46,7 @@ def note_transfer(tensors: Sequence[Tensor], ranks: int, *, reduces_all: bool = 
     recorder, sent = current(), [tensor for tensor in tensors if is_on_modelled_gpu(tensor)]
     if sent and ranks > 1 and recorder.tape is not None:
         nbytes = term_of(sum(tensor.numel() * tensor.itemsize for tensor in sent)) * (2 if reduces_all else 1)
-        recorder.memory.transfers.append(Transfer(len(recorder.tape), nbytes, ranks, overlaps or is_on_side_stream()))
+        recorder.memory.transfers.append(Transfer(recorder.last_node, nbytes, ranks, overlaps or is_on_side_stream()))
 
 
 def _size_of(group: Any) -> int:

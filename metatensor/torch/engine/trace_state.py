@@ -107,14 +107,14 @@ def end_step(optimizer: torch.optim.Optimizer) -> None:
     recorder = current()
     if recorder.tape is None:
         return
-    step_ends, boundaries = trace_state(recorder).step_ends, recorder.memory.backward_boundaries
+    step_ends = trace_state(recorder).step_ends
     own = step_ends.setdefault(id(optimizer), [])
-    if own and (not boundaries or boundaries[-1] <= own[-1]):
+    if own and not any(node.context.in_backward for node in recorder.tape[own[-1] :]):
         # No backward pass lies between: a subclass's `step` has called that of its base.
         own.pop()
     own.append(len(recorder.tape))
     periods = [(ends[-2], ends[-1]) for ends in step_ends.values() if len(ends) > 1]
-    recorder.memory.steady_step = max(periods, key=lambda period: period[1] - period[0], default=None)
+    recorder.set_steady_step(*max(periods, key=lambda period: period[1] - period[0], default=(0, 0)))
 
 
 def cross_backward(recorder: Recorder) -> None:

@@ -32,14 +32,18 @@ class _Step(NamedTuple):
     call: Call
     # Positions among the function's tensors, which are followed by the result of each step.
     operands: Sequence[int]
-    # For a temporary: how many of the steps are on the tape when it is freed.
-    freed_after: int | None
+    # Likewise, the temporaries that are freed after the step.
+    frees: Sequence[int]
+    # Whether it makes the storage of the function's result.
+    makes_result: bool
 
 
 class _Shortcut(NamedTuple):
     steps: Sequence[_Step]
     # The shape of the view that PyTorch returns, if it returns one. Autograd must make that view to know of it.
     final_shape: torch.Size | None
+    # The positions of the temporaries that are freed after that view.
+    final_frees: Sequence[int]
 
 
 def _forward(original: Callable[..., Any], module: torch.nn.Linear, input: torch.Tensor) -> Any:
@@ -91,42 +95,50 @@ def _learn(tape: list[Node], start: int, operands: list[Value], result: torch.Te
     is_view = torch_private.is_view(result)
     if len(set(operands)) < len(operands) or (is_view and nodes[-1].operator != "view"):
         return None
-    steps = []
+    steps, freed = [], {storage for node in nodes for storage in node.frees}
     for node in nodes[:-1] if is_view else nodes:
         if node.call.path not in (ONE_NEW, ONE_VIEW) or any(each not in values for each in node.inputs):
             return None
         (made,) = node.outputs
-        is_new, freed = node.call.path == ONE_NEW, made.storage.freed
+        is_new = node.call.path == ONE_NEW
         if is_new and made.storage.known is not False:
             return None
         positions = [values.index(each) for each in node.inputs]
-        steps.append(_Step(node.call, positions, freed - start if is_new and freed is not None else None))
         values.append(made)
-    lasting = [step for step in steps if step.call.path == ONE_NEW and step.freed_after is None]
-    if len(lasting) != 1 or (is_view and nodes[-1].inputs[0] is not values[-1]):
+        steps.append(_Step(node.call, positions, _freed_among(values, node), is_new and made.storage not in freed))
+    if sum(step.makes_result for step in steps) != 1 or (is_view and nodes[-1].inputs[0] is not values[-1]):
         return None
-    return _Shortcut(steps, result.shape if is_view else None)
+    return _Shortcut(steps, result.shape, _freed_among(values, nodes[-1])) if is_view else _Shortcut(steps, None, ())
+
+
+def _freed_among(values: list[Value], node: Node) -> list[int]:
+    """The position of a tensor over each storage that is freed after the node."""
+    storages = [value.storage for value in values]
+    return [storages.index(storage) for storage in node.frees if storage in storages]
 
 
 def _repeat(shortcut: _Shortcut, values: list[Value], recorder: Recorder) -> torch.Tensor:
     tape, scope, frame = recorder.tape, recorder.scope, user_frame(sys._getframe(1))
     assert tape is not None
     code, offset = (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
-    start = len(tape)
-    for call, operands, freed_after in shortcut.steps:
+    context, module_call = recorder.context, recorder.module_call
+    for call, operands, frees, makes_result in shortcut.steps:
         inputs = [values[position] for position in operands]
         if call.path == ONE_VIEW:
             made = Value(call.result, inputs[0].storage)
         else:
             made = Value(call.result, Storage(call.nbytes, tape))
-            if freed_after is None:
+            if makes_result:
                 owner = OwningHandle(made, None)
-            else:
-                made.storage.freed = start + freed_after
-        tape.append(Node(call, inputs, (made,), next_serial(), code, offset, scope))
         values.append(made)
-    result = wrap(owner if made is owner.value else Handle(made, owner))
-    return result if shortcut.final_shape is None else result.view(shortcut.final_shape)
+        tape.append(Node(call, inputs, (made,), next_serial(), code, offset, scope, context, module_call))
+        if frees:
+            tape[-1].frees = [values[position].storage for position in frees]
+    result: torch.Tensor = wrap(owner if made is owner.value else Handle(made, owner))
+    if shortcut.final_shape is not None:
+        result = result.view(shortcut.final_shape)
+        tape[-1].frees = [values[position].storage for position in shortcut.final_frees]
+    return result
 
 
 PATCHES = [Patch(torch.nn.Linear, "forward", _forward)]

@@ -47,7 +47,7 @@ def method_step(model: torch.nn.Module) -> Step:
         try:
             with inferring(model, None, RankGrid()):
                 result = model(*args, **kwargs)
-            if not current().memory.backward_boundaries:
+            if not current().context.phase:
                 return result
         except RuntimeError as error:
             if not _LACKS_GRADIENTS.search(str(error)):

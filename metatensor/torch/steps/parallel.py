@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ...core.memory_annotations import PARAMETERS
+from ...core.tape import annotate
 from ...symbolic import SpecError
 from ...torch_private import local_shard
 from ...tracing.dispatch import current
@@ -84,7 +85,7 @@ def _setting_up(model: Module) -> Iterator[None]:
     recorder.memory.labels = labels
     for name, parameter in model.named_parameters():
         recorder.label(local_shard(parameter), PARAMETERS, name)
-    recorder.memory.setup_end = len(recorder.tape)
+    annotate(recorder.tape, is_setup=True)
 
 
 def _upcast_trained_weights(model: Module) -> None:

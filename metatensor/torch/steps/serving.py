@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...core.memory_annotations import KV_CACHE, NO_MEMORY, PARAMETERS, Label
+from ...core.tape import annotate
 from ...hardware.servers import DEFAULT_CARD_SHARE, DEFAULT_CHUNK, DEFAULT_SAMPLED
 from ...symbolic import SpecError
 from ...torch_private import local_shard, uncompiled
@@ -139,7 +140,7 @@ def _serve(model: Any, tokens: Tensor, chunk: int, sampled: int, pool_dtype: tor
     # Those passes only showed the cache's form. Of what came before this point, the weights alone count.
     for name, parameter in model.named_parameters():
         recorder.label(local_shard(parameter), PARAMETERS, name)
-    recorder.memory.setup_end = len(recorder.tape)
+    annotate(recorder.tape, is_setup=True)
 
     pool = CachePool(pattern, tokens.shape[1], pool_dtype)
     recorder.memory.assume(pool.description())
@@ -152,7 +153,7 @@ def _serve(model: Any, tokens: Tensor, chunk: int, sampled: int, pool_dtype: tor
     pool.attend_on_update(cache, heads, is_latent=bool(getattr(config, "kv_lora_rank", None)))
     last, decode_start = tokens[:, :1].contiguous(), len(recorder.tape)
     chosen: Tensor = forward(last, **{cache_name: cache}).logits[:, -1].argmax(-1)
-    recorder.memory.steady_step = decode_start, len(recorder.tape)
+    recorder.set_steady_step(decode_start)
     _fuse(mixers, work_start)
     return chosen
 

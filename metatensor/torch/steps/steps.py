@@ -121,8 +121,7 @@ def decode_step(model: Module, autocast: Autocast = None, *, tensor_parallel: in
             label_cache(inputs[cache])
             recorder, start = current(), len(current().tape or ())
             logits = model(**inputs).logits
-            if recorder.tape is not None:
-                recorder.memory.steady_step = start, len(recorder.tape)
+            recorder.set_steady_step(start)
             return logits
 
     return bound_step(step, model)

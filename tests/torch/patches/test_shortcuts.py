@@ -40,10 +40,10 @@ CASES = {
 
 def described(program):
     """Each call with its line, and each tensor with the number of its storage and the step at which that is freed."""
-    numbers = {}
+    numbers, freed = {}, {storage: step for step, node in enumerate(program.nodes) for storage in node.frees}
 
     def tensor(value):
-        return value.layout, numbers.setdefault(value.storage, len(numbers)), value.storage.freed
+        return value.layout, numbers.setdefault(value.storage, len(numbers)), freed.get(value.storage)
 
     return [(repr(node), [*map(tensor, node.inputs)], [*map(tensor, node.outputs)]) for node in program.nodes]
 
