@@ -104,7 +104,8 @@ def require_traced_order(graph: Graph, arrays: Mapping[GraphInput, Any], sizes: 
         if given.role is not Role.INPUT or not (is_ndarray(array) or is_torch_tensor(array)) or 0 in array.shape:
             continue
         traced = list(map(Substitution(dict(sizes)), given.value.layout.strides))
-        actual = [step / array.itemsize for step in array.strides] if is_ndarray(array) else array.stride()
+        real: Any = array
+        actual = real.stride() if is_torch_tensor(array) else [step / real.itemsize for step in real.strides]
         axes = [axis for axis, size in enumerate(array.shape) if size > 1]
         if given.value.storage in dependent and any(actual[axis] != traced[axis] for axis in axes):
             raise RunError(

@@ -172,7 +172,7 @@ class ChunkedRun:
         layers = {**self._graph.layers, name: {task.key: task for task in tasks}}
         graph = HighLevelGraph(layers, {**self._graph.dependencies, name: {self._name("map")}})
         meta = np.empty((0,) * len(chunks), dtype)
-        return da.Array(graph, name, tuple(chunks), meta=meta)  # type: ignore[no-untyped-call]
+        return da.Array(graph, name, tuple(chunks), meta=meta)
 
     def _parts(self, given: Input) -> list[TaskRef | DataNode]:
         """What each chunk's task is handed of an input."""

@@ -60,7 +60,7 @@ _MAX_OBJECTS = 200_000
 _MAX_LIBRARY_DEPTH = 4
 # Larger arrays are copied only up to a total.
 _SMALL_ARRAY_BYTES, _TOTAL_ARRAY_BYTES = 1 << 16, 32 << 20
-_SEQUENCE_ITERATORS = (type(iter([])), type(iter(())))
+_SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
 # What holds the objects that the search starts from.
 _ROOT = object()
 
