@@ -1,4 +1,4 @@
-"""Passing values through a function of ours, at certain instructions of the model's code.
+"""Rewriting the model's code, so that it passes certain values through functions of ours.
 
 Compiled types cannot be patched. But where `table[ids]` becomes `hook(table)[ids]`, a real array can be swapped for an
 object that takes a traced index. Only the code that a trace has shown to need it is rewritten.
@@ -6,10 +6,12 @@ object that takes a traced index. Only the code that a trace has shown to need i
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +20,11 @@ if TYPE_CHECKING:
 
 _NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 # An instruction's name, and its argument if it has one.
 Step = tuple[Any, ...]
+# What goes before an instruction, in its place (None to keep it), and after it.
+Edit = tuple[list[Step], list[Step] | None, list[Step]]
 
 
 class Hook:
@@ -42,27 +47,40 @@ class Hooks:
     callee: Hook | None = None
     # What a call or an arithmetic operator gave.
     result: Hook | None = None
+    # Names of globals, each with the function to call in its place.
+    shims: tuple[tuple[str, Callable[..., object]], ...] = ()
 
     def added_to(self, code: CodeType) -> CodeType:
-        """The same code, and that of the functions inside it, with the hooks. Lines and columns stay right."""
+        """Return the same code, and that of the functions inside it, with the hooks. Lines and columns stay right."""
         # Code objects compare equal whatever their files are.
         return _rewritten(code, code.co_filename, self)
 
 
-@lru_cache(256)
+def globals_called(code: CodeType) -> list[str]:
+    """List the globals that the code loads in order to call them. This is much quicker than to rewrite it."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    # The low bit of the argument says that a call follows. It is set for `int.from_bytes(*args)` too.
+    return [
+        step.argval
+        for step, following in pairwise(steps)
+        if step.opname == "LOAD_GLOBAL" and (step.arg or 0) & 1 and following.opname not in _ATTRIBUTE_LOADS
+    ]
+
+
+@lru_cache(4096)
 def _rewritten(code: CodeType, file: str, hooks: Hooks) -> CodeType:
     from bytecode import Bytecode, Instr
 
     original = Bytecode.from_code(code)
     callee_ends = _callee_ends(list(original)) if hooks.callee else set()
     items: list[Any] = []
-    for place, item in enumerate(original):
+    for place, (item, following) in enumerate(pairwise([*original, None])):
         if not isinstance(item, Instr):
             items.append(item)
             continue
         if item.name == "LOAD_CONST" and isinstance(item.arg, CodeType):
             item.arg = hooks.added_to(item.arg)
-        before, own, after = _steps_for(item, hooks, place in callee_ends)
+        before, own, after = _shim_steps(item, following, hooks) or _steps_for(item, hooks, place in callee_ends)
         items += [Instr(*step, lineno=item.lineno) for step in before]
         items += [item] if own is None else [Instr(*step, location=item.location) for step in own]
         items += [Instr(*step, lineno=item.lineno) for step in after]
@@ -71,19 +89,28 @@ def _rewritten(code: CodeType, file: str, hooks: Hooks) -> CodeType:
 
 
 def _applying(hook: Hook) -> list[Step]:
-    """Replaces the top of the stack."""
+    """Return the steps that pass the top of the stack through a hook."""
     return [("LOAD_CONST", hook), ("SWAP", 2), _subscript()]
 
 
 def _subscript() -> Step:
-    """From Python 3.14 on, reading `a[b]` is one of the binary operators."""
+    """Return the step that reads `a[b]`. From Python 3.14 on, that is one of the binary operators."""
     from bytecode import BinaryOp
 
     return ("BINARY_OP", BinaryOp["SUBSCR"]) if sys.version_info >= (3, 14) else ("BINARY_SUBSCR",)
 
 
-def _steps_for(item: Instr, hooks: Hooks, ends_callee: bool) -> tuple[list[Step], list[Step] | None, list[Step]]:
-    """What goes before an instruction, in its place (None to keep it), and after it."""
+def _shim_steps(item: Instr, following: object, hooks: Hooks) -> Edit | None:
+    """Load a shim, if the instruction loads a global that has one in order to call it."""
+    if not _loads_null_too(item) or getattr(following, "name", None) in _ATTRIBUTE_LOADS:
+        return None
+    if (shim := dict(hooks.shims).get(_flag_and_name(item)[1])) is None:
+        return None
+    load, null = ("LOAD_CONST", shim), ("PUSH_NULL",)
+    return [], [load, null] if _NULL_FOLLOWS_CALLEE else [null, load], []
+
+
+def _steps_for(item: Instr, hooks: Hooks, ends_callee: bool) -> Edit:
     name = item.name
     reads_item = name in ("BINARY_SUBSCR", "BINARY_SLICE") or (name, item.arg) == _subscript()
     if hooks.container and (reads_item or name in ("STORE_SUBSCR", "STORE_SLICE")):
@@ -117,8 +144,8 @@ def _loads_null_too(item: Instr) -> bool:
 
 
 def _callee_ends(items: list[Any]) -> set[int]:
-    """Where a dotted name that is called has been loaded. The NULL that a call needs marks its start or its end."""
-    names = [getattr(each, "name", "") for each in items]
+    """Find where a dotted name that is called has been loaded. The NULL of a call marks its start or its end."""
+    names = [getattr(item, "name", "") for item in items]
     if _NULL_FOLLOWS_CALLEE:
         return {place - 1 for place, name in enumerate(names) if name == "PUSH_NULL"}
     ends = set()
