@@ -7,6 +7,8 @@ from typing import Any
 
 from .layout import Layout
 
+_CONTAINERS = (list, tuple, dict)
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
@@ -18,8 +20,15 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
+    kind = type(tree)
+    if kind not in _CONTAINERS:
+        return [tree]
+    found = []
+    for item in tree.values() if kind is dict else tree:
+        if type(item) in _CONTAINERS:
+            found += leaves(item)
+        else:
+            found.append(item)
     return found
 
 

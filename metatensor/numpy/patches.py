@@ -124,12 +124,12 @@ def _is_users_call(caller: FrameType, name: str, original: object, if_unclear: b
 
 @lru_cache(1024)
 def _callee_name(code: CodeType, offset: int) -> str | None:
-    """Such as `zeros` for the running call `np.zeros(n)`, or None if the callee is itself computed."""
-    *earlier, call = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    """Return `zeros` for the running call `np.zeros(n)`, or None if the callee is itself computed."""
+    *earlier, call = [step for step in dis.get_instructions(code) if step.offset <= offset]
     span: Any = call.positions
     # The names of keywords and a call's NULL have the position of the callee too.
-    earlier = [each for each in earlier if each.opname not in ("KW_NAMES", "LOAD_CONST", "PUSH_NULL")]
-    parts = [each for each in earlier if each.positions != span and each.positions[::2] == span[::2]]  # type: ignore[index]
+    earlier = [step for step in earlier if step.opname not in ("KW_NAMES", "LOAD_CONST", "PUSH_NULL")]
+    parts = [step for step in earlier if step.positions != span and step.positions[::2] == span[::2]]  # type: ignore[index]
     return parts[-1].argval if parts and parts[-1].opname.startswith("LOAD") else None
 
 

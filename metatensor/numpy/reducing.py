@@ -130,17 +130,17 @@ def _cumulative(
     return concatenate([result.new_full(with_size(result.shape, along, 1), neutral), result], along)
 
 
-def _without_nan(function: str, stand_in: float, a: ArrayLike, *args: object, **kwargs: object) -> Any:
-    """Call a NumPy function with `stand_in` in place of each NaN."""
+def _without_nan(function: str, filler: float, a: ArrayLike, *args: object, **kwargs: object) -> Any:
+    """Call a NumPy function with `filler` in place of each NaN."""
     tensor = as_tensor(a)
     return FUNCTIONS[function](
-        as_array(tensor.masked_fill(tensor.isnan(), stand_in) if tensor.dtype.is_inexact else tensor), *args, **kwargs
+        as_array(tensor.masked_fill(tensor.isnan(), filler) if tensor.dtype.is_inexact else tensor), *args, **kwargs
     )
 
 
 def _nan_extreme(
     function: str,
-    stand_in: float,
+    filler: float,
     a: ArrayLike,
     axis: Axes | None = None,
     *,
@@ -150,17 +150,17 @@ def _nan_extreme(
 ) -> Any:
     if as_tensor(a).dtype.is_complex or initial is not None or where is not True:
         return reduce(getattr(np, f"f{function}"), a, axis, None, keepdims, initial, where)
-    result = as_tensor(_without_nan(function, stand_in, a, axis, keepdims=keepdims))
+    result = as_tensor(_without_nan(function, filler, a, axis, keepdims=keepdims))
     if not result.dtype.is_inexact:
         return result
     return result.masked_fill(_reduced("all.dims", as_tensor(a).isnan(), axis, keepdims), math.nan)
 
 
 def _nan_position(
-    function: str, stand_in: float, a: ArrayLike, axis: int | None = None, *, keepdims: bool = False
+    function: str, filler: float, a: ArrayLike, axis: int | None = None, *, keepdims: bool = False
 ) -> Any:
     check_in_run(~np.isnan(as_array(a)).all(axis), "there is nothing but NaN to choose from")
-    return _without_nan(function, stand_in, a, axis, keepdims=keepdims)
+    return _without_nan(function, filler, a, axis, keepdims=keepdims)
 
 
 def _running_extreme(name: str, a: Array, axis: int) -> Any:

@@ -191,7 +191,7 @@ _ELEMENTWISE: dict[object, object] = {
 
 
 def _elementwise(item: Any, depth: int = 0) -> Any:
-    """A stand-in for a function or for what it names. Anything that might keep state is refused."""
+    """A replacement for a function or for what it names. Anything that might keep state is refused."""
     item = getattr(item, "replaces", item)
     if item is None or isinstance(item, (*_NUMBERS, Term, np.ufunc)):
         return item
@@ -204,19 +204,19 @@ def _elementwise(item: Any, depth: int = 0) -> Any:
     if any(instruction.opname in _IMPURE for instruction in instructions):
         raise _NeedsElements
 
-    def stand_in(value: object) -> object:
+    def replacement(value: object) -> object:
         if value is not math and value is not np:
             return _elementwise(value, depth + 1)
         names = vars(value).keys() & set(code.co_names)
         return SimpleNamespace(**{name: _elementwise(unpatched(value, name), depth + 1) for name in names})
 
     for name in {instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"}:
-        namespace[name] = stand_in(item.__globals__.get(name, vars(builtins).get(name, NotImplemented)))
-    cells = tuple(CellType(stand_in(cell.cell_contents)) for cell in item.__closure__ or ())
-    constants = [stand_in(constant) if hasattr(constant, "replaces") else constant for constant in code.co_consts]
-    defaults = tuple(map(stand_in, item.__defaults__ or ()))
+        namespace[name] = replacement(item.__globals__.get(name, vars(builtins).get(name, NotImplemented)))
+    cells = tuple(CellType(replacement(cell.cell_contents)) for cell in item.__closure__ or ())
+    constants = [replacement(constant) if hasattr(constant, "replaces") else constant for constant in code.co_consts]
+    defaults = tuple(map(replacement, item.__defaults__ or ()))
     copy = FunctionType(code.replace(co_consts=tuple(constants)), namespace, item.__name__, defaults, cells)
-    copy.__kwdefaults__ = {name: stand_in(value) for name, value in (item.__kwdefaults__ or {}).items()}
+    copy.__kwdefaults__ = {name: replacement(value) for name, value in (item.__kwdefaults__ or {}).items()}
     return copy
 
 

@@ -19,7 +19,7 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 def model_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frames of the user's code from `frame` outward, as far as the function that is traced."""
+    """Yield the frames of the user's code from `frame` outward, as far as the function that is traced."""
     while frame is not None and (kind := classify(frame)) != BOUNDARY:
         if kind == USER:
             yield frame
@@ -38,10 +38,10 @@ def _is_in_try(code: CodeType, offset: int) -> bool:
     instructions = list(bytecode)
     # A `with` or a `finally` raises again, and then the entry that covers its own handler applies.
     for _ in entries:
-        entry = next((each for each in entries if each.start <= offset < each.end), None)
+        entry = next((row for row in entries if row.start <= offset < row.end), None)
         if entry is None:
             break
-        handler = [each for each in instructions if each.offset >= entry.target]
+        handler = [step for step in instructions if step.offset >= entry.target]
         if handler[0].opname == "PUSH_EXC_INFO" and _is_except_clause(handler[1:]):
             return True
         offset = handler[0].offset
@@ -49,21 +49,21 @@ def _is_in_try(code: CodeType, offset: int) -> bool:
 
 
 def _is_except_clause(handler: list[dis.Instruction]) -> bool:
-    """A bare `except` drops the exception at once. Any other loads its classes and matches them."""
+    """Whether a handler is an `except`: a bare one drops the exception, and any other matches its classes."""
     if handler[0].opname == "POP_TOP":
         return True
-    following = (each.opname for each in handler if not each.opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED")))
+    following = (step.opname for step in handler if not step.opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED")))
     return next(following) in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")
 
 
 def instruction_key(code: CodeType, offset: int) -> Hashable:
-    """The same for an instruction in every trace. Its offset is not, since Python specializes code that runs often."""
+    """Return a key that an instruction has in every trace. Its offset changes as code is specialized or rewritten."""
     return code.co_filename, _span_of(code, offset)
 
 
 @lru_cache(4096)
 def _span_of(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    """The first and last line, and the first and last column, of an instruction's source."""
+    """Return the first and last line, and the first and last column, of an instruction's source."""
     return next(islice(code.co_positions(), offset // 2, None), (None,) * 4)
 
 
@@ -77,7 +77,7 @@ def _parsed(source: str) -> ast.Module | None:
 
 @lru_cache(1024)
 def _enclosing(code: CodeType, file: str, offset: int) -> list[ast.AST]:
-    """The pieces of syntax around an instruction, from the outermost to the innermost.
+    """Return the pieces of syntax around an instruction, from the outermost to the innermost.
 
     `file` is the code's own. It is part of the cache's key, because equal code objects may lie in different files.
     """
@@ -99,22 +99,22 @@ def _path_to(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> lis
 
 
 def syntax_at(frame: FrameType) -> list[ast.AST]:
-    """The pieces of syntax around the running instruction, from the outermost to the innermost."""
+    """Return the pieces of syntax around the running instruction, from the outermost to the innermost."""
     return _enclosing(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
 
 
 def callee_name(node: ast.AST) -> str | None:
-    """Such as `linear` for the call `F.linear(x, w)`."""
+    """Return `linear` for the call `F.linear(x, w)`."""
     return getattr(node.func, "attr", None) or getattr(node.func, "id", None) if isinstance(node, ast.Call) else None
 
 
 def running_expression(frame: FrameType) -> ast.AST | None:
-    """The innermost piece of syntax that a frame is evaluating."""
+    """Return the innermost piece of syntax that a frame is evaluating."""
     return next(reversed(syntax_at(frame)), None)
 
 
 def index_into_result(frame: FrameType, callee: str) -> int | None:
-    """The 1 of `x.split(4)[1]`, if the frame is calling `callee` and at once indexes the result by a literal."""
+    """Return the 1 of `x.split(4)[1]`, if the frame is calling `callee` and at once indexes the result by a literal."""
     match syntax_at(frame)[-2:]:
         case [ast.Subscript(value=call, slice=index), running] if call is running and callee_name(call) == callee:
             text = ast.unparse(index)
@@ -123,7 +123,7 @@ def index_into_result(frame: FrameType, callee: str) -> int | None:
 
 
 def definition_at(file: str, line: int, name: str) -> ast.FunctionDef | None:
-    """The source of the function that starts at this line. None for a lambda, or if Python kept no source."""
+    """Return the source of the function that starts at this line. None for a lambda, or if Python kept no source."""
     tree = _parsed("".join(linecache.getlines(file)))
     for node in () if tree is None else ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == name:
@@ -136,11 +136,11 @@ def definition_at(file: str, line: int, name: str) -> ast.FunctionDef | None:
 def is_only_exit_of_loop(frame: FrameType) -> bool:
     """Whether the frame is testing what alone ends a `while` loop: its condition, or the `if` of its only `break`."""
     enclosing = syntax_at(frame)
-    loops = [each for each in enclosing if isinstance(each, (ast.While, ast.For, *FUNCTIONS))]
+    loops = [node for node in enclosing if isinstance(node, (ast.While, ast.For, *FUNCTIONS))]
     if not loops or not isinstance(loop := loops[-1], ast.While):
         return False
-    statement = next(each for each in reversed(enclosing) if isinstance(each, ast.stmt))
-    exits = [each for each in ast.walk(loop) if isinstance(each, ast.Break | ast.Return | ast.Raise)]
+    statement = next(node for node in reversed(enclosing) if isinstance(node, ast.stmt))
+    exits = [node for node in ast.walk(loop) if isinstance(node, ast.Break | ast.Return | ast.Raise)]
     if not isinstance(statement, ast.While | ast.If) or isinstance(statement.test, ast.BoolOp):
         return False
     if statement is loop:

@@ -28,7 +28,7 @@ _LOCK_SECONDS = 5
 
 
 def digest(text: str | bytes) -> bytes:
-    """For keys and checksums."""
+    """Return a hash to serve as a key or a checksum."""
     return hashlib.sha256(text.encode(errors="surrogateescape") if isinstance(text, str) else text).digest()
 
 
@@ -45,7 +45,7 @@ class DiskCache:
         return Path(folder).expanduser() / f"{self.name}.sqlite"
 
     def fetch(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
-        """Those that are there, and whole."""
+        """Return those of the entries that are there, and whole."""
         found = {}
         with suppress(OSError, sqlite3.Error), self._transaction() as database:
             for key in keys:

@@ -35,10 +35,10 @@ class OperatorError(MetaTensorError):
         lines = [f"{self.operator}: {self.reason}" if self.operator else self.reason]
         if self.place is not None and (where := self.place.with_source()):
             lines.append(f"  {where}")
-        name_width = max([len(each.name) for each in self.operands], default=0)
-        spec_width = max([len(each.spec) for each in self.operands], default=0)
-        for each in self.operands:
-            lines.append(f"  {each.name:{name_width}}  {each.spec:{spec_width}}    {each.origin}".rstrip())
+        name_width = max([len(operand.name) for operand in self.operands], default=0)
+        spec_width = max([len(operand.spec) for operand in self.operands], default=0)
+        for operand in self.operands:
+            lines.append(f"  {operand.name:{name_width}}  {operand.spec:{spec_width}}    {operand.origin}".rstrip())
         return "\n".join(lines)
 
 
@@ -87,7 +87,7 @@ class UnsupportedOpError(OperatorError, NotImplementedError):
 
     @classmethod
     def of(cls, name: str) -> UnsupportedOpError:
-        """The error for an operator of this name, which says how to add a rule."""
+        """Return the error for an operator of this name, which says how to add a rule."""
         return cls(
             f"there is no rule for the operator {name}. Add one with the decorator "
             f'@metatensor.rule("{name}"); docs/adding-operators.md shows how'
@@ -103,18 +103,18 @@ class InternalError(UndecidedError):
 
     @classmethod
     def of(cls, cause: BaseException) -> InternalError:
-        """For an exception that our own code did not mean to raise."""
+        """Make the error for an exception that our own code did not mean to raise."""
         return cls(f"metatensor itself failed here, which says nothing against the model ({summary_of(cause)})")
 
 
 def summary_of(error: BaseException) -> str:
-    """The error's class and the start of its message, on one line."""
+    """Return the error's class and the start of its message, on one line."""
     return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
 
 
 @contextmanager
 def own_work() -> Iterator[None]:
-    """A block that eager code would not run, such as the installing of a patch. Any error in it is our failure."""
+    """Take any error in the block as our failure, since eager code would not run it, as when a patch is applied."""
     try:
         yield
     except (UndecidedError, UnsupportedOpError):

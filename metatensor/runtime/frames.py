@@ -11,7 +11,10 @@ _OWN_REFERENCES = 3
 
 
 def variables_of(frame: FrameType) -> dict[str, object]:
-    """Before Python 3.13, `f_locals` leaves a copy in the frame, which would keep the last step's tensors alive."""
+    """Return a frame's variables.
+
+    Before Python 3.13, `f_locals` leaves a copy in the frame, which would keep the last step's tensors alive.
+    """
     snapshot = frame.f_locals
     variables = dict(snapshot)
     is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(snapshot, dict)

@@ -84,7 +84,7 @@ _guards: list[_Guard] = []
 
 
 def interruptible(function: Callable[P, T]) -> Callable[P, T]:
-    """The function, such that Ctrl-C during a call always ends it with `KeyboardInterrupt`."""
+    """Wrap a function so that Ctrl-C during a call always ends it with `KeyboardInterrupt`."""
 
     @wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:

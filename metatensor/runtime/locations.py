@@ -85,13 +85,13 @@ class SourceLocation:
         return ", ".join(str(part) for part in (self.scope, self.position) if part)
 
     def with_preposition(self) -> str:
-        """Such as `in classifier.0 (Linear), net.py:31` or `at net.py:31`, or nothing if neither is known."""
+        """Return text like `in classifier.0 (Linear), net.py:31` or `at net.py:31`, or nothing if neither is known."""
         if self.scope is not None:
             return f"in {self}"
         return f"at {self}" if self.file is not None else ""
 
     def with_source(self) -> str:
-        """As `with_preposition`, followed by the text of the line."""
+        """Return `with_preposition()`, followed by the text of the line."""
         return f"{self.with_preposition()}    {self.source}".rstrip()
 
 

@@ -16,7 +16,7 @@ _SILENT_OPCODES = frozenset(dis.opmap[name] for name in ("CONTAINS_OP", "BUILD_S
 
 
 def own_functions(roots: Iterable[object]) -> list[FunctionType]:
-    """Those that the roots are, or name by way of globals, closures, decorators, classes and imported modules."""
+    """List the user's functions that the roots are, or reach by globals, closures, decorators, classes and modules."""
     found: list[FunctionType] = []
     waiting, seen = list(roots), set()
     while waiting:
@@ -38,7 +38,7 @@ def own_functions(roots: Iterable[object]) -> list[FunctionType]:
         elif isinstance(item, functools.partial):
             waiting.append(item.func)
         elif isinstance(item, type):
-            waiting += [member for each in item.__mro__ if _is_own_class(each) for member in vars(each).values()]
+            waiting += [member for base in item.__mro__ if _is_own_class(base) for member in vars(base).values()]
         elif item is not None:
             waiting.append(type(item))
     return found
@@ -47,15 +47,15 @@ def own_functions(roots: Iterable[object]) -> list[FunctionType]:
 def looks_up_in_silence(code: CodeType) -> bool:
     """Whether the code may miss a key in a set or a dict and go on, as `n in sizes` and `scales.get(n)` do."""
     codes = list(with_inner_code(code))
-    names = {name for each in codes for name in each.co_names}
-    opcodes = {opcode for each in codes for opcode in each.co_code[::2]}
+    names = {name for part in codes for name in part.co_names}
+    opcodes = {opcode for part in codes for opcode in part.co_code[::2]}
     return (
         not names.isdisjoint(_SILENT_NAMES) or not opcodes.isdisjoint(_SILENT_OPCODES) or code.co_exceptiontable != b""
     )
 
 
 def _is_own_class(cls: type) -> bool:
-    first = next((each for each in vars(cls).values() if isinstance(each, FunctionType)), None)
+    first = next((member for member in vars(cls).values() if isinstance(member, FunctionType)), None)
     return first is not None and is_own_file(first.__code__.co_filename)
 
 

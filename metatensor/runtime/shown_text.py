@@ -154,7 +154,7 @@ class _Scope:
         return argument is not None and _shows_argument(callee, call, argument, hops)
 
     def _value_of(self, node: ast.AST) -> object:
-        """What a chain of names refers to, found without running any of the model's code. None if that is unknown."""
+        """Find what a chain of names refers to, without running any of the model's code. None if that is unknown."""
         match node:
             case ast.Name(id=name):
                 return self.lookup(name)
@@ -219,7 +219,7 @@ def _holds(given: object, argument: ast.AST) -> bool:
 
 
 def _paths_below(syntax: list[ast.AST]) -> Iterator[list[ast.AST]]:
-    """For each expression and statement inside the last node, the syntax that leads to it."""
+    """Yield the syntax that leads to each expression and statement inside the last node."""
     waiting = list(ast.iter_child_nodes(syntax[-1]))
     for node in waiting:
         if isinstance(node, ast.expr | ast.stmt):

@@ -31,7 +31,7 @@ class OtherThreads:
             del _tracing[self]
 
     def may_have_run(self) -> bool:
-        """False if each is still in the very call of Python's library that it was in, such as a `join`."""
+        """Whether any has moved on from the call of Python's library that it waited in, such as a `join`."""
         return self._waiting is None or self._waiting != _waiting_frames()
 
 

@@ -42,7 +42,7 @@ def blamed(raised: Exception | None, refusals: Sequence[Exception], is_marked: b
 
 @contextmanager
 def internal_errors_as_ours() -> Iterator[None]:
-    """For an analysis. The model's exceptions stay inside its traces, so any other that comes out is our bug."""
+    """Take an exception from an analysis as our bug, since the model's stay inside its traces."""
     try:
         yield
     except MetaTensorError:
@@ -88,7 +88,7 @@ def _in_place_of(cause: Exception, error: UndecidedError) -> UndecidedError:
 
 
 def _was_caught_by_the_model(error: Exception) -> bool:
-    """A traceback starts at the frame that caught the exception."""
+    """Whether the traceback starts in the model's code, which has then caught the exception."""
     return error.__traceback__ is not None and classify(error.__traceback__.tb_frame) == USER
 
 

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
@@ -157,7 +158,7 @@ class GraphBuilder:
 
     @staticmethod
     def checkpoint_formats(function: object, arguments: Sequence[object]) -> Sequence[CheckpointFormat]:
-        """The ways in which the model's library saves weights under other names or cut up differently."""
+        """Return the ways in which the model's library saves weights under other names or cut up differently."""
         return ()
 
     def entered(self) -> AbstractContextManager[None]:
@@ -165,11 +166,11 @@ class GraphBuilder:
         return nullcontext()
 
     def signature_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The callable whose parameters name the inputs."""
+        """Return the callable whose parameters name the inputs."""
         return function
 
     def prepare(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
-        """What to call in place of `function`."""
+        """Return what to call in place of `function`."""
         return function
 
     def keep_state(self, callee: Callable[..., Any], arguments: list[Any]) -> None:
@@ -181,7 +182,7 @@ class GraphBuilder:
         return callee(*args, **kwargs)
 
     def convert(self, item: Any, path: str) -> Any:
-        """A part of the arguments as the function should see it, or `KEEP`."""
+        """Return a part of the arguments as the function should see it, or `KEEP`."""
         if isinstance(item, Term):
             return self.adapter.number(self._resize(item))
         if type(item) is self.spec_type:
@@ -189,7 +190,7 @@ class GraphBuilder:
         return KEEP
 
     def export(self, item: Any) -> Any:
-        """A part of the result as the graph keeps it, or `KEEP`."""
+        """Return a part of the result as the graph keeps it, or `KEEP`."""
         if not isinstance(item, self.adapter.tensor_type) or holds_tensors(item):
             return KEEP
         value = self.recorder.own(item._handle).value
@@ -200,18 +201,18 @@ class GraphBuilder:
         return Value(layout.map_sizes(multiples.shortest) if multiples.steps else layout, value.storage)
 
     def add(self, name: str, role: Role, layout: Layout, source: Source | None, nbytes: Size | None = None) -> Handle:
-        """A graph input with a new storage."""
+        """Add a graph input with a new storage."""
         storage = Storage(layout.storage_bytes if nbytes is None else nbytes, self.tape, source)
         return self.add_view(name, role, Handle(Value(layout, storage), None))
 
     def add_view(self, name: str, role: Role, handle: Handle) -> Handle:
-        """A graph input over a storage that exists."""
+        """Add a graph input over a storage that exists."""
         self._owners.append(handle)
         self.inputs.append(GraphInput([name], handle.value, role))
         return handle
 
     def add_user_input(self, name: str, value: Value) -> Handle:
-        """Each input has a storage of its own, since `run` may get unrelated arrays for any two."""
+        """Add an input with a storage of its own, since `run` may get unrelated arrays for any two."""
         source = source_of(value.storage, self.adapter.folder)
         layout = value.layout.map_sizes(self._resize)
         handle = self.add(name, Role.INPUT, layout, source, self._resize(value.storage.nbytes))
@@ -221,24 +222,23 @@ class GraphBuilder:
     def _declare_sizes(self, arguments: object) -> None:
         kinds = Term, self.spec_type, self.adapter.tensor_type
         found = instances(kinds, arguments, skip=self.holders_of_weights).values()
-        values = [each._handle.value for each in found if not isinstance(each, Term)]
+        values = [item._handle.value for item in found if not isinstance(item, Term)]
         terms: list[object] = [size for value in values for size in (*value.layout.shape, *value.layout.strides)]
         terms += [size for value in values for size in (value.layout.offset, value.storage.nbytes)]
         terms += found
-        symbols = [
-            each for term in terms if isinstance(term, Term) for each in sorted(term.symbols, key=lambda one: one.name)
-        ]
+        formulas = [term for term in terms if isinstance(term, Term)]
+        symbols = [symbol for term in formulas for symbol in sorted(term.symbols, key=attrgetter("name"))]
         self.assumptions.declare(symbols, _example_sizes(values))
-        sizes = {name: of_atom(each) for name, each in merge_symbols(symbols).items()}
-        for each in self.specializations:
-            if each.name in sizes:
-                self.assumptions.observe(each.name, each.size, computed=False)
-                self.assumptions.assume(each.kind, sizes[each.name] == each.size, place=each.place)
-                sizes[each.name] = each.size
+        sizes = {name: of_atom(symbol) for name, symbol in merge_symbols(symbols).items()}
+        for plain in self.specializations:
+            if plain.name in sizes:
+                self.assumptions.observe(plain.name, plain.size, computed=False)
+                self.assumptions.assume(plain.kind, sizes[plain.name] == plain.size, place=plain.place)
+                sizes[plain.name] = plain.size
         self._resize = Substitution(sizes)
 
     def _graph(self, name: str, result: object) -> Graph:
-        named = {each.value.storage for each in self.inputs}
+        named = {entry.value.storage for entry in self.inputs}
         for owner in self.recorder.adopted.values():
             if owner.value.storage not in named:
                 self.inputs.append(GraphInput([f"constant{len(self.inputs)}"], owner.value, Role.CONSTANT))
@@ -274,10 +274,10 @@ def _example_sizes(values: Sequence[Value]) -> dict[str, int]:
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    """The names of the first `count` positional arguments."""
+    """Return the names of the first `count` positional arguments."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         parameters = []
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][:count]
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD][:count]
     return names + [f"arg{position}" for position in range(len(names), count)]

@@ -66,7 +66,7 @@ class Recorder:
         # A rule's conditions are recorded when it first runs, so answers are shared within a trace only.
         self.calls: dict[tuple[Any, ...], Call] = {}
         self._answers: dict[tuple[Any, ...], bool] = {}
-        # Storages from outside the trace: the stand-in for each, kept alive to the end.
+        # Storages from outside the trace: the local storage for each, kept alive to the end.
         self.adopted: dict[Storage, Handle] = {}
         # Whatever a front end keeps for the length of the trace. Nothing below the front ends looks inside.
         self.frontend_state: object = None
@@ -231,8 +231,8 @@ class Recorder:
             return handle
         owner = self.adopted.get(storage)
         if owner is None:
-            stand_in = Storage(storage.nbytes, self.tape, on_demand.source_of(storage, self._folder))
-            owner = self.adopted[storage] = Handle(Value(handle.value.layout, stand_in), None)
+            local = Storage(storage.nbytes, self.tape, on_demand.source_of(storage, self._folder))
+            owner = self.adopted[storage] = Handle(Value(handle.value.layout, local), None)
             return owner
         return Handle(Value(handle.value.layout, owner.value.storage), owner)
 

@@ -25,7 +25,7 @@ class Saved(ABC):
 
     @abstractmethod
     def changes(self) -> list[object] | None:
-        """What the object has gained since, or None if it is as it was."""
+        """List what the object has gained since, or None if it is as it was."""
 
     @abstractmethod
     def restore(self) -> None:
@@ -42,7 +42,7 @@ def _are_same(now: Iterable[object], before: Iterable[object]) -> bool:
 
 def _gained(now: Iterable[object], before: Iterable[object]) -> list[object]:
     known = set(map(id, before))
-    return [each for each in now if id(each) not in known]
+    return [item for item in now if id(item) not in known]
 
 
 class SavedDict(Saved):
@@ -139,7 +139,7 @@ class SavedCollection(Saved):
         self._fill(self.contents)
 
     def remove(self, is_ours: IsOurs) -> None:
-        self._fill([each for each in self._now() if not is_ours(each)])
+        self._fill([item for item in self._now() if not is_ours(item)])
 
     def _fill(self, contents: list[object]) -> None:
         self.base.clear(self.collection)

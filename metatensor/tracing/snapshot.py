@@ -115,7 +115,7 @@ class Snapshot:
             log.debug(__name__, "only the first %d objects that the function reaches are restored", _MAX_OBJECTS)
 
     def moved_generators(self) -> list[Callable[[], None]]:
-        """For each random generator that was drawn from, a function that gives it its present state again."""
+        """For each random generator that was drawn from, return a function that gives it its present state again."""
         moved = []
         for saved, owner in self._saved:
             if isinstance(saved, SavedValue) and type(owner).__module__.startswith(("numpy.random", "random")):
@@ -138,7 +138,7 @@ class Snapshot:
             elif others_ran:
                 if self._holds_ours(gained):
                     saved.remove(self._holds_ours)
-            elif self._is_reached(owner, avoiding=lambda each: id(each) in self._shared) or self._holds_ours(gained):
+            elif self._is_reached(owner, avoiding=lambda item: id(item) in self._shared) or self._holds_ours(gained):
                 saved.restore()
         self._saved.clear()
         self._met.clear()
@@ -147,10 +147,10 @@ class Snapshot:
         """Whether some way from the roots to an object passes nothing that is to be avoided."""
         pending, seen = [item], {id(item)}
         while pending:
-            if (each := pending.pop()) is _ROOT:
+            if (current := pending.pop()) is _ROOT:
                 return True
-            if not avoiding(each):
-                holders = [holder for holder in self._met[id(each)][1:] if id(holder) not in seen]
+            if not avoiding(current):
+                holders = [holder for holder in self._met[id(current)][1:] if id(holder) not in seen]
                 seen.update(map(id, holders))
                 pending += holders
         return False
@@ -159,22 +159,22 @@ class Snapshot:
         pending = [item]
         seen: dict[int, object] = {}
         while pending and len(seen) < _MAX_OBJECTS:
-            each = pending.pop()
-            if type(each) in ATOMS or id(each) in seen or isinstance(each, type | types.ModuleType):
+            part = pending.pop()
+            if type(part) in ATOMS or id(part) in seen or isinstance(part, type | types.ModuleType):
                 continue
-            seen[id(each)] = each
-            if isinstance(each, Term):
+            seen[id(part)] = part
+            if isinstance(part, Term):
                 if counting_sizes:
                     return True
-            elif isinstance(each, dict):
-                pending += [*dict.keys(each), *dict.values(each)]
-            elif isinstance(each, tuple | list | deque | set | frozenset):
-                pending += each
-            elif isinstance(each, Handle):
-                if each.value.storage.tape is self._tape:
+            elif isinstance(part, dict):
+                pending += [*dict.keys(part), *dict.values(part)]
+            elif isinstance(part, tuple | list | deque | set | frozenset):
+                pending += part
+            elif isinstance(part, Handle):
+                if part.value.storage.tape is self._tape:
                     return True
-            elif origin_of(type(each).__module__) is not Origin.PYTHON or _is_record(each):
-                pending += state_of(each).values()
+            elif origin_of(type(part).__module__) is not Origin.PYTHON or _is_record(part):
+                pending += state_of(part).values()
         return False
 
     def _follow(self, items: Iterable[object], holder: object, depth: int) -> None:
@@ -243,8 +243,8 @@ class Snapshot:
             self._saved.append((attributes, item))
             if origin in (Origin.USER, Origin.INSTALLED) and adds_by_own_code(type(item)):
                 self._met[id(item)].append(_ROOT)
-            parts = [each for each in attributes.contents.values() if type(each) not in ATOMS]
-            if any(issubclass(type(each), _RESOURCES) for each in parts):
+            parts = [part for part in attributes.contents.values() if type(part) not in ATOMS]
+            if any(issubclass(type(part), _RESOURCES) for part in parts):
                 self._shared.add(id(item))
             self._follow(parts, item, depth)
             self._follow([type(item)], _ROOT, 0)
@@ -254,7 +254,7 @@ class Snapshot:
         if origin is Origin.USER:
             attributes = SavedAttributes(cls, _namespace_of)
             self._saved.append((attributes, cls))
-            self._follow([each for name, each in attributes.contents.items() if name not in _BOOKKEEPING], cls, 0)
+            self._follow([member for name, member in attributes.contents.items() if name not in _BOOKKEEPING], cls, 0)
         elif origin is Origin.INSTALLED:
             self._watch_namespace(cls)
             self._watch_module(cls.__module__)
@@ -270,7 +270,7 @@ class Snapshot:
             self._watch_namespace(module)
 
     def _watch_namespace(self, owner: object) -> None:
-        """An installed package's code is not searched, which would take too long. Its plain caches are watched."""
+        """Watch the plain caches of an installed module or class. To search its code would take too long."""
         attributes = SavedAttributes(owner, _namespace_of)
         self._saved.append((attributes, owner))
         self._shared.add(id(owner))
@@ -301,10 +301,10 @@ class Snapshot:
         for name in [*vars(function), *(names if names_itself else ())]:
             self._follow_variable(vars(function), name, code)
         namespaces = [namespace]
-        for each in namespaces:
+        for table in namespaces:
             for name in names:
-                if name in each:
-                    value = self._follow_variable(each, name, code)
+                if name in table:
+                    value = self._follow_variable(table, name, code)
                     # As in `utils.CACHE`.
                     is_own_module = type(value) is types.ModuleType and origin_of(value.__name__) is Origin.USER
                     if is_own_module and not any(vars(value) is known for known in namespaces):
@@ -332,15 +332,15 @@ class Snapshot:
 
 
 def clear_caches_named_by(pinning: Mapping[types.CodeType, dict[str, Any]]) -> None:
-    """For installed code that pinned a size, with its globals. The search for state does not enter such code.
+    """Empty the caches that installed code names, if it pinned a size. The search for state does not enter it.
 
     A cache that it called, such as that of `scipy.fft.next_fast_len`, now has the pinned answer under the symbol. The
     next trace would get that answer, and record no pin.
     """
     for code, namespace in pinning.items():
         namespaces = [namespace] if origin_of_file(code.co_filename) is Origin.INSTALLED else []
-        for each in namespaces:
-            for value in [each[name] for name in code.co_names if name in each]:
+        for table in namespaces:
+            for value in [table[name] for name in code.co_names if name in table]:
                 if type(value) is _CACHE:
                     value.cache_clear()
                 elif type(value) is types.ModuleType and not any(vars(value) is known for known in namespaces):
@@ -356,7 +356,7 @@ def _namespace_of(owner: object) -> dict[str, object]:
 
 
 def _parts_of_wrapper(item: Any) -> list[object] | None:
-    """What one of Python's wrappers stands for, or None for any other object."""
+    """List what one of Python's wrappers holds, or None for any other object."""
     kind = type(item)
     if kind is types.MethodType:
         return [item.__func__, item.__self__]
@@ -374,7 +374,7 @@ def _parts_of_wrapper(item: Any) -> list[object] | None:
 
 
 def saved_value(item: Any) -> SavedValue | None:
-    """For a random generator, a NumPy array or an iterator of a list. Their libraries are not imported for this."""
+    """Save a random generator, a NumPy array or an iterator of a list. Their libraries are not imported for this."""
     kind = type(item)
     if kind is random.Random:
         return SavedValue(item.getstate(), item.setstate)

@@ -55,16 +55,16 @@ class RetraceHints:
         """Redirect the functions that run this code, if it calls one of the builtins. True if any is new."""
         new = [code for code in codes if id(code) not in self.considered and calls_any(code, builtins)]
         self.considered.update({id(code): code for code in new})
-        functions = [each for each in functions_running(new) if each not in self.redirected]
+        functions = [function for function in functions_running(new) if function not in self.redirected]
         self.redirected += functions
         return bool(functions)
 
     def add_hooks(self, functions: Iterable[FunctionType], hooks: Hooks) -> bool:
-        """True if any of the functions did not have them."""
-        new = [each for each in dict.fromkeys(functions) if hooks not in self.hooks.get(each, ())]
+        """Give the functions these hooks. True if any did not have them."""
+        new = [function for function in dict.fromkeys(functions) if hooks not in self.hooks.get(function, ())]
         for function in new:
             self.hooks[function] = (*self.hooks.get(function, ()), hooks)
-        self.redirected += [each for each in new if each not in self.redirected]
+        self.redirected += [function for function in new if function not in self.redirected]
         return bool(new)
 
 
@@ -93,12 +93,14 @@ class TraceTarget:
         # A test of a type leaves no sign in a trace, so the user's functions that make one are redirected at once.
         functions = self.own_functions()
         self.hints.redirected += [
-            each for each in functions if each not in self.hints.redirected and calls_any(each.__code__, TYPE_TESTS)
+            function
+            for function in functions
+            if function not in self.hints.redirected and calls_any(function.__code__, TYPE_TESTS)
         ]
-        self.hints.may_hash |= any(looks_up_in_silence(each.__code__) for each in functions)
+        self.hints.may_hash |= any(looks_up_in_silence(function.__code__) for function in functions)
 
     def own_functions(self) -> list[FunctionType]:
-        """The functions in the user's own files that the call may reach."""
+        """Return the functions in the user's own files that the call may reach."""
         roots = [self.function, *self.args, *self.kwargs.values()]
         return own_functions([*roots, *self.frontend.builder.classes_in(roots)])
 
@@ -106,9 +108,9 @@ class TraceTarget:
         """Trace one path, with the `specialized` sizes as plain numbers, and any more that the code insists on."""
         specializations = [Specialization(name, size) for name, size in specialized.items()]
         witness = {} if steering is None else steering.witness
-        for each in self.hints.plain_sizes:
-            if each.name not in specialized:
-                specializations.append(replace(each, size=witness.get(each.name, each.size)))
+        for plain in self.hints.plain_sizes:
+            if plain.name not in specialized:
+                specializations.append(replace(plain, size=witness.get(plain.name, plain.size)))
         # The hooks of the last trace that came to its end, which is better than none even if it pinned a size.
         working_hooks = None
         was_repeated = False
@@ -153,21 +155,21 @@ class TraceTarget:
         memory.position_limits |= self.position_limits
 
     def _hooks_more(self, builder: GraphBuilder) -> bool:
-        """The user's other functions in the same files get the hooks too, which spares a trace for each."""
+        """Add the hooks that a trace wants, and tell if any is new. Whole files get them, which spares traces."""
         is_new = False
         for hooks, codes in builder.wanted_hooks.items() if self.hints.takes_hooks else ():
             # By where the code is written, since each trace may make its closures, and so their code, anew.
-            places = {(hooks, each.co_filename, each.co_firstlineno, each.co_qualname): each for each in codes}
+            places = {(hooks, code.co_filename, code.co_firstlineno, code.co_qualname): code for code in codes}
             new = [code for place, code in places.items() if place not in self.hints.offered_hooks]
             self.hints.offered_hooks.update(places)
-            files = {each.co_filename for each in codes}
-            own = [each for each in self.own_functions() if each.__code__.co_filename in files]
-            others = [code for code in new if all(code is not each.__code__ for each in own)]
+            files = {code.co_filename for code in codes}
+            own = [function for function in self.own_functions() if function.__code__.co_filename in files]
+            others = [code for code in new if all(code is not function.__code__ for function in own)]
             is_new |= self.hints.add_hooks([*own, *functions_running(others)], hooks)
         return is_new
 
     def _redirects_more(self, builder: GraphBuilder) -> bool:
-        """Where a conversion may have pinned a size, or the user's code that made a call tests a type."""
+        """Redirect code whose conversion may have pinned a size, or that tests a type. True if any is new."""
         pins = self.hints.redirect(builder.assumptions.pinning_code.values(), CONVERSIONS)
         callers = {id(node.code): node.code for node in builder.tape}.values()
         own = [code for code in callers if isinstance(code, CodeType) and is_own_file(code.co_filename)]
@@ -177,7 +179,7 @@ class TraceTarget:
 def _required_specializations(error: Exception | None, done: list[Specialization]) -> list[Specialization]:
     if not isinstance(error, NeedsNumbersError):
         return []
-    names = {each.name for each in done}
+    names = {plain.name for plain in done}
     kind = Kind.PIN if error.pins else Kind.BRANCH
     place = location_of_error(error.__cause__ or error)
     return [Specialization(name, size, kind, place) for name, size in error.sizes.items() if name not in names]

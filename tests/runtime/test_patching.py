@@ -16,7 +16,7 @@ import metatensor as mt
 from metatensor.numpy import function as numpy_function
 from metatensor.runtime import patching
 from metatensor.runtime.errors import InternalError
-from metatensor.runtime.patching import Patch, Patcher, unpatched
+from metatensor.runtime.patching import Patch, Patcher, caller_of_patch, replace, unpatched
 from metatensor.torch import fake_mode
 from metatensor.torch import function as torch_function
 
@@ -57,6 +57,35 @@ def test_what_an_owner_did_not_have_is_deleted_again():
     with Patcher([*patches, Patch.fixed(table, "old", 1), Patch.fixed(table, "new", 1)]).applied():
         assert (Child.inherited, Child.static, Child.new, table) == (1, 1, 1, {"old": 1, "new": 1})
     assert dict(vars(Child)) == before and table == {"old": None}
+
+
+@pytest.mark.parametrize("scope", ["trace", "process"])
+def test_both_scopes_pass_the_original_first_for_any_kind_of_method(scope):
+    class Base:
+        plain, static, of_class = lambda self, x: (self, x), staticmethod(lambda x: x), classmethod(lambda *args: args)
+
+    class Child(Base):
+        pass
+
+    def noting(original, *args):
+        return (lambda: caller_of_patch().f_code.co_name)(), original(*args)
+
+    def calls(item):
+        return item.plain(1), item.static(2), item.of_class(3)
+
+    item, patches = Child(), [Patch(Child, name, noting) for name in ("plain", "static", "of_class")]
+    expected = tuple(("calls", result) for result in calls(item))
+    with Patcher(patches if scope == "trace" else []).applied():
+        for patch in patches if scope == "process" else []:
+            replace(patch.owner, patch.name, patch.function)
+        assert calls(item) == expected
+    assert (calls(item) == expected) is (scope == "process")
+
+
+def test_the_users_own_function_in_numpys_place_stays(monkeypatch):
+    monkeypatch.setattr(np, "hanning", lambda size: np.ones(size, "f4"))
+    program = mt.trace(numpy_function(lambda x: x + np.hanning(4)), SPEC)
+    assert program.run(np.ones((1, 4), "f4")).tolist() == [[2] * 4]
 
 
 def test_additions_last_until_the_last_user_leaves():

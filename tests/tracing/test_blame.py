@@ -90,8 +90,7 @@ def test_an_operator_that_pytorch_dropped_is_no_fault_of_the_model(monkeypatch):
         patched.setattr(overrides, "_composites", dict(overrides._composites))
         overrides.composite("dropped_in_this_release", always=True)(print)
         report = mt.check(nn.Linear(4, 2), ROWS)
-    assert report.verdict == "undecided" and "dropped_in_this_release" in str(report)
-    assert mt.check(nn.Linear(4, 2), ROWS).ok
+    assert report.ok
 
 
 @pytest.mark.parametrize("handler", RAISERS)

@@ -194,13 +194,13 @@ def test_globals_and_nonlocals_in_each_front_end(mark):
     np.testing.assert_allclose(program.run(rows(2).numpy()), (rows(2) + 1) * 2)
 
 
-def test_a_functools_cache_is_emptied_only_if_it_got_stand_ins():
+def test_a_functools_cache_is_emptied_only_if_it_got_fake_tensors():
     table, width = functools.cache(lambda dtype: torch.ones(4, dtype=dtype)), functools.cache(lambda: 4)
     assert mt.check(function(lambda x: x + table(x.dtype) * width()), ROWS).ok
     assert (table.cache_info().currsize, width.cache_info().currsize) == (0, 1)
 
 
-def test_an_installed_package_loses_only_stand_ins(monkeypatch):
+def test_an_installed_package_loses_only_fake_tensors(monkeypatch):
     package = types.ModuleType("installed")
     package.__file__ = sysconfig.get_path("purelib") + "/installed.py"
     monkeypatch.setitem(sys.modules, "installed", package)

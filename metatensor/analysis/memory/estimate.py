@@ -264,7 +264,7 @@ class MemoryModel:
                 *_, before, after = (self.live_bytes(path, step, typical_sizes(path)) for step in branch.endless_rounds)
                 if after > before:
                     reason = "values decide how often this loop goes round, and each round keeps more memory"
-                    raise UndecidedError(f"{reason}\n  {branch.place.with_source()}".rstrip())
+                    raise UndecidedError(reason, place=branch.place)
 
     def on(self, path: Path) -> PathMemory:
         memory = self.by_path.get(path)
@@ -335,7 +335,7 @@ def _require_no_guessed_integer(path: Path) -> None:
         has_a_limit = any(each.place == guess.place for each in path.value_branches.values())
         if is_integer and not has_a_limit:
             reason = "a tensor's value becomes a Python number here, and nothing limits it"
-            raise UndecidedError(f"{reason}; give the input an `example`\n  {guess.place.with_source()}".rstrip())
+            raise UndecidedError(f"{reason}; give the input an `example`", place=guess.place)
 
 
 def audited_path(explorer: PathExplorer) -> Path:

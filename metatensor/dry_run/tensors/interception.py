@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from ... import torch_private
+from ...core.trees import leaves
 from ...runtime import log
 from ...runtime.errors import OperatorError, UnsupportedOpError
 from ...runtime.frames import variables_of
@@ -48,14 +48,6 @@ def _signature_of(overload: OpOverload) -> _Signature:
         overload.is_view or torch.Tag.inplace_view in overload.tags,
         "generator" in names,
     )
-
-
-def _leaves(items: Any) -> Iterator[Any]:
-    for item in items:
-        if isinstance(item, list | tuple):
-            yield from _leaves(item)
-        else:
-            yield item
 
 
 class ScriptInterception(Interception):
@@ -106,7 +98,7 @@ class ScriptInterception(Interception):
             real = self._host.real(result)
             self._host.count(real)
             return real
-        for target in filter(is_real, _leaves(targets)):
+        for target in filter(is_real, leaves(targets)):
             self._host.mark_stale(target)
         return targets[0] if len(targets) == 1 and is_real(targets[0]) and isinstance(result, FakeTensor) else result
 
@@ -122,7 +114,7 @@ class ScriptInterception(Interception):
         with torch_private.no_python_dispatch():
             result = overload(*args, **kwargs)
         if not _signature_of(overload).only_views or overload is torch.ops.aten.lift_fresh.default:
-            for tensor in filter(is_real, _leaves([result])):
+            for tensor in filter(is_real, leaves(result)):
                 self._host.count(tensor)
         return result
 
@@ -130,7 +122,7 @@ class ScriptInterception(Interception):
         if overload.namespace == "c10d" or overload.namespace in torch_private.FUNCTIONAL_COLLECTIVES:
             return False
         largest, has_gradients = 0, False
-        for item in _leaves([*args, *kwargs.values()]):
+        for item in leaves([*args, *kwargs.values()]):
             if isinstance(item, torch.device) and item.type != "cpu":
                 return False
             if isinstance(item, torch.UntypedStorage):

@@ -75,10 +75,10 @@ def widened(array: Array) -> Array:
 
 def common_dtype(*operands: Any) -> np.dtype[Any]:
     """The dtype in which PyTorch's promotion has these arrays and numbers meet."""
-    return working_dtype(numpy_dtype(result_type(*map(_stand_in, operands))))
+    return working_dtype(numpy_dtype(result_type(*map(_promotion_operand, operands))))
 
 
-def _stand_in(operand: Any) -> Any:
+def _promotion_operand(operand: Any) -> Any:
     if not isinstance(operand, np.ndarray):
         return operand
     return contiguous([1] * min(operand.ndim, 1), dtype_of(operand), CPU)

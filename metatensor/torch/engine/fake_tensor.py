@@ -114,7 +114,7 @@ class FakeTensor(torch.Tensor):
         return self._handle.value.layout.device == "meta"
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
-        """A model may compute something else by the answer. PyTorch's own code only chooses whether to copy."""
+        """Answer exactly for a model, which may branch on it. PyTorch's own code only chooses whether to copy."""
         layout = self._handle.value.layout
         if not layout.symbols or origin_of_frame(sys._getframe(1)) in (Origin.FRAMEWORK, Origin.TRACER):
             return super().is_contiguous(memory_format=memory_format)
@@ -148,7 +148,7 @@ class FakeTensor(torch.Tensor):
         return torch.tensor(data, dtype=dtype or self.dtype, device=target, **options)
 
     def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
-        """PyTorch's would lose the index of the device, by which we know a GPU."""
+        """Make a tensor on this device. PyTorch's method would lose the index of the device, by which we know a GPU."""
         if args and all(isinstance(size, int | torch.SymInt) for size in args):
             return self.new_empty(args)
         if len(args) == 1 and isinstance(args[0], torch.Size | list):
@@ -204,7 +204,7 @@ class FakeTensor(torch.Tensor):
         return self
 
     def __bool__(self) -> bool:
-        """PyTorch would ask for a number's plain value, where only its being zero matters."""
+        """Test for zero. PyTorch would ask for the number's plain value."""
         layout = self._handle.value.layout
         is_number = layout.dtype.is_integer or layout.dtype.is_floating_point
         return bool(self.item() != 0) if is_number and (layout.numel == 1) is True else super().__bool__()
@@ -241,7 +241,7 @@ class FakeTensor(torch.Tensor):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def apply_(self, *_: Any) -> NoReturn:
-        """PyTorch's would read memory that is not there, and crash."""
+        """Refuse, where PyTorch's method would read memory that is not there, and crash."""
         raise UndecidedError("apply_ and map_ call a function for each element, and a trace has no elements")
 
     map_ = map2_ = apply_

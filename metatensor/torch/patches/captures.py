@@ -26,7 +26,7 @@ class Captures(TorchFunctionMode):
         self._own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def replaced(self, tree: Any) -> Any:
-        """The same nest of containers, with the replacements in it."""
+        """Return the same nest of containers, with the replacements in it."""
         return map_leaves(self._replacement, tree)
 
     def _replacement(self, item: Any) -> Any:
@@ -44,5 +44,5 @@ class Captures(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*self.replaced(args), **self.replaced(kwargs or {}))
-        self._own.update({id(each): each for each in tree_leaves(result) if isinstance(each, Tensor)})
+        self._own.update({id(leaf): leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)})
         return result

@@ -31,7 +31,7 @@ Function = Callable[..., Any]
 
 
 def cond(pred: Tensor | torch.SymBool | bool, true_fn: Function, false_fn: Function, operands: Sequence[Any]) -> Any:
-    """The side that `pred` picks. A condition on sizes is a Python bool in eager, which then checks nothing."""
+    """Run the side that `pred` picks. A condition on sizes is a Python bool in eager, which then checks nothing."""
     taken, other = (true_fn, false_fn) if pred else (false_fn, true_fn)
     if not isinstance(pred, Tensor):
         return taken(*operands)
@@ -39,8 +39,8 @@ def cond(pred: Tensor | torch.SymBool | bool, true_fn: Function, false_fn: Funct
     result = _call_captured(taken, operands, "a branch of cond")
     tensors = _tensors_in(result)
     if other_layouts is not None:
-        _require_mergeable([traced_layout(each) for each in tensors], other_layouts)
-    trainable = [each for each in other_reads if each.requires_grad]
+        _require_mergeable([traced_layout(tensor) for tensor in tensors], other_layouts)
+    trainable = [tensor for tensor in other_reads if tensor.requires_grad]
     if not (trainable and torch.is_grad_enabled()):
         return result
     # What only the other side reads gets a gradient of zeros, and not None.
@@ -54,8 +54,8 @@ def _depending_on(others: Sequence[Tensor], result: Tensor) -> object:
 def while_loop(
     cond_fn: Function, body_fn: Function, carried: Sequence[Any], additional: Sequence[Any], **_: object
 ) -> tuple[Any, ...]:
-    """The body's results after the last round, in one flat tuple."""
-    before = [traced_layout(each) if isinstance(each, Tensor) else None for each in carried]
+    """Run the loop, and return the body's results after the last round, in one flat tuple."""
+    before = [traced_layout(item) if isinstance(item, Tensor) else None for item in carried]
     is_first = True
     while _goes_on(cond_fn(*carried, *additional)):
         returned = _call_captured(body_fn, (*carried, *additional), "the body of while_loop")
@@ -63,7 +63,7 @@ def while_loop(
         _require_unchanged(before, carried)
         del returned
     if is_first:
-        return tuple(each.clone() if isinstance(each, Tensor) else each for each in carried)
+        return tuple(item.clone() if isinstance(item, Tensor) else item for item in carried)
     return tuple(carried)
 
 
@@ -75,11 +75,11 @@ def _goes_on(pred: object) -> bool:
 
 
 def _tensors_in(tree: object) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _call_captured(function: Function, operands: Sequence[Any], what: str) -> Any:
-    """Eager keeps only the operands for the backward pass, and calls the function again there."""
+    """Call a function as eager does, which keeps only the operands and calls it again in the backward pass."""
     current().memory.assume("The functions of cond and while_loop are taken to be such that Dynamo can capture them.")
     if not torch.is_grad_enabled():
         return function(*operands)
@@ -93,18 +93,18 @@ def _call_captured(function: Function, operands: Sequence[Any], what: str) -> An
     made = {value.storage for node in nodes for value in node.outputs if not _is_among(value.storage, node.inputs)}
     reason = "while gradients are enabled, {} cannot write to a tensor from outside it"
     require(written <= made, reason, what, error=ArgumentError)
-    returned = [each._handle.value.storage if has_handle(each) else None for each in _tensors_in(result)]
+    returned = [tensor._handle.value.storage if has_handle(tensor) else None for tensor in _tensors_in(result)]
     reason = "while gradients are enabled, {} must return tensors of its own, each once; clone the others"
     require(len(made.intersection(returned)) == len(returned), reason, what, error=ArgumentError)
     return result
 
 
 def _is_among(storage: object, values: Sequence[Any]) -> bool:
-    return any(each.storage is storage for each in values)
+    return any(value.storage is storage for value in values)
 
 
 def _rehearsed(function: Function, operands: Sequence[Any]) -> tuple[list[Layout] | None, list[Tensor]]:
-    """The layouts that a function would return and the tensors that it would read, without a mark on the trace.
+    """Return the layouts that a function would return and the tensors that it would read, without a mark on the trace.
 
     There are no layouts if it fails. The path that takes this side says why.
     """
@@ -113,7 +113,7 @@ def _rehearsed(function: Function, operands: Sequence[Any]) -> tuple[list[Layout
     aside = Recorder.with_assumptions(None, Steering(outer.witness))
     assert isinstance(aside.decider, Assumptions)
     aside.decider.declare(outer.symbols.values())
-    blanks = Captures(lambda each: wrap(allocate(traced_layout(each))))
+    blanks = Captures(lambda tensor: wrap(allocate(traced_layout(tensor))))
     try:
         with aside.activated(), torch.no_grad():
             own = blanks.replaced(operands)
@@ -121,7 +121,7 @@ def _rehearsed(function: Function, operands: Sequence[Any]) -> tuple[list[Layout
                 result = function(*own)
     except Exception:
         return None, blanks.originals
-    return [traced_layout(each) for each in _tensors_in(result)], blanks.originals
+    return [traced_layout(tensor) for tensor in _tensors_in(result)], blanks.originals
 
 
 def _require_mergeable(ours: Sequence[Layout], theirs: Sequence[Layout]) -> None:
@@ -156,7 +156,7 @@ class _WithZeroGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, result: Tensor, *others: Tensor) -> Tensor:
-        context.others = [(each.shape, each.dtype, each.device) for each in others]
+        context.others = [(tensor.shape, tensor.dtype, tensor.device) for tensor in others]
         return result.detach()
 
     @staticmethod

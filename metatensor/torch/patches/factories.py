@@ -26,7 +26,7 @@ def _has_symbols(data: object) -> bool:
 
 
 def _from_numpy(original: Callable[[Any], torch.Tensor], array: Any) -> torch.Tensor:
-    """An array among the arguments is a fake tensor already, and what `Tensor.numpy` gave shares its storage."""
+    """Convert an array. An argument of the model's is a fake tensor already, and `numpy()`'s shares its storage."""
     if isinstance(array, FakeTensor):
         return array
     return wrap(array._handle) if has_handle(array) else original(array)
@@ -37,7 +37,7 @@ def _device_in(options: dict[str, Any]) -> torch.device:
 
 
 def _tensor(original: Callable[..., torch.Tensor], data: Any = None, *args: Any, **options: Any) -> torch.Tensor:
-    """`torch.tensor` of a nest that holds symbolic numbers or fake tensors, built by operators."""
+    """Call `torch.tensor`. A nest that holds symbolic numbers or fake tensors is built by operators."""
     if has_handle(data) and not isinstance(data, torch.Tensor):
         data = wrap(data._handle)
     if isinstance(data, np.ndarray | torch.Tensor) and (target := _device_in(options)).type == "cuda":
@@ -52,7 +52,7 @@ def _tensor(original: Callable[..., torch.Tensor], data: Any = None, *args: Any,
 
     def build(item: Any) -> torch.Tensor:
         if isinstance(item, list | tuple):
-            return torch.stack([build(each) for each in item])
+            return torch.stack([build(part) for part in item])
         if isinstance(item, torch.Tensor):
             return item.detach().reshape(()).to(device="cpu" if device is None else device, dtype=dtype)
         return torch.full((), item, dtype=dtype, device=device)
@@ -67,12 +67,12 @@ def _asarray(original: Callable[..., torch.Tensor], obj: Any, **options: Any) ->
 def _by_rule(name: str, parameters: str, original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Dispatch the operator `name` directly if a size is symbolic. `parameters` names its positional ones."""
     remaining = parameters.split()[len(args) :]
-    named = [each for each in remaining if each in options]
-    given = [*args, *[options[each] for each in named]]
+    named = [parameter for parameter in remaining if parameter in options]
+    given = [*args, *[options[parameter] for parameter in named]]
     is_usual = (
         options.keys() <= {*named, "dtype", "device", "requires_grad"}
         and named == remaining[: len(named)]
-        and not any(isinstance(each, torch.Tensor) for each in given)
+        and not any(isinstance(arg, torch.Tensor) for arg in given)
     )
     if not (is_usual and _has_symbols(given)):
         return original(*args, **options)

@@ -36,12 +36,12 @@ Attend = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 def patches() -> list[Patch]:
-    """For a module that PyTorch imports only on demand."""
+    """List the patches for a module that PyTorch imports only on demand."""
     return [Patch(sys.modules[LIBRARY], name, _warn) for name in torch_private.FLEX_WARNINGS]
 
 
 def _warn(original: Callable[..., None], warning_id: str, *args: Any, **kwargs: Any) -> None:
-    """A trace runs compiled code eagerly, which is no reason to advise compiling it. The assumptions tell instead."""
+    """Drop the advice to compile, since a trace runs compiled code eagerly. The assumptions tell instead."""
     if warning_id != "flex_attention_performance":
         original(warning_id, *args, **kwargs)
 
@@ -68,7 +68,7 @@ def flex_attention(
     score_mod_other_buffers: Sequence[Any] = (),
     mask_mod_other_buffers: Sequence[Any] = (),
 ) -> tuple[Tensor, ...]:
-    """The operator behind the public function, which has checked the arguments."""
+    """Run the operator behind the public function, which has checked the arguments."""
     batch, own_batch = term_of(query.shape[0]), term_of(key.shape[0])
     require((own_batch == batch) | (own_batch == 1), "a batch of {} keys does not go with {} queries", own_batch, batch)
     attend = partial(
@@ -85,7 +85,7 @@ def flex_attention(
         )
     else:
         current().memory.assume("flex_attention is not under torch.compile here, so it holds every score.")
-    captures = Captures(lambda each: each.detach() if each.requires_grad else each)
+    captures = Captures(lambda tensor: tensor.detach() if tensor.requires_grad else tensor)
     with _fused(is_fused), torch.no_grad(), captures:
         results = attend(query, key, value)
     trainable = captures.originals
@@ -102,9 +102,9 @@ def _fused(is_fused: bool) -> AbstractContextManager[None]:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Modification, mask_mod: Modification, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The local variables hold what eager's do, for as long."""
+    """Compute attention. The local variables hold what eager's do, for as long."""
     group, dtype = query.shape[1] // key.shape[1], torch.promote_types(query.dtype, torch.float32)
-    key, value = (each.repeat_interleave(group, 1).expand(query.shape[0], -1, -1, -1) for each in (key, value))
+    key, value = (tensor.repeat_interleave(group, 1).expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
     scores = query.to(dtype) @ key.to(dtype).mT * scale
     positions = [torch.arange(size, device=query.device) for size in scores.shape]
     with _IndexingByPositions():
@@ -118,15 +118,15 @@ def _attend(
 
 
 def _at_every_position(function: Modification, has_score: bool) -> Modification:
-    """A function of one batch, head, query and key, as one of a vector of each."""
+    """Map a function of one batch, head, query and key over a vector of each."""
     for axis in reversed(range(4)):
-        mapped = [0 if each == axis else None for each in range(4)]
+        mapped = [0 if position == axis else None for position in range(4)]
         function = torch.vmap(function, in_dims=(0, *mapped) if has_score else tuple(mapped))
     return function
 
 
 def _laid_out_as(query: Tensor, result: Tensor) -> Tensor:
-    """A copy with its first three axes in the order that the queries have them in memory."""
+    """Copy the result, with its first three axes in the order that the queries have them in memory."""
     order = like(traced_layout(query)).strides[:-1]
     at_witness = getattr(current().decider, "evaluate", int)
     outer_first = sorted(range(3), key=lambda axis: -at_witness(order[axis]))
@@ -140,8 +140,8 @@ class _IndexingByPositions(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.__getitem__:
             tensor, parts = args[0], torch_private.tree_leaves(args[1])
-            if all(isinstance(each, Tensor | int) for each in parts):
-                return torch.ops.aten.index(tensor, [torch.as_tensor(each, device=tensor.device) for each in parts])
+            if all(isinstance(part, Tensor | int) for part in parts):
+                return torch.ops.aten.index(tensor, [torch.as_tensor(part, device=tensor.device) for part in parts])
         return function(*args, **(kwargs or {}))
 
 
@@ -154,7 +154,7 @@ class _Recomputed(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         # The originals are known by their identity, which a saved tensor may lose.
         context.call = attend, is_fused, operands, trainable
-        result, log_sum, largest = (each.detach() for each in results)
+        result, log_sum, largest = (tensor.detach() for tensor in results)
         context.save_for_backward(result, log_sum, largest)
         context.mark_non_differentiable(largest)
         context.set_materialize_grads(False)
@@ -175,9 +175,9 @@ class _Recomputed(torch.autograd.Function):
 def _gradients(
     attend: Attend, operands: Sequence[Tensor], trainable: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> tuple[Tensor | None, ...]:
-    leaves = {id(each): each.detach().requires_grad_() for each in trainable}
-    with torch.enable_grad(), Captures(lambda each: leaves.get(id(each), each)):
+    leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in trainable}
+    with torch.enable_grad(), Captures(lambda tensor: leaves.get(id(tensor), tensor)):
         results = attend(*operands)
-    used = [(each, grad) for each, grad in zip(results, gradients) if grad is not None and each.requires_grad]
+    used = [(tensor, grad) for tensor, grad in zip(results, gradients) if grad is not None and tensor.requires_grad]
     outputs, given = zip(*used)
     return torch.autograd.grad(outputs, list(leaves.values()), given, allow_unused=True)

@@ -17,7 +17,7 @@ from .triton_kernels import record_launch
 
 
 def _sharded_draw(start: int, end: int, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """DTensor moves a GPU's generator to this rank's share of the numbers, which changes no layout."""
+    """Just draw. DTensor would move a GPU's generator to this rank's share, which changes no layout."""
     return draw(*args, **kwargs)
 
 

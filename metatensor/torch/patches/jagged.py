@@ -25,27 +25,27 @@ from ..engine.symbols import TermNode, term_of, to_torch
 
 
 def jagged_tensor(array: JaggedArray) -> Tensor:
-    """A nested tensor over these parts."""
+    """Make a nested tensor over these parts."""
     extremes = {"min_seqlen": array.shortest, "max_seqlen": array.longest}
-    cache = {name: each for name, each in extremes.items() if each is not None}
+    cache = {name: length for name, length in extremes.items() if length is not None}
     return torch_private.make_jagged(array.values, array.offsets, array.lengths, array.axis, cache)
 
 
 def _real_dummy(original: Callable[[], Tensor]) -> Tensor:
-    """PyTorch makes it once for the process."""
+    """Make PyTorch's dummy a real tensor, since it is kept for the whole process."""
     with torch_private.no_modes():
         return original()
 
 
 def _new(original: Callable[..., Tensor], cls: type, values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """PyTorch's would make its wrapper on a real GPU."""
+    """Make a nested tensor, but not on a GPU, for which PyTorch would need a real one."""
     if values.is_cuda:
         raise UnsupportedOpError("jagged nested tensors are modelled on the CPU, and not on a GPU")
     return original(cls, values, *args, **kwargs)
 
 
 def _extreme_length(pick: Callable[[Tensor], Tensor], key: str, original: object, tensor: Tensor) -> Any:
-    """The shortest or the longest of the sequences, as a size. It is kept, as PyTorch's is."""
+    """Return the shortest or the longest of the sequences, as a size. It is kept, as PyTorch's is."""
     cache, array = torch_private.jagged_cache(tensor), as_jagged_array(tensor)
     assert array is not None
     if cache.get(key) is None:
@@ -55,14 +55,14 @@ def _extreme_length(pick: Callable[[Tensor], Tensor], key: str, original: object
 
 
 def _multiple(original: Callable[..., Any], ragged: Any, factor: Any) -> Any:
-    """The ragged size times a symbolic stride."""
+    """Return the ragged size times a symbolic stride."""
     if not isinstance(factor, TermNode):
         return original(ragged, factor)
     return type(ragged)(ragged.nested_int(), ragged.nested_int_coeff() * to_torch(factor.term))
 
 
 def _extreme(of_two: Callable[[Any, Any], Any], sizes: Iterable[Any]) -> Any:
-    """Python's `min` and `max` would branch on the order of a list's lengths."""
+    """Return the least or greatest size. Python's `min` and `max` would branch on their order."""
     return reduce(of_two, sizes)
 
 
@@ -78,11 +78,11 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Of (batch, head, ragged, feature), by way of padded tensors. Eager's CPU form loops over the batch."""
-    arrays = [each for each in map(as_jagged_array, (query, key, value)) if each is not None]
-    if len(arrays) < 3 or attn_mask is not None or any(each.axis != 2 or each.values.ndim != 3 for each in arrays):
+    """Attend over (batch, head, ragged, feature) by way of padding. Eager's CPU form loops over the batch."""
+    arrays = [array for array in map(as_jagged_array, (query, key, value)) if array is not None]
+    if len(arrays) < 3 or attn_mask is not None or any(array.axis != 2 or array.values.ndim != 3 for array in arrays):
         return original(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if enable_gqa or any(each.lengths is not None for each in arrays):
+    if enable_gqa or any(array.lengths is not None for array in arrays):
         raise UnsupportedOpError("attention over jagged tensors is not modelled with gaps or with grouped heads")
     require(not is_causal, "the CPU has no causal attention over jagged tensors", error=ArgumentError)
     require(term_of(query.shape[0] == key.shape[0]), "the queries and the keys must have one batch size")
@@ -91,8 +91,8 @@ def attention(
     rows, columns = torch_private.longest_sequence(query), torch_private.longest_sequence(key)
     # PyTorch can differentiate the padding only where the ragged axis follows the batch.
     padded_query, padded_key, padded_value = (
-        each.transpose(1, 2).to_padded_tensor(0.0, [each.shape[0], length, *each.shape[1::2]]).transpose(1, 2)
-        for each, length in ((query, rows), (key, columns), (value, columns))
+        tensor.transpose(1, 2).to_padded_tensor(0.0, [tensor.shape[0], length, *tensor.shape[1::2]]).transpose(1, 2)
+        for tensor, length in ((query, rows), (key, columns), (value, columns))
     )
     positions = torch.arange(columns, device=own.values.device)
     hidden = positions >= keys.offsets.diff()[:, None, None, None]

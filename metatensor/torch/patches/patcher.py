@@ -59,12 +59,12 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_compiled_code_eagerly(undo: ExitStack) -> None:
-    """Under a dispatch mode, Dynamo would give up on a compiled function for good."""
+    """Keep Dynamo from compiling. Under a dispatch mode, it would give up on a function for good."""
     undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def _names_for_script(original: Callable[..., Any], function: Any) -> Any:
-    """TorchScript compiles the source of the function that a patch covers, so it needs that one's globals."""
+    """Give TorchScript the globals of the function that a patch covers, since it compiles that one's source."""
     while is_interceptor(function):
         function = function.__wrapped__
     return original(function)
@@ -143,7 +143,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def _correct_dynamo() -> None:
-    """Dynamo lists functions by identity when it is imported, as the first optimizer does. It may have found ours."""
+    """Add the originals to Dynamo's tables of functions, which hold ours if it was imported during a trace."""
     for table in torch_private.dynamo_function_tables():
         for patch in _FUNCTION_PATCHES:
             if (ours := getattr(patch.owner, patch.name)) in table:

@@ -47,7 +47,7 @@ class TorchShims(Shims):
 
 
 def _numpy_shims() -> Shims:
-    """For the look-alikes that `Tensor.numpy` gives."""
+    """Return the shims for the arrays that `Tensor.numpy` gives."""
     from ...numpy.graph_builder import NumpyShims
 
     return NumpyShims()
@@ -68,14 +68,14 @@ SHAPE_METHODS = Hooks(callee=Hook(_with_symbolic_numel))
 
 
 def _revealed(number: TorchNumber, caller: FrameType) -> int | float | None:
-    """The plain number, if the model's own code goes on to compute with its text or its hash."""
+    """Return the plain number, if the model's own code goes on to compute with its text or its hash."""
     term = term_of(number)
     return current().reveal(term, caller) if isinstance(term, Term) else term
 
 
 def _formatting(original: object) -> Callable[..., str]:
     def text(number: TorchNumber, spec: str = "") -> str:
-        """The formula in a message, such as f"{loss.item():.3f}"."""
+        """Show the formula in a message, such as f"{loss.item():.3f}"."""
         if not isinstance(number.node, TermNode):  # type: ignore[union-attr]
             # The ragged size of a jagged tensor.
             return repr(number.node)  # type: ignore[union-attr]

@@ -54,13 +54,13 @@ def _forward(original: Callable[..., Any], module: torch.nn.Linear, input: torch
     # A parametrized weight is computed each time that it is read.
     weight, bias = module.weight, module.bias
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    values = [each._handle.value for each in tensors if type(each) is FakeTensor]
+    values = [tensor._handle.value for tensor in tensors if type(tensor) is FakeTensor]
     tape, decider = recorder.tape, recorder.decider
     assert tape is not None and isinstance(decider, TraceAssumptions)
-    if len(values) < len(tensors) or values[0].storage.known or any(each.storage.tape is not tape for each in values):
+    if len(values) < len(tensors) or values[0].storage.known or any(value.storage.tape is not tape for value in values):
         return _LINEAR(input, weight, bias)
     # A new condition on sizes may make PyTorch take other operators.
-    key = len(decider.conditions), *[each.layout for each in values]
+    key = len(decider.conditions), *[value.layout for value in values]
     shortcuts = trace_state(recorder).shortcuts
     if isinstance(shortcut := shortcuts.get(key), _Shortcut):
         return _repeat(shortcut, values, recorder)
@@ -88,7 +88,7 @@ def _is_undisturbed(recorder: Recorder) -> bool:
 
 
 def _learn(tape: list[Node], start: int, operands: list[Value], result: torch.Tensor) -> _Shortcut | None:
-    """What the call put on the tape, if that is plain enough to repeat."""
+    """Note what the call put on the tape, if that is plain enough to repeat."""
     nodes, values = tape[start:], list(operands)
     if not nodes or type(result) is not FakeTensor or result._handle.value is not nodes[-1].outputs[0]:
         return None
@@ -97,13 +97,13 @@ def _learn(tape: list[Node], start: int, operands: list[Value], result: torch.Te
         return None
     steps, freed = [], {storage for node in nodes for storage in node.frees}
     for node in nodes[:-1] if is_view else nodes:
-        if node.call.path not in (ONE_NEW, ONE_VIEW) or any(each not in values for each in node.inputs):
+        if node.call.path not in (ONE_NEW, ONE_VIEW) or any(value not in values for value in node.inputs):
             return None
         (made,) = node.outputs
         is_new = node.call.path == ONE_NEW
         if is_new and made.storage.known is not False:
             return None
-        positions = [values.index(each) for each in node.inputs]
+        positions = [values.index(value) for value in node.inputs]
         values.append(made)
         steps.append(_Step(node.call, positions, _freed_among(values, node), is_new and made.storage not in freed))
     if sum(step.makes_result for step in steps) != 1 or (is_view and nodes[-1].inputs[0] is not values[-1]):

@@ -26,7 +26,7 @@ def _split(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
 
 
 def _only_part(input: FakeTensor, length: int, dim: int, index: int) -> dict[int, torch.Tensor] | tuple[()]:
-    """What gives the part when it is indexed, or else the `IndexError` of a tuple that is too short."""
+    """Return what gives the part when it is indexed, or else the `IndexError` of a tuple that is too short."""
     size: Size = term_of(input.shape[dim])
     # An empty axis has one part.
     needed = index + 1 if index >= 0 else -index
@@ -35,7 +35,7 @@ def _only_part(input: FakeTensor, length: int, dim: int, index: int) -> dict[int
     start = length * (index if index >= 0 else maximum(ceildiv(size, length), 1) + index)
     end = size if index == -1 else minimum(start + length, size)
     # Autograd must see one of several views, since it forbids writes to those.
-    _, part, _ = input.split_with_sizes([to_torch(each) for each in (start, end - start, size - end)], dim)
+    _, part, _ = input.split_with_sizes([to_torch(part_size) for part_size in (start, end - start, size - end)], dim)
     return {index: part}
 
 

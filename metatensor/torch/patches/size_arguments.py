@@ -148,7 +148,7 @@ def _unfold(input: Tensor, dimension: int, size: Integer, step: Integer) -> Any:
 def _if_given_sizes(function: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Use our `function` if a fake tensor comes with a symbolic integer argument, and otherwise PyTorch's."""
     given = [*args[1:], *options.values()]
-    kinds = {type(part) for each in given for part in (each if isinstance(each, list | tuple) else [each])}
+    kinds = {type(part) for arg in given for part in (arg if isinstance(arg, list | tuple) else [arg])}
     is_ours = torch.SymInt in kinds and kinds.isdisjoint((float, torch.SymFloat)) and "out" not in options
     if is_ours and args and type(args[0]) is FakeTensor:
         result = function(*args, **options)
@@ -158,7 +158,7 @@ def _if_given_sizes(function: Callable[..., Any], original: Callable[..., Any], 
 
 
 def _unless_autocast(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """The CPU's autocast casts the input of pooling over three axes, which dispatch past the parser would skip."""
+    """Decline under the CPU's autocast, whose cast of the input dispatch past the parser would skip."""
     return NotImplemented if torch.is_autocast_enabled("cpu") else function(*args, **options)
 
 

@@ -39,7 +39,7 @@ def _binary_logarithm(original: Callable[..., TorchNumber], number: TorchNumber)
 
 
 def _attention(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """`is_causal=length > 1 and ...` may be a SymBool, which PyTorch's parser refuses."""
+    """Call attention. `is_causal=length > 1 and ...` may be a SymBool, which PyTorch's parser refuses."""
     if isinstance(kwargs.get("is_causal"), torch.SymBool):
         kwargs["is_causal"] = bool(kwargs["is_causal"])
     if getattr(args[0] if args else kwargs.get("query"), "is_nested", False):

@@ -55,7 +55,7 @@ def record_launch(*args: Any, **kwargs: Any) -> None:
 
 
 def _may_be_written(tensor: FakeTensor) -> bool:
-    """Weights are only read, and so are integers that mean something already, such as labels and offsets."""
+    """Whether a kernel may fill it. Weights are only read, as are integers with a meaning, such as labels."""
     if tensor.is_floating_point():
         return not isinstance(tensor, torch.nn.Parameter)
     storage = tensor._handle.value.storage
