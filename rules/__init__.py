@@ -9,10 +9,12 @@ from metatensor.core.operands import axis_of, broadcast_shapes, same_device, sam
 from metatensor.core.registry import mark_built_in
 from metatensor.core.strides import fresh, like
 from metatensor.core.traits import Combine
+from metatensor.values.ranges import ValueRange
 
 # What a rule of your own builds on.
 __all__ = [
     "Combine",
+    "ValueRange",
     "axis_flow",
     "axis_of",
     "broadcast_shapes",

@@ -13,19 +13,20 @@ from metatensor.core.operators import Returns
 from metatensor.core.registry import rule
 from metatensor.core.strides import like
 from metatensor.runtime.errors import NotSupportedError
+from metatensor.values import transfers
 
 
-@rule("clone", "_lazy_clone", out=True, axes=ELEMENTWISE)
+@rule("clone", "_lazy_clone", out=True, axes=ELEMENTWISE, values=transfers.same)
 def clone(input: Layout, *, memory_format: str | None = None) -> Layout:
     return like(input, memory_format=memory_format)
 
 
-@rule("lift_fresh_copy", axes=ELEMENTWISE)
+@rule("lift_fresh_copy", axes=ELEMENTWISE, values=transfers.same)
 def lift_fresh_copy(input: Layout) -> Layout:
     return contiguous(input.shape, input.dtype, input.device)
 
 
-@rule("_to_copy", axes=ELEMENTWISE)
+@rule("_to_copy", axes=ELEMENTWISE, values=transfers.same)
 def to_copy(
     input: Layout,
     *,
@@ -40,7 +41,9 @@ def to_copy(
     return like(input, dtype, memory_format).replace(device=device or input.device)
 
 
-@rule("copy_", returns=Returns.SELF, mutates=("input",), ignores_first=True, axes=ELEMENTWISE)
+@rule(
+    "copy_", returns=Returns.SELF, mutates=("input",), ignores_first=True, axes=ELEMENTWISE, values=transfers.rearranged
+)
 def copy_(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
     require_expandable(src.shape, input.shape, "the source")
     # A tensor that is copied to itself is not written to. Dispatch, which sees storages, refuses its aliases.
@@ -49,7 +52,7 @@ def copy_(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
     return input
 
 
-@rule("_local_scalar_dense", returns=Returns.NUMBER)
+@rule("_local_scalar_dense", returns=Returns.NUMBER, values=transfers.same)
 def item(input: Layout) -> Layout:
     require(input.numel == 1, "only a tensor with one element is a number, and this has {}", input.numel)
     return contiguous((), input.dtype, input.device)

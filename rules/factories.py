@@ -19,6 +19,7 @@ from metatensor.core.registry import rule
 from metatensor.core.strides import format_order, like
 from metatensor.runtime.errors import ArgumentValueError, DTypeError, NotDenseError
 from metatensor.symbolic import Size, maximum
+from metatensor.values import transfers
 
 
 def made(
@@ -47,19 +48,22 @@ def made_like(input: Layout, *, memory_format: str | None = None, **options: Any
 
 
 @rule("empty.memory_format", uninitialized=True, out="empty.out", axes=FILLED)
-@rule("zeros", "ones", "_efficientzerotensor", out=True, axes=FILLED)
+@rule("ones", out=True, axes=FILLED, values=transfers.ones)
+@rule("zeros", "_efficientzerotensor", out=True, axes=FILLED, values=transfers.filled)
 def blank(size: Sequence[Size], **options: Any) -> Layout:
     return made(size, **options)
 
 
 @rule("new_empty", uninitialized=True, ignores_first=True, axes=FILLED)
-@rule("new_zeros", "new_ones", ignores_first=True, axes=FILLED)
+@rule("new_ones", ignores_first=True, axes=FILLED, values=transfers.ones)
+@rule("new_zeros", ignores_first=True, axes=FILLED, values=transfers.filled)
 def new(input: Layout, size: Sequence[Size], *, device: Device | None = None, **options: Any) -> Layout:
     return made(size, input.dtype, device=device or input.device, **options)
 
 
 rule("empty_like", uninitialized=True, ignores_first=True, axes=ELEMENTWISE)(made_like)
-rule("zeros_like", "ones_like", ignores_first=True, axes=ELEMENTWISE)(made_like)
+rule("ones_like", ignores_first=True, axes=ELEMENTWISE, values=transfers.ones)(made_like)
+rule("zeros_like", ignores_first=True, axes=ELEMENTWISE, values=transfers.filled)(made_like)
 
 
 def _holding(result: Layout, value: Scalar) -> Layout:
@@ -69,27 +73,27 @@ def _holding(result: Layout, value: Scalar) -> Layout:
     return result
 
 
-@rule("full", out=True, axes=FILLED)
+@rule("full", out=True, axes=FILLED, values=transfers.filled)
 def full(size: Sequence[Size], fill_value: Scalar, **options: Any) -> Layout:
     return _holding(made(size, scalar_dtype(fill_value), **options), fill_value)
 
 
-@rule("new_full", ignores_first=True, axes=FILLED)
+@rule("new_full", ignores_first=True, axes=FILLED, values=transfers.filled)
 def new_full(input: Layout, size: Sequence[Size], fill_value: Scalar, **options: Any) -> Layout:
     return _holding(new(input, size, **options), fill_value)
 
 
-@rule("full_like", ignores_first=True, axes=ELEMENTWISE)
+@rule("full_like", ignores_first=True, axes=ELEMENTWISE, values=transfers.filled)
 def full_like(input: Layout, fill_value: Scalar, **options: Any) -> Layout:
     return _holding(made_like(input, **options), fill_value)
 
 
-@rule("scalar_tensor")
+@rule("scalar_tensor", values=transfers.filled)
 def scalar_tensor(value: Scalar, **options: Any) -> Layout:
     return _holding(made((), **options), value)
 
 
-@rule("fill.Scalar", "fill.Tensor", "zero", ignores_first=True, axes=ELEMENTWISE)
+@rule("fill.Scalar", "fill.Tensor", "zero", ignores_first=True, axes=ELEMENTWISE, values=transfers.filled)
 def fill(input: Layout, value: Operand = 0) -> Layout:
     return like(fill_(input, value))
 
@@ -102,6 +106,7 @@ def fill(input: Layout, value: Operand = 0) -> Layout:
     mutates=("input",),
     ignores_first=True,
     axes=ELEMENTWISE,
+    values=transfers.filled,
 )
 def fill_(input: Layout, value: Operand = 0) -> Layout:
     """Fill a tensor with one value. Unlike other writes, this one accepts elements that share memory."""
@@ -134,13 +139,13 @@ def empty_permuted(size: Sequence[Size], order: Sequence[int], **options: Any) -
     return _with_strides(made(size, **options), dense_strides(size, order))
 
 
-@rule("arange", out=True)
+@rule("arange", out=True, values=transfers.counted)
 def arange_from_zero(end: Any, **options: Any) -> Layout:
     return arange(0, end, **options)
 
 
-@rule("arange.start")
-@rule("arange.start_step", out="arange.start_out")
+@rule("arange.start", values=transfers.counted)
+@rule("arange.start_step", out="arange.start_out", values=transfers.counted)
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
     is_integral = all(scalar_category(limit) <= dtypes.INTEGER for limit in (start, end, step))
     dtype = require_dtype(made((), int64 if is_integral else None, **options).dtype, REALS)

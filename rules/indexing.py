@@ -33,6 +33,7 @@ from metatensor.core.strides import elementwise_strides, fresh, like
 from metatensor.core.traits import AxisFlow, Labels, Lookup, MaskedWrite
 from metatensor.runtime.errors import DeviceError, OperatorError, OutOfRangeError, ShapeError
 from metatensor.symbolic import Size, Truth, all_of, any_of, minimum, product
+from metatensor.values import transfers
 
 Indices = Sequence[Layout | None]
 _REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
@@ -185,7 +186,7 @@ def _index_put_axes(input: Layout, indices: Indices, values: Layout) -> AxisFlow
     return AxisFlow({"input": own, "indices": own[len(skipped) : end], "values": own[end:]}, [own])
 
 
-@rule("index.Tensor", out=True, indexing=_indexes_each_axis, axes=_index_axes)
+@rule("index.Tensor", out=True, indexing=_indexes_each_axis, axes=_index_axes, values=transfers.selected)
 @rule("_unsafe_index.Tensor", out=True, axes=_index_axes)
 def index(input: Layout, indices: Indices) -> Layout:
     selected = length_beside_masks(indices)
@@ -265,6 +266,7 @@ def _slices_axes(input: Layout, dim: int) -> AxisFlow:
     needs_separate_target=True,
     checks_out_before_resizing=True,
     axes=_selected_axes,
+    values=transfers.selected,
 )
 def index_select(input: Layout, dim: int, index: Layout) -> Layout:
     axis, count = axis_of(dim, input.ndim), _index_length(index)
@@ -337,7 +339,14 @@ def _require_within(index: Layout, other: Layout, name: str, except_axis: int | 
         require(any_of([fits, index.numel == 0]), reason, list(index.shape), name, list(other.shape), axis)
 
 
-@rule("gather", out=True, indexing=_indexes_along_dim, needs_separate_target=True, axes=across_dim)
+@rule(
+    "gather",
+    out=True,
+    indexing=_indexes_along_dim,
+    needs_separate_target=True,
+    axes=across_dim,
+    values=transfers.selected,
+)
 def gather(input: Layout, dim: int, index: Layout, *, sparse_grad: bool = False) -> Layout:
     _require_within(index, input, "the input", axis_of(dim, input.ndim))
     return contiguous(index.shape, input.dtype, same_device(input, index))
@@ -371,7 +380,14 @@ def scatter_reduce(
     return scatter(input, dim, index, src)
 
 
-@rule("take", out=True, indexing=_indexes_elements, needs_separate_target=True, axes=axis_flow("...", index="..."))
+@rule(
+    "take",
+    out=True,
+    indexing=_indexes_elements,
+    needs_separate_target=True,
+    axes=axis_flow("...", index="..."),
+    values=transfers.selected,
+)
 def take(input: Layout, index: Layout) -> Layout:
     require_kind(index, [int64], "the index")
     require(any_of([input.numel > 0, index.numel == 0]), "an empty tensor cannot be indexed", error=OutOfRangeError)
@@ -391,7 +407,7 @@ def put(input: Layout, index: Layout, source: Layout, accumulate: bool = False) 
     return like(input, same_dtype(input, source))
 
 
-@rule("masked_select", out=True, needs_separate_target=True, checks_out_before_resizing=True)
+@rule("masked_select", out=True, needs_separate_target=True, checks_out_before_resizing=True, values=transfers.selected)
 def masked_select(input: Layout, mask: Layout) -> Layout:
     require_kind(mask, BOOLS, "the mask")
     limit = product(broadcast_shapes(input.shape, mask.shape))

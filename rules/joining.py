@@ -28,6 +28,7 @@ from metatensor.core.strides import fresh, is_empty, like, packed, suggest_forma
 from metatensor.core.traits import AxisFlow
 from metatensor.runtime.errors import ArgumentValueError, OutOfRangeError
 from metatensor.symbolic import Size, all_of, ceildiv, product, total
+from metatensor.values import transfers
 
 from . import views
 
@@ -41,7 +42,7 @@ def _joined_axes(dim: int, result: Layout) -> AxisFlow:
     return AxisFlow({"tensors": range(result.ndim)}, [range(result.ndim)], cuts={axis_of(dim, result.ndim): []})
 
 
-@rule("cat", out=True, casts=True, needs_separate_target=True, axes=_joined_axes)
+@rule("cat", out=True, casts=True, needs_separate_target=True, axes=_joined_axes, values=transfers.concatenated)
 def cat(tensors: Sequence[Layout], dim: int = 0) -> Layout:
     require(len(tensors) > 0, "there is nothing to join", error=ArgumentValueError)
     for position, tensor in enumerate(tensors):
@@ -72,7 +73,7 @@ def _stacked_axes(dim: int, result: Layout) -> AxisFlow:
     return AxisFlow({"tensors": [label for label in stacked if label is not None]}, [stacked])
 
 
-@rule("stack", out=True, casts=True, axes=_stacked_axes)
+@rule("stack", out=True, casts=True, axes=_stacked_axes, values=transfers.stacked)
 def stack(tensors: Sequence[Layout], dim: int = 0) -> Layout:
     require_argument(len(tensors) > 0, "there is nothing to stack")
     for position, tensor in enumerate(tensors):
@@ -116,20 +117,20 @@ def _repeated_axes(repeats: Sequence[Size]) -> AxisFlow:
     return AxisFlow({"input": own}, [range(len(repeats))], sizes=("repeats",), cuts=joined)
 
 
-@rule("repeat", axes=_repeated_axes)
+@rule("repeat", axes=_repeated_axes, values=transfers.rearranged)
 def repeat(input: Layout, repeats: Sequence[Size]) -> Layout:
     added = len(repeats) - input.ndim
     require(added >= 0, "{} repeats are too few for {} axes", len(repeats), input.ndim)
     return fresh(input, [size * times for size, times in zip((1,) * added + input.shape, valid_shape(repeats))])
 
 
-@rule("flip", axes=lambda input, dims: across(input.ndim, dims))
+@rule("flip", axes=lambda input, dims: across(input.ndim, dims), values=transfers.rearranged)
 def flip(input: Layout, dims: Sequence[int]) -> Layout:
     axes_of(dims, input.ndim)
     return like(input)
 
 
-@rule("roll", axes=lambda input, dims: across(input.ndim, dims) if dims else None)
+@rule("roll", axes=lambda input, dims: across(input.ndim, dims) if dims else None, values=transfers.rearranged)
 def roll(input: Layout, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Layout:
     require_argument(len(shifts) == max(len(dims), 1), "{} shifts do not go with {} axes", len(shifts), len(dims))
     if known(input.numel == 0):
@@ -150,7 +151,7 @@ def rot90(input: Layout, k: int = 1, dims: Sequence[int] = (0, 1)) -> Layout:
     return like(input) if k % 4 else packed(input)
 
 
-@rule("tril", "triu", inplace=True, out=True, axes=all_but_last(2))
+@rule("tril", "triu", inplace=True, out=True, axes=all_but_last(2), values=transfers.padded)
 def triangle(input: Layout, diagonal: Size = 0) -> Layout:
     require(input.ndim >= 2, "the input needs 2 axes at least, not {}", input.ndim)
     return packed(input)

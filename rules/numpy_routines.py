@@ -11,6 +11,7 @@ from metatensor.core.operands import broadcast_shapes, require_expandable, same_
 from metatensor.core.registry import rule
 from metatensor.core.strides import elementwise_strides, fresh, packed
 from metatensor.symbolic import Size
+from metatensor.values import transfers
 
 from .sorting import count_up_to
 
@@ -56,7 +57,7 @@ def at(name: str, input: Layout, positions: Layout, others: Sequence[Layout]) ->
     return packed(input)
 
 
-@rule("_numpy_unique")
+@rule("_numpy_unique", values=transfers.distinct)
 def unique(input: Layout, equal_nan: bool) -> tuple[Layout, Layout, Layout]:
     """The distinct values, each element's position among them, and their counts. NaN may count as one value."""
     count = count_up_to(input.numel)

@@ -53,6 +53,7 @@ from metatensor.core.strides import elementwise_strides, like, packed
 from metatensor.core.traits import Promotion
 from metatensor.runtime.errors import DTypeError, UnsupportedDTypeError
 from metatensor.symbolic import Expr, any_of, symbols_of
+from metatensor.values import transfers
 
 Finish = Callable[[DType], DType]
 _WITH_HALF_COMPLEX = STANDARD | {dtypes.complex32}
@@ -97,6 +98,7 @@ def row(
     finish: Finish = same,
     arity: int = 1,
     casts: bool = True,
+    values: Callable[..., Any] | None = None,
 ) -> None:
     """Register operators whose first `arity` arguments are operands. Further ones leave the layout alone.
 
@@ -111,7 +113,7 @@ def row(
     def binary(input: Operand, other: Operand, *_: Any, **__: Any) -> Layout:
         return layout_for(input, other)
 
-    declare = partial(rule, *names.split(), inplace=True, out=True, casts=casts, axes=ELEMENTWISE)
+    declare = partial(rule, *names.split(), inplace=True, out=True, casts=casts, axes=ELEMENTWISE, values=values)
     if arity == 1:
         declare(promotion=Promotion(("input",), promote))(unary)
     else:
@@ -124,7 +126,8 @@ def overloads(stems: str, suffixes: str = "Tensor Scalar") -> str:
 
 
 row("acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh sinc sigmoid", INEXACT, to_inexact)
-row("exp exp2 expm1 log log10 log1p log2 reciprocal rsqrt sqrt", INEXACT, to_inexact)
+row("exp exp2 expm1 log1p reciprocal rsqrt sqrt", INEXACT, to_inexact)
+row("log log10 log2", INEXACT, to_inexact, values=transfers.logarithm)
 row("erf erfc erfinv lgamma digamma i0 logit deg2rad rad2deg", FLOATS, to_inexact)
 row("special_entr special_i0e special_i1 special_i1e", FLOATS, to_inexact)
 row(
@@ -135,32 +138,36 @@ row(
     FULL_FLOATS,
     to_inexact,
 )
-row("ceil floor trunc round", REALS, casts=False)
+row("ceil floor trunc round", REALS, casts=False, values=transfers.same)
 row("round.decimals frac", FLOATS, casts=False)
-row("neg", _WITH_HALF_COMPLEX - BOOLS, casts=False)
-row("abs", _WITH_HALF_COMPLEX - BOOLS, finish=DType.to_real)
+row("neg", _WITH_HALF_COMPLEX - BOOLS, casts=False, values=transfers.negated)
+row("abs", _WITH_HALF_COMPLEX - BOOLS, finish=DType.to_real, values=transfers.absolute)
 row("angle", INEXACT, to_inexact, DType.to_real)
 row("sign", ORDERED, casts=False)
 row("sgn conj_physical _conj_physical", _WITH_HALF_COMPLEX, casts=False)
 row("nan_to_num", ORDERED, casts=False)
-row("bitwise_not", INTS | BOOLS, casts=False)
-row("logical_not", STANDARD, finish=to_bool)
+row("bitwise_not", INTS | BOOLS, casts=False, values=transfers.inverted)
+row("logical_not", STANDARD, finish=to_bool, values=transfers.opposite)
 row("isnan isinf", ANY_DTYPE, finish=to_bool)
 row("isneginf isposinf signbit", ORDERED, finish=to_bool, casts=False)
 
-row(overloads("mul"), ANY_DTYPE, arity=2)
-row(overloads("div"), INEXACT, to_inexact, arity=2)
-row(overloads("eq ne"), ANY_DTYPE, finish=to_bool, arity=2)
-row(overloads("lt le gt ge"), ORDERED, finish=to_bool, arity=2)
-row("logical_and logical_or logical_xor", STANDARD, finish=to_bool, arity=2)
-row(
-    overloads("bitwise_and bitwise_or bitwise_xor", "Tensor Scalar Scalar_Tensor"),
-    INTS | BOOLS | WIDE_UNSIGNED,
-    arity=2,
-)
+row(overloads("mul"), ANY_DTYPE, arity=2, values=transfers.multiplied)
+row(overloads("div"), INEXACT, to_inexact, arity=2, values=transfers.quotient)
+for _kind in "eq", "ne", "lt", "le", "gt", "ge":
+    _supported = ANY_DTYPE if _kind in ("eq", "ne") else ORDERED
+    row(overloads(_kind), _supported, finish=to_bool, arity=2, values=transfers.Comparison(_kind))
+for _kind, _on_bools, _on_bits in (
+    ("and", transfers.both, transfers.bits_of_both),
+    ("or", transfers.either, transfers.bits_of_either),
+    ("xor", None, None),
+):
+    row(f"logical_{_kind}", STANDARD, finish=to_bool, arity=2, values=_on_bools)
+    _names = overloads(f"bitwise_{_kind}", "Tensor Scalar Scalar_Tensor")
+    row(_names, INTS | BOOLS | WIDE_UNSIGNED, arity=2, values=_on_bits)
 row(overloads("bitwise_left_shift bitwise_right_shift", "Tensor Tensor_Scalar Scalar_Tensor"), INTS, arity=2)
 row(overloads("__lshift__ __rshift__") + " gcd lcm", INTS, arity=2)
-row("maximum minimum fmax fmin clamp_min.Tensor clamp_max.Tensor", ORDERED, arity=2)
+row("maximum fmax clamp_min.Tensor", ORDERED, arity=2, values=transfers.greater)
+row("minimum fmin clamp_max.Tensor", ORDERED, arity=2, values=transfers.lesser)
 row("hypot nextafter igamma igammac logaddexp2", FLOATS, arity=2)
 row("logaddexp", INEXACT, arity=2)
 row("ldexp.Tensor", INEXACT, to_inexact, arity=2)
@@ -182,7 +189,7 @@ for _direction in "lr":
         register(_shift.renamed(f"__i{_direction}shift__.{_overload}"))
 
 
-@arithmetic("add.Tensor", "add.Scalar", promotion=_BINARY)
+@arithmetic("add.Tensor", "add.Scalar", promotion=_BINARY, values=transfers.added)
 def add(input: Operand, other: Operand, alpha: Scalar = 1) -> Layout:
     result = pointwise(input, other, supported=_WITH_HALF_COMPLEX)
     category, dtype = scalar_category(alpha), result.dtype
@@ -191,25 +198,23 @@ def add(input: Operand, other: Operand, alpha: Scalar = 1) -> Layout:
     return result
 
 
-@arithmetic("sub.Tensor", "sub.Scalar", promotion=_BINARY)
+@arithmetic("sub.Tensor", "sub.Scalar", promotion=_BINARY, values=transfers.subtracted)
 def sub(input: Operand, other: Operand, alpha: Scalar = 1) -> Layout:
     has_bool = any(result_type(operand) is bool_ for operand in (input, other))
     require(not has_bool, "bools cannot be subtracted; use ^ or ~", error=UnsupportedDTypeError)
     return add(input, other, alpha)
 
 
-@rule("rsub.Tensor", "rsub.Scalar", promotion=_BINARY, axes=ELEMENTWISE)
+@rule("rsub.Tensor", "rsub.Scalar", promotion=_BINARY, axes=ELEMENTWISE, values=transfers.subtracted_from)
 def rsub(input: Layout, other: Operand, alpha: Scalar = 1) -> Layout:
     return sub(other, input, alpha)
 
 
+@arithmetic(*overloads("fmod").split(), promotion=_BINARY)
 @arithmetic(
-    *overloads("fmod remainder").split(),
-    "remainder.Scalar_Tensor",
-    "floor_divide",
-    "floor_divide.Scalar",
-    promotion=_BINARY,
+    *overloads("remainder", "Tensor Scalar Scalar_Tensor").split(), promotion=_BINARY, values=transfers.remainder
 )
+@arithmetic("floor_divide", "floor_divide.Scalar", promotion=_BINARY, values=transfers.divided)
 def whole_division(input: Operand, other: Operand) -> Layout:
     result = pointwise(input, other, supported=REALS)
     is_plain = isinstance(other, int | Expr) and not any(symbol.from_data for symbol in symbols_of(other))
@@ -218,7 +223,7 @@ def whole_division(input: Operand, other: Operand) -> Layout:
     return result
 
 
-@arithmetic("div.Tensor_mode", "div.Scalar_mode")
+@arithmetic("div.Tensor_mode", "div.Scalar_mode", values=transfers.divided)
 def div(input: Operand, other: Operand, *, rounding_mode: str | None) -> Layout:
     if rounding_mode is None:
         return pointwise(input, other, supported=INEXACT, promote=to_inexact)
@@ -251,7 +256,14 @@ register(forms.inplace_form(operator("pow.Tensor_Tensor")).renamed("pow_.Tensor"
 register(forms.inplace_form(operator("floor_divide")).renamed("floor_divide_.Tensor"))
 
 
-@rule("clamp", inplace=True, out=True, promotion=Promotion(("input", "min", "max")), axes=ELEMENTWISE)
+@rule(
+    "clamp",
+    inplace=True,
+    out=True,
+    promotion=Promotion(("input", "min", "max")),
+    axes=ELEMENTWISE,
+    values=transfers.clamped,
+)
 def clamp(input: Layout, min: Scalar | None = None, max: Scalar | None = None) -> Layout:
     limits = [limit for limit in (min, max) if limit is not None]
     require_argument(bool(limits), "min or max must be given")
@@ -261,12 +273,16 @@ def clamp(input: Layout, min: Scalar | None = None, max: Scalar | None = None) -
     return pointwise(input, supported=REALS, promote=lambda _: dtype)
 
 
-@rule("clamp_min", "clamp_max", inplace=True, out=True, promotion=Promotion(("input", "limit")), axes=ELEMENTWISE)
+one_sided = partial(rule, inplace=True, out=True, promotion=Promotion(("input", "limit")), axes=ELEMENTWISE)
+
+
+@one_sided("clamp_min", values=transfers.greater)
+@one_sided("clamp_max", values=transfers.lesser)
 def clamp_one_side(input: Layout, limit: Scalar) -> Layout:
     return clamp(input, limit)
 
 
-@arithmetic("clamp.Tensor", promotion=Promotion(("input", "min", "max")))
+@arithmetic("clamp.Tensor", promotion=Promotion(("input", "min", "max")), values=transfers.clamped)
 def clamp_by_tensors(input: Layout, min: Layout | None = None, max: Layout | None = None) -> Layout:
     limits = [limit for limit in (min, max) if limit is not None]
     require_argument(bool(limits), "min or max must be given")
@@ -300,13 +316,20 @@ def lerp(input: Layout, end: Layout, weight: Operand) -> Layout:
     return pointwise(input, end, *weights, supported=INEXACT)
 
 
-@rule("where.self", out=True, promotion=_BINARY, axes=ELEMENTWISE)
+@rule("where.self", out=True, promotion=_BINARY, axes=ELEMENTWISE, values=transfers.chosen)
 def select_by_mask(condition: Layout, input: Layout, other: Layout) -> Layout:
     require_kind(condition, (bool_, uint8), "the condition")
     return pointwise(input, other, supported=ANY_DTYPE, others=[condition])
 
 
-@rule("masked_fill.Scalar", "masked_fill.Tensor", inplace=True, writes_to_expanded=True, axes=ELEMENTWISE)
+@rule(
+    "masked_fill.Scalar",
+    "masked_fill.Tensor",
+    inplace=True,
+    writes_to_expanded=True,
+    axes=ELEMENTWISE,
+    values=transfers.masked,
+)
 def masked_fill(input: Layout, mask: Layout, value: Operand) -> Layout:
     require_kind(mask, BOOLS, "the mask")
     if isinstance(value, Layout):

@@ -27,6 +27,7 @@ from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import Promotion
 from metatensor.runtime.errors import ArgumentTypeError, DTypeError
 from metatensor.symbolic import Size
+from metatensor.values import transfers
 
 from .factories import made, made_like
 from .pointwise import pointwise
@@ -57,8 +58,14 @@ def _require_range(*ends: Any) -> None:
         require_argument(low < high, "there is no integer from {} to below {}", low, high)
 
 
-@draw("randint", "randint.generator", out=True, axes=axis_flow("...", sizes=("argument 1",)))
-@draw("randint.low", "randint.low_generator", out=True, axes=axis_flow("...", sizes=("argument 2",)))
+@draw("randint", "randint.generator", out=True, axes=axis_flow("...", sizes=("argument 1",)), values=transfers.drawn)
+@draw(
+    "randint.low",
+    "randint.low_generator",
+    out=True,
+    axes=axis_flow("...", sizes=("argument 2",)),
+    values=transfers.drawn,
+)
 def randint(*ends_and_size: Any, **options: Any) -> Layout:
     """Uniform random integers, from the arguments `high, size` or `low, high, size`."""
     *ends, size = ends_and_size
@@ -85,7 +92,7 @@ def random(input: Layout, *ends: Any, generator: None = None) -> Layout:
     return randint_like(input, *(ends or [None]))
 
 
-@draw("randperm", "randperm.generator", out=True)
+@draw("randperm", "randperm.generator", out=True, values=transfers.permutation)
 def randperm(n: Size, **options: Any) -> Layout:
     return _drawn(made([n], int64, **options), REALS)
 

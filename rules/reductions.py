@@ -29,6 +29,7 @@ from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow, Combine
 from metatensor.runtime.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from metatensor.values import transfers
 
 from .pointwise import pointwise
 
@@ -61,7 +62,7 @@ def _summed_dtype(input: Layout, dtype: DType | None) -> DType:
     return dtype or (input.dtype if input.dtype.is_inexact else int64)
 
 
-@rule("sum", "sum.dim_IntList", out=True, casts=True, axes=reducing(Combine.SUM))
+@rule("sum", "sum.dim_IntList", out=True, casts=True, axes=reducing(Combine.SUM), values=transfers.summed)
 @rule("prod", "prod.dim_int", out=True, casts=True, axes=reducing(Combine.PRODUCT))
 def sum_(input: Layout, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Layout:
     return reduced(input, dim, keepdim, require_dtype(_summed_dtype(input, dtype), STANDARD))
@@ -80,21 +81,21 @@ def mean(input: Layout, dim: Dims = None, keepdim: bool = False, *, dtype: DType
     return reduced(input, dim, keepdim, dtype)
 
 
-@rule("all", "all.dim", "all.dims", "_is_all_true", out=True, axes=reducing(Combine.MIN))
-@rule("any", "any.dim", "any.dims", "_is_any_true", out=True, axes=reducing(Combine.MAX))
+@rule("all", "all.dim", "all.dims", "_is_all_true", out=True, axes=reducing(Combine.MIN), values=transfers.all_true)
+@rule("any", "any.dim", "any.dims", "_is_any_true", out=True, axes=reducing(Combine.MAX), values=transfers.any_true)
 def all_(input: Layout, dim: Dims = None, keepdim: bool = False) -> Layout:
     dtype = uint8 if input.dtype is uint8 else bool_
     return like(input, dtype) if dim in ([], ()) else reduced(input, dim, keepdim, dtype)
 
 
-@rule("max", axes=reducing(Combine.MAX))
-@rule("min", axes=reducing(Combine.MIN))
+@rule("max", axes=reducing(Combine.MAX), values=transfers.selected)
+@rule("min", axes=reducing(Combine.MIN), values=transfers.selected)
 def overall_extremum(input: Layout) -> Layout:
     return extremum(input)
 
 
-@rule("amax", out=True, axes=reducing(Combine.MAX))
-@rule("amin", out=True, axes=reducing(Combine.MIN))
+@rule("amax", out=True, axes=reducing(Combine.MAX), values=transfers.selected)
+@rule("amin", out=True, axes=reducing(Combine.MIN), values=transfers.selected)
 def extremum(input: Layout, dim: Dims = None, keepdim: bool = False) -> Layout:
     require_elements(input, dim)
     return reduced(input, dim, keepdim, require_dtype(input.dtype, ORDERED))
@@ -106,15 +107,15 @@ def aminmax(input: Layout, *, dim: int | None = None, keepdim: bool = False) -> 
     return result, result
 
 
-@rule("max.dim", out=True, axes=reducing(Combine.MAX, None))
-@rule("min.dim", out=True, axes=reducing(Combine.MIN, None))
-@rule("mode", out=True, axes=reducing(None))
+@rule("max.dim", out=True, axes=reducing(Combine.MAX, None), values=transfers.selected_with_index)
+@rule("min.dim", out=True, axes=reducing(Combine.MIN, None), values=transfers.selected_with_index)
+@rule("mode", out=True, axes=reducing(None), values=transfers.selected_with_index)
 def extremum_and_index(input: Layout, dim: int = -1, keepdim: bool = False) -> tuple[Layout, Layout]:
     result = extremum(input, dim, keepdim)
     return result, packed(result, int64)
 
 
-@rule("argmax", "argmin", out=True, axes=reducing(None))
+@rule("argmax", "argmin", out=True, axes=reducing(None), values=transfers.index_along)
 def argmax(input: Layout, dim: int | None = None, keepdim: bool = False) -> Layout:
     require_dtype(input.dtype, REALS)
     require(dim is not None or input.numel > 0, "an empty tensor has no extreme element", error=OutOfRangeError)
@@ -126,13 +127,13 @@ def median(input: Layout) -> Layout:
     return fresh(input, (), require_dtype(input.dtype, REALS))
 
 
-@rule("median.dim", "nanmedian.dim", out=True, axes=reducing(None))
+@rule("median.dim", "nanmedian.dim", out=True, axes=reducing(None), values=transfers.selected_with_index)
 def median_and_index(input: Layout, dim: int, keepdim: bool = False) -> tuple[Layout, Layout]:
     require_dtype(input.dtype, REALS)
     return extremum_and_index(input, dim, keepdim)
 
 
-@rule("count_nonzero", "count_nonzero.dim_IntList", axes=reducing(Combine.SUM))
+@rule("count_nonzero", "count_nonzero.dim_IntList", axes=reducing(Combine.SUM), values=transfers.count)
 def count_nonzero(input: Layout, dim: Dims = None) -> Layout:
     return reduced(input, dim, False, int64)
 
@@ -222,7 +223,8 @@ def equal(input: Layout, other: Layout) -> Layout:
     return contiguous((), bool_, same_device(input, other))
 
 
-@rule("cumsum", "cumprod", inplace=True, out=True, casts=True, axes=across_dim)
+@rule("cumprod", inplace=True, out=True, casts=True, axes=across_dim)
+@rule("cumsum", inplace=True, out=True, casts=True, axes=across_dim, values=transfers.running_sum)
 def cumsum(input: Layout, dim: int, *, dtype: DType | None = None) -> Layout:
     axis_of(dim, input.ndim)
     return packed(input, require_dtype(_summed_dtype(input, dtype), NUMBERS if input.shape else STANDARD))
@@ -234,7 +236,7 @@ def logcumsumexp(input: Layout, dim: int) -> Layout:
     return cumsum(input, dim)
 
 
-@rule("cummax", "cummin", out=True, axes=across_dim)
+@rule("cummax", "cummin", out=True, axes=across_dim, values=transfers.selected_with_index)
 def cummax(input: Layout, dim: int) -> tuple[Layout, Layout]:
     axis_of(dim, input.ndim)
     return packed(input, require_dtype(input.dtype, ORDERED)), packed(input, int64)

@@ -43,6 +43,7 @@ from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow
 from metatensor.runtime.errors import DTypeError, OutOfRangeError
 from metatensor.symbolic import Size, all_of
+from metatensor.values import transfers
 
 from .reductions import extremum_and_index
 
@@ -54,7 +55,7 @@ def count_up_to(limit: Size) -> Size:
     return value_dependent_size(limit, low=1 if known(limit >= 1) else 0)
 
 
-@rule("sort", "sort.stable", out=True, axes=across_dim)
+@rule("sort", "sort.stable", out=True, axes=across_dim, values=transfers.ordered)
 def sort(
     input: Layout, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Layout, Layout]:
@@ -63,7 +64,7 @@ def sort(
     return like(input), like(input, int64)
 
 
-@rule("topk", out=True, axes=across_dim)
+@rule("topk", out=True, axes=across_dim, values=transfers.selected_with_index)
 def topk(input: Layout, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Layout, Layout]:
     axis = axis_of(dim, input.ndim)
     require(all_of([k >= 0, k <= size_at(input, axis)]), "cannot take {} of {} elements", k, size_at(input, axis))
@@ -71,7 +72,7 @@ def topk(input: Layout, k: Size, dim: int = -1, largest: bool = True, sorted: bo
     return result, packed(result, int64)
 
 
-@rule("kthvalue", out=True, needs_separate_target=True, axes=reducing(None))
+@rule("kthvalue", out=True, needs_separate_target=True, axes=reducing(None), values=transfers.selected_with_index)
 def kthvalue(input: Layout, k: Size, dim: int = -1, keepdim: bool = False) -> tuple[Layout, Layout]:
     result, size = extremum_and_index(input, dim, keepdim), size_at(input, axis_of(dim, input.ndim))
     require(all_of([k >= 1, k <= size]), "there is no element number {} among {}", k, size)
@@ -83,7 +84,7 @@ def _searched_axes(sorted_sequence: Layout) -> AxisFlow:
     return axis_flow("...v", input="...v", others="..._") if sorted_sequence.ndim > 1 else axis_flow("...", input="...")
 
 
-@rule("searchsorted.Tensor", "searchsorted.Scalar", out=True, axes=_searched_axes)
+@rule("searchsorted.Tensor", "searchsorted.Scalar", out=True, axes=_searched_axes, values=transfers.insertion_points)
 def searchsorted(
     sorted_sequence: Layout,
     input: Operand,
@@ -107,20 +108,33 @@ def searchsorted(
     return contiguous(shape, int32 if out_int32 else int64, same_device(sorted_sequence, input, sorter))
 
 
-@rule("bucketize.Tensor", "bucketize.Scalar", out=True, axes=axis_flow("...", input="..."))
+@rule(
+    "bucketize.Tensor",
+    "bucketize.Scalar",
+    out=True,
+    axes=axis_flow("...", input="..."),
+    values=transfers.insertion_points,
+)
 def bucketize(input: Operand, boundaries: Layout, **options: Any) -> Layout:
     axes(boundaries, 1, "the boundaries")
     return searchsorted(boundaries, input, **options)
 
 
-@rule("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor", out=True, axes=axis_flow("...", elements="..."))
+@rule(
+    "isin.Tensor_Tensor",
+    "isin.Tensor_Scalar",
+    "isin.Scalar_Tensor",
+    out=True,
+    axes=axis_flow("...", elements="..."),
+    values=transfers.membership,
+)
 def isin(elements: Operand, test_elements: Operand, **_: Any) -> Layout:
     for operand in elements, test_elements:
         require_dtype(result_type(operand), REALS)
     return contiguous(getattr(elements, "shape", ()), bool_, same_device(elements, test_elements))
 
 
-@rule("nonzero", out=True)
+@rule("nonzero", out=True, values=transfers.coordinates)
 def nonzero(input: Layout) -> Layout:
     count = 0 if known(input.numel == 0) else value_dependent_size(input.numel)
     shape = (count, input.ndim)
@@ -149,14 +163,14 @@ def _unique(input: Layout, dim: int | None, inverse: bool, counts: bool) -> tupl
     return (values, fresh(input, positions if inverse else [0], int64), fresh(input, [count if counts else 0], int64))
 
 
-@rule("_unique2")
+@rule("_unique2", values=transfers.distinct)
 def unique(
     input: Layout, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> tuple[Layout, ...]:
     return _unique(input, None, return_inverse, return_counts)
 
 
-@rule("_unique")
+@rule("_unique", values=transfers.distinct)
 def unique_without_counts(input: Layout, sorted: bool = True, return_inverse: bool = False) -> tuple[Layout, ...]:
     return _unique(input, None, return_inverse, False)[:2]
 
@@ -173,7 +187,7 @@ def unique_consecutive(
     return _unique(input, None if dim == 0 and input.ndim == 1 else dim, return_inverse, return_counts)
 
 
-@rule("repeat_interleave.Tensor")
+@rule("repeat_interleave.Tensor", values=transfers.repeated_positions)
 def repeat_interleave(repeats: Layout, *, output_size: Size | None = None) -> Layout:
     (count,) = axes(repeats, 1, "the repeats")
     require_kind(repeats, INDICES, "the repeats")
@@ -182,7 +196,7 @@ def repeat_interleave(repeats: Layout, *, output_size: Size | None = None) -> La
     return fresh(repeats, valid_shape([value_dependent_size(None) if output_size is None else output_size]))
 
 
-@rule("bincount")
+@rule("bincount", values=transfers.bin_counts)
 def bincount(input: Layout, weights: Layout | None = None, minlength: Size = 0) -> Layout:
     (count,) = axes(input, 1, "the input")
     require_dtype(input.dtype, INTS)

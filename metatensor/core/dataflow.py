@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -90,6 +91,33 @@ def note_contents(node: Node) -> None:
             storage.known = False
 
 
+def _last_before(writes: Sequence[Node], serial: int) -> Node | None:
+    count = bisect_left(writes, serial, key=lambda node: node.serial)
+    return writes[count - 1] if count else None
+
+
+class Writers:
+    """The def-use index of a tape, which may still grow: the calls that write to each storage."""
+
+    def __init__(self, tape: Sequence[Node]) -> None:
+        self._tape, self._indexed = tape, 0
+        self._writes: dict[Storage, list[Node]] = {}
+
+    def last(self, storage: Storage, before: int) -> Node | None:
+        """The last call that wrote to a storage before the call with this serial number, if a recorded one did."""
+        for node in self._tape[self._indexed :]:
+            if node.call.operator.returns is not Returns.VIEW:
+                for written in written_storages(node):
+                    self._writes.setdefault(written, []).append(node)
+        self._indexed = len(self._tape)
+        # Outside a trace there is no tape, and only known contents have a history.
+        writes = self._writes.get(storage) or storage.history
+        writer = _last_before(writes, before)
+        # Contents that were known, and no longer are after the same call, were changed by another rank.
+        is_outdated = not storage.known and storage.history and writer is writes[-1] is storage.history[-1]
+        return None if is_outdated else writer
+
+
 def slice_of(storages: Sequence[Storage], before: int) -> Slice:
     """What the storages, which were known then, held before the call with this serial number."""
     nodes: dict[int, Node] = {}
@@ -101,7 +129,7 @@ def slice_of(storages: Sequence[Storage], before: int) -> Slice:
         if visited.get(storage) == limit:
             continue
         visited[storage] = limit
-        latest = next((node for node in reversed(storage.history) if node.serial < limit), None)
+        latest = _last_before(storage.history, limit)
         if latest is None:
             if storage.source is not None:
                 sources[storage] = None

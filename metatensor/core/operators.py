@@ -67,6 +67,8 @@ class Operator:
     indexing: Callable[..., Iterable[Lookup | MaskedWrite]] | None = None
     # Which axes of the operands become which of the results. Without it, the operator counts as mixing them all.
     axes: AxisFlow | Callable[..., AxisFlow | None] | None = None
+    # The ranges of the results' elements from those of the operands, as `values/transfers.py` has them.
+    values: Callable[..., Any] | None = None
 
     # It reads other positions than it writes, so no input may be the tensor that is written to.
     needs_separate_target: bool = False

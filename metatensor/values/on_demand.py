@@ -6,25 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..core.dataflow import Slice, slice_of, written_storages
-from ..core.dtypes import BOOL, COMPLEX, FLOAT
+from ..core.dataflow import Slice, slice_of
+from ..core.dtypes import BOOL, COMPLEX, FLOAT, int64
 from ..core.layout import Layout
 from ..core.tape import Node, Source, Storage, Value, next_serial
 from ..core.trace_assumptions import TraceAssumptions
 from ..core.trees import leaves
-from ..symbolic import Assumptions, Dim, Symbol, Term, UndecidedError, reals
+from ..symbolic import Assumptions, Dim, Term, UndecidedError, reals
 from ..symbolic.scope import Decider
 from ..symbolic.sizes import of_atom
-from .bounds import Interval, interval_of, longest_result
-from .size_tensors import sizes_in
+from . import transfers
+from .analysis import RangeAnalysis
+from .ranges import UNKNOWN
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-_LOOK_BACK = 64
-_TRUE_WHEN_UNKNOWN = ("all", "all.dim", "all.dims", "_is_all_true")
-_PASSES_TRUTH_ON = ("_to_copy", "clone", "_local_scalar_dense", "is_nonzero", "detach", "alias")
 
 
 class ConstantFolder(Protocol):
@@ -82,7 +79,7 @@ def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolde
     if not all(value.storage.known for value in values):
         return None
     part = slice_of([value.storage for value in values], next_serial())
-    names = part.symbol_names.union(*[{each.name for each in value.layout.symbols} for value in values])
+    names = part.symbol_names.union(*[{symbol.name for symbol in value.layout.symbols} for value in values])
     sizes: Mapping[str, int | float] = {}
     if isinstance(decider, Assumptions):
         for node in part.nodes:
@@ -90,10 +87,10 @@ def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolde
                 if isinstance(leaf, Layout | Term):
                     decider.declare(leaf.symbols)
         sizes = decider.witness
-    fits_examples = all(each.example_sizes.items() <= sizes.items() for each in part.sources)
+    fits_examples = all(source.example_sizes.items() <= sizes.items() for source in part.sources)
     if not names <= sizes.keys() or not fits_examples:
         return None
-    is_constant = not names and all(each.is_literal for each in part.sources)
+    is_constant = not names and all(source.is_literal for source in part.sources)
     numbers: dict[Storage, NDArray[np.uint8]] = {}
     arrays = folder.compute(part, values, sizes, numbers=numbers)
     if is_constant and decider.records:
@@ -124,10 +121,12 @@ def read_number(node: Node, decider: Decider, folder: ConstantFolder) -> complex
     (result,) = node.outputs
     if isinstance(decider, TraceAssumptions) and (real := decider.real_results()) is not None:
         return real[0].item()  # type: ignore[no-any-return]
-    if node.operator == "_local_scalar_dense" and (kept := _kept_number(node.inputs[0], decider)) is not None:
+    analysis, is_element = _analysis_for(node, decider), node.call.operator.values is transfers.same
+    if is_element and (kept := _kept_number(node.inputs[0], decider)) is not None:
         return kept
-    if node.operator == "_local_scalar_dense" and (sizes := sizes_in(node.inputs[0])) is not None:
-        return sizes[0]
+    # Sizes that pass through a tensor, as in `torch.tensor([height - 4]) // 2`, come out as formulas again.
+    if result.dtype is int64 and result.storage.known and (formula := analysis.results(node)[0].formula) is not None:
+        return formula
     contents = contents_of([result], decider, folder)
     number = None if contents is None else contents.arrays[0].item()
     category = result.layout.dtype.category
@@ -137,63 +136,51 @@ def read_number(node: Node, decider: Decider, folder: ConstantFolder) -> complex
         raise UndecidedError("a complex value that depends on the data cannot be traced as a Python number")
     if category == BOOL and not decider.records:
         raise UndecidedError("this tensor holds no data to branch on; inside mt.trace or mt.check one side is assumed")
-    limits = Interval() if category == FLOAT else _limits_of(node)
-    if limits.constant is not None:
+    limits = UNKNOWN if category == FLOAT else analysis.results(node)[0]
+    if isinstance(limits.constant, int):
         return bool(limits.constant) if category == BOOL else limits.constant
-    earlier = _earlier_reading(node)
+    # An element that is read again, with no write in between, gets the same symbol.
+    element = analysis.use(node.inputs[0], node) if is_element and result.storage.tape is not None else None
+    earlier = decider.memo.get(element)
     unknown = earlier or decider.new_symbol(limits.low, limits.high)
     node.call.binds = (unknown,)
+    if element is not None:
+        decider.memo[element] = unknown
     term = reals.of_symbol(unknown) if category == FLOAT else of_atom(unknown)
     if isinstance(decider, Assumptions) and earlier is None:
         if contents is not None and number is not None:
             decider.observe(unknown.name, int(number) if category == BOOL else number, not contents.is_guess)
         elif category == BOOL:
-            decider.observe(unknown.name, int(_is_true_when_unknown(node)), computed=False)
+            decider.observe(unknown.name, int(_is_true_when_unknown(node, analysis)), computed=False)
         elif category == FLOAT:
             # This only picks the side that one trace takes at a branch. The number itself stays a symbol.
             decider.observe(unknown.name, 0.5, computed=False)
     return decider.branch(term >= 1) if category == BOOL else term
 
 
-def _earlier_reading(node: Node) -> Symbol | None:
-    """The symbol that the same element got when it was last read, if nothing was written to it since."""
-    if node.operator != "_local_scalar_dense":
-        return None
-    (read,) = node.inputs
-    for earlier in reversed((read.storage.tape or [])[-_LOOK_BACK:-1]):
-        if read.storage in written_storages(earlier):
-            break
-        is_reading = earlier.operator == node.operator and earlier.inputs[0].storage is read.storage
-        if is_reading and earlier.inputs[0].layout is read.layout and earlier.call.binds:
-            return earlier.call.binds[0]
-    return None
+def _analysis_for(node: Node, decider: Decider) -> RangeAnalysis:
+    """The analysis of the call's trace, which lasts as long as the trace's assumptions do."""
+    tape = node.outputs[0].storage.tape
+    if tape is None:
+        return RangeAnalysis([])
+    analysis: RangeAnalysis = decider.memo.setdefault(RangeAnalysis, RangeAnalysis(tape))
+    return analysis
 
 
-def _limits_of(node: Node) -> Interval:
-    """What a bool or an integer that is read can be."""
-    result = node.outputs[0]
-    return interval_of(result, result.storage.tape or [node])
-
-
-def _is_true_when_unknown(node: Node) -> bool:
-    """The uneventful answer: checks that everything is in order pass, and others find nothing."""
-    tape = node.outputs[0].storage.tape or []
-    storage = node.inputs[0].storage
-    for earlier in reversed(tape[-_LOOK_BACK:-1]):
-        if storage in written_storages(earlier):
-            if earlier.operator in ("logical_not", "bitwise_not"):
-                return not _is_true_when_unknown(earlier)
-            if earlier.operator not in _PASSES_TRUTH_ON:
-                return earlier.operator in _TRUE_WHEN_UNKNOWN
-            storage = earlier.inputs[0].storage
-    return False
+def _is_true_when_unknown(reading: Node, analysis: RangeAnalysis) -> bool:
+    """Guess the uneventful answer for a bool: checks that everything is in order pass, and others find nothing."""
+    use, is_negated = analysis.use(reading.inputs[0], reading), False
+    while use.writer is not None and use.transfer in (transfers.same, transfers.opposite, transfers.inverted):
+        is_negated ^= use.transfer is not transfers.same
+        use = analysis.use(use.writer.inputs[0], use.writer)
+    return (use.transfer is transfers.all_true) != is_negated
 
 
 def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
     """Limit the sizes that values decide, and give them to the witness where the values can be computed."""
     if not isinstance(decider, Assumptions):
         return
-    if (most := longest_result(node, node.outputs[0].storage.tape or [node])) is not None:
+    if (most := _analysis_for(node, decider).results(node)[0].longest) is not None:
         decider.limit(node.call.binds[0], most)
     real = decider.real_results() if isinstance(decider, TraceAssumptions) else None
     contents = contents_of(node.outputs, decider, folder) if real is None else WitnessArrays(real, is_constant=False)
@@ -213,7 +200,7 @@ def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
 
 def only_mask(node: Node) -> Value | None:
     """The mask that alone decides how much a call selects, whatever it selects from."""
-    masks = [each for each in node.inputs[1:] if each.dtype == "bool"]
+    masks = [value for value in node.inputs[1:] if value.dtype == "bool"]
     if len(masks) != 1:
         return None
     is_whole = node.operator == "masked_select" and (masks[0].layout.numel == node.inputs[0].layout.numel) is True

@@ -32,7 +32,7 @@ from ..paths.audit import audit
 from ..paths.explorer import Path, PathExplorer, error_location, error_of
 from ..paths.index_checks import index_checks, size_guards
 from ..paths.search import Exploration, Gap, Progress, explore_all
-from ..paths.size_sampling import find_divergence
+from ..paths.size_sampling import find_divergence, unproved_indices
 from .constraints import Constraint, Failure, SizeSpace, describe, simplified
 from .general_path import most_general
 from .inner_annotations import annotation_warnings
@@ -111,6 +111,7 @@ class _Judge:
             verdict.errors = _one_for_each_line(verdict.errors)
         for path in [path for path in verdict.paths if path.error is None and not path.is_unlikely]:
             self._sample_sizes(path)
+            self._leave_indices_open(path)
             for node in [node for node in path.graph.nodes if node.call.operator.checks_values and node.is_in_own_try]:
                 reason = "this call refuses some values inside a `try`, and what follows then was not traced"
                 verdict.undecided.append(Gap(path.region, reason, node.place, depends_on_values=True))
@@ -236,6 +237,15 @@ class _Judge:
             outcome = "fails" if fails else "takes another path"
             reason = f"no formula was found for the values here; the model {outcome} at {shown}, and perhaps elsewhere"
             verdict.undecided.append(Gap(path.region, reason, found.place))
+
+    def _leave_indices_open(self, path: Path) -> None:
+        """Indices that neither their bounds prove nor a sample refutes are undecided, as a loop over a size is."""
+        verdict = self._verdict
+        for place, names, unproved in unproved_indices(path.graph):
+            is_listed = any(gap.place and gap.place.position == place.position for gap in verdict.undecided)
+            if not is_listed and not self._space.is_impossible(path.region, self._works, unproved):
+                reason = "these indices follow from the sizes by no formula, so only some sizes were tried"
+                verdict.undecided.append(Gap(all_of([path.region, unproved]), reason, place, pinned=frozenset(names)))
 
     def _sample_plain_sizes(self) -> None:
         """Try each size that is pinned over a wide range, and then all of them together."""

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...core.dataflow import written_storages
 from ...core.operators import Returns
-from ...core.registry import is_built_in
 from ...core.tape import Node, Value
 from ...graph.graph import Graph
 from ...symbolic import Cond, Condition, Expr, Kind, Substitution, Truth, all_of, any_of, negate, symbols_of
@@ -16,12 +14,14 @@ from ...symbolic.conditions import compare
 from ...symbolic.sizes import of_atom
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
-from ...values.bounds import Interval, interval_of
+from ...values import transfers
+from ...values.analysis import RangeAnalysis
+from ...values.ranges import ValueRange, range_of
 from ..paths.explorer import Path
 
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 # On a single element, each gives that element's truth.
-_SAME_TRUTH = ("_local_scalar_dense", "is_nonzero", "_is_all_true", "all", "any")
+_SAME_TRUTH = (transfers.same, transfers.all_true, transfers.any_true)
 
 
 def require_room(paths: Sequence[Path], rejected: Sequence[Path]) -> None:
@@ -75,7 +75,7 @@ def _room_for(graph: Graph, test: Cond) -> Truth:
     if low is None or high is None or unknown in symbols_of(slope):
         return True
     first, last = (Substitution({unknown.name: end})(difference) for end in (low, high))
-    return any_of(_can_compare(test.kind, Interval(*pair), Interval(0, 0)) for pair in _orders(first, last, slope))
+    return any_of(_can_compare(test.kind, ValueRange(*pair), range_of(0)) for pair in _orders(first, last, slope))
 
 
 def _orders(first: Expr, last: Expr, slope: Expr | int) -> list[tuple[Expr, Expr]]:
@@ -86,28 +86,20 @@ def _orders(first: Expr, last: Expr, slope: Expr | int) -> list[tuple[Expr, Expr
 
 def _room_for_flag(graph: Graph, reading: Node, wanted: bool) -> Truth:
     """For a bool that is read from the comparison of two single integers."""
-    position = graph.nodes.index(reading)
-    while (node := graph.nodes[position]).call.operator.stem in _SAME_TRUTH:
-        source = node.inputs[0]
-        writers = (step for step in reversed(range(position)) if source.storage in written_storages(graph.nodes[step]))
-        position = next(writers, -1)
-        if position < 0 or (source.storage.nbytes == 1) is not True:
+    analysis, node = RangeAnalysis(graph.nodes), reading
+    while (transfer := node.call.operator.values) in _SAME_TRUTH:
+        source = analysis.use(node.inputs[0], node)
+        if source.writer is None or (source.storage.nbytes == 1) is not True:
             return True
-    kind = node.call.operator.stem
-    if kind not in _OPPOSITES or not is_built_in(node.call.operator):
+        node = source.writer
+    if not isinstance(transfer, transfers.Comparison):
         return True
-    left, right = (_interval(operand, graph.nodes[:position]) for operand in node.args[:2])
-    return _can_compare(kind if wanted else _OPPOSITES[kind], left, right)
+    left, right = (analysis.of(side, node) if isinstance(side, Value) else range_of(side) for side in node.args[:2])
+    return _can_compare(transfer.kind if wanted else _OPPOSITES[transfer.kind], left, right)
 
 
-def _interval(operand: object, tape: Sequence[Node]) -> Interval:
-    if isinstance(operand, Value):
-        return interval_of(operand, tape)
-    return Interval(operand, operand) if isinstance(operand, int | Expr) else Interval()
-
-
-def _can_compare(kind: str, left: Interval, right: Interval) -> Truth:
-    """Whether some numbers of two intervals can stand in this relation."""
+def _can_compare(kind: str, left: ValueRange, right: ValueRange) -> Truth:
+    """Whether some numbers of two ranges can stand in this relation."""
     if kind == "eq":
         return all_of([_can_compare("le", left, right), _can_compare("ge", left, right)])
     first, second = (left.low, right.high) if kind in ("lt", "le") else (left.high, right.low)

@@ -17,11 +17,10 @@ from ...core.dataflow import read_storages, written_storages
 from ...core.dtypes import BOOL, INTEGER
 from ...core.operators import Returns
 from ...core.tape import Node, Storage
-from ...executors.discovery import find_executor
-from ...executors.interpreter import Interpreter
+from ...executors.replay import Replay, least_bytes
 from ...graph.graph import Graph
 from ...runtime.errors import RunError
-from ...symbolic import Condition, Kind, Substitution, bounds
+from ...symbolic import Condition, Kind, Substitution
 from ...symbolic.assumptions import PINNED
 from ...symbolic.substitution import satisfies
 from ..paths.explorer import Path
@@ -75,7 +74,7 @@ def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
     if sizes is None:
         return None
     nodes, sources = _needed(graph, requirements[-1])
-    if _least_bytes(nodes, sources, sizes) > _MAX_BYTES:
+    if least_bytes(nodes, sizes, sources) > _MAX_BYTES:
         return _unlikely_by_form(graph, requirements, sizes)
     draws = [_draw(graph, nodes, sources, sizes, seed) for seed in range(_DRAWS)]
     outcomes = [outcome for outcome in draws if outcome is not None and outcome.refused_by is None]
@@ -130,7 +129,7 @@ def unfit_masked_write(path: Path) -> Node | None:
         return None
     for write in reversed(writes.values()):
         nodes, sources = _needed_for(graph, [write])
-        if _least_bytes(nodes, sources, sizes) <= _MAX_BYTES:
+        if least_bytes(nodes, sizes, sources) <= _MAX_BYTES:
             outcomes = (_draw(graph, nodes, sources, sizes, seed) for seed in range(_DRAWS))
             if all(outcome is not None and outcome.refused_by is write for outcome in outcomes):
                 return write
@@ -165,7 +164,7 @@ def no_draw_passes(path: Path, sizes: Mapping[str, int]) -> bool:
     if not requirements and not pins:
         return False
     nodes, sources = _needed(graph, (requirements or pins)[-1])
-    if _least_bytes(nodes, sources, own) > _CHEAP_BYTES or (not requirements and _reads_integer_inputs(graph, sources)):
+    if least_bytes(nodes, own, sources) > _CHEAP_BYTES or (not requirements and _reads_integer_inputs(graph, sources)):
         return False
     outcomes = (_draw(graph, nodes, sources, own, seed) for seed in range(_CHEAP_DRAWS))
     return not any(map(_passes, outcomes))
@@ -184,7 +183,7 @@ def _indices_never_fit(graph: Graph, sizes: Mapping[str, int]) -> bool:
     if not lookups:
         return False
     nodes, sources = _needed_for(graph, lookups)
-    if _reads_integer_inputs(graph, sources) or _least_bytes(nodes, sources, sizes) > _CHEAP_BYTES:
+    if _reads_integer_inputs(graph, sources) or least_bytes(nodes, sizes, sources) > _CHEAP_BYTES:
         return False
     return not any(_passes(_draw(graph, nodes, sources, sizes, seed)) for seed in range(_CHEAP_DRAWS))
 
@@ -200,7 +199,7 @@ def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
         return True
     own = {name: sizes[name] for name in graph.size_names}
     nodes, sources = _needed(graph, guesses[-1])
-    if _least_bytes(nodes, sources, own) > _CHEAP_BYTES:
+    if least_bytes(nodes, own, sources) > _CHEAP_BYTES:
         return None
     expects_them = any(node.call.operator.stem in _TESTS_FOR_NOT_FINITE for node in nodes)
     distributions = [*[STANDARD] * _DRAWS, *UNUSUAL, *COMMON.values(), *(NOT_FINITE if expects_them else ())]
@@ -224,11 +223,6 @@ def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
 
 def _reads_integer_inputs(graph: Graph, sources: set[Storage]) -> bool:
     return any(each.value.dtype.is_integer and each.value.storage in sources for each in graph.user_inputs)
-
-
-def _least_bytes(nodes: Sequence[Node], sources: set[Storage], sizes: Mapping[str, int]) -> float:
-    at_sizes = Substitution(sizes)
-    return sum(bounds(at_sizes(each.nbytes))[0] for each in sources.union(*map(written_storages, nodes)))
 
 
 def _fixes_a_count(graph: Graph, condition: Condition) -> bool:
@@ -298,9 +292,8 @@ def _draw(
     """None if the draw takes another path. Floats are standard normal, unless `distributions` names their input."""
     import numpy
 
-    generator, executor = numpy.random.default_rng(seed), find_executor("numpy")
+    generator, replay = numpy.random.default_rng(seed), Replay(sizes)
     for_weights = generator if weights_seed is None else numpy.random.default_rng([weights_seed, 1])
-    interpreter = Interpreter(executor, sizes)
     waiting: dict[str, list[Condition]] = defaultdict(list)
     earlier: list[Node] = []
     for index, condition in enumerate(all_guards(graph)):
@@ -310,27 +303,24 @@ def _draw(
             earlier = [max(unknowns + (earlier if index < len(graph.conditions) else []), key=lambda node: node.serial)]
             waiting[earlier[0].call.binds[0].name].append(condition)
 
-    def read_values() -> dict[str, Any]:
-        return {name: value for name, value in interpreter.sizes.items() if name not in sizes}
+    def broken_after(node: Node | None) -> Condition | None:
+        due = waiting[node.call.binds[0].name] if node is not None and node.call.binds else ()
+        return next((condition for condition in due if not satisfies(replay.evaluate, condition.test)), None)
 
-    node = None
+    refused_by = None
     try:
-        with executor.running(seed):
-            for each in graph.inputs:
-                storage = each.value.storage
-                if storage in sources and storage not in interpreter.buffers:
-                    if storage.source is not None and each not in graph.user_inputs:
-                        interpreter.load(storage, private=True)
-                    else:
-                        layout = interpreter.concrete(each.value.layout)
-                        floats = (distributions or {}).get(storage, STANDARD)
-                        own = generator if each in graph.user_inputs else for_weights
-                        interpreter.store(each.value, random_array(layout, own, seed, floats), True)
-            for node in nodes:
-                interpreter.step(node)
-                for condition in waiting[node.call.binds[0].name] if node.call.binds else ():
-                    if not satisfies(interpreter.evaluate, condition.test):
-                        return _Outcome(read_values(), condition) if condition.kind is Kind.REQUIREMENT else None
+        for given in graph.inputs:
+            storage, is_users = given.value.storage, given in graph.user_inputs
+            if storage in sources and storage not in replay.buffers and (is_users or storage.source is None):
+                layout, floats = replay.concrete(given.value.layout), (distributions or {}).get(storage, STANDARD)
+                replay.store(
+                    given.value, random_array(layout, generator if is_users else for_weights, seed, floats), True
+                )
+        replay.run(nodes, seed, until=broken_after)
     except RunError:
-        return None if node is None else _Outcome(read_values(), refused_by=node)
-    return _Outcome(read_values())
+        if (refused_by := replay.latest) is None:
+            return None
+    broken = None if refused_by else broken_after(replay.latest)
+    if broken is not None and broken.kind is not Kind.REQUIREMENT:
+        return None
+    return _Outcome({name: value for name, value in replay.sizes.items() if name not in sizes}, broken, refused_by)

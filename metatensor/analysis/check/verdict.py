@@ -122,6 +122,8 @@ class Verdict:
                 f"The values at {', '.join(self.unproved_lines)} follow from the sizes by no formula. They were "
                 "computed at some twenty values of each size, and are taken to fit at the others."
             )
+        if assumed := sorted({clause for path in self.paths for clause in index_checks(path.graph).assumptions}):
+            sentences.append(f"To bound indices, it is assumed that {' and '.join(assumed)}.")
         lookups = [place for path in self.paths for place in index_checks(path.graph).in_installed_try]
         if lines := dict.fromkeys(place.position for place in lookups):
             sentences.append(

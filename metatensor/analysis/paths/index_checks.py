@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...core.dataflow import Slice, slice_of
+from ...core.dataflow import Slice
 from ...core.tape import Node, Value
 from ...core.traits import Lookup, MaskedWrite
 from ...executors.folding import CONSTANT_FOLDER
@@ -15,7 +14,8 @@ from ...runtime.errors import Operand, OutOfRangeError
 from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Condition, Kind, Substitution, Truth, all_of, any_of, symbols_of
 from ...symbolic.substitution import satisfies
-from .index_ranges import IndexRange, IndexRanges
+from ...values.ranges import ValueRange
+from .index_ranges import IndexRanges
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,6 +29,24 @@ class IndexCheck(NamedTuple):
     use: Lookup | MaskedWrite
 
 
+class ComputedCheck(NamedTuple):
+    """Indices or a mask that follow from the sizes, with the calls that compute them."""
+
+    check: IndexCheck
+    part: Slice
+    # The sizes at which their outer bounds show that they fit. At others they have to be computed.
+    proved_where: Truth
+
+    @property
+    def symbol_names(self) -> set[str]:
+        """The sizes that decide whether they fit."""
+        use = self.check.use
+        limit = use.size if isinstance(use, Lookup) else use.available + self.check.node.outputs[0].layout.numel
+        return self.part.symbol_names | {
+            symbol.name for symbol in (*symbols_of(limit), *self.check.indices.layout.symbols)
+        }
+
+
 class CaughtLookup(NamedTuple):
     """The condition under which indices fit, and their line."""
 
@@ -37,51 +55,50 @@ class CaughtLookup(NamedTuple):
 
 
 class IndexChecks:
-    """`requirements` come from indices with known bounds. `unbounded` ones can still be computed at given sizes."""
+    """`requirements` come from indices that attain their bounds. `unproved` ones can be computed at given sizes."""
 
     def __init__(self, graph: Graph) -> None:
         self.requirements: list[Condition] = []
-        # Those of the requirements that padding in the inputs may lift, so that a run leaves them to its kernels.
-        self.without_padding: list[Condition] = []
+        # Those of the requirements that rest on `assumptions` about values. A run leaves them to its kernels.
+        self.uncertain: list[Condition] = []
+        self.assumptions: set[str] = set()
         # What indices need of a size that values decide, as `x[mask][[2]]` needs three elements.
         self.on_values: list[Condition] = []
-        self.unbounded: list[IndexCheck] = []
+        self.unproved: list[ComputedCheck] = []
         # Those inside a `try`. Where they fail, the model goes on in a way that was not traced.
         self.caught: list[CaughtLookup] = []
         # Those that may fail inside a `try` of an installed package, which mostly just rewords the error.
         self.in_installed_try: list[SourceLocation] = []
         # The first lookup that fails at every size.
         self.error: OutOfRangeError | None = None
-        spans, inputs = IndexRanges(graph), {each.value.storage for each in graph.user_inputs}
+        ranges, inputs = IndexRanges(graph), {given.value.storage for given in graph.user_inputs}
         for check in _checks_in(graph):
-            indices, now = check.indices, check.node.serial
-            is_exact = spans.is_permutation(indices) or spans.follows_from_sizes(indices, now)
-            # Real inputs of plain sizes may well have padding.
-            is_as_given = indices.storage in inputs or (indices.storage.known and not indices.layout.symbols)
-            if isinstance(check.use, Lookup):
-                if not indices.layout.dtype.is_integer or (is_as_given and not is_exact):
+            indices, use = check.indices, check.use
+            part = ranges.slice_from_sizes(ranges.use(indices, check.node))
+            proved_where: Truth = False
+            if isinstance(use, Lookup):
+                # The indices in an input are the caller's, and an example of plain sizes may well have padding.
+                is_example = part is None and indices.storage.known and not indices.layout.symbols
+                if not indices.dtype.is_integer or indices.storage in inputs or is_example:
                     continue
-                span = spans.of(indices, now)
-                if span is not None and (check.use.ignored is None or (span.low > check.use.ignored) is True):
-                    self._bound(check, check.use, span, is_exact)
+                found = ranges.of(indices, check.node)
+                proved_where = _fits_range(check, use, found)
+                if found.attained and (use.ignored is None or found.is_at_least(use.ignored + 1)):
+                    reason = f"indices from {found.low} to {found.high} must lie below {use.size}"
+                    self._require(check, proved_where, reason, found.assumptions)
                     continue
-            elif not check.use.allows_surplus and not (is_exact and indices.storage.known):
-                rows = check.use.available
-                has_room = any_of([rows == 1, rows <= indices.layout.numel])
-                self._require(check, has_room, f"a mask of {indices.layout.numel} elements cannot select {rows}", True)
-            if is_exact and indices.storage.known:
-                self.unbounded.append(check)
+            elif part is None and not use.allows_surplus:
+                has_room = any_of([use.available == 1, use.available <= indices.layout.numel])
+                self._require(
+                    check, has_room, f"a mask of {indices.layout.numel} elements cannot select {use.available}"
+                )
+            if part is not None and proved_where is not True:
+                self.unproved.append(ComputedCheck(check, part, proved_where))
 
-    def _bound(self, check: IndexCheck, lookup: Lookup, span: IndexRange, is_exact: bool) -> None:
-        size = lookup.size
-        fits = all_of([span.low >= (-size if lookup.counts_from_end else 0), span.high < size])
-        test = any_of([fits, lookup.is_void, check.indices.layout.numel == 0])
-        reason = f"indices from {span.low} to {span.high} must lie below {size}"
-        if not is_exact:
-            reason += ", if no input is padded"
-        self._require(check, test, reason, is_exact)
-
-    def _require(self, check: IndexCheck, test: Truth, reason: str, is_exact: bool) -> None:
+    def _require(self, check: IndexCheck, test: Truth, reason: str, assumptions: frozenset[str] = frozenset()) -> None:
+        if assumptions and test is not True:
+            reason += f", if {' and '.join(sorted(assumptions))}"
+            self.assumptions |= assumptions
         node = check.node
         if test is not True and node.is_in_try and not node.is_in_own_try:
             self.in_installed_try.append(node.place)
@@ -95,18 +112,18 @@ class IndexChecks:
                 Operand("index", repr(check.indices.layout)),
             )
         elif isinstance(test, Cond) and any(each.from_data for each in test.symbols):
-            if is_exact and not node.is_in_own_try:
+            if not assumptions and not node.is_in_own_try:
                 self.on_values.append(Condition(Kind.REQUIREMENT, test, node.place, reason))
         elif isinstance(test, Cond) and all(each.test is not test for each in self.requirements):
             requirement = Condition(Kind.REQUIREMENT, test, node.place, reason)
             self.requirements.append(requirement)
-            if not is_exact:
-                self.without_padding.append(requirement)
+            if assumptions:
+                self.uncertain.append(requirement)
 
     @property
     def certain_requirements(self) -> list[Condition]:
-        """Those that no padding in the inputs can lift."""
-        return [each for each in self.requirements if each not in self.without_padding]
+        """The requirements that hold whatever the values are."""
+        return [needed for needed in self.requirements if needed not in self.uncertain]
 
     def hold(self, sizes: Mapping[str, int]) -> bool | None:
         """Whether all indices fit at these sizes. None if some are too many to compute."""
@@ -124,17 +141,14 @@ class IndexChecks:
         """If not, the model takes an `except` that the trace did not."""
         return all(satisfies(Substitution(sizes), each.fits) for each in self.caught)
 
-    @cached_property
-    def unbounded_slices(self) -> list[Slice]:
-        """For each of `unbounded`, the part of the graph that computes its indices."""
-        return [slice_of([each.indices.storage], each.node.serial) for each in self.unbounded]
-
     def computed(
         self, sizes: Mapping[str, int], most_bytes: int | None = None
     ) -> Iterator[tuple[IndexCheck, bool | None]]:
-        """Whether each unbounded lookup fits at these sizes. Layers that repeat one count once."""
+        """Whether each unproved lookup fits at these sizes. Layers that repeat one count once."""
         at_sizes, seen = Substitution(sizes), set()
-        for check, part in zip(self.unbounded, self.unbounded_slices):
+        for check, part, proved_where in self.unproved:
+            if at_sizes(proved_where) is True:
+                continue
             # Whether a mask fits depends on the other operands' shapes too.
             call = check.node.call if isinstance(check.use, MaskedWrite) else None
             key = call, check.indices.layout, check.use._replace(parameter="", position=None), part.structure
@@ -158,6 +172,14 @@ def size_guards(graph: Graph) -> list[Condition]:
 def all_guards(graph: Graph) -> list[Condition]:
     """A graph's own conditions, and then what its indices need of values."""
     return [*graph.conditions, *index_checks(graph).on_values]
+
+
+def _fits_range(check: IndexCheck, lookup: Lookup, found: ValueRange) -> Truth:
+    """The condition under which all numbers of a range are valid indices."""
+    if found.low is None or found.high is None:
+        return False
+    fits = all_of([found.low >= (-lookup.size if lookup.counts_from_end else 0), found.high < lookup.size])
+    return any_of([fits, lookup.is_void, check.indices.layout.numel == 0])
 
 
 def _fits(check: IndexCheck, indices: NDArray[Any], at_sizes: Substitution) -> bool | None:

@@ -14,7 +14,7 @@ from ...core.dtypes import INDICES
 from ...core.layout import Layout
 from ...core.tape import Node, Value
 from ...symbolic import Size
-from ...values.bounds import interval_of
+from ...values.analysis import RangeAnalysis
 from .placement import RowCount, Rows, is_same
 
 # How far before a `sort` the source of its keys is looked for.
@@ -128,7 +128,7 @@ def _sorted(node: Node, keys: Seen, earlier: Sequence[Node]) -> list[Routed] | N
         return [Routed(rows, Positions(shuffle.size, None)), Routed(rows, inverse)]
     if keys.rows.order is not None or keys.meaning is not None:
         return None
-    rows, least = keys.rows._replace(order=node), interval_of(keys.value, earlier).low
+    rows, least = keys.rows._replace(order=node), RangeAnalysis(earlier).of(keys.value, node).low
     ascends = not node.call.argument("descending")
     groups = Groups("keys", values, node, least) if ascends and isinstance(least, int) else None
     return [Routed(rows, groups), Routed(rows, Positions(rows.size, None, indices))]

@@ -19,8 +19,7 @@ from ...core.dtypes import DType
 from ...core.operators import Returns
 from ...core.tape import Node, Storage, Value
 from ...executors.arrays import numpy_dtype
-from ...executors.discovery import find_executor
-from ...executors.interpreter import Interpreter
+from ...executors.replay import Replay
 from ...runtime.errors import RunError
 
 Bytes = NDArray[np.uint8]
@@ -59,7 +58,6 @@ class Contents:
     def __init__(self, tape: list[Node]) -> None:
         self._tape, self._followed = tape, 0
         self._latest: dict[Storage, _Version] = {}
-        self._executor = find_executor("numpy")
 
     def note_host_data(self, value: Value, data: Bytes | None, start: int = 0) -> None:
         """A real tensor's bytes from `start` on, which are copied. None makes them up."""
@@ -84,14 +82,13 @@ class Contents:
     def array(self, value: Value) -> NDArray[Any]:
         """The tensor's present values. The array is not to be written to."""
         self._follow()
-        version, interpreter = self._version_of(value), Interpreter(self._executor, {})
+        version, replay = self._version_of(value), Replay({})
         if not _is_affordable(version):
-            # Zeros take no memory until they are written to.
             version.is_exact = False
-            interpreter.buffers[value.storage] = np.zeros(int(value.storage.nbytes), np.uint8)
+            replay.buffers[value.storage] = _zeros(value.storage)
         else:
-            interpreter.buffers[value.storage] = self._computed([version])[version]
-        array: NDArray[Any] = interpreter.read(value)
+            replay.buffers[value.storage] = self._computed([version])[version]
+        array: NDArray[Any] = replay.read(value)
         return array
 
     def decided_sizes(self, node: Node) -> dict[str, int] | None:
@@ -99,10 +96,9 @@ class Contents:
         self._follow()
         operands = [self._version_of(each) for each in node.inputs if each.storage in read_storages(node)]
         # The tensor that a mask selects from may be large, and its values decide nothing.
-        computed = self._computed([each for each in operands if _is_affordable(each)])
-        blank = {each: np.zeros(int(each.storage.nbytes), np.uint8) for each in operands if each not in computed}
-        interpreter = self._replayed(node, {each.storage: data for each, data in (computed | blank).items()})
-        return None if interpreter is None else interpreter.sizes
+        computed = self._computed([version for version in operands if _is_affordable(version)])
+        replay = _replayed(node, {version.storage: data for version, data in computed.items()})
+        return None if replay is None else replay.sizes
 
     def _version_of(self, value: Value) -> _Version:
         return self._latest.get(value.storage) or _Version(value.storage, value.dtype, is_exact=False)
@@ -141,27 +137,30 @@ class Contents:
     def _made(self, version: _Version, found: dict[_Version, Bytes]) -> Bytes:
         if version.node is not None and version.operands is not None:
             version.is_exact &= all(each.is_exact for each in version.operands)
-            interpreter = self._replayed(version.node, {each.storage: found[each] for each in version.operands})
-            if interpreter is not None:
-                data: Bytes = interpreter.buffers[version.storage]
+            replay = _replayed(version.node, {operand.storage: found[operand] for operand in version.operands})
+            if replay is not None:
+                data: Bytes = replay.buffers[version.storage]
                 return data
         version.is_exact = False
         return _made_up(version)
 
-    def _replayed(self, node: Node, operands: dict[Storage, Bytes]) -> Interpreter | None:
-        interpreter, written = Interpreter(self._executor, {}), written_storages(node)
-        for value in (*node.inputs, *node.outputs):
-            storage = value.storage
-            if storage in operands:
-                interpreter.buffers[storage] = operands[storage].copy() if storage in written else operands[storage]
-            elif isinstance(storage.nbytes, int):
-                interpreter.buffers[storage] = np.zeros(storage.nbytes, np.uint8)
-        try:
-            with self._executor.running(seed=node.serial):
-                interpreter.step(node)
-        except RunError:
-            return None
-        return interpreter
+
+def _replayed(node: Node, operands: dict[Storage, Bytes]) -> Replay | None:
+    """Carry out one call, with zeros in the tensors that `operands` lacks. None if its kernel fails."""
+    replay = Replay({})
+    others = {value.storage for value in (*node.inputs, *node.outputs)} - operands.keys()
+    replay.owned = {storage for storage in others if isinstance(storage.nbytes, int)}
+    replay.buffers = operands | {storage: _zeros(storage) for storage in replay.owned}
+    try:
+        replay.run([node], seed=node.serial)
+    except RunError:
+        return None
+    return replay
+
+
+def _zeros(storage: Storage) -> Bytes:
+    """A buffer that takes no memory until it is written to."""
+    return np.zeros(int(storage.nbytes), np.uint8)
 
 
 def _is_part(value: Value) -> bool:
@@ -203,7 +202,7 @@ def _whole(version: _Version) -> Bytes:
     assert version.data is not None
     if version.data.nbytes == version.storage.nbytes:
         return version.data
-    whole = np.zeros(int(version.storage.nbytes), np.uint8)
+    whole = _zeros(version.storage)
     whole[version.start : version.start + version.data.nbytes] = version.data
     return whole
 

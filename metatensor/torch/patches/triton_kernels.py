@@ -16,10 +16,11 @@ from ...core.operators import Operator
 from ...core.trees import leaves
 from ...runtime.patching import Patch
 from ...tracing.dispatch import current
+from ...values import transfers
 from ..engine.fake_tensor import ADAPTER, FakeTensor
 
 LIBRARY = "triton.runtime"
-_FILLS = ("zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones", "full", "full_like", "new_full")
+_FILLS = (transfers.filled, transfers.ones)
 
 
 def _rule(written: list[Layout], read: list[Layout]) -> None:
@@ -60,4 +61,4 @@ def _may_be_written(tensor: FakeTensor) -> bool:
         return not isinstance(tensor, torch.nn.Parameter)
     storage = tensor._handle.value.storage
     is_blank = storage.known is None
-    return is_blank or any(node.call.operator.stem in _FILLS for node in storage.history[-1:])
+    return is_blank or any(node.call.operator.values in _FILLS for node in storage.history[-1:])

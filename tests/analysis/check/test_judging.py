@@ -168,11 +168,13 @@ def test_allowing_an_empty_size_declares_only_that():
     assert mt.check(function(lambda cache: cache.max()), past).errors[0].sizes == {"past": 0}
 
 
-def test_values_that_were_only_sampled_are_named_in_the_headline():
+def test_indices_that_were_only_sampled_are_undecided():
     def fails_at_101(x):
         positions = torch.arange(x.shape[0])
         return torch.zeros(8)[(positions * positions.flip(0) == 2500).long() * 9]
 
     report = mt.check(function(fails_at_101), mt.spec("float32[n]"))
-    assert "are not proved" in str(report).split("\n\n")[1]
+    assert report.verdict == "undecided" and "not proved" in str(report).split("\n\n")[1]
+    verdicts = [mt.check(function(fails_at_101), mt.empty(mt.Dim("n", max=most))).verdict for most in (100, 200)]
+    assert verdicts == ["ok", "fault"]
     assert (report.holds(n=100), report.holds(n=101)) == (True, False)

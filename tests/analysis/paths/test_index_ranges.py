@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 import metatensor as mt
+from metatensor.torch import function
 
 
 class Generating(nn.Module):
@@ -37,3 +38,33 @@ def test_indices_that_are_gathered_from_one_number_are_proved():
     config = transformers.BertConfig(hidden_size=4, num_attention_heads=1, num_hidden_layers=1, vocab_size=8)
     report = mt.check(transformers.BertModel(config).eval(), mt.spec("int64[b, s]"))
     assert ([needed.text for needed in report.requirements], report.assumptions) == (["s <= 512"], [])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64"])
+@pytest.mark.parametrize("counted", [lambda keep: keep, lambda keep: (keep == 1).long(), lambda keep: keep != 0])
+def test_a_mask_bounds_positions_whatever_it_is_called(dtype, counted):
+    def model(keep):
+        return torch.zeros(16, 2)[counted(keep).cumsum(-1) - 1]
+
+    model(torch.ones(2, 16, dtype=getattr(torch, dtype)))
+    with pytest.raises(IndexError):
+        model(torch.ones(2, 17, dtype=getattr(torch, dtype)))
+    report = mt.check(function(model), mt.spec(f"{dtype}[b, n]"))
+    assert [needed.text for needed in report.requirements] == ["n <= 16"]
+    assert "it is assumed that `keep`" in str(report)
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [lambda i: i * i % 8, lambda i: (i * i.flip(0)).clamp(max=7), lambda i: torch.where(i < 8, i, 0), lambda i: i & 7],
+)
+def test_outer_bounds_prove_indices_that_have_no_formula(indices):
+    report = mt.check(function(lambda x: torch.zeros(8)[indices(torch.arange(len(x)))]), mt.spec("float32[n]"))
+    assert (report.verdict, report.requirements, report.assumptions) == ("ok", [], [])
+
+
+def test_buckets_of_relative_positions_are_proved():
+    config = transformers.T5Config(vocab_size=8, d_model=4, d_kv=4, d_ff=4, num_layers=1, num_heads=1)
+    inputs = {"input_ids": mt.spec("int64[b, s]"), "decoder_input_ids": mt.spec("int64[b, t]")}
+    report = mt.check(transformers.T5Model(config).eval(), **inputs)
+    assert (report.verdict, report.requirements, report.assumptions) == ("ok", [], [])

@@ -1,0 +1,311 @@
+"""Transfer functions, which rules declare as their trait `values`: the ranges of results from those of operands.
+
+Each names the parameters of its rule that it reads. A tensor comes as a `ValueRange`, and `result` as a layout.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.checks import known
+from ..core.layout import Layout
+from ..symbolic import Size, maximum, minimum, product, where
+from .ranges import EITHER, UNKNOWN, ValueRange, at_positions, hull, position, range_of, tightened, truth
+
+Binary = Callable[[Size, Size], Size]
+
+
+def _applied(function: Binary, left: Size | None, right: Size | None) -> Size | None:
+    return None if left is None or right is None else function(left, right)
+
+
+def _rising(function: Binary, left: ValueRange, right: ValueRange) -> ValueRange:
+    """For a function that rises with both operands. It attains its ends if all elements of the two meet."""
+    return ValueRange(
+        _applied(function, left.low, right.low),
+        _applied(function, left.high, right.high),
+        left.attained and right.attained and left.varies_with.isdisjoint(right.varies_with),
+        _applied(function, left.formula, right.formula),
+        varies_with=left.varies_with | right.varies_with,
+    )
+
+
+def _at_corners(function: Binary, left: ValueRange, right: ValueRange) -> ValueRange:
+    """For a function that is monotonic in each operand while the other stays fixed."""
+    corners = [
+        _applied(function, first, second) for first in (left.low, left.high) for second in (right.low, right.high)
+    ]
+    ends = hull([ValueRange(corner, corner) for corner in corners])
+    return replace(_rising(function, left, right), low=ends.low, high=ends.high)
+
+
+def filled(value: object = 0, fill_value: object = None) -> ValueRange:
+    return range_of(value if fill_value is None else fill_value)
+
+
+def ones() -> ValueRange:
+    return range_of(1)
+
+
+def counted(start: object = 0, step: object = 1) -> ValueRange:
+    first, stride = range_of(start).formula, range_of(step).formula
+    return UNKNOWN if first is None or stride is None else ValueRange(formula=first + stride * position(-1))
+
+
+def drawn(arguments: Sequence[Any]) -> ValueRange:
+    """For `randint`. A model that fails whenever an end is drawn has a fault, so both count as attained."""
+    low, stop = (range_of(end).formula for end in (0, *arguments[:-1])[-2:])
+    if low is None or stop is None:
+        return UNKNOWN
+    return ValueRange(low, stop - 1, True, assumptions=frozenset(["`randint` may draw either end of its range"]))
+
+
+def permutation(n: Size) -> ValueRange:
+    return ValueRange(0, n - 1, attained=True)
+
+
+def same(input: ValueRange) -> ValueRange:
+    """Each element stays where it is. Rounding counts too, since it leaves whole numbers as they are."""
+    return input
+
+
+def rearranged(input: ValueRange, src: ValueRange | None = None) -> ValueRange:
+    """All the elements, in other places."""
+    return replace(src or input, formula=None)
+
+
+def selected(input: ValueRange) -> ValueRange:
+    """Some of the elements."""
+    return ValueRange(input.low, input.high)
+
+
+def padded(input: ValueRange, value: object = 0) -> ValueRange:
+    """Some of the elements, and a number."""
+    return hull([input, range_of(value)])
+
+
+def _length(input: ValueRange, dim: int | Sequence[int] | None) -> Size:
+    """How many elements a reduction over `dim` combines."""
+    axes = [dim] if isinstance(dim, int) else dim
+    return product([input.shape[axis] for axis in axes] if axes and input.shape else input.shape)
+
+
+def index_along(input: ValueRange, dim: int | None = None) -> ValueRange:
+    return ValueRange(0, _length(input, dim) - 1)
+
+
+def selected_with_index(input: ValueRange, dim: int) -> tuple[ValueRange, ValueRange]:
+    return selected(input), index_along(input, dim)
+
+
+def ordered(input: ValueRange, dim: int) -> tuple[ValueRange, ValueRange]:
+    return rearranged(input), permutation(_length(input, dim))
+
+
+def coordinates(input: ValueRange) -> ValueRange:
+    return ValueRange(0, maximum(*input.shape, 1) - 1)
+
+
+def repeated_positions(repeats: ValueRange) -> ValueRange:
+    return index_along(repeats)
+
+
+def insertion_points(boundaries: ValueRange | None = None, sorted_sequence: ValueRange = UNKNOWN) -> ValueRange:
+    return ValueRange(0, (boundaries or sorted_sequence).shape[-1])
+
+
+def count(input: ValueRange) -> ValueRange:
+    return ValueRange(0, product(input.shape))
+
+
+def bin_counts(input: ValueRange, weights: object, minlength: Size) -> ValueRange:
+    longest = None if input.high is None else maximum(input.high + 1, minlength)
+    return replace(count(input) if weights is None else UNKNOWN, longest=longest)
+
+
+def distinct(input: ValueRange, result: Sequence[Layout]) -> ValueRange:
+    spread = None if result[0].dtype.is_inexact else _applied(operator.sub, input.high, input.low)
+    return replace(selected(input), longest=None if spread is None else maximum(spread + 1, 1))
+
+
+def negated(input: ValueRange) -> ValueRange:
+    low, high, formula = (_applied(operator.sub, 0, size) for size in (input.high, input.low, input.formula))
+    return replace(input, low=low, high=high, formula=formula)
+
+
+def absolute(input: ValueRange) -> ValueRange:
+    return input if input.is_at_least(0) else ValueRange(0, greater(input, negated(input)).high)
+
+
+def added(input: object, other: object, alpha: object = 1) -> ValueRange:
+    return _rising(operator.add, range_of(input), multiplied(other, alpha))
+
+
+def subtracted(input: object, other: object, alpha: object = 1) -> ValueRange:
+    return added(input, negated(range_of(other)), alpha)
+
+
+def subtracted_from(input: object, other: object, alpha: object) -> ValueRange:
+    return subtracted(other, input, alpha)
+
+
+def multiplied(input: object, other: object) -> ValueRange:
+    left, right = range_of(input), range_of(other)
+    for factor, rest in (right, left), (left, right):
+        if isinstance(factor.formula, int) and factor.formula in (0, 1):
+            return rest if factor.formula else factor
+    return (_rising if left.is_at_least(0) and right.is_at_least(0) else _at_corners)(operator.mul, left, right)
+
+
+def divided(input: object, other: object, rounding_mode: str | None = "floor") -> ValueRange:
+    top, bottom = range_of(input), range_of(other)
+    if rounding_mode is None:
+        return quotient(top, bottom)
+    if not bottom.is_at_least(1) or (rounding_mode == "trunc" and not top.is_at_least(0)):
+        return UNKNOWN
+    return (_at_corners if bottom.constant is None else _rising)(operator.floordiv, top, bottom)
+
+
+def quotient(input: object, other: object) -> ValueRange:
+    return ValueRange(divided(input, other).low, negated(divided(negated(range_of(input)), other)).high)
+
+
+def remainder(input: object, other: object, result: Layout) -> ValueRange:
+    top, bottom = range_of(input), range_of(other)
+    if not bottom.is_at_least(1):
+        return UNKNOWN
+    below = bottom if result.dtype.is_inexact else subtracted(bottom, 1)
+    high = lesser(top, below).high if top.is_at_least(0) else below.high
+    return ValueRange(0, high, formula=_applied(operator.mod, top.formula, bottom.formula))
+
+
+def logarithm(input: ValueRange) -> ValueRange:
+    return ValueRange(0, input.high) if input.is_at_least(1) else UNKNOWN
+
+
+def lesser(input: object, other: object = None, limit: object = None) -> ValueRange:
+    left, right = range_of(input), range_of(limit if other is None else other)
+    found = _rising(minimum, left, right)
+    return found if found.high is not None else replace(found, high=right.high if left.high is None else left.high)
+
+
+def greater(input: object, other: object = None, limit: object = None) -> ValueRange:
+    left, right = range_of(input), range_of(limit if other is None else other)
+    found = _rising(maximum, left, right)
+    return found if found.low is not None else replace(found, low=right.low if left.low is None else left.low)
+
+
+def clamped(input: ValueRange, min: object, max: object) -> ValueRange:
+    raised = input if min is None else greater(input, min)
+    return raised if max is None else lesser(raised, max)
+
+
+def summed(input: ValueRange, dim: int | Sequence[int] | None) -> ValueRange:
+    return multiplied(selected(input), _length(input, dim))
+
+
+def running_sum(input: ValueRange, dim: int) -> ValueRange:
+    if input.constant is None or not input.shape:
+        return hull([input, summed(input, dim)])
+    return ValueRange(formula=input.constant * (position(dim % len(input.shape) - len(input.shape)) + 1))
+
+
+def both(input: object, other: object) -> ValueRange:
+    return lesser(truth(range_of(input)), truth(range_of(other)))
+
+
+def either(input: object, other: object) -> ValueRange:
+    return greater(truth(range_of(input)), truth(range_of(other)))
+
+
+def opposite(input: ValueRange) -> ValueRange:
+    return subtracted(1, truth(input))
+
+
+def bits_of_both(input: object, other: object, result: Layout) -> ValueRange:
+    if result.dtype == "bool":
+        return both(input, other)
+    masks = [operand for operand in map(range_of, (input, other)) if operand.is_at_least(0)]
+    return ValueRange(0, lesser(masks[0], masks[-1]).high) if masks else UNKNOWN
+
+
+def bits_of_either(input: object, other: object, result: Layout) -> ValueRange:
+    return either(input, other) if result.dtype == "bool" else UNKNOWN
+
+
+def inverted(input: ValueRange, result: Layout) -> ValueRange:
+    return opposite(input) if result.dtype == "bool" else subtracted(-1, input)
+
+
+def any_true(input: ValueRange) -> ValueRange:
+    flags = truth(input)
+    return selected(flags) if known(product(input.shape) > 0) else padded(flags, 0)
+
+
+def all_true(input: ValueRange) -> ValueRange:
+    return opposite(any_true(replace(opposite(input), shape=input.shape)))
+
+
+def membership() -> ValueRange:
+    return EITHER
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The transfer function of `eq`, `ne`, `lt`, `le`, `gt` or `ge`."""
+
+    kind: str
+
+    def __call__(self, input: object, other: object, result: Layout) -> ValueRange:
+        gap = tightened(subtracted(input, other), result.shape)
+        # The signs that the difference can have.
+        possible = {
+            -1: not gap.is_at_least(0),
+            0: not (gap.is_at_least(1) or gap.is_at_most(-1)),
+            1: not gap.is_at_most(0),
+        }
+        answers = {getattr(operator, self.kind)(sign, 0) for sign in possible if possible[sign]}
+        return range_of(answers.pop()) if len(answers) == 1 else EITHER
+
+
+def chosen(condition: ValueRange, input: object, other: object) -> ValueRange:
+    if condition.is_at_least(1) or condition.is_at_most(0):
+        return range_of(input if condition.is_at_least(1) else other)
+    return hull([range_of(input), range_of(other)])
+
+
+def masked(input: ValueRange, mask: ValueRange, value: object) -> ValueRange:
+    return chosen(mask, value, input)
+
+
+def concatenated(tensors: Sequence[ValueRange], dim: int, result: Layout) -> ValueRange:
+    parts = [part for part in tensors if not known(product(part.shape) == 0)]
+    if not parts:
+        return UNKNOWN
+    attained = all(part.attained and known(product(part.shape) > 0) for part in parts)
+    return replace(hull(parts), attained=attained, formula=_joined_formula(parts, dim % result.ndim - result.ndim))
+
+
+def stacked(tensors: Sequence[ValueRange], result: Layout) -> ValueRange:
+    if result.ndim == 1:
+        return concatenated([replace(part, shape=(1,)) for part in tensors], 0, result)
+    return replace(hull(tensors), attained=all(part.attained for part in tensors))
+
+
+def _joined_formula(parts: Sequence[ValueRange], axis: int, most_pieces: int = 16) -> Size | None:
+    """One formula if each part continues the first, as the positions of `generate` do. Else one in pieces."""
+    formula, start, index = parts[0].formula, parts[0].shape[axis], position(axis)
+    for part in parts[1:]:
+        if formula is None or part.formula is None or not most_pieces:
+            return None
+        if known(start == 1) and known(at_positions(part.formula, {axis: 0}) == formula + 1):
+            formula += index
+        continued = at_positions(formula, {axis: start if known(part.shape[axis] == 1) else start + index})
+        if not known(continued == part.formula):
+            formula = where(index < start, formula, at_positions(part.formula, {axis: index - start}))
+            most_pieces -= 1
+        start += part.shape[axis]
+    return formula
