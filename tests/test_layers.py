@@ -18,7 +18,7 @@ LAYERS = {
         *["__main__", "cli", "report", "dry_run", "workloads"],
         *["testing", "*", "api", "fft", "functional", "linalg"],
         *["torch", "numpy", "tensor", "analysis", "executors", "hardware", "tracing", "graph", "rules", "values"],
-        *["core", "runtime", "symbolic", "torch_messages", "torch_private"],
+        *["core", "runtime", "symbolic", "torch_messages", "torch_private", "transformers_private"],
     ],
     "metatensor.analysis": ["rows", "check", "memory", "paths"],
     "metatensor.graph": ["io", "*"],

@@ -149,8 +149,7 @@ def _show_accelerator() -> None:
     answer_with(accelerator, "current_accelerator", torch.device("cuda"))
     for location in torch_private.ACCELERATOR:
         answer_with(*location, torch.device("cuda"))
-    answer_with(accelerator, "device_index", nullcontext())
-    for name in "current_device_index", "current_device_idx":
-        answer_with(accelerator, name, 0)
-    for name in "set_device_index", "set_device_idx", "synchronize", "empty_host_cache":
-        answer_with(accelerator, name, None)
+    answers = {"device_index": nullcontext(), "current_device_index": 0, "current_device_idx": 0}
+    answers |= dict.fromkeys(("set_device_index", "set_device_idx", "synchronize", "empty_host_cache"))
+    for name in answers.keys() & vars(accelerator).keys():
+        answer_with(accelerator, name, answers[name])

@@ -13,13 +13,17 @@ from ...symbolic import UndecidedError
 _BITSANDBYTES_SHARE = 0.9
 # The methods that quantise only on a GPU, though they load a quantised checkpoint anywhere.
 _QUANTIZE_ON_GPU = ("fp8", "fbgemm_fp8")
+# In transformers 4, the quantizer chooses the dtype if the script does not. The other methods take float16.
+_DEFAULT_DTYPES = {"fp8": torch.float32, "fbgemm_fp8": torch.bfloat16, "mxfp4": torch.bfloat16}
 
 
 class Placement:
     """Has the methods of an `HfQuantizer` that the inference of a device map calls, under their names there."""
 
-    def __init__(self, settings: Mapping[str, Any], is_prequantized: bool) -> None:
+    def __init__(self, config: Any, is_prequantized: bool) -> None:
+        settings: Mapping[str, Any] = config if isinstance(config, dict) else config.to_dict()
         self.settings, self._is_prequantized = settings, is_prequantized
+        self.default_dtype = _DEFAULT_DTYPES.get(settings.get("quant_method", ""), torch.float16)
         flags = "load_in_4bit", "_load_in_4bit", "load_in_8bit", "_load_in_8bit"
         self._is_bitsandbytes = any(map(settings.get, flags))
 
@@ -30,6 +34,13 @@ class Placement:
         if self._is_bitsandbytes and is_scale and hasattr(model.get_submodule(owner), "packings"):
             return 0
         return tensor.element_size()
+
+    def get_special_dtypes_update(self, model: torch.nn.Module, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """transformers 4 sizes each weight by a dtype. Ours are packed already, so that is their own."""
+        return {name: parameter.dtype for name, parameter in model.named_parameters()}
+
+    def adjust_target_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
 
     def adjust_max_memory(self, max_memory: dict[Any, int]) -> dict[Any, float]:
         share = _BITSANDBYTES_SHARE if self._is_bitsandbytes else 1

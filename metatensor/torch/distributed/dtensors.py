@@ -65,7 +65,7 @@ def _key_of(item: Any) -> Hashable:
     if isinstance(item, list | tuple):
         return tuple(map(_key_of, item))
     if hasattr(item, "tensor_meta"):
-        return item.mesh, item.placements, item.shard_order, _key_of(item.tensor_meta)
+        return item.mesh, item.placements, getattr(item, "shard_order", None), _key_of(item.tensor_meta)
     key: tuple[object, object] = type(item), term_of(item)
     return key
 

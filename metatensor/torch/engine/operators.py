@@ -80,7 +80,7 @@ def route_for(overload: OpOverload, custom_operator: CustomOperators) -> Route:
     for function_for in NAMESPACE_HANDLERS:
         if (function := function_for(overload)) is not None:
             return Route(overload=overload, function=function)
-    if overload.namespace == "profiler":
+    if overload.namespace == "profiler" or _asks_about_library(overload):
         return Route(overload=overload, function=overload, is_query=True)
     if overload.namespace != "aten" and (operator := custom_operator(name, overload)) is not None:
         return _by_rule(overload, operator)
@@ -90,6 +90,12 @@ def route_for(overload: OpOverload, custom_operator: CustomOperators) -> Route:
     if out_names == ("out",) and overload.namespace == "aten":
         return Route(overload=overload, function=partial(computed_into, overload.overloadpacket))
     raise UnsupportedOpError.of(name)
+
+
+def _asks_about_library(overload: OpOverload) -> bool:
+    """Whether it takes nothing and returns a plain value, such as the CUDA that torchvision was built with."""
+    schema = schema_of(overload)
+    return not schema.arguments and {str(result.type) for result in schema.returns} in ({"int"}, {"bool"}, {"str"})
 
 
 def _by_rule(overload: OpOverload, operator: Operator) -> Route:

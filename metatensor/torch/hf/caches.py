@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ... import transformers_private
 from ...core.memory_annotations import KV_CACHE
 from ...graph.structure import join
 from ...runtime.patching import Patch
@@ -29,19 +31,31 @@ def cache_parameter(forward: Callable[..., Any]) -> str | None:
 
 
 def patches() -> list[Patch]:
-    """For the methods of `Cache` that give a layer new tensors."""
-    owner = sys.modules[LIBRARY].Cache
-    found = [Patch(owner, name, _reordering) for name in _REORDERING if name in vars(owner)]
-    for name, method in vars(owner).items():
-        if name.startswith("update") and "layer_idx" in (parameters := list(inspect.signature(method).parameters)):
-            found.append(Patch(owner, name, _WRITERS[parameters.index("layer_idx")]))
+    """Patch the methods that give a cache's layer new tensors."""
+    base, found = sys.modules[LIBRARY].Cache, []
+    # In early releases each class of cache has its own methods.
+    for owner in [base, *base.__subclasses__()] if transformers_private.is_before(4, 54) else [base]:
+        found += [Patch(owner, name, _reordering) for name in _REORDERING if name in vars(owner)]
+        for name, method in vars(owner).items():
+            if name.startswith("update") and "layer_idx" in (parameters := list(inspect.signature(method).parameters)):
+                found.append(Patch(owner, name, _WRITERS[parameters.index("layer_idx")]))
     return found
+
+
+def layers_of(cache: Any) -> Sequence[Any]:
+    """Return a cache's layers. Lists of keys and of values, as transformers 4 has them, are paired up as layers."""
+    if hasattr(cache, "layers"):
+        layers: Sequence[Any] = cache.layers
+        return layers
+    pairs = zip(getattr(cache, "key_cache", ()), getattr(cache, "value_cache", ()))
+    # A layer without attention has an empty placeholder.
+    return [SimpleNamespace(keys=k, values=v) if getattr(k, "ndim", 0) > 2 else None for k, v in pairs]
 
 
 def _writing(position: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     index = args[position] if position < len(args) else kwargs["layer_idx"]
-    _label_layer(args[0].layers[index], index)
+    _label_layer(layers_of(args[0])[index], index)
     return result
 
 
@@ -51,7 +65,7 @@ _WRITERS = [partial(_writing, position) for position in range(8)]
 
 def _reordering(original: Callable[..., Any], cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(cache, *args, **kwargs)
-    for index, layer in enumerate(cache.layers):
+    for index, layer in enumerate(layers_of(cache)):
         _label_layer(layer, index)
     return result
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import transformers_private
 from ...graph.recipes import CheckpointFormat, Operation, Recipe, RecipeStep
 from ...torch_private import DispatchMode, OpOverload
 
@@ -52,13 +53,13 @@ def _recipes(model: Any, with_old_prefixes: bool) -> dict[str, Recipe]:
     from transformers import core_model_loading as loading
 
     transforms = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
-    unprefixed = [each for each in transforms if not isinstance(each, loading.PrefixChange)]
+    unprefixed = [each for each in transforms if not isinstance(each, getattr(loading, "PrefixChange", ()))]
     chosen = transforms if with_old_prefixes else unprefixed
     if not chosen or (with_old_prefixes and len(unprefixed) == len(transforms)):
         return {}
     weights = {name: torch.empty(each.shape, device="meta") for name, each in model.state_dict(keep_vars=True).items()}
     saver = copy.copy(model)
-    saver._weight_conversions = chosen
+    setattr(saver, transformers_private.WEIGHT_CONVERSIONS, chosen)
     checkpoint = loading.revert_weight_conversion(saver, weights)
     recorder = _Recorder({key: torch.empty(each.shape, device="meta") for key, each in checkpoint.items()})
     with recorder:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import transformers_private
 from ...hardware.cards import current_card
 from ...runtime.patching import Patch
 from ...tracing.dispatch import current
@@ -31,7 +32,7 @@ def patches() -> list[Patch]:
     """Patch transformers' choice of kernel and its entry for CUDA, as far as this release has them."""
     library, name = sys.modules[LIBRARY], "get_best_experts_implementation"
     found = [Patch(library, name, _best_implementation)] if hasattr(library, name) else []
-    table = getattr(library, "_DEVICE_STRATEGIES", None)
+    table = getattr(library, transformers_private.DEVICE_STRATEGIES, None)
     return found if table is None else [*found, Patch(table, "cuda", _describe_card)]
 
 

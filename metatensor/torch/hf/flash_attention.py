@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import torch_private
+from ... import torch_private, transformers_private
 from ...hardware.cards import current_card
 from ...runtime.errors import DeviceError, DTypeError, ShapeError
 from ...runtime.patching import Patch
+from ...symbolic import UndecidedError
 from ...tracing.dispatch import current
 from ..engine.conversion import is_on_modelled_gpu
 
@@ -28,19 +29,29 @@ _WIDEST_HEAD = 256
 
 
 def patches() -> list[Patch]:
-    """For the check that the package is installed, and for its import."""
-    return [
-        Patch(sys.modules[LIBRARY].PreTrainedModel, "_check_and_adjust_attn_implementation", _accept),
-        Patch(sys.modules[_UTILITIES], "lazy_import_flash_attention", _functions),
-    ]
+    """Patch the check that the package is installed, and its import."""
+    model_class = sys.modules[LIBRARY].PreTrainedModel
+    if transformers_private.is_before(4, 54):
+        return [Patch(model_class, transformers_private.ENABLE_FLASH, _refuse)]
+    check = Patch(model_class, transformers_private.CHECK_ATTENTION, _accept)
+    if transformers_private.is_before(4, 56):
+        return [check]
+    return [check, Patch(sys.modules[_UTILITIES], "lazy_import_flash_attention", _functions)]
+
+
+def _refuse(*_: object, **__: object) -> None:
+    version = transformers_private.version()
+    raise UndecidedError(f"{NAME} is modelled from transformers 4.56 on, and this is {version}; sdpa is modelled")
 
 
 def _accept(
     original: Callable[..., str], model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any
 ) -> str:
-    if attn_implementation != NAME or not model._supports_flash_attn:
+    if attn_implementation != NAME or not getattr(model, transformers_private.SUPPORTS_FLASH):
         return original(model, attn_implementation, *args, **kwargs)
-    usable = getattr(model, "_compatible_flash_implementations", None) or [NAME]
+    if transformers_private.is_before(4, 56):
+        _refuse()
+    usable = getattr(model, transformers_private.USABLE_FLASH_KERNELS, None) or [NAME]
     if NAME not in usable:
         raise ValueError(f"{type(model).__name__} cannot use {NAME}, and {', '.join(usable)} is not modelled")
     return NAME
@@ -52,8 +63,9 @@ def _functions(original: Callable[..., Any], implementation: str | None, *args: 
     if implementation not in (NAME, None):
         return original(implementation, *args, **kwargs)
     library = sys.modules[_UTILITIES]
-    padding, keywords = (library._pad_input, library._unpad_input), library._lazy_define_process_function(_packed)
-    if hasattr(library, "_flash_with_kvcache_fn"):
+    padding = getattr(library, transformers_private.PAD), getattr(library, transformers_private.UNPAD)
+    keywords = getattr(library, transformers_private.TRANSLATE_KEYWORDS)(_packed)
+    if hasattr(library, transformers_private.CACHED_FLASH_KERNEL):
         return (_batched, _packed, None, *padding), (keywords, dict)
     return (_batched, _packed, *padding), keywords
 

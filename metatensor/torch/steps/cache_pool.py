@@ -18,7 +18,7 @@ from ...hardware.servers import paged_attention_flops
 from ...symbolic import Size, SpecError
 from ...tracing.dispatch import current
 from ..engine.conversion import TORCH_DTYPES
-from ..hf.caches import LIBRARY, name_in_cache, tensors_of
+from ..hf.caches import LIBRARY, layers_of, name_in_cache, tensors_of
 
 # What servers call the dtypes of a cache, beside PyTorch's names.
 _DTYPE_NAMES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
@@ -48,7 +48,7 @@ def cache_dtype_named(name: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def _attention_layers(cache: object) -> list[Any]:
-    return [layer for layer in getattr(cache, "layers", ()) if isinstance(getattr(layer, "keys", None), Tensor)]
+    return [layer for layer in layers_of(cache) if isinstance(getattr(layer, "keys", None), Tensor)]
 
 
 def is_told_by_short_prompt(cache: object, length: int) -> bool:
@@ -91,7 +91,10 @@ class CachePool:
             width = keys.shape[-1] * (2 if is_latent else 1) + values.shape[-1]
             done = int(layer.keys.shape[-2]) + 1
             attend = partial(torch.ops.serving.paged_attention, keys, values, heads, width, done)
-            layer.update = partial(_update_and, attend, layer.update)
+            if hasattr(layer, "update"):
+                layer.update = partial(_update_and, attend, layer.update)
+            else:
+                attend()
 
     def description(self) -> str:
         """What the layers keep, for the assumptions."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ... import torch_private, transformers_private
 from ...symbolic import SpecError, UndecidedError
 from ...tracing.dispatch import current
 from .bnb_optimizers import BitsAndBytesOptimizer
@@ -54,8 +55,8 @@ def find_optimizer(optimizer: str | OptimizerFactory) -> OptimizerFactory:
 class OptimizerChoice:
     """An optimizer with its options. Raises `SpecError` if they do not go together.
 
-    With `like_trainer`, AdamW is fused unless a form is given, and an 8-bit optimizer keeps float32 moments for
-    embeddings, as under transformers' Trainer.
+    With `like_trainer`, the defaults are those of the installed Trainer of transformers: AdamW is fused in recent
+    releases, and an 8-bit optimizer keeps float32 moments for embeddings.
     """
 
     def __init__(
@@ -67,7 +68,8 @@ class OptimizerChoice:
         if self._factory is torch.optim.LBFGS:
             raise SpecError("LBFGS runs the model as often as its values decide; write that step as a function")
         has_form = form is not None or not options.keys().isdisjoint(("foreach", "fused"))
-        if like_trainer and not has_form and self._factory in (torch.optim.AdamW, _MUON):
+        trainer_fuses = torch_private.RELEASE >= (2, 8) and not transformers_private.is_before(4, 55)
+        if like_trainer and trainer_fuses and not has_form and self._factory in (torch.optim.AdamW, _MUON):
             form = "fused"
         self._form = _FORMS[form]
         # Muon has one form, so the choice is for the AdamW beside it.

@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import transformers_private
 from ...core.memory_annotations import KV_CACHE, NO_MEMORY, PARAMETERS, Label
 from ...core.tape import annotate
 from ...hardware.servers import DEFAULT_CARD_SHARE, DEFAULT_CHUNK, DEFAULT_SAMPLED
-from ...symbolic import SpecError
+from ...symbolic import SpecError, UndecidedError
 from ...torch_private import local_shard, uncompiled
 from ...tracing.dispatch import current
 from ..hf.caches import cache_parameter, label_cache
@@ -116,10 +117,10 @@ def _group_experts(model: Module) -> None:
     copies: dict[int, Any] = {}
     for module in model.modules():
         config = vars(module).get("config")
-        if hasattr(module, "num_experts") and getattr(config, "_experts_implementation", None) == "auto":
+        if hasattr(module, "num_experts") and getattr(config, transformers_private.EXPERTS, None) == "auto":
             # The user's model has the same config.
             own = vars(module)["config"] = copy.deepcopy(config, copies)
-            own._experts_implementation = "grouped_mm"  # type: ignore[union-attr]
+            setattr(own, transformers_private.EXPERTS, "grouped_mm")
 
 
 def _serve(model: Any, tokens: Tensor, chunk: int, sampled: int, pool_dtype: torch.dtype | None, ranks: int) -> Tensor:
@@ -131,6 +132,7 @@ def _serve(model: Any, tokens: Tensor, chunk: int, sampled: int, pool_dtype: tor
         cache = getattr(forward(prompt), cache_name, None)
         if cache is None:
             raise SpecError(f"{type(model).__name__} returns no cache, so it cannot be served")
+        _require_known_form(cache, config)
         label_cache(cache)
         return cache
 
@@ -150,12 +152,23 @@ def _serve(model: Any, tokens: Tensor, chunk: int, sampled: int, pool_dtype: tor
     _sample(logits.repeat(sampled, 1))
 
     heads = max(getattr(config, "num_attention_heads", 1) // ranks, 1)
-    pool.attend_on_update(cache, heads, is_latent=bool(getattr(config, "kv_lora_rank", None)))
     last, decode_start = tokens[:, :1].contiguous(), len(recorder.tape)
+    pool.attend_on_update(cache, heads, is_latent=bool(getattr(config, "kv_lora_rank", None)))
     chosen: Tensor = forward(last, **{cache_name: cache}).logits[:, -1].argmax(-1)
     recorder.set_steady_step(decode_start)
     _fuse(mixers, work_start)
     return chosen
+
+
+def _require_known_form(cache: object, config: Any) -> None:
+    """Refuse the caches of old releases that do not show what a server would keep."""
+    has_window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
+    has_window = has_window or getattr(config, "attention_chunk_size", None)
+    if transformers_private.is_before(4, 56) and (has_window or isinstance(cache, tuple)):
+        raise UndecidedError(
+            f"the cache of this model in transformers {transformers_private.version()} does not show what a server "
+            "keeps; its serving is modelled from 4.56 on"
+        )
 
 
 def _forward_of(model: Module) -> Callable[..., Any]:

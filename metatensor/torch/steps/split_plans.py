@@ -13,9 +13,10 @@ import torch
 from ...graph.structure import join
 from ...symbolic import SpecError
 from ...tracing.dispatch import current
+from ...transformers_private import EXPERT_PLAN, TENSOR_PLAN
 
 Module = torch.nn.Module
-_LAYER_PLANS, _EXPERT_PLANS = ("tp_plan", "_tp_plan"), ("ep_plan", "_ep_plan")
+_LAYER_PLANS, _EXPERT_PLANS = ("tp_plan", TENSOR_PLAN), ("ep_plan", EXPERT_PLAN)
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size")
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "num_key_value_heads", "n_kv_heads")
 

@@ -41,7 +41,9 @@ def intercepted(is_static: bool = False, mode: Interception | None = None) -> It
             override_symbolic()
         if (outer := torch_private.empty_slot(FAKE_SLOT)) is not None:
             undo.callback(torch_private.fill_slot, outer)
-        torch_private.fill_slot(_Presence())
+        # PyTorch 2.6 crashes as it pops a mode to which nothing else refers.
+        presence = _Presence()
+        torch_private.fill_slot(presence)
         undo.callback(torch_private.empty_slot, FAKE_SLOT)
         # Makes `torch.tensor(..., device=)` move its data through dispatch.
         undo.callback(torch_private.set_lifts_on_cpu, torch_private.lifts_on_cpu())

@@ -10,19 +10,23 @@ from typing import Any
 import torch
 import transformers
 
+from ... import transformers_private
+from ...symbolic import UndecidedError
 from ..model import TargetError
 from .dtypes import float_dtype
 from .files import Repository, Settings, reason
 
 # transformers has no types that a checker can follow.
 Config = Any
+# The name of a config's dtype, and of the keyword for it.
+DTYPE = "torch_dtype" if transformers_private.is_before(4, 56) else "dtype"
 
 
 def read_config(repository: Repository, settings: Settings, trust_remote_code: bool) -> Config:
     """The config that `AutoConfig` makes of the repository's settings."""
     try:
         kind = settings.get("model_type")
-        if kind == "mistral" and "layer_types" in settings:
+        if kind == "mistral" and "layer_types" in settings and "ministral" in transformers.CONFIG_MAPPING:
             kind = "ministral"
             settings = settings | {"model_type": kind}
         if kind in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
@@ -42,7 +46,19 @@ def read_config(repository: Repository, settings: Settings, trust_remote_code: b
             raise TargetError(
                 f"{repository} needs code from its own repository; read it, then pass --trust-remote-code"
             ) from error
+        if _is_from_later_release(settings):
+            raise UndecidedError(
+                f"transformers {transformers.__version__} cannot read the config of {repository}, which "
+                f"{settings['transformers_version']} wrote: {reason(error)}"
+            ) from error
         raise TargetError(f"cannot read the config of {repository.config_path!r}: {reason(error)}") from error
+
+
+def _is_from_later_release(settings: Settings) -> bool:
+    try:
+        return transformers_private.is_before(*transformers_private.release_of(str(settings["transformers_version"])))
+    except (KeyError, ValueError):
+        return False
 
 
 def configs_in(config: Config) -> Iterator[Config]:
@@ -57,8 +73,8 @@ def choose_dtype(config: Config, repository: Repository, asked: str | None) -> t
     """The dtype in which `from_pretrained` builds every part, and what was assumed for it."""
     if asked:
         return float_dtype(asked, "--dtype"), []
-    in_parts = [getattr(each, "dtype", None) for each in (config.get_text_config(), *configs_in(config))]
-    if named := getattr(config, "dtype", None):
+    in_parts = [_dtype_in(part) for part in (config.get_text_config(), *configs_in(config))]
+    if named := _dtype_in(config):
         origin = "the config"
     elif named := repository.dtype_of_weights():
         origin = "the checkpoint"
@@ -68,6 +84,11 @@ def choose_dtype(config: Config, repository: Repository, asked: str | None) -> t
         return torch.float32, ["The config names no dtype, so float32 is taken; --dtype changes it."]
     dtype = float_dtype(named, origin)
     return dtype, [f"The dtype {str(dtype).removeprefix('torch.')} comes from {origin}; --dtype changes it."]
+
+
+def _dtype_in(config: Config) -> object:
+    """An early release keeps the `dtype` of a later one's file as a field that it does not know."""
+    return getattr(config, DTYPE, None) or getattr(config, "dtype", None)
 
 
 def quantization_beside(repository: Repository) -> Settings | None:
@@ -113,7 +134,7 @@ def position_limits(config: Config) -> dict[str, int]:
 def _limit(config: Config, keys: tuple[str, ...]) -> int | None:
     values = [getattr(config, key, None) for key in keys]
     positions = next((each for each in values if isinstance(each, int) and each > 0), None)
-    rope = getattr(config, "rope_parameters", None)
+    rope = getattr(config, "rope_parameters", None) or vars(config).get("rope_scaling")
     if positions is None or not isinstance(rope, dict):
         return positions
     # Each type of layer may have its own scaling.

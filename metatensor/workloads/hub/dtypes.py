@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ... import transformers_private
 from ...core.dtypes import as_dtype
 from ..model import TargetError
 
@@ -43,9 +44,9 @@ def convert_as_loaded(model: Any, dtype: torch.dtype) -> list[str]:
 
 def _float32_patterns(model: Any, dtype: torch.dtype, is_diffusers: bool) -> dict[str, str]:
     """The parts of a model that stay in float32, each with a regular expression for the names of its weights."""
-    parts = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    if is_diffusers or dtype == torch.float16:
-        parts += getattr(model, "_keep_in_fp32_modules", None) or ()
+    parts = list(getattr(model, transformers_private.STRICT_FLOAT32_MODULES, None) or ())
+    if is_diffusers or dtype == torch.float16 or transformers_private.is_before(4, 51):
+        parts += getattr(model, transformers_private.FLOAT32_MODULES, None) or ()
     return {part: rf"(^|\.){re.escape(part)}(\.|$)" if is_diffusers else part.replace("*", ".*") for part in parts}
 
 

@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from itertools import cycle, islice
 from typing import Any
 
+from ...transformers_private import ATTENTION, EXPERTS, is_before
 from ..build_limits import require_buildable
 from ..model import TargetError
 from .files import Settings, reason
@@ -81,7 +82,10 @@ def overridden(config: Config, texts: Sequence[str]) -> tuple[Config, list[str]]
         return type(config).from_dict(copy.deepcopy(settings))
 
     # `to_dict` leaves out the choices of kernels.
-    kernels = {name: getattr(config, f"_{name}", None) for name in ("attn_implementation", "experts_implementation")}
+    kernels = {name.lstrip("_"): getattr(config, name, None) for name in (ATTENTION, EXPERTS)}
+    if is_before(4, 54) and kernels["attn_implementation"] == "eager":
+        # There a config that names no kernel says so too.
+        kernels = {}
     before = config.to_dict()
     changes = {full: value for key, value in parse_overrides(texts).items() for full in _resolved(config, key)}
     settings = _without_derived(before, build) | {name: each for name, each in kernels.items() if each}
@@ -129,6 +133,8 @@ def _resolved(config: Config, key: Key) -> list[Key]:
     owner, depth = _owner(config, key)
     fields, (name, *inner) = owner.to_dict(), key[depth:]
     name = owner.attribute_map.get(name, name)
+    if name == "dtype" and "torch_dtype" in fields:
+        name = "torch_dtype"
     if name in _OLD_NAMES and _OLD_NAMES[name][0] in fields and name not in fields:
         name, *inner = *_OLD_NAMES[name], *inner
     is_known = name in fields or name in _ALWAYS_KNOWN

@@ -7,8 +7,10 @@ from typing import Any
 
 import transformers
 
+from ...symbolic import UndecidedError
 from ...torch import fake_mode
 from ...torch.hf import flash_attention
+from ...transformers_private import ATTENTION, FROM_CONFIG, MODEL_MAPPING
 from ..model import HubOptions, Target, TargetError
 from . import config as hub_config
 from .config import Config
@@ -38,13 +40,15 @@ def transformers_target(repository: Repository, settings: Settings, options: Hub
     config, followed = overridden(config, options.config) if options.config else (config, [])
     quantization = hub_config.take_quantization(config) or hub_config.quantization_beside(repository)
     dtype, assumptions = hub_config.choose_dtype(config, repository, options.dtype)
-    for each in hub_config.configs_in(config):
-        each.dtype = dtype
+    for part in hub_config.configs_in(config):
+        setattr(part, hub_config.DTYPE, dtype)
     _choose_attention(config, options.attention)
     try:
         with fake_mode():
-            model = _build(config, options.trust_remote_code, {"dtype": dtype}).eval()
+            model = _build(config, options.trust_remote_code, {hub_config.DTYPE: dtype}).eval()
             assumptions += convert_as_loaded(model, dtype)
+    except UndecidedError:
+        raise
     except Exception as error:
         raise TargetError(
             f"cannot build the model of {repository.config_path}: {type(error).__name__}: {error}"
@@ -61,16 +65,16 @@ def _choose_attention(config: Config, asked: str | None) -> None:
     if asked:
         if asked not in _ATTENTION_KERNELS:
             raise TargetError(f"--attention {asked} is not modelled; choose one of {choices}")
-        config._attn_implementation = asked
-    for each in hub_config.configs_in(config):
-        if (named := each._attn_implementation) not in (None, *_ATTENTION_KERNELS):
+        setattr(config, ATTENTION, asked)
+    for part in hub_config.configs_in(config):
+        if (named := getattr(part, ATTENTION)) not in (None, *_ATTENTION_KERNELS):
             raise TargetError(f"the config's attention {named} is not modelled; give --attention one of {choices}")
 
 
 def _attention_taken(model: Any) -> list[str]:
     if not any("Attention" in type(each).__name__ for each in model.modules()):
         return []
-    kernel = model.config.get_text_config()._attn_implementation or model.config._attn_implementation
+    kernel = getattr(model.config.get_text_config(), ATTENTION) or getattr(model.config, ATTENTION)
     return [f"The attention implementation is {kernel}, as from_pretrained picks; --attention changes it."]
 
 
@@ -82,20 +86,19 @@ def _class_taken(model: Any) -> list[str]:
     return [f"{cause}, so {built} is built; --config architectures=NAME changes it."]
 
 
+def _has_head(config: Config, auto_class: str) -> bool:
+    return type(config) in getattr(getattr(transformers, auto_class), MODEL_MAPPING)
+
+
 def _build(config: Config, trust_remote_code: bool, options: dict[str, Any]) -> Any:
     remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
     for name in [] if remote else config.architectures or []:
         named: Any = getattr(transformers, name, None)
-        if hasattr(named, "_from_config"):
-            return named._from_config(config, **options)
+        if hasattr(named, FROM_CONFIG):
+            return getattr(named, FROM_CONFIG)(config, **options)
     # An encoder such as BERT has a causal head too, but is not usually meant with it.
-    is_encoder = type(config) in transformers.AutoModelForMaskedLM._model_mapping and not getattr(
-        config, "is_decoder", False
-    )
+    is_encoder = _has_head(config, "AutoModelForMaskedLM") and not getattr(config, "is_decoder", False)
     is_causal = not (is_encoder or getattr(config, "is_encoder_decoder", False))
     heads = [name for name in _HEADS if is_causal or name != "AutoModelForCausalLM"]
-    head = next(
-        (name for name in heads if name in remote or type(config) in getattr(transformers, name)._model_mapping),
-        "AutoModel",
-    )
+    head = next((name for name in heads if name in remote or _has_head(config, name)), "AutoModel")
     return getattr(transformers, head).from_config(config, trust_remote_code=trust_remote_code, **options)

@@ -14,6 +14,7 @@ from math import prod
 import torch
 from torch import nn
 
+from ... import transformers_private
 from ...graph.structure import join
 
 # The layers that checkpoints have for each expert, where transformers has one fused weight for all of them.
@@ -168,7 +169,7 @@ def output_layers(model: nn.Module) -> list[str]:
 
 def float32_modules(model: nn.Module) -> list[str]:
     """The modules that a transformers model wants in full precision, such as T5's `wo`."""
-    return list(getattr(model, "_keep_in_fp32_modules", None) or ())
+    return list(getattr(model, transformers_private.FLOAT32_MODULES, None) or ())
 
 
 def main_dtype(model: nn.Module) -> torch.dtype:
