@@ -56,7 +56,7 @@ def make_models(folder):
     sizes = dict(hidden_size=128, intermediate_size=384, num_hidden_layers=2, num_attention_heads=4)
     config = transformers.LlamaConfig(vocab_size=len(words), pad_token_id=0, eos_token_id=1, **sizes)
     transformers.LlamaForCausalLM(config).half().save_pretrained(folder / "llama")
-    config.dtype = "float32"
+    config.update({name: "float32" for name in ("dtype", "torch_dtype") if name in vars(config)})
     config.save_pretrained(folder / "llama")
     if importlib.util.find_spec("diffusers"):
         import diffusers

@@ -188,6 +188,9 @@ pin_memory: OpOverloadPacket = _find("torch.ops.aten._pin_memory")
 if RELEASE >= (2, 9):
     fused_rms_norm: OpOverload = _find("torch.ops.aten._fused_rms_norm.default")
 
+# PyTorch's own `matmul` in Python, which unlike the C++ of early releases takes symbolic sizes.
+python_matmul: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _lazy("torch._decomp.decompositions.matmul")
+
 # ---- Custom operators
 
 # A block in which `torch.library.get_ctx()` returns what the given function does.

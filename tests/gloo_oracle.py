@@ -9,6 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import init_process_group
 
+RECENT_COLLECTIVES = "all_gather_single", "reduce_scatter_single"
+EARLIER_COLLECTIVES = "all_gather_into_tensor", "reduce_scatter_tensor"
+
 
 def gloo_with_one_worker(store, rank, world_size, timeout):
     options = dist.ProcessGroupGloo._Options()
@@ -26,7 +29,7 @@ def wait_for_the_worker(group=None):
 
 
 def freed_by_the_caller(collective):
-    def call(*args, async_op, group, **kwargs):
+    def call(*args, group, async_op=False, **kwargs):
         assert not async_op
         work = collective(*args, async_op=True, group=group, **kwargs)
         wait_for_the_worker(group)
@@ -49,5 +52,7 @@ def join_group(**options):
     dist.Backend.register_backend("one_worker", gloo_with_one_worker, devices=["cpu"])
     init_process_group("cpu:one_worker", **options)
     dist._broadcast_coalesced = broadcast_coalesced
-    dist.all_gather_single = freed_by_the_caller(dist.all_gather_single)
-    dist.reduce_scatter_single = freed_by_the_caller(dist.reduce_scatter_single)
+    # These are the collectives that FSDP2 calls. Earlier releases have other names for them.
+    is_recent = hasattr(dist, "all_gather_single")
+    for name in RECENT_COLLECTIVES if is_recent else EARLIER_COLLECTIVES:
+        setattr(dist, name, freed_by_the_caller(getattr(dist, name)))

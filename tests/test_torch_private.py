@@ -21,13 +21,6 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 LISTED = {part for path in torch_private.NAMES for part in path.split(".") if PRIVATE.fullmatch(part)}
 OPERATORS = {part for path in torch_private.NAMES if path.startswith("torch.ops.") for part in path.split(".")}
 OURS_AND_PYTHONS = {"_handle", "_handle_call", "_view", "_asdict", "_exit", "_getframe"}
-OF_TRANSFORMERS = {
-    *("_attn_implementation", "_compatible_flash_implementations", "_DEVICE_STRATEGIES", "_experts_implementation"),
-    *("_flash_with_kvcache_fn", "_from_config", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
-    *("_lazy_define_process_function", "_model_mapping", "_pad_input", "_supports_flash_attn", "_unpad_input"),
-    "_weight_conversions",
-}
-NOT_PYTORCHS = OURS_AND_PYTHONS | OF_TRANSFORMERS
 
 
 @pytest.mark.parametrize("path", torch_private.NAMES)
@@ -128,7 +121,7 @@ def private_names(source, handles_pytorch=False):
         for node in nodes:
             if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr", "delattr"):
                 found |= {each.value for each in node.args[1:2] if isinstance(each, ast.Constant)}
-    return {name for name in found - NOT_PYTORCHS if PRIVATE.fullmatch(name)}
+    return {name for name in found - OURS_AND_PYTHONS if PRIVATE.fullmatch(name)}
 
 
 def test_no_other_module_spells_a_private_name():

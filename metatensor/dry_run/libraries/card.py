@@ -151,5 +151,6 @@ def _show_accelerator() -> None:
         answer_with(*location, torch.device("cuda"))
     answers = {"device_index": nullcontext(), "current_device_index": 0, "current_device_idx": 0}
     answers |= dict.fromkeys(("set_device_index", "set_device_idx", "synchronize", "empty_host_cache"))
+    replace(accelerator, "device_count", lambda original: torch.cuda.device_count())
     for name in answers.keys() & vars(accelerator).keys():
         answer_with(accelerator, name, answers[name])

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ... import torch_private
 from ...core.checks import choose, require
 from ...core.cutting import chunk_lengths, section_starts
 from ...core.operands import axis_of, broadcast_shapes, require_expandable
@@ -167,6 +168,15 @@ def fill_diagonal(input: Tensor, fill_value: float, wrap: bool = False) -> Any:
 def has_compatible_type(left: Tensor, right: Tensor) -> Any:
     """Call any two fake tensors compatible, so that `Module.to` keeps parameters' identities and ties on a GPU."""
     return True if isinstance(left, FakeTensor) and isinstance(right, FakeTensor) else NotImplemented
+
+
+if torch_private.RELEASE < (2, 11):
+
+    @composite("matmul")
+    def matmul(left: Tensor, right: Tensor) -> Any:
+        """With batch axes, the C++ of these releases asks for plain sizes."""
+        has_batch = min(left.ndim, right.ndim) > 0 and max(left.ndim, right.ndim) > 2
+        return torch_private.python_matmul(left, right) if has_batch else NotImplemented
 
 
 # PyTorch's asks whether two tensors share a storage, which its C++ cannot see for ours.

@@ -6,13 +6,15 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ... import torch_private
 from ...core.memory_annotations import PARAMETERS
 from ...core.tape import annotate
-from ...symbolic import SpecError
+from ...symbolic import SpecError, UndecidedError
 from ...torch_private import local_shard
 from ...tracing.dispatch import current
 from ..distributed.buckets import allocate_buckets
@@ -114,21 +116,17 @@ def _fully_shard(
     # Pinned memory is no larger.
     offload = CPUOffloadPolicy(pin_memory=False) if ranks.offload else OffloadPolicy()
     whole = _unshardable(model, is_cast=compute_dtype is not None)
+    # By default, blocks let go of their weights after the forward pass, and the outermost unit does not.
+    options: dict[str, Any] = {"reshard_after_forward": False} if ranks.stage == 2 else {}
+    if whole and torch_private.RELEASE < (2, 7):
+        raise UndecidedError(f"FSDP2 of PyTorch {torch.__version__} cannot leave parameters whole, as this model needs")
     if whole:
         current().memory.assume(
             f"{len(whole)} parameters that FSDP2 cannot shard with their blocks stay whole on each rank."
         )
+        options["ignored_params"] = whole
     for unit in (*_units_of(model), model):
-        # By default, blocks let go of their weights after the forward pass, and the outermost unit does not.
-        reshards = False if ranks.stage == 2 else None
-        fully_shard(
-            unit,
-            mesh=mesh,
-            reshard_after_forward=reshards,
-            mp_policy=precision,
-            offload_policy=offload,
-            ignored_params=whole,
-        )
+        fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload, **options)
 
 
 def _units_of(model: Module) -> list[Module]:

@@ -190,8 +190,9 @@ def _classes_that_write_cache() -> set[str]:
     """The classes of the layers that write to the cache: attention and state-space layers."""
     recorder = current()
     cached = {storage for storage, label in recorder.memory.labels.items() if label.kind == KV_CACHE}
-    writers = (node for node in recorder.tape or () if any(value.storage in cached for value in node.outputs))
-    return {node.scope.type_name for node in writers if node.scope is not None}
+    # The last writer counts, since a cache may keep a view of a projection's result.
+    writers = {value.storage: node for node in recorder.tape or () for value in node.outputs if value.storage in cached}
+    return {node.scope.type_name for node in writers.values() if node.scope is not None}
 
 
 def _fuse(mixers: set[str], start: int) -> None:
