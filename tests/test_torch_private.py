@@ -146,7 +146,7 @@ def test_no_other_module_spells_a_private_name():
         ("import torch\ntensor._version", {"_version"}),
         ("import torch\ngetattr(tensor, '_base', None)", {"_base"}),
         ("import torch\nvars(module)['_parameters']", {"_parameters"}),
-        ("import torch\nclass Mode:\n  def _should_skip_dynamo(cls): pass", {"_should_skip_dynamo"}),
+        ("import torch\nclass Node:\n  def _graph_repr(self): pass", {"_graph_repr"}),
         ("import torch\nclass Ours:\n  def f(self, x):\n    self._own = x._handle, x._own, torch.__version__", set()),
     ],
 )

@@ -78,20 +78,24 @@ def test_the_peak_of_training_is_the_real_one(llama):
 
 
 @pytest.mark.parametrize(
-    ("flags", "share_of_weights"),
+    ("flags", "bytes_per_weight"),
     [
-        ("--train --autocast bfloat16 --checkpointing", 1),
-        ("--train --dtype bfloat16 --world-size 2 --parallel ddp", 1 / 2),
-        ("--train --world-size 2", 1 / 2),
-        ("--train --world-size 2 --tensor-parallel 2", None),
-        ("--train --lora 4 --quantize nf4", None),
-        ("--decode --config dtype=float16", 1 / 2),
+        ("--train --autocast bfloat16 --checkpointing", (4, 4.1)),
+        ("--train --dtype bfloat16 --world-size 2 --parallel ddp", (2, 2.1)),
+        ("--decode --config dtype=float16", (2, 2.1)),
+        # A rank has its half, and some weights whole: those that it has gathered, or that the plan does not split.
+        ("--train --world-size 2", (2, 6)),
+        ("--train --world-size 2 --tensor-parallel 2", (2, 3.2)),
+        # The embedding and the head stay dense.
+        ("--train --lora 4 --quantize nf4", (1, 3)),
+        ("--quantize nf4 --world-size 2 --tensor-parallel 2", (0.5, 2.5)),
     ],
 )
-def test_memory_on_a_card(ask, llama, flags, share_of_weights):
+def test_the_weights_on_a_card(ask, llama, flags, bytes_per_weight):
     answer = ask("memory", f"--gpu a100-40gb {AT} {flags}")
     assert answer["status"] == 0, answer
-    assert 0 < answer["by_kind"]["parameters"] < 4.2 * llama.num_parameters()
+    least, most = bytes_per_weight
+    assert least <= answer["by_kind"]["parameters"] / llama.num_parameters() <= most
 
 
 def test_a_server_keeps_keys_and_values_for_each_token(ask):

@@ -17,7 +17,7 @@ from ..scratch import Scratch
 from .view import FileChange
 
 # The semaphores and batches that the script's processes share.
-_BETWEEN_PROCESSES = ("/dev/shm/sem.", "/dev/shm/torch_", "/dev/shm/psm_")
+_BETWEEN_PROCESSES = ("/dev/shm/sem.", "/dev/shm/torch_", "/dev/shm/psm_", "/dev/shm/__KMP_REGISTERED_LIB_")
 
 
 class MirroredFiles:

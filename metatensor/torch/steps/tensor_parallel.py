@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import torch
 
 from ...symbolic import SpecError, UndecidedError
-from ...torch_private import local_shard
+from ...torch_private import RELEASE, local_shard
 from ...tracing.dispatch import current
 from .split_plans import Entry, plan_of, require_even_split
 
@@ -150,8 +150,10 @@ def _split_with_pytorch(entry: Entry, mesh: DeviceMesh) -> None:
         raise SpecError(f"the plan's style {entry.style!r} for {entry.path} is not known; try colwise or rowwise")
     if entry.weight is not None:
         raise SpecError(f"the plan names the parameter {entry.path}.{entry.weight}; name its layer instead")
+    # Each rank has its own copy to take a shard of. Before 2.7, rank 0 always deals them out.
+    options: dict[str, Any] = {"src_data_rank": None} if RELEASE >= (2, 7) else {}
     try:
-        parallelize_module(entry.module, mesh, style, src_data_rank=None)
+        parallelize_module(entry.module, mesh, style, **options)
     except NotImplementedError as error:
         raise SpecError(f"{entry.path} is a {type(entry.module).__name__}, which its style cannot split") from error
 
@@ -169,15 +171,18 @@ def _split_packed(entry: Entry, mesh: DeviceMesh) -> None:
     _keep_part(module, "weight", 0 if is_colwise else 1, count)
     if is_colwise and module.bias is not None:
         _keep_part(module, "bias", 0, count)
-    moves = parallel.PrepareModuleInputOutput(
+    before = parallel.PrepareModuleInput(
         input_layouts=style.input_layouts,
         desired_input_layouts=style.desired_input_layouts if is_colwise else Shard(-1),
-        use_local_input=True,
+        use_local_output=True,
+    )
+    after = parallel.PrepareModuleOutput(
         output_layouts=Shard(-1) if is_colwise else Partial(),
         desired_output_layouts=style.output_layouts,
         use_local_output=style.use_local_output,
     )
-    parallel.parallelize_module(module, mesh, moves)
+    for move in before, after:
+        parallel.parallelize_module(module, mesh, move)
 
 
 class _TransformersStyles:

@@ -79,7 +79,11 @@ def overridden(config: Config, texts: Sequence[str]) -> tuple[Config, list[str]]
     """
 
     def build(settings: Settings) -> Config:
-        return type(config).from_dict(copy.deepcopy(settings))
+        built = type(config).from_dict(copy.deepcopy(settings))
+        if settings.get("attn_implementation") and is_before(5, 0):
+            # Some of these releases drop it.
+            setattr(built, ATTENTION, settings["attn_implementation"])
+        return built
 
     # `to_dict` leaves out the choices of kernels.
     kernels = {name.lstrip("_"): getattr(config, name, None) for name in (ATTENTION, EXPERTS)}
