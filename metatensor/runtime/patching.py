@@ -28,6 +28,7 @@ Intercept = Callable[[Function, Function], Function]
 Setup = Callable[[ExitStack], None]
 
 _ABSENT = object()
+_METHOD_DESCRIPTORS = (classmethod, staticmethod)
 # Reentrant, because a setup may ask for an original, and an abandoned block ends whenever it is collected.
 _lock = threading.RLock()
 _slots: dict[tuple[int, str], _Slot] = {}
@@ -56,7 +57,7 @@ class Patch(NamedTuple):
         """Make the object that takes the original's place."""
         if self.is_factory:
             return self.function(original)
-        if isinstance(original, classmethod | staticmethod):
+        if isinstance(original, _METHOD_DESCRIPTORS):
             return type(original)(intercept(self.function, original.__func__))
         return intercept(self.function, original)
 
@@ -114,7 +115,7 @@ def _method_descriptor(owner: object, name: str) -> object | None:
     """Return the `classmethod` or `staticmethod` that a class has or inherits under this name, if any."""
     for base in owner.__mro__ if isinstance(owner, type) else ():
         if name in vars(base):
-            return found if isinstance(found := vars(base)[name], classmethod | staticmethod) else None
+            return found if isinstance(found := vars(base)[name], _METHOD_DESCRIPTORS) else None
     return None
 
 

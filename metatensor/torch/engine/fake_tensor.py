@@ -240,7 +240,7 @@ class FakeTensor(torch.Tensor):
             raise UndecidedError(f"the model asks for the data of {self!r} as a NumPy array, and it has none")
         return array if dtype is None else array.astype(dtype, copy=False)
 
-    def apply_(self, *_: Any) -> NoReturn:
+    def apply_(self, *_: Any, **__: Any) -> NoReturn:
         """Refuse, where PyTorch's method would read memory that is not there, and crash."""
         raise UndecidedError("apply_ and map_ call a function for each element, and a trace has no elements")
 

@@ -112,7 +112,7 @@ def _learn(tape: list[Node], start: int, operands: list[Value], result: torch.Te
 
 
 def _freed_among(values: list[Value], node: Node) -> list[int]:
-    """The position of a tensor over each storage that is freed after the node."""
+    """Return the position of a tensor over each storage that is freed after the node."""
     storages = [value.storage for value in values]
     return [storages.index(storage) for storage in node.frees if storage in storages]
 
