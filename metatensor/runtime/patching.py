@@ -82,8 +82,8 @@ _INTERCEPTOR_CODE = interceptor(print, print).__code__
 
 
 def is_interceptor(function: object) -> bool:
-    """Whether `interceptor` made the function. Its original is then its `__wrapped__`."""
-    return type(function) is FunctionType and function.__code__ is _INTERCEPTOR_CODE
+    """Whether `interceptor` made this function or method. Its original is then its `__wrapped__`."""
+    return getattr(function, "__code__", None) is _INTERCEPTOR_CODE
 
 
 def caller_of_patch() -> FrameType:
