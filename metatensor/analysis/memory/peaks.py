@@ -1,4 +1,8 @@
-"""The peak of the live bytes as the largest of a few formulas."""
+"""The peak of the live bytes as the largest of a few formulas.
+
+The live bytes at each local maximum of the timeline are a polynomial in the sizes. A large model has thousands, and
+most are dominated: at every size, another one is at least as large. Dropping those leaves the *cases* of the peak.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +20,33 @@ from ...symbolic.bounds import atom_bounds, shifted_terms
 from ...symbolic.sizes import Monomial, of_atom, polynomial, terms_of
 from .lifetimes import Buffer
 
+# A polynomial, as its coefficients for a list of monomials.
 Vector = tuple[int, ...]
 _SAMPLE_SIZES = (1, 2, 7, 60, 500, 4000, 1 << 16, 1 << 24)
 _MAX_SAMPLES = 96
-_MAX_CLOSE_LOOKS = 40
+# The most cases that are compared with each other symbolically.
+_MAX_PAIRWISE = 40
 _NEIGHBOURS = 12
 
 
 @collector_paused()
 def peak_cases(buffers: Iterable[Buffer]) -> list[Size]:
-    """Formulas of which the largest is the peak at every size."""
+    """Return formulas of which the largest is the peak at every size."""
     return _drop_dominated(*_local_maxima(buffers))
 
 
 def flattened(cases: list[Size]) -> list[Size]:
-    """With each `max` inside a case made cases of their own, if fewer terms are left once they are pruned."""
-    tables = [dict(terms_of(each)) for case in cases for each in islice(_alternatives(case), _MAX_CLOSE_LOOKS + 1)]
-    if not len(cases) < len(tables) <= _MAX_CLOSE_LOOKS:
+    """Turn the arguments of each `max` inside a case into cases of their own, if the result is shorter."""
+    tables = [dict(terms_of(part)) for case in cases for part in islice(_alternatives(case), _MAX_PAIRWISE + 1)]
+    if not len(cases) < len(tables) <= _MAX_PAIRWISE:
         return cases
     monomials = list({monomial: None for table in tables for monomial in table})
-    totals = {tuple(table.get(each, 0) for each in monomials): None for table in tables}
-    return min(cases, _drop_dominated(monomials, list(totals)), key=lambda each: len(str(each)))
+    totals = {tuple(table.get(monomial, 0) for monomial in monomials): None for table in tables}
+    return min(cases, _drop_dominated(monomials, list(totals)), key=lambda formulas: len(str(formulas)))
 
 
 def _alternatives(case: Size) -> Iterator[Size]:
+    """Yield `a + b` and `a + c` for `a + max(b, c)`."""
     for monomial, factor in terms_of(case):
         if len(monomial) == 1 and monomial[0].kind == "max" and factor > 0:
             for part in monomial[0].args:
@@ -49,28 +56,29 @@ def _alternatives(case: Size) -> Iterator[Size]:
 
 
 def _drop_dominated(monomials: list[Monomial], totals: list[Vector]) -> list[Size]:
+    """Keep the polynomials that can be the maximum at some size."""
     if monomials in ([], [()]):
-        return [max([sum(each) for each in totals], default=0)]
-    units = [polynomial([(each, 1)]) for each in monomials]
-    shifts = [shifted_terms(((each, 1),)) for each in monomials]
-    if all(each is not None for each in shifts):
-        basis = list({key: None for each in shifts for key in each or ()})
-        columns = [[(index, each[key]) for index, each in enumerate(shifts) if each and each.get(key)] for key in basis]
+        return [max(map(sum, totals), default=0)]
+    # With each variable counted from its lower bound, all are at least 0, so coefficients compare one by one.
+    shifts = [shift for monomial in monomials if (shift := shifted_terms(((monomial, 1),))) is not None]
+    if len(shifts) == len(monomials):
+        basis = list({key: None for shift in shifts for key in shift})
+        columns = [[(index, shift[key]) for index, shift in enumerate(shifts) if shift.get(key)] for key in basis]
         shifted = {
             total: tuple(sum(total[index] * weight for index, weight in column) for column in columns)
             for total in totals
         }
-        widths = [math.prod(atom_bounds(atom)[1] - atom_bounds(atom)[0] for atom in key) for key in basis]
-        totals = _undominated(shifted, _winners(totals, units), widths, basis.index(()) if () in basis else None)
+        totals = _undominated(shifted, basis, _largest_at_samples(totals, monomials))
     cases = [polynomial(zip(monomials, total)) for total in totals]
-    for case in list(cases) if len(cases) <= _MAX_CLOSE_LOOKS else ():
-        if any(other is not case and bounds(other - case)[0] >= 0 for other in cases):
-            cases = [other for other in cases if other is not case]
+    if len(cases) <= _MAX_PAIRWISE:
+        for case in list(cases):
+            if any(other is not case and bounds(other - case)[0] >= 0 for other in cases):
+                cases = [other for other in cases if other is not case]
     return cases
 
 
 def _local_maxima(buffers: Iterable[Buffer]) -> tuple[list[Monomial], list[Vector]]:
-    """The live bytes just before each free that follows a birth, as coefficients of the monomials."""
+    """Return the live bytes just before each free that follows a birth, as coefficients of the monomials."""
     positions: dict[Monomial, int] = {}
     events: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
     for buffer in buffers:
@@ -91,11 +99,12 @@ def _local_maxima(buffers: Iterable[Buffer]) -> tuple[list[Monomial], list[Vecto
     return list(positions), list(totals)
 
 
-def _winners(totals: Sequence[Vector], units: Sequence[Size]) -> list[Vector]:
-    """Those that are largest at some sample sizes."""
+def _largest_at_samples(totals: Sequence[Vector], monomials: Sequence[Monomial]) -> list[Vector]:
+    """Return the polynomials that are largest at some sample sizes. They dominate most of the others."""
     import numpy
 
-    symbols = sorted({each for unit in units for each in symbols_of(unit)}, key=lambda each: each.name)
+    units = [polynomial([(monomial, 1)]) for monomial in monomials]
+    symbols = sorted({symbol for unit in units for symbol in symbols_of(unit)}, key=lambda symbol: symbol.name)
     if len(_SAMPLE_SIZES) ** len(symbols) <= _MAX_SAMPLES:
         samples = list(grid(_SAMPLE_SIZES, repeat=len(symbols)))
     else:
@@ -104,7 +113,7 @@ def _winners(totals: Sequence[Vector], units: Sequence[Size]) -> list[Vector]:
     points = []
     for sample in samples:
         at_sample = Substitution(
-            {each.name: int(min(max(size, each.low), each.high)) for each, size in zip(symbols, sample)}
+            {symbol.name: int(min(max(size, symbol.low), symbol.high)) for symbol, size in zip(symbols, sample)}
         )
         with suppress(ArithmeticError):
             points.append([float(at_sample(unit)) for unit in units])
@@ -112,33 +121,29 @@ def _winners(totals: Sequence[Vector], units: Sequence[Size]) -> list[Vector]:
     return [totals[index] for index in sorted(set(best.tolist()))]
 
 
-def _at_most(own: Vector, widths: Sequence[float], constant: int | None) -> Vector:
-    """With each variable that has an upper limit replaced by that limit."""
-    if constant is None:
-        return own
-    is_limited = [
-        (width != math.inf and factor > 0) or position == constant
-        for position, (factor, width) in enumerate(zip(own, widths))
-    ]
-    most = sum(factor * int(width) for factor, width, limited in zip(own, widths, is_limited) if limited)
-    return tuple(
-        most if position == constant else 0 if limited else factor
-        for position, (factor, limited) in enumerate(zip(own, is_limited))
-    )
+def _upper_bound(shifted: Vector, basis: Sequence[Monomial], widths: Sequence[float]) -> Vector:
+    """Move each positive term whose monomial is at most its width into the constant, at that width."""
+    if () not in basis:
+        return shifted
+    bound, constant = list(shifted), basis.index(())
+    for position, (factor, width) in enumerate(zip(shifted, widths)):
+        if position != constant and factor > 0 and width != math.inf:
+            bound[position] = 0
+            bound[constant] += factor * int(width)
+    return tuple(bound)
 
 
-def _undominated(
-    shifted: dict[Vector, Vector], winners: list[Vector], widths: Sequence[float], constant: int | None
-) -> list[Vector]:
-    """In the shifted coefficients every variable is at least 0, so they compare one by one."""
+def _undominated(shifted: dict[Vector, Vector], basis: Sequence[Monomial], winners: list[Vector]) -> list[Vector]:
+    """Keep the keys of `shifted` whose shifted coefficients lie under no other's, nor under a mean of two."""
+    widths = [math.prod(high - low for low, high in map(atom_bounds, monomial)) for monomial in basis]
     kept = list(winners)
-    pairs = [(shifted[a], shifted[b]) for a, b in combinations(winners, 2)]
+    pairs = [(shifted[first], shifted[second]) for first, second in combinations(winners, 2)]
     for total, own in sorted(shifted.items(), key=lambda item: -sum(item[1])):
-        forms = {own, _at_most(own, widths, constant)}
+        forms = {own, _upper_bound(own, basis, widths)}
         is_below = any(all(map(int.__le__, form, shifted[other])) for form in forms for other in kept)
         if not is_below and not any(_lies_under(form, *pair) for form in forms for pair in pairs):
             kept.append(total)
-    # Layer after layer gives formulas on one line, of which only the ends can lead.
+    # Layer after layer gives formulas on one line, of which only the ends can be the maximum.
     kept.sort(key=shifted.__getitem__)
     for total in list(kept):
         position = kept.index(total)
@@ -149,7 +154,7 @@ def _undominated(
 
 
 def _lies_under(own: Vector, first: Vector, second: Vector) -> bool:
-    """Whether some weighted mean of two formulas is nowhere below a third, which then never leads alone."""
+    """Whether some weighted mean of two formulas is nowhere below a third, which then is never the only maximum."""
     low, high = (0, 1), (1, 1)
     for value, a, b in zip(own, first, second):
         # weight * (a - b) >= value - b, with the weight's limits kept as fractions
@@ -163,7 +168,7 @@ def _lies_under(own: Vector, first: Vector, second: Vector) -> bool:
 
 
 def split_common(cases: Sequence[Size]) -> tuple[Size, list[Size]]:
-    """What all cases share, and what is left of each."""
+    """Return what all cases share, and what is left of each."""
     tables = [dict(terms_of(case)) for case in cases]
-    common = polynomial((monomial, min(each.get(monomial, 0) for each in tables)) for monomial in tables[0])
+    common = polynomial((monomial, min(table.get(monomial, 0) for table in tables)) for monomial in tables[0])
     return common, [case - common for case in cases]
