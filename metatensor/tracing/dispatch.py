@@ -36,8 +36,7 @@ from ..core.trace_assumptions import TraceAssumptions
 from ..core.trees import map_leaves, with_tensors
 from ..runtime.errors import OperatorError
 from ..runtime.locations import Scope, SourceLocation, here, user_frame
-from ..symbolic import Assumptions, Size, Steering, Term
-from ..symbolic import scope as deciders
+from ..symbolic import Assumptions, Size, Steering, Term, scope
 from ..symbolic.limits import LimitError, current_limits
 from ..values import on_demand
 from .adapter import TensorAdapter
@@ -51,7 +50,7 @@ class Recorder:
     """The state of one trace. With no `tape` it only computes layouts, as outside a trace."""
 
     def __init__(
-        self, tape: list[Node] | None, decider: deciders.Decider, folder: on_demand.ConstantFolder | None = None
+        self, tape: list[Node] | None, decider: scope.Decider, folder: on_demand.ConstantFolder | None = None
     ) -> None:
         """A tape needs a `folder`, for the tensors that it takes over from other traces."""
         assert (tape is None) == (folder is None)
@@ -80,7 +79,7 @@ class Recorder:
         cls, tape: list[Node] | None, steering: Steering | None = None, folder: on_demand.ConstantFolder | None = None
     ) -> Recorder:
         """One that records the conditions which it has to assume."""
-        recorder = cls(tape, deciders.OUTSIDE, folder)
+        recorder = cls(tape, scope.OUTSIDE, folder)
         if tape is None:
             recorder.decider = Assumptions(recorder.place, steering)
         else:
@@ -138,11 +137,11 @@ class Recorder:
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        own, deciding = active.set(self), deciders.active.set(self.decider)
+        own, deciding = active.set(self), scope.active.set(self.decider)
         try:
             yield
         finally:
-            deciders.active.reset(deciding)
+            scope.active.reset(deciding)
             active.reset(own)
 
     def dispatch(
@@ -187,12 +186,12 @@ class Recorder:
             if (frame := user_frame(_getframe(1))) is not None:
                 code, offset = frame.f_code, frame.f_lasti
 
-        path, scope, context, module_call = call.path, self.scope, self.context, self.module_call
+        path, context, module_call = call.path, self.context, self.module_call
         if path == ONE_NEW:
             storage = Storage(call.nbytes, tape)
             value = Value(call.result, storage)
             if known or tape is not None:
-                node = Node(call, inputs, (value,), next_serial(), code, offset, scope, context, module_call)
+                node = Node(call, inputs, (value,), next_serial(), code, offset, self.scope, context, module_call)
                 if known:
                     storage.known, storage.history = True, (node,)
                 if tape is not None:
@@ -201,15 +200,15 @@ class Recorder:
         if path == ONE_VIEW:
             value = Value(call.result, inputs[0].storage)
             if tape is not None:
-                tape.append(Node(call, inputs, (value,), next_serial(), code, offset, scope, context, module_call))
+                tape.append(Node(call, inputs, (value,), next_serial(), code, offset, self.scope, context, module_call))
             base = tensors[0]._handle
             return adapter.wrap(Handle(value, base.owner or base))
         if path == SEVERAL_NEW and not known:
             outputs = [Value(layout, Storage(layout.storage_bytes, tape)) for layout in call.layouts]
             if tape is not None:
-                tape.append(Node(call, inputs, outputs, next_serial(), code, offset, scope, context, module_call))
+                tape.append(Node(call, inputs, outputs, next_serial(), code, offset, self.scope, context, module_call))
             return tuple([adapter.wrap(OwningHandle(value, None)) for value in outputs])
-        node = Node(call, inputs, (), next_serial(), code, offset, scope, context, module_call)
+        node = Node(call, inputs, (), next_serial(), code, offset, self.scope, context, module_call)
         return self._apply(node, tensors, adapter)
 
     def _require_limits(self, count: int) -> None:
@@ -356,6 +355,6 @@ def _for_rule(arg: Any, adapter: TensorAdapter) -> Any:
     return map_leaves(convert, arg)
 
 
-OUTSIDE = Recorder(None, deciders.OUTSIDE)
+OUTSIDE = Recorder(None, scope.OUTSIDE)
 active: ContextVar[Recorder] = ContextVar("metatensor_recorder", default=OUTSIDE)
 current = active.get
