@@ -6,6 +6,7 @@ import pkgutil
 from metatensor.core.axis_flows import axis_flow
 from metatensor.core.checks import require, scratch, value_dependent_size
 from metatensor.core.operands import axis_of, broadcast_shapes, same_device, same_dtype
+from metatensor.core.operators import Family
 from metatensor.core.registry import mark_built_in
 from metatensor.core.strides import fresh, like
 from metatensor.core.traits import Combine
@@ -14,6 +15,7 @@ from metatensor.values.ranges import ValueRange
 # What a rule of your own builds on.
 __all__ = [
     "Combine",
+    "Family",
     "ValueRange",
     "axis_flow",
     "axis_of",

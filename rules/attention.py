@@ -21,6 +21,7 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
+from metatensor.core.operators import Family
 from metatensor.core.promotion import accumulation_type
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, memory_order, packed
@@ -92,7 +93,7 @@ def cpu_attention_backward(
     return tuple(_heads_inside(operand, operand.shape) for operand in (query, key, value))
 
 
-@rule("_scaled_dot_product_flash_attention", flops=_forward_flops, axes=_BATCH_AND_HEADS)
+@rule("_scaled_dot_product_flash_attention", family=Family.ATTENTION, flops=_forward_flops, axes=_BATCH_AND_HEADS)
 def flash_attention(
     query: Layout, key: Layout, value: Layout, dropout_p: float = 0.0, *_: Any, scale: float | None = None
 ) -> tuple[Any, ...]:
@@ -114,6 +115,7 @@ def flash_attention(
 @rule(
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_cudnn_attention_backward",
+    family=Family.ATTENTION,
     flops=_backward_flops,
 )
 def flash_attention_backward(
@@ -122,7 +124,7 @@ def flash_attention_backward(
     return like(query), like(key), like(value)
 
 
-@rule("_scaled_dot_product_efficient_attention", flops=_forward_flops, axes=_BATCH_AND_HEADS)
+@rule("_scaled_dot_product_efficient_attention", family=Family.ATTENTION, flops=_forward_flops, axes=_BATCH_AND_HEADS)
 def efficient_attention(
     query: Layout, key: Layout, value: Layout, bias: Maybe, keeps_sums: bool, *_: Any, scale: float | None = None
 ) -> tuple[Layout, ...]:
@@ -135,7 +137,7 @@ def efficient_attention(
     return _heads_inside(query, shape), sums, seed, seed
 
 
-@rule("_scaled_dot_product_efficient_attention_backward", flops=_backward_flops)
+@rule("_scaled_dot_product_efficient_attention_backward", family=Family.ATTENTION, flops=_backward_flops)
 def efficient_attention_backward(
     grad_out: Layout,
     query: Layout,
@@ -159,7 +161,7 @@ def efficient_attention_backward(
     return *gradients, in_aligned_rows.viewed(bias.shape, in_aligned_rows.strides)
 
 
-@rule("_scaled_dot_product_cudnn_attention", flops=_forward_flops, axes=_BATCH_AND_HEADS)
+@rule("_scaled_dot_product_cudnn_attention", family=Family.ATTENTION, flops=_forward_flops, axes=_BATCH_AND_HEADS)
 def cudnn_attention(
     query: Layout, key: Layout, value: Layout, bias: Maybe, keeps_sums: bool, *_: Any, scale: float | None = None
 ) -> tuple[Any, ...]:
@@ -205,7 +207,7 @@ def _fused_layer_axes(mask: Maybe, mask_type: int | None, result: Any) -> AxisFl
     return axis_flow(*results, query="b__", key="b__", value="b__", src="b__", mask=masks)
 
 
-@rule("_native_multi_head_attention", flops=_multi_head_flops, axes=_fused_layer_axes)
+@rule("_native_multi_head_attention", family=Family.PRODUCT, flops=_multi_head_flops, axes=_fused_layer_axes)
 def multi_head_attention(
     query: Layout,
     key: Layout,
@@ -230,7 +232,7 @@ def multi_head_attention(
     return packed(query), weights if need_weights else None
 
 
-@rule("_transformer_encoder_layer_fwd", flops=_encoder_layer_flops, axes=_fused_layer_axes)
+@rule("_transformer_encoder_layer_fwd", family=Family.PRODUCT, flops=_encoder_layer_flops, axes=_fused_layer_axes)
 def encoder_layer(
     src: Layout,
     width: int,

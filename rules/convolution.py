@@ -21,6 +21,7 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
+from metatensor.core.operators import Family
 from metatensor.core.registry import rule
 from metatensor.core.strides import CHANNELS_LAST, fresh, is_contiguous, suggest_format
 from metatensor.core.traits import AxisFlow
@@ -64,7 +65,7 @@ def _convolved_axes(input: Layout) -> AxisFlow:
     return axis_flow(samples, input=samples)
 
 
-@rule("convolution", "_convolution", out=True, flops=_flops, axes=_convolved_axes)
+@rule("convolution", "_convolution", family=Family.CONVOLUTION, out=True, flops=_flops, axes=_convolved_axes)
 def convolution(
     input: Layout,
     weight: Layout,
@@ -136,7 +137,7 @@ def _channels_last_row(model: Layout, shape: Shape) -> Layout:
     return Layout(shape, (channels * length, 1, channels), model.dtype, model.device)
 
 
-@rule("convolution_backward", flops=_backward_flops)
+@rule("convolution_backward", family=Family.CONVOLUTION, flops=_backward_flops)
 def convolution_backward(
     grad_output: Layout,
     input: Layout,

@@ -9,14 +9,14 @@ from metatensor.core.dtypes import DType
 from metatensor.core.forms import require_writable
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import require_expandable
-from metatensor.core.operators import Returns
+from metatensor.core.operators import Family, Returns
 from metatensor.core.registry import rule
 from metatensor.core.strides import like
 from metatensor.runtime.errors import NotSupportedError
 from metatensor.values import transfers
 
 
-@rule("clone", "_lazy_clone", out=True, axes=ELEMENTWISE, values=transfers.same)
+@rule("clone", "_lazy_clone", family=Family.CLONE, out=True, axes=ELEMENTWISE, values=transfers.same)
 def clone(input: Layout, *, memory_format: str | None = None) -> Layout:
     return like(input, memory_format=memory_format)
 
@@ -26,7 +26,7 @@ def lift_fresh_copy(input: Layout) -> Layout:
     return contiguous(input.shape, input.dtype, input.device)
 
 
-@rule("_to_copy", axes=ELEMENTWISE, values=transfers.same)
+@rule("_to_copy", family=Family.CONVERSION, axes=ELEMENTWISE, values=transfers.same)
 def to_copy(
     input: Layout,
     *,
@@ -42,7 +42,13 @@ def to_copy(
 
 
 @rule(
-    "copy_", returns=Returns.SELF, mutates=("input",), ignores_first=True, axes=ELEMENTWISE, values=transfers.rearranged
+    "copy_",
+    family=Family.ASSIGNMENT,
+    returns=Returns.SELF,
+    mutates=("input",),
+    ignores_first=True,
+    axes=ELEMENTWISE,
+    values=transfers.rearranged,
 )
 def copy_(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
     require_expandable(src.shape, input.shape, "the source")
@@ -58,7 +64,7 @@ def item(input: Layout) -> Layout:
     return contiguous((), input.dtype, input.device)
 
 
-@rule("copy", axes=ELEMENTWISE)
+@rule("copy", family=Family.ASSIGNMENT, axes=ELEMENTWISE)
 def copy(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
     require_expandable(src.shape, input.shape, "the source")
     return like(input)

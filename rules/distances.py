@@ -7,6 +7,7 @@ from metatensor.core.checks import known, require
 from metatensor.core.dtypes import FLOATS, FULL_FLOATS, INEXACT
 from metatensor.core.layout import Layout, contiguous
 from metatensor.core.operands import axes, broadcast_shapes, require_argument, require_dtype, same_device, same_dtype
+from metatensor.core.operators import Family
 from metatensor.core.promotion import Scalar
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
@@ -29,7 +30,7 @@ def cdist(x1: Layout, x2: Layout, p: float, compute_mode: int | None) -> Layout:
     return result
 
 
-@rule("_euclidean_dist", axes=axis_flow("...ij", x1="...i_", x2="...j_"))
+@rule("_euclidean_dist", family=Family.PRODUCT, axes=axis_flow("...ij", x1="...i_", x2="...j_"))
 def euclidean_dist(x1: Layout, x2: Layout) -> Layout:
     return distances(x1, x2)
 

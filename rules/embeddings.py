@@ -19,7 +19,7 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import Returns
+from metatensor.core.operators import Family, Returns
 from metatensor.core.promotion import promote_types
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh
@@ -32,7 +32,7 @@ def _indexes_rows(weight: Layout) -> list[Lookup]:
     return [Lookup("indices", weight.shape[0])]
 
 
-@rule("embedding", indexing=_indexes_rows, axes=axis_flow("...w", weight="_w", indices="..."))
+@rule("embedding", family=Family.EMBEDDING, indexing=_indexes_rows, axes=axis_flow("...w", weight="_w", indices="..."))
 def embedding(weight: Layout, indices: Layout, *_: Any) -> Layout:
     rows, width = axes(weight, 2, "the weight")
     require_kind(indices, INDICES, "the indices")

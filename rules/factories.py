@@ -13,7 +13,7 @@ from metatensor.core.devices import CPU, Device
 from metatensor.core.dtypes import HALVES, INDICES, INEXACT, NUMBERS, REALS, DType, default_dtype, int64
 from metatensor.core.layout import Layout, dense_strides
 from metatensor.core.operands import axes, require_argument, require_dtype, valid_shape
-from metatensor.core.operators import Returns
+from metatensor.core.operators import Family, Returns
 from metatensor.core.promotion import Operand, Scalar, require_fits, result_type, scalar_category, scalar_dtype
 from metatensor.core.registry import rule
 from metatensor.core.strides import format_order, like
@@ -139,13 +139,13 @@ def empty_permuted(size: Sequence[Size], order: Sequence[int], **options: Any) -
     return _with_strides(made(size, **options), dense_strides(size, order))
 
 
-@rule("arange", out=True, values=transfers.counted)
+@rule("arange", family=Family.RANGE, out=True, values=transfers.counted)
 def arange_from_zero(end: Any, **options: Any) -> Layout:
     return arange(0, end, **options)
 
 
-@rule("arange.start", values=transfers.counted)
-@rule("arange.start_step", out="arange.start_out", values=transfers.counted)
+@rule("arange.start", family=Family.RANGE, values=transfers.counted)
+@rule("arange.start_step", family=Family.RANGE, out="arange.start_out", values=transfers.counted)
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
     is_integral = all(scalar_category(limit) <= dtypes.INTEGER for limit in (start, end, step))
     dtype = require_dtype(made((), int64 if is_integral else None, **options).dtype, REALS)

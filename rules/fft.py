@@ -12,6 +12,7 @@ from metatensor.core.devices import CPU
 from metatensor.core.dtypes import COMPLEXES, FLOATS, FULL_FLOATS, DType
 from metatensor.core.layout import Layout, dense_strides
 from metatensor.core.operands import axes_of, require_argument, require_kind, with_size
+from metatensor.core.operators import Family
 from metatensor.core.registry import rule
 from metatensor.core.strides import like, memory_order
 from metatensor.core.traits import AxisFlow
@@ -43,14 +44,26 @@ def _transformed_axes(input: Layout, dim: Sequence[int]) -> AxisFlow:
     return across(input.ndim, dim)
 
 
-@rule("_fft_c2c", out=True, copies_into_out=True, flops=lambda input, dim: _flops(input, dim), axes=_transformed_axes)
+@rule(
+    "_fft_c2c",
+    family=Family.FFT,
+    out=True,
+    copies_into_out=True,
+    flops=lambda input, dim: _flops(input, dim),
+    axes=_transformed_axes,
+)
 def complex_to_complex(input: Layout, dim: Sequence[int], normalization: int, forward: bool) -> Layout:
     require_kind(input, COMPLEXES | {dtypes.complex32}, "the input")
     return _transformed(input, dim, None, input.dtype) if dim else like(input)
 
 
 @rule(
-    "_fft_r2c", out=True, copies_into_out=True, flops=lambda input, dim: _flops(input, dim) // 2, axes=_transformed_axes
+    "_fft_r2c",
+    family=Family.FFT,
+    out=True,
+    copies_into_out=True,
+    flops=lambda input, dim: _flops(input, dim) // 2,
+    axes=_transformed_axes,
 )
 def real_to_complex(input: Layout, dim: Sequence[int], normalization: int, onesided: bool) -> Layout:
     require_kind(input, FULL_FLOATS if input.device == CPU else FLOATS, "the input")
@@ -60,6 +73,7 @@ def real_to_complex(input: Layout, dim: Sequence[int], normalization: int, onesi
 
 @rule(
     "_fft_c2r",
+    family=Family.FFT,
     out=True,
     copies_into_out=True,
     flops=lambda result, dim: _flops(result, dim) // 2,

@@ -27,6 +27,7 @@ from metatensor.core.operands import (
     size_at,
     with_size,
 )
+from metatensor.core.operators import Family
 from metatensor.core.promotion import Operand, Scalar, require_fits
 from metatensor.core.registry import rule
 from metatensor.core.strides import elementwise_strides, fresh, like
@@ -186,7 +187,14 @@ def _index_put_axes(input: Layout, indices: Indices, values: Layout) -> AxisFlow
     return AxisFlow({"input": own, "indices": own[len(skipped) : end], "values": own[end:]}, [own])
 
 
-@rule("index.Tensor", out=True, indexing=_indexes_each_axis, axes=_index_axes, values=transfers.selected)
+@rule(
+    "index.Tensor",
+    family=Family.INDEX,
+    out=True,
+    indexing=_indexes_each_axis,
+    axes=_index_axes,
+    values=transfers.selected,
+)
 @rule("_unsafe_index.Tensor", out=True, axes=_index_axes)
 def index(input: Layout, indices: Indices) -> Layout:
     selected = length_beside_masks(indices)
@@ -199,6 +207,7 @@ def index(input: Layout, indices: Indices) -> Layout:
 
 @rule(
     "index_put",
+    family=Family.INDEX_PUT,
     inplace=True,
     indexing=_indexes_or_masks,
     needs_separate_target=True,
@@ -261,6 +270,7 @@ def _slices_axes(input: Layout, dim: int) -> AxisFlow:
 
 @rule(
     "index_select",
+    family=Family.GATHER,
     out=True,
     indexing=_indexes_along_dim,
     needs_separate_target=True,
@@ -407,7 +417,14 @@ def put(input: Layout, index: Layout, source: Layout, accumulate: bool = False) 
     return like(input, same_dtype(input, source))
 
 
-@rule("masked_select", out=True, needs_separate_target=True, checks_out_before_resizing=True, values=transfers.selected)
+@rule(
+    "masked_select",
+    family=Family.MASKED_SELECT,
+    out=True,
+    needs_separate_target=True,
+    checks_out_before_resizing=True,
+    values=transfers.selected,
+)
 def masked_select(input: Layout, mask: Layout) -> Layout:
     require_kind(mask, BOOLS, "the mask")
     limit = product(broadcast_shapes(input.shape, mask.shape))

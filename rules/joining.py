@@ -21,7 +21,7 @@ from metatensor.core.operands import (
     valid_shape,
     with_size,
 )
-from metatensor.core.operators import Rule
+from metatensor.core.operators import Family, Rule
 from metatensor.core.promotion import result_type
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, is_empty, like, packed, suggest_format
@@ -117,7 +117,7 @@ def _repeated_axes(repeats: Sequence[Size]) -> AxisFlow:
     return AxisFlow({"input": own}, [range(len(repeats))], sizes=("repeats",), cuts=joined)
 
 
-@rule("repeat", axes=_repeated_axes, values=transfers.rearranged)
+@rule("repeat", family=Family.GATHER, axes=_repeated_axes, values=transfers.rearranged)
 def repeat(input: Layout, repeats: Sequence[Size]) -> Layout:
     added = len(repeats) - input.ndim
     require(added >= 0, "{} repeats are too few for {} axes", len(repeats), input.ndim)

@@ -38,7 +38,7 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
-from metatensor.core.operators import Returns
+from metatensor.core.operators import Family, Returns
 from metatensor.core.promotion import (
     Operand,
     Scalar,
@@ -214,7 +214,7 @@ def rsub(input: Layout, other: Operand, alpha: Scalar = 1) -> Layout:
 @arithmetic(
     *overloads("remainder", "Tensor Scalar Scalar_Tensor").split(), promotion=_BINARY, values=transfers.remainder
 )
-@arithmetic("floor_divide", "floor_divide.Scalar", promotion=_BINARY, values=transfers.divided)
+@arithmetic("floor_divide", "floor_divide.Scalar", family=Family.DIVISION, promotion=_BINARY, values=transfers.divided)
 def whole_division(input: Operand, other: Operand) -> Layout:
     result = pointwise(input, other, supported=REALS)
     is_plain = isinstance(other, int | Expr) and not any(symbol.from_data for symbol in symbols_of(other))
@@ -223,7 +223,7 @@ def whole_division(input: Operand, other: Operand) -> Layout:
     return result
 
 
-@arithmetic("div.Tensor_mode", "div.Scalar_mode", values=transfers.divided)
+@arithmetic("div.Tensor_mode", "div.Scalar_mode", family=Family.DIVISION, values=transfers.divided)
 def div(input: Operand, other: Operand, *, rounding_mode: str | None) -> Layout:
     if rounding_mode is None:
         return pointwise(input, other, supported=INEXACT, promote=to_inexact)

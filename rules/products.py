@@ -22,6 +22,7 @@ from metatensor.core.operands import (
     same_device,
     same_dtype,
 )
+from metatensor.core.operators import Family
 from metatensor.core.promotion import Scalar, result_type, scalar_category
 from metatensor.core.registry import rule
 from metatensor.core.strides import elementwise_strides, fresh
@@ -191,13 +192,16 @@ def dot(input: Layout, other: Layout) -> Layout:
     return contiguous((), require_dtype(same_dtype(input, other), NUMBERS), same_device(input, other))
 
 
-@rule("_addmm_activation", out=True, flops=lambda mat1, mat2: _flops(mat1, mat2), axes=_ADDMM_AXES)
+@rule(
+    "_addmm_activation", family=Family.PRODUCT, out=True, flops=lambda mat1, mat2: _flops(mat1, mat2), axes=_ADDMM_AXES
+)
 def addmm_activation(input: Layout, mat1: Layout, mat2: Layout, *, use_gelu: bool = False, **factors: Scalar) -> Layout:
     return addmm(input, mat1, mat2, **factors)
 
 
 @rule(
     "addbmm",
+    family=Family.PRODUCT,
     inplace=True,
     out=True,
     flops=lambda batch1, batch2: _flops(batch1, batch2),
@@ -263,7 +267,7 @@ def _trilinear_axes(
     return AxisFlow(operands, [without(sumdim)], combine=[Combine.SUM])
 
 
-@rule("_trilinear", flops=_trilinear_flops, axes=_trilinear_axes)
+@rule("_trilinear", family=Family.PRODUCT, flops=_trilinear_flops, axes=_trilinear_axes)
 def trilinear(
     i1: Layout,
     i2: Layout,
@@ -283,7 +287,7 @@ def trilinear(
     return _result(shape, NUMBERS, i1, i2, i3)
 
 
-@rule("_grouped_mm", flops=_flops)
+@rule("_grouped_mm", family=Family.GROUPED_PRODUCT, flops=_flops)
 def grouped_mm(
     input: Layout, mat2: Layout, offs: Layout | None = None, bias: Layout | None = None, out_dtype: DType | None = None
 ) -> Layout:
@@ -323,7 +327,7 @@ def _scaled_product(left: Layout, right: Layout, bias: Layout | None, dtype: DTy
     return contiguous((rows, columns), dtype or left.dtype, same_device(left, right, bias))
 
 
-@rule("_scaled_mm", flops=_flops)
+@rule("_scaled_mm", family=Family.PRODUCT, flops=_flops)
 def scaled_mm(
     input: Layout,
     mat2: Layout,
@@ -337,7 +341,7 @@ def scaled_mm(
     return _scaled_product(input, mat2, bias, out_dtype)
 
 
-@rule("_scaled_mm_v2", flops=_flops)
+@rule("_scaled_mm_v2", family=Family.PRODUCT, flops=_flops)
 def scaled_mm_by_recipe(
     input: Layout,
     mat2: Layout,
@@ -355,7 +359,7 @@ def scaled_mm_by_recipe(
     return _scaled_product(input, mat2, bias, out_dtype)
 
 
-@rule("_int_mm", out=True, flops=_flops, axes=_MATRIX_AXES)
+@rule("_int_mm", family=Family.PRODUCT, out=True, flops=_flops, axes=_MATRIX_AXES)
 def integer_product(input: Layout, mat2: Layout) -> Layout:
     require_kind(input, (dtypes.int8, dtypes.uint8), "the first matrix")
     require_kind(mat2, [dtypes.int8], "the second matrix")

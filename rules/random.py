@@ -208,7 +208,7 @@ def dropout_backward(grad_output: Layout, mask: Layout, scale: float) -> Layout:
 _STATE_BYTES = 5056
 
 
-@draw("_get_random_state")
+@draw("_get_random_state", reads_random_state=True)
 def get_random_state() -> Layout:
     """The state of the run's generator. ATen has no operators for this, or for the next two."""
     return contiguous([_STATE_BYTES], uint8, CPU)

@@ -9,6 +9,7 @@ from metatensor.core.dtypes import INEXACT
 from metatensor.core.kernels import GATES
 from metatensor.core.layout import Layout
 from metatensor.core.operands import axes, require_dtype, require_shape, same_device, same_dtype
+from metatensor.core.operators import Family
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, packed
 from metatensor.symbolic import Size, maximum, product, total
@@ -31,7 +32,7 @@ def _backward_flops(input: Layout, w_ih: Layout, w_hh: Layout, w_hr: Maybe) -> S
     return 2 * _flops(input, w_ih, w_hh, w_hr)
 
 
-@rule("recurrent_layer", flops=_flops, axes=_RECURRENT_AXES)
+@rule("recurrent_layer", family=Family.RECURRENT, flops=_flops, axes=_RECURRENT_AXES)
 def recurrent_layer(
     input: Layout,
     hidden: Layout,
@@ -77,7 +78,7 @@ def recurrent_layer(
     return fresh(input, (steps, batch, width)), *finals, fresh(input, [kept])
 
 
-@rule("recurrent_layer_backward", flops=_backward_flops)
+@rule("recurrent_layer_backward", family=Family.RECURRENT, flops=_backward_flops)
 def recurrent_layer_backward(
     gradients: list[Layout],
     input: Layout,

@@ -23,7 +23,7 @@ from metatensor.core.operands import (
     size_at,
     with_size,
 )
-from metatensor.core.operators import Returns
+from metatensor.core.operators import Family, Returns
 from metatensor.core.promotion import Scalar, promote_types, to_inexact
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
@@ -224,7 +224,15 @@ def equal(input: Layout, other: Layout) -> Layout:
 
 
 @rule("cumprod", inplace=True, out=True, casts=True, axes=across_dim)
-@rule("cumsum", inplace=True, out=True, casts=True, axes=across_dim, values=transfers.running_sum)
+@rule(
+    "cumsum",
+    family=Family.RUNNING_SUM,
+    inplace=True,
+    out=True,
+    casts=True,
+    axes=across_dim,
+    values=transfers.running_sum,
+)
 def cumsum(input: Layout, dim: int, *, dtype: DType | None = None) -> Layout:
     axis_of(dim, input.ndim)
     return packed(input, require_dtype(_summed_dtype(input, dtype), NUMBERS if input.shape else STANDARD))

@@ -37,6 +37,7 @@ from metatensor.core.operands import (
     valid_shape,
     with_size,
 )
+from metatensor.core.operators import Family
 from metatensor.core.promotion import Operand, result_type
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
@@ -55,7 +56,7 @@ def count_up_to(limit: Size) -> Size:
     return value_dependent_size(limit, low=1 if known(limit >= 1) else 0)
 
 
-@rule("sort", "sort.stable", out=True, axes=across_dim, values=transfers.ordered)
+@rule("sort", "sort.stable", family=Family.SORT, out=True, axes=across_dim, values=transfers.ordered)
 def sort(
     input: Layout, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Layout, Layout]:
@@ -134,7 +135,7 @@ def isin(elements: Operand, test_elements: Operand, **_: Any) -> Layout:
     return contiguous(getattr(elements, "shape", ()), bool_, same_device(elements, test_elements))
 
 
-@rule("nonzero", out=True, values=transfers.coordinates)
+@rule("nonzero", family=Family.NONZERO, out=True, values=transfers.coordinates)
 def nonzero(input: Layout) -> Layout:
     count = 0 if known(input.numel == 0) else value_dependent_size(input.numel)
     shape = (count, input.ndim)
@@ -210,7 +211,7 @@ def bincount(input: Layout, weights: Layout | None = None, minlength: Size = 0) 
     return fresh(input, [value_dependent_size(None, minlength)], dtype)
 
 
-@rule("histc", out=True)
+@rule("histc", family=Family.HISTOGRAM, out=True)
 def histc(input: Layout, bins: Size = 100, min: Any = 0, max: Any = 0) -> Layout:
     require_argument(bins > 0, "the number of bins must be positive, not {}", bins)
     require_argument(min <= max, "min {} exceeds max {}", min, max)

@@ -65,7 +65,7 @@ def pin_memory(input: Layout, device: Device | None = None) -> Layout:
     return input.viewed(input.shape, input.strides, 0).replace(conj=False, neg=False)
 
 
-@rule("_resize_storage", uninitialized=True)
+@rule("_resize_storage", resizes_storage=True, uninitialized=True)
 def resize_storage(input: Layout, nbytes: Size) -> None:
     """`untyped_storage().resize_`, which ATen has no operator for. Only memory estimates look at it."""
 

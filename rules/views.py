@@ -96,7 +96,7 @@ def _strided_axes(
     return axis_flow("...", input="...", sizes=("size", "stride")) if is_same is True else None
 
 
-@rule("as_strided", view=True, inplace=True, copy=True, unchecked_layout=True, axes=_strided_axes)
+@rule("as_strided", may_overlap=True, view=True, inplace=True, copy=True, unchecked_layout=True, axes=_strided_axes)
 def as_strided(
     input: Layout, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None = None
 ) -> Layout:
@@ -106,7 +106,7 @@ def as_strided(
     return input.viewed(valid_shape(size), stride, storage_offset)
 
 
-@rule("expand", view=True, copy=True, axes=axis_flow("...", input="...", sizes=("size",)))
+@rule("expand", may_overlap=True, view=True, copy=True, axes=axis_flow("...", input="...", sizes=("size",)))
 def expand(input: Layout, size: Sequence[Size], *, implicit: bool = False) -> Layout:
     added = len(size) - input.ndim
     require(added >= 0, "{} sizes are too few for a tensor with {} axes", len(size), input.ndim)
@@ -281,7 +281,7 @@ def _unfolded_axes(input: Layout, dimension: int) -> AxisFlow:
     return AxisFlow({"input": kept}, [[*kept, None]])
 
 
-@rule("unfold", view=True, copy=True, axes=_unfolded_axes)
+@rule("unfold", may_overlap=True, view=True, copy=True, axes=_unfolded_axes)
 def unfold(input: Layout, dimension: int, size: Size, step: Size) -> Layout:
     axis = axis_of(dimension, input.ndim)
     length, stride = (input.shape[axis], input.strides[axis]) if input.ndim else (1, 1)

@@ -14,13 +14,13 @@ from ..runtime.errors import Operand, OperatorError
 from ..runtime.locations import BOUNDARY, USER, Scope, classify, location_of_frame, module_of, user_frame
 from .calls import named_arguments
 from .layout import Layout
-from .operators import Operator, Returns
+from .operators import Family, Operator, Returns
 from .tape import Node, Value
 from .trees import layouts_in
 
 _MAX_OPERANDS = 8
 _SYNTAX = {ast.MatMult: "matmul", ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-_REARRANGEMENTS = ("clone", "_to_copy")
+_REARRANGEMENTS = (Family.CLONE, Family.CONVERSION)
 
 
 def add_context(
@@ -89,7 +89,7 @@ def _as_passed(value: Value, tape: Sequence[Node], frame: FrameType | None, scop
     site = (frame.f_code, frame.f_lasti, scope) if frame is not None and is_users else (None, 0, scope)
     while (node := _maker(value, tape)) is not None and (node.code, node.offset, node.scope) == site:
         operator = node.call.operator
-        if operator.returns is not Returns.VIEW and operator.name not in _REARRANGEMENTS:
+        if operator.returns is not Returns.VIEW and operator.family not in _REARRANGEMENTS:
             break
         value = node.inputs[0]
     return value

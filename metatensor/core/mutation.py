@@ -9,7 +9,7 @@ from ..symbolic import Truth, UndecidedError, all_of, any_of, negate
 from .checks import branch, known, require
 from .forms import require_writable
 from .layout import Layout
-from .operators import Returns
+from .operators import Family, Returns
 from .strides import is_dense
 from .tape import Call, Handle, OwningHandle, Storage, Value
 
@@ -28,7 +28,7 @@ def check_overlap(call: Call, inputs: Sequence[Value]) -> None:
         for other in kept_apart:
             is_same = other.storage is target.storage and other.layout is target.layout
             require(not is_same, "an input is the tensor that is written to; clone it first", error=ArgumentError)
-        if operator.name == "copy_" and any(value.storage is not target.storage for value in inputs):
+        if operator.family is Family.ASSIGNMENT and any(value.storage is not target.storage for value in inputs):
             require_writable(target.layout)
         if operator.name == "fill_.Tensor" and len({value.device for value in inputs}) == 1:
             # Eager does it by a copy.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from typing import Any
 
 from ..symbolic import Size
@@ -23,6 +23,31 @@ class Returns(Enum):
     REBOUND = "the first tensor itself, now over the last tensor's storage"
     OUT = "the tensors passed as `out`"
     NUMBER = "a Python number, which the rule describes as a 0-d tensor"
+
+
+class Family(Enum):
+    """What an operator computes, for analyses that look for a pattern. docs/adding-operators.md has the members."""
+
+    CLONE = auto()
+    CONVERSION = auto()
+    ASSIGNMENT = auto()
+    GATHER = auto()
+    INDEX = auto()
+    INDEX_PUT = auto()
+    MASKED_SELECT = auto()
+    NONZERO = auto()
+    EMBEDDING = auto()
+    RANGE = auto()
+    SORT = auto()
+    DIVISION = auto()
+    HISTOGRAM = auto()
+    RUNNING_SUM = auto()
+    PRODUCT = auto()
+    GROUPED_PRODUCT = auto()
+    CONVOLUTION = auto()
+    ATTENTION = auto()
+    RECURRENT = auto()
+    FFT = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +70,12 @@ class Operator:
     checks_values: bool = False
     # It changes what later random operators draw. Its parameter `device` says whose generator it is.
     sets_random_state: bool = False
+    # Its result is the state of a generator.
+    reads_random_state: bool = False
+    # It gives the first tensor's storage the size `nbytes`.
+    resizes_storage: bool = False
+    # Several of the view's elements may be one place in memory.
+    may_overlap: bool = False
     # The result's elements are left as the allocator found them.
     uninitialized: bool = False
     # The first tensor's elements are not read: only its layout counts, or it is overwritten.
@@ -62,6 +93,7 @@ class Operator:
     flops: Callable[..., Size] | None = None
     # A BLAS product, which `linear`, `matmul` and `einsum` come down to.
     is_product: bool = False
+    family: Family | None = None
     promotion: Promotion | None = None
     # Which arguments of a call hold indices or masks, and what those must fit.
     indexing: Callable[..., Iterable[Lookup | MaskedWrite]] | None = None
@@ -95,6 +127,11 @@ class Operator:
     def stem(self) -> str:
         """`add` for `add.Tensor`, `add.out` and `add_.Scalar` alike."""
         return self.name.partition(".")[0].removesuffix("_")
+
+    @property
+    def library(self) -> str:
+        """`mylib` for `mylib::name`, and nothing for ATen's operators."""
+        return self.name.rpartition("::")[0]
 
     def replace(self, **changes: object) -> Operator:
         """A copy with other values for some fields.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from ..core.dataflow import read_storages
+from ..core.operators import Family
 from ..core.reshaping import reshape_strides, special_view_condition
 from ..core.strides import PRESERVE, is_contiguous
 from ..core.tape import Node, Storage, Value
@@ -49,7 +50,7 @@ def special_view_conditions(graph: Graph) -> list[Cond]:
         (clone.inputs[0].layout, view.outputs[0].layout.shape): None
         for clone, view in pairwise(graph.nodes)
         if view.call.operator.name == "_unsafe_view"
-        and clone.operator == "clone"
+        and clone.call.operator.family is Family.CLONE
         and view.inputs[0].storage is clone.outputs[0].storage
     }
     found = dict.fromkeys(special_view_condition(layout, shape) for layout, shape in reshapes if layout.symbols)
@@ -82,7 +83,7 @@ def _written_copies(graph: Graph) -> set[int]:
     copies = {
         step: {node.inputs[0].storage, node.outputs[0].storage}
         for step, node in enumerate(graph.nodes)
-        if node.operator == "clone" and node.call.kwargs.get("memory_format") not in (None, PRESERVE)
+        if node.call.operator.family is Family.CLONE and node.call.kwargs.get("memory_format") not in (None, PRESERVE)
     }
     written = {node.inputs[index].storage for node in graph.nodes for index in node.call.written}
     return set(copies) if any(map(written.intersection, copies.values())) else set()

@@ -11,7 +11,6 @@ from .graph import Graph, cached_per_graph
 
 # It makes no difference how often these write to one element.
 _SAME_IF_REPEATED = frozenset(["fill", "zero", "relu", "abs", "clamp", "clamp_min", "clamp_max"])
-_MAY_OVERLAP = frozenset(["unfold", "as_strided", "expand"])
 
 
 def order_dependent_write(graph: Graph, concrete: Callable[[Layout], Layout]) -> Node | None:
@@ -43,7 +42,7 @@ def may_overlap(graph: Graph) -> bool:
 
 @cached_per_graph
 def _suspects(graph: Graph) -> list[Node]:
-    viewed = {node.inputs[0].storage for node in graph.nodes if node.call.operator.stem in _MAY_OVERLAP}
+    viewed = {node.inputs[0].storage for node in graph.nodes if node.call.operator.may_overlap}
     found = []
     for node in graph.nodes:
         if len(node.call.written) == 1:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.cards import Card, choosing, chosen_card
+from ..core.operators import Family
 from ..graph.graph import Graph
 from ..symbolic import SpecError, UndecidedError
 
@@ -52,7 +53,7 @@ def moved_to(graph: Graph, card: Card) -> Graph:
     """A graph that cannot be traced again, as it would run on another card with the kernels that it has."""
     traced_for, assumptions = card_of(graph), list(graph.memory.assumptions)
     if traced_for.capability != card.capability:
-        has_attention = any(node.operator.startswith("_scaled_dot_product_") for node in graph.nodes)
+        has_attention = any(node.call.operator.family is Family.ATTENTION for node in graph.nodes)
         if has_attention and card.capability < _AMPERE <= traced_for.capability:
             raise UndecidedError(
                 f"the program was saved with the attention kernels of {traced_for.name}, and {card.name} has "

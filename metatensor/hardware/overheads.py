@@ -7,7 +7,7 @@ import re
 
 from ..core.cards import Card
 from ..core.memory_annotations import Overhead
-from ..core.operators import Operator
+from ..core.operators import Family, Operator
 from ..graph.graph import Graph
 from .allocator import Allocation, Allocator
 from .allocator_settings import MIB, settings_of
@@ -15,13 +15,6 @@ from .cards import card_of
 from .occupancy import threads_per_multiprocessor
 
 _KIB = 1 << 10
-# Operators that call cuBLAS besides the plain products.
-_MULTIPLYING = frozenset(
-    {
-        *("addbmm", "_addmm_activation", "_int_mm", "_scaled_mm", "_grouped_mm", "_trilinear", "_euclidean_dist"),
-        *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
-    }
-)
 _UNKNOWN_CONTEXT = 512 * MIB
 
 
@@ -34,7 +27,7 @@ def cublas_workspace_bytes(card: Card) -> int:
 
 
 def uses_cublas(operator: Operator) -> bool:
-    return operator.is_product or operator.name in _MULTIPLYING
+    return operator.is_product or operator.family in (Family.PRODUCT, Family.GROUPED_PRODUCT)
 
 
 def cublas_workspaces(graph: Graph, device: str) -> list[Allocation]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..core.cards import Card
 from ..core.memory_annotations import CUBLAS, CUDNN
-from ..core.operators import Returns
+from ..core.operators import Family, Returns
 from ..core.tape import Call
 from ..core.trees import layouts_in
 from . import efficiencies, work
@@ -67,9 +67,9 @@ def _pcie_rate(card: Card) -> float:
 
 def _library_of(call: Call) -> str | None:
     """None for a call with FLOPs to which no setting for TF32 applies."""
-    if work.is_convolution(call) or call.operator.name.startswith("recurrent"):
+    if call.operator.family in (Family.CONVOLUTION, Family.RECURRENT):
         return CUDNN
-    return None if work.is_fused_attention(call) or "fft" in call.operator.name else CUBLAS
+    return None if call.operator.family in (Family.ATTENTION, Family.FFT) else CUBLAS
 
 
 class _Roofline:
@@ -86,9 +86,9 @@ class _Roofline:
         moving = work.bytes_moved(call) / self._bandwidth
         if not flops:
             return max(moving, self._addressing(work.addressed_elements(call)))
-        if work.is_convolution(call):
+        if call.operator.family is Family.CONVOLUTION:
             return self._convolution(call, flops, moving)
-        if work.is_fused_attention(call):
+        if call.operator.family is Family.ATTENTION:
             rate = self._product_rate(self._dtype(call)) * self._shares.attention
             if "cudnn" in call.operator.name and self._card.capability >= (9, 0):
                 rate *= _CUDNN_ATTENTION_GAIN

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import gcd, prod
 
 from ..core.layout import Layout
+from ..core.operators import Family
 from ..core.tape import Call
 from ..core.trees import layouts_in
 
@@ -20,6 +21,7 @@ _SHAPE_ONLY = ("nll_loss", "avg_pool", "_adaptive_avg_pool", "max_pool")
 # A softmax goes over a row several times, and a row longer than this is no longer in the cache by then.
 _CACHED_ROW_BYTES = 48 << 10
 _VECTOR_BYTES = 16
+_COPIES = (Family.CLONE, Family.CONVERSION, Family.ASSIGNMENT)
 # ATen's position of `is_causal` among each attention kernel's arguments.
 _IS_CAUSAL = {
     "_scaled_dot_product_flash_attention": 4,
@@ -51,7 +53,7 @@ def bytes_moved(call: Call) -> int:
     written = sum(map(span, [inputs[index] for index in call.written] or call.layouts))
     if name.startswith(_SHAPE_ONLY) and "backward" in name:
         del read[1]
-    elif name == "_grouped_mm" and (inputs[0].ndim, inputs[1].ndim) == (2, 3):
+    elif call.operator.family is Family.GROUPED_PRODUCT and (inputs[0].ndim, inputs[1].ndim) == (2, 3):
         # Each row meets one expert, so a few rows leave most of the experts' weights unread.
         rows, experts = int(inputs[0].shape[0]), int(inputs[1].shape[0])
         read[1] = read[1] * min(rows, experts) // max(experts, 1)
@@ -87,7 +89,7 @@ def _has_long_rows(call: Call, rows: Layout) -> bool:
 
 def addressed_elements(call: Call) -> int:
     """The elements of an elementwise call that cannot use vector loads, as for a broadcast, a cast or a transpose."""
-    if call.operator.promotion is None and call.operator.name not in ("clone", "copy_", "_to_copy"):
+    if call.operator.promotion is None and call.operator.family not in _COPIES:
         return 0
     tensors = [each for each in tensors_of(call) if each.ndim]
     axes = {tuple(axis for axis in zip(each.shape, each.strides) if axis[0] != 1) for each in tensors}
@@ -105,22 +107,14 @@ def unaligned_loads(call: Call) -> int | None:
     return elements if elements < widest else None
 
 
-def is_fused_attention(call: Call) -> bool:
-    return call.operator.name in _IS_CAUSAL
-
-
 def attended_share(call: Call) -> float:
     """The share of all scores that fused attention computes. A causal kernel skips the tiles above the diagonal."""
-    position = _IS_CAUSAL[call.operator.name]
+    position = _IS_CAUSAL.get(call.operator.name, len(call.args))
     if not (call.args[position] if position < len(call.args) else call.kwargs.get("is_causal")):
         return 1.0
     queries, keys = (int(call.argument(name).shape[2]) for name in ("query", "key"))
     diagonal = min(queries, keys)
     return min(1.0, (queries * keys - diagonal * (keys - diagonal / 2) + diagonal * _KEY_TILE / 2) / (queries * keys))
-
-
-def is_convolution(call: Call) -> bool:
-    return "convolution" in call.operator.name
 
 
 def channels_in_a_group(call: Call) -> tuple[int, int]:

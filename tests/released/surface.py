@@ -1,4 +1,4 @@
-"""The public surface of the package as data: names, parameters, flags, JSON keys and exit statuses.
+"""What the manual shows of the package, as data: names, parameters, flags, JSON keys and exit statuses.
 
 At a release, `python -m tests.released.surface > tests/released/surface.json` pins what that release has.
 """
@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import inspect
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -19,22 +20,32 @@ from metatensor.torch import fake_mode
 
 MODULES = [
     "metatensor",
-    "metatensor.cli",
     "metatensor.executors",
     "metatensor.fft",
     "metatensor.functional",
     "metatensor.linalg",
     "metatensor.numpy",
     "metatensor.rules",
-    "metatensor.symbolic",
-    "metatensor.tensor.tensor",
     "metatensor.testing",
     "metatensor.torch",
+    "metatensor.workloads",
 ]
-# Users get these from `trace` and `check`. Their constructors take internal types.
-NOT_CONSTRUCTED = {"metatensor.Program", "metatensor.Report"}
-# The tracer's working state, which the manual never named and which has only internal types.
-INTERNAL_MEMBERS = {"program.notes", "program.subject", "program.lookups", "program.value_limits"}
+# Users get these from functions. Their constructors take internal types.
+NOT_CONSTRUCTED = {
+    *("metatensor.Memory", "metatensor.Program", "metatensor.Report", "metatensor.Shapes"),
+    *("metatensor.workloads.Option", "metatensor.workloads.Plan"),
+}
+# The manual says of these that they have PyTorch's names, without listing them all.
+LIKE_PYTORCH = {f"metatensor{name}" for name in ("", ".fft", ".functional", ".linalg", ".MetaTensor", ".Wrapper")}
+# Members that the manual does not show, though it has their names in another sense.
+INTERNAL = re.compile(
+    r".*Error\..*|finding\.args|.*\.(count|index)|gap\.pinned|metatensor\.Dim\.(?!name).*"
+    r"|metatensor\.Layout\.(memo|symbols|replace)"
+    r"|program\.(conditions|given|layout_choices|notes|paths|result|subject|symbols|tape|value_ranges|witness)"
+)
+ROOT = Path(__file__).parents[2]
+# These pages are for those who change the package.
+NOT_FOR_USERS = ("architecture.md", "file-format.md")
 MODELS = """
 import torch
 def net(): return torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Flatten(0), torch.nn.Unflatten(0, (8, -1)))
@@ -82,7 +93,7 @@ def members_of(prefix, item):
     found = {}
     for name in dir(item):
         path = f"{prefix}.{name}"
-        if not name.startswith("_") and path not in INTERNAL_MEMBERS:
+        if not name.startswith("_"):
             member = inspect.getattr_static(item, name, None)
             is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
             found[path] = parameters_of(getattr(item, name)) if is_method else None
@@ -120,12 +131,25 @@ def python_api():
         for name in module.__all__:
             path, item = f"{module.__name__}.{name}", getattr(module, name)
             is_called = (inspect.isfunction(item) or inspect.isclass(item)) and path not in NOT_CONSTRUCTED
-            found[path] = parameters_of(item) if is_called else None
+            # Users catch errors, and do not make them.
+            found[path] = parameters_of(item) if is_called and not name.endswith("Error") else None
             if inspect.isclass(item) and item not in (mt.Program, mt.Report, mt.Memory):
                 found |= members_of(f"metatensor.{name}", item)
     for name, item in results().items():
         found |= members_of(name, item)
     return found
+
+
+def shown_in_manual(api):
+    """Those entries of `python_api()` that README.md or docs/ name."""
+    pages = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name not in NOT_FOR_USERS)]
+    words = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
+
+    def is_shown(path):
+        owner, _, name = path.rpartition(".")
+        return (owner in LIKE_PYTORCH or name in words) and not INTERNAL.fullmatch(path)
+
+    return {path: parameters for path, parameters in api.items() if is_shown(path)}
 
 
 def error_bases():
@@ -136,7 +160,8 @@ def error_bases():
 def flags():
     found = {}
     for name, command in main.commands.items():
-        for parameter in command.params:
+        # The name of a positional argument is never typed.
+        for parameter in (parameter for parameter in command.params if parameter.param_type_name == "option"):
             takes = "nothing" if getattr(parameter, "is_flag", False) else "many" if parameter.multiple else "one"
             for flag in parameter.opts:
                 found[f"{name} {flag}"] = [takes, *getattr(parameter.type, "choices", ())]
@@ -172,7 +197,12 @@ def operator_names():
 
 
 if __name__ == "__main__":
-    tables = {"python": python_api(), "errors": error_bases(), "flags": flags(), "commands": command_results()}
+    tables = {
+        "python": shown_in_manual(python_api()),
+        "errors": error_bases(),
+        "flags": flags(),
+        "commands": command_results(),
+    }
     # One line for each entry, so that a diff shows what a release adds.
     sections = [
         f'"{title}": {{\n' + ",\n".join(f"{json.dumps(key)}: {json.dumps(each)}" for key, each in table.items()) + "\n}"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from ...core.layout import Layout
+from ...core.operators import Family
 from ...core.tape import Call, Node
 from ...core.trees import map_leaves
 from ...graph.graph import Graph
@@ -65,7 +66,7 @@ class SteadyStep:
     def tokens(self) -> int | None:
         """For a model whose first input is a batch of token IDs, how many it embeds."""
         first = next((each.value for each in self._graph.user_inputs), None)
-        lookup = next((node for node in self._nodes if node.operator == "embedding"), None)
+        lookup = next((node for node in self._nodes if node.call.operator.family is Family.EMBEDDING), None)
         if first is None or first.dtype.is_inexact or lookup is None:
             return None
         return int(self._at_sizes(lookup.inputs[1].layout.numel)) * self._passes

@@ -6,6 +6,7 @@ import os
 from itertools import accumulate
 
 from ...core.devices import CPU
+from ...core.operators import Family
 from ...core.tape import Call
 from ...symbolic import Substitution
 from .estimate import Peak
@@ -19,7 +20,7 @@ def doubtful_calls(peak: Peak, plain: dict[Call, Call]) -> list[Call]:
 
     `plain` has each call that runs a kernel, with its copy at the peak's sizes. The one that could add most is first.
     """
-    from ...hardware.scratch.margins import RECURRENT, most_scratch
+    from ...hardware.scratch.margins import most_scratch
 
     path, threads = peak.path, os.cpu_count() or 1
     at_sizes = Substitution({**path.graph.witness, **peak.sizes})
@@ -31,7 +32,7 @@ def doubtful_calls(peak: Peak, plain: dict[Call, Call]) -> list[Call]:
     highest = {}
     for call, sized in plain.items():
         # A recurrent layer's workspace is one of its results, which may last until the peak.
-        held = floor if call.operator.name in RECURRENT else beside[call]
+        held = floor if call.operator.family is Family.RECURRENT else beside[call]
         highest[call] = held + most_scratch(sized, at_sizes(path.scratch[call]), threads)
     doubtful = [call for call in plain if highest[call] > floor * (1 + TOLERANCE)]
     return sorted(doubtful, key=lambda call: -highest[call])

@@ -21,7 +21,7 @@ from ...core.memory_annotations import (
 from ...core.operators import Returns
 from ...core.tape import Call, Node, Storage
 from ...graph.graph import Graph, Role
-from ...hardware.storages import OVERSIZED, oversized_storage
+from ...hardware.storages import in_place_deadline, oversized_storage, spares_indices
 from ...runtime.collector import collector_paused
 from ...runtime.locations import SourceLocation
 from ...symbolic import Size
@@ -34,7 +34,6 @@ _KIND_OF_ROLE = {
     Role.STATE: STATE,
 }
 _ACTIVATION, _TEMPORARY = Label(ACTIVATIONS, ""), Label(TEMPORARIES, "")
-_SCATTERS = ("scatter_add", "scatter.src", "index_put", "index_add", "index_copy")
 
 
 @dataclass(eq=False, slots=True)
@@ -106,7 +105,7 @@ class BufferFinder:
         for step in steps:
             node = nodes[step]
             call = node.call
-            if call.operator.name == "_resize_storage" and (old := alive.get(storage := node.inputs[0].storage)):
+            if call.operator.resizes_storage and (old := alive.get(storage := node.inputs[0].storage)):
                 alive[storage] = replace(old, nbytes=call.argument("nbytes"), born=step + 1, node=node)
                 self._cut_short(old, step + 1)
                 self.found.append(alive[storage])
@@ -125,10 +124,10 @@ class BufferFinder:
                 continue
             freed = self.freed_at.get(storage, self._end)
             label = self._label(storage, node, freed)
-            if label.kind == NO_MEMORY or (position == 1 and freed <= step + 3 and self._spares_indices(node, step)):
+            if label.kind == NO_MEMORY or (position == 1 and spares_indices(self._graph.nodes, step, freed)):
                 continue
             buffer = Buffer(storage.nbytes, layout.device, label.kind, step, freed, layout, label.name, node)
-            if call.operator.name in OVERSIZED and (nbytes := oversized_storage(call, position)) is not None:
+            if (nbytes := oversized_storage(call, position)) is not None:
                 buffer.nbytes = nbytes
             alive[storage] = buffer
             self.found.append(buffer)
@@ -145,13 +144,6 @@ class BufferFinder:
         # An entry outlives its cache if autograd has saved it.
         is_saved = label.kind == KV_CACHE and nodes[min(freed, len(nodes)) - 1].context.in_backward
         return _ACTIVATION if is_saved else label
-
-    def _spares_indices(self, node: Node, step: int) -> bool:
-        """Whether the call spells out the CPU's `max_pool1d`, whose kernel finds no indices that nothing needs."""
-        if node.call.operator.name != "max_pool2d_with_indices" or not step or node.outputs[0].device != CPU:
-            return False
-        before = self._graph.nodes[step - 1]
-        return before.call.operator.name == "unsqueeze" and before.has_site_of(node)
 
     def is_undecided(self, step: int) -> bool:
         """Whether calls that are yet to come decide if eager does this one in place."""
@@ -220,28 +212,5 @@ def _without_setup(buffers: list[Buffer], setup_end: int) -> list[Buffer]:
 
 
 def _deadline_for_in_place(node: Node, first: Buffer, step: int) -> int:
-    """The step by which a call's first operand must be freed for eager to have written into it, or -1 if none.
-
-    PyTorch goes out of place for tensor subclasses in a few composites and in autograd. Only these patterns are put
-    right, since eager itself goes out of place in others, as for a tied embedding.
-    """
-    name, maker, layout = node.call.operator.name, first.node, node.inputs[0].layout
-    if (
-        maker is None
-        or (name != "add.Tensor" and name not in _SCATTERS)
-        or layout.dtype is not node.outputs[0].layout.dtype
-    ):
-        return -1
-    made_by, in_backward = maker.operator, node.context.in_backward
-    if name in _SCATTERS:
-        return step + 2 if in_backward and made_by in ("new_zeros", "zeros") else -1
-    if first.freed <= step or len(node.inputs) < 2 or node.inputs[1].storage is node.inputs[0].storage:
-        return -1
-    if in_backward and node.scope is None:
-        # Gradients add up in place unless the first is a view, whose base holds the storage too.
-        fits = node.inputs[0] in maker.outputs and (layout.nbytes == first.nbytes) is True
-    else:
-        # One Python call that multiplies and then adds: `linear` with a bias, or attention with a mask.
-        is_composite = made_by in ("mm", "bmm") and maker.has_site_of(node)
-        fits = is_composite and (layout.nbytes == node.outputs[0].layout.nbytes) is True
-    return step + 1 if fits else -1
+    """Return the step by which a call's first operand must be freed for eager to have written into it, or -1."""
+    return -1 if first.node is None or first.freed <= step else in_place_deadline(node, step, first.node, first.nbytes)

@@ -28,10 +28,6 @@ from .lifetimes import Buffer, buffers_of
 if TYPE_CHECKING:
     from ...executors.measuring.bench import Bench, Progress
 
-# Ours for the state of generators and storages. Like views, they run no kernel.
-_BOOKKEEPING = ("_get_random_state", "_set_random_state", "_manual_seed", "_resize_storage")
-
-
 DEFAULT_CAP = "2GiB"
 _LISTED = 3
 # The work that is run without being asked for, which takes a laptop some seconds. A processor that has no instructions
@@ -233,7 +229,8 @@ def _drop_long_trials(calls: _Calls) -> None:
 def _runs_a_kernel(call: Call) -> bool:
     operator = call.operator
     only_relays = operator.returns in (Returns.SELF, Returns.REBOUND) and not operator.mutates
-    if operator.returns is Returns.VIEW or only_relays or operator.uninitialized or operator.name in _BOOKKEEPING:
+    is_bookkeeping = operator.uninitialized or operator.sets_random_state or operator.reads_random_state
+    if operator.returns is Returns.VIEW or only_relays or is_bookkeeping:
         return False
     tensors = layouts_in((call.args, call.kwargs, call.result))
     return bool(tensors) and all(each.device != "meta" for each in tensors)
@@ -241,7 +238,7 @@ def _runs_a_kernel(call: Call) -> bool:
 
 def _why_not(call: Call, modelled_scratch: int, cap: int) -> str | None:
     """The reason not to run a call, if there is one."""
-    if not is_built_in(call.operator) or "::" in call.operator.name:
+    if not is_built_in(call.operator) or call.operator.library:
         return "only ATen's operators are run"
     operands = layouts_in((call.args, call.kwargs))
     if len({each.device for each in (*operands, *call.layouts) if each.device != CPU}) > 1:

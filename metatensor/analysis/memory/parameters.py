@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...core.memory_annotations import PARAMETERS
-from ...core.operators import Returns
+from ...core.operators import Family, Returns
 from ...core.tape import Storage, Value
 from ...graph.graph import Graph, Role
 from ...symbolic import Size, total
@@ -60,7 +60,7 @@ def _labelled(graph: Graph) -> list[Value]:
         made = [each for each in node.outputs if each.storage in labelled]
         for each in made:
             values.setdefault(each.storage, each)
-        if made and node.operator == "_to_copy":
+        if made and node.call.operator.family is Family.CONVERSION:
             converted.add(node.inputs[0].storage)
         elif not made and node.call.operator.returns is not Returns.VIEW:
             used.update(each.storage for each in node.inputs)

@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 
 from ...core.dataflow import written_storages
 from ...core.layout import Layout
-from ...core.operators import Returns
+from ...core.operators import Family, Returns
 from ...core.tape import Node, Value
 from ...core.trees import leaves
 from ...graph.graph import Graph
@@ -30,7 +30,7 @@ from .explorer import Path, PathExplorer, error_location
 from .size_sampling import sizes_near
 
 # A call that a plain size may make needless, as in `x.contiguous()`, says nothing about the path that was taken.
-_COPIES = frozenset(["clone", "_to_copy", "copy"])
+_COPIES = (Family.CLONE, Family.CONVERSION, Family.ASSIGNMENT)
 _LARGE = 24
 _MOST_NODES_FOR_MORE_TRIALS = 5000
 
@@ -100,7 +100,7 @@ def _steps(graph: Graph) -> list[_Step]:
         if operator.returns is Returns.VIEW or not any(each.storage in dependent for each in node.inputs):
             continue
         dependent.update(written_storages(node))
-        if operator.returns is Returns.NUMBER or operator.stem in _COPIES or not isinstance(node.code, CodeType):
+        if operator.returns is Returns.NUMBER or operator.family in _COPIES or not isinstance(node.code, CodeType):
             continue
         site = instruction_key(node.code, node.offset)
         if not steps or steps[-1].site != site:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...core.layout import Layout
+from ...core.operators import Family
 from ...core.tape import Call, Node, Storage, Value
 from ...core.traits import Combine
 from ...core.trees import leaves
@@ -272,7 +273,8 @@ class _Follower:
             else:
                 self._with_rows.discard(value.storage)
             if source.mixed is None and not has_plain_values(meaning):
-                refusal = _NUMBERS_ROWS if node.call.operator.stem in ("arange", "nonzero") else _STAYS_SORTED
+                gives_positions = node.call.operator.family in (Family.RANGE, Family.NONZERO)
+                refusal = _NUMBERS_ROWS if gives_positions else _STAYS_SORTED
                 self._contents[value.storage] = RowContents((node, refusal), meaning=meaning)
             else:
                 self._contents[value.storage] = source if source.mixed else RowContents(meaning=meaning)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ...core.dtypes import INDICES
 from ...core.layout import Layout
+from ...core.operators import Family, Returns
 from ...core.tape import Node, Value
 from ...symbolic import Size
 from ...values.analysis import RangeAnalysis
@@ -77,17 +78,24 @@ def has_plain_values(meaning: Meaning | None) -> bool:
     return meaning is None or (isinstance(meaning, Groups) and meaning.kind == "keys")
 
 
+def family_of(node: Node) -> Family | None:
+    """The operator's family, or None if it writes to a tensor that exists. Only an `index_put_` is followed then."""
+    operator = node.call.operator
+    is_in_place_put = operator.family is Family.INDEX_PUT and operator.returns is Returns.SELF
+    return operator.family if operator.returns is Returns.NEW or is_in_place_put else None
+
+
 def keeps_positions(node: Node) -> bool:
     """Whether the result consists of elements of the first operand, each still with its row."""
-    return node.call.operator.name in _MOVES and node.outputs[0].dtype in INDICES
+    return family_of(node) in _MOVES and node.outputs[0].dtype in INDICES
 
 
 def route(nodes: Sequence[Node], step: int, seen: Sequence[Seen], count: RowCount) -> list[Routed] | None:
     """The results of a call that is a step of routing, or else None."""
     node = nodes[step]
-    if node.operator in ("sort", "sort.stable"):
+    if family_of(node) is Family.SORT:
         return _sorted(node, seen[0], nodes[max(step - _LOOK_BACK, 0) : step])
-    handler = _STEPS.get(node.operator)
+    handler = _STEPS.get(family_of(node))
     routed = handler and handler(node, seen, count)
     return [routed] if routed else None
 
@@ -198,13 +206,13 @@ def _multiplied_by_group(node: Node, seen: Sequence[Seen], count: RowCount) -> R
     return Routed(tokens.rows, None) if is_ragged and has_values else None
 
 
-_MOVES = ("clone", "_to_copy", "repeat", "index.Tensor", "index_select")
-_STEPS: dict[str, Callable[[Node, Sequence[Seen], RowCount], Routed | None]] = {
-    **dict.fromkeys(["arange", "arange.start", "arange.start_step"], _counted),
-    **dict.fromkeys(["floor_divide", "floor_divide.Scalar", "div.Tensor_mode", "div.Scalar_mode"], _divided),
-    **dict.fromkeys(["index_put", "index_put_"], _inverted),
-    "_to_copy": _converted,
-    "histc": _binned,
-    "cumsum": _accumulated,
-    "_grouped_mm": _multiplied_by_group,
+_MOVES = (Family.CLONE, Family.CONVERSION, Family.GATHER, Family.INDEX)
+_STEPS: dict[Family | None, Callable[[Node, Sequence[Seen], RowCount], Routed | None]] = {
+    Family.RANGE: _counted,
+    Family.DIVISION: _divided,
+    Family.INDEX_PUT: _inverted,
+    Family.CONVERSION: _converted,
+    Family.HISTOGRAM: _binned,
+    Family.RUNNING_SUM: _accumulated,
+    Family.GROUPED_PRODUCT: _multiplied_by_group,
 }

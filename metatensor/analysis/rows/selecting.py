@@ -5,14 +5,15 @@ A selection's length differs from chunk to chunk, and the chunks' lengths add up
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ...core.dataflow import written_storages
 from ...core.layout import Layout
+from ...core.operators import Family
 from ...core.tape import Node, Storage, Value
 from ...symbolic import Dim, Size, Substitution
 from .placement import RowCount, Rows, is_same
-from .routing import Coordinates, Routed, Seen
+from .routing import Coordinates, Routed, Seen, family_of
 
 # Any length at which two columns of a table of coordinates start at different offsets.
 _SOME_LENGTH = 7
@@ -39,13 +40,13 @@ class Selections:
 
     def route(self, node: Node, seen: Sequence[Seen]) -> list[Routed] | None:
         """The result of a call that is such a step, or else None."""
-        step = {
-            "nonzero": self._located,
-            "masked_select": self._selected_elements,
-            "index.Tensor": self._indexed,
-            "index_put": self._written_back,
-            "index_put_": self._written_back,
-        }.get(node.operator)
+        steps: dict[Family | None, Callable[[Node, Sequence[Seen]], Routed | None]] = {
+            Family.NONZERO: self._located,
+            Family.MASKED_SELECT: self._selected_elements,
+            Family.INDEX: self._indexed,
+            Family.INDEX_PUT: self._written_back,
+        }
+        step = steps.get(family_of(node))
         if step is None or any(each.rows is None or each.meaning is not None for each in seen):
             return None
         routed = step(node, seen)

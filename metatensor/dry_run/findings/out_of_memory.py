@@ -74,7 +74,7 @@ class OutOfMemory:
     def _on_full(self, buffer: Buffer) -> None:
         """Leave the buffer out of the run, if the script is to get the error."""
         node, memory = buffer.node, self._recorder.memory
-        if node is None or node.operator == "_resize_storage" or not self._is_checking or self._usage.has_run_out:
+        if node is None or node.call.operator.resizes_storage or not self._is_checking or self._usage.has_run_out:
             return
         if self._new is None:
             is_stuck = self._in_a_row >= _MOST_IN_A_ROW and self.is_unrecovered

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...core.dataflow import read_storages, written_storages
 from ...core.dtypes import DType
-from ...core.operators import Returns
+from ...core.operators import Family, Returns
 from ...core.tape import Node, Storage, Value
 from ...executors.arrays import numpy_dtype
 from ...executors.replay import Replay
@@ -179,7 +179,7 @@ def _is_worth_replaying(node: Node, operands: list[Value]) -> bool:
     if all(is_discrete) or (any(is_discrete) and node.call.operator.stem in _SEARCHES):
         return True
     is_small = all(int(each.layout.numel) <= _FEW_ELEMENTS for each in (*operands, *node.outputs))
-    return is_small or node.operator in ("_to_copy", "clone")
+    return is_small or node.call.operator.family in (Family.CONVERSION, Family.CLONE)
 
 
 def _in_order(wanted: list[_Version]) -> Iterator[_Version]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ... import torch_private
+from ...core.operators import Family
 from ...core.trees import leaves
 from ...runtime import log
 from ...runtime.errors import OperatorError, UnsupportedOpError
@@ -94,7 +95,7 @@ class ScriptInterception(Interception):
         is_new = len(tape) > start
         if is_new and tape[-1].call.operator.indexing is not None and not self._recorder.in_backward:
             self._recorder.require_indices_in_range(tape[-1])
-        if is_new and tape[-1].operator == "_to_copy" and self._is_data_on_the_host(result):
+        if is_new and tape[-1].call.operator.family is Family.CONVERSION and self._is_data_on_the_host(result):
             real = self._host.real(result)
             self._host.count(real)
             return real

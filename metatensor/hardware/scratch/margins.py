@@ -6,12 +6,11 @@ These are generous allowances. They only choose the calls that are worth measuri
 from __future__ import annotations
 
 from ...core.dtypes import HALVES
+from ...core.operators import Family
 from ...core.tape import Call
 from ...core.trees import layouts_in
 from .registry import MODELS
 
-_CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
-RECURRENT = ("recurrent_layer", "recurrent_layer_backward")
 # Common operators that have no model because they hold nothing. Any other without a model may hold something.
 _WITHOUT_SCRATCH = frozenset(
     """
@@ -32,9 +31,9 @@ def most_scratch(call: Call, modelled: int, threads: int) -> int:
     operator = call.operator.member or call.operator.root
     operands = layouts_in((call.args, call.kwargs))
     nbytes = sum(int(layout.nbytes) for layout in (*operands, *call.layouts))
-    if operator.name in _CONVOLUTIONS:
+    if operator.family is Family.CONVOLUTION:
         return 2 * modelled + _convolution_margin(call, nbytes, threads)
-    if operator.name in RECURRENT:
+    if operator.family is Family.RECURRENT:
         return 2 * modelled + 8 * nbytes + threads * _THREAD_BYTES
     if operator.is_product and call.layouts[0].dtype in HALVES:
         # The sums may be kept in float32.
