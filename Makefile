@@ -4,6 +4,9 @@ DEMO_VENV ?= .venv-demo
 # `make compat` keeps one environment here for each release of PyTorch.
 COMPAT_ENVS ?= .venv-compat
 COMPAT_RELEASES ?= 2.6 2.8 2.11 2.14
+COMPAT_TESTS = tests/compat tests/test_torch_private.py tests/test_transformers_private.py tests/test_idioms.py \
+	tests/torch/test_free_sizes.py tests/torch/distributed \
+	tests/dry_run/test_libraries.py::test_rank_0_holds_what_it_does_in_a_real_run
 RUN = $(VENV)/bin/python
 # oneDNN's scratch memory depends on the threads and the processor.
 export OMP_NUM_THREADS = 1
@@ -22,13 +25,18 @@ $(VENV)/installed: pyproject.toml
 	$(VENV)/bin/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# conda-forge has CPU builds of every release, which are a tenth of the size of PyPI's.
+# conda-forge's CPU builds are much smaller than PyPI's. It has none of 2.11, which pip then installs.
+CONDA_2.6 = python=3.12 pytorch-cpu=2.6
+CONDA_2.8 = python=3.12 pytorch-cpu=2.8
+CONDA_2.11 = python=3.12
+CONDA_2.14 = python=3.13 pytorch-cpu=2.14
+
 $(COMPAT_ENVS)/%/bin/python:
-	micromamba create --yes --quiet --prefix $(abspath $(COMPAT_ENVS)/$*) --channel conda-forge \
-		python=3.12 pip pytorch-cpu=$*
+	micromamba create --yes --quiet --prefix $(abspath $(COMPAT_ENVS)/$*) --channel conda-forge pip $(CONDA_$*)
 
 $(COMPAT_ENVS)/%/installed: pyproject.toml tests/compat/torch-%.txt | $(COMPAT_ENVS)/%/bin/python
-	$(COMPAT_ENVS)/$*/bin/python -m pip install --quiet --editable . --requirement tests/compat/torch-$*.txt
+	$(COMPAT_ENVS)/$*/bin/python -m pip install --quiet --editable . accelerate einops hypothesis pytest \
+		--requirement tests/compat/torch-$*.txt
 	touch $@
 
 .PRECIOUS: $(COMPAT_ENVS)/%/bin/python $(COMPAT_ENVS)/%/installed
@@ -38,6 +46,11 @@ demo: $(DEMO_VENV)/installed
 
 test: $(VENV)/installed
 	$(RUN) -m pytest -n 2 -p tests.every_rule
+
+compat: $(COMPAT_RELEASES:%=compat-%)
+
+compat-%: $(COMPAT_ENVS)/%/installed
+	PYTHONPATH=$(CURDIR) $(COMPAT_ENVS)/$*/bin/python -m pytest $(COMPAT_TESTS) $(ARGS)
 
 lint: $(VENV)/installed
 	$(RUN) -m ruff check .

@@ -170,7 +170,7 @@ def has_compatible_type(left: Tensor, right: Tensor) -> Any:
     return True if isinstance(left, FakeTensor) and isinstance(right, FakeTensor) else NotImplemented
 
 
-if torch_private.RELEASE < (2, 11):
+if torch_private.RELEASE < (2, 13):
 
     @composite("matmul")
     def matmul(left: Tensor, right: Tensor) -> Any:
