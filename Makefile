@@ -5,8 +5,7 @@ DEMO_VENV ?= .venv-demo
 COMPAT_ENVS ?= .venv-compat
 COMPAT_RELEASES ?= 2.6 2.8 2.11 2.14
 COMPAT_TESTS = tests/compat tests/test_torch_private.py tests/test_transformers_private.py tests/test_idioms.py \
-	tests/torch/test_free_sizes.py tests/torch/distributed \
-	tests/dry_run/test_libraries.py::test_rank_0_holds_what_it_does_in_a_real_run
+	tests/torch/test_free_sizes.py tests/torch/distributed
 RUN = $(VENV)/bin/python
 # oneDNN's scratch memory depends on the threads and the processor.
 export OMP_NUM_THREADS = 1

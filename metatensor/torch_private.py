@@ -653,6 +653,17 @@ def sharding_propagation() -> tuple[Location, Location, Location]:
     return Location(owner, _CHOOSE_SHARDING), Location(owner, _WHOLE_RESULTS), Location(costs, _OPERAND_BYTES)
 
 
+# Early releases make a DTensor in Python, and 2.6 sets up its random state with the first one.
+MAKE_WRAPPER = _location("torch.Tensor._make_wrapper_subclass")
+_DTENSORS = "torch.distributed.tensor._api"
+_HAS_RANDOM_STATE = _declare(f"{_DTENSORS}.is_rng_supported_mesh") if RELEASE < (2, 7) else None
+
+
+def eager_random_state() -> list[Location]:
+    """The test by which `distribute_tensor` decides to set up a random state, in the releases in which it does."""
+    return [Location(_resolve(_DTENSORS), _HAS_RANDOM_STATE)] if _HAS_RANDOM_STATE else []
+
+
 def forget_meshes() -> None:
     """Empty DTensor's caches. They would hand a later, equal mesh one whose process groups are gone."""
     if "torch.distributed.tensor" in sys.modules:

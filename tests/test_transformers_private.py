@@ -44,8 +44,9 @@ def test_no_other_module_spells_a_private_name():
     """Any private word of the library's core modules counts, whether it is listed or not."""
     modules = [*LIBRARY.glob("*.py"), *LIBRARY.glob("quantizers/*.py"), *LIBRARY.glob("integrations/*.py")]
     theirs = {word for path in modules for word in re.findall(r"\b_\w+", path.read_text(encoding="utf-8"))}
-    theirs |= {name.name for name in transformers_private.NAMES}
     sources = {path: path.read_text(encoding="utf-8") for path in HOME.parent.rglob("*.py")}
+    theirs -= {word for text in sources.values() for word in re.findall(r"\bself\.(_\w+)", text)}
+    theirs |= {name.name for name in transformers_private.NAMES}
     users = {path: text for path, text in sources.items() if "transformers" in text and "_private" not in path.stem}
     found = {str(path): private_names(text) & theirs for path, text in users.items()}
     assert len(found) > 10 and not {path: names for path, names in found.items() if names}

@@ -88,7 +88,7 @@ def test_the_peak_of_training_is_the_real_one(llama):
         ("--train --world-size 2 --tensor-parallel 2", (2, 3.2)),
         # The embedding and the head stay dense.
         ("--train --lora 4 --quantize nf4", (1, 3)),
-        ("--quantize nf4 --world-size 2 --tensor-parallel 2", (0.5, 2.5)),
+        ("--serve --quantize nf4 --tensor-parallel 2", (0.5, 2.5)),
     ],
 )
 def test_the_weights_on_a_card(ask, llama, flags, bytes_per_weight):

@@ -80,8 +80,9 @@ class DeviceProperties:
 
 
 def _is_shown_the_gpu() -> bool:
-    """Only the user's own files are, since a library might keep the answer for good."""
-    is_own = origin_of_frame(caller_of_patch()) is Origin.USER
+    """Whether the caller is the user's own code, or a mesh that picks its card. Libraries might keep the answer."""
+    caller = caller_of_patch()
+    is_own = origin_of_frame(caller) is Origin.USER or caller.f_globals is vars(torch.distributed.device_mesh)
     return is_own and (trace_state().has_gpu or chosen_card() is not None)
 
 

@@ -15,8 +15,10 @@ from ...runtime.patching import Patch
 from ...symbolic import Substitution
 from ...torch_private import local_shard
 from ...tracing.dispatch import Recorder, current
+from ..engine.conversion import device_of
 from ..engine.fake_tensor import FakeTensor
 from ..engine.interception import Interception
+from ..engine.modelled_device import carrier_of
 from ..engine.symbols import term_of
 from ..engine.trace_state import trace_state
 
@@ -58,6 +60,18 @@ def _as_for_fake_tensors(method: Callable[..., Tensor]) -> Callable[..., Tensor]
         return (method if isinstance(local_shard(tensor), FakeTensor) else original)(tensor, *args, **kwargs)
 
     return call
+
+
+def _on_carrier(original: Callable[..., Tensor], cls: type, /, *args: Any, **options: Any) -> Tensor:
+    """Give a new DTensor the device that C++ sees for its shard. Autograd would abort on a CUDA device."""
+    if cls.__name__ == "DTensor" and options["device"].type == "cuda":
+        options["device"] = carrier_of(device_of(options["device"]))
+    return original(cls, *args, **options)
+
+
+def _no_random_state(original: object, mesh: object) -> bool:
+    """Keep DTensor from setting up a random state, which needs a real card and would outlive the trace."""
+    return False
 
 
 def _key_of(item: Any) -> Hashable:
@@ -130,6 +144,8 @@ def patches() -> list[Patch]:
         *[Patch.made_by(DTensor, name, _of_the_shard(name)) for name in ("device", "is_cuda", "is_meta")],
         Patch(DTensor, "to", _TO),
         Patch(DTensor, "cuda", _CUDA),
+        *([Patch(*torch_private.MAKE_WRAPPER, _on_carrier)] if torch_private.RELEASE < (2, 11) else []),
+        *[Patch(*location, _no_random_state) for location in torch_private.eager_random_state()],
         Patch(*choice, _sharding_once),
         Patch(*whole_results, _whole_results),
         Patch(*operand_bytes, _bytes_for_costs),

@@ -51,6 +51,8 @@ def one_rank(
     """
     if ranks.offload and device_type_of(model) != "cuda":
         raise SpecError("offloading moves tensors from a GPU to the host, and this model is not on a GPU")
+    if ranks.uses_fsdp and device_type_of(model) == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise UndecidedError(f"FSDP2 of PyTorch {torch.__version__} does not run on the CPU; add --gpu CARD")
     for sentence in ranks.assumptions():
         current().memory.assume(sentence)
     with ExitStack() as stack:

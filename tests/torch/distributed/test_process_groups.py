@@ -15,6 +15,7 @@ from metatensor.torch import function
 from metatensor.torch.distributed.process_groups import fake_process_group
 
 ON_GPU = mt.spec("f32[n, 64]@cuda")
+WITHOUT_SENDING = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
 
 
 def test_a_model_that_is_built_and_sharded_in_the_trace_trains_on_the_gpu():
@@ -47,7 +48,7 @@ def test_dtensors_keep_sizes_symbolic_and_nccl_has_a_line_for_each_group_in_use(
         with fake_process_group(8):
             mesh = init_device_mesh("cuda", (2, 4), mesh_dim_names=("data", "model"))
             for axis in axes:
-                split = distribute_tensor(x, mesh[axis], [Shard(1)], src_data_rank=None)
+                split = distribute_tensor(x, mesh[axis], [Shard(1)], **WITHOUT_SENDING)
                 x = split.relu().redistribute(placements=[Replicate()]).to_local()
             return x
 
