@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ROOT / "benchmarks" / "scripts"
+WHOLE_RUNS = ROOT / "benchmarks" / "whole_runs"
 MOST_SECONDS = 300
 
 
@@ -40,6 +41,10 @@ CASES = {
     "ddp": Case("ranks.py ddp", world_size=2),
     "ddp-views": Case("ranks.py ddp-views", world_size=2),
     "fsdp": Case("ranks.py fsdp", world_size=2),
+    # Scripts with evaluation and uneven batches, of which a dry run skips most.
+    **{
+        file.stem: Case(f"../whole_runs/{file.name}") for file in sorted(WHOLE_RUNS.glob("*.py")) if file.stem != "data"
+    },
 }
 
 
@@ -119,7 +124,7 @@ def dry_peak(command, folder, world_size=None):
 
 def compare(name, command, folder, world_size=None):
     dry, real = dry_peak(command, folder, world_size), real_peak(command, folder, world_size)
-    print(f"{name:12} real {real:>13,}  dry run {dry:>13,}  {dry / real - 1:+.2%}", flush=True)
+    print(f"{name:16} real {real:>13,}  dry run {dry:>13,}  {dry / real - 1:+.2%}", flush=True)
 
 
 def main():

@@ -58,6 +58,7 @@ LAYERS = {
             "adding_up",
             "world",
             "messages",
+            "skipping",
             "findings",
             "libraries",
             "tensors",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..dry_run.request import Answer, ScriptRequest, Search
-from ..symbolic import SpecError
+from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import current_limits
 from .options import named_numbers
 from .outcomes import FAULT, FINE, UNDECIDED, WRONG_CALL, Outcome, outcome_of, prints_outcome
@@ -29,7 +29,7 @@ _USAGE_ERROR = 2
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", help="cpu is a machine without a GPU.")
 @click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
 @click.option("--fit", is_flag=True, help="Find the largest value for the script's argument that is written as {}.")
-@click.option("--steps", type=click.IntRange(1), help="Go on for this many optimizer steps.")
+@click.option("--steps", type=click.IntRange(1), help="Run this many optimizer steps, skip none, and stop.")
 @click.option("--world-size", type=click.IntRange(1), help="Run rank 0 of this many, as torchrun would.")
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--unguarded", is_flag=True, help="Run without the system's guard of files and the network.")
@@ -98,6 +98,10 @@ def _of_result(as_json: bool, result: ScriptResult) -> Answer:
     from ..dry_run.findings.result import Ending
     from ..report import scripts
 
+    demand = None if result.measured is None else result.measured.demand
+    if isinstance(result.error, UndecidedError) and demand is not None and not demand.fits:
+        # A real run would not have got that far.
+        result = replace(result, error=None, warnings=[f"What follows is undecided: {result.error}", *result.warnings])
     if result.error is not None:
         failed = _of_error(as_json, result.error)
         shown: Any = failed.shown
@@ -106,8 +110,7 @@ def _of_result(as_json: bool, result: ScriptResult) -> Answer:
         is_wrong_call |= isinstance(result.error, ImportError) and result.error.name is None
         shown = (scripts.failure_data if as_json else scripts.failure_text)(result, shown)
         return replace(failed, shown=shown, status=WRONG_CALL if is_wrong_call else failed.status)
-    assert result.measured is not None
-    shown, demand = (scripts.script_data if as_json else scripts.script_text)(result), result.measured.demand
+    shown = (scripts.script_data if as_json else scripts.script_text)(result)
     if demand is not None and not demand.fits:
         return Answer(shown, FAULT, demand=demand)
     return Answer(shown, UNDECIDED) if result.ending is Ending.LIMIT else Answer(shown, FINE, demand=demand)

@@ -11,12 +11,14 @@ from ..analysis.paths.explorer import Path
 from ..api.memory import Breakdown, Fit, Memory
 from ..api.program import Program
 from ..runtime.locations import is_own_file
-from ..symbolic import MetaTensorError
+from ..symbolic import MetaTensorError, UndecidedError
 from ..torch.cuda.runtime import allowed_tf32
+from ..tracing.blame import undecided_because
 from .findings.faults import judged, operands_of, own_lines
 from .findings.leaks import Leak
 from .findings.result import Ending, Measured, ScriptMemory, ScriptResult
 from .request import Demand, ScriptRequest
+from .tensors.arrays import BlankArray
 from .tensors.usage import graph_so_far
 from .world import World
 
@@ -31,10 +33,13 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
         # However the script has ended, the cause is that it does not fit.
         world.out_of_memory.count_last_failure()
         ending, raised = Ending.FINISHED if raised else ending, None
-    follows_a_request = world.position_of_request == len(world.recorder.tape)
-    error = judged(raised, world.refusals, world.recorder, partial(world.isolation.part_in, follows_a_request))
+    error = judged(raised, world.refusals, world.recorder, partial(_our_part_in, world))
+    if error is not None and not isinstance(error, UndecidedError) and (reason := world.skipper.part_in(error)):
+        error = undecided_because(reason, error)
     batches = dict(world.models.batches)
-    measured = _measured(world) if error is None else None
+    # A call that has failed leaves nothing on the tape, so the figures up to it stand.
+    measured = _measured(world) if error is None or batches else None
+    is_whole = world.request.steps is None
     return ScriptResult(
         ending=ending if error is None else Ending.ERROR,
         error=error,
@@ -42,13 +47,26 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
         operands=() if error is None else operands_of(error),
         measured=measured,
         steps=world.progress.steps,
+        steps_of_run=world.skipper.steps if is_whole and world.progress.steps else world.progress.steps,
+        steps_per_epoch=world.skipper.steps_per_epoch,
+        unseen=world.skipper.unseen() if is_whole and error is None else [],
         backward_passes=world.progress.backward_passes,
         batches=batches,
-        short_batch=world.loaders.short_batch({each.rows for each in batches}),
+        short_batch=None if is_whole else world.loaders.short_batch({batch.rows for batch in batches}),
         effects=world.isolation.effects(),
         warnings=[*world.warnings, *_other_warnings(world, ending, measured)],
         expandable_segments=world.request.expandable_segments,
     )
+
+
+def _our_part_in(world: World, error: Exception) -> str | None:
+    """Why the dry run may have caused an error of the script's."""
+    follows_a_request = world.position_of_request == len(world.recorder.tape)
+    if isinstance(error, FileNotFoundError) and world.recorder.last_made_up is not None:
+        return "made-up values may have decided that this file was not written"
+    if BlankArray.__name__ in str(error):
+        return "a large array that follows from fake tensors has no real memory"
+    return world.isolation.part_in(follows_a_request, error)
 
 
 def _other_warnings(world: World, ending: Ending, measured: Measured | None) -> Iterator[str]:
@@ -59,7 +77,7 @@ def _other_warnings(world: World, ending: Ending, measured: Measured | None) -> 
         yield "The script put nothing on the GPU, so the figures are the host's."
     if ending is Ending.FINISHED and world.progress.steps == 1:
         yield "The script ended after one step. From the second on, the optimizer's state is there throughout."
-    if measured:
+    if measured and ending is not Ending.ERROR:
         yield from world.progress.warnings()
     for each in {(each.place.position, each.summary[:_TELLING_LETTERS]): each for each in world.heard}.values():
         yield f"{each.summary}\n  {each.place.with_source()}".rstrip()
@@ -79,6 +97,12 @@ def _measured(world: World) -> Measured:
     request = world.request
     _note_made_up_values(world)
     world.recorder.memory.tf32 = allowed_tf32()
+    if world.timed_step is not None:
+        world.recorder.set_steady_step(*world.timed_step)
+    if world.skipper.has_skipped:
+        world.recorder.memory.assume(
+            "Rounds of loops that repeat were skipped, and what grows was carried to their count."
+        )
     graph = graph_so_far(world.recorder, os.path.basename(request.script))
     memory = ScriptMemory(Program([Path(graph)], None), world.models.parameter_count)
     fit = demand = None
@@ -92,7 +116,7 @@ def _measured(world: World) -> Measured:
         starts = [min(each, len(at.timeline) - 1) for each in graph.backward_boundaries[::2]]
         demand = Demand(needed, fit.capacity, max([at.timeline[each] for each in starts], default=at.peak))
     leak = world.leaks.found()
-    return Measured(memory, at, fit, demand, leak, _full_at_step(world, leak, at))
+    return Measured(memory, at, fit, demand, leak, _full_at_step(world, leak, at), world.phases.peaks(at, graph.nodes))
 
 
 def _full_at_step(world: World, leak: Leak | None, at: Breakdown) -> int | None:
@@ -103,9 +127,12 @@ def _full_at_step(world: World, leak: Leak | None, at: Breakdown) -> int | None:
         room = request.budget - at.peak
     elif request.card is not None and at.overheads:
         room = at.capacity - at.total(request.expandable_segments)
+        if world.skipper.has_skipped:
+            # The large tensors that stand for many steps' waste room which those would not.
+            room += at.allocator(request.expandable_segments).reserved - at.peak
     else:
         return None
-    return world.progress.steps + max(math.ceil(room / leak.nbytes), 0)
+    return max(max(world.skipper.steps, world.progress.steps) + math.ceil(room / leak.nbytes), 1)
 
 
 def _fit_on_card(memory: Memory, request: ScriptRequest, has_given_up: bool) -> Fit:

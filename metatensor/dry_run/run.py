@@ -12,12 +12,12 @@ from types import FrameType
 from typing import NoReturn
 
 from .. import torch_private
-from ..runtime.locations import is_own_file, location_of_frame
 from ..symbolic.limits import LimitError
 from ..workloads.model import TargetError
 from .adding_up import result_of
 from .findings.faults import ScriptExitError, own_lines
 from .findings.result import Ending, ScriptResult
+from .findings.unseen import own_place
 from .isolation import Isolation
 from .messages import NEEDS_COPIES
 from .request import ScriptRequest
@@ -43,6 +43,7 @@ class ScriptRun:
         request, self._deliver, self._process = self._request, deliver, os.getpid()
         sys.argv = [request.script, *arguments]
         signal.signal(signal.SIGXCPU, self._out_of_time)
+        self._world.skipper.start()
         self._set_clock(True)
         try:
             try:
@@ -67,9 +68,8 @@ class ScriptRun:
     def _out_of_time(self, number: int, frame: FrameType | None) -> None:
         if self._is_adding_up:
             return
-        while frame is not None and not is_own_file(frame.f_code.co_filename):
-            frame = frame.f_back
-        where = f" and was at {location_of_frame(frame, None)}" if frame else ""
+        place = own_place(frame)
+        where = f" and was at {place}" if place.file else ""
         self._reach_limit(f"it took {self._request.limits.seconds:g} seconds{where}, and --limit seconds=N allows more")
 
     def _reach_limit(self, reason: str) -> NoReturn:

@@ -10,13 +10,14 @@ from functools import partial
 
 from ..runtime.patching import Setup, replace
 from ..symbolic.errors import refusals
-from ..torch.engine.trace_state import trace_state
+from ..torch.engine.trace_state import latest_step, trace_state
 from ..torch.patches.patcher import LIBRARY_SETUPS, PATCHER
 from ..torch.trace.mode import intercepted
 from ..tracing.model_warnings import ModelWarning, hearing_warnings
 from .findings.leaks import Leaks
 from .findings.models import Models
 from .findings.out_of_memory import OutOfMemory
+from .findings.phases import Phases
 from .findings.progress import Progress
 from .hooks import when_imported
 from .isolation import Isolation
@@ -25,6 +26,7 @@ from .libraries.checkpoints import Checkpoints
 from .libraries.loaders import Loaders
 from .libraries.ranks import Ranks
 from .request import ScriptRequest
+from .skipping.skipper import Skipper
 from .tensors.host import HostTensors
 from .tensors.interception import ScriptInterception
 from .tensors.methods import TensorMethods
@@ -60,6 +62,9 @@ class World:
         self.mode, self.usage = ScriptInterception(recorder, host), Usage(recorder, request.expandable_segments)
         self.models, self.leaks, self.loaders = Models(recorder, host), Leaks(self.usage), Loaders()
         self.progress = Progress(request.steps, self.models, self.leaks, stop, give_up)
+        self.phases, self.skipper = Phases(recorder.tape), Skipper(recorder, self.usage, self.progress, stop)
+        # The step whose time is reported: the first in steady state.
+        self.timed_step: tuple[int, int] | None = None
         self.ranks = Ranks(request.world_size, recorder)
         self.out_of_memory = OutOfMemory(recorder, self.usage, self.progress)
         state = trace_state(recorder)
@@ -89,9 +94,14 @@ class World:
         TensorMethods(self.recorder, self.host).install()
         self.models.install()
         self.progress.install(self.mode)
+        self.models.before_call, self.progress.on_backward = self._before_call, self.phases.begin_training
+        self.progress.on_step = self._after_step
+        if request.steps is None:
+            self.skipper.install()
+            self.models.after_inference = self.skipper.after_inference
         self.loaders.install()
         self.ranks.install()
-        Checkpoints(self.isolation.files, self.host).install()
+        Checkpoints(self.isolation.files, self.host, self.phases.begin_saving).install()
         pretrained.install(self.warnings.append)
         self.isolation.on_request = self._note_request
         for library, setup in LIBRARY_SETUPS:
@@ -109,6 +119,20 @@ class World:
 
         vars(thread)["run"] = lambda: self.outside.copy().run(run_intercepted)
         original(thread)
+
+    def _before_call(self, trains: bool) -> None:
+        if trains:
+            self.progress.stop_if_done()
+            self.phases.begin_training()
+        else:
+            self.phases.begin_inference()
+
+    def _after_step(self, is_new: bool) -> None:
+        self.phases.end_step()
+        if self.progress.is_steady and self.timed_step is None:
+            self.timed_step = latest_step(self.recorder)
+        if self.request.steps is None:
+            self.skipper.after_step(is_new)
 
     def _note_request(self) -> None:
         self.position_of_request = len(self.recorder.tape)

@@ -17,9 +17,11 @@ from .text import fit_text, memory_text
 if TYPE_CHECKING:
     from ..dry_run.findings.models import Batch
     from ..dry_run.findings.result import Measured, ScriptResult
+    from ..dry_run.findings.unseen import Unseen
     from ..dry_run.isolation import Effects
 
 _MOST_BATCHES, _MOST_EFFECTS, _MOST_CALLERS = 6, 6, 3
+_UNITS_OF_TIME = (("days", 86400), ("h", 3600), ("min", 60))
 _ENDINGS = {
     "steady state": "stopped in steady state",
     "steps": "stopped as --steps says",
@@ -35,6 +37,8 @@ def _counted(count: int, noun: str, plural: str = "s") -> str:
 
 def _progress_line(result: ScriptResult) -> str:
     done = f"{_counted(result.steps, 'optimizer step')} and {_counted(result.backward_passes, 'backward pass', 'es')}"
+    if result.steps_of_run > result.steps:
+        done = f"{_counted(result.steps_of_run, 'optimizer step')}, of which {result.steps:,} were run"
     trained = f"after {done}" if result.steps or result.backward_passes else "before any training"
     if result.ending.value == "script ended" and not result.backward_passes:
         trained = "without training"
@@ -126,6 +130,40 @@ def _so_far(measured: Measured) -> str:
     return f"until then it took {show_bytes(measured.demand.needed)} of {show_bytes(measured.demand.capacity)}"
 
 
+def _unseen_text(unseen: Unseen) -> str:
+    return f"{unseen.what} ({unseen.place.position})" if unseen.place.file else unseen.what
+
+
+def _phase_lines(measured: Measured) -> list[str]:
+    if len(measured.phases) < 2:
+        return []
+    has_card = measured.phases[0].card_peak is not None
+    rows = [("phase", *["card"] * has_card, "host", "peak at")]
+    for phase in measured.phases:
+        card = [] if phase.card_peak is None else [show_bytes(phase.card_peak)]
+        rows.append((phase.name, *card, show_bytes(phase.host_peak), phase.place.position))
+    return table(rows)
+
+
+def _training_seconds(result: ScriptResult) -> dict[str, float | None]:
+    """The modelled time of an epoch's steps and of the run's. Each step counts as the first in steady state."""
+    step = result.measured.at.seconds if result.measured and result.steps else None
+    is_whole = result.ending.value == "script ended"
+    counts = {"epoch": result.steps_per_epoch, "run": result.steps_of_run if is_whole else None}
+    return {name: step * count if step and count else None for name, count in counts.items()}
+
+
+def _time_lines(result: ScriptResult) -> list[str]:
+    words, times = {"epoch": "an epoch", "run": "the run"}, _training_seconds(result)
+    known = [f"{_duration(seconds)} for {words[name]}" for name, seconds in times.items() if seconds]
+    return [f"training takes {' and '.join(known)}, modelled without loading and evaluation"] if known else []
+
+
+def _duration(seconds: float) -> str:
+    unit, length = next((pair for pair in _UNITS_OF_TIME if seconds >= 2 * pair[1]), ("s", 1))
+    return f"{seconds / length:.3g} {unit}"
+
+
 def script_text(result: ScriptResult) -> str:
     measured = result.measured
     assert measured is not None
@@ -138,9 +176,19 @@ def script_text(result: ScriptResult) -> str:
         lines[0] = f"undecided: the run was cut off; {_so_far(measured)}"
         if measured.fit is None:
             lines.insert(1, text.splitlines()[0])
+    if result.unseen:
+        others = f" and {len(result.unseen) - 1} more" if len(result.unseen) > 1 else ""
+        lines[0] += f"; not seen: {_unseen_text(result.unseen[0])}{others}"
     # The answer ends where `memory`'s own warnings and assumptions, or its details, begin.
     end = next(index for index, line in enumerate(lines) if not line or line.startswith(("warning:", "assumptions:")))
-    own = [_progress_line(result), *caveat_lines(_warnings(result), ())]
+    unseen = [f"not seen: {_unseen_text(part)}" for part in result.unseen[1:]]
+    own = [
+        _progress_line(result),
+        *unseen,
+        *_phase_lines(measured),
+        *_time_lines(result),
+        *caveat_lines(_warnings(result), ()),
+    ]
     return "\n".join([*lines[:end], *own, *lines[end:], *_batch_lines(result), *_effect_lines(result.effects)])
 
 
@@ -158,6 +206,12 @@ def _run_data(result: ScriptResult) -> Data:
     return {
         "ending": result.ending.value,
         "steps": result.steps,
+        "steps_of_run": result.steps_of_run,
+        "phases": [
+            {"name": phase.name, "card_peak": phase.card_peak, "host_peak": phase.host_peak, **place_data(phase.place)}
+            for phase in (result.measured.phases if result.measured else [])
+        ],
+        "not_seen": [{"what": part.what, **place_data(part.place)} for part in result.unseen],
         "batches": batches,
         "files": [change._asdict() for change in effects.files],
         "requests": [request._asdict() for request in dict.fromkeys(effects.requests)],
@@ -170,6 +224,7 @@ def script_data(result: ScriptResult) -> Data:
     assert measured is not None
     data = memory_data(measured.memory, measured.at, result.expandable_segments)
     data |= _run_data(result) | {"warnings": _warnings(result) + data["warnings"], "leak": None}
+    data |= {f"seconds_of_{name}": seconds for name, seconds in _training_seconds(result).items()}
     if (leak := measured.leak) is not None:
         data["leak"] = {"bytes_per_step": leak.nbytes, "full_at_step": measured.full_at_step, **place_data(leak.place)}
     if measured.fit is not None:
@@ -191,10 +246,19 @@ def _error_text(result: ScriptResult, message: str) -> str:
     return "\n".join([message, *operands, *[f"  called {each.with_source()}" for each in _callers(result, message)]])
 
 
+def _lines_so_far(measured: Measured) -> list[str]:
+    line = f"peak until then: {show_bytes(measured.at.peak)}"
+    if (demand := measured.demand) is not None:
+        verb = "takes" if demand.fits else "does not fit: needs"
+        line += f"; {verb} {show_bytes(demand.needed)} of {show_bytes(demand.capacity)}"
+    return [line, *_phase_lines(measured)]
+
+
 def failure_text(result: ScriptResult, message: str) -> str:
     """`message` is the error as any command words it."""
     run = [
         _progress_line(result),
+        *([] if result.measured is None else _lines_so_far(result.measured)),
         *caveat_lines([*result.warnings, *_guard_warnings(result.effects)], ()),
         *_batch_lines(result),
     ]
@@ -210,6 +274,7 @@ def failure_data(result: ScriptResult, data: Data) -> Data:
         "warnings": [*result.warnings, *_guard_warnings(result.effects)],
         **place_data(own) | {"module": place.scope and place.scope.path},
         "operands": [each.spec for each in result.operands],
+        "peak": result.measured and result.measured.at.peak,
         **_run_data(result),
     }
 

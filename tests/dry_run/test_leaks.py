@@ -18,7 +18,7 @@ def test_outputs_that_are_kept_fill_the_card(dry_run):
     answer = dry_run(source, "--budget", "1GiB")
     leak = answer["leak"]
     assert (leak["line"], leak["bytes_per_step"]) == (line_of(source, "append"), 4096 * 4 * 4)
-    assert abs(leak["full_at_step"] - ((1 << 30) - answer["peak"]) / (4096 * 4 * 4)) < 6
+    assert abs(leak["full_at_step"] - answer["steps_of_run"] - ((1 << 30) - answer["peak"]) / (4096 * 4 * 4)) < 6
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_trainer_fine_tunes_a_model_of_which_there_is_only_a_config(tmp_path):
     (tmp_path / "llama").mkdir()
     (tmp_path / "llama" / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 2}))
     answer = in_a_new_process(tmp_path, SCRIPTS / "trainer.py")
-    assert (answer["fits"], answer["steps"]) == (True, 2)
+    assert (answer["fits"], answer["steps"]) == (True, 3)
     # Weights, gradients and two moments, all in bfloat16.
     assert 1 < answer["peak"] / (8 * answer["parameters"]) < 1.2
     assert str(tmp_path / "out/checkpoint-2/optimizer.pt") in [each["path"] for each in answer["files"]]
@@ -33,7 +33,7 @@ def test_trainer_fine_tunes_a_model_of_which_there_is_only_a_config(tmp_path):
 
 def test_lightning_trains_with_its_own_optimizer(tmp_path):
     answer = in_a_new_process(tmp_path, SCRIPTS / "lightning_module.py")
-    assert (answer["ending"], answer["device"]) == ("steady state", "cuda:0")
+    assert (answer["ending"], answer["device"]) == ("script ended", "cuda:0")
     assert {each["gradients"] for each in answer["batches"]} == {True, False}
     assert not list(tmp_path.iterdir())
 

@@ -33,7 +33,9 @@ def warned(answer, words):
 @pytest.mark.parametrize(("backing_off", "size", "failures"), [(HALVING, 8, 3), (ACCELERATE, 10, 5)], ids=["own", "hf"])
 def test_a_script_that_catches_the_error_backs_off(dry_run, backing_off, size, failures):
     answer = dry_run(TRAINING + backing_off, "--gpu", "t4")
-    assert (answer["status"], answer["steps"]) == (0, 2) and warned(answer, f"ran out of memory {failures} times")
+    assert (answer["status"], answer["ending"]) == (0, "script ended") and warned(
+        answer, f"ran out of memory {failures} times"
+    )
     assert set(answer["printed"].splitlines()) >= {f"trained at {size}"}
 
 
@@ -48,7 +50,7 @@ def test_a_script_that_catches_the_error_backs_off(dry_run, backing_off, size, f
 )
 def test_a_script_that_would_not_go_on_gets_its_full_need(dry_run, handler):
     answer = dry_run(f"{TRAINING}try:\n    train(64)\nexcept {handler}", "--gpu", "t4")
-    assert (answer["status"], answer["fits"], answer["steps"]) == (1, False, 2)
+    assert (answer["status"], answer["fits"], answer["ending"]) == (1, False, "script ended")
     assert answer["peak"] > 64 << 30 and not warned(answer, "ran out")
 
 
@@ -81,7 +83,7 @@ def test_an_optimizer_that_ran_out_steps_again(dry_run):
             optimizer.zero_grad()
     """
     answer = dry_run(source, "--gpu", "t4")
-    assert (answer["status"], answer["steps"]) == (0, 2) and warned(answer, "ran out of memory once")
+    assert (answer["status"], answer["steps"]) == (0, 4) and warned(answer, "ran out of memory once")
 
 
 def test_inference_falls_back_on_chunks(dry_run):

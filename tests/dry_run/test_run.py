@@ -15,9 +15,9 @@ def test_the_peak_on_the_cpu_is_that_of_a_real_run(dry_run, tmp_path):
     assert abs(answer["peak"] / real_peak(["train.py"], tmp_path) - 1) < 0.01
 
 
-def test_a_plain_loop_stops_in_steady_state_with_accumulation_counted(dry_run):
-    answer = dry_run(PLAIN, "--gpu", "t4", arguments=["--batch-size", "64", "--workers", "1"])
-    assert (answer["status"], answer["ending"], answer["steps"]) == (0, "steady state", 2)
+def test_steps_are_run_with_accumulation_counted(dry_run):
+    answer = dry_run(PLAIN, "--gpu", "t4", "--steps", "2", arguments=["--batch-size", "64", "--workers", "1"])
+    assert (answer["status"], answer["ending"], answer["steps"]) == (0, "steps", 2)
     (batch,) = answer["batches"]
     assert (batch["calls"], batch["inputs"][0]["tensor"]) == (4, "float32[64, 16, 32]@cuda:0")
     assert "batch 4: loss 0.500" in answer["printed"]
@@ -31,7 +31,10 @@ def test_looking_for_leaks_keeps_no_local_variable_alive(dry_run):
 
 def test_steps_go_on_to_the_short_batch(dry_run):
     options = {"arguments": ["--batch-size", "8", "--samples", "36"], "as_json": False}
-    assert "Not seen: batch 5, the epoch's last, has 4 and not 8 rows" in dry_run(PLAIN, **options).stdout
+    assert (
+        "Not seen: batch 5, the epoch's last, has 4 and not 8 rows" in dry_run(PLAIN, "--steps", "2", **options).stdout
+    )
+    assert "Sequential(float32[4, 16, 32])" in dry_run(PLAIN, **options).stdout
     assert "Sequential(float32[4, 16, 32])" in dry_run(PLAIN, "--steps", "3", **options).stdout
 
 
@@ -57,12 +60,13 @@ def test_fit_finds_the_edge(dry_run):
 def test_every_optimizer_takes_two_steps(dry_run):
     before = "other = nn.Linear(4, 4).cuda(); rare = torch.optim.RMSprop(other.parameters())"
     after = "if step % 5 == 4: other(out.detach()).sum().backward(); rare.step()"
-    assert dry_run(loop(before=before, after=after))["steps"] == 10
+    answer = dry_run(loop(before=before, after=after))
+    assert 10 <= answer["steps"] < 20 and (answer["steps_of_run"], answer["warnings"]) == (100, [])
 
 
 def test_a_later_phase_with_a_new_optimizer_is_followed(dry_run):
     answer = dry_run(loop(after="if step == 1: optimizer = torch.optim.AdamW(model.parameters())"))
-    assert (answer["steps"], answer["warnings"]) == (4, [])
+    assert answer["steps"] >= 4 and (answer["steps_of_run"], answer["warnings"]) == (100, [])
 
 
 def test_an_optimizer_that_never_steps_is_named(dry_run):

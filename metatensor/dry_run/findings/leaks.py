@@ -17,11 +17,10 @@ import torch
 from ...analysis.memory.lifetimes import Buffer
 from ...core.memory_annotations import STATE
 from ...core.tape import Storage
-from ...hardware.allocator_settings import round_up
 from ...runtime.frames import variables_of
 from ...runtime.locations import SourceLocation, is_own_file
 from ...torch.engine.fake_tensor import FakeTensor
-from ..tensors.usage import Usage
+from ..tensors.usage import Usage, counted_bytes, site_of
 
 # How many steps in a row must show growth. Fewer could be a cache that fills once.
 STEPS_TO_CONFIRM = 4
@@ -97,14 +96,15 @@ class Leaks:
 
     def _growth(self) -> tuple[int, SourceLocation]:
         """The bytes for each step, from the lines whose tensors get more in number, and the chief of those lines."""
-        counts = [Counter(map(_site, each.alive.values())) for each in self._surveys]
+        counts = [Counter(map(site_of, each.alive.values())) for each in self._surveys]
         sites = {site for site in counts[-1] if all(later[site] > earlier[site] for earlier, later in pairwise(counts))}
         nbytes, places = Counter[object](), {}
         for each in self._surveys[-1].alive.values():
-            if (site := _site(each)) in sites:
-                share = (counts[-1][site] - counts[-2][site]) / counts[-1][site]
-                nbytes[site] += round(_counted_bytes(each) * share)
+            if (site := site_of(each)) in sites:
+                nbytes[site] += counted_bytes(each)
                 places[site] = each.place
+        for site in nbytes:
+            nbytes[site] = nbytes[site] * (counts[-1][site] - counts[-2][site]) // counts[-1][site]
         return nbytes.total(), places[nbytes.most_common(1)[0][0]] if nbytes else SourceLocation()
 
     def _growing_variables(self) -> list[_Variable]:
@@ -115,16 +115,6 @@ class Leaks:
             return is_set and all(later > earlier for earlier, later in pairwise(sizes))
 
         return list(filter(grows, self._surveys[-1].held))
-
-
-def _counted_bytes(buffer: Buffer) -> int:
-    return round_up(int(buffer.nbytes)) if buffer.device.type == "cuda" else int(buffer.nbytes)
-
-
-def _site(buffer: Buffer) -> object:
-    node = buffer.node
-    assert node is not None
-    return node.code, node.offset, node.operator
 
 
 def _held_by_variables(frame: FrameType | None) -> dict[_Variable, _Held]:

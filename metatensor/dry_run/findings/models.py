@@ -50,8 +50,10 @@ class Models:
         self._names: dict[int, str] = {}
         self.batches: Counter[Batch] = Counter()
         self.parameter_count = 0
-        # Hears of each call of a whole model that could be trained on.
-        self.on_training_call: Callable[[], None] = lambda: None
+        # Hears of each call of a whole model before it runs, with whether it could be trained on.
+        self.before_call: Callable[[bool], None] = lambda trains: None
+        # Hears of each other call once it has returned.
+        self.after_inference: Callable[[Module], None] = lambda model: None
 
     def install(self) -> None:
         register_module_module_registration_hook(lambda parent, *_: self._note(parent))
@@ -67,17 +69,23 @@ class Models:
             outer, scope = recorder.scope, self._scope_of(module)
         if scope is None:
             return original(module, *args, **kwargs)
+        is_inference = False
         if outer is None and torch_private.backward_task_id() < 0:
             with own_work():
+                is_inference = not _could_train(module)
+                self.before_call(not is_inference)
                 self._note_batch(module, scope, dict(enumerate(args)) | kwargs)
         recorder.scope = scope
         try:
-            return original(module, *args, **kwargs)
+            result = original(module, *args, **kwargs)
         except Exception as error:
             vars(error).setdefault(ERROR_SCOPE, scope)
             raise
         finally:
             recorder.scope = outer
+        if is_inference:
+            self.after_inference(module)
+        return result
 
     def _scope_of(self, module: Module) -> Scope | None:
         """None for a module that is no part of a model, such as a transform of images or a loss."""
@@ -96,8 +104,6 @@ class Models:
         return scope
 
     def _note_batch(self, module: Module, scope: Scope, arguments: dict[Any, Any]) -> None:
-        if module.training and torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
-            self.on_training_call()
         tensors = [(name, each) for name, each in _tensors_in(arguments, "") if each.layout is torch.strided]
         for _, tensor in tensors:
             if (
@@ -185,6 +191,10 @@ class Models:
                 for tensor in item if isinstance(item, list) else [item]:
                     if isinstance(tensor, torch.Tensor) and tensor.ndim:
                         self._label(tensor, STATE, f"{self._names.get(id(parameter), '')}:{key}")
+
+
+def _could_train(module: Module) -> bool:
+    return module.training and torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
 
 
 def _class_name(module: Module) -> str:

@@ -37,7 +37,7 @@ class _Count:
 
 
 class Progress:
-    """Calls `stop` where the step after the last one would begin, so that the last one's logging and evaluation run."""
+    """With `--steps`, calls `stop` where the step after the last would begin, so that the last one's logging runs."""
 
     def __init__(
         self, steps: int | None, models: Models, leaks: Leaks, stop: Callable[[], None], give_up: Callable[[str], None]
@@ -48,13 +48,15 @@ class Progress:
         # The class of the last optimizer that was made.
         self._newest: str | None = None
         self._is_done = False
+        # These hear of a backward pass that begins, and of each step with whether it is a new one.
+        self.on_backward: Callable[[], None] = lambda: None
+        self.on_step: Callable[[bool], None] = lambda is_new: None
         self.backward_passes = self._optimizer_steps = 0
         # Optimizers that work side by side count once.
         self.steps = 0
 
     def install(self, mode: ScriptInterception) -> None:
         self._mode = mode
-        self._models.on_training_call = self._stop_if_done
         replace(Optimizer, "__init__", self._new_optimizer)
         replace(torch.autograd, "backward", self._backward)
         register_optimizer_step_pre_hook(self._before_step)
@@ -70,6 +72,11 @@ class Progress:
                 yield f"One {name} did not take two steps, so its state may not be counted in full."
             elif isinstance(optimizer, torch.optim.LBFGS):
                 yield "LBFGS keeps two more copies of the weights for each iteration, up to its history_size."
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether each optimizer has all its state, and it is clear whether memory grows with each step."""
+        return self._is_done
 
     @property
     def is_training(self) -> bool:
@@ -99,12 +106,14 @@ class Progress:
     def _is_overdue(self) -> bool:
         return self.steps >= (self._wanted or _STEADY_STEPS) + _MOST_EXTRA_STEPS
 
-    def _stop_if_done(self) -> None:
-        if self._is_done:
+    def stop_if_done(self) -> None:
+        """Another step is about to begin."""
+        if self._is_done and self._wanted is not None:
             self._stop()
 
     def _backward(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._stop_if_done()
+        self.stop_if_done()
+        self.on_backward()
         original(*args, **kwargs)
         self._models.on_backward_end()
         self.backward_passes += 1
@@ -114,6 +123,7 @@ class Progress:
             self._leaks.survey()
         if not self._counts:
             self._is_done = self.backward_passes >= (self._wanted or _PASSES_WITHOUT_OPTIMIZER)
+            self.on_step(True)
         elif self.backward_passes >= _MOST_PASSES_WITHOUT_A_STEP:
             self._give_up(f"no optimizer took a step in {self.backward_passes:,} backward passes")
 
@@ -134,7 +144,7 @@ class Progress:
         self._models.label_state(optimizer)
         count.steps += 1
         self._optimizer_steps += 1
-        if count.earlier + count.steps > self.steps:
+        if is_new := count.earlier + count.steps > self.steps:
             self.steps = count.earlier + count.steps
             self._leaks.survey()
         wanted = self._wanted or _STEADY_STEPS
@@ -143,3 +153,4 @@ class Progress:
         )
         is_in_doubt = self._wanted is None and self._leaks.is_in_doubt
         self._is_done = (has_all and not is_in_doubt) or self._is_overdue
+        self.on_step(is_new)

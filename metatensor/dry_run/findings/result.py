@@ -14,6 +14,8 @@ from ..libraries.loaders import ShortBatch
 from ..request import Demand
 from .leaks import Leak
 from .models import Batch
+from .phases import Phase
+from .unseen import Unseen
 
 
 class Ending(Enum):
@@ -50,11 +52,12 @@ class Measured:
     leak: Leak | None
     # The step at which the leak fills the card or the budget.
     full_at_step: int | None
+    phases: list[Phase]
 
 
 @dataclass(frozen=True)
 class ScriptResult:
-    """There is either an `error`, or what was `measured`."""
+    """An `error`, or what was `measured`, or both if the script failed after it had called a model."""
 
     ending: Ending
     error: Exception | None
@@ -62,7 +65,11 @@ class ScriptResult:
     error_lines: list[SourceLocation]
     operands: tuple[Operand, ...]
     measured: Measured | None
+    # The optimizer steps that were run, and those that they stand for.
     steps: int
+    steps_of_run: int
+    steps_per_epoch: int | None
+    unseen: list[Unseen]
     backward_passes: int
     batches: dict[Batch, int]
     short_batch: ShortBatch | None

@@ -22,8 +22,8 @@ from ...torch.engine.fake_tensor import FakeTensor
 from ..filesystem.view import Files
 from ..hooks import update_aliases
 from ..network.weights import SAFETENSORS_PREFIX, is_placeholder, missing_bytes
+from ..tensors.blank import blank_tensor
 from ..tensors.host import HostTensors, is_real
-from ..tensors.methods import blank_tensor
 
 _Function = Callable[..., Any]
 # The keys of a model's or an optimizer's state. Other tensors in a file may be the data set, and stay real.
@@ -53,8 +53,8 @@ class AbsentWeights(dict[str, Any]):
 class Checkpoints:
     """Weights are loaded as fake tensors. What is saved goes to the overlay, where the script can load it again."""
 
-    def __init__(self, files: Files, host: HostTensors) -> None:
-        self._files, self._host = files, host
+    def __init__(self, files: Files, host: HostTensors, on_save: Callable[[], None]) -> None:
+        self._files, self._host, self._on_save = files, host, on_save
 
     def install(self) -> None:
         replace(torch, "save", self._save)
@@ -71,6 +71,7 @@ class Checkpoints:
         update_aliases(aliases, [safetensors.torch])
 
     def _save(self, original: _Function, obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        self._on_save()
         if not isinstance(f, str | os.PathLike):
             original(obj, f, *args, **kwargs)
             return
@@ -103,6 +104,7 @@ class Checkpoints:
         self, original: _Function, tensors: Mapping[str, torch.Tensor], filename: Any, metadata: Any = None
     ) -> None:
         """A header, and a hole in the file where fake tensors' bytes would be."""
+        self._on_save()
         if all(map(is_real, tensors.values())):
             original(tensors, filename, metadata)
             return

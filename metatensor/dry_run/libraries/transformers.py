@@ -22,7 +22,7 @@ from ...workloads.hub.dtypes import convert_as_loaded
 from ...workloads.hub.files import Repository
 from ...workloads.quantization import quantize
 from ..network.weights import WEIGHT_SUFFIXES
-from ..tensors.methods import blank_tensor
+from ..tensors.blank import blank_tensor
 from .placement import Placement
 
 _Function = Callable[..., Any]

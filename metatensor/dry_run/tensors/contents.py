@@ -79,6 +79,12 @@ class Contents:
         self._follow()
         return self._version_of(value).is_exact
 
+    def maker_of(self, value: Value) -> str | None:
+        """The name of the operator that last wrote the tensor's storage."""
+        self._follow()
+        node = self._version_of(value).node
+        return None if node is None else node.operator
+
     def array(self, value: Value) -> NDArray[Any]:
         """The tensor's present values. The array is not to be written to."""
         self._follow()

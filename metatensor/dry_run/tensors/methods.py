@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from torch.nn.parameter import UninitializedTensorMixin, is_lazy  # type: ignore[attr-defined]
 
 from ... import torch_private
-from ...core.registry import operator
+from ...executors.arrays import numpy_dtype
 from ...runtime.errors import ArgumentError, ArgumentTypeError
 from ...runtime.patching import replace
-from ...torch.engine.fake_tensor import ADAPTER, FakeTensor
-from ...tracing.dispatch import current
+from ...torch.engine.fake_tensor import FakeTensor
+from .arrays import blank_array, is_to_be_blank
+from .blank import blank_tensor
 from .host import HostTensors, is_real, is_stale
 from .recorder import ScriptRecorder
 
@@ -22,16 +24,6 @@ from .recorder import ScriptRecorder
 _MOST_PICKLED = 1 << 12
 _LAZY_DEVICE = "_metatensor_device"
 _Method = Callable[..., Any]
-
-
-def blank_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | int) -> torch.Tensor:
-    """A fake tensor of any size on any device, whose values are made up."""
-    recorder = current()
-    assert isinstance(recorder, ScriptRecorder)
-    options = {"dtype": dtype, "device": torch.device(device)}
-    blank: FakeTensor = recorder.dispatch(operator("empty.memory_format"), (list(shape),), options, ADAPTER)
-    recorder.contents.note_host_data(blank._handle.value, None)
-    return blank
 
 
 def _unpickled(data: torch.Tensor | tuple[int, ...], dtype: torch.dtype, device: str, is_parameter: bool) -> Any:
@@ -86,7 +78,13 @@ class TensorMethods:
             raise ArgumentTypeError(f"a tensor on {tensor.device} must be moved to the CPU to become a NumPy array")
         if tensor.requires_grad and torch.is_grad_enabled() and not force:
             raise ArgumentError("a tensor that requires gradients must be detached to become a NumPy array")
-        return self._with_values(original, tensor)
+        # The array would share the tensor's memory, so it keeps that alive.
+        on_host, shape, dtype = tensor.detach().cpu(), tuple(tensor.shape), numpy_dtype(tensor._handle.value.dtype)
+        if is_to_be_blank(shape, dtype):
+            return blank_array(shape, dtype, on_host)
+        array = self._with_values(original, tensor)
+        weakref.finalize(array, lambda kept: None, on_host)
+        return array
 
     def _text(self, original: _Method, tensor: torch.Tensor, **options: Any) -> str:
         if not self._lacks_data(tensor) or tensor.is_meta or (isinstance(tensor, FakeTensor) and tensor.numel() > 1000):

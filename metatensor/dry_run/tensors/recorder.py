@@ -47,10 +47,19 @@ class ScriptRecorder(Recorder):
         # Runs after each of eager's kernels, and may raise in its place.
         self.after_call: Callable[[], None] = lambda: None
         self._fused_depth = 0
+        # Tensors that are to live exactly as long as a storage does.
+        self.companions: dict[Storage, list[object]] = {}
+
+    def release_companions(self) -> None:
+        """Let go of those whose storage was freed since the last call."""
+        for storage in list(self.tape[-1].frees or ()):
+            self.companions.pop(storage, None)
 
     def dispatch(
         self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any] | None, adapter: TensorAdapter
     ) -> Any:
+        if self.companions:
+            self.release_companions()
         result = super().dispatch(operator, args, kwargs, adapter)
         if not self._fused_depth:
             self.after_call()

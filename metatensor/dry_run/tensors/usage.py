@@ -18,7 +18,7 @@ from ...core.tape import Call, Storage
 from ...core.trees import layouts_in
 from ...graph.graph import Graph
 from ...hardware.allocator import BIRTH, CALL, FREE, Allocator, Block
-from ...hardware.allocator_settings import text_in_environment
+from ...hardware.allocator_settings import round_up, text_in_environment
 from ...hardware.cards import card_of
 from ...hardware.overheads import allocator_for, allocator_room, cublas_workspace_bytes, uses_cublas
 from ...hardware.scratch import scratch_of_call
@@ -29,6 +29,18 @@ from .recorder import ScriptRecorder
 _CARD = as_device("cuda:0")
 # The step at which a buffer is freed that is still alive.
 _NOT_YET = sys.maxsize
+
+
+def site_of(buffer: Buffer) -> object:
+    """What buffers have in common that one call of one instruction has made, in any round of a loop."""
+    node = buffer.node
+    assert node is not None
+    return node.code, node.offset, node.module, node.operator
+
+
+def counted_bytes(buffer: Buffer) -> int:
+    """The buffer's bytes, as its device's allocator rounds them."""
+    return round_up(int(buffer.nbytes)) if buffer.device.type == "cuda" else int(buffer.nbytes)
 
 
 class NoRoomError(Exception):

@@ -113,8 +113,13 @@ def end_step(optimizer: torch.optim.Optimizer) -> None:
         # No backward pass lies between: a subclass's `step` has called that of its base.
         own.pop()
     own.append(len(recorder.tape))
-    periods = [(ends[-2], ends[-1]) for ends in step_ends.values() if len(ends) > 1]
-    recorder.set_steady_step(*max(periods, key=lambda period: period[1] - period[0], default=(0, 0)))
+    recorder.set_steady_step(*latest_step(recorder))
+
+
+def latest_step(recorder: Recorder) -> tuple[int, int]:
+    """Where on the tape the last whole step of the slowest optimizer begins and ends."""
+    periods = [(ends[-2], ends[-1]) for ends in trace_state(recorder).step_ends.values() if len(ends) > 1]
+    return max(periods, key=lambda period: period[1] - period[0], default=(0, 0))
 
 
 def cross_backward(recorder: Recorder) -> None:

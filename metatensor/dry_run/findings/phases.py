@@ -1,0 +1,88 @@
+"""The phases of a run, such as training and evaluation, and the peak of each."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+
+from ...api.memory import Breakdown
+from ...core.tape import Node
+from ...runtime.locations import SourceLocation
+
+SET_UP, TRAINING, EVALUATION, GENERATION, SAVING = "set-up", "training", "evaluation", "generation", "saving"
+AFTER_TRAINING = "after training"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The most that was alive in all stretches of one kind, in bytes."""
+
+    name: str
+    # None on a machine without a GPU.
+    card_peak: int | None
+    host_peak: int
+    # Where the peak on the card was, or without one that on the host.
+    place: SourceLocation
+
+
+class Phases:
+    """Notes where on the tape each stretch begins."""
+
+    def __init__(self, tape: Sequence[Node]) -> None:
+        self._tape = tape
+        self._starts: list[tuple[int, str]] = [(0, SET_UP)]
+        # The calls of a model without training since the last step began, and where the first of them is in `_starts`.
+        self._inferences = self._first_inference = 0
+
+    def _begin(self, name: str) -> None:
+        if self._starts[-1][1] != name:
+            self._starts.append((len(self._tape), name))
+
+    def begin_training(self) -> None:
+        # A lone call just before belongs to the step, as a teacher's or a frozen encoder's does.
+        if (
+            0 < self._inferences <= 2
+            and self._starts[-1][1] == EVALUATION
+            and self._first_inference == len(self._starts) - 1
+        ):
+            self._starts[-1] = self._starts[-1][0], TRAINING
+        self._inferences = 0
+        self._begin(TRAINING)
+
+    def begin_inference(self) -> None:
+        self._begin(GENERATION if _is_generating(sys._getframe()) else EVALUATION)
+        self._first_inference = self._first_inference if self._inferences else len(self._starts) - 1
+        self._inferences += 1
+
+    def begin_saving(self) -> None:
+        self._begin(SAVING)
+
+    def end_step(self) -> None:
+        """What follows counts as after training, unless another step comes."""
+        self.begin_training()
+        self._starts = [(start, TRAINING if name == AFTER_TRAINING else name) for start, name in self._starts]
+        self._begin(AFTER_TRAINING)
+
+    def peaks(self, at: Breakdown, nodes: Sequence[Node]) -> list[Phase]:
+        """In the order in which they first occur."""
+        host = at.timeline_on("cpu")
+        card = at.timeline if at.device.startswith("cuda") else None
+        ends = [start for start, _ in self._starts[1:]] + [len(nodes)]
+        steps: dict[str, list[int]] = {}
+        for (start, name), end in zip(self._starts, ends):
+            # A phase that records nothing holds what the last call before it did.
+            steps.setdefault(name, []).extend(range(start, min(end, len(nodes))))
+        found = []
+        for name, own in steps.items():
+            if own:
+                fullest = max(own, key=(card or host).__getitem__)
+                found.append(Phase(name, card and card[fullest], max(host[step] for step in own), nodes[fullest].place))  # type: ignore[arg-type]
+        return found
+
+
+def _is_generating(frame: FrameType | None) -> bool:
+    while frame is not None and not frame.f_code.co_name.startswith("generate"):
+        frame = frame.f_back
+    return frame is not None

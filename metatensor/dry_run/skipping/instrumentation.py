@@ -1,0 +1,184 @@
+"""Compiling the script, and the libraries that run its loops, with calls of `probes.py` in them.
+
+Each probe returns what it was given, so the code does what it did, at the same lines.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+import runpy
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any
+
+import wrapt
+
+from ...runtime.locations import is_own_file
+from ...runtime.patching import replace
+from ..findings.unseen import own_place
+from ..hooks import when_imported
+from . import probes
+
+# What an installed module mentions if it counts steps, epochs or tokens.
+_RUNS_LOOPS = re.compile(
+    rb"global_step|\.backward\(|\bmax_epochs|\bbatch_idx|[sS]topping_?[cC]riteria|cumulative_length\b"
+)
+_NEVER_PROBED = ("torch.", "metatensor.", "transformers.models.")
+# A function with such a decorator may be compiled from its bytecode, as by Numba.
+_COMPILING_DECORATOR = re.compile(r"jit|vectorize|kernel|stencil|cfunc")
+# The calls that a report names if the run never reached them.
+_SAVES_OR_EVALUATES = re.compile(r"_?(save|generate|evaluate|validate|test|predict)(_\w+)?|eval_\w+")
+_OPERATORS = {
+    ast.Eq: "==",
+    ast.NotEq: "==",
+    ast.Lt: "<",
+    ast.GtE: "<",
+    ast.Gt: ">",
+    ast.LtE: ">",
+    ast.In: "in",
+    ast.NotIn: "in",
+}
+_PREFIX = "_dry_run_"
+
+
+def install() -> None:
+    """Probe the modules that are imported from now on, and the script that `runpy` compiles."""
+    replace(SourceFileLoader, "get_code", _code_of_module)
+    vars(runpy)["compile"] = lambda source, file, mode: _compile(source, file)
+    when_imported("tqdm.std", lambda module: replace(module.tqdm, "__iter__", _iterate_with_bar))
+
+
+class _BarsItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """What a progress bar iterates over. PyTorch imports tqdm before anything can be probed."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return probes.loop(self._self_site, iter(self.__wrapped__))
+
+
+def _iterate_with_bar(original: Callable[[Any], Iterator[Any]], bar: Any) -> Iterator[Any]:
+    if bar.iterable is not None and not isinstance(bar.iterable, _BarsItems):
+        bar.iterable = _BarsItems(bar.iterable)
+        bar.iterable._self_site = (
+            f"{own_place(sys._getframe()).position}: a bar over {type(bar.iterable.__wrapped__).__name__}"
+        )
+    return original(bar)
+
+
+def _code_of_module(original: Callable[..., CodeType], loader: SourceFileLoader, name: str) -> CodeType:
+    if f"{name}.".startswith(_NEVER_PROBED):
+        return original(loader, name)
+    source = loader.get_data(loader.path)
+    return (
+        _compile(source, loader.path)
+        if is_own_file(loader.path) or _RUNS_LOOPS.search(source)
+        else original(loader, name)
+    )
+
+
+def _compile(source: bytes, file: str) -> CodeType:
+    with warnings.catch_warnings():
+        # A library's would show only now, since Python takes its code from a cache otherwise.
+        warnings.simplefilter("default" if is_own_file(file) else "ignore")
+        tree = _Prober(file).visit(ast.parse(source, file))
+        names = [ast.alias(name, _PREFIX + name) for name in probes.__all__]
+        start = sum(map(_must_come_first, tree.body[:8]))
+        tree.body.insert(start, ast.ImportFrom(probes.__name__, names, 0))
+        code: CodeType = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+    return code
+
+
+def _must_come_first(statement: ast.stmt) -> bool:
+    is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_docstring or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__")
+
+
+def _probe(name: str, key: Any, node: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.Call(ast.Name(_PREFIX + name, ast.Load()), [ast.Constant(key), node], []), node)
+
+
+def _may_be_a_count(node: ast.expr) -> bool:
+    if isinstance(node, ast.Constant):
+        return type(node.value) is int
+    return not isinstance(node, ast.JoinedStr | ast.Dict | ast.Starred)
+
+
+class _Prober(ast.NodeTransformer):
+    def __init__(self, file: str) -> None:
+        self._file, self._is_own = file, is_own_file(file)
+        # The function that is being rewritten, and the number of loops around the present node in it.
+        self._function, self._loops = "<module>", 0
+
+    def _site(self, node: ast.expr) -> str:
+        return f"{self._file}:{node.lineno}:{node.col_offset}:{node.end_col_offset}"
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        if any(_COMPILING_DECORATOR.search(ast.unparse(decorator)) for decorator in node.decorator_list):
+            return node
+        outer, self._function, self._loops = (self._function, self._loops), node.name, 0
+        node.body = [self.visit(statement) for statement in node.body]
+        self._function, self._loops = outer
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        """An annotation may be kept as text."""
+        node.value = node.value and self.visit(node.value)
+        return node
+
+    def visit_While(self, node: ast.While | ast.For) -> ast.AST:
+        self._loops += 1
+        self.generic_visit(node)
+        self._loops -= 1
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.visit_While(node)
+        node.iter = self._watched(node.iter)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        if not node.is_async:
+            node.iter = self._watched(node.iter)
+        return node
+
+    def _watched(self, iterable: ast.expr) -> ast.expr:
+        """`iter` is called in the script's own frame, so that an error of the iterable's is not taken for ours."""
+        iterator = ast.copy_location(ast.Call(ast.Name(f"{_PREFIX}iter", ast.Load()), [iterable], []), iterable)
+        return _probe("loop", self._site(iterable), iterator)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        operands = [node.left, *node.comparators]
+        is_remainder = isinstance(node.left, ast.BinOp) and isinstance(node.left.op, ast.Mod)
+        sites = [self._site(operand) for operand in operands]
+        self.generic_visit(node)
+        if not all(map(_may_be_a_count, operands)):
+            return node
+        operands = [node.left, *node.comparators]
+        for index, operator in enumerate(node.ops):
+            if is_remainder and index == 0 and isinstance(operator, ast.Eq | ast.NotEq):
+                operands[1] = _probe("operand", (sites[0], "%", 2), operands[1])
+            elif (kind := _OPERATORS.get(type(operator))) is not None:
+                for side in 0, 1:
+                    operands[index + side] = _probe("operand", (sites[index], kind, side), operands[index + side])
+        node.left, *node.comparators = operands
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Mod) and _may_be_a_count(node.left) and _may_be_a_count(node.right):
+            site = self._site(node)
+            node.left, node.right = _probe("operand", (site, "%", 0), node.left), _probe("modulus", site, node.right)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        self.generic_visit(node)
+        if self._is_own and _SAVES_OR_EVALUATES.fullmatch(name):
+            call = probes.NotableCall(self._file, node.lineno, name, self._function, is_in_loop=self._loops > 0)
+            probes.unreached.add(call)
+            node.func = _probe("reached", tuple(call), node.func)
+        return node

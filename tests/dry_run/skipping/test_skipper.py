@@ -1,0 +1,171 @@
+"""Whole runs: what is reached by skipping, and that the script's own state is as if nothing had been skipped."""
+
+import shutil
+
+import pytest
+
+from benchmarks.dry_run import WHOLE_RUNS, real_peak
+from tests.dry_run.loops import line_of, loop
+
+
+def printed_lines(answer):
+    return [line.removeprefix("> ") for line in answer["printed"].splitlines() if line.startswith("> ")]
+
+
+@pytest.mark.parametrize("name", ["gathered_logits", "kept_graphs", "listed_batches", "long_batch"])
+def test_the_peak_is_that_of_the_real_whole_run(dry_run, tmp_path, name):
+    shutil.copy(WHOLE_RUNS / "data.py", tmp_path)
+    answer = dry_run((WHOLE_RUNS / f"{name}.py").read_text(), "--device", "cpu")
+    assert (answer["ending"], answer["not_seen"]) == ("script ended", [])
+    assert answer["steps"] < answer["steps_of_run"] / 2
+    assert abs(answer["peak"] / real_peak(["train.py"], tmp_path) - 1) < 0.03
+
+
+def test_each_event_of_a_million_steps_is_run_once(dry_run):
+    source = """
+        import torch
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        def train():
+            step, losses = 0, []
+            while True:
+                if step % 2000 == 0 and step > 0:
+                    print("> save", step)
+                model(torch.ones(2, 4).cuda()).sum().backward()
+                optimizer.step()
+                if step % 10 == 0:
+                    if step % 50_000 == 0 and step:
+                        print("> rare", step)
+                if step in (777, 123_456):
+                    print("> milestone", step)
+                step += 1
+                if step == 1_000_000:
+                    return step
+        print("> end", train())
+    """
+    answer = dry_run(source)
+    assert answer["steps"] < 15 and answer["steps_of_run"] == 1_000_000
+    assert {"milestone 777", "save 2000", "rare 50000", "milestone 123456", "end 1000000"} <= set(printed_lines(answer))
+    assert answer["seconds_of_run"] == pytest.approx(answer["seconds"] * 1_000_000)
+
+
+def test_the_short_last_batch_shows_its_fault(dry_run):
+    source = """
+        import torch
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        losses = []
+        for x in torch.utils.data.DataLoader(torch.ones(8003, 4), 8):
+            model(x.cuda().view(8, 4)).sum().backward(); losses.append(0.5)
+            optimizer.step()
+    """
+    answer = dry_run(source, "--gpu", "t4")
+    assert (answer["status"], answer["line"]) == (1, 6)
+    assert answer["peak"] and "training" in [phase["name"] for phase in answer["phases"]]
+
+
+def test_a_sample_that_cannot_be_read_is_met(dry_run):
+    source = """
+        import torch
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 2000
+            def __getitem__(self, index): return torch.ones(4) if index != 1234 else missing
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for x in torch.utils.data.DataLoader(Rows(), 8):
+            model(x.cuda()).sum().backward()
+            optimizer.step()
+    """
+    answer = dry_run(source)
+    assert (answer["status"], answer["type"], answer["line"]) == (1, "NameError", 4)
+
+
+def test_phases_have_their_own_peaks(dry_run):
+    evaluation = "[model(torch.ones(1 << 16, 16).cuda()).shape for _ in range(9)]"
+    after = f"if step % 500 == 499: model.eval(); {evaluation}; model.train()"
+    answer = dry_run(loop(steps=1900, after=after) + "torch.save(torch.ones(1 << 22).cuda().cpu(), 'last.pt')")
+    phases = {phase["name"]: phase for phase in answer["phases"]}
+    assert phases["evaluation"]["card_peak"] == answer["peak"] > 100 * phases["training"]["card_peak"]
+    assert phases["after training"]["host_peak"] >= 4 << 22
+
+
+def test_what_a_periodic_event_clears_is_not_carried_past_it(dry_run):
+    source = """
+        import numpy, torch
+        model, on_card, on_host = torch.nn.Linear(4, 1 << 18).cuda().eval(), [], []
+        with torch.no_grad():
+            for number, x in enumerate(torch.utils.data.DataLoader(torch.ones(8000, 4), 8), 1):
+                on_card.append(model(x.cuda()))
+                if number % 10 == 0:
+                    on_host.append(torch.cat(on_card).cpu().numpy())
+                    on_card.clear()
+        print(">", numpy.concatenate(on_host).argmax(-1).shape)
+    """
+    answer = dry_run(source)
+    assert printed_lines(answer) == ["(8000,)"]
+    # Ten batches of 8 MiB and their copy on the card, and all of them twice on the host.
+    assert 160 << 20 < answer["peak"] < 180 << 20
+    assert abs(answer["by_device"]["cpu"] / (16_000 << 20) - 1) < 0.02
+
+
+def test_a_leak_is_carried_to_the_last_step(dry_run):
+    source = loop(steps=100_000, before="kept = []", after="kept.append(torch.ones(1 << 18, device=device))")
+    answer = dry_run(source, "--gpu", "t4")
+    assert answer["status"] == 1 and abs(answer["peak"] / (100_000 << 20) - 1) < 0.01
+    assert 14_000 < answer["leak"]["full_at_step"] < 15_100
+
+
+def test_a_stream_without_an_end_is_named(dry_run):
+    source = """
+        import torch
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                while True: yield torch.ones(4)
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for x in torch.utils.data.DataLoader(Stream(), 8):
+            model(x.cuda()).sum().backward()
+            optimizer.step()
+        print("> after")
+    """
+    first_line = dry_run(source, "--gpu", "t4", as_json=False).stdout.splitlines()[0]
+    assert "not seen: the rest of a stream of data whose end is unknown (train.py:9)" in first_line
+
+
+def test_an_endless_loop_is_stopped_and_what_it_never_reached_is_named(dry_run):
+    source = loop(after="if loss < 0.01: torch.save(model, 'best.pt'); break").replace(
+        "for step in range(100)", "while True"
+    )
+    answer = dry_run(source)
+    assert (answer["status"], answer["ending"]) == (0, "steady state")
+    assert [part["line"] for part in answer["not_seen"]] == [line_of(source, "step()"), line_of(source, "best.pt")]
+
+
+def test_an_error_that_skipping_may_have_caused_is_no_fault(dry_run):
+    source = loop(steps=1000, before="seen = {}", after="seen[step] = 1") + "seen[500]"
+    answer = dry_run(source)
+    assert answer["status"] == 3 and "--steps" in answer["error"]
+
+
+def test_probed_code_does_what_it_did(dry_run):
+    source = '''
+        """A docstring."""
+        from __future__ import annotations
+        import enum, pickle
+        class Color(enum.Enum):
+            RED = 7 % 4
+        class Countdown:
+            left = 3
+            def __next__(self):
+                self.left -= 1
+                if self.left < 0: raise StopIteration
+                return self.left
+        class Launch:
+            def __iter__(self): return Countdown()
+        assert __doc__ == "A docstring." and Color.RED.value == 3 and list(x for x in Launch()) == [2, 1, 0]
+        assert [pair for pair in enumerate("ab", 5)] == [(5, "a"), (6, "b")] and "%d" % 3 == "3" and 1 < 2 < 3
+        for iter in range(2):
+            for x in 5: pass
+    '''
+    answer = dry_run(source)
+    assert (answer["status"], answer["type"], answer["line"]) == (1, "TypeError", 17)
