@@ -40,6 +40,9 @@ class Use(NamedTuple):
 class RangeAnalysis:
     """Works out ranges on demand, each once. The tape may still grow."""
 
+    # Floats that come from data hardly ever have bounds, and following them would slow a trace down.
+    follows_float_data = False
+
     def __init__(self, tape: Sequence[Node]) -> None:
         self._writers = Writers(tape)
         self._found: dict[Use, ValueRange] = {}
@@ -71,11 +74,12 @@ class RangeAnalysis:
             use = pending.pop()
             if use in self._found:
                 continue
-            needed = self.operands(use.writer) if use.writer is not None and use.transfer is not None else []
+            is_followed = self.follows_float_data or use.storage.known or not use.layout.dtype.is_inexact
+            needed = self.operands(use.writer) if is_followed and use.writer and use.transfer else []
             if missing := [operand for operand in needed if operand not in self._found]:
                 pending += [use, *missing]
                 continue
-            found = self._written(use, self._solved)
+            found = self._written(use, self._solved) if is_followed else UNKNOWN
             if not found.attained and use.transfer in (transfers.chosen, transfers.masked):
                 found = self._by_cases(use, needed) or found
             found = self._refined(use, found)

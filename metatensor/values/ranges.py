@@ -73,7 +73,7 @@ def range_of(operand: object) -> ValueRange:
 
 
 @cache
-def position(axis: int) -> Expr:
+def position(axis: int) -> Size:
     """The symbol for an element's index along an axis, which is counted from the end: -1 is the last."""
     return of_atom(symbol(f"@{-axis}", 0, math.inf))
 

@@ -175,11 +175,14 @@ def quotient(input: object, other: object) -> ValueRange:
 
 def remainder(input: object, other: object, result: Layout) -> ValueRange:
     top, bottom = range_of(input), range_of(other)
-    if not bottom.is_at_least(1):
+    # A divisor of 0 gives NaN for floats, and for integers no result at all.
+    if not bottom.is_at_least(1 if result.dtype.is_inexact else 0):
         return UNKNOWN
     below = bottom if result.dtype.is_inexact else subtracted(bottom, 1)
     high = lesser(top, below).high if top.is_at_least(0) else below.high
-    return ValueRange(0, high, formula=_applied(operator.mod, top.formula, bottom.formula))
+    return ValueRange(
+        0, high, formula=_applied(operator.mod, top.formula, bottom.formula if bottom.is_at_least(1) else None)
+    )
 
 
 def logarithm(input: ValueRange) -> ValueRange:

@@ -48,6 +48,7 @@ STEPS = {
     "trunc": lambda a, b, k: torch.div(a, 2, rounding_mode="trunc"),
     "quotient": lambda a, b, k: a / (abs(k) + 1.5),
     "remainder": lambda a, b, k: a % (b.abs() + 1),
+    "modulo": lambda a, b, k: a % a.numel(),
     "log": lambda a, b, k: a.log(),
     "round": lambda a, b, k: a.round(),
     "neg": lambda a, b, k: -a,

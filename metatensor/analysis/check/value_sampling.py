@@ -23,6 +23,7 @@ from ...runtime.errors import RunError
 from ...symbolic import Condition, Kind, Substitution
 from ...symbolic.assumptions import PINNED
 from ...symbolic.substitution import satisfies
+from ...values import transfers
 from ..paths.explorer import Path
 from ..paths.index_checks import all_guards
 from ..paths.size_sampling import sizes_near
@@ -178,7 +179,7 @@ def _indices_never_fit(graph: Graph, sizes: Mapping[str, int]) -> bool:
         is_derived = not found.isdisjoint(read_storages(node))
         if (is_derived and node.call.operator.indexing is not None) or _is_masked_write(node):
             lookups.append(node)
-        if is_derived or node.operator == "nonzero":
+        if is_derived or node.call.operator.values is transfers.coordinates:
             found.update(each.storage for each in node.outputs if each.dtype.is_integer)
     if not lookups:
         return False

@@ -39,6 +39,9 @@ class _OnPath(scope.Decider):
 class IndexRanges(RangeAnalysis):
     """A range that rests on inputs without padding says so in its `assumptions`."""
 
+    # A mask may be counted as floats.
+    follows_float_data = True
+
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph.nodes)
         self._graph = graph
@@ -136,5 +139,6 @@ def _reads_as_bools(node: Node, storage: Storage) -> bool:
 
 def _tests_for_one(use: Use) -> bool:
     """Whether the tensor is `mask == 1` or `mask > 0`."""
-    number = {transfers.Comparison("eq"): 1, transfers.Comparison("gt"): 0}.get(use.transfer)  # type: ignore[arg-type]
-    return number is not None and use.writer is not None and (use.writer.call.argument("other") == number) is True
+    if use.writer is None or not isinstance(use.transfer, transfers.Comparison):
+        return False
+    return (use.transfer.kind, range_of(use.writer.call.argument("other")).constant) in (("eq", 1), ("gt", 0))

@@ -8,6 +8,7 @@ from ...core.tape import Node
 from ...core.trees import leaves
 from ...runtime.locations import SourceLocation
 from ...symbolic import symbols_of
+from ...values import transfers
 from .explorer import Path
 
 
@@ -25,18 +26,21 @@ def loops_whose_rounds_matter(path: Path, others: Sequence[Path]) -> Iterator[So
             and len(other.graph.nodes[same.span]) != len(nodes[branch.span])
         ]
         ending = nodes[branch.span.stop :]
-        if _are_joined(nodes[branch.span], nodes) or any(_integers_differ(ending, each) for each in endings):
+        if _are_joined(nodes[branch.span], nodes) or any(_integers_differ(ending, other) for other in endings):
             yield branch.place
 
 
 def _are_joined(rounds: Sequence[Node], nodes: Sequence[Node]) -> bool:
     made = {value for node in rounds for value in node.outputs}
     # `torch.tensor` fills a tensor with each number that the rounds read, and stacks those.
-    read = {each for node in rounds for each in node.call.binds}
+    read = {symbol for node in rounds for symbol in node.call.binds}
     for node in nodes:
-        if node.operator == "full" and not read.isdisjoint(symbols_of(node.arguments["fill_value"])):
+        if node.call.operator.values is transfers.filled and read.intersection(
+            symbols_of(node.arguments.get("fill_value"))
+        ):
             made.update(node.outputs)
-    return any(value in made for node in nodes if node.call.operator.stem in ("cat", "stack") for value in node.inputs)
+    joins = [node for node in nodes if node.call.operator.values in (transfers.concatenated, transfers.stacked)]
+    return any(value in made for node in joins for value in node.inputs)
 
 
 def _integers_differ(first: Sequence[Node], second: Sequence[Node]) -> bool:

@@ -21,6 +21,7 @@ from ...core.tape import Node, Storage, Value
 from ...executors.arrays import numpy_dtype
 from ...executors.replay import Replay
 from ...runtime.errors import RunError
+from ...values import transfers
 
 Bytes = NDArray[np.uint8]
 # A single floating-point number that is made up, such as a loss.
@@ -30,7 +31,7 @@ _FEW_ELEMENTS = 16
 # The most bytes of one operand that is replayed, of one that is kept for the next question, and of one whole replay.
 _MOST_OPERAND_BYTES, _MOST_KEPT_BYTES, _MOST_REPLAYED_BYTES = 64 << 20, 1 << 20, 512 << 20
 # These give indices beside their values. Other operators' second results, such as dropout's mask, are never read.
-_SEARCHES = frozenset(["topk", "sort", "max", "min", "median", "mode", "kthvalue", "cummax", "cummin"])
+_SEARCHES = (transfers.selected_with_index, transfers.ordered)
 # PyTorch checks its arguments with these, as that probabilities add up to 1. Made-up values must pass.
 _VALIDATIONS = ("_is_all_true", "_is_any_true")
 # It only sets its flag where a gradient has overflowed, and made-up ones never do.
@@ -182,7 +183,7 @@ def _is_worth_replaying(node: Node, operands: list[Value]) -> bool:
     if node.operator in _VALIDATIONS:
         return False
     is_discrete = [not each.dtype.is_inexact for each in node.outputs]
-    if all(is_discrete) or (any(is_discrete) and node.call.operator.stem in _SEARCHES):
+    if all(is_discrete) or (any(is_discrete) and node.call.operator.values in _SEARCHES):
         return True
     is_small = all(int(each.layout.numel) <= _FEW_ELEMENTS for each in (*operands, *node.outputs))
     return is_small or node.call.operator.family in (Family.CONVERSION, Family.CLONE)

@@ -63,6 +63,25 @@ def test_outer_bounds_prove_indices_that_have_no_formula(indices):
     assert (report.verdict, report.requirements, report.assumptions) == ("ok", [], [])
 
 
+def test_a_mask_of_floats_is_told_from_other_floats_by_its_use():
+    def positions(x):
+        return torch.zeros(16, 2)[x.cumsum(-1).long() - 1]
+
+    def masked(x):
+        return positions(x) * x.bool()[..., None]
+
+    reports = [mt.check(function(model), mt.spec("float32[b, n]")) for model in (positions, masked)]
+    assert [[needed.text for needed in report.requirements] for report in reports] == [[], ["n <= 16"]]
+
+
+def test_a_remainder_by_a_count_is_proved():
+    def model(x):
+        kept = x[x > 0]
+        return kept[torch.arange(len(x)) % len(kept)]
+
+    assert mt.check(function(model), mt.spec("float32[n]")).verdict == "ok"
+
+
 def test_buckets_of_relative_positions_are_proved():
     config = transformers.T5Config(vocab_size=8, d_model=4, d_kv=4, d_ff=4, num_layers=1, num_heads=1)
     inputs = {"input_ids": mt.spec("int64[b, s]"), "decoder_input_ids": mt.spec("int64[b, t]")}
