@@ -5,7 +5,8 @@ DEMO_VENV ?= .venv-demo
 COMPAT_ENVS ?= .venv-compat
 COMPAT_RELEASES ?= 2.6 2.8 2.11 2.14
 COMPAT_TESTS = tests/compat tests/test_torch_private.py tests/test_transformers_private.py tests/test_idioms.py \
-	tests/torch/test_free_sizes.py tests/torch/distributed
+	tests/torch/test_free_sizes.py tests/torch/distributed \
+	tests/torch/steps/test_steps.py::test_a_checkpoint_that_is_loaded_in_the_trace_counts
 RUN = $(VENV)/bin/python
 # oneDNN's scratch memory depends on the threads and the processor.
 export OMP_NUM_THREADS = 1

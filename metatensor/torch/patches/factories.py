@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import torch_private
 from ...core.registry import operator
 from ...core.tape import has_handle
 from ...runtime.patching import Patch
@@ -61,6 +62,10 @@ def _tensor(original: Callable[..., torch.Tensor], data: Any = None, *args: Any,
 
 
 def _asarray(original: Callable[..., torch.Tensor], obj: Any, **options: Any) -> torch.Tensor:
+    if isinstance(obj, torch.UntypedStorage) and torch_private.RELEASE < (2, 13):
+        # As safetensors calls it. These releases read an element by operators, which must be real.
+        with torch_private.no_modes():
+            return original(obj, **options)
     return _tensor(original, obj, **options) if isinstance(obj, np.ndarray | torch.Tensor) else original(obj, **options)
 
 

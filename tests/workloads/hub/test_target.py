@@ -226,7 +226,7 @@ def hub(monkeypatch, tmp_path):
         if revision not in (None, "v2"):
             raise refusal(errors.RevisionNotFoundError, 404)
         if file not in files:
-            raise refusal(errors.RemoteEntryNotFoundError, 404)
+            raise refusal(getattr(errors, "RemoteEntryNotFoundError", errors.EntryNotFoundError), 404)
         changes = {"vocab_size": 22 if revision else 11} if file == "config.json" else {}
         (tmp_path / "cached.json").write_text(json.dumps(files[file] | changes))
         return tmp_path / "cached.json"
