@@ -25,22 +25,24 @@ class Slice:
         """The sizes that must have values for the slice to be computed."""
         names: set[str] = set()
         for node in self.nodes:
-            buffers = [each.storage.nbytes for each in node.inputs]
+            buffers = [value.storage.nbytes for value in node.inputs]
             for leaf in leaves((node.call.args, node.call.kwargs, node.call.result, buffers)):
                 if isinstance(leaf, Layout | Term):
-                    names.update(each.name for each in leaf.symbols if each not in node.call.binds)
+                    names.update(symbol.name for symbol in leaf.symbols if symbol not in node.call.binds)
         return names
 
     @property
     def structure(self) -> Hashable:
         """Equal for slices that compute the same, as the layers of a model often do."""
-        numbers: dict[Storage, Storage | int] = {each: each for each in self.sources}
+        numbers: dict[Storage, Storage | int] = {storage: storage for storage in self.sources}
         steps = []
         for node in self.nodes:
             # A call that reads a number is never shared, since it binds a symbol of its own.
             call = node.call.operator if node.operator == "_local_scalar_dense" else node.call
             tensors = (*node.inputs, *node.outputs)
-            steps.append((call, *[(each.layout, numbers.setdefault(each.storage, len(numbers))) for each in tensors]))
+            steps.append(
+                (call, *[(value.layout, numbers.setdefault(value.storage, len(numbers))) for value in tensors])
+            )
         return tuple(steps)
 
 
@@ -66,7 +68,7 @@ def _overwrites(node: Node, storage: Storage) -> bool:
     if not any(value.storage is storage for value in node.inputs):
         return True
     written = [node.inputs[index] for index in node.call.written]
-    whole = any(each.storage is storage and (each.layout.nbytes == storage.nbytes) is True for each in written)
+    whole = any(value.storage is storage and (value.layout.nbytes == storage.nbytes) is True for value in written)
     return whole and storage not in read_storages(node)
 
 
@@ -77,7 +79,7 @@ def note_contents(node: Node) -> None:
         return
     written = written_storages(node)
     # Blank memory that is being filled counts as known, as it does for the model's author.
-    sources = [each.known or (each.known is None and each in written) for each in read_storages(node)]
+    sources = [storage.known or (storage.known is None and storage in written) for storage in read_storages(node)]
     known = not operator.random and all(sources)
     for storage in written:
         if operator.uninitialized:
@@ -138,5 +140,5 @@ def slice_of(storages: Sequence[Storage], before: int) -> Slice:
             pending.append((storage, latest.serial))
         if latest.serial not in nodes:
             nodes[latest.serial] = latest
-            pending += [(each, latest.serial) for each in read_storages(latest)]
+            pending += [(storage, latest.serial) for storage in read_storages(latest)]
     return Slice([nodes[serial] for serial in sorted(nodes)], list(sources))

@@ -92,7 +92,7 @@ def _breakable_requirements(
     `seen` are passed over, and the others are added to it.
     """
     graph = path.graph
-    symbols = {each.name: each for each in symbols_of(works)} | dict(graph.symbols)
+    symbols = {symbol.name: symbol for symbol in symbols_of(works)} | dict(graph.symbols)
     start = {name: default_value(each, ()) for name, each in symbols.items()} | dict(graph.witness)
     earlier: list[Truth] = []
     turns: list[Truth] = []

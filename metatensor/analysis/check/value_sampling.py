@@ -62,8 +62,12 @@ class UnlikelyRequirement:
 
 def value_requirements(path: Path) -> list[Condition]:
     """What operators on the path need of values that the trace did not have."""
-    needed = [each for each in all_guards(path.graph) if each.kind is Kind.REQUIREMENT and each.reads_values]
-    return [each for each in needed if not path.reads_computed_value(each)]
+    needed = [
+        condition
+        for condition in all_guards(path.graph)
+        if condition.kind is Kind.REQUIREMENT and condition.reads_values
+    ]
+    return [condition for condition in needed if not path.reads_computed_value(condition)]
 
 
 def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
@@ -81,7 +85,7 @@ def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
     outcomes = [outcome for outcome in draws if outcome is not None and outcome.refused_by is None]
     if len(outcomes) < _DRAWS // 2:
         return _unlikely_by_form(graph, requirements, sizes)
-    failures = [each for each in outcomes if each.broken is not None]
+    failures = [outcome for outcome in outcomes if outcome.broken is not None]
     if len(failures) < _NEARLY_ALL * len(outcomes):
         return None
     first = min(failures, key=lambda each: all_guards(graph).index(each.broken))  # type: ignore[arg-type]
@@ -95,7 +99,7 @@ def _data_that_passes(
     graph: Graph, nodes: Sequence[Node], sources: set[Storage], sizes: Mapping[str, int], needed: Condition
 ) -> str | None:
     """A common kind of data that meets the path's requirements, in all the inputs of floats and bools or in one."""
-    inputs = [each.value for each in graph.user_inputs if each.value.dtype.category != INTEGER]
+    inputs = [given.value for given in graph.user_inputs if given.value.dtype.category != INTEGER]
     storages = [value.storage for value in inputs if value.storage in sources]
     groups = [storages] if storages else []
     if len(storages) > 1:
@@ -161,7 +165,7 @@ def no_draw_passes(path: Path, sizes: Mapping[str, int]) -> bool:
     if _indices_never_fit(graph, own):
         return True
     # A count that became a Python number stands in for what later operators require of it.
-    pins = [each for each in graph.conditions if each.kind is Kind.VALUE and each.reason == PINNED]
+    pins = [condition for condition in graph.conditions if condition.kind is Kind.VALUE and condition.reason == PINNED]
     if not requirements and not pins:
         return False
     nodes, sources = _needed(graph, (requirements or pins)[-1])
@@ -180,7 +184,7 @@ def _indices_never_fit(graph: Graph, sizes: Mapping[str, int]) -> bool:
         if (is_derived and node.call.operator.indexing is not None) or _is_masked_write(node):
             lookups.append(node)
         if is_derived or node.call.operator.values is transfers.coordinates:
-            found.update(each.storage for each in node.outputs if each.dtype.is_integer)
+            found.update(value.storage for value in node.outputs if value.dtype.is_integer)
     if not lookups:
         return False
     nodes, sources = _needed_for(graph, lookups)
@@ -195,7 +199,11 @@ def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
     A trace takes both sides of `if x.abs().sum() < 0`, but only one of them is a side of the model.
     """
     graph = path.graph
-    guesses = [each for each in graph.conditions if each.kind is Kind.VALUE and not path.reads_computed_value(each)]
+    guesses = [
+        condition
+        for condition in graph.conditions
+        if condition.kind is Kind.VALUE and not path.reads_computed_value(condition)
+    ]
     if not guesses:
         return True
     own = {name: sizes[name] for name in graph.size_names}
@@ -204,7 +212,7 @@ def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
         return None
     expects_them = any(node.call.operator.stem in _TESTS_FOR_NOT_FINITE for node in nodes)
     distributions = [*[STANDARD] * _DRAWS, *UNUSUAL, *COMMON.values(), *(NOT_FINITE if expects_them else ())]
-    inputs = [each.value.storage for each in graph.user_inputs if each.value.storage in sources]
+    inputs = [given.value.storage for given in graph.user_inputs if given.value.storage in sources]
     trials = [dict.fromkeys(inputs, distribution) for distribution in distributions]
     # Branches that read different inputs may need other data in each.
     if len(guesses) > 1 and len(inputs) > 1:
@@ -223,13 +231,13 @@ def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
 
 
 def _reads_integer_inputs(graph: Graph, sources: set[Storage]) -> bool:
-    return any(each.value.dtype.is_integer and each.value.storage in sources for each in graph.user_inputs)
+    return any(given.value.dtype.is_integer and given.value.storage in sources for given in graph.user_inputs)
 
 
 def _fixes_a_count(graph: Graph, condition: Condition) -> bool:
     """Whether it asks for so many selected elements whatever the sizes are, which no structure of the data gives."""
-    binders = [graph.binders.get(each.name) for each in condition.test.symbols]
-    return all(each is not None and each.call.operator.returns is not Returns.NUMBER for each in binders)
+    binders = [graph.binders.get(symbol.name) for symbol in condition.test.symbols]
+    return all(binder is not None and binder.call.operator.returns is not Returns.NUMBER for binder in binders)
 
 
 def _unlikely_by_form(
@@ -238,11 +246,13 @@ def _unlikely_by_form(
     """A requirement on one count that most numbers in its range break."""
     at_sizes = Substitution(sizes)
     for condition in requirements:
-        name, *others = [each.name for each in condition.test.symbols if each.from_data]
+        name, *others = [symbol.name for symbol in condition.test.symbols if symbol.from_data]
         low, high = map(at_sizes, graph.value_ranges[name])
         if not others and isinstance(low, int) and isinstance(high, int) and high - low > _DRAWS:
             values = [low + (high - low) * share // (_DRAWS + 1) for share in range(1, _DRAWS + 1)]
-            failing = [each for each in values if not satisfies(Substitution({**sizes, name: each}), condition.test)]
+            failing = [
+                number for number in values if not satisfies(Substitution({**sizes, name: number}), condition.test)
+            ]
             if len(failing) >= _NEARLY_ALL * _DRAWS:
                 return UnlikelyRequirement(condition, sizes, None)
     return None
@@ -252,12 +262,17 @@ def _needed(graph: Graph, last: Condition) -> tuple[list[Node], set[Storage]]:
     """The calls that decide the symbols of the conditions up to `last`, and the graph inputs that they read."""
     guards = all_guards(graph)
     conditions = guards[: guards.index(last) + 1]
-    binders = [graph.binders[one.name] for each in conditions for one in each.test.symbols if one.name in graph.binders]
+    binders = [
+        graph.binders[symbol.name]
+        for condition in conditions
+        for symbol in condition.test.symbols
+        if symbol.name in graph.binders
+    ]
     return _needed_for(graph, binders)
 
 
 def _needed_for(graph: Graph, goals: Sequence[Node]) -> tuple[list[Node], set[Storage]]:
-    end = max((each.serial for each in goals), default=-1)
+    end = max((binder.serial for binder in goals), default=-1)
     wanted: set[Storage] = set()
     nodes = []
     for node in reversed(graph.nodes):
@@ -265,7 +280,7 @@ def _needed_for(graph: Graph, goals: Sequence[Node]) -> tuple[list[Node], set[St
         if node.serial <= end and node.call.operator.returns is not Returns.VIEW and is_wanted:
             nodes.append(node)
             wanted.update(read_storages(node))
-    return nodes[::-1], wanted & {each.value.storage for each in graph.inputs}
+    return nodes[::-1], wanted & {given.value.storage for given in graph.inputs}
 
 
 @dataclass(frozen=True)
@@ -298,7 +313,7 @@ def _draw(
     waiting: dict[str, list[Condition]] = defaultdict(list)
     earlier: list[Node] = []
     for index, condition in enumerate(all_guards(graph)):
-        unknowns = [graph.binders[each.name] for each in condition.test.symbols if each.name in graph.binders]
+        unknowns = [graph.binders[symbol.name] for symbol in condition.test.symbols if symbol.name in graph.binders]
         if unknowns:
             # A condition counts only once the draw has taken the branches before it. Those of indices have no order.
             earlier = [max(unknowns + (earlier if index < len(graph.conditions) else []), key=lambda node: node.serial)]

@@ -102,7 +102,7 @@ class IndexChecks:
         node = check.node
         if test is not True and node.is_in_try and not node.is_in_own_try:
             self.in_installed_try.append(node.place)
-        if test is not True and node.is_in_own_try and not any(each.from_data for each in symbols_of(test)):
+        if test is not True and node.is_in_own_try and not any(symbol.from_data for symbol in symbols_of(test)):
             self.caught.append(CaughtLookup(test, node.place))
         elif test is False and self.error is None:
             error = self.error = OutOfRangeError(reason)
@@ -111,10 +111,10 @@ class IndexChecks:
                 Operand("input", repr(node.inputs[0].layout)),
                 Operand("index", repr(check.indices.layout)),
             )
-        elif isinstance(test, Cond) and any(each.from_data for each in test.symbols):
+        elif isinstance(test, Cond) and any(symbol.from_data for symbol in test.symbols):
             if not assumptions and not node.is_in_own_try:
                 self.on_values.append(Condition(Kind.REQUIREMENT, test, node.place, reason))
-        elif isinstance(test, Cond) and all(each.test is not test for each in self.requirements):
+        elif isinstance(test, Cond) and all(condition.test is not test for condition in self.requirements):
             requirement = Condition(Kind.REQUIREMENT, test, node.place, reason)
             self.requirements.append(requirement)
             if assumptions:
@@ -128,7 +128,7 @@ class IndexChecks:
     def hold(self, sizes: Mapping[str, int]) -> bool | None:
         """Whether all indices fit at these sizes. None if some are too many to compute."""
         at_sizes = Substitution(sizes)
-        if self.error or not all(satisfies(at_sizes, each.test) for each in self.requirements):
+        if self.error or not all(satisfies(at_sizes, condition.test) for condition in self.requirements):
             return False
         if not self.fit_in_every_try(sizes):
             return None
@@ -139,7 +139,7 @@ class IndexChecks:
 
     def fit_in_every_try(self, sizes: Mapping[str, int]) -> bool:
         """If not, the model takes an `except` that the trace did not."""
-        return all(satisfies(Substitution(sizes), each.fits) for each in self.caught)
+        return all(satisfies(Substitution(sizes), lookup.fits) for lookup in self.caught)
 
     def computed(
         self, sizes: Mapping[str, int], most_bytes: int | None = None
@@ -209,7 +209,7 @@ def _checks_in(graph: Graph) -> Iterator[IndexCheck]:
             continue
         arguments = node.arguments
         for use in node.call.evaluate(indexing):
-            if isinstance(use, MaskedWrite) and any(each.from_data for each in symbols_of(use.available)):
+            if isinstance(use, MaskedWrite) and any(symbol.from_data for symbol in symbols_of(use.available)):
                 continue
             argument = arguments[use.parameter]
             yield IndexCheck(node, argument if use.position is None else argument[use.position], use)

@@ -111,7 +111,11 @@ def sizes_near(graph: Graph, goal: Mapping[str, int]) -> dict[str, int] | None:
     """Sizes that take the graph's path, as close to the goal as a short search finds them."""
     tests = [guard.test for guard in size_guards(graph)]
     # The sizes must leave room for the values that the path needs, as a top 5 needs five elements.
-    on_values = [each.test for each in graph.conditions if each.reads_values and not _follows_from_sizes(graph, each)]
+    on_values = [
+        condition.test
+        for condition in graph.conditions
+        if condition.reads_values and not _follows_from_sizes(graph, condition)
+    ]
     room = graph.value_limits if on_values else []
     wanted = [*tests, *on_values, *room]
     # Values give way before sizes do, or `count == n` would pull n down to the count that the trace had guessed.
@@ -124,4 +128,4 @@ def sizes_near(graph: Graph, goal: Mapping[str, int]) -> dict[str, int] | None:
 
 
 def _follows_from_sizes(graph: Graph, condition: Condition) -> bool:
-    return all(recipe_for(graph, each.name) is not None for each in condition.test.symbols if each.from_data)
+    return all(recipe_for(graph, symbol.name) is not None for symbol in condition.test.symbols if symbol.from_data)

@@ -24,12 +24,12 @@ class ValueCheck:
 @cached_per_graph
 def value_checks(graph: Graph) -> list[ValueCheck]:
     """Layers that repeat one count once."""
-    inputs = {each.value.storage for each in graph.user_inputs}
+    inputs = {given.value.storage for given in graph.user_inputs}
     found: dict[Hashable, ValueCheck] = {}
     for node in graph.nodes:
         operator = node.call.operator
         may_refuse = operator.checks_values or (node.call.binds and operator.returns is not Returns.NUMBER)
-        if may_refuse and not node.is_in_own_try and all(each.known for each in read_storages(node)):
+        if may_refuse and not node.is_in_own_try and all(storage.known for storage in read_storages(node)):
             before = slice_of(read_storages(node), node.serial)
             if inputs.isdisjoint(before.sources):
                 found.setdefault(

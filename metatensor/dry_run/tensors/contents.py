@@ -101,7 +101,7 @@ class Contents:
     def decided_sizes(self, node: Node) -> dict[str, int] | None:
         """The sizes that values decide in a call that is about to be made, such as `nonzero`."""
         self._follow()
-        operands = [self._version_of(each) for each in node.inputs if each.storage in read_storages(node)]
+        operands = [self._version_of(value) for value in node.inputs if value.storage in read_storages(node)]
         # The tensor that a mask selects from may be large, and its values decide nothing.
         computed = self._computed([version for version in operands if _is_affordable(version)])
         replay = _replayed(node, {version.storage: data for version, data in computed.items()})
@@ -121,10 +121,10 @@ class Contents:
     def _note_writes(self, node: Node) -> None:
         written, read = written_storages(node), read_storages(node)
         # What is written to in part keeps the rest.
-        read += [each.storage for each in node.inputs if each.storage in written and _is_part(each)]
-        needed = [each for each in node.inputs if each.storage in read]
-        operands = [self._version_of(each) for each in needed]
-        is_exact = not node.call.operator.random and all(each.is_exact for each in operands)
+        read += [value.storage for value in node.inputs if value.storage in written and _is_part(value)]
+        needed = [value for value in node.inputs if value.storage in read]
+        operands = [self._version_of(value) for value in needed]
+        is_exact = not node.call.operator.random and all(operand.is_exact for operand in operands)
         is_replayed = is_exact or _is_worth_replaying(node, needed)
         for value in (*node.outputs, *[node.inputs[index] for index in node.call.written]):
             if value.storage in written:
@@ -139,11 +139,11 @@ class Contents:
             found[version] = data
             if version.data is None and data.nbytes <= _MOST_KEPT_BYTES:
                 version.data, version.operands = data, None
-        return {each: found[each] for each in wanted}
+        return {operand: found[operand] for operand in wanted}
 
     def _made(self, version: _Version, found: dict[_Version, Bytes]) -> Bytes:
         if version.node is not None and version.operands is not None:
-            version.is_exact &= all(each.is_exact for each in version.operands)
+            version.is_exact &= all(operand.is_exact for operand in version.operands)
             replay = _replayed(version.node, {operand.storage: found[operand] for operand in version.operands})
             if replay is not None:
                 data: Bytes = replay.buffers[version.storage]
@@ -182,17 +182,17 @@ def _is_worth_replaying(node: Node, operands: list[Value]) -> bool:
     """Whether a call on made-up values gives indices, counts or truth values, or only a few numbers from a few."""
     if node.operator in _VALIDATIONS:
         return False
-    is_discrete = [not each.dtype.is_inexact for each in node.outputs]
+    is_discrete = [not value.dtype.is_inexact for value in node.outputs]
     if all(is_discrete) or (any(is_discrete) and node.call.operator.values in _SEARCHES):
         return True
-    is_small = all(int(each.layout.numel) <= _FEW_ELEMENTS for each in (*operands, *node.outputs))
+    is_small = all(int(value.layout.numel) <= _FEW_ELEMENTS for value in (*operands, *node.outputs))
     return is_small or node.call.operator.family in (Family.CONVERSION, Family.CLONE)
 
 
 def _in_order(wanted: list[_Version]) -> Iterator[_Version]:
     """Each version after those that it needs. Where that would cost too much, it is made up instead."""
     seen: set[_Version] = set()
-    waiting, spent = [(each, False) for each in wanted], 0
+    waiting, spent = [(operand, False) for operand in wanted], 0
     while waiting:
         version, is_ready = waiting.pop()
         if is_ready:
@@ -202,7 +202,7 @@ def _in_order(wanted: list[_Version]) -> Iterator[_Version]:
             spent += int(version.storage.nbytes) if version.data is None else 0
             if spent > _MOST_REPLAYED_BYTES or not all(map(_is_affordable, version.operands or ())):
                 version.operands = None
-            waiting += [(version, True), *[(each, False) for each in version.operands or ()]]
+            waiting += [(version, True), *[(operand, False) for operand in version.operands or ()]]
 
 
 def _whole(version: _Version) -> Bytes:
