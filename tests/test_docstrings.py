@@ -59,7 +59,7 @@ def undocumented(name, item):
     return missing
 
 
-@pytest.mark.parametrize("module_name", MODULES)
+@pytest.mark.parametrize("module_name", [*MODULES, "metatensor.cli", "metatensor.symbolic", "metatensor.tensor.tensor"])
 def test_what_a_module_exports_is_documented(module_name):
     module = importlib.import_module(module_name)
     missing = [each for name in module.__all__ for each in undocumented(name, getattr(module, name))]

@@ -21,7 +21,7 @@ _RESHAPES = ("view", "_unsafe_view", "_reshape_alias")
 def spared_copy_that_shows(graph: Graph, sizes: Mapping[str, int]) -> Node | None:
     """A copy whose two sides share memory in eager at these sizes, if one is written and the other read later."""
     copies, at_sizes = _written_copies(graph), Substitution(sizes)
-    if not copies or not any(at_sizes(each) is False for each in graph.layout_choices):
+    if not copies or not any(at_sizes(choice) is False for choice in graph.layout_choices):
         return None
     sharers: dict[Storage, dict[Storage, Node]] = {}
     stale: dict[Storage, Node] = {}
@@ -35,8 +35,8 @@ def spared_copy_that_shows(graph: Graph, sizes: Mapping[str, int]) -> Node | Non
             sharers[copy][copy] = node
         for written in [node.inputs[index].storage for index in node.call.written]:
             stale |= {other: cause for other, cause in sharers.get(written, {}).items() if other is not written}
-    kept = [*[each.value for each in graph.inputs], *graph.output_values.values()]
-    return next((stale[each.storage] for each in kept if each.storage in stale), None)
+    kept = [*[given.value for given in graph.inputs], *graph.output_values.values()]
+    return next((stale[value.storage] for value in kept if value.storage in stale), None)
 
 
 def writes_to_copies(graph: Graph) -> bool:
@@ -54,7 +54,7 @@ def special_view_conditions(graph: Graph) -> list[Cond]:
         and view.inputs[0].storage is clone.outputs[0].storage
     }
     found = dict.fromkeys(special_view_condition(layout, shape) for layout, shape in reshapes if layout.symbols)
-    return [each for each in found if isinstance(each, Cond) and not any(one.from_data for one in each.symbols)]
+    return [test for test in found if isinstance(test, Cond) and not any(one.from_data for one in test.symbols)]
 
 
 @cached_per_graph
@@ -96,9 +96,9 @@ def _is_spared(graph: Graph, step: int, sizes: Mapping[str, int]) -> bool:
     if source.symbols or not general.symbols or is_contiguous(general, memory_format):
         return False
     return is_contiguous(source, memory_format) or any(
-        each.call.operator.name in ("view", "_unsafe_view")
-        and each.inputs[0].storage is node.outputs[0].storage
-        and not (viewed := each.outputs[0].layout.map_sizes(Substitution(sizes))).symbols
+        view.call.operator.name in ("view", "_unsafe_view")
+        and view.inputs[0].storage is node.outputs[0].storage
+        and not (viewed := view.outputs[0].layout.map_sizes(Substitution(sizes))).symbols
         and reshape_strides(source, viewed.shape) is not None
-        for each in following
+        for view in following
     )

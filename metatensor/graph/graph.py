@@ -108,7 +108,7 @@ class Graph:
     @property
     def user_inputs(self) -> list[GraphInput]:
         """The tensors among the function's arguments, as against weights and constants."""
-        return [each for each in self.inputs if each.role is Role.INPUT]
+        return [given for given in self.inputs if given.role is Role.INPUT]
 
     @cached_property
     def output_values(self) -> dict[str, Value]:
@@ -138,7 +138,7 @@ class Graph:
     @cached_property
     def binders(self) -> dict[str, Node]:
         """The first call that decides each symbol that depends on values."""
-        return {each.name: node for node in reversed(self.nodes) for each in node.call.binds}
+        return {symbol.name: node for node in reversed(self.nodes) for symbol in node.call.binds}
 
     def bind_sizes(self, sizes: Mapping[Any, Any], partial: bool = False) -> dict[str, int]:
         """`checked_sizes` for this graph's symbols, with a short cut for the usual case."""
@@ -148,7 +148,7 @@ class Graph:
 
 
 def free_size_names(symbols: Iterable[Symbol]) -> list[str]:
-    return [each.name for each in symbols if not each.from_data]
+    return [symbol.name for symbol in symbols if not symbol.from_data]
 
 
 def checked_sizes(symbols: Mapping[str, Symbol], sizes: Mapping[Any, Any], partial: bool = False) -> dict[str, int]:

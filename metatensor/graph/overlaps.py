@@ -25,7 +25,7 @@ def order_dependent_write(graph: Graph, concrete: Callable[[Layout], Layout]) ->
         steps = [(size, stride) for size, stride in _steps(written) if stride or operator.writes_to_expanded]
         if operator.stem not in _SAME_IF_REPEATED and _overlap(steps):
             return node
-        sources = [concrete(each.layout) for each in node.inputs if each.storage is target.storage]
+        sources = [concrete(value.layout) for value in node.inputs if value.storage is target.storage]
         sources = [source for source in sources if not source.symbols]
         # At some sizes a view with gaps is dense, and then eager refuses it where it differs in strides only.
         if node.call.targets and not all(passes_overlap_test(written, source) for source in sources):
@@ -73,9 +73,9 @@ def _is_read_too_late(source: Layout, target: Layout) -> bool:
     # The arrays are never read, so they need no memory behind them.
     origin = numpy.empty(1, "uint8")
     arrays = []
-    for each in source, target:
-        width, steps = each.dtype.itemsize, _steps(each)
-        start = as_strided(origin, [int(each.offset) + 1], [width])[-1:]
+    for layout in source, target:
+        width, steps = layout.dtype.itemsize, _steps(layout)
+        start = as_strided(origin, [int(layout.offset) + 1], [width])[-1:]
         arrays.append(as_strided(start, [size for size, _ in steps], [width * stride for _, stride in steps]))
     return numpy.shares_memory(arrays[0], arrays[1])
 

@@ -40,9 +40,9 @@ class _Names:
     """Inputs keep their names, and results are numbered. A tensor that is written in place keeps its name."""
 
     def __init__(self, graph: Graph) -> None:
-        self._names = {(each.value.storage, each.value.layout): each.name for each in reversed(graph.inputs)}
+        self._names = {(value.value.storage, value.value.layout): value.name for value in reversed(graph.inputs)}
         self._count = 0
-        self._by_value = {each.value: each.name for each in graph.inputs}
+        self._by_value = {given.value: given.name for given in graph.inputs}
 
     def define(self, value: Value) -> str:
         if value not in self._by_value:
@@ -96,5 +96,5 @@ def pretty(graph: Graph) -> str:
     rows += [(f"{each.kind.value}: {each.test}", each.place) for each in graph.conditions]
     rows += [(_call_text(node, names), node.place) for node in graph.nodes]
     rows.append((_return_text(graph, names), ""))
-    signature = ", ".join(f"{each.name}: {each.value}" for each in user_inputs)
+    signature = ", ".join(f"{given.name}: {given.value}" for given in user_inputs)
     return "\n".join([f"{graph.name}({signature}):", *_with_comments(rows)])

@@ -61,7 +61,7 @@ class Attention:
     @property
     def gets_batch_axis(self) -> bool:
         """Whether a fused kernel runs on the operands with a new first axis, which its result then loses."""
-        return all(each.ndim == 3 for each in self.operands) and _is_lenient()
+        return all(operand.ndim == 3 for operand in self.operands) and _is_lenient()
 
     def batched(self) -> Attention:
         """The call as the fused kernels see it."""
@@ -166,16 +166,16 @@ def _common_needs(call: Attention, shares_heads: bool, takes_unit_width: bool) -
     """Of operands with four axes."""
     query, key, value = call.operands
     yield _Need(query.dtype == key.dtype == value.dtype, "needs operands of one dtype")
-    same_batch = all_of(each.shape[0] == query.shape[0] for each in (key, value))
+    same_batch = all_of(operand.shape[0] == query.shape[0] for operand in (key, value))
     yield _Need(same_batch, "does not broadcast the batch", is_usual=False)
     if not (call.enable_gqa and shares_heads):
-        same_heads = all_of(each.shape[1] == query.shape[1] for each in (key, value))
+        same_heads = all_of(operand.shape[1] == query.shape[1] for operand in (key, value))
         if _is_lenient():
-            same_heads = any_of([same_heads, all_of(each.shape[1] == 1 for each in (key, value))])
+            same_heads = any_of([same_heads, all_of(operand.shape[1] == 1 for operand in (key, value))])
         yield _Need(same_heads, "takes no grouped heads" if call.enable_gqa else "does not broadcast heads", False)
     else:
         yield _Need(key.shape[1] == value.shape[1], "needs as many heads of keys as of values", is_usual=False)
-    is_packed = all_of(each.strides[-1] == 1 for each in call.operands)
+    is_packed = all_of(operand.strides[-1] == 1 for operand in call.operands)
     is_packed = any_of([is_packed, takes_unit_width and query.shape[-1] == 1])
     yield _Need(is_packed, "needs stride 1 in the operands' last axis", is_usual=False)
     if call.mask is not None:
@@ -184,7 +184,7 @@ def _common_needs(call: Attention, shares_heads: bool, takes_unit_width: bool) -
 
 
 def _has_four_axes(call: Attention) -> bool:
-    return all(each.ndim == 4 for each in call.operands)
+    return all(operand.ndim == 4 for operand in call.operands)
 
 
 def _flash_needs(call: Attention, card: Card) -> Iterator[_Need]:
@@ -219,10 +219,10 @@ def _efficient_needs(call: Attention, card: Card) -> Iterator[_Need]:
     yield from _common_needs(call, shares_heads=_is_lenient(), takes_unit_width=False)
     uses_tensor_cores = card.capability >= _AMPERE or (card.capability >= (7, 0) and query.dtype in HALVES)
     multiple = max(_ALIGNMENT_BYTES // query.dtype.itemsize, 1) if uses_tensor_cores else 1
-    is_aligned = all_of(each.shape[-1] % multiple == 0 for each in (query, value))
+    is_aligned = all_of(operand.shape[-1] % multiple == 0 for operand in (query, value))
     yield _Need(is_aligned, f"needs heads whose width is a multiple of {multiple}", is_on_width=True)
     if card.capability >= _AMPERE:
-        starts_aligned = all_of(each.offset % multiple == 0 for each in call.operands)
+        starts_aligned = all_of(operand.offset % multiple == 0 for operand in call.operands)
         yield _Need(starts_aligned, f"needs operands that start at a multiple of {_ALIGNMENT_BYTES} bytes")
 
 
@@ -240,11 +240,11 @@ def _cudnn_needs(call: Attention, card: Card) -> Iterator[_Need]:
     widths = query.shape[-1], value.shape[-1]
     limit = 256 if card.capability == (9, 0) else 128
     is_latent = card.capability[0] == 10 and all_of([widths[0] == 192, widths[1] == 128])
-    is_narrow = any_of([all_of(each <= limit for each in widths), is_latent])
+    is_narrow = any_of([all_of(width <= limit for width in widths), is_latent])
     yield _Need(is_narrow, f"takes heads of at most {limit}", is_on_width=True)
-    is_aligned = all_of(each % _WIDTH_MULTIPLE == 0 for each in widths)
+    is_aligned = all_of(width % _WIDTH_MULTIPLE == 0 for width in widths)
     yield _Need(is_aligned, f"needs heads whose width is a multiple of {_WIDTH_MULTIPLE}", is_on_width=True)
-    is_small = all_of(each <= _CUDNN_MAX_BATCH for each in query.shape[:2])
+    is_small = all_of(size <= _CUDNN_MAX_BATCH for size in query.shape[:2])
     yield _Need(is_small, f"takes a batch of at most {_CUDNN_MAX_BATCH}")
     yield _Need(key.shape[2] != 1, "needs more than one key")
     if call.dropout_p:

@@ -17,5 +17,5 @@ def count_communicators(memory: MemoryAnnotations, count: int) -> None:
     """Make the line for NCCL that of so many communicators, which is one for each process group in use."""
     groups = "one process group" if count == 1 else f"each of {count} process groups"
     source = f"an allowance of {_CHANNELS} channels with NCCL's default buffers, for {groups}; less without NVLink"
-    others = [each for each in memory.overheads if each.name != _NAME]
+    others = [overhead for overhead in memory.overheads if overhead.name != _NAME]
     memory.overheads[:] = [*others, Overhead(_NAME, count * _CHANNELS * _CONNECTION, source)]

@@ -27,7 +27,7 @@ def oversized_storage(call: Call, position: int) -> Size | None:
     if call.operator.name in _SHRINKING_LOSSES:
         if arguments["reduction"] == REDUCE_NONE:
             return None
-        return maximum(1, *[each.numel for each in layouts_in(call.args[:2])]) * result.dtype.itemsize
+        return maximum(1, *[layout.numel for layout in layouts_in(call.args[:2])]) * result.dtype.itemsize
     is_workspace = position == len(call.layouts) - 1 and arguments["keeps_steps"]
     if not is_workspace or arguments["kind"] != "lstm":
         return None

@@ -45,10 +45,10 @@ def call_time(call: Call, flops: int, card: Card, tf32: Collection[str] = (CUDNN
     only_allocates = operator.uninitialized and operator.name != "_unpack"
     if operator.returns is Returns.VIEW or only_allocates or not tensors:
         return CallTime(_VIEW_SECONDS)
-    if all(each.device.type != "cuda" for each in tensors):
+    if all(layout.device.type != "cuda" for layout in tensors):
         return CallTime(_VIEW_SECONDS + max(work.bytes_moved(call) / _HOST_MEMORY_RATE, flops / _HOST_FLOP_RATE))
     launch = efficiencies.KERNELS.launch * 1e-6
-    if on_host := sum(work.span(each) for each in tensors if each.ndim and each.device.type != "cuda"):
+    if on_host := sum(work.span(layout) for layout in tensors if layout.ndim and layout.device.type != "cuda"):
         return CallTime(launch, on_host / _pcie_rate(card))
     return CallTime(launch, max(_Roofline(card, tf32).seconds(call, flops), _SHORTEST_KERNEL_SECONDS))
 

@@ -91,19 +91,19 @@ def addressed_elements(call: Call) -> int:
     """The elements of an elementwise call that cannot use vector loads, as for a broadcast, a cast or a transpose."""
     if call.operator.promotion is None and call.operator.family not in _COPIES:
         return 0
-    tensors = [each for each in tensors_of(call) if each.ndim]
-    axes = {tuple(axis for axis in zip(each.shape, each.strides) if axis[0] != 1) for each in tensors}
-    casts = len({each.dtype for each in tensors if each.dtype.is_inexact}) > 1
-    return max(int(each.numel) for each in tensors) if len(axes) > 1 or casts else 0
+    tensors = [layout for layout in tensors_of(call) if layout.ndim]
+    axes = {tuple(axis for axis in zip(layout.shape, layout.strides) if axis[0] != 1) for layout in tensors}
+    casts = len({layout.dtype for layout in tensors if layout.dtype.is_inexact}) > 1
+    return max(int(layout.numel) for layout in tensors) if len(axes) > 1 or casts else 0
 
 
 def unaligned_loads(call: Call) -> int | None:
     """How many elements a product can load at once, if its matrices' rows do not start at multiples of 16 bytes."""
-    matrices = [each for each in tensors_of(call) if each.ndim > 1 and 1 not in each.shape[-2:]]
+    matrices = [layout for layout in tensors_of(call) if layout.ndim > 1 and 1 not in layout.shape[-2:]]
     if not call.operator.is_product or not matrices:
         return None
     widest = max(_VECTOR_BYTES // matrices[0].dtype.itemsize, 1)
-    elements = gcd(widest, *(int(stride) for each in matrices for stride in each.strides[-2:] if stride != 1))
+    elements = gcd(widest, *(int(stride) for layout in matrices for stride in layout.strides[-2:] if stride != 1))
     return elements if elements < widest else None
 
 
@@ -133,10 +133,10 @@ def tile_padding(call: Call) -> float:
 def is_channels_last(call: Call) -> bool:
     """Whether a convolution's images are, which either its input or its weight brings about."""
     operands = call.argument("input"), call.argument("weight")
-    return any(each.ndim > 3 and each.strides[1] == 1 and each.strides[-1] != 1 for each in operands)
+    return any(layout.ndim > 3 and layout.strides[1] == 1 and layout.strides[-1] != 1 for layout in operands)
 
 
 def needs_transposing(call: Call) -> bool:
     """Tensor cores convolve channels-last images. A convolution of single pixels is a product in either layout."""
     window = *call.argument("weight").shape[2:], *call.argument("stride"), call.argument("groups")
-    return any(each != 1 for each in window) and not is_channels_last(call)
+    return any(size != 1 for size in window) and not is_channels_last(call)

@@ -272,10 +272,10 @@ class Recorder:
             if call.written:
                 mutation.check_overlap(call, inputs)
             if call.targets:
-                handles = mutation.returned_handles(call, [self.own(each._handle) for each in tensors])
+                handles = mutation.returned_handles(call, [self.own(tensor._handle) for tensor in tensors])
             elif operator.returns is Returns.VIEW:
                 base = tensors[0]._handle
-                handles = [Handle(Value(each, inputs[0].storage), base.owner or base) for each in call.layouts]
+                handles = [Handle(Value(layout, inputs[0].storage), base.owner or base) for layout in call.layouts]
             else:
                 handles = [OwningHandle(Value(each, Storage(each.storage_bytes, tape)), None) for each in call.layouts]
             if operator.unchecked_layout:

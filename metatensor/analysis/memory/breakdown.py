@@ -94,7 +94,7 @@ class MemoryAtSizes:
     @cached_property
     def by_device(self) -> dict[str, int]:
         """Each device's own peak."""
-        devices = [each for each in self._path.by_device if each != "meta" or self.device == "meta"]
+        devices = [device for device in self._path.by_device if device != "meta" or self.device == "meta"]
         return {str(device): max(self.timeline_on(device)) for device in devices}
 
     @cached_property
@@ -149,7 +149,7 @@ class MemoryAtSizes:
         if not self.overheads:
             return self.peak
         # The GPU with the most live bytes need not be the one that reserves the most.
-        reserved = max(self._allocator_on(each, expandable_segments).most_reserved for each in self._devices)
+        reserved = max(self._allocator_on(device, expandable_segments).most_reserved for device in self._devices)
         return reserved + bytes_beside_allocator(self._graph)
 
     @property

@@ -29,12 +29,12 @@ def token_bytes(graph: Graph, buffers: Iterable[Buffer], at_sizes: Substitution)
     layouts = {name: layout.map_sizes(at_sizes) for name, layout in latest.items() if at_sizes(layout.numel)}
     # Keys and values lie as (sequence, head, position, feature).
     attended = [layout for name, layout in layouts.items() if name.startswith(("keys", "values"))]
-    added = sum(int(each.nbytes) // int(each.shape[0] * each.shape[-2]) for each in attended)
-    held = sum(int(each.nbytes) // int(each.shape[0]) for each in attended)
-    length = max([_prompt_length(graph, at_sizes), *(int(each.shape[-2]) for each in attended)])
+    added = sum(int(layout.nbytes) // int(layout.shape[0] * layout.shape[-2]) for layout in attended)
+    held = sum(int(layout.nbytes) // int(layout.shape[0]) for layout in attended)
+    length = max([_prompt_length(graph, at_sizes), *(int(layout.shape[-2]) for layout in attended)])
     # Sparse attention keeps one entry for each group of positions.
     compressed = [layout for name, layout in layouts.items() if name.startswith("compressed")]
-    in_groups = sum(int(each.nbytes) // (int(each.shape[0]) * length) for each in compressed)
+    in_groups = sum(int(layout.nbytes) // (int(layout.shape[0]) * length) for layout in compressed)
     return TokenBytes(added + in_groups, held // length + in_groups)
 
 

@@ -41,7 +41,7 @@ class SteadyStep:
         self._graph, self._at_sizes = graph, Substitution(sizes)
         start, end = graph.steady_step or (graph.setup_end, len(graph.nodes))
         self.positions, self._nodes = range(start, end), graph.nodes[start:end]
-        ends = [each - start for each in graph.backward_boundaries[1::2] if start < each <= end]
+        ends = [boundary - start for boundary in graph.backward_boundaries[1::2] if start < boundary <= end]
         self._passes = max(len(ends), 1)
         # How many times each call counts.
         self._counts = [1] * len(self._nodes)
@@ -59,13 +59,13 @@ class SteadyStep:
     @property
     def samples(self) -> int | None:
         """The rows of the first input, each time that the model is called on it."""
-        shape = next((each.value.shape for each in self._graph.user_inputs), ())
+        shape = next((given.value.shape for given in self._graph.user_inputs), ())
         return int(self._at_sizes(shape[0])) * self._passes if shape else None
 
     @property
     def tokens(self) -> int | None:
         """For a model whose first input is a batch of token IDs, how many it embeds."""
-        first = next((each.value for each in self._graph.user_inputs), None)
+        first = next((given.value for given in self._graph.user_inputs), None)
         lookup = next((node for node in self._nodes if node.call.operator.family is Family.EMBEDDING), None)
         if first is None or first.dtype.is_inexact or lookup is None:
             return None
@@ -128,9 +128,9 @@ class SteadyStep:
 
 def _waits_for_device(node: Node) -> bool:
     """Whether the host needs a value from the card, as for `item()`, `nonzero()` or `cpu()`."""
-    if not any(each.device.type == "cuda" for each in node.inputs):
+    if not any(value.device.type == "cuda" for value in node.inputs):
         return False
-    return bool(node.call.binds) or any(each.device.type == "cpu" and each.shape for each in node.outputs)
+    return bool(node.call.binds) or any(value.device.type == "cpu" and value.shape for value in node.outputs)
 
 
 def at_sizes(call: Call, substitute: Substitution) -> Call:

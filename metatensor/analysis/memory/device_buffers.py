@@ -18,9 +18,9 @@ class DeviceBuffers:
     def __init__(self, graph: Graph, device: str, buffers: list[Buffer]) -> None:
         self._graph, self._device, self.buffers = graph, device, buffers
         # By identity, since comparing sizes gives conditions.
-        self._sizes = list({id(each.nbytes): each.nbytes for each in buffers}.values())
+        self._sizes = list({id(buffer.nbytes): buffer.nbytes for buffer in buffers}.values())
         positions = {id(size): position for position, size in enumerate(self._sizes)}
-        self._size_positions = [positions[id(each.nbytes)] for each in buffers]
+        self._size_positions = [positions[id(buffer.nbytes)] for buffer in buffers]
 
     def nbytes(self, at_sizes: Substitution) -> list[int]:
         """Of each buffer."""

@@ -59,8 +59,8 @@ class PathMemory:
     def by_device(self) -> dict[str, DeviceBuffers]:
         """For each device that has a buffer."""
         groups: dict[str, list[Buffer]] = {}
-        for each in self.buffers:
-            groups.setdefault(str(each.device), []).append(each)
+        for buffer in self.buffers:
+            groups.setdefault(str(buffer.device), []).append(buffer)
         return {device: DeviceBuffers(self.graph, device, buffers) for device, buffers in groups.items()}
 
     def on_device(self, device: str) -> DeviceBuffers:
@@ -90,7 +90,7 @@ class PathMemory:
         multiples = Multiples(self.graph.symbols.values(), facts)
         if not multiples.steps:
             return flattened(self.cases)
-        in_steps = [replace(each, nbytes=multiples.in_steps(each.nbytes)) for each in self.buffers]
+        in_steps = [replace(buffer, nbytes=multiples.in_steps(buffer.nbytes)) for buffer in self.buffers]
         counted = [case for name in self.devices for case in peak_cases(one for one in in_steps if one.device == name)]
         return [multiples.from_steps(case) for case in flattened(counted)]
 
@@ -108,10 +108,10 @@ class PathMemory:
             if lows[name] > highs[name]:
                 raise NoValuesError(f"no values of the tensors take this path at {show_sizes(sizes)}")
         counts = {name for name in ranges if lows[name] >= 0}
-        partitions = [each for each in self._partitions if counts.issuperset(each.parts)]
+        partitions = [partition for partition in self._partitions if counts.issuperset(partition.parts)]
         worst, shared = self._worst_shares(partitions, lows, highs), dict[str, int]()
-        for each in partitions:
-            shared |= even_shares(each.parts, Substitution(sizes)(each.total))
+        for partition in partitions:
+            shared |= even_shares(partition.parts, Substitution(sizes)(partition.total))
         least, most = self._if_possible(lows | shared), self._evaluate(worst)
         # The peak nearly always rises with a count. It falls with the start of a slice, as in `x[start:]`.
         for name in [name for name in self._not_rising if name in ranges and name not in shared]:
@@ -127,11 +127,11 @@ class PathMemory:
     @cached_property
     def _in_buffers(self) -> list[str]:
         """The symbols that values decide and that the peak depends on."""
-        return sorted({each.name for case in self.cases for each in symbols_of(case) if each.from_data})
+        return sorted({symbol.name for case in self.cases for symbol in symbols_of(case) if symbol.from_data})
 
     @cached_property
     def _partitions(self) -> list[Partition]:
-        return partitions_in(each.test for each in self.graph.conditions)
+        return partitions_in(condition.test for condition in self.graph.conditions)
 
     def _worst_shares(
         self, partitions: Sequence[Partition], lows: Mapping[str, int], highs: dict[str, int]
@@ -140,7 +140,7 @@ class PathMemory:
         choices = [lopsided_shares(each.parts, Substitution(highs)(each.total), lows, highs) for each in partitions]
         worst = highs | {name: share for shares in choices for name, share in shares[0].items()}
         for shares in choices:
-            worst = max([worst | each for each in shares], key=self._evaluate)
+            worst = max([worst | share for share in shares], key=self._evaluate)
         return worst
 
     def peaks_beside(self, peak: Peak, exceptions: Sequence[Cond]) -> Iterator[Peak]:
@@ -148,7 +148,7 @@ class PathMemory:
 
         A batch that is cut to one less than its length is copied by `reshape`, and the whole batch is not.
         """
-        names = {each.name for choice in exceptions for each in choice.symbols if each.from_data}
+        names = {symbol.name for choice in exceptions for symbol in choice.symbols if symbol.from_data}
         lengths = {size - 1 for size in peak.sizes.values()}
         for name in sorted(names & self._value_ranges.keys()):
             low, high = map(Substitution(peak.sizes), self._value_ranges[name])
@@ -157,9 +157,9 @@ class PathMemory:
                 sizes = {**peak.sizes, name: value}
                 at_sizes = Substitution(sizes)
                 is_on_path = low <= value <= high and all(
-                    at_sizes(each.test) is not False for each in self.graph.conditions
+                    at_sizes(condition.test) is not False for condition in self.graph.conditions
                 )
-                if is_on_path and any(at_sizes(each) is True for each in exceptions):
+                if is_on_path and any(at_sizes(choice) is True for choice in exceptions):
                     yield Peak(self, sizes, peak.least, self._evaluate(sizes))
 
     def _candidates(self, name: str, low: int, high: int) -> Iterable[int]:
@@ -173,11 +173,11 @@ class PathMemory:
     @cached_property
     def _in_remainders(self) -> set[str]:
         """The symbols that values decide and that sizes go up and down with, as `count % 3` does."""
-        names, waiting = set[str](), list({each.nbytes: None for each in self.buffers})
+        names, waiting = set[str](), list({buffer.nbytes: None for buffer in self.buffers})
         while waiting:
             for atom in atoms_of(waiting.pop()):
                 if atom.kind == "mod":
-                    names.update(each.name for each in atom.symbols if each.from_data)
+                    names.update(symbol.name for symbol in atom.symbols if symbol.from_data)
                 waiting += [arg for arg in atom.args if isinstance(arg, Expr)]
         return names
 
@@ -205,16 +205,16 @@ class PathMemory:
     def _not_rising(self) -> list[str]:
         """The symbols that values decide and that the peak need not rise with."""
         found: dict[str, None] = {}
-        for nbytes in {each.nbytes: None for each in self.buffers}:
+        for nbytes in {buffer.nbytes: None for buffer in self.buffers}:
             for monomial, factor in terms_of(nbytes):
                 atoms = [atom for atom in monomial if factor < 0 or not isinstance(atom, Symbol)]
-                found |= {each.name: None for atom in atoms for each in atom.symbols if each.from_data}
+                found |= {symbol.name: None for atom in atoms for symbol in atom.symbols if symbol.from_data}
         return sorted(found)
 
     def live_bytes(self, step: int, sizes: Mapping[str, int]) -> int:
         """Just before a call."""
         at_sizes = Substitution(self.peak_at(sizes).sizes)
-        return sum(at_sizes(each.nbytes) for each in self.buffers if each.born < step < each.freed)
+        return sum(at_sizes(buffer.nbytes) for buffer in self.buffers if buffer.born < step < buffer.freed)
 
     def _if_possible(self, sizes: Mapping[str, int]) -> int:
         """0 for values inside their ranges that yet make a divisor 0, and so do not take this path."""
@@ -305,7 +305,7 @@ class MemoryModel:
         if len(peaks) == 1:
             return peaks[0]
         highest, *alternatives = sorted(peaks, key=lambda each: -each.most)
-        return replace(highest, least=min(each.least for each in peaks), alternatives=alternatives)
+        return replace(highest, least=min(peak.least for peak in peaks), alternatives=alternatives)
 
     def _peak_from(self, start: Path, sizes: Mapping[str, int]) -> Peak:
         """On the path that these sizes take, with the copies and kernels that eager takes at them."""
@@ -314,12 +314,12 @@ class MemoryModel:
         in_between: list[Peak] = []
         for _ in range(_MAX_RELAYOUTS if self.explorer.can_trace else 0):
             at_peak = Substitution(peak.sizes)
-            exceptions = [each for each in peak.path.layout_choices if at_peak(each) is False]
+            exceptions = [choice for choice in peak.path.layout_choices if at_peak(choice) is False]
             if not exceptions:
                 break
             log.debug(__name__, "restart: the sizes %s break %d layout choices", peak.sizes, len(exceptions))
             in_between += [
-                each for each in peak.path.peaks_beside(peak, exceptions) if sizes.items() <= each.sizes.items()
+                nearby for nearby in peak.path.peaks_beside(peak, exceptions) if sizes.items() <= nearby.sizes.items()
             ]
             path = self.explorer.covering(self.explorer.laid_out(path, peak.sizes, exceptions), sizes)
             peak = self.on(path).peak_at(sizes)
@@ -332,7 +332,7 @@ def _require_no_guessed_integer(path: Path) -> None:
     """A float that Python insisted on is most often logged, and an integer most often counts something."""
     for guess in path.guessed_numbers:
         is_integer = not guess.test.kind.startswith("real")
-        has_a_limit = any(each.place == guess.place for each in path.value_branches.values())
+        has_a_limit = any(branch.place == guess.place for branch in path.value_branches.values())
         if is_integer and not has_a_limit:
             reason = "a tensor's value becomes a Python number here, and nothing limits it"
             raise UndecidedError(f"{reason}; give the input an `example`", place=guess.place)

@@ -82,7 +82,7 @@ class VariedSize:
 
     def _tests(self, on_this_path: bool) -> list[Truth]:
         kinds = (Kind.REQUIREMENT, Kind.BRANCH) if on_this_path else (Kind.REQUIREMENT,)
-        return [each.test for each in size_guards(self.graph) if each.kind in kinds]
+        return [guard.test for guard in size_guards(self.graph) if guard.kind in kinds]
 
 
 def largest_size(model: MemoryModel, name: str, budget: int, others: Mapping[str, int]) -> int:
@@ -146,7 +146,7 @@ def _periods(memory: PathMemory, name: str) -> set[int]:
     waiting: list[object] = [*memory.layout_choices, *memory.cases]
     while waiting:
         term = waiting.pop()
-        if not isinstance(term, Term) or term in seen or all(each.name != name for each in term.symbols):
+        if not isinstance(term, Term) or term in seen or all(symbol.name != name for symbol in term.symbols):
             continue
         seen.add(term)
         waiting += atoms_of(term) if isinstance(term, Expr) else term.args

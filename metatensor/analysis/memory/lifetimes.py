@@ -78,7 +78,7 @@ class BufferFinder:
         """`end` is the step at which what stays alive is taken to be freed."""
         self._graph, self._end = graph, end
         self.by_storage = _input_buffers(graph, end)
-        self.input_storages = {each.value.storage for each in graph.inputs}
+        self.input_storages = {given.value.storage for given in graph.inputs}
         # The buffers so far, and those that a later call has ended before their storage was freed.
         self.found, self.cut_short = list(self.by_storage.values()), list[Buffer]()
         # The step before which each storage is freed, as far as `note_frees` has seen.
@@ -182,20 +182,20 @@ def limiting_devices(graph: Graph, buffers: list[Buffer]) -> list[str]:
 
     The meta device holds nothing, so it counts only for a function whose inputs are there.
     """
-    devices = dict.fromkeys(str(each.device) for each in buffers)
-    if gpus := [each for each in devices if each not in ("cpu", "meta")]:
+    devices = dict.fromkeys(str(buffer.device) for buffer in buffers)
+    if gpus := [device for device in devices if device not in ("cpu", "meta")]:
         return gpus
-    return ["meta" if any(each.value.device == "meta" for each in graph.user_inputs) else "cpu"]
+    return ["meta" if any(given.value.device == "meta" for given in graph.user_inputs) else "cpu"]
 
 
 def _input_buffers(graph: Graph, end: int) -> dict[Storage, Buffer]:
     buffers: dict[Storage, Buffer] = {}
-    for each in graph.inputs:
-        storage, layout = each.value.storage, each.value.layout
+    for given in graph.inputs:
+        storage, layout = given.value.storage, given.value.layout
         if not storage.is_literal and storage not in buffers:
             label = graph.memory.labels.get(storage)
-            kind = _KIND_OF_ROLE[each.role] if label is None else label.kind
-            buffers[storage] = Buffer(storage.nbytes, layout.device, kind, 0, end, layout, each.name)
+            kind = _KIND_OF_ROLE[given.role] if label is None else label.kind
+            buffers[storage] = Buffer(storage.nbytes, layout.device, kind, 0, end, layout, given.name)
     return buffers
 
 

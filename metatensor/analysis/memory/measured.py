@@ -107,20 +107,20 @@ class MeasuredPeak:
 def measured_peak(modelled: Peak, cap: int, progress: Progress) -> MeasuredPeak:
     """Calls whose tensors pass `cap` bytes are not run. Of the paths that values choose, the highest counts."""
     bench = _bench_for(modelled)
-    return _highest([_on_one_path(each, bench, cap, progress) for each in (modelled, *modelled.alternatives)], modelled)
+    return _highest([_on_one_path(peak, bench, cap, progress) for peak in (modelled, *modelled.alternatives)], modelled)
 
 
 def peak_without_doubt(modelled: Peak, cap: int, progress: Progress) -> MeasuredPeak | None:
     """As `measured_peak`, but only for the scratch that could move a peak on the CPU. None if there is none."""
     if modelled.path.devices != ["cpu"] or _why_not_traced_here(modelled) is not None:
         return None
-    found = [_doubtful_on_one_path(each, cap, progress) for each in (modelled, *modelled.alternatives)]
-    return _highest(found, modelled) if any(each.count or each.unmeasured for each in found) else None
+    found = [_doubtful_on_one_path(peak, cap, progress) for peak in (modelled, *modelled.alternatives)]
+    return _highest(found, modelled) if any(measured.count or measured.unmeasured for measured in found) else None
 
 
 def _highest(found: list[MeasuredPeak], modelled: Peak) -> MeasuredPeak:
     highest = max(found, key=lambda each: each.peak.most)
-    least = min(each.peak.least for each in found)
+    least = min(measured.peak.least for measured in found)
     return replace(highest, peak=replace(highest.peak, least=least), modelled=modelled)
 
 
@@ -233,7 +233,7 @@ def _runs_a_kernel(call: Call) -> bool:
     if operator.returns is Returns.VIEW or only_relays or is_bookkeeping:
         return False
     tensors = layouts_in((call.args, call.kwargs, call.result))
-    return bool(tensors) and all(each.device != "meta" for each in tensors)
+    return bool(tensors) and all(layout.device != "meta" for layout in tensors)
 
 
 def _why_not(call: Call, modelled_scratch: int, cap: int) -> str | None:
@@ -241,9 +241,9 @@ def _why_not(call: Call, modelled_scratch: int, cap: int) -> str | None:
     if not is_built_in(call.operator) or call.operator.library:
         return "only ATen's operators are run"
     operands = layouts_in((call.args, call.kwargs))
-    if len({each.device for each in (*operands, *call.layouts) if each.device != CPU}) > 1:
+    if len({layout.device for layout in (*operands, *call.layouts) if layout.device != CPU}) > 1:
         return "only one GPU is used"
-    if any(stride < 0 for each in operands for stride in each.strides):
+    if any(stride < 0 for layout in operands for stride in layout.strides):
         return "PyTorch has no negative strides"
     held = [*operands, *call.layouts] if call.operator.returns is Returns.NEW else operands
     if sum(each.replace(offset=0).storage_bytes for each in held) + modelled_scratch > cap:
@@ -254,14 +254,14 @@ def _why_not(call: Call, modelled_scratch: int, cap: int) -> str | None:
 def _describe(call: Call) -> str:
     """Such as `mm(float32[8, 4], float32[4, 2])`. A call without operands shows its result."""
     tensors = layouts_in((call.args, call.kwargs)) or call.layouts
-    shown = [repr(each).partition("@")[0] for each in tensors[:3]]
+    shown = [repr(layout).partition("@")[0] for layout in tensors[:3]]
     return f"{call.operator.name}({', '.join(shown)}{', ...' if len(tensors) > 3 else ''})"
 
 
 def _peak_with(modelled: Peak, measured: dict[Call, Measurement]) -> Peak:
     path = modelled.path
     scratch = path.scratch | {call: each.scratch for call, each in measured.items()}
-    buffers = [_as_allocated(each, measured) for each in buffers_of(path.graph, scratch)]
+    buffers = [_as_allocated(buffer, measured) for buffer in buffers_of(path.graph, scratch)]
     peak = path.with_buffers(buffers).peak_at(modelled.sizes)
     # Only the sizes that need the most were measured.
     return peak if modelled.least == modelled.most else replace(peak, least=min(modelled.least, peak.most))

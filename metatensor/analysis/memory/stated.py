@@ -34,8 +34,8 @@ def assumptions_of(peak: Peak, forced: Mapping[str, int], value_branches: Sequen
         sentences.append(f"The model works only at {show_sizes(forced)}.")
     if peak.least != peak.most:
         sentences.append("Sizes that depend on the values of tensors are taken where they need the most.")
-    places = dict.fromkeys(each.position for each in value_branches)
-    return sentences + [f"Values decide the branch at {each}; the side that needs more is taken." for each in places]
+    places = dict.fromkeys(place.position for place in value_branches)
+    return sentences + [f"Values decide the branch at {place}; the side that needs more is taken." for place in places]
 
 
 def scratch_sentences(peak: Peak) -> list[str]:
@@ -55,8 +55,8 @@ def _dtypes_of_weights(peak: Peak) -> list[str]:
     """From the one that takes the most bytes."""
     at_sizes, nbytes = Substitution(peak.sizes), Counter[str]()
     end = max(len(peak.path.graph.nodes), 1)
-    weights = [each for each in peak.path.buffers if each.kind == PARAMETERS]
-    for each in [each for each in weights if each.freed >= end] or weights:
+    weights = [buffer for buffer in peak.path.buffers if buffer.kind == PARAMETERS]
+    for each in [weight for weight in weights if weight.freed >= end] or weights:
         if each.layout is not None:
             nbytes[str(each.layout.dtype)] += at_sizes(each.nbytes)
     return [dtype for dtype, count in nbytes.most_common() if count > _NAMED_SHARE * nbytes.total()]

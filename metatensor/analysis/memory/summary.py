@@ -76,23 +76,23 @@ class _Tree:
             kind, output, cost = self._types.get(path, ""), self._outputs.get(path), total(self._flops[path])
         else:
             kind, output, cost = graph.name, next(iter(graph.output_values.values()), None), self._total_flops
-        is_known = all(each.is_trainable is not None for each in self._weights[""])
+        is_known = all(weight.is_trainable is not None for weight in self._weights[""])
         return ModuleSummary(
             module=path,
             depth=_depth_of(path),
             type=kind,
             output="" if output is None else repr(output),
-            parameters=total(each.numel for each in weights),
-            trainable=total(each.numel for each in weights if each.is_trainable) if is_known else None,
-            bytes=total(each.nbytes for each in weights),
+            parameters=total(weight.numel for weight in weights),
+            trainable=total(weight.numel for weight in weights if weight.is_trainable) if is_known else None,
+            bytes=total(weight.nbytes for weight in weights),
             flops=cost,
         )
 
 
 def _buffers_of(graph: Graph) -> list[Parameter]:
     """As parameters that have bytes but no count."""
-    buffers = [each for each in graph.inputs if each.role is Role.BUFFER]
-    return [Parameter(each.names, 0, each.value.layout.nbytes, False) for each in buffers]
+    buffers = [given for given in graph.inputs if given.role is Role.BUFFER]
+    return [Parameter(buffer.names, 0, buffer.value.layout.nbytes, False) for buffer in buffers]
 
 
 def _lineage(path: str) -> list[str]:

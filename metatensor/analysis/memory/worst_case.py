@@ -61,7 +61,7 @@ class _Search:
     def __init__(self, explorer: PathExplorer, start: Path, sizer: Sizer) -> None:
         self._explorer, self._start, self._sizer = explorer, start, sizer
         # A loop over a count is traced anew for all its rounds, and at typical sizes those may be millions.
-        pins_a_count = any(not each.test.kind.startswith("real") for each in start.guessed_numbers)
+        pins_a_count = any(not guess.test.kind.startswith("real") for guess in start.guessed_numbers)
         self._sizes = start.graph.size_witness if pins_a_count else typical_sizes(start)
         self.branches: dict[Hashable, SourceLocation] = {}
         self.rank = cache(self._rank)

@@ -6,6 +6,7 @@ path up to one of its conditions and break that one, and by tracing again with t
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -94,17 +95,17 @@ class Path:
     @property
     def tests(self) -> list[Cond]:
         """All that the path assumed, in order."""
-        return [each.test for each in self.graph.conditions]
+        return [condition.test for condition in self.graph.conditions]
 
     @property
     def turns(self) -> list[Cond]:
         """The conditions under which sizes set out on this path, whether they come to its end or not."""
-        return [each.test for each in self.graph.size_conditions if each.kind is not Kind.REQUIREMENT]
+        return [condition.test for condition in self.graph.size_conditions if condition.kind is not Kind.REQUIREMENT]
 
     @property
     def region(self) -> Truth:
         """The condition under which sizes come to its end."""
-        return all_of(each.test for each in self.graph.size_conditions)
+        return all_of(condition.test for condition in self.graph.size_conditions)
 
     @property
     def sides_taken(self) -> dict[Hashable, bool]:
@@ -113,7 +114,7 @@ class Path:
 
     def reads_computed_value(self, condition: Condition) -> bool:
         """If so, the condition's side was no guess."""
-        names = [each.name for each in condition.test.symbols if each.from_data]
+        names = [symbol.name for symbol in condition.test.symbols if symbol.from_data]
         return bool(names) and self.computed.issuperset(names)
 
     @property
@@ -125,13 +126,13 @@ class Path:
 
     def has_more_values(self, pin: Condition, count: int) -> bool:
         """Whether a pinned symbol could be more numbers than this. In `range(min(n, 4))`, a branch has left it few."""
-        if all(each.high - each.low <= count for each in pin.test.symbols):
+        if all(symbol.high - symbol.low <= count for symbol in pin.test.symbols):
             return False
         facts = Facts()
         for earlier in takewhile(lambda each: each is not pin, self.graph.conditions):
             if earlier.test.symbols & pin.test.symbols:
                 facts.add(earlier.test)
-        return any(high - low > count for low, high in (bounds(facts.narrowed(each)) for each in pin.test.symbols))
+        return any(high - low > count for low, high in (bounds(facts.narrowed(symbol)) for symbol in pin.test.symbols))
 
 
 def error_location(error: Exception) -> SourceLocation:
@@ -152,7 +153,7 @@ def steer_to_other_side(graph: Graph, index: int) -> Steering | NoWitness:
     """
     opposite = negate(graph.conditions[index].test)
     assert isinstance(opposite, Cond)
-    tests = [*[each.test for each in graph.conditions[:index]], opposite]
+    tests = [*[condition.test for condition in graph.conditions[:index]], opposite]
     witness = find_witness([*tests, *graph.value_limits], graph.symbols, graph.witness)
     # A loop that halves a size has another side in every round, at sizes that no machine holds.
     if not isinstance(witness, NoWitness) and (limits := _limits_broken_by(witness, graph)):
@@ -163,7 +164,7 @@ def steer_to_other_side(graph: Graph, index: int) -> Steering | NoWitness:
 def _limits_broken_by(witness: Mapping[str, int], graph: Graph) -> list[Truth]:
     """If the witness makes an input impossibly large, a limit for each of its large sizes."""
     at_witness = Substitution(witness)
-    if all(at_witness(each.value.layout.numel) <= 2**_MOST_ELEMENTS_LOG2 for each in graph.user_inputs):
+    if all(at_witness(given.value.layout.numel) <= 2**_MOST_ELEMENTS_LOG2 for given in graph.user_inputs):
         return []
     large = [name for name in graph.size_names if witness[name] > 2**12]
     return [of_atom(graph.symbols[name]) <= 2 ** (_MOST_ELEMENTS_LOG2 // len(large)) for name in large]
@@ -213,12 +214,12 @@ class PathExplorer:
         guesses = [
             each for each in path.graph.conditions if each.kind is Kind.VALUE and not path.reads_computed_value(each)
         ]
-        tests = [test for each in guesses if isinstance(test := Substitution(sizes)(each.test), Cond)]
+        tests = [test for condition in guesses if isinstance(test := Substitution(sizes)(condition.test), Cond)]
         return self.trace(Steering({**path.graph.witness, **sizes}, tests, sides=path.sides_taken), sizes)
 
     def with_side(self, path: Path, site: Hashable, side: bool) -> Path:
         """`path` with this answer each time that a branch on values is met."""
-        tests = [each.test for each in path.graph.size_conditions]
+        tests = [condition.test for condition in path.graph.size_conditions]
         steering = Steering(path.graph.size_witness, tests, path.layouts_at, sides={**path.sides_taken, site: side})
         return self.trace(steering, path.specialized)
 
@@ -252,6 +253,7 @@ class PathExplorer:
         sizes = failed.graph.size_witness
         if not sizes or isinstance(failed.error, MetaTensorError) or self.with_plain_sizes(failed, sizes).error:
             return False
+        logging.getLogger(__name__).debug("the trace restarts with plain sizes, which avoid %r", failed.error)
         self.target.hints.specialize(sizes, error_location(failed.error))
         return True
 
@@ -259,7 +261,7 @@ class PathExplorer:
         """A path that works at these plain sizes, for some guess at values."""
         first = self.trace(None, sizes)
         paths = chain([first], islice(self.walk(first, _guesses_latest_first), _MAX_RETRIES))
-        return next((each for each in paths if each.error is None and index_checks(each.graph).error is None), None)
+        return next((path for path in paths if path.error is None and index_checks(path.graph).error is None), None)
 
     def covering(self, path: Path, sizes: Mapping[str, int], just_turned: int = -1) -> Path:
         """`path`, or else the path that these sizes take. Raises `SizeError` if there is none."""
@@ -268,7 +270,7 @@ class PathExplorer:
         if broken is None:
             at_sizes = Substitution(sizes)
             requirements = index_checks(graph).requirements
-            broken = next((each for each in requirements if not satisfies(at_sizes, each.test)), None)
+            broken = next((condition for condition in requirements if not satisfies(at_sizes, condition.test)), None)
         if broken is None:
             return path
         if not isinstance(broken, Condition):
@@ -293,7 +295,7 @@ class PathExplorer:
                 return self.covering(other, sizes, just_turned=index)
         if broken.kind is Kind.PIN:
             # The other sizes stay free, so that the variant serves again.
-            pinned = {each.name: sizes[each.name] for each in broken.test.symbols}
+            pinned = {symbol.name: sizes[symbol.name] for symbol in broken.test.symbols}
             variant = self._variant(path, frozenset(pinned.items()), None, pinned)
             if variant.error is None:
                 return self.covering(variant, sizes)
@@ -301,7 +303,7 @@ class PathExplorer:
 
     def laid_out(self, path: Path, sizes: Mapping[str, int], exceptions: Sequence[Cond]) -> Path:
         """`path` with the copies and kernels that eager takes at sizes which break these layout choices."""
-        names = {each.name for choice in exceptions for each in choice.symbols if not each.from_data}
+        names = {symbol.name for choice in exceptions for symbol in choice.symbols if not symbol.from_data}
         # Copies that other sizes need are often spared at size 1.
         if degenerate := {name: sizes[name] for name in names if sizes[name] <= 1}:
             variant = self._variant(path, frozenset(degenerate.items()), None, degenerate)
@@ -330,7 +332,7 @@ class PathExplorer:
         if variant.error is not None and not variant.is_undecided:
             # The error may lie behind a guess at values, or on a path of the sizes that are still free.
             others = islice(self.walk(variant, _guesses_latest_first), _MAX_RETRIES)
-            variant = next((each for each in others if each.error is None), variant)
+            variant = next((other for other in others if other.error is None), variant)
         return _working(variant)
 
     def _variant(self, path: Path, key: Hashable, steering: Steering | None, specialized: Mapping[str, int]) -> Path:

@@ -82,13 +82,13 @@ def _find_recipe(graph: Graph, name: str) -> Recipe | None:
     if binder is None:
         return None
     deciding = _deciding_tensors(binder)
-    if not all(each.storage.known for each in deciding):
+    if not all(value.storage.known for value in deciding):
         return None
-    part = slice_of([each.storage for each in deciding], binder.serial + 1)
-    if any(each.value.storage in part.sources for each in graph.user_inputs):
+    part = slice_of([value.storage for value in deciding], binder.serial + 1)
+    if any(given.value.storage in part.sources for given in graph.user_inputs):
         return None
-    bound = {each.name for node in part.nodes for each in node.call.binds}
-    return Recipe(part, part.symbol_names - bound, (part.structure, *[each.layout for each in deciding]))
+    bound = {symbol.name for node in part.nodes for symbol in node.call.binds}
+    return Recipe(part, part.symbol_names - bound, (part.structure, *[value.layout for value in deciding]))
 
 
 def _deciding_tensors(binder: Node) -> list[Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import logging
 import textwrap
 import time
 from collections import Counter
@@ -72,7 +73,7 @@ class Exploration:
 def explore_all(explorer: PathExplorer, progress: Progress | None = None) -> Exploration:
     """Trace until no branch waits or a limit is reached. A loaded program has only the paths that it came with."""
     if explorer.target is None:
-        paths = [Path(each.graph) for each in explorer.known]
+        paths = [Path(path.graph) for path in explorer.known]
         return Exploration(paths, [Gap(True, "the saved program has no path for some sizes")])
     return _Scheduler(explorer).run(progress)
 
@@ -198,7 +199,7 @@ class _Scheduler:
                 self._queue(_COMBINATION_PRIORITY - unlikely_sides.number, _Flip(path, index, is_combination=True))
             own_sites.add(site)
         if path.error is None and not is_unlikely and not path.layouts_at:
-            names = {each.name for choice in path.graph.layout_choices for each in choice.symbols}
+            names = {symbol.name for choice in path.graph.layout_choices for symbol in choice.symbols}
             for name in sorted(names.intersection(path.graph.size_names)):
                 self._queue(_SIZE_ONE_PRIORITY, _SizeOne(path, name))
             for test in special_view_conditions(path.graph):
@@ -229,13 +230,13 @@ class _Scheduler:
         """At size 1 eager spares copies, so a later write may fail or reach further. If so, that is a new path."""
         graph = path.graph
         is_one = of_atom(graph.symbols[name]) == 1
-        tests = [each.test for each in graph.size_conditions]
+        tests = [condition.test for condition in graph.size_conditions]
         sizes = find_witness([*tests, is_one], graph.symbols, graph.witness, seconds=0)
         at_one = Substitution({name: 1})
-        if isinstance(sizes, NoWitness) or all(at_one(each) is True for each in graph.layout_choices):
+        if isinstance(sizes, NoWitness) or all(at_one(choice) is True for choice in graph.layout_choices):
             return
         specialized = {**path.specialized, name: 1}
-        turns = [each for each in map(Substitution(specialized), tests) if isinstance(each, Cond)]
+        turns = [turn for turn in map(Substitution(specialized), tests) if isinstance(turn, Cond)]
         special = self._trace(Steering(sizes, turns), specialized)
         if special.is_undecided or not satisfies(Substitution(sizes), all_of(special.turns)):
             return
@@ -246,11 +247,11 @@ class _Scheduler:
     def _try_special_view(self, path: Path, test: Cond) -> None:
         """Where a `reshape` happens to be a view, its result has other strides, and a later `view` may fail."""
         graph = path.graph
-        tests = [each.test for each in graph.size_conditions]
+        tests = [condition.test for condition in graph.size_conditions]
         sizes = find_witness([*tests, test], graph.symbols, graph.witness, seconds=0)
         if isinstance(sizes, NoWitness):
             return
-        turns = [each for each in map(Substitution(path.specialized), [*tests, test]) if isinstance(each, Cond)]
+        turns = [turn for turn in map(Substitution(path.specialized), [*tests, test]) if isinstance(turn, Cond)]
         special = self._trace_with_own_layouts(path, Steering(sizes, turns))
         if special.is_undecided or not satisfies(Substitution(sizes), all_of(special.turns)):
             return
@@ -305,7 +306,7 @@ class _Scheduler:
             other.unlikely_sides = UnlikelySides(number + 1, all_matter and changes_operands(path, other))
         is_rejected = other.error is not None and not other.is_undecided and not is_operators_refusal(other.error)
         if is_unlikely and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
-            # The model's own check of its data, which is no fault of the model.
+            logging.getLogger(__name__).debug("%r is taken for the model's own check of its data", other.error)
             log.debug(__name__, "the failure behind %s counts as a check of the data", condition.place)
             self._found.untaken.append(condition)
             self._found.rejected.append(other)
@@ -317,7 +318,7 @@ class _Scheduler:
         elif has_turned and taken[index] is negate(condition.test):
             self._add(other, index + 1, is_unlikely)
         else:
-            if all(taken != each.tests for each in self._found.paths):
+            if all(taken != path.tests for path in self._found.paths):
                 self._add(other, other.specialized_conditions or min(index, len(taken)), is_unlikely)
             self._leave(path, index, "the other side could be followed only for some sizes")
 
@@ -341,7 +342,7 @@ class _Scheduler:
         else:
             sizes = tightest([*[each.test for each in earlier if not each.reads_values], negate(condition.test)])
             # A `while` loop over a size is a chain of branches, which ends at the limit of paths.
-            pinned = frozenset(each.name for each in condition.test.symbols)
+            pinned = frozenset(symbol.name for symbol in condition.test.symbols)
             self._found.gaps.append(Gap(sizes, reason, condition.place, pinned=pinned))
 
 
@@ -350,13 +351,13 @@ def _where_they_part(general: Path, special: Path, case: Truth, sizes: Mapping[s
     graph = general.graph
     if special.error is not None:
         return error_location(special.error)
-    if (copy := spared_copy_that_shows(graph, {each: sizes[each] for each in graph.size_names})) is not None:
+    if (copy := spared_copy_that_shows(graph, {name: sizes[name] for name in graph.size_names})) is not None:
         return copy.place
-    tests = [each.test for each in graph.size_conditions]
+    tests = [condition.test for condition in graph.size_conditions]
     needs_more = any(
-        find_witness([*tests, case, negate(each.test)], graph.symbols, sizes) is not NoWitness.IMPOSSIBLE
-        for each in special.graph.size_conditions
-        if each.kind is Kind.REQUIREMENT
+        find_witness([*tests, case, negate(condition.test)], graph.symbols, sizes) is not NoWitness.IMPOSSIBLE
+        for condition in special.graph.size_conditions
+        if condition.kind is Kind.REQUIREMENT
     )
     return special.graph.conditions[-1].place if needs_more else None
 

@@ -39,16 +39,16 @@ def chunk_sizes(
     fitting = bisect_right(range(1, total + 1), memory, key=peak)
     if total and not fitting:
         raise RunError(f"one row takes {show_bytes(peak(1))}, and the memory for a chunk is {show_bytes(memory)}")
-    guards = [each for each in size_guards(flow.graph) if flow.count.is_in(each.test)]
+    guards = [guard for guard in size_guards(flow.graph) if flow.count.is_in(guard.test)]
     # A chunk runs on the path of the whole, whichever side it would take by itself. But it is best that they agree.
-    requirements = [each for each in guards if meets_branches or each.kind is Kind.REQUIREMENT]
+    requirements = [guard for guard in guards if meets_branches or guard.kind is Kind.REQUIREMENT]
     for conditions in guards, requirements:
         for largest in dict.fromkeys([min(fitting, most_rows), fitting]):
             found = _Chunking(flow, sizes, conditions, lambda rows: peak(rows) <= memory).divide(total, largest)
             if found is not None:
                 return found
     symbol = flow.graph.symbols[name]
-    needs = [str(each.test) for each in requirements]
+    needs = [str(condition.test) for condition in requirements]
     needs += [f"{name} >= {symbol.low}"] if symbol.low > 1 or not total else []
     needs += [f"{name} % {symbol.multiple} == 0"] if symbol.multiple > 1 else []
     raise RunError(
@@ -63,7 +63,7 @@ class _Chunking:
     ) -> None:
         self._symbols = [flow.graph.symbols[name] for name in flow.count.names]
         others = Substitution({name: size for name, size in sizes.items() if name not in flow.count.names})
-        self._tests = [others(each.test) for each in conditions]
+        self._tests = [others(condition.test) for condition in conditions]
         self._fits = fits
 
     def divide(self, total: int, largest: int) -> list[int] | None:
@@ -72,7 +72,7 @@ class _Chunking:
         facts = Facts()
         for test in self._tests:
             facts.add(test)
-        largest = int(min(largest, *[bounds(facts.narrowed(each))[1] for each in self._symbols]))
+        largest = int(min(largest, *[bounds(facts.narrowed(symbol))[1] for symbol in self._symbols]))
         step = self._symbols[0].multiple
         numbers = range(largest - largest % step, 0, -step)[:_NUMBERS]
         candidates = list(islice(filter(self._admits, numbers), _CANDIDATES))
@@ -87,7 +87,7 @@ class _Chunking:
         return None
 
     def _admits(self, rows: int) -> bool:
-        at_rows = Substitution({each.name: rows for each in self._symbols})
-        return all(admits(each, rows) for each in self._symbols) and all(
-            satisfies(at_rows, each) for each in self._tests
+        at_rows = Substitution({symbol.name: rows for symbol in self._symbols})
+        return all(admits(symbol, rows) for symbol in self._symbols) and all(
+            satisfies(at_rows, test) for test in self._tests
         )

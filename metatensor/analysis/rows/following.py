@@ -89,12 +89,12 @@ def follow_rows(graph: Graph, count: RowCount) -> RowFlow:
 def number_names(tree: object) -> set[str]:
     """The symbols in a tree of terms and layouts that are read from tensors."""
     sized = [leaf for leaf in leaves(tree) if isinstance(leaf, Layout | Term)]
-    return {each.name for leaf in sized for each in leaf.symbols if each.from_data}
+    return {symbol.name for leaf in sized for symbol in leaf.symbols if symbol.from_data}
 
 
 def numbers_used_by(call: Call) -> set[str]:
     """Those that must be known before the call can run."""
-    return number_names((call.args, call.kwargs, call.result)) - {each.name for each in call.binds}
+    return number_names((call.args, call.kwargs, call.result)) - {symbol.name for symbol in call.binds}
 
 
 def _merged(contents: Iterable[RowContents]) -> RowContents:
@@ -219,7 +219,7 @@ class _Follower:
         source = _merged([*sources, *read_numbers])
         outcomes = self._outcomes_of(call_flow, node, placed, index is not None)
         reads_rows = any(rows and read for rows, read in zip(placed, is_read))
-        if reads_rows or any(isinstance(each, Rows) for each in outcomes):
+        if reads_rows or any(isinstance(outcome, Rows) for outcome in outcomes):
             self._flow.row_calls[node] = call_flow.flow.sizes if call_flow.flow else ()
             if source.reduction is not None and source.mixed is None:
                 source = RowContents(_meets_reduction(node, source.reduction))

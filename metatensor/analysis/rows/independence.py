@@ -60,5 +60,5 @@ def _along(verdict: Verdict, name: str) -> Independence | None:
         for output, value in flow.graph.output_values.items()
         if value in flow.reduced_outputs
     ]
-    branches = {each.place.position: each.place for flow in flows for each in flow.branches}
+    branches = {branch.place.position: branch.place for flow in flows for branch in flow.branches}
     return Independence("independent", None, list(dict.fromkeys(reduced)), list(branches.values()))

@@ -74,7 +74,7 @@ class RowCount:
         # The graph's conditions may leave one value only. Then no size counts as depending on it.
         self.is_fixed = isinstance(simplest, int)
         # Sizes that must be equal count the same rows.
-        equal = [each for each in graph.size_names if every_fact.simplify(of_atom(graph.symbols[each])) is simplest]
+        equal = [name for name in graph.size_names if every_fact.simplify(of_atom(graph.symbols[name])) is simplest]
         self.names = frozenset([] if self.is_fixed else equal)
         # The lengths of selections from the rows, which count rows as well. `Selections` adds each as it is made.
         # Those of one mask all stand for the first.
@@ -90,11 +90,11 @@ class RowCount:
     def is_in(self, term: object) -> bool:
         """Whether a term, or a layout, depends on the number of rows."""
         symbols = term.symbols if isinstance(term, Layout) else symbols_of(term)
-        return any(each.name in self.names or each.name in self.selections for each in symbols)
+        return any(symbol.name in self.names or symbol.name in self.selections for symbol in symbols)
 
     def simplified(self, size: Size) -> Size:
         result: Size = self._known(self._facts.simplify(size))
-        if any(each.name in self.selections for each in symbols_of(result)):
+        if any(symbol.name in self.selections for symbol in symbols_of(result)):
             result = Substitution(self.selections)(result)
         return result
 
@@ -184,10 +184,10 @@ class CallFlow:
         `looks_up_own_rows` says that the indices into the first operand's rows each point into their own row.
         """
         outcomes = self._outcomes(placed, looks_up_own_rows)
-        layouts = [*self._call.layouts, *[each.layout for each in self.operands]]
-        if any(each.name in self._count.selections for layout in layouts for each in layout.symbols):
+        layouts = [*self._call.layouts, *[operand.layout for operand in self.operands]]
+        if any(symbol.name in self._count.selections for layout in layouts for symbol in layout.symbols):
             return [self._for_selections(each, result) for each, result in zip(outcomes, self._call.layouts)]
-        doubted = [each is _SCRAMBLES or each is _CROSSES for each in outcomes]
+        doubted = [outcome is _SCRAMBLES or outcome is _CROSSES for outcome in outcomes]
         if any(doubted) and any(map(self._is_opaque, layouts)):
             return [_NO_TRAIT if is_doubted else each for each, is_doubted in zip(outcomes, doubted)]
         return outcomes
@@ -202,12 +202,12 @@ class CallFlow:
         """The lengths that the call computes with, rather than take as a shape."""
         sizes = () if self.flow is None else self.flow.sizes
         terms = [term for name, term in self._terms() if name not in sizes]
-        return {each.name for term in terms for each in term.symbols} & self._count.selections.keys()
+        return {symbol.name for term in terms for symbol in term.symbols} & self._count.selections.keys()
 
     def _is_opaque(self, layout: Layout) -> bool:
         """With other sizes inside a division, as in `height // 7`, two shapes may agree although that does not show."""
         atoms = [atom for size in self._count.shape_of(layout) for atom in atoms_of(size) if atom.args]
-        return any(each.name not in self._count.names for atom in atoms for each in atom.symbols)
+        return any(symbol.name not in self._count.names for atom in atoms for symbol in atom.symbols)
 
     def _outcomes(self, placed: Sequence[Rows | None], looks_up_own_rows: bool) -> list[Outcome]:
         results, flow = self._call.layouts, self.flow
@@ -283,7 +283,8 @@ class CallFlow:
         label = None if found is None or entry is None else _label_at(flow.results[entry], found.axis, result.ndim)
         if found is None or label is None or not self._others_broadcast(flow, label, placed):
             return _BY_POSITION
-        # Any division into stretches is right, and that of the model for `zeros_like` is the likely one.
+        # The result is the same along this axis, so any layout of the rows in it is right. That of the first operand,
+        # as in `zeros_like(x)`, is the one that later calls most likely need.
         model = placed[0] if placed else None
         if model is not None and self._label(flow, self.operands[0], model) == label:
             is_overwritten = self._call.operator.returns is Returns.SELF

@@ -128,7 +128,7 @@ def _counted(node: Node, seen: Sequence[Seen], count: RowCount) -> Routed | None
 def _sorted(node: Node, keys: Seen, earlier: Sequence[Node]) -> list[Routed] | None:
     if keys.rows is None or not _is_whole_vector(keys):
         return None
-    values, indices = (each.layout for each in node.outputs)
+    values, indices = (value.layout for value in node.outputs)
     if (shuffle := _identity(keys)) and shuffle.order is None and not node.call.argument("descending"):
         # Sorting a permutation gives its inverse.
         inverse = Positions(shuffle.size, keys.rows.order, indices)

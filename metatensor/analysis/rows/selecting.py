@@ -47,7 +47,7 @@ class Selections:
             Family.INDEX_PUT: self._written_back,
         }
         step = steps.get(family_of(node))
-        if step is None or any(each.rows is None or each.meaning is not None for each in seen):
+        if step is None or any(operand.rows is None or operand.meaning is not None for operand in seen):
             return None
         routed = step(node, seen)
         return None if routed is None else [routed]

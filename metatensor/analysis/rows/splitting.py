@@ -99,9 +99,9 @@ class _Splitter:
         if final_calls:
             # The lengths are all known at the start, so their conditions would be checked out of turn.
             conditions = [
-                each
-                for each in self._graph.conditions
-                if each.reads_values and not number_names(each.test) <= selections
+                condition
+                for condition in self._graph.conditions
+                if condition.reads_values and not number_names(condition.test) <= selections
             ]
             final = replace(final, graph=replace(final.graph, conditions=conditions))
         calls = {*row_calls, *reducers, *[self._graph.binders[name] for name in counted]}
@@ -118,7 +118,7 @@ class _Splitter:
         for node in reversed(self._graph.nodes):
             if node.call.operator.returns is Returns.VIEW:
                 continue
-            binds_number = any(each.name in numbers for each in node.call.binds)
+            binds_number = any(symbol.name in numbers for symbol in node.call.binds)
             if node in calls or binds_number or not storages.isdisjoint(written_storages(node)):
                 nodes.append(node)
                 if node not in stop_at:
@@ -132,7 +132,7 @@ class _Splitter:
         self, nodes: Sequence[Node], read: set[Storage], results: Sequence[Value], reduced: Iterable[Value]
     ) -> Stage:
         graph = self._graph
-        inputs = [each for each in graph.inputs if each.value.storage in read]
+        inputs = [given for given in graph.inputs if given.value.storage in read]
         inputs += [GraphInput(["a reduction"], value, Role.INPUT) for value in reduced]
         draws = [node for node in nodes if node.call.operator.random]
         setting = next((node for node in graph.nodes if node.call.operator.sets_random_state), None)

@@ -129,7 +129,7 @@ class _Reader:
         if depth > MAX_NESTING:
             raise ValueError(f"an entry nests deeper than {MAX_NESTING}")
         if isinstance(item, list):
-            return [self.item(each, depth + 1) for each in item]
+            return [self.item(part, depth + 1) for part in item]
         if not isinstance(item, dict):
             return _small(_typed(item, int | str | None))
         ((tag, body),) = item.items()
@@ -193,13 +193,13 @@ class _Reader:
         )
         args, kwargs, call.result, call.computed, scratch, binds, writes = self.item(list(parts))
         call.args, call.kwargs, call.scratch = (_typed(args, tuple), _typed(kwargs, dict), _typed(scratch, Size))
-        call.binds, call.layouts = (tuple(_typed(each, Dim).symbol for each in binds), tuple(layouts_in(call.result)))
+        call.binds, call.layouts = (tuple(_typed(size, Dim).symbol for size in binds), tuple(layouts_in(call.result)))
         find_roles(call, _typed(writes, bool))
         return call
 
     def _node(self, call: Any, inputs: Any, outputs: Any, place: Any) -> Node:
         made, where = _at(self.calls, call), _at(self.places, place)
-        read, written = ([_at(self.values, each) for each in group] for group in (inputs, outputs))
+        read, written = ([_at(self.values, position) for position in group] for group in (inputs, outputs))
         if len(read) != self._operand_counts[call] or len(written) != len(made.layouts):
             raise ValueError(f"a call of {made.operator.name} has the wrong number of tensors")
         node = Node(made, read, written, next_serial(), where, 0, where.scope)
@@ -208,8 +208,8 @@ class _Reader:
 
     def path(self, row: dict[str, Any], formats: Sequence[CheckpointFormat]) -> Graph:
         """The graph of the file's next path."""
-        symbols: list[Symbol] = [_typed(each, Dim).symbol for each in self.item(row["symbols"])]
-        nodes = [self._node(*each) for each in row["nodes"]]
+        symbols: list[Symbol] = [_typed(size, Dim).symbol for size in self.item(row["symbols"])]
+        nodes = [self._node(*entry) for entry in row["nodes"]]
         module_calls = self._annotate(nodes, row)
         graph = Graph(
             name=_typed(row["name"], str),
@@ -224,8 +224,8 @@ class _Reader:
                 for kind, saved, place, reason in row["conditions"]
                 if (test := self.item(saved)) is not True and _typed(test, Cond) is test
             ],
-            layout_choices=[each for each in self.item(row["layout_choices"]) if isinstance(each, Cond)],
-            symbols={each.name: each for each in symbols},
+            layout_choices=[choice for choice in self.item(row["layout_choices"]) if isinstance(choice, Cond)],
+            symbols={symbol.name: symbol for symbol in symbols},
             value_ranges={
                 name: (_typed(low, Size | None), _typed(high, Size | None))
                 for name, (low, high) in self.item(row["value_ranges"]).items()
@@ -286,7 +286,7 @@ class _Reader:
                 Transfer(_at(before, step), _typed(size, Size), max(_typed(ranks, int), 1), _typed(overlaps, bool))
                 for step, size, ranks, overlaps in (self.item(row["transfers"]) if "transfers" in row else [])
             ],
-            tf32=tuple(_typed(each, str) for each in row.get("tf32", [CUDNN])),
+            tf32=tuple(_typed(library, str) for library in row.get("tf32", [CUDNN])),
             card=None if row.get("card") is None else _card(**self.item(row["card"])),
             assumptions=[_typed(sentence, str) for sentence in assumptions],
             overheads=[
@@ -331,14 +331,14 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 
 def _require_consistent(graph: Graph) -> None:
     """At the sizes of the trace. A run checks its own sizes again."""
-    tensors = [each.value for each in graph.inputs] + [
+    tensors = [given.value for given in graph.inputs] + [
         value for node in graph.nodes for value in (*node.inputs, *node.outputs)
     ]
     at_witness = Substitution(graph.witness)
     used = {each.name for condition in graph.conditions for each in condition.test.symbols} | graph.value_ranges.keys()
     for layout, nbytes in {(value.layout, value.storage.nbytes): None for value in tensors}:
-        used |= {each.name for each in layout.symbols}
-        if not any(each.from_data for each in layout.symbols) and not lies_within(
+        used |= {symbol.name for symbol in layout.symbols}
+        if not any(symbol.from_data for symbol in layout.symbols) and not lies_within(
             layout.map_sizes(at_witness), at_witness(nbytes)
         ):
             raise ValueError(f"the tensor {layout} reaches outside its buffer")
@@ -353,8 +353,8 @@ def decode(
     """The paths in a file. What `validate` raises for one of them counts as damage too."""
     try:
         formats = [
-            {name: recipe_from_json(recipe) for name, recipe in each.items()}
-            for each in document.get("checkpoint_formats", [])
+            {name: recipe_from_json(recipe) for name, recipe in recipes.items()}
+            for recipes in document.get("checkpoint_formats", [])
         ]
         reader = _Reader(document, data)
         graphs = [reader.path(row, formats) for row in document["paths"]]

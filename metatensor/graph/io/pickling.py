@@ -54,7 +54,7 @@ _BUILDERS: tuple[Any, ...] = (
     *(_derived_operator, _stored_source, _blank_graph, _storage),
     *(as_dtype, make, operator, polynomial, symbol, complex, slice),
 )
-_BUILDERS_BY_NAME = {(each.__module__, each.__name__): each for each in _BUILDERS}
+_BUILDERS_BY_NAME = {(builder.__module__, builder.__name__): builder for builder in _BUILDERS}
 
 
 class _Writer(pickle.Pickler):

@@ -61,7 +61,7 @@ class _Writer:
         if isinstance(item, SparseArray | JaggedArray):
             return {
                 "sparse" if isinstance(item, SparseArray) else "jagged": [
-                    self.item(each) for each in vars(item).values()
+                    self.item(part) for part in vars(item).values()
                 ]
             }
         if isinstance(item, numbers.Integral):
@@ -142,7 +142,7 @@ class _Writer:
         )
 
     def path(self, graph: Graph) -> dict[str, Any]:
-        self._stored |= {each.value.storage for each in graph.inputs if each.role in self._stored_roles}
+        self._stored |= {given.value.storage for given in graph.inputs if given.role in self._stored_roles}
         self._freed_at |= {storage: step for step, node in enumerate(graph.nodes, 1) for storage in node.frees}
         memory = graph.memory
         if memory.lacks_values:
@@ -154,7 +154,7 @@ class _Writer:
             )
         return {
             "name": graph.name,
-            "given": [[each.names, self.value(each.value), each.role.value] for each in graph.inputs],
+            "given": [[given.names, self.value(given.value), given.role.value] for given in graph.inputs],
             "nodes": [
                 [
                     self._entry("calls", node.call, self._call),
@@ -166,8 +166,8 @@ class _Writer:
             ],
             "result": self.item(graph.result),
             "conditions": [
-                [each.kind.value, self.item(each.test), self.place(each.place), each.reason]
-                for each in graph.conditions
+                [condition.kind.value, self.item(condition.test), self.place(condition.place), condition.reason]
+                for condition in graph.conditions
             ],
             "layout_choices": self.item(list(graph.layout_choices)),
             "symbols": self.item(list(graph.symbols.values())),
@@ -180,18 +180,18 @@ class _Writer:
             "start": graph.setup_end,
             "device": None,
             "modelled": self.item(
-                [(each.name, each.kind, each.nbytes, each.device) for each in memory.modelled_buffers]
+                [(buffer.name, buffer.kind, buffer.nbytes, buffer.device) for buffer in memory.modelled_buffers]
             ),
             "step": graph.steady_step,
             "transfers": self.item([(graph.step_after[after], *rest) for after, *rest in memory.transfers]),
             "tf32": list(memory.tf32),
             "card": self.item(memory.card and asdict(memory.card)),
             "assumptions": memory.assumptions,
-            "overheads": [list(each) for each in memory.overheads],
+            "overheads": [list(overhead) for overhead in memory.overheads],
             "streams": positions.stream_switches(graph.nodes),
             "position_limits": memory.position_limits,
             "module_types": graph.module_types,
-            "trainable": [each.is_trainable for each in graph.inputs],
+            "trainable": [given.is_trainable for given in graph.inputs],
             "modules": [
                 [self.scope(call.scope), *span, self.item(call.output)]
                 for call, span in positions.module_spans(graph).items()
@@ -215,10 +215,10 @@ def encode(
     if with_parameters:
         stored_roles.add(Role.PARAMETER)
     writer = _Writer(stored_roles, scratch)
-    paths = [writer.path(each) for each in graphs]
+    paths = [writer.path(graph) for graph in graphs]
     document: dict[str, Any] = {**writer.tables, "paths": paths}
     if checkpoint_formats:
         document["checkpoint_formats"] = [
-            {name: recipe_to_json(recipe) for name, recipe in each.items()} for each in checkpoint_formats
+            {name: recipe_to_json(recipe) for name, recipe in recipes.items()} for recipes in checkpoint_formats
         ]
     return container.pack(document, writer.chunks)

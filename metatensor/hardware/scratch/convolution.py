@@ -77,9 +77,9 @@ def _blocked(operand: Layout, block: int) -> Size:
 
 def _unfolding_workspace(conv: _Convolution) -> Size:
     """Without oneDNN, the CPU multiplies the weight with all patches, and joins the results of the groups."""
-    has_unit_window = all(known(each == 1) for each in (*conv.weight.shape[2:], *conv.stride))
+    has_unit_window = all(known(size == 1) for size in (*conv.weight.shape[2:], *conv.stride))
     nbytes: Size = 0
-    if not (has_unit_window and all(known(each == 0) for each in conv.padding)):
+    if not (has_unit_window and all(known(padding == 0) for padding in conv.padding)):
         nbytes += conv.patch_bytes * conv.input.shape[0]
     if not known(conv.groups == 1):
         nbytes += conv.output.nbytes
@@ -99,7 +99,7 @@ def _gpu_workspace(conv: _Convolution) -> Size:
     if least_capability is None or capability < least_capability or conv.memory_format != CONTIGUOUS:
         return 0
     multiple = _CUDNN_ALIGNMENT_BYTES // dtype.itemsize
-    return total(_blocked(each, multiple) for each in (conv.input, conv.weight, conv.output))
+    return total(_blocked(layout, multiple) for layout in (conv.input, conv.weight, conv.output))
 
 
 def _workspace(conv: _Convolution, in_blocks: Callable[[Blocked], Size]) -> Size:

@@ -24,7 +24,7 @@ _BLOCKS_PER_MULTIPROCESSOR = 4
 @model("index.Tensor", "_unsafe_index.Tensor", "_unsafe_masked_index")
 def index(indices: Sequence[Layout | None], decided: Sequence[Size]) -> Size:
     """A mask is turned into the positions that it selects, with one index for each of its axes."""
-    mask_axes = sum(each.ndim for each in indices if each is not None and each.dtype not in INDICES)
+    mask_axes = sum(index.ndim for index in indices if index is not None and index.dtype not in INDICES)
     selected = decided[0] if decided else length_beside_masks(indices)
     return 0 if selected is None else selected * mask_axes * int64.itemsize
 
@@ -35,7 +35,7 @@ def index_put(input: Layout, indices: Sequence[Layout | None], values: Layout, a
     positions = [each for each in indices if each is not None]
     if input.device == CPU or not accumulate or not positions or any(each.dtype not in INDICES for each in positions):
         return 0
-    count = product(broadcast_shapes(*[each.shape for each in positions]))
+    count = product(broadcast_shapes(*[position.shape for position in positions]))
     # One flat index and its place, each before and after the sort, and the sort's own copy of both.
     return copies(input, values) + 6 * count * int64.itemsize
 

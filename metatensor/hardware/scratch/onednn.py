@@ -109,7 +109,7 @@ class Blocked(NamedTuple):
         if not self._has_whole_blocks or not _are_ones(self.dilation) or pads_depth:
             return False
         if self._is_depthwise:
-            return all(known(each <= 3) for each in window)
+            return all(known(size <= 3) for size in window)
         # The last layers of a deep network may have fewer rows than their window.
         is_taller = any(choose(each > size, default=False) for each, size in zip(window[:-1], sizes))
         return not is_taller and known(window[-1] <= _WIDEST_WINDOW)
@@ -136,7 +136,7 @@ class Blocked(NamedTuple):
 
 
 def _are_ones(sizes: Sequence[Size]) -> bool:
-    return all(known(each == 1) for each in sizes)
+    return all(known(size == 1) for size in sizes)
 
 
 def _padded(channels: Size) -> Size:

@@ -38,7 +38,7 @@ def bmm(input: Layout, mat2: Layout) -> Size:
         return 0
     if input.device != CPU:
         # cuBLAS takes the whole batch at once.
-        return copies(*[each for each in (input, mat2) if not blas_takes(each)])
+        return copies(*[operand for operand in (input, mat2) if not blas_takes(operand)])
     _, rows, inner = input.shape
     uses_blas = choose(rows * inner * mat2.shape[2] >= _SMALL_PRODUCT, True)
     return _packed_for_blas(input, mat2) if uses_blas else 0

@@ -43,13 +43,13 @@ def model(*names: str) -> Callable[[ModelT], ModelT]:
 
 def copies(*operands: Layout, memory_format: str | None = None) -> Size:
     """The bytes of the copies that a kernel makes of the operands that are not contiguous."""
-    return total(each.nbytes for each in operands if not is_contiguous(each, memory_format))
+    return total(operand.nbytes for operand in operands if not is_contiguous(operand, memory_format))
 
 
 def casts(dtype: DType, *operands: object) -> Size:
     """The bytes of the copies in `dtype` of the tensors that have another."""
-    tensors = [each for each in operands if isinstance(each, Layout)]
-    return total(each.numel * dtype.itemsize for each in tensors if each.dtype is not dtype)
+    tensors = [operand for operand in operands if isinstance(operand, Layout)]
+    return total(layout.numel * dtype.itemsize for layout in tensors if layout.dtype is not dtype)
 
 
 def scratch_of_call(call: Call, decider: Decider) -> Size:
@@ -63,12 +63,12 @@ def scratch_of_call(call: Call, decider: Decider) -> Size:
     result = call.result if call.computed is None else call.computed
     # A result that can be simplified was made before two sizes were found equal. Its scratch keeps the same names
     # for them, so that the two stay comparable in the formula for the peak.
-    if all(simplified(each, decider) is each for each in call.layouts):
+    if all(simplified(layout, decider) is layout for layout in call.layouts):
         args, kwargs, result = simplified((args, kwargs, result), decider)
     if call.operator.member is None:
         arguments = operator.schema.bind(args, kwargs)
         arguments.pop("out", None)
-        return _modelled(operator, arguments, result=result, decided=[of_atom(each) for each in call.binds])
+        return _modelled(operator, arguments, result=result, decided=[of_atom(symbol) for symbol in call.binds])
     # An in-place `_foreach` operator returns nothing: its results are in its first list.
     results = args[0] if result is None else result
     return total(
@@ -81,7 +81,7 @@ def _modelled(operator: Operator, arguments: Mapping[str, Any], **outcome: objec
     nbytes: Size = 0
     promotion = operator.promotion
     # Only the CPU's kernels need their operands cast beforehand.
-    if promotion is not None and all(each.device == CPU for each in layouts_in(arguments)):
+    if promotion is not None and all(layout.device == CPU for layout in layouts_in(arguments)):
         nbytes += casts(promotion.dtype(arguments), *[arguments[name] for name in promotion.operands])
     if operator.name in MODELS:
         nbytes += call_by_name(MODELS[operator.name], {**arguments, **outcome})
