@@ -19,7 +19,7 @@ from ..symbolic.conditions import conjuncts
 from ..tracing.blame import internal_errors_as_ours
 from ..tracing.target import TraceTarget
 from .annotations import target_of
-from .program import Program
+from .program import Program, graph_of
 
 if TYPE_CHECKING:
     import sympy
@@ -173,5 +173,5 @@ def check_source(source: TraceTarget | Program, progress: Progress | None = None
 
 def runnable_program(report: Report) -> Program | None:
     """Every path that works, unless the model has a fault or no path came to a result."""
-    has_result = report.ok or (not report.errors and report.program.result is not None)
+    has_result = report.ok or (not report.errors and graph_of(report.program).result is not None)
     return report.all_paths() if has_result else None

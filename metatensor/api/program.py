@@ -18,7 +18,7 @@ from ..graph.graph import Graph, GraphInput
 from ..graph.recipes import CheckpointFormat
 from ..graph.structure import map_instances
 from ..runtime.interrupts import interruptible
-from ..symbolic import Cond, Condition, Dim, Size, Symbol
+from ..symbolic import Cond, Dim
 from ..symbolic.conditions import conjuncts
 from ..tensor.adapter import wrap
 from ..tracing.target import TraceTarget
@@ -71,7 +71,7 @@ class Program:
         """Whether this trace, or one of its alternatives, is right for these sizes."""
         from ..graph.aliasing import spared_copy_that_shows
 
-        bound = self.bind_sizes(sizes)
+        bound = self._graph.bind_sizes(sizes)
         return any(
             broken_guard(path.graph, bound) is None
             and index_checks(path.graph).hold(bound) is not False
@@ -179,54 +179,14 @@ class Program:
         return self._graph.user_inputs
 
     @property
-    def given(self) -> list[GraphInput]:
-        """All the tensors that exist before the first call: inputs, weights and constants."""
-        return list(self._graph.inputs)
-
-    @property
-    def tape(self) -> list[Node]:
-        """The same as `nodes`."""
-        return self.nodes
-
-    @property
-    def result(self) -> Any:
-        """The function's result, with the graph's own tensors in it."""
-        return self._graph.result
-
-    @property
     def output_values(self) -> dict[str, Value]:
         """The tensors in the result, by their paths in it."""
         return self._graph.output_values
 
     @property
-    def symbols(self) -> dict[str, Symbol]:
-        """Every symbol by name, with what was declared for it."""
-        return dict(self._graph.symbols)
-
-    @property
     def size_names(self) -> list[str]:
         """The free sizes, apart from those that values decide."""
         return self._graph.size_names
-
-    @property
-    def value_ranges(self) -> dict[str, tuple[Size | None, Size | None]]:
-        """The least and the most of each size that values decide."""
-        return dict(self._graph.value_ranges)
-
-    @property
-    def witness(self) -> dict[str, Any]:
-        """The value of each symbol that the trace followed."""
-        return dict(self._graph.witness)
-
-    @property
-    def conditions(self) -> list[Condition]:
-        """What the trace took to be true, in order, each with its kind and line."""
-        return list(self._graph.conditions)
-
-    @property
-    def size_conditions(self) -> list[Condition]:
-        """The conditions that the free sizes alone settle."""
-        return self._graph.size_conditions
 
     @cached_property
     def layout_choices(self) -> list[Cond]:
@@ -234,10 +194,6 @@ class Program:
         from ..hardware.scratch import scratch_of
 
         return scratch_of(self._graph).layout_choices
-
-    def bind_sizes(self, sizes: Mapping[Any, Any], partial: bool = False) -> dict[str, int]:
-        """The sizes by name. They must be integers, and unless `partial` there must be one for each free size."""
-        return self._graph.bind_sizes(sizes, partial)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{given.name}: {given.value}" for given in self.inputs)

@@ -60,7 +60,7 @@ def _timeline(at: Breakdown) -> str:
 def _growth(memory: Memory, at: Breakdown, name: str, budget: int | None) -> str:
     sizes = {size_name: at.sizes[size_name] for size_name in memory.program.size_names}
     end, curve = max(2 * sizes[name], 8), []
-    multiple = memory.program.symbols[name].multiple
+    multiple = graph_of(memory.program).symbols[name].multiple
     for size in sorted({sizes[name], *[max(end * share // 16 // multiple, 1) * multiple for share in range(17)]}):
         with suppress(SizeError):
             curve.append((size, memory.at(**sizes | {name: size}).peak))

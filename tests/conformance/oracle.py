@@ -64,14 +64,14 @@ def real_summaries(result, inputs):
 
 def traced_summaries(program, sizes):
     at_sizes = Substitution(sizes)
-    storages = [value.storage for value in program.result[1]]
+    storages = [value.storage for value in program._graph.result[1]]
 
     def one(value):
         layout = value.layout.map_sizes(at_sizes)
         alias = storages.index(value.storage) if value.storage in storages else None
         return summary(layout.shape, layout.dtype, layout.strides, alias)
 
-    return [one(leaf) for leaf in tree_leaves(program.result) if isinstance(leaf, Value)]
+    return [one(leaf) for leaf in tree_leaves(program._graph.result) if isinstance(leaf, Value)]
 
 
 def difference(expected, got):
@@ -100,12 +100,12 @@ def separate(case):
 
 def with_data_sizes(program, result):
     """The witness, with each size that values decide set to what eager found, if that is within its limits."""
-    sizes = dict(program.witness)
-    values = [leaf for leaf in tree_leaves(program.result[0]) if isinstance(leaf, Value)]
+    sizes = dict(program._graph.witness)
+    values = [leaf for leaf in tree_leaves(program._graph.result[0]) if isinstance(leaf, Value)]
     for value, real in zip(values, tensors_in(result)):
         for size, actual in zip(value.layout.shape, real.shape):
             if isinstance(size, mt.Dim) and size.symbol.from_data:
-                low, high = map(Substitution(sizes), program.value_ranges[size.name])
+                low, high = map(Substitution(sizes), program._graph.value_ranges[size.name])
                 if (low is None or low <= actual) and (high is None or actual <= high):
                     sizes[size.name] = actual
     return sizes
@@ -226,7 +226,7 @@ def resized(tensor, sizes):
 
 def other_sizes(program, sizes):
     """The sample's own sizes, then larger, smaller and degenerate ones that meet the constraints."""
-    tests = [each.test for each in program.size_conditions]
+    tests = [each.test for each in program._graph.size_conditions]
     starts = [
         sizes,
         {name: size + 1 + index for index, (name, size) in enumerate(sizes.items())},
@@ -234,7 +234,7 @@ def other_sizes(program, sizes):
         {name: size - 1 for name, size in sizes.items()},
         *[{**sizes, name: 1} for name in list(sizes)[:3]],
     ]
-    found = [find_witness(tests, program.symbols, start, seconds=0) for start in starts]
+    found = [find_witness(tests, program._graph.symbols, start, seconds=0) for start in starts]
     distinct = {tuple(each[name] for name in sizes) for each in found if not isinstance(each, NoWitness)}
     return [dict(zip(sizes, each)) for each in sorted(distinct)]
 
@@ -254,7 +254,7 @@ def free_sizes(case):
     program, _ = _symbolic_trace(case)
     if program is None or isinstance(program, Exception):
         return program and describe(program)
-    return next((f"pins {each.test}" for each in program.size_conditions if each.kind is Kind.PIN), "")
+    return next((f"pins {each.test}" for each in program._graph.size_conditions if each.kind is Kind.PIN), "")
 
 
 def formulas(case):
@@ -265,11 +265,11 @@ def formulas(case):
     for point in other_sizes(program, sizes):
         own, result = eager(case.map(lambda each, point=point: resized(each, point)))
         if isinstance(result, Exception):
-            if _blames_values(result) or any(each.reads_values for each in program.conditions):
+            if _blames_values(result) or any(each.reads_values for each in program._graph.conditions):
                 continue
             return f"at {point} the constraints {program.constraints} hold, but eager raises {describe(result)}"
-        at_point = with_data_sizes(replace(program._graph, witness={**program.witness, **point}), result)
-        if any(each.kind is Kind.VALUE for each in program.conditions) or _has_hidden_data_sizes(program):
+        at_point = with_data_sizes(replace(program._graph, witness={**program._graph.witness, **point}), result)
+        if any(each.kind is Kind.VALUE for each in program._graph.conditions) or _has_hidden_data_sizes(program):
             continue
         expected, got = real_summaries(result, own.distinct_tensors), traced_summaries(program, at_point)
         if not all(Substitution(at_point)(choice) is True for choice in program.layout_choices):
@@ -281,7 +281,7 @@ def formulas(case):
 
 def _has_hidden_data_sizes(program):
     """Whether a result depends on a value that no result's axis shows by itself."""
-    layouts = [leaf.layout for leaf in tree_leaves(program.result[0]) if isinstance(leaf, Value)]
+    layouts = [leaf.layout for leaf in tree_leaves(program._graph.result[0]) if isinstance(leaf, Value)]
     shown = {size.symbol for layout in layouts for size in layout.shape if isinstance(size, mt.Dim)}
     terms = [size for layout in layouts for size in layout.shape if isinstance(size, Term)]
     return any(each.from_data and each not in shown for term in terms for each in term.symbols)

@@ -36,7 +36,7 @@ def compare(call, *inputs, compares_values=True):
     copies_too = [each.copy("K") for each in inputs]
     got = program.run(*copies_too)
     storages = [each.value.storage for each in program.inputs]
-    for theirs, ours, traced in zip(flat(expected), flat(got), flat(program.result), strict=True):
+    for theirs, ours, traced in zip(flat(expected), flat(got), flat(program._graph.result), strict=True):
         assert np.shape(ours) == np.shape(theirs)
         if isinstance(traced, Value):
             assert ours.dtype == theirs.dtype

@@ -19,7 +19,7 @@ SIZES = {"n": 600, "m": 500}
 def test_a_program_traces_with_free_sizes(program):
     specs, random = list(map(mt.spec, INPUTS[program])), np.random.default_rng(0)
     traced = mt.trace(function(program), *specs)
-    assert not [each for each in traced.conditions if each.kind is Kind.PIN]
+    assert not [each for each in traced._graph.conditions if each.kind is Kind.PIN]
     shapes = [[substitute(size, SIZES) for size in each.shape] for each in specs]
     arrays = [
         (random.integers(99, size=shape) if each.dtype == "int64" else random.normal(0, 0.2, shape)).astype(

@@ -142,7 +142,7 @@ def test_other_threads_get_real_arrays():
 def test_a_table_that_is_read_in_a_loop_is_one_constant():
     table = np.ones((100, 3))
     program = mt.trace(function(lambda x, ids: sum(table[ids + step] for step in range(5))), *SPECS)
-    assert [str(each.value) for each in program.given].count("float64[100, 3]") == 1
+    assert [str(each.value) for each in program._graph.inputs].count("float64[100, 3]") == 1
 
 
 @pytest.mark.parametrize("make", [np.random.RandomState, np.random.default_rng])

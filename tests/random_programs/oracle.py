@@ -94,7 +94,7 @@ class Comparison:
         for point in self.points:
             self.compare_holds(report, point)
             self.compare_shapes(report, point)
-        if report.program.result is not None:
+        if report.program._graph.result is not None:
             self.compare_runs(report.all_paths())
         self.compare_memory()
         if not _same_state(self.model, self.pristine):
@@ -129,12 +129,12 @@ class Comparison:
     def compare_shapes(self, report, point):
         """For each path that these sizes take whatever the values are."""
         eager, sizes = self.eager(point, 0), dict(point)
-        if eager.error is not None or report.program.result is None:
+        if eager.error is not None or report.program._graph.result is None:
             return
         for path in report.all_paths().paths:
             # The first of `paths` stands for all of them, so its own conditions are asked.
             alone = report.program if path.alternatives else path
-            if any(each.kind is Kind.VALUE for each in alone.conditions) or not alone.holds(**sizes):
+            if any(each.kind is Kind.VALUE for each in alone._graph.conditions) or not alone.holds(**sizes):
                 continue
             ours = [[Substitution(sizes)(size) for size in getattr(each, "shape", [each])] for each in alone.outputs]
             theirs = [list(getattr(each, "shape", [each])) for each in eager.result]

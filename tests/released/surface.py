@@ -41,7 +41,7 @@ LIKE_PYTORCH = {f"metatensor{name}" for name in ("", ".fft", ".functional", ".li
 INTERNAL = re.compile(
     r".*Error\..*|finding\.args|.*\.(count|index)|gap\.pinned|metatensor\.Dim\.(?!name).*"
     r"|metatensor\.Layout\.(memo|symbols|replace)"
-    r"|program\.(conditions|given|layout_choices|notes|paths|result|subject|symbols|tape|value_ranges|witness)"
+    r"|program\.(layout_choices|paths)"
 )
 ROOT = Path(__file__).parents[2]
 # These pages are for those who change the package.

@@ -87,7 +87,7 @@ def test_the_peak_is_eagers(idiom):
 
 def test_a_shape_that_went_through_a_tensor_is_a_formula():
     program = mt.trace(function(padding_from_tensors), mt.spec("float32[n, m]"))
-    assert program.symbols.keys() == {"n", "m"}
+    assert program._graph.symbols.keys() == {"n", "m"}
 
 
 class Pruned(torch.nn.Module):

@@ -117,5 +117,5 @@ def test_recurrent_layers_keep_time_free_and_give_eagers_gradients(layer):
         return output, torch.autograd.grad(output.sin().sum() + state[-1].sum(), list(layer.parameters()))
 
     program, x = mt.trace(function(step), layer, mt.spec("f32[a, b, 3]")), torch.randn(7, 5, 3)
-    assert program.constraints == [] and len(program.tape) < 80
+    assert program.constraints == [] and len(program._graph.nodes) < 80
     torch.testing.assert_close(program.run(x, executor="torch"), step(layer, x), atol=1e-4, rtol=1e-4)
