@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from ..core.promotion import result_type
+from ..core.registry import operator
+from . import adapter
 from .adapter import ADAPTER, call, tensor_from
 from .aliases import Operand
 from .operators import Op
@@ -29,7 +31,8 @@ def unary(name: str, doc: str | None = None) -> Unary:
     """A method that calls the operator `name` on the tensor alone."""
 
     def apply(self: Arithmetic) -> MetaTensor:
-        return tensor_from(name, self)
+        result: MetaTensor = adapter.apply(operator(name), (self,))
+        return result
 
     apply.__doc__ = _method_doc(name, doc)
     return apply
@@ -39,9 +42,9 @@ def binary(name: str, with_number: str | None = None, doc: str | None = None) ->
     """A method that calls the operator `name`, or the overload `with_number` if the other operand is a number."""
 
     def apply(self: Arithmetic, other: Operand) -> MetaTensor:
-        if with_number is None or hasattr(other, "shape"):
-            return tensor_from(name, self, other)
-        return tensor_from(with_number, self, other)
+        overload = name if with_number is None or hasattr(other, "shape") else with_number
+        result: MetaTensor = adapter.apply(operator(overload), (self, other))
+        return result
 
     apply.__doc__ = _method_doc(name, doc)
     return apply
