@@ -98,6 +98,7 @@ class World:
         self.progress.on_step = self._after_step
         if request.steps is None:
             self.skipper.install()
+            self.progress.on_accumulation = self.skipper.after_accumulation
             self.models.after_inference = self.skipper.after_inference
         self.loaders.install()
         self.ranks.install()

@@ -48,8 +48,9 @@ class Progress:
         # The class of the last optimizer that was made.
         self._newest: str | None = None
         self._is_done = False
-        # These hear of a backward pass that begins, and of each step with whether it is a new one.
+        # These hear of a backward pass that begins, of one that ends, and of each step with whether it is a new one.
         self.on_backward: Callable[[], None] = lambda: None
+        self.on_accumulation: Callable[[], None] = lambda: None
         self.on_step: Callable[[bool], None] = lambda is_new: None
         self.backward_passes = self._optimizer_steps = 0
         # Optimizers that work side by side count once.
@@ -118,6 +119,7 @@ class Progress:
         self._models.on_backward_end()
         self.backward_passes += 1
         if self.steps:
+            self.on_accumulation()
             return
         if self.backward_passes <= _PASSES_WITHOUT_OPTIMIZER:
             self._leaks.survey()

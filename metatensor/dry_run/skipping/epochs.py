@@ -20,7 +20,7 @@ _SAMPLES_PROBED = 32
 # The work of looking for the largest samples. Samples that seem alike are all read only if that is little work.
 _MOST_SAMPLES, _MOST_ELEMENTS, _MOST_ELEMENTS_IF_ALIKE = 20_000, 1 << 28, 1 << 24
 _LAST_STOP_SECONDS = 30
-_MOST_BATCHES_LISTED = 100_000
+_MOST_SAMPLES_LISTED = 1_000_000
 Indices = list[Any]
 
 
@@ -144,23 +144,25 @@ class Epoch:
         loader, sampler = self._loader, self._loader.batch_sampler
         if isinstance(loader.dataset, IterableDataset) or sampler is None or not isinstance(loader.dataset, Sized):
             return [], None
-        batches = [list(batch) for batch in itertools.islice(sampler, _MOST_BATCHES_LISTED)]
-        last = batches[-1]
-        if len(batches) != self.length and isinstance(sampler, BatchSampler) and not sampler.drop_last:
-            last = last[: len(sampler.sampler) % sampler.batch_size or None]  # type: ignore[arg-type]
-        if not isinstance(last[0], int):
-            return [max(batches, key=len)], last
-        if loader not in sample_sizes:
+        first = list(next(iter(sampler)))
+        if isinstance(first[0], int) and loader not in sample_sizes:
             sample_sizes[loader] = SampleSizes(loader, len(loader.dataset))
-        sizes = sample_sizes[loader]
-        special = [] if sizes.broken is None else [[sizes.broken, *batches[0][1:]]]
-        if sizes.differ or len(max(batches, key=len)) > len(batches[0]):
-            special.append(_largest_batch(sampler, batches, sizes.by_index))
-        return special, last
+        sizes = sample_sizes.get(loader)
+        special = [] if sizes is None or sizes.broken is None else [[sizes.broken, *first[1:]]]
+        is_plain = type(sampler) is BatchSampler and isinstance(sampler.sampler, Sized)
+        if is_plain and not (sizes and sizes.differ):
+            # Listing the batches of a large data set would take seconds.
+            rest = len(sampler.sampler) % len(first)  # type: ignore[attr-defined]
+            return special, first if sampler.drop_last else first[: rest or None]  # type: ignore[attr-defined]
+        batches = [list(batch) for batch in itertools.islice(sampler, _MOST_SAMPLES_LISTED // len(first) + 1)]
+        largest = _largest_batch(sampler, batches, {} if sizes is None else sizes.by_index)
+        return [*special, largest], batches[-1]
 
 
 def _largest_batch(sampler: object, batches: list[Indices], sizes: dict[int, int]) -> Indices:
     """Of a loader that shuffles, the largest samples together. Of any other, the batch that is largest when padded."""
+    if not sizes:
+        return max(batches, key=len)
     if type(sampler) is BatchSampler and type(sampler.sampler) is not SequentialSampler:
         drawn = {index for batch in batches for index in batch}
         largest = sorted(drawn, key=lambda index: sizes.get(index, 0), reverse=True)

@@ -58,6 +58,8 @@ class Rounds:
         self._reached: list[Event] = []
         # The iterators, lists and tensors that have moved in earlier rounds.
         self._expected: set[Path] = set()
+        # For a loop in which any event may be the optimizer's step.
+        self.keeps_all_events = False
         # Since the last skip.
         self.usual_in_a_row = 0
 
@@ -138,6 +140,8 @@ class Rounds:
         return Skip(rounds, has_end, [event.site for event in every if event.is_periodic])
 
     def _is_due(self, event: Event) -> bool:
+        if self.keeps_all_events:
+            return True
         if event.is_periodic:
             return not event.was_seen and event.site not in self._periodic_visited
         return self._visits[event.site] < _MOST_VISITS

@@ -49,6 +49,7 @@ _ABOUT_CODE = (NameError, AttributeError, TypeError, ImportError)
 _ROUNDS_TO_SETTLE = 4
 # Growth of this many bytes in one skip could be a wrong answer if a periodic event would have cleared it.
 _SIGNIFICANT_BYTES = 16 << 20
+_WITHIN_STEP = "backward"
 _STEPS = ("ours", "steps")
 
 
@@ -59,7 +60,9 @@ class _Point:
     rounds: Rounds = field(default_factory=Rounds)
     # Since the last skip.
     passes: int = 0
+    # Those of the run when it was last here.
     backward_passes: int = 0
+    steps: int = 0
     # Where on the tape the last rounds ended.
     positions: deque[int] = field(default_factory=lambda: deque([0], maxlen=3))
     # By site: how many tensors were alive, how many the last round added, and what two rounds in a row have added.
@@ -88,8 +91,10 @@ class _Point:
 
 
 class Skipper:
-    """Looks at the script after each optimizer step, after each call of a model that does not train, and where a loop
-    starts that has held one of those."""
+    """Looks at the script after each optimizer step, backward pass and call of a model that does not train.
+
+    It also looks where a loop starts that has held one of those.
+    """
 
     def __init__(self, recorder: ScriptRecorder, usage: Usage, progress: Progress, stop: Callable[[], None]) -> None:
         self._recorder, self._usage, self._progress, self._stop = recorder, usage, progress, stop
@@ -129,6 +134,11 @@ class Skipper:
         if self._progress.steps >= _MOST_STEPS:
             self._give_up("its steps do not repeat in a way that could be skipped")
 
+    def after_accumulation(self) -> None:
+        """A backward pass has ended. The passes of the first steps all run, so that a whole step is timed."""
+        if self._progress.is_steady:
+            self._look(_WITHIN_STEP)
+
     def after_inference(self, model: torch.nn.Module) -> None:
         self._look(id(model), is_inference=True)
 
@@ -157,6 +167,13 @@ class Skipper:
             point.passes = 0
             point.rounds.forget_last_round()
             return
+        if kind == _WITHIN_STEP:
+            point.rounds.keeps_all_events = True
+            if point.steps != self._progress.steps:
+                # The first pass of a step is not looked at, so this costs a script without accumulation nothing.
+                point.steps, point.passes = self._progress.steps, 0
+                point.rounds.forget_last_round()
+                return
         if is_at_start and point.positions[-1] == len(self._recorder.tape):
             return
         point.passes += 1

@@ -169,3 +169,22 @@ def test_probed_code_does_what_it_did(dry_run):
     '''
     answer = dry_run(source)
     assert (answer["status"], answer["type"], answer["line"]) == (1, "TypeError", 17)
+
+
+@pytest.mark.parametrize("condition", ["number % 50 == 0", "passes == 50"])
+def test_accumulation_is_skipped_and_no_step_is_lost(dry_run, condition):
+    source = f"""
+        import torch
+        model, passes, steps = torch.nn.Linear(4, 4).cuda(), 0, 0
+        optimizer = torch.optim.SGD(model.parameters())
+        for number in range(1, 50_001):
+            model(torch.ones(2, 4).cuda()).sum().backward()
+            passes += 1
+            if {condition}:
+                optimizer.step()
+                passes, steps = 0, steps + 1
+        print(">", steps)
+    """
+    answer = dry_run(source)
+    assert printed_lines(answer) == ["1000"] and answer["steps_of_run"] == 1000
+    assert sum(batch["calls"] for batch in answer["batches"]) < 130
