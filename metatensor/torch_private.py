@@ -684,3 +684,8 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     if shard is tensor and type(tensor).__name__ == "DTensor":
         raise MovedNameError(_SHARD_PATH)
     return shard
+
+
+def elastic_launch_parts(launch: Any) -> tuple[Any, Any]:
+    """Return the `LaunchConfig` of an `elastic_launch`, and the program or function that each of its ranks runs."""
+    return launch._config, launch._entrypoint

@@ -55,6 +55,7 @@ LAYERS = {
         *[
             "process",
             "run",
+            "commands",
             "adding_up",
             "world",
             "messages",

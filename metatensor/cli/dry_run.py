@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,15 +34,16 @@ _USAGE_ERROR = 2
 @click.option("--world-size", type=click.IntRange(1), help="Run rank 0 of this many, as torchrun would.")
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--unguarded", is_flag=True, help="Run without the system's guard of files and the network.")
-@click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module.")
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def dry_run(gpu: str | None, device: str, budget: str | None, **options: Any) -> Outcome:
+@click.option("-m", "is_module", is_flag=True, help="COMMAND begins with the name of a module.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def dry_run(gpu: str | None, device: str, budget: str | None, command: Sequence[str], **options: Any) -> Outcome:
     """Run an unmodified training script with fake weights, and give its memory or its fault.
 
-    The script's code does run, but changes no file and sends only requests that read. Options after SCRIPT are its own.
+    COMMAND is what you would type: train.py, python -m ..., torchrun ..., accelerate launch ..., deepspeed ..., an
+    installed command or a notebook. Its code does run, but changes no file and sends only requests that read.
     """
     from ..analysis.memory.budgets import parse_budget
+    from ..dry_run.commands.parsing import with_command, with_python_arguments
     from ..dry_run.process import launch
     from ..hardware.cards import current_card, find_card
 
@@ -53,12 +55,15 @@ def dry_run(gpu: str | None, device: str, budget: str | None, **options: Any) ->
     common = click.get_current_context().params
     has_own_seconds = "seconds" in named_numbers(common["limit"], "--limit")
     request = ScriptRequest(
+        script="",
+        arguments=(),
         card=card if device == "cuda" else None,
         must_fit_card=gpu is not None,
         budget=None if budget is None else parse_budget(budget),
         limits=given if has_own_seconds else given._replace(seconds=_SECONDS),
         **options,
     )
+    request = with_python_arguments(request, ["-m", *command]) if request.is_module else with_command(request, command)
     as_json = common["as_json"]
     found = launch.dry_run(request, partial(render, as_json))
     answer = _of_search(found, as_json) if isinstance(found, Search) else found

@@ -49,7 +49,7 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
         steps=world.progress.steps,
         steps_of_run=world.skipper.steps if is_whole and world.progress.steps else world.progress.steps,
         steps_per_epoch=world.skipper.steps_per_epoch,
-        unseen=world.skipper.unseen() if is_whole and error is None else [],
+        unseen=world.unseen + world.skipper.unseen() if is_whole and error is None else [],
         backward_passes=world.progress.backward_passes,
         batches=batches,
         short_batch=None if is_whole else world.loaders.short_batch({batch.rows for batch in batches}),

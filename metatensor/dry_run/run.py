@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import runpy
 import signal
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -15,6 +13,7 @@ from .. import torch_private
 from ..symbolic.limits import LimitError
 from ..workloads.model import TargetError
 from .adding_up import result_of
+from .commands.starting import start
 from .findings.faults import ScriptExitError, own_lines
 from .findings.result import Ending, ScriptResult
 from .findings.unseen import own_place
@@ -41,16 +40,12 @@ class ScriptRun:
     def execute(self, arguments: Sequence[str], deliver: Deliver) -> NoReturn:
         """Run the script as `__main__`. The process ends where the run does, so no `finally` of the script's runs."""
         request, self._deliver, self._process = self._request, deliver, os.getpid()
-        sys.argv = [request.script, *arguments]
         signal.signal(signal.SIGXCPU, self._out_of_time)
         self._world.skipper.start()
         self._set_clock(True)
         try:
             try:
-                if request.is_module:
-                    runpy.run_module(request.script, run_name="__main__", alter_sys=True)
-                else:
-                    runpy.run_path(os.path.abspath(request.script), run_name="__main__")
+                start(self._world, arguments)
             except SystemExit as exiting:
                 if exiting.code:
                     raise ScriptExitError(exiting.code).with_traceback(exiting.__traceback__) from None

@@ -54,6 +54,7 @@ class Scratch:
         self.withheld = Journal(self.writable / "withheld")
         self.opened_read_only = Journal(self.writable / "read-only")
         self.guard_failures = Journal(self.writable / "no-guard")
+        self.handovers = Journal(self.writable / "handovers")
         # The processes that were killed at the time limit.
         self.killed = Journal(self.writable / "killed")
 

@@ -19,6 +19,7 @@ from .findings.models import Models
 from .findings.out_of_memory import OutOfMemory
 from .findings.phases import Phases
 from .findings.progress import Progress
+from .findings.unseen import Unseen
 from .hooks import when_imported
 from .isolation import Isolation
 from .libraries import card, compilers, pretrained
@@ -53,6 +54,8 @@ class World:
         self.outside = contextvars.copy_context()
         self.refusals: list[Exception] = []
         self.warnings: list[str] = []
+        # What the command does beside the script.
+        self.unseen: list[Unseen] = []
         self.heard: list[ModelWarning] = []
         # How many calls had been recorded when the script last turned to a server.
         self.position_of_request: int | None = None
@@ -85,7 +88,7 @@ class World:
     def _install(self) -> None:
         request = self.request
         card.use_real_generators()
-        self.usage.gpu_count = lambda: self.ranks.gpus if request.card else 0
+        self.usage.gpu_count = lambda: max(self.ranks.gpus, request.gpus) if request.card else 0
         if request.card is None:
             card.hide_card()
         else:

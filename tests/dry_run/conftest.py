@@ -80,9 +80,9 @@ def dry_run(cli, monkeypatch, system):
         printed.append((scratch.root / "printed").read_text())
         return process.exitcode
 
-    def run(source, *options, arguments=(), as_json=True):
+    def run(source, *options, arguments=(), as_json=True, command=("train.py",)):
         Path("train.py").write_text(textwrap.dedent(source).lstrip("\n"))
-        result = cli("dry-run", *options, *["--json"] * as_json, "train.py", *arguments)
+        result = cli("dry-run", *options, *["--json"] * as_json, *command, *arguments)
         if not as_json:
             return result
         return json.loads(result.stdout) | {"status": result.exit_code, "printed": "".join(printed[-1:])}

@@ -8,21 +8,58 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from ...symbolic import SpecError
+from ...runtime import log
+from ...symbolic import SpecError, UndecidedError
 from ...workloads.model import TargetError
+from ..commands.parsing import is_launcher, with_command
 from ..messages import NO_GUARD, Render, read_answer
-from ..request import PLACEHOLDER, Answer, ScriptRequest, Search
+from ..request import PLACEHOLDER, Answer, Handover, ScriptRequest, Search
 from ..scratch import Scratch
 from .environment import environment_for
 
 _STANDARD_ERROR = 2
+_MOST_HANDOVERS = 6
 
 
 def dry_run(request: ScriptRequest, render: Render) -> Answer | Search:
     """Run the script, or with `fit` run it for several values. What it prints goes to standard error."""
-    _require_valid(request)
+    for _ in range(_MOST_HANDOVERS):
+        _require_valid(request)
+        found = _run_program(_as_one_process(request) if is_launcher(request) else request, render)
+        if not isinstance(found, Handover):
+            return found
+        request = _taken_over(request, found)
+        log.debug(__name__, "starting again with %s, and ranks: %s", request.script, request.world_size)
+    raise UndecidedError(f"{request.script} starts one launcher after another")
+
+
+def _as_one_process(request: ScriptRequest) -> ScriptRequest:
+    """A launcher runs once, and may count the GPUs to know how many ranks to start."""
+    return replace(request, fit=False, world_size=None, gpus=request.world_size or request.gpus)
+
+
+def _taken_over(request: ScriptRequest, handover: Handover) -> ScriptRequest:
+    """Return the request for what a program was about to start."""
+    following = replace(request, gpus=handover.gpus, variables={**request.variables, **handover.variables})
+    if handover.ranks_of_node is not None:
+        following = following.with_ranks(handover.ranks_of_node, handover.nodes)
+    if handover.command is None:
+        return following
+    if not is_launcher(request):
+        following = replace(following, launched_by=os.path.basename(request.script))
+    words = list(handover.command)
+    # Launchers pass their last arguments on as they are, so those get their placeholders back.
+    for from_end, (filled, written) in enumerate(zip(handover.arguments[::-1], request.arguments[::-1]), 1):
+        if from_end > len(words) or words[-from_end] != filled:
+            break
+        words[-from_end] = written
+    return with_command(following, words)
+
+
+def _run_program(request: ScriptRequest, render: Render) -> Answer | Search | Handover:
     scratch = Scratch(Path(tempfile.mkdtemp(prefix="dry-run-")).resolve())
     try:
         scratch.create()
@@ -35,6 +72,8 @@ def dry_run(request: ScriptRequest, render: Render) -> Answer | Search:
                 f"({reasons}). --unguarded runs it all the same: compiled code and other programs can then change "
                 "real files and use the network"
             )
+        if handovers := scratch.handovers.entries():
+            return Handover(*handovers[0])
         return read_answer(request, scratch, scratch.answer, status)
     finally:
         scratch.remove()
@@ -45,9 +84,7 @@ def _require_valid(request: ScriptRequest) -> None:
         raise SpecError("dry-run needs Linux or macOS; on Windows, use WSL")
     if importlib.util.find_spec("torch") is None:
         raise TargetError("dry-run needs torch; install this package beside the script's own libraries")
-    if not request.is_module and not os.path.isfile(request.script):
-        raise TargetError(f"there is no script {request.script}; for a module, write -m {request.script}")
-    if request.fit and not any(PLACEHOLDER in each for each in request.arguments):
+    if request.fit and not any(PLACEHOLDER in argument for argument in request.arguments):
         raise SpecError("--fit needs {} among the script's arguments, as in: train.py --batch-size {}")
     if request.fit and not request.must_fit_card and request.budget is None:
         raise SpecError("--fit needs --budget or --gpu")

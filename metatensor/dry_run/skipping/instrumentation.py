@@ -48,7 +48,7 @@ _PREFIX = "_dry_run_"
 def install() -> None:
     """Probe the modules that are imported from now on, and the script that `runpy` compiles."""
     replace(SourceFileLoader, "get_code", _code_of_module)
-    vars(runpy)["compile"] = lambda source, file, mode: _compile(source, file)
+    vars(runpy)["compile"] = lambda source, file, mode: compile_with_probes(source, file)
     when_imported("tqdm.std", lambda module: replace(module.tqdm, "__iter__", _iterate_with_bar))
 
 
@@ -73,13 +73,13 @@ def _code_of_module(original: Callable[..., CodeType], loader: SourceFileLoader,
         return original(loader, name)
     source = loader.get_data(loader.path)
     return (
-        _compile(source, loader.path)
+        compile_with_probes(source, loader.path)
         if is_own_file(loader.path) or _RUNS_LOOPS.search(source)
         else original(loader, name)
     )
 
 
-def _compile(source: bytes, file: str) -> CodeType:
+def compile_with_probes(source: bytes, file: str) -> CodeType:
     with warnings.catch_warnings():
         # A library's would show only now, since Python takes its code from a cache otherwise.
         warnings.simplefilter("default" if is_own_file(file) else "ignore")

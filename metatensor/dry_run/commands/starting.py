@@ -1,0 +1,75 @@
+"""Running a request's program as `__main__`: a script, a module, an installed command or a notebook."""
+
+from __future__ import annotations
+
+import os
+import re
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib.metadata import EntryPoint
+from types import CodeType, ModuleType
+
+from ...runtime.locations import SourceLocation
+from ...workloads.model import TargetError
+from ..findings.unseen import Unseen
+from ..request import LOCAL_RANK
+from ..skipping.instrumentation import compile_with_probes
+from ..world import World
+from .handover import Launchers
+from .notebooks import Notebook
+from .parsing import is_launcher
+
+# Tells `runtime.locations` that frames above this module are not the script's.
+_IS_TRACE_BOUNDARY = True
+_MAY_TRAIN = re.compile(r"%run\b|\b(python[\d.]*|torchrun|deepspeed)\s(?!-m\s*pip|-V|--version)|accelerate launch")
+
+
+def start(world: World, arguments: Sequence[str]) -> None:
+    """Run the program with these arguments, to its end."""
+    request, local_rank = world.request, os.environ.get("LOCAL_RANK", "0")
+    sys.argv = [request.script, *[argument.replace(LOCAL_RANK, local_rank) for argument in arguments]]
+    if (folders := request.variables.get("PYTHONPATH")) is not None:
+        os.environ["PYTHONPATH"] = folders
+        sys.path[1:1] = map(os.path.abspath, folders.split(os.pathsep))
+    if request.launched_by is not None:
+        world.unseen.append(Unseen(f"what {request.launched_by} does after its launch", SourceLocation()))
+    Launchers(request, world.isolation.scratch.handovers, lambda: bool(world.models.batches)).install()
+    if not is_launcher(request):
+        _run_program(world)
+        return
+    try:
+        _run_program(world)
+    except Exception as error:
+        raise TargetError(f"{os.path.basename(request.script)} refused the command: {error}") from None
+    except SystemExit as exiting:
+        if exiting.code:
+            raise
+    raise TargetError(f"{os.path.basename(request.script)} started no script")
+
+
+def _run_program(world: World) -> None:
+    request = world.request
+    if request.entry_point is not None:
+        sys.exit(EntryPoint("", request.entry_point, "console_scripts").load()())
+    elif request.is_module:
+        runpy.run_module(request.script, run_name="__main__", alter_sys=True)
+    elif request.script.endswith(".ipynb"):
+        _run_notebook(world)
+    else:
+        runpy.run_path(os.path.abspath(request.script), run_name="__main__")
+
+
+def _run_notebook(world: World) -> None:
+    notebook = Notebook(world.request.script)
+    if notebook.skipped:
+        lines = [place.with_source() for place in notebook.skipped]
+        world.warnings.append("\n  ".join(["These lines are IPython's own, and were skipped:", *lines]))
+    programs = [place for place in notebook.skipped if _MAY_TRAIN.search(place.source) and "pip " not in place.source]
+    world.unseen += [Unseen("a program that the notebook starts", place) for place in programs]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    notebook.run(main, compile_with_probes if world.request.steps is None else _compile_plainly)
+
+
+def _compile_plainly(source: bytes, file: str) -> CodeType:
+    return compile(source, file, "exec", dont_inherit=True)
