@@ -6,7 +6,6 @@ path up to one of its conditions and break that one, and by tracing again with t
 
 from __future__ import annotations
 
-import logging
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -253,7 +252,7 @@ class PathExplorer:
         sizes = failed.graph.size_witness
         if not sizes or isinstance(failed.error, MetaTensorError) or self.with_plain_sizes(failed, sizes).error:
             return False
-        logging.getLogger(__name__).debug("the trace restarts with plain sizes, which avoid %r", failed.error)
+        log.debug(__name__, "restart: with plain sizes, which avoid %r", failed.error)
         self.target.hints.specialize(sizes, error_location(failed.error))
         return True
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,6 +10,7 @@ from ...core.layout import contiguous
 from ...core.tape import Node, Storage, Value
 from ...executors.folding import CONSTANT_FOLDER
 from ...graph.graph import Graph
+from ...runtime import log
 from ...symbolic import Truth, scope
 from ...symbolic.facts import Facts
 from ...values import transfers
@@ -120,7 +120,7 @@ class IndexRanges(RangeAnalysis):
             use = pending.pop()
             if use.writer is None and use.storage in self._input_names:
                 if not use.layout.dtype.is_inexact or any(_reads_as_bools(node, use.storage) for node in nodes):
-                    logging.getLogger(__name__).debug("%s is counted, so it is a mask", self._input_names[use.storage])
+                    log.debug(__name__, "%s is counted, so it is a mask", self._input_names[use.storage])
                     found.add(use.storage)
             elif use.writer is not None and use not in seen and (use.transfer in _KEEP_MASKS or _tests_for_one(use)):
                 seen.add(use)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import logging
 import textwrap
 import time
 from collections import Counter
@@ -306,8 +305,7 @@ class _Scheduler:
             other.unlikely_sides = UnlikelySides(number + 1, all_matter and changes_operands(path, other))
         is_rejected = other.error is not None and not other.is_undecided and not is_operators_refusal(other.error)
         if is_unlikely and on_values and (is_rejected or _fails_on_a_guess(other) or _parts_two_counts(other)):
-            logging.getLogger(__name__).debug("%r is taken for the model's own check of its data", other.error)
-            log.debug(__name__, "the failure behind %s counts as a check of the data", condition.place)
+            log.debug(__name__, "%r is taken for the model's own check of its data", other.error)
             self._found.untaken.append(condition)
             self._found.rejected.append(other)
             return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ...runtime import log
 from ...runtime.errors import InternalError, OperatorError, OutOfRangeError, own_work
 from ...runtime.locations import ERROR_SCOPE, SourceLocation
 from ...runtime.patching import replace
@@ -32,7 +32,6 @@ from .quantities import Items, Length, Quantity
 from .rounds import Rounds, operand_counts
 from .survey import Path, survey
 
-_log = logging.getLogger(__name__)
 # A shorter stretch is run, which is exact and costs about as much.
 _LEAST_SKIPPED = 2
 # A loop with no end in sight gets this many rounds to end by itself.
@@ -236,7 +235,7 @@ class Skipper:
             # From one such event to the next is a longer round, in which all that it clears is seen.
             probes.on_period.setdefault(site, partial(self._look, site))
         if skip.rounds is not None and skip.rounds >= _LEAST_SKIPPED:
-            _log.debug("skipping %d rounds at %s", skip.rounds, own_place(frame))
+            log.debug(__name__, "skipping %d rounds at %s", skip.rounds, own_place(frame))
             self._skip(point, now, patterns, skip.rounds)
             return False
         if skip.has_end or skip.rounds is not None or point.passes < _ROUNDS_WITHOUT_AN_END:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import logging
 import re
 from types import MethodType
 from typing import Any
 
 import torch
 
+from ...runtime import log
 from ...tracing.dispatch import current
 from ...tracing.target import TraceAgain
 from .ranks import RankGrid
@@ -53,7 +53,7 @@ def method_step(model: torch.nn.Module) -> Step:
             if not _LACKS_GRADIENTS.search(str(error)):
                 raise
         takes_gradients = True
-        logging.getLogger(__name__).debug("the method takes gradients, so the trace restarts with them on")
+        log.debug(__name__, "restart: the method takes gradients, so they are turned on")
         raise TraceAgain("the method takes gradients")
 
     return bound_step(step, model)
