@@ -26,9 +26,9 @@ from ...values.on_demand import ComputedSource
 from ..graph import Graph
 from .loading import StoredSource
 
-_LAYERS = tuple(
-    f"metatensor.{each}." for each in ("symbolic", "core", "graph", "hardware", "executors.folding", "analysis")
-)
+# The folders whose classes a pickle may name.
+_FOLDERS = ("symbolic", "runtime", "core", "values", "graph", "hardware", "executors.folding", "analysis")
+_LAYERS = tuple(f"metatensor.{folder}." for folder in _FOLDERS)
 _MOST_CONSTANT_BYTES = 8 << 20
 
 
