@@ -95,7 +95,8 @@ class Epoch:
         self._loader, self._batches = loader, batches
         self.length: int | None = None
         with suppress(TypeError, NotImplementedError):
-            self.length = len(loader)
+            # A subclass may give the length of an epoch, and yet repeat its samples without end.
+            self.length = DataLoader.__len__(loader)
         # The batches that the script must see next, and last, in place of the real iterator's.
         self._next: list[Indices] | None = None
         self._last: Indices | None = None

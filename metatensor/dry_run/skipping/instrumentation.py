@@ -56,7 +56,7 @@ class _BarsItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """What a progress bar iterates over. PyTorch imports tqdm before anything can be probed."""
 
     def __iter__(self) -> Iterator[Any]:
-        return probes.loop(self._self_site, iter(self.__wrapped__))
+        return probes.enumeration(self._self_site, iter(self.__wrapped__))
 
 
 def _iterate_with_bar(original: Callable[[Any], Iterator[Any]], bar: Any) -> Iterator[Any]:
@@ -148,7 +148,8 @@ class _Prober(ast.NodeTransformer):
     def _watched(self, iterable: ast.expr) -> ast.expr:
         """`iter` is called in the script's own frame, so that an error of the iterable's is not taken for ours."""
         iterator = ast.copy_location(ast.Call(ast.Name(f"{_PREFIX}iter", ast.Load()), [iterable], []), iterable)
-        return _probe("loop", self._site(iterable), iterator)
+        is_new = isinstance(iterable, ast.Call) and getattr(iterable.func, "id", None) == "enumerate"
+        return _probe("enumeration" if is_new else "loop", self._site(iterable), iterator)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         operands = [node.left, *node.comparators]

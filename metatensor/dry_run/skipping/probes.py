@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-__all__ = ["iter", "loop", "modulus", "operand", "reached"]
+__all__ = ["enumeration", "iter", "loop", "modulus", "operand", "reached"]
 
 T = TypeVar("T")
 # A place in the source, the kind of condition there, and which of its operands is meant. The kinds are `==`, `<`, `>`
@@ -52,11 +52,6 @@ unreached: set[NotableCall] = set()
 
 
 def loop(site: str, iterator: Iterator[Any]) -> Iterator[Any]:
-    if type(iterator) is enumerate:
-        # Its own count could not be moved on without reading its items.
-        state: Any = iterator.__reduce__()
-        inner, start = state[1]
-        iterator = zip(itertools.count(start), inner)
     # An iterator need not be iterable itself.
     watched = Loop(iterator if hasattr(iterator, "__iter__") else iter(iterator.__next__, object()))
     watched.site, watched.iterator = site, iterator
@@ -64,6 +59,15 @@ def loop(site: str, iterator: Iterator[Any]) -> Iterator[Any]:
     if site in on_start:
         on_start[site]()
     return watched
+
+
+def enumeration(site: str, iterator: Iterator[Any]) -> Iterator[Any]:
+    """As `loop`, for an `enumerate` that nothing else reads. Its count could not be moved on by itself."""
+    if type(iterator) is not enumerate:
+        return loop(site, iterator)
+    state: Any = iterator.__reduce__()
+    items, start = state[1]
+    return loop(site, zip(itertools.count(start), items))
 
 
 def operand(key: OperandKey, value: T) -> T:

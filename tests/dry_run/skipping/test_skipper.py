@@ -164,11 +164,13 @@ def test_probed_code_does_what_it_did(dry_run):
             def __iter__(self): return Countdown()
         assert __doc__ == "A docstring." and Color.RED.value == 3 and list(x for x in Launch()) == [2, 1, 0]
         assert [pair for pair in enumerate("ab", 5)] == [(5, "a"), (6, "b")] and "%d" % 3 == "3" and 1 < 2 < 3
+        lines = enumerate("abc")
+        assert [next(pair for pair in lines), *lines] == [(0, "a"), (1, "b"), (2, "c")]
         for iter in range(2):
             for x in 5: pass
     '''
     answer = dry_run(source)
-    assert (answer["status"], answer["type"], answer["line"]) == (1, "TypeError", 17)
+    assert (answer["status"], answer["type"], answer["line"]) == (1, "TypeError", 19)
 
 
 @pytest.mark.parametrize("condition", ["number % 50 == 0", "passes == 50"])
@@ -188,3 +190,24 @@ def test_accumulation_is_skipped_and_no_step_is_lost(dry_run, condition):
     answer = dry_run(source)
     assert printed_lines(answer) == ["1000"] and answer["steps_of_run"] == 1000
     assert sum(batch["calls"] for batch in answer["batches"]) < 130
+
+
+def test_a_loader_that_repeats_its_samples_is_not_ended(dry_run):
+    source = """
+        import itertools, torch
+        class Repeating(torch.utils.data.DataLoader):
+            def __init__(self, rows):
+                super().__init__(rows, batch_sampler=itertools.cycle([[0, 1]]))
+                self.batches = super().__iter__()
+            def __len__(self): return 500
+            def __iter__(self):
+                for _ in range(len(self)): yield next(self.batches)
+        model, loader = torch.nn.Linear(4, 4).cuda(), Repeating(torch.ones(1000, 4))
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(100):
+            for x in loader:
+                model(x.cuda()).sum().backward()
+                optimizer.step()
+    """
+    answer = dry_run(source)
+    assert (answer["status"], answer["steps_of_run"], answer["not_seen"]) == (0, 50_000, [])
