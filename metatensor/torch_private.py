@@ -554,7 +554,8 @@ def is_dynamo_loaded() -> bool:
 
 def is_compile_wrapper(frame: FrameType) -> bool:
     """Whether a frame is that of a function which `torch.compile` returned."""
-    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+    name = "compile_wrapper" if RELEASE >= (2, 8) else "_fn"
+    return frame.f_code.co_name == name and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
 
 
 def dynamo_function_tables() -> list[dict[object, object]]:
@@ -655,13 +656,9 @@ def sharding_propagation() -> tuple[Location, Location, Location]:
 
 # Early releases make a DTensor in Python, and 2.6 sets up its random state with the first one.
 MAKE_WRAPPER = _location("torch.Tensor._make_wrapper_subclass")
-_DTENSORS = "torch.distributed.tensor._api"
-_HAS_RANDOM_STATE = _declare(f"{_DTENSORS}.is_rng_supported_mesh") if RELEASE < (2, 7) else None
-
-
-def eager_random_state() -> list[Location]:
-    """The test by which `distribute_tensor` decides to set up a random state, in the releases in which it does."""
-    return [Location(_resolve(_DTENSORS), _HAS_RANDOM_STATE)] if _HAS_RANDOM_STATE else []
+DTENSOR_MODULE = "torch.distributed.tensor._api"
+if RELEASE < (2, 7):
+    _declare(f"{DTENSOR_MODULE}.is_rng_supported_mesh")
 
 
 def forget_meshes() -> None:

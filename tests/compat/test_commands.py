@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from torch.nn.attention.flex_attention import flex_attention
 
 import metatensor as mt
 from metatensor.torch import function, train_step
@@ -44,6 +45,16 @@ def test_products_with_batch_axes_work_for_all_sizes(left, right):
     operands = [torch.randn([sizes.get(size) or int(size) for size in shape.split(",")]) for shape in (left, right)]
     result = mt.trace(function(torch.matmul), *specs).run(*operands)
     torch.testing.assert_close(torch.as_tensor(result), torch.matmul(*operands))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_flex_attention_holds_its_scores_unless_it_is_compiled():
+    def peak(attend):
+        step = function(lambda x: attend(x, x, x))
+        return mt.estimate_memory(step, mt.spec("float32[1, 2, 512, 16]@cuda")).at().peak
+
+    scores = 2 * 512 * 512 * 4
+    assert peak(torch.compile(flex_attention)) < scores < peak(flex_attention)
 
 
 def test_a_model_is_proved_and_its_layers_are_listed(ask):

@@ -21,15 +21,16 @@ print("weights", json.dumps(weights), file=sys.stderr)
 """
 QUANTIZED = """
 import torch, transformers as hf
+packing = hf.BitsAndBytesConfig(load_in_4bit=True)
 from peft import LoraConfig, get_peft_model
 for device_map in None, "auto", {"": 0}:
-    packing = hf.BitsAndBytesConfig(load_in_4bit=True)
     model = hf.AutoModelForCausalLM.from_pretrained("llama", quantization_config=packing, device_map=device_map)
     assert all(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers()))
     assert any(weight.dtype == torch.uint8 for weight in model.parameters())
 model = get_peft_model(model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
 tokens = torch.ones(2, 16, dtype=torch.int64, device="cuda")
 model(tokens, labels=tokens).loss.backward()
+assert torch.distributions.Categorical(model(tokens).logits.softmax(-1)).sample().max() < 2048
 assert model.generate(tokens, max_new_tokens=2).shape == (2, 18)
 """
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from importlib.metadata import PackageNotFoundError
 from typing import Any
 
 import torch
@@ -19,16 +21,24 @@ from . import transformers
 from .checkpoints import AbsentWeights
 
 _Function = Callable[..., Any]
+_QUANTIZATION = "transformers.utils.quantization_config"
 
 
 def install(warn: Callable[[str], None]) -> None:
     """Replace each library's loading as soon as the script imports it."""
     when_imported("transformers.modeling_utils", partial(transformers.install, warn))
+    when_imported(_QUANTIZATION, lambda module: replace(module.BitsAndBytesConfig, "post_init", _check_fields))
     when_imported("transformers.generation.stopping_criteria", _generate_to_the_end)
     when_imported("diffusers.models.modeling_utils", _install_diffusers)
     when_imported("peft.tuners.tuners_utils", lambda module: replace(module.BaseTuner, "inject_adapter", _inject))
     replace(torch.hub, "load_state_dict_from_url", _weights_at_url)
     replace(torch.nn.Module, "load_state_dict", _load_state_dict)
+
+
+def _check_fields(original: _Function, config: Any) -> None:
+    """Check a quantisation config. transformers 4 ends by looking for bitsandbytes, which our layers do not need."""
+    with suppress(PackageNotFoundError):
+        original(config)
 
 
 def _inject(original: _Function, tuner: object, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
-from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +40,6 @@ def install(warn: Callable[[str], None], module: Any) -> None:
     quantizers = importlib.import_module("transformers.quantizers").AutoHfQuantizer
     answer_with(quantizers, "supports_quant_method", True)
     replace(quantizers, "merge_quantization_configs", lambda original, cls, own, asked: own)
-    replace(importlib.import_module("transformers").BitsAndBytesConfig, "post_init", _without_package)
     replace(quantizers, "from_config", _no_quantizer_4)
     replace(module, private.CHOOSE_TORCH_DTYPE if private.is_before(4, 56) else private.CHOOSE_DTYPE, _dtype_4)
     replace(module.PreTrainedModel, private.LOAD_WEIGHTS, _load_4)
@@ -147,12 +144,6 @@ def _device_of(name: str, device_map: Mapping[str, Any]) -> Any:
 
 def _no_quantizer_4(original: _Function, cls: type, settings: Any, pre_quantized: bool = True) -> None:
     _quantization.set(Placement(settings, pre_quantized))
-
-
-def _without_package(original: _Function, config: Any) -> None:
-    """Check a config's fields. The last check is for bitsandbytes itself, which our layers do not need."""
-    with suppress(PackageNotFoundError):
-        original(config)
 
 
 def _dtype_4(original: _Function, cls: type, dtype: Any, *args: Any) -> Any:

@@ -48,8 +48,9 @@ class TensorMethods:
         replace(FakeTensor, "share_memory_", lambda original, tensor: tensor)
         replace(FakeTensor, "is_shared", lambda original, tensor: tensor.is_cuda)
         replace(FakeTensor, "storage", lambda original, tensor: _TypedStorage(tensor))
-        replace(FakeTensor, "__new__", _constructed)
-        FakeTensor.__init__ = lambda *_, **__: None  # type: ignore[method-assign]
+        if torch_private.RELEASE < (2, 7):
+            # Its checks look like any branch, so made-up probabilities would fail them.
+            torch.distributions.Distribution.set_default_validate_args(False)
         replace(torch.Tensor, "numpy", self._with_values)
         replace(torch.Tensor, "is_pinned", lambda original, tensor, *_: getattr(tensor, "was_pinned", False))
         replace(torch.Tensor, "__deepcopy__", self._deep_copy)
@@ -124,11 +125,6 @@ class TensorMethods:
         """The patch of a trace expects fake lengths."""
         self._recorder.memory.assume("Packed sequences count as if they were padded. A real run needs less.")
         return original(input, self._host.fake_of(lengths) if is_real(lengths) else lengths, batch_first)
-
-
-def _constructed(original: _Method, cls: type, data: torch.Tensor, requires_grad: bool = True, **_: object) -> Any:
-    """Libraries copy a parameter as `type(parameter)(data, ...)`."""
-    return torch.nn.Parameter(data, requires_grad)
 
 
 def _pinned(original: _Method, tensor: torch.Tensor, device: object = None) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from functools import partial
@@ -67,11 +68,6 @@ def _on_carrier(original: Callable[..., Tensor], cls: type, /, *args: Any, **opt
     if cls.__name__ == "DTensor" and options["device"].type == "cuda":
         options["device"] = carrier_of(device_of(options["device"]))
     return original(cls, *args, **options)
-
-
-def _no_random_state(original: object, mesh: object) -> bool:
-    """Keep DTensor from setting up a random state, which needs a real card and would outlive the trace."""
-    return False
 
 
 def _key_of(item: Any) -> Hashable:
@@ -140,12 +136,15 @@ def patches() -> list[Patch]:
     from torch.distributed.tensor import DTensor
 
     choice, whole_results, operand_bytes = torch_private.sharding_propagation()
+    for_release = [Patch(*torch_private.MAKE_WRAPPER, _on_carrier)] if torch_private.RELEASE < (2, 11) else []
+    if torch_private.RELEASE < (2, 7):
+        # The random state needs a real card, and would outlive the trace.
+        for_release.append(Patch(sys.modules[torch_private.DTENSOR_MODULE], "is_rng_supported_mesh", lambda *_: False))
     return [
+        *for_release,
         *[Patch.made_by(DTensor, name, _of_the_shard(name)) for name in ("device", "is_cuda", "is_meta")],
         Patch(DTensor, "to", _TO),
         Patch(DTensor, "cuda", _CUDA),
-        *([Patch(*torch_private.MAKE_WRAPPER, _on_carrier)] if torch_private.RELEASE < (2, 11) else []),
-        *[Patch(*location, _no_random_state) for location in torch_private.eager_random_state()],
         Patch(*choice, _sharding_once),
         Patch(*whole_results, _whole_results),
         Patch(*operand_bytes, _bytes_for_costs),

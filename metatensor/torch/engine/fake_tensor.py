@@ -54,6 +54,13 @@ class FakeTensor(torch.Tensor):
 
     __torch_function__ = torch_private.no_torch_function
 
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **_: object) -> Any:
+        """Make a parameter, since libraries copy one as `type(parameter)(data, ...)`. `wrap` makes other fakes."""
+        return torch.nn.Parameter(data, requires_grad)
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
     @classmethod
     def __torch_dispatch__(cls, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if current() is OUTSIDE and escaped_tensors.all_escaped((args, kwargs)):

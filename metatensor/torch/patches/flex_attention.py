@@ -89,10 +89,10 @@ def flex_attention(
     with _fused(is_fused), torch.no_grad(), captures:
         results = attend(query, key, value)
     trainable = captures.originals
-    if not (trainable and torch.is_grad_enabled()):
-        return results
-    made: tuple[Tensor, ...] = _Recomputed.apply(attend, is_fused, [query, key, value], list(results), *trainable)  # type: ignore[no-untyped-call]
-    return made
+    if trainable and torch.is_grad_enabled():
+        results = _Recomputed.apply(attend, is_fused, [query, key, value], list(results), *trainable)  # type: ignore[no-untyped-call]
+    # Early releases do not return each row's largest score.
+    return results if torch_private.RELEASE >= (2, 9) else results[:2]
 
 
 def _fused(is_fused: bool) -> AbstractContextManager[None]:

@@ -150,8 +150,8 @@ def _split_with_pytorch(entry: Entry, mesh: DeviceMesh) -> None:
         raise SpecError(f"the plan's style {entry.style!r} for {entry.path} is not known; try colwise or rowwise")
     if entry.weight is not None:
         raise SpecError(f"the plan names the parameter {entry.path}.{entry.weight}; name its layer instead")
-    # Each rank has its own copy to take a shard of. Before 2.7, rank 0 always deals them out.
-    options: dict[str, Any] = {"src_data_rank": None} if RELEASE >= (2, 7) else {}
+    # Each rank has its own copy to take a shard of. Before 2.10, that shard would keep the whole weight alive.
+    options: dict[str, Any] = {"src_data_rank": None} if RELEASE >= (2, 10) else {}
     try:
         parallelize_module(entry.module, mesh, style, **options)
     except NotImplementedError as error:
