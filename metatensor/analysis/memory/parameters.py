@@ -59,7 +59,9 @@ def _labelled(graph: Graph) -> list[Value]:
     for node in graph.nodes:
         made = [each for each in node.outputs if each.storage in labelled]
         for each in made:
-            values.setdefault(each.storage, each)
+            # safetensors reads a weight as bytes, and then views it in its own dtype.
+            if values.setdefault(each.storage, each).dtype == "uint8":
+                values[each.storage] = each
         if made and node.call.operator.family is Family.CONVERSION:
             converted.add(node.inputs[0].storage)
         elif not made and node.call.operator.returns is not Returns.VIEW:

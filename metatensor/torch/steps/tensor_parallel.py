@@ -17,6 +17,7 @@ import torch
 from ...symbolic import SpecError, UndecidedError
 from ...torch_private import RELEASE, local_shard
 from ...tracing.dispatch import current
+from ...transformers_private import is_before, version
 from .split_plans import Entry, plan_of, require_even_split
 
 if TYPE_CHECKING:
@@ -146,6 +147,8 @@ def _split_with_pytorch(entry: Entry, mesh: DeviceMesh) -> None:
     if entry.style in ("replicate", "replicated_with_grad_allreduce"):
         return
     style = _pytorchs_style(entry.style)
+    if style is None and is_before(5, 27):
+        raise UndecidedError(f"the style {entry.style!r} for {entry.path} is not modelled on transformers {version()}")
     if style is None:
         raise SpecError(f"the plan's style {entry.style!r} for {entry.path} is not known; try colwise or rowwise")
     if entry.weight is not None:
