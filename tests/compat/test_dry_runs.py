@@ -52,8 +52,7 @@ def dry_run(folder, source, *flags):
 
 def test_trainer_is_within_a_hundredth_of_its_real_peak(folder):
     command = [str(SCRIPTS / "trainer.py")]
-    # Its batches differ in length, so the dry run takes all three steps too.
-    dry, real = dry_peak(["--steps", "3", *command], folder), real_peak(command, folder)
+    dry, real = dry_peak(command, folder), real_peak(command, folder)
     print(f"Trainer: real {real:,}, dry run {dry:,}, {dry / real - 1:+.2%}")
     assert dry == pytest.approx(real, rel=0.01)
 

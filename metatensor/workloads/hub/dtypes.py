@@ -45,7 +45,8 @@ def convert_as_loaded(model: Any, dtype: torch.dtype) -> list[str]:
 def _float32_patterns(model: Any, dtype: torch.dtype, is_diffusers: bool) -> dict[str, str]:
     """The parts of a model that stay in float32, each with a regular expression for the names of its weights."""
     parts = list(getattr(model, transformers_private.STRICT_FLOAT32_MODULES, None) or ())
-    if is_diffusers or dtype == torch.float16 or transformers_private.is_before(4, 51):
+    # transformers 4.50 and 5.0, which has a `dtype_plan`, treat bfloat16 as they do float16.
+    if is_diffusers or dtype == torch.float16 or transformers_private.is_before(4, 51) or hasattr(model, "dtype_plan"):
         parts += getattr(model, transformers_private.FLOAT32_MODULES, None) or ()
     return {part: rf"(^|\.){re.escape(part)}(\.|$)" if is_diffusers else part.replace("*", ".*") for part in parts}
 
