@@ -129,7 +129,7 @@ def _environment() -> tuple[tuple[str, str], ...]:
 def _read_machine() -> Machine:
     import torch
 
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     paths = _SETTINGS + (_PRECISIONS if hasattr(torch.backends.cudnn, "conv") else _TF32_FLAGS)
     return Machine(
         processor=str(features.get("cpu_name") or platform.machine()).strip(),

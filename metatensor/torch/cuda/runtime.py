@@ -109,7 +109,7 @@ def allowed_tf32() -> tuple[str, ...]:
         # Before 2.9 there is one flag for each library.
         flags = {CUBLAS: torch.backends.cuda.matmul.allow_tf32, CUDNN: torch.backends.cudnn.allow_tf32}
         return tuple(library for library, is_allowed in flags.items() if is_allowed)
-    settings: dict[str, Any] = {CUBLAS: torch.backends.cuda.matmul, CUDNN: torch.backends.cudnn.conv}  # type: ignore[attr-defined]
+    settings: dict[str, Any] = {CUBLAS: torch.backends.cuda.matmul, CUDNN: torch.backends.cudnn.conv}
     return tuple(library for library, setting in settings.items() if setting.fp32_precision == "tf32")
 
 

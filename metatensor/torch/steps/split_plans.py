@@ -56,9 +56,9 @@ def _patterns(model: Module, attributes: tuple[str, ...]) -> dict[str, object]:
     for path, module in model.named_modules():
         # `getattr` alone would find the plan of an inner model on a wrapper that forwards attributes.
         plans = [getattr(module, name) for name in attributes if name in vars(module) or hasattr(type(module), name)]
-        if TENSOR_PLAN in attributes and getattr(module, "base_model", None) is module:
+        if TENSOR_PLAN in attributes and module is getattr(module, "base_model", False):
             # transformers 4.55 leaves it in the config until it splits the model.
-            plans.append(getattr(module.config, "base_model_tp_plan", None))
+            plans.append(getattr(vars(module).get("config"), "base_model_tp_plan", None))
         for pattern, style in next((plan for plan in plans if isinstance(plan, Mapping)), {}).items():
             patterns.setdefault(join(_own_path(path), pattern), style)
     return patterns
