@@ -6,6 +6,7 @@ Each probe returns what it was given, so the code does what it did, at the same 
 from __future__ import annotations
 
 import ast
+import copy
 import re
 import runpy
 import sys
@@ -127,6 +128,21 @@ class _Prober(ast.NodeTransformer):
         """An annotation may be kept as text."""
         node.value = node.value and self.visit(node.value)
         return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        """Read `count` after the call in `count += len(model(x))`, or its old value would undo a skip in that call."""
+        target = node.target
+        is_variable = isinstance(target.value if isinstance(target, ast.Attribute) else target, ast.Name)
+        has_call = any(isinstance(part, ast.Call) for part in ast.walk(node.value))
+        self.generic_visit(node)
+        if not (self._is_own and is_variable and has_call and isinstance(node.op, ast.Add)):
+            return node
+        old = copy.copy(target)
+        old.ctx = ast.Load()
+        # `iadd(*(value, old)[::-1])`, which runs in no frame of ours.
+        pair = ast.Subscript(ast.Tuple([node.value, old], ast.Load()), ast.Slice(step=ast.Constant(-1)), ast.Load())
+        added = ast.Call(ast.Name(f"{_PREFIX}iadd", ast.Load()), [ast.Starred(pair, ast.Load())], [])
+        return ast.copy_location(ast.Assign([target], ast.copy_location(added, node)), node)
 
     def visit_While(self, node: ast.While | ast.For) -> ast.AST:
         self._loops += 1

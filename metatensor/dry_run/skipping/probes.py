@@ -7,9 +7,10 @@ import weakref
 from builtins import iter
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from operator import iadd
 from typing import Any, NamedTuple, TypeVar
 
-__all__ = ["enumeration", "iter", "loop", "modulus", "operand", "reached"]
+__all__ = ["enumeration", "iadd", "iter", "loop", "modulus", "operand", "reached"]
 
 T = TypeVar("T")
 # A place in the source, the kind of condition there, and which of its operands is meant. The kinds are `==`, `<`, `>`

@@ -211,3 +211,21 @@ def test_a_loader_that_repeats_its_samples_is_not_ended(dry_run):
     """
     answer = dry_run(source)
     assert (answer["status"], answer["steps_of_run"], answer["not_seen"]) == (0, 50_000, [])
+
+
+def test_what_an_evaluation_counts_and_collects_is_whole(dry_run):
+    source = """
+        import numpy, torch
+        model, count, labels, rows = torch.nn.Linear(4, 3).cuda().eval(), 0, [], numpy.empty((0, 3))
+        loader = torch.utils.data.DataLoader(torch.ones(1003, 4), 10)
+        with torch.no_grad():
+            for x in loader:
+                count += len(model(x.cuda()))
+            for x in loader:
+                logits = model(x.cuda()).cpu()
+                labels.extend(logits.argmax(1).tolist())
+                rows = numpy.append(rows, logits.numpy(), axis=0)
+        print(">", count, len(labels), len(rows))
+    """
+    answer = dry_run(source)
+    assert printed_lines(answer) == ["1003 1003 1003"] and sum(batch["calls"] for batch in answer["batches"]) < 20
