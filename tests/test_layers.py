@@ -61,6 +61,7 @@ LAYERS = {
             "messages",
             "skipping",
             "findings",
+            "ranks",
             "libraries",
             "tensors",
             "isolation",

@@ -31,7 +31,7 @@ _USAGE_ERROR = 2
 @click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
 @click.option("--fit", is_flag=True, help="Find the largest value for the script's argument that is written as {}.")
 @click.option("--steps", type=click.IntRange(1), help="Run this many optimizer steps, skip none, and stop.")
-@click.option("--world-size", type=click.IntRange(1), help="Run rank 0 of this many, as torchrun would.")
+@click.option("--world-size", type=click.IntRange(1), help="Run this many ranks, as torchrun would.")
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--unguarded", is_flag=True, help="Run without the system's guard of files and the network.")
 @click.option("-m", "is_module", is_flag=True, help="COMMAND begins with the name of a module.")
@@ -66,14 +66,25 @@ def dry_run(gpu: str | None, device: str, budget: str | None, command: Sequence[
     request = with_python_arguments(request, ["-m", *command]) if request.is_module else with_command(request, command)
     as_json = common["as_json"]
     found = launch.dry_run(request, partial(render, as_json))
-    answer = _of_search(found, as_json) if isinstance(found, Search) else found
+    answer = _of_search(found, as_json) if isinstance(found, Search) else _with_ranks(found, as_json)
     return Outcome(lambda: str(answer.shown), lambda: answer.shown, answer.status, is_error=answer.is_error)
+
+
+def _with_ranks(answer: Answer, as_json: bool) -> Answer:
+    if answer.ranks is None:
+        return answer
+    from ..report import scripts
+
+    shown: Any = answer.shown
+    if as_json:
+        return replace(answer, shown=scripts.ranks_data(answer.ranks, shown))
+    return replace(answer, shown=scripts.ranks_text(answer.ranks, shown, answer.is_error))
 
 
 def _of_search(search: Search, as_json: bool) -> Answer:
     from ..report import scripts
 
-    answer = search.answers[search.shown]
+    answer = _with_ranks(search.answers[search.shown], as_json)
     shown: Any = answer.shown
     return replace(answer, shown=(scripts.search_data if as_json else scripts.search_text)(search, shown))
 
@@ -118,4 +129,8 @@ def _of_result(as_json: bool, result: ScriptResult) -> Answer:
     shown = (scripts.script_data if as_json else scripts.script_text)(result)
     if demand is not None and not demand.fits:
         return Answer(shown, FAULT, demand=demand)
-    return Answer(shown, UNDECIDED) if result.ending is Ending.LIMIT else Answer(shown, FINE, demand=demand)
+    return (
+        Answer(shown, UNDECIDED, is_cut_off=True)
+        if result.ending is Ending.LIMIT
+        else Answer(shown, FINE, demand=demand)
+    )

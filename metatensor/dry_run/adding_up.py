@@ -17,6 +17,7 @@ from ..tracing.blame import undecided_because
 from .findings.faults import judged, operands_of, own_lines
 from .findings.leaks import Leak
 from .findings.result import Ending, Measured, ScriptMemory, ScriptResult
+from .ranks.verdict import judge_rank
 from .request import Demand, ScriptRequest
 from .tensors.arrays import BlankArray
 from .tensors.usage import graph_so_far
@@ -36,26 +37,37 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
     error = judged(raised, world.refusals, world.recorder, partial(_our_part_in, world))
     if error is not None and not isinstance(error, UndecidedError) and (reason := world.skipper.part_in(error)):
         error = undecided_because(reason, error)
+    history = world.ranks.exchange.history
+    history.has_ended, history.steps = ending is Ending.FINISHED, world.skipper.steps
+    error, lines_of_hang = judge_rank(world.ranks.exchange, error)
+    if ending is Ending.LIMIT and history.rank:
+        history.open_questions.append(f"the rest of rank {history.rank}, as it was cut off at a limit")
     batches = dict(world.models.batches)
     # A call that has failed leaves nothing on the tape, so the figures up to it stand.
     measured = _measured(world) if error is None or batches else None
     is_whole = world.request.steps is None
+    if measured is not None:
+        history.fullness = measured.at.peak if measured.demand is None else measured.demand.needed
+    # What a later rank leaves out, such as saving, is the first one's work.
+    earlier = world.ranks.exchange.earlier
+    history.unseen = earlier[0].unseen if earlier else world.unseen + world.skipper.unseen() if is_whole else []
     return ScriptResult(
         ending=ending if error is None else Ending.ERROR,
         error=error,
-        error_lines=[] if error is None else own_lines(error),
+        error_lines=[] if error is None else lines_of_hang or own_lines(error),
         operands=() if error is None else operands_of(error),
         measured=measured,
         steps=world.progress.steps,
         steps_of_run=world.skipper.steps if is_whole and world.progress.steps else world.progress.steps,
         steps_per_epoch=world.skipper.steps_per_epoch,
-        unseen=world.unseen + world.skipper.unseen() if is_whole and error is None else [],
+        unseen=history.unseen if error is None else [],
         backward_passes=world.progress.backward_passes,
         batches=batches,
         short_batch=None if is_whole else world.loaders.short_batch({batch.rows for batch in batches}),
         effects=world.isolation.effects(),
         warnings=[*world.warnings, *_other_warnings(world, ending, measured)],
         expandable_segments=world.request.expandable_segments,
+        history=history,
     )
 
 

@@ -87,6 +87,18 @@ class Demand:
 
 
 @dataclass(frozen=True)
+class RanksRun:
+    """Which ranks of a distributed script were run."""
+
+    count: int
+    numbers: list[int]
+    # The one whose report is shown: that with an error, or else the fullest.
+    shown: int
+    # What was not seen of the later ones.
+    open_questions: list[str]
+
+
+@dataclass(frozen=True)
 class Answer:
     """A run's report as text or as JSON data. Graphs stay in the process that made them."""
 
@@ -94,6 +106,8 @@ class Answer:
     status: int
     is_error: bool = False
     demand: Demand | None = None
+    is_cut_off: bool = False
+    ranks: RanksRun | None = None
 
 
 @dataclass(frozen=True)

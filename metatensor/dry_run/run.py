@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import NoReturn
 
@@ -16,10 +17,11 @@ from .adding_up import result_of
 from .commands.starting import start
 from .findings.faults import ScriptExitError, own_lines
 from .findings.result import Ending, ScriptResult
-from .findings.unseen import own_place
 from .isolation import Isolation
 from .messages import NEEDS_COPIES
+from .ranks.history import History
 from .request import ScriptRequest
+from .unseen import own_place
 from .world import World
 
 # Tells `runtime.locations` that frames above this module are not the script's.
@@ -35,13 +37,14 @@ class ScriptRun:
         """`set_clock` tells the supervisor whether the script's time is running."""
         self._request, self._isolation, self._set_clock = request, isolation, set_clock
         self._finishing, self._is_adding_up = threading.RLock(), False
-        self._world = World(request, isolation, self._stop, self._reach_limit)
+        self._world = World(request, isolation, self._stop, self._reach_limit, partial(self._finish, Ending.FINISHED))
 
-    def execute(self, arguments: Sequence[str], deliver: Deliver) -> NoReturn:
+    def execute(self, arguments: Sequence[str], deliver: Deliver, rank: int, earlier: Sequence[History]) -> NoReturn:
         """Run the script as `__main__`. The process ends where the run does, so no `finally` of the script's runs."""
         request, self._deliver, self._process = self._request, deliver, os.getpid()
         signal.signal(signal.SIGXCPU, self._out_of_time)
         self._world.skipper.start()
+        self._world.ranks.become(rank, earlier)
         self._set_clock(True)
         try:
             try:

@@ -19,13 +19,12 @@ from .findings.models import Models
 from .findings.out_of_memory import OutOfMemory
 from .findings.phases import Phases
 from .findings.progress import Progress
-from .findings.unseen import Unseen
 from .hooks import when_imported
 from .isolation import Isolation
 from .libraries import card, compilers, pretrained
 from .libraries.checkpoints import Checkpoints
 from .libraries.loaders import Loaders
-from .libraries.ranks import Ranks
+from .ranks.process_groups import Ranks
 from .request import ScriptRequest
 from .skipping.skipper import Skipper
 from .tensors.host import HostTensors
@@ -33,6 +32,7 @@ from .tensors.interception import ScriptInterception
 from .tensors.methods import TensorMethods
 from .tensors.recorder import ScriptRecorder
 from .tensors.usage import Usage
+from .unseen import Unseen
 
 # Tells `runtime.locations` that frames above this module are not the script's.
 _IS_TRACE_BOUNDARY = True
@@ -46,9 +46,14 @@ class World:
     """From its construction on, this process has fake weights and a modelled card."""
 
     def __init__(
-        self, request: ScriptRequest, isolation: Isolation, stop: Callable[[], None], give_up: Callable[[str], None]
+        self,
+        request: ScriptRequest,
+        isolation: Isolation,
+        stop: Callable[[], None],
+        give_up: Callable[[str], None],
+        end: Callable[[], None],
     ) -> None:
-        """`stop` ends the run where it has seen enough, and `give_up` at a limit."""
+        """`stop` ends the run where it has seen enough, `give_up` at a limit, and `end` as the script's end does."""
         self.request, self.isolation = request, isolation
         # The context in which nothing is traced.
         self.outside = contextvars.copy_context()
@@ -65,10 +70,10 @@ class World:
         self.mode, self.usage = ScriptInterception(recorder, host), Usage(recorder, request.expandable_segments)
         self.models, self.leaks, self.loaders = Models(recorder, host), Leaks(self.usage), Loaders()
         self.progress = Progress(request.steps, self.models, self.leaks, stop, give_up)
-        self.phases, self.skipper = Phases(recorder.tape), Skipper(recorder, self.usage, self.progress, stop)
+        self.phases, self.ranks = Phases(recorder.tape), Ranks(request.world_size, recorder, isolation, end)
+        self.skipper = Skipper(recorder, self.usage, self.progress, self.ranks.exchange, stop)
         # The step whose time is reported: the first in steady state.
         self.timed_step: tuple[int, int] | None = None
-        self.ranks = Ranks(request.world_size, recorder)
         self.out_of_memory = OutOfMemory(recorder, self.usage, self.progress)
         state = trace_state(recorder)
         state.machine = self.usage

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.paths.explorer import error_location
 from ..api.text import caveat_lines, table
-from ..dry_run.request import PLACEHOLDER, Search
+from ..dry_run.request import PLACEHOLDER, RanksRun, Search
 from ..runtime.errors import OperatorError
 from ..runtime.locations import SourceLocation, short_path
 from .data import Data, fit_data, memory_data, place_data
@@ -17,8 +17,8 @@ from .text import fit_text, memory_text
 if TYPE_CHECKING:
     from ..dry_run.findings.models import Batch
     from ..dry_run.findings.result import Measured, ScriptResult
-    from ..dry_run.findings.unseen import Unseen
     from ..dry_run.isolation import Effects
+    from ..dry_run.unseen import Unseen
 
 _MOST_BATCHES, _MOST_EFFECTS, _MOST_CALLERS = 6, 6, 3
 _UNITS_OF_TIME = (("days", 86400), ("h", 3600), ("min", 60))
@@ -277,6 +277,25 @@ def failure_data(result: ScriptResult, data: Data) -> Data:
         "peak": result.measured and result.measured.at.peak,
         **_run_data(result),
     }
+
+
+def ranks_text(ranks: RanksRun, report: str, is_error: bool) -> str:
+    """Add to one rank's report which ranks were run, and what was not seen of them."""
+    *others, last = map(str, ranks.numbers)
+    run = f"ranks {', '.join(others)} and {last} of {ranks.count} were" if others else f"rank 0 of {ranks.count} was"
+    if is_error:
+        return f"rank {ranks.shown}: {report}" if ranks.shown and "\n  rank " not in report else report
+    first, *rest = report.splitlines()
+    questions = [f"not seen: {question}" for question in ranks.open_questions]
+    if questions and "; not seen: " not in first:
+        first += f"; {questions.pop(0)}"
+    fullest = f", and the figures are the fullest's, rank {ranks.shown}" if others else ""
+    return "\n".join([first, *rest[:1], f"{run} run{fullest}", *questions, *rest[1:]])
+
+
+def ranks_data(ranks: RanksRun, report: Data) -> Data:
+    unseen = [{"what": question, **place_data(SourceLocation())} for question in ranks.open_questions]
+    return report | {"rank": ranks.shown, "ranks_run": ranks.numbers, "not_seen": report.get("not_seen", []) + unseen}
 
 
 def search_text(search: Search, report: str) -> str:

@@ -12,9 +12,9 @@ from types import CodeType, ModuleType
 
 from ...runtime.locations import SourceLocation
 from ...workloads.model import TargetError
-from ..findings.unseen import Unseen
 from ..request import LOCAL_RANK
 from ..skipping.instrumentation import compile_with_probes
+from ..unseen import Unseen
 from ..world import World
 from .handover import Launchers
 from .notebooks import Notebook

@@ -39,6 +39,9 @@ class MirroredFiles:
     def located(self, path: Any, writes: bool = False, keeps_contents: bool = True) -> Any:
         return path
 
+    def seen_as(self, path: str) -> str:
+        return path
+
     def is_untouched(self, path: str) -> bool:
         whole = Path(os.path.realpath(path))
         folder = next((parent for parent in whole.parents if parent in self._mounts.uppers), None)

@@ -103,6 +103,9 @@ class RedirectedFiles:
         """Let a write succeed without its folder, which another program may have been meant to make."""
         self._overlay.makes_missing_folders = True
 
+    def seen_as(self, path: str) -> str:
+        return self._overlay.seen_as(path)
+
     def is_untouched(self, path: str) -> bool:
         return not self.located(path).startswith(str(self._scratch.root))
 

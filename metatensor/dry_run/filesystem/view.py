@@ -31,5 +31,8 @@ class Files(Protocol):
     def located(self, path: Any, writes: bool = False, keeps_contents: bool = True) -> Any:
         """The path to give compiled code in place of the script's. Anything but a path is returned as it is."""
 
+    def seen_as(self, path: str) -> str:
+        """The script's name for a path that the system was given."""
+
     def is_untouched(self, path: str) -> bool:
         """Whether the script sees the real file there, which a write would first have to copy."""

@@ -11,11 +11,12 @@ from ...runtime.errors import Operand
 from ...runtime.locations import SourceLocation
 from ..isolation import Effects
 from ..libraries.loaders import ShortBatch
+from ..ranks.history import History
 from ..request import Demand
+from ..unseen import Unseen
 from .leaks import Leak
 from .models import Batch
 from .phases import Phase
-from .unseen import Unseen
 
 
 class Ending(Enum):
@@ -76,3 +77,4 @@ class ScriptResult:
     effects: Effects
     warnings: list[str]
     expandable_segments: bool
+    history: History

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +22,12 @@ _RealGenerator = torch.Generator
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "12.8", 91000, (2, 27, 5)
 _SET_SEEDS = ("set_rng_state", "set_rng_state_all", "manual_seed", "manual_seed_all", "seed", "seed_all")
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+# The functions of `torch.accelerator` with their names in `torch.cuda`.
+_AS_IN_CUDA = {
+    **{"device_count": "device_count", "device_index": "device"},
+    **dict.fromkeys(("current_device_index", "current_device_idx"), "current_device"),
+    **dict.fromkeys(("set_device_index", "set_device_idx"), "set_device"),
+}
 
 
 class _AnyGenerator(type(_RealGenerator)):  # type: ignore[misc]
@@ -149,8 +155,11 @@ def _show_accelerator() -> None:
     answer_with(accelerator, "current_accelerator", torch.device("cuda"))
     for location in torch_private.ACCELERATOR:
         answer_with(*location, torch.device("cuda"))
-    answers = {"device_index": nullcontext(), "current_device_index": 0, "current_device_idx": 0}
-    answers |= dict.fromkeys(("set_device_index", "set_device_idx", "synchronize", "empty_host_cache"))
-    replace(accelerator, "device_count", lambda original: torch.cuda.device_count())
-    for name in answers.keys() & vars(accelerator).keys():
-        answer_with(accelerator, name, answers[name])
+    for name in {"synchronize", "empty_host_cache"} & vars(accelerator).keys():
+        answer_with(accelerator, name, None)
+    for name in _AS_IN_CUDA.keys() & vars(accelerator).keys():
+        replace(accelerator, name, partial(_as_in_cuda, _AS_IN_CUDA[name]))
+
+
+def _as_in_cuda(name: str, original: object, /, *args: Any) -> Any:
+    return getattr(torch.cuda, name)(*args)

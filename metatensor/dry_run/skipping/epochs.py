@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from ... import torch_private
-from ..findings.unseen import own_place
+from ..unseen import own_place
 from .quantities import Quantity, elements_in
 
 _SAMPLES_PROBED = 32

@@ -20,8 +20,8 @@ import wrapt
 
 from ...runtime.locations import is_own_file
 from ...runtime.patching import replace
-from ..findings.unseen import own_place
 from ..hooks import when_imported
+from ..unseen import own_place
 from . import probes
 
 # What an installed module mentions if it counts steps, epochs or tokens.

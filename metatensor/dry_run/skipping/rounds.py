@@ -139,6 +139,13 @@ class Rounds:
             rounds -= 1
         return Skip(rounds, has_end, [event.site for event in every if event.is_periodic])
 
+    def shorten(self, skip: Skip, most: int) -> Skip:
+        """Make a planned skip end after at most so many rounds, and so before its event."""
+        if skip.rounds is None or skip.rounds <= most:
+            return skip
+        self._reached = []
+        return skip._replace(rounds=most)
+
     def _is_due(self, event: Event) -> bool:
         if self.keeps_all_events:
             return True

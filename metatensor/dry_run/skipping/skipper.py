@@ -22,9 +22,10 @@ from ...runtime.locations import ERROR_SCOPE, SourceLocation
 from ...runtime.patching import replace
 from ...torch.engine.fake_tensor import FakeTensor
 from ..findings.progress import Progress
-from ..findings.unseen import Unseen, own_place
+from ..ranks.exchange import Exchange
 from ..tensors.recorder import ScriptRecorder
 from ..tensors.usage import Usage
+from ..unseen import Unseen, own_place
 from . import instrumentation, probes
 from .epochs import Epoch, EpochPosition, SideLoader, sample_sizes
 from .growth import Growth, Pattern
@@ -95,9 +96,11 @@ class Skipper:
     It also looks where a loop starts that has held one of those.
     """
 
-    def __init__(self, recorder: ScriptRecorder, usage: Usage, progress: Progress, stop: Callable[[], None]) -> None:
+    def __init__(
+        self, recorder: ScriptRecorder, usage: Usage, progress: Progress, exchange: Exchange, stop: Callable[[], None]
+    ) -> None:
         self._recorder, self._usage, self._progress, self._stop = recorder, usage, progress, stop
-        self._growth = Growth(recorder, usage)
+        self._growth, self._exchange = Growth(recorder, usage), exchange
         self._points: defaultdict[object, _Point] = defaultdict(_Point)
         self._is_looking = self._has_stopped = False
         # The user's functions that a loop was seen in, by file and name.
@@ -176,6 +179,7 @@ class Skipper:
         if is_at_start and point.positions[-1] == len(self._recorder.tape):
             return
         point.passes += 1
+        self._exchange.end_round(id(point))
         if (
             point.passes >= 2 * _ROUNDS_LOOKED_AT
             and point.passes - (1 << point.passes.bit_length() - 1) >= _ROUNDS_LOOKED_AT
@@ -234,6 +238,8 @@ class Skipper:
         for site in skip.periodic if point.keeps_periods else ():
             # From one such event to the next is a longer round, in which all that it clears is seen.
             probes.on_period.setdefault(site, partial(self._look, site))
+        if _STEPS in steps and (most := self._exchange.most_steps_skipped(self.steps)) is not None:
+            skip = point.rounds.shorten(skip, most // steps[_STEPS])
         if skip.rounds is not None and skip.rounds >= _LEAST_SKIPPED:
             log.debug(__name__, "skipping %d rounds at %s", skip.rounds, own_place(frame))
             self._skip(point, now, patterns, skip.rounds)
@@ -262,7 +268,9 @@ class Skipper:
             for site, loop in list(probes.loops.items()):
                 if any(path[:2] == ("loop", site) for path in point.rounds.steps) or isinstance(loop.iterator, Epoch):
                     weakref.finalize(loop, self._note_filled_lists)
+        steps_before = self.steps
         point.rounds.skip(now, rounds)
+        self._exchange.skip_rounds(id(point), rounds, (steps_before, self.steps))
         point.census, point.passes = None, 0
         point.has_skipped = self.has_skipped = True
 

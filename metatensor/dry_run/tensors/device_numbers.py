@@ -9,11 +9,14 @@ import torch
 
 from ... import torch_private
 from ...runtime.patching import replace
+from ...torch.engine.trace_state import trace_state
 from .methods import marked_as_pinned
 
 _RealDevice = torch.device
+_FROM_DATA = ("tensor", "as_tensor", "asarray")
 _FACTORIES = (
-    *("tensor", "as_tensor", "asarray", "scalar_tensor", "arange", "linspace", "logspace", "eye", "randperm", "normal"),
+    *_FROM_DATA,
+    *("scalar_tensor", "arange", "linspace", "logspace", "eye", "randperm", "normal"),
     *(
         f"{name}{like}"
         for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
@@ -52,6 +55,16 @@ def _with_named_device(original: Callable[..., Any], /, *args: Any, **kwargs: An
     return original(*args, **kwargs)
 
 
+def _on_current_gpu(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a tensor from data. For that, PyTorch's C++ would take "cuda" to be the first GPU."""
+    stays = "device" not in kwargs and args and isinstance(args[0], torch.Tensor)
+    if not stays and (machine := trace_state().machine) is not None and machine.current_gpu:
+        device = torch.empty(0, device=kwargs.get("device")).device
+        if device.type == "cuda":
+            kwargs["device"] = device
+    return original(*args, **kwargs)
+
+
 def _parse_to(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _with_named_device(original, *map(_named, args[:1]), *args[1:], **kwargs)
 
@@ -60,9 +73,12 @@ def install() -> None:
     vars(torch)["device"] = _DeviceType("device", (), {"__module__": "torch"})
     for name in _FACTORIES:
         builtin = torch_private.find_script_builtin(getattr(torch, name))
+        if name in _FROM_DATA:
+            replace(torch, name, _on_current_gpu)
         replace(torch, name, _with_named_device)
         if builtin is not None:
             torch_private.register_script_builtin(getattr(torch, name), builtin)
+    replace(torch.Tensor, "new_tensor", _on_current_gpu)
     for name in _METHODS:
         replace(torch.Tensor, name, _with_named_device)
     replace(*torch_private.PARSE_TO, _parse_to)

@@ -26,7 +26,6 @@ from ...runtime.errors import DeviceError
 from ...symbolic import Size
 from .recorder import ScriptRecorder
 
-_CARD = as_device("cuda:0")
 # The step at which a buffer is freed that is still alive.
 _NOT_YET = sys.maxsize
 
@@ -61,7 +60,7 @@ class _ScratchOnCard(dict[Call, Size]):
         self._decider = recorder.decider
 
     def __missing__(self, call: Call) -> Size:
-        is_on_card = any(layout.device == _CARD for layout in (*call.layouts, *layouts_in(call.args)))
+        is_on_card = any(layout.device.type == "cuda" for layout in (*call.layouts, *layouts_in(call.args)))
         nbytes = self[call] = scratch_of_call(call, self._decider) if is_on_card else 0
         return nbytes
 
@@ -75,6 +74,9 @@ class Usage:
     def __init__(self, recorder: ScriptRecorder, expandable_segments: bool) -> None:
         self._recorder, self._memory, self._expandable_segments = recorder, recorder.memory, expandable_segments
         self.gpu_count: Callable[[], int] = lambda: 0
+        self.current_gpu = 0
+        # The card that is followed: the first that the script uses.
+        self._card, self._has_used_a_card = as_device("cuda:0"), False
         # Hears of a buffer for which the card has no room.
         self.on_full: Callable[[Buffer], None] = lambda buffer: None
         self._graph = Graph.from_tape("", recorder.tape, recorder.memory)
@@ -96,6 +98,8 @@ class Usage:
         if (device.index or 0) >= (count := self.gpu_count()):
             has = f"{count}; --world-size gives it more" if count else "none, as --device cpu says"
             raise DeviceError(f"the script asks for {device}, and of GPUs this machine has {has}")
+        if not self._has_used_a_card:
+            self._card, self._has_used_a_card = device, True
 
     def start_cuda(self) -> None:
         """PyTorch reads the allocator's variables here, and not when it is imported."""
@@ -142,7 +146,7 @@ class Usage:
             self._finder.by_storage = {
                 storage: buffer
                 for storage, buffer in self._finder.by_storage.items()
-                if storage not in freed_at or (buffer.device == _CARD and buffer.freed == _NOT_YET)
+                if storage not in freed_at or (buffer.device == self._card and buffer.freed == _NOT_YET)
             }
             return {
                 storage: buffer
@@ -201,12 +205,12 @@ class Usage:
     def _schedule_buffers(self, step: int) -> None:
         finder, node = self._finder, self._recorder.tape[step]
         finder.follow(range(step, step + 1), self._scratch)
-        if uses_cublas(node.call.operator) and node.inputs[0].device == _CARD:
+        if uses_cublas(node.call.operator) and node.inputs[0].device == self._card:
             is_autograds = node.context.in_backward
             if is_autograds not in self._workspaces:
                 self._workspaces.add(is_autograds)
                 nbytes = cublas_workspace_bytes(card_of(self._graph))
-                finder.found.append(Buffer(nbytes, _CARD, TEMPORARIES, step, _NOT_YET, None))
+                finder.found.append(Buffer(nbytes, self._card, TEMPORARIES, step, _NOT_YET, None))
         for buffer in finder.found:
             self._schedule(buffer.born, BIRTH, buffer)
         for buffer in finder.found + finder.cut_short:
@@ -216,7 +220,7 @@ class Usage:
         finder.cut_short.clear()
 
     def _schedule(self, step: int, kind: int, buffer: Buffer) -> None:
-        if buffer.device == _CARD:
+        if buffer.device == self._card:
             heapq.heappush(self._due, (step, kind, next(self._serials), buffer))
 
     def _serve(self, step: int) -> None:

@@ -22,7 +22,7 @@ from ..engine.trace_state import trace_state
 
 _AMPERE = 8, 0
 # Functions that do nothing here but start CUDA, and those that read a real card's sensors.
-_STARTING = ("init", "synchronize", "set_device", "ipc_collect", "set_sync_debug_mode")
+_STARTING = ("init", "synchronize", "ipc_collect", "set_sync_debug_mode")
 _SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
 # What the driver's properties have beside those below. A card's description has none of them.
 _UNKNOWN_PROPERTIES = (
@@ -132,14 +132,27 @@ def _always(answer: object) -> Callable[..., Any]:
     return lambda original, *_, **__: answer
 
 
-def _unless_started(answer: object) -> Callable[..., Any]:
-    """Make a replacement that gives `answer`, unless a real GPU is in use."""
-    modelled = _of_card(lambda card: answer)
+def _current_device(original: Callable[[], int]) -> int:
+    """A whole script chooses its GPU. A trace is on the first, unless a real one is in use."""
+    if (machine := trace_state().machine) is None and torch.cuda.is_initialized():
+        return original()
+    started_card()
+    return 0 if machine is None else machine.current_gpu
 
-    def replacement(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if torch.cuda.is_initialized() else modelled(original)
 
-    return replacement
+def _exchange_device(original: Callable[[int], int], index: int) -> int:
+    """Choose a GPU, unless `index` is negative. Return the one that was chosen before."""
+    before = _current_device(lambda: original(index))
+    if (machine := trace_state().machine) is not None and index >= 0:
+        machine.current_gpu = index
+    return before
+
+
+def _set_device(original: object, device: torch.device | str | int) -> None:
+    started_card()
+    index = device if isinstance(device, int) else torch.device(device).index
+    if (machine := trace_state().machine) is not None and index is not None and index >= 0:
+        machine.current_gpu = index
 
 
 def _architectures(original: object) -> list[str]:
@@ -157,10 +170,11 @@ PATCHES = [
     Patch(torch.cuda, "get_device_capability", _of_card(lambda card: card.capability)),
     Patch(torch.cuda, "get_arch_list", _architectures),
     Patch(torch.cuda, "can_device_access_peer", _can_access_peer),
-    Patch(torch.cuda, "current_device", _unless_started(0)),
+    Patch(torch.cuda, "current_device", _current_device),
+    Patch(torch.cuda, "set_device", _set_device),
     *[Patch(torch.cuda, name, _of_card(lambda card: None)) for name in _STARTING],
     *[Patch(torch.cuda, name, _always(0)) for name in _SENSORS],
     *[Patch(torch.cuda.nvtx, name, _always(0)) for name in ("range_push", "range_pop", "mark")],
-    Patch(*EXCHANGE_DEVICE, _unless_started(0)),
-    Patch(*MAYBE_EXCHANGE_DEVICE, _unless_started(0)),
+    Patch(*EXCHANGE_DEVICE, _exchange_device),
+    Patch(*MAYBE_EXCHANGE_DEVICE, _exchange_device),
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,49 @@ from ..engine.conversion import is_on_modelled_gpu
 from ..engine.operators import NAMESPACE_HANDLERS
 from ..engine.symbols import term_of
 from ..engine.trace_state import trace_state
+
+# The kind of collective for the start of an operator's name, without its underscores. The first match counts.
+_KINDS = {
+    **{"allreduce": "all_reduce", "allgather": "all_gather", "reducescatter": "reduce_scatter"},
+    **{"alltoall": "all_to_all", "monitoredbarrier": "barrier"},
+    **{name: name for name in ("broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv")},
+}
+# These take a list of inputs or one, after their outputs.
+_WITH_INPUTS = ("all_gather", "reduce_scatter", "all_to_all", "gather")
+
+
+class CollectiveCall(NamedTuple):
+    """A collective in the terms that are the same for each of its operators."""
+
+    kind: str
+    group: torch.distributed.ProcessGroup
+    # The whole of what is exchanged, and the first tensor that this rank puts in.
+    tensors: Sequence[Tensor]
+    sent: Tensor
+    # The one rank that sends, by its number in the group.
+    source: int | None = None
+
+    @property
+    def has_one_size(self) -> bool:
+        """Whether `tensors` must have as many elements on every rank."""
+        return self.kind in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
+
+
+def _announce(kind: str, group: Any, tensors: Sequence[Tensor], sent: Tensor, source: int | None = None) -> None:
+    if (listener := trace_state().on_collective) is not None:
+        group = torch_private.process_group_named(group) if isinstance(group, str) else group
+        listener(CollectiveCall(kind, group, tensors, sent, source))
+
+
+def _announce_in_place(overload: OpOverload, args: Sequence[Any], group: object) -> None:
+    name = overload.overloadpacket.__name__.replace("_", "")
+    kind = next((kind for start, kind in _KINDS.items() if name.startswith(start)), name)
+    outputs = torch_private.tree_leaves(args[0])
+    inputs = torch_private.tree_leaves(args[1]) if kind in _WITH_INPUTS else outputs
+    named = dict(zip([argument.name for argument in torch_private.schema_of(overload).arguments], args))
+    source = named["root_rank"] if kind in ("broadcast", "scatter") else None
+    if inputs:
+        _announce(kind, group, inputs if kind == "reduce_scatter" else outputs or inputs, inputs[0], source)
 
 
 def collective_for(overload: OpOverload) -> Callable[..., object] | None:
@@ -73,6 +116,7 @@ def _in_place(overload: OpOverload, *args: Any, **_: object) -> object:
     """An operator behind `torch.distributed`'s functions. It fills its first argument."""
     boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
     outputs, group = args[0], torch.distributed.ProcessGroup.unbox(boxed)
+    _announce_in_place(overload, args, group)
     for tensor in torch_private.tree_leaves(outputs):
         _received(tensor, group)
     # The whole of what is dealt out is the second argument.
@@ -99,11 +143,13 @@ def _staging(overload: OpOverload, *args: Any, **kwargs: Any) -> object:
 
 
 def _all_reduce(input: Tensor, _: str, group: object) -> Tensor:
+    _announce("all_reduce", group, [input], input)
     note_transfer([input], _size_of(group), reduces_all=True)
     return _received(input, group)
 
 
-def _broadcast(input: Tensor, _: int, group: object) -> Tensor:
+def _broadcast(input: Tensor, source: int, group: object) -> Tensor:
+    _announce("broadcast", group, [input], input, source)
     note_transfer([input], _size_of(group))
     return _received(input, group)
 
@@ -121,18 +167,21 @@ def _with_rows(input: Tensor, rows: int, group: object) -> Tensor:
 
 def _all_gather(input: Tensor, group_size: int, group: object) -> Tensor:
     output = _with_rows(input, (input.shape[0] if input.ndim else 1) * group_size, group)
+    _announce("all_gather", group, [output], input)
     note_transfer([output], group_size)
     return output
 
 
 def _reduce_scatter(input: Tensor, _: str, group_size: int, group: object) -> Tensor:
     output = _with_rows(input, input.shape[0] // group_size, group)
+    _announce("reduce_scatter", group, [input], input)
     _copy_for_gloo(input)
     note_transfer([input], group_size)
     return output
 
 
 def _all_to_all(input: Tensor, output_rows: Sequence[int], _: Sequence[int], group: object) -> Tensor:
+    _announce("all_to_all", group, [input], input)
     note_transfer([input], _size_of(group))
     return _with_rows(input, sum(output_rows), group)
 

@@ -15,6 +15,7 @@ from ...core.layout import Layout
 from ...core.tape import Source, has_handle
 from ...runtime.errors import NotDenseError, UnsupportedOpError
 from ...torch_private import local_shard, no_python_dispatch
+from .trace_state import trace_state
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in ALL_DTYPES if hasattr(torch, dtype)}
 _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -29,7 +30,11 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 def device_of(device: torch.device) -> Device:
     """Our device for one of PyTorch's. The meta device with an index carries a modelled GPU."""
-    return as_device(f"cuda:{device.index}" if device.type == "meta" and device.index is not None else device)
+    if device.index is not None:
+        return as_device(f"cuda:{device.index}" if device.type == "meta" else device)
+    if device.type == "cuda" and (machine := trace_state().machine) is not None:
+        return as_device(machine.current_gpu)
+    return as_device(device)
 
 
 def is_on_modelled_gpu(item: object) -> TypeGuard[torch.Tensor]:

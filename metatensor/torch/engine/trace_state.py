@@ -36,6 +36,8 @@ class Machine(Protocol):
     """The machine that a whole script sees, whose sizes are all plain numbers."""
 
     gpu_count: Callable[[], int]
+    # The index of the GPU that "cuda" stands for.
+    current_gpu: int
 
     def require_gpu(self, device: Device) -> None:
         """Raise `DeviceError` if the machine has no such GPU."""
@@ -81,6 +83,8 @@ class TraceState:
     resized: dict[Storage, int] = field(default_factory=dict)
     # The names of the process groups that have sent from a GPU.
     communicators: set[str] = field(default_factory=set)
+    # Hears of each `CollectiveCall`.
+    on_collective: Callable[[Any], None] | None = None
     # How DTensor chose to shard each distinct call.
     shardings: dict[object, object] = field(default_factory=dict)
     # How to repeat each distinct call of a linear layer.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FrameType
 from typing import NamedTuple
 
-from ...runtime.locations import SourceLocation, is_own_file, location_of_frame
+from ..runtime.locations import SourceLocation, is_own_file, location_of_frame
 
 
 class Unseen(NamedTuple):
