@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from ..runtime.locations import is_own_file, module_of
+from ..runtime.locations import is_our_frame, is_own_file, module_of
 from ..runtime.patching import replace
 from .filesystem.large_files import LargeFiles
 from .filesystem.mirrored import MirroredFiles
@@ -125,7 +125,7 @@ def _install_in_spawned_process(
 
 def _is_called_by_users_code(frame: FrameType | None) -> bool:
     """Libraries start programs such as `uname` for themselves, which is no news."""
-    while frame is not None and module_of(frame) in ("os", "subprocess"):
+    while frame is not None and (module_of(frame) in ("os", "subprocess") or is_our_frame(frame)):
         frame = frame.f_back
     return frame is not None and is_own_file(frame.f_code.co_filename)
 
