@@ -115,13 +115,10 @@ class Exchange:
         process_group = process_group or distributed.group.WORLD
         if process_group is None:
             raise ValueError(f"{kind} needs a process group; call init_process_group first")
-        group, frame = tuple(distributed.get_process_group_ranks(process_group)), sys._getframe()
-        stack = [
-            (outer.f_code.co_filename, outer.f_lineno) for outer in frames_outward(frame) if not is_our_frame(outer)
-        ]
-        site, number = hash((kind, group, *stack)), len(self._calls[group])
+        group, place = tuple(distributed.get_process_group_ranks(process_group)), own_place(sys._getframe())
+        site, number = hash((kind, group, *_stack())), len(self._calls[group])
         card = self._card_of(tensor) if "nccl" in self.backend_of(process_group) else None
-        call = Collective(kind, group, size, own_place(frame), site, source, data, card, self.history.doubt)
+        call = Collective(kind, group, size, place, site, source, data, card, self.history.doubt)
         self.history.events.append(call)
         self._calls[group].append(call)
         self._totals[site] += 1
@@ -218,7 +215,12 @@ class Exchange:
         return Counter({site: self._totals[site] for site in exact})
 
 
+def _stack() -> list[tuple[str, int]]:
+    frames = frames_outward(sys._getframe(1))
+    return [(frame.f_code.co_filename, frame.f_lineno) for frame in frames if not is_our_frame(frame)]
+
+
 def _is_called_by_pytorch() -> bool:
     """PyTorch's own code picks a device that the group takes, and the fake group takes any."""
-    modules = (module_of(frame) for frame in frames_outward(sys._getframe()) if not is_our_frame(frame))
+    modules = (module_of(frame) for frame in frames_outward(sys._getframe(1)) if not is_our_frame(frame))
     return next((name for name in modules if not name.startswith(_PLUMBING)), "").startswith("torch.")
