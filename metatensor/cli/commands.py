@@ -9,14 +9,14 @@ import click
 
 from ..api.program import load
 from ..graph.io.container import PROGRAM_FILE
-from ..graph.io.outputs import HTML_PAGE, replacing, reserving
+from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, replacing, reserving
 from ..symbolic import SpecError
 from .dry_run import dry_run
 from .measuring import cap_option, measure_option, measuring
-from .options import named_numbers, no_cache_option, traces_a_target
+from .options import named_numbers, no_cache_option, snapshot_option, traces_a_target
 from .outcomes import FAULT, FINE, STATUS_OF_VERDICT, Commands, Outcome, prints_outcome, progress_line, writes
 from .plan import plan
-from .streams import plain_warnings
+from .streams import is_standard_output, plain_warnings
 
 # Each command imports what it needs, so that `--help` answers at once.
 if TYPE_CHECKING:
@@ -55,14 +55,18 @@ def _status_of(report: Report, strict: bool) -> int:
 _strict = click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
 
 
-def _write_page(
-    path: str | None, memory: Memory, at: Breakdown, varied: str | None = None, budget: int | None = None
+def _write_files(
+    page: str | None, snapshot: str | None, memory: Memory, at: Breakdown, expandable_segments: bool, **chart: Any
 ) -> None:
+    from ..analysis.memory.snapshots import snapshot_of
     from ..report import html
 
-    if path is not None:
-        with replacing(path, HTML_PAGE) as file:
-            file.write(html.memory_page(memory, at, varied, budget).encode())
+    if snapshot is not None:
+        with replacing(snapshot, MEMORY_SNAPSHOT) as file:
+            file.write(snapshot_of(at, expandable_segments))
+    if page is not None:
+        with replacing(page, HTML_PAGE) as file:
+            file.write(html.memory_page(memory, at, **chart).encode())
 
 
 @main.command
@@ -105,16 +109,19 @@ def shapes(strict: bool, **request: Any) -> Outcome:
 @click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a self-contained report.")
+@snapshot_option
 @measure_option
 @cap_option
 @no_cache_option
 @writes("page", HTML_PAGE)
+@writes("snapshot", MEMORY_SNAPSHOT)
 def memory(
     settings: Sequence[str],
     fit: str | None,
     budget: str | None,
     expandable_segments: bool,
     page: str | None,
+    snapshot: str | None,
     measure: bool | None,
     measure_cap: str | None,
     no_cache: bool,
@@ -124,9 +131,11 @@ def memory(
 
     With --gpu, the card must hold the allocator's segments and the overheads too.
     """
+    from ..analysis.memory.remedies import remedies
     from ..api.measuring import measured_fit
     from ..api.memory import breakdown_if_settled, capacity_of
     from ..report import data, text
+    from ..report.advice import advice_data
     from ..workloads.request import Request
 
     gpu, varied = request["gpu"], fit or None
@@ -146,21 +155,26 @@ def memory(
             result = found.fit(sizes, budget=budget, gpu=gpu, vary=varied, expandable_segments=expandable_segments)
             if measured is not None:
                 result = measured_fit(found, result, varied, measured, expandable_segments)
-            _write_page(page, found, result.at, varied, capacity)
+            _write_files(page, snapshot, found, result.at, expandable_segments, varied=varied, budget=capacity)
+            advice = None if result.fits else remedies(result.at, (), gpu is not None and not expandable_segments)
             return Outcome(
-                lambda: text.fit_text(found, result, varied, expandable_segments),
-                lambda: data.memory_data(found, result.at, expandable_segments) | data.fit_data(result, varied),
+                lambda: text.fit_text(found, result, varied, expandable_segments, advice),
+                lambda: (
+                    data.memory_data(found, result.at, expandable_segments)
+                    | data.fit_data(result, varied)
+                    | advice_data(advice)
+                ),
                 FINE if result.fits else FAULT,
-                written=page,
+                written=snapshot if is_standard_output(snapshot) else page,
             )
-        at = found.at(**sizes) if page or measure else breakdown_if_settled(found, sizes)
+        at = found.at(**sizes) if page or snapshot or measure else breakdown_if_settled(found, sizes)
         if at is not None:
             at = at if measured is None else measured(at)
-            _write_page(page, found, at)
+            _write_files(page, snapshot, found, at, expandable_segments)
     return Outcome(
         lambda: text.memory_text(found, at, sizes, expandable_segments),
         lambda: data.memory_data(found, at, expandable_segments),
-        written=page,
+        written=snapshot if is_standard_output(snapshot) else page,
     )
 
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from ..dry_run.request import Answer, ScriptRequest, Search
+from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, FileFormat, replacing, require_not_output
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import current_limits
-from .options import named_numbers
-from .outcomes import FAULT, FINE, UNDECIDED, WRONG_CALL, Outcome, outcome_of, prints_outcome
+from .options import named_numbers, snapshot_option
+from .outcomes import FAULT, FINE, UNDECIDED, WRONG_CALL, Outcome, outcome_of, prints_outcome, writes
+from .streams import is_standard_output, tell
 
 if TYPE_CHECKING:
+    from ..core.cards import Card
     from ..dry_run.findings.result import ScriptResult
 
 # A script also imports libraries and prepares its data, which a trace does not.
@@ -24,9 +28,19 @@ _SECONDS = 300.0
 _USAGE_ERROR = 2
 
 
+class Forms(NamedTuple):
+    """The forms in which the user wants the answer."""
+
+    as_json: bool
+    page: bool = False
+    snapshot: bool = False
+
+
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
 @prints_outcome
-@click.option("--gpu", metavar="CARD", help="The card that the script sees and must fit, such as a100-40gb.")
+@click.option(
+    "--gpu", metavar="CARD[,CARD...]", help="The card that the script sees and must fit, or several to compare."
+)
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", help="cpu is a machine without a GPU.")
 @click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
 @click.option("--fit", is_flag=True, help="Find the largest value for the script's argument that is written as {}.")
@@ -34,9 +48,21 @@ _USAGE_ERROR = 2
 @click.option("--world-size", type=click.IntRange(1), help="Run this many ranks, as torchrun would.")
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--unguarded", is_flag=True, help="Run without the system's guard of files and the network.")
+@click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a self-contained report.")
+@snapshot_option
 @click.option("-m", "is_module", is_flag=True, help="COMMAND begins with the name of a module.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def dry_run(gpu: str | None, device: str, budget: str | None, command: Sequence[str], **options: Any) -> Outcome:
+@writes("page", HTML_PAGE)
+@writes("snapshot", MEMORY_SNAPSHOT)
+def dry_run(
+    gpu: str | None,
+    device: str,
+    budget: str | None,
+    page: str | None,
+    snapshot: str | None,
+    command: Sequence[str],
+    **options: Any,
+) -> Outcome:
     """Run an unmodified training script with fake weights, and give its memory or its fault.
 
     COMMAND is what you would type: train.py, python -m ..., torchrun ..., accelerate launch ..., deepspeed ..., an
@@ -44,30 +70,80 @@ def dry_run(gpu: str | None, device: str, budget: str | None, command: Sequence[
     """
     from ..analysis.memory.budgets import parse_budget
     from ..dry_run.commands.parsing import with_command, with_python_arguments
-    from ..dry_run.process import launch
     from ..hardware.cards import current_card, find_card
 
     if budget is not None and gpu is not None:
         raise SpecError("choose either --budget or --gpu")
     if gpu is not None and device == "cpu":
         raise SpecError("--gpu runs the script on cuda, so it does not go with --device cpu")
-    given, card = current_limits(), current_card() if gpu is None else find_card(gpu)
+    if snapshot is not None and device == "cpu":
+        raise SpecError("--snapshot shows CUDA's allocator, so it does not go with --device cpu")
+    given, cards = (
+        current_limits(),
+        [current_card()] if gpu is None else [find_card(name.strip()) for name in gpu.split(",")],
+    )
+    if len(cards) > 1 and (page is not None or snapshot is not None):
+        raise SpecError("--html and --snapshot are for one card")
     common = click.get_current_context().params
     has_own_seconds = "seconds" in named_numbers(common["limit"], "--limit")
     request = ScriptRequest(
         script="",
         arguments=(),
-        card=card if device == "cuda" else None,
+        card=cards[0] if device == "cuda" else None,
         must_fit_card=gpu is not None,
         budget=None if budget is None else parse_budget(budget),
         limits=given if has_own_seconds else given._replace(seconds=_SECONDS),
         **options,
     )
     request = with_python_arguments(request, ["-m", *command]) if request.is_module else with_command(request, command)
-    as_json = common["as_json"]
-    found = launch.dry_run(request, partial(render, as_json))
-    answer = _of_search(found, as_json) if isinstance(found, Search) else _with_ranks(found, as_json)
-    return Outcome(lambda: str(answer.shown), lambda: answer.shown, answer.status, is_error=answer.is_error)
+    for word in command:
+        for path in filter(os.path.isfile, {word, word.partition("=")[2]}):
+            require_not_output(path)
+    forms = Forms(common["as_json"], page is not None, snapshot is not None)
+    if len(cards) > 1:
+        return _compare(request, cards, forms)
+    answer, _ = _run(request, forms)
+    _write(page, HTML_PAGE, answer.page, "the run ended before there were figures")
+    _write(snapshot, MEMORY_SNAPSHOT, answer.snapshot, "the run put nothing on the GPU")
+    return _outcome(answer, written=snapshot if is_standard_output(snapshot) else page)
+
+
+def _outcome(answer: Answer, written: str | None = None) -> Outcome:
+    return Outcome(lambda: str(answer.shown), lambda: answer.shown, answer.status, written, answer.is_error)
+
+
+def _run(request: ScriptRequest, forms: Forms) -> tuple[Answer, int | None]:
+    """Return the answer, and with `--fit` the largest value that fits."""
+    from ..dry_run.process import launch
+
+    found = launch.dry_run(request, partial(render, forms))
+    if isinstance(found, Search):
+        return _of_search(found, forms.as_json), found.largest
+    return _with_ranks(found, forms.as_json), None
+
+
+def _write(path: str | None, file_format: FileFormat, contents: bytes | None, why_not: str) -> None:
+    if path is not None and contents is None:
+        tell(f"{path} was not written: {why_not}")
+    if path is not None and contents is not None:
+        with replacing(path, file_format) as file:
+            file.write(contents)
+
+
+def _compare(request: ScriptRequest, cards: Sequence[Card], forms: Forms) -> Outcome:
+    """The script runs once for each card, since it may choose its dtype, kernels or batch by what it sees."""
+    from ..report.cards import CardRun, cards_data, cards_text
+
+    runs: dict[str, CardRun] = {}
+    for name, card in {card.name: card for card in cards}.items():
+        tell(f"dry-run: on {name}")
+        try:
+            runs[name] = CardRun(*_run(replace(request, card=card), forms))
+        except UndecidedError as error:
+            runs[name] = CardRun(_of_error(forms.as_json, error), None)
+    statuses = {run.answer.status for run in runs.values()}
+    status = next(status for status in (WRONG_CALL, FAULT, UNDECIDED, FINE) if status in statuses)
+    return Outcome(lambda: cards_text(runs), lambda: cards_data(runs), status)
 
 
 def _with_ranks(answer: Answer, as_json: bool) -> Answer:
@@ -89,19 +165,35 @@ def _of_search(search: Search, as_json: bool) -> Answer:
     return replace(answer, shown=(scripts.search_data if as_json else scripts.search_text)(search, shown))
 
 
-def render(as_json: bool, result: ScriptResult | Exception) -> Answer:
+def render(forms: Forms, result: ScriptResult | Exception) -> Answer:
     """A run's report and exit status. This is called in the script's process."""
     from ..tracing.blame import internal_errors_as_ours
 
+    as_json = forms.as_json
     try:
         with internal_errors_as_ours():
             if isinstance(result, ModuleNotFoundError):
                 return _of_error(as_json, result)
             if isinstance(result, Exception):
                 raise result
-            return _of_result(as_json, result)
+            return _with_files(_of_result(as_json, result), result, forms)
     except Exception as error:
         return _of_error(as_json, error)
+
+
+def _with_files(answer: Answer, result: ScriptResult, forms: Forms) -> Answer:
+    from ..analysis.memory.snapshots import snapshot_of
+    from ..report.scripts import script_page
+
+    if result.measured is None:
+        return answer
+    at = result.measured.at
+    if forms.page:
+        report = _of_result(False, result) if forms.as_json else answer
+        answer = replace(answer, page=script_page(result, str(report.shown)).encode(errors="replace"))
+    if forms.snapshot and at.overheads:
+        answer = replace(answer, snapshot=snapshot_of(at, result.expandable_segments))
+    return replace(answer, seconds=at.seconds if result.steps and result.error is None else None)
 
 
 def _of_error(as_json: bool, error: Exception) -> Answer:

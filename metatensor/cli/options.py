@@ -89,3 +89,8 @@ def traces_a_target(function: Command) -> Command:
     for option in reversed(options):
         function = option(function)
     return function
+
+
+snapshot_option = click.option(
+    "--snapshot", type=click.Path(dir_okay=False), help="Write a .pickle file for PyTorch's memory viewer."
+)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
+from ..analysis.memory.remedies import Remedy, remedies
 from ..analysis.paths.explorer import Path
 from ..api.memory import Breakdown, Fit, Memory
 from ..api.program import Program
@@ -44,7 +45,9 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
         history.open_questions.append(f"the rest of rank {history.rank}, as it was cut off at a limit")
     batches = dict(world.models.batches)
     # A call that has failed leaves nothing on the tape, so the figures up to it stand.
-    measured = _measured(world) if error is None or batches else None
+    measured = (
+        _measured(world, has_ended=ending is Ending.FINISHED and error is None) if error is None or batches else None
+    )
     is_whole = world.request.steps is None
     if measured is not None:
         history.fullness = measured.at.peak if measured.demand is None else measured.demand.needed
@@ -105,7 +108,7 @@ def _note_made_up_values(world: World) -> None:
             recorder.memory.assume(f"Made-up values decided {what} at {line}; real ones may need more memory.")
 
 
-def _measured(world: World) -> Measured:
+def _measured(world: World, has_ended: bool) -> Measured:
     request = world.request
     _note_made_up_values(world)
     world.recorder.memory.tf32 = allowed_tf32()
@@ -128,7 +131,17 @@ def _measured(world: World) -> Measured:
         starts = [min(each, len(at.timeline) - 1) for each in graph.backward_boundaries[::2]]
         demand = Demand(needed, fit.capacity, max([at.timeline[each] for each in starts], default=at.peak))
     leak = world.leaks.found()
-    return Measured(memory, at, fit, demand, leak, _full_at_step(world, leak, at), world.phases.peaks(at, graph.nodes))
+    phases = world.phases.peaks(at, graph.nodes)
+    advice = None if fit is None or fit.fits else _advice(world, at, has_ended)
+    return Measured(memory, at, fit, demand, leak, _full_at_step(world, leak, at), phases, advice)
+
+
+def _advice(world: World, at: Breakdown, has_ended: bool) -> list[Remedy]:
+    calls = list(world.models.calls)
+    if calls and not has_ended:
+        # Its backward pass may have been about to come.
+        calls[-1] = calls[-1]._replace(builds_graph=False)
+    return remedies(at, calls, world.request.must_fit_card and not world.request.expandable_segments)
 
 
 def _full_at_step(world: World, leak: Leak | None, at: Breakdown) -> int | None:

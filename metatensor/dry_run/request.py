@@ -108,6 +108,11 @@ class Answer:
     demand: Demand | None = None
     is_cut_off: bool = False
     ranks: RanksRun | None = None
+    # The modelled time of a step.
+    seconds: float | None = None
+    # What `--html` and `--snapshot` write. The script's process can change no file, so the command does that.
+    page: bytes | None = None
+    snapshot: bytes | None = None
 
 
 @dataclass(frozen=True)

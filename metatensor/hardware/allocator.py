@@ -17,6 +17,8 @@ _MEDIUM_REQUEST, _LARGE_GRAIN = 10 * MIB, 2 * MIB
 # An expandable segment is a range of addresses that is larger than any card, of which only some pages are mapped.
 _ADDRESS_RANGE = 1 << 200
 _DEFAULTS = AllocatorSettings()
+# Hears of a pool, an address and bytes, and whether those were taken from the driver or handed back.
+OnSegment = Callable[["Pool", int, int, bool], None]
 
 
 class Allocation(NamedTuple):
@@ -53,7 +55,7 @@ class Block:
     address: int
     size: int
     state: _State
-    pool: _Pool
+    pool: Pool
     before: Block | None = None
     after: Block | None = None
     # The pool's count of searches when the block was last cached.
@@ -75,13 +77,16 @@ class Block:
             gone.after.before = self
 
 
-class _Pool:
+class Pool:
     """The segments for small or for large requests. Each is taken from the driver whole, and handed back whole."""
 
-    def __init__(self, is_small: bool, settings: AllocatorSettings) -> None:
+    is_expandable = False
+
+    def __init__(self, is_small: bool, settings: AllocatorSettings, stream: int, on_segment: OnSegment) -> None:
+        self.stream, self._on_segment = stream, on_segment
         self.reserved = self.searches = 0
         self.is_small, self.settings = is_small, settings
-        self._page = _SMALL_SEGMENT if is_small else settings.large_segment
+        self.page = _SMALL_SEGMENT if is_small else settings.large_segment
         self._least_spare = GRAIN if is_small else _SMALL_REQUEST + 1
         self._splits_all = is_small
         # Sorted by size and address.
@@ -105,13 +110,14 @@ class _Pool:
 
     def growth_for(self, size: int) -> int:
         """The bytes that `grow` would ask of the driver."""
-        return round_up(size, self._page if size < _MEDIUM_REQUEST else _LARGE_GRAIN)
+        return round_up(size, self.page if size < _MEDIUM_REQUEST else _LARGE_GRAIN)
 
     def grow(self, size: int) -> Block:
         """A new cached block of at least this size."""
         block = Block(self._next_address, self.growth_for(size), _CACHED, self)
         self._next_address += block.size
         self.reserved += block.size
+        self._on_segment(self, block.address, block.size, True)
         return self.cache(block)
 
     def use(self, block: Block, size: int) -> None:
@@ -148,6 +154,7 @@ class _Pool:
     def hand_back(self, segment: Block) -> None:
         self._unlist(segment)
         self.reserved -= segment.size
+        self._on_segment(self, segment.address, segment.size, False)
 
     def release(self) -> None:
         """Hand back all that can be."""
@@ -173,11 +180,13 @@ class _Pool:
         del self._cached[bisect_left(self._cached, (block.size, block.address))]
 
 
-class _ExpandablePool(_Pool):
+class _ExpandablePool(Pool):
     """One segment, whose pages are mapped and unmapped one by one."""
 
-    def __init__(self, is_small: bool, settings: AllocatorSettings) -> None:
-        super().__init__(is_small, settings)
+    is_expandable = True
+
+    def __init__(self, is_small: bool, settings: AllocatorSettings, stream: int, on_segment: OnSegment) -> None:
+        super().__init__(is_small, settings, stream, on_segment)
         self._least_spare, self._splits_all = GRAIN, True
         # By address. The last has no end.
         self._unmapped = [Block(0, _ADDRESS_RANGE, _UNMAPPED, self)]
@@ -199,6 +208,7 @@ class _ExpandablePool(_Pool):
             position = self._unmapped.index(gap)
             self._unmapped[position : position + 1] = [gap.split(nbytes)] if nbytes < gap.size else []
             self.reserved += nbytes
+            self._on_segment(self, gap.address, nbytes, True)
             block = self.cache(gap)
         return block
 
@@ -210,7 +220,7 @@ class _ExpandablePool(_Pool):
             missing, pages = size, []
             while block is not None and block.state is not _USED and missing > 0:
                 if block.state is _UNMAPPED:
-                    pages.append((block, min(block.size, round_up(missing, self._page))))
+                    pages.append((block, min(block.size, round_up(missing, self.page))))
                 missing, block = missing - block.size, block.after
             if missing <= 0:
                 return start, pages
@@ -219,7 +229,7 @@ class _ExpandablePool(_Pool):
     def release(self) -> None:
         """Unmap the pages of which no part is in use."""
         for _, _, block in list(self._cached):
-            start, end = round_up(block.address, self._page), (block.address + block.size) // self._page * self._page
+            start, end = round_up(block.address, self.page), (block.address + block.size) // self.page * self.page
             if start >= end:
                 continue
             self._unlist(block)
@@ -229,6 +239,7 @@ class _ExpandablePool(_Pool):
             if end < block.address + block.size:
                 self._list(block.split(end - start))
             self.reserved -= block.size
+            self._on_segment(self, block.address, block.size, False)
             self._unmap(block)
 
     def _unmap(self, block: Block) -> None:
@@ -260,13 +271,14 @@ class Allocator:
         """`room` is what the card has left for the allocator, and a memory fraction is one of `card_bytes`."""
         self.settings, self.room, self._card_bytes = settings, room, card_bytes
         self.on_full: Callable[[int], None] = lambda nbytes: None
+        self.on_segment: OnSegment = lambda pool, address, nbytes, is_new: None
         self.allocated = self.reserved = self.most_allocated = self.most_reserved = self.retries = 0
         # The limit that was first passed, or else the one under which the most was reserved.
         self.binding_limit, self.has_run_out = self.limit, False
         # By stream, whether they are for small requests, and whether they are expandable.
-        self._pools: dict[tuple[int, bool, bool], _Pool] = {}
+        self._pools: dict[tuple[int, bool, bool], Pool] = {}
         # The block's size and its pool, by a request's bytes and stream.
-        self._routes: dict[tuple[int, int], tuple[int, _Pool]] = {}
+        self._routes: dict[tuple[int, int], tuple[int, Pool]] = {}
 
     @property
     def limit(self) -> float:
@@ -312,15 +324,16 @@ class Allocator:
         for pool in self._pools.values():
             pool.settings = settings
 
-    def _route(self, nbytes: int, stream: int) -> tuple[int, _Pool]:
+    def _route(self, nbytes: int, stream: int) -> tuple[int, Pool]:
         size, is_expandable = self.settings.rounded(nbytes), self.settings.expandable_segments
         key = stream, size <= _SMALL_REQUEST, is_expandable
         if key not in self._pools:
-            self._pools[key] = (_ExpandablePool if is_expandable else _Pool)(size <= _SMALL_REQUEST, self.settings)
+            kind = _ExpandablePool if is_expandable else Pool
+            self._pools[key] = kind(size <= _SMALL_REQUEST, self.settings, stream, self.on_segment)
         route = self._routes[nbytes, stream] = size, self._pools[key]
         return route
 
-    def _new_block(self, size: int, pool: _Pool) -> Block:
+    def _new_block(self, size: int, pool: Pool) -> Block:
         limit = self.limit
         if self.settings.collection_threshold and self.settings.fraction < 1:
             self._collect_garbage()
@@ -336,7 +349,7 @@ class Allocator:
             self.most_reserved = reserved
         return block
 
-    def _make_room(self, size: int, pool: _Pool) -> None:
+    def _make_room(self, size: int, pool: Pool) -> None:
         pool.release_oversized(size)
         self._count_reserved()
         if self.reserved + pool.growth_for(size) > self.limit:
@@ -378,18 +391,18 @@ class Schedule:
             for step, kind in ((request.born, BIRTH), (request.freed, FREE))
         ]
         events += [(step, CALL, position) for position, (step, _) in enumerate(calls)]
-        self._events = [(kind, position) for _, kind, position in sorted(events)]
-        self._streams, self._calls = [request.stream for request in requests], [call for _, call in calls]
+        self.events = [(kind, position) for _, kind, position in sorted(events)]
+        self._streams, self.calls = [request.stream for request in requests], [call for _, call in calls]
 
     def replay(self, nbytes: Sequence[int], allocator: Allocator) -> None:
         """Have a new allocator serve the requests, with these bytes for each."""
         blocks: list[Block | None] = [None] * len(nbytes)
         allocate, free, streams = allocator.allocate, allocator.free, self._streams
-        for kind, position in self._events:
+        for kind, position in self.events:
             if kind == FREE:
                 if (block := blocks[position]) is not None:
                     free(block)
             elif kind == CALL:
-                allocator.apply(self._calls[position])
+                allocator.apply(self.calls[position])
             elif nbytes[position]:
                 blocks[position] = allocate(nbytes[position], streams[position])

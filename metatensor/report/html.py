@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
+from itertools import cycle, starmap
 
 from ..analysis.memory.budgets import show_bytes
 from ..api.memory import Breakdown, Memory, formula_of, path_at
@@ -27,10 +28,11 @@ _COLOURS = {
     ACTIVATIONS: "#e69f00",
     TEMPORARIES: "#cc79a7",
 }
+_COLOURS_OF_PHASES = ("#bbbbbb", "#332288", "#882255", "#44aa99", "#999933", "#1b1b1b")
 _MAX_POINTS, _MAX_MODULES = 800, 60
 
 
-def _timeline(at: Breakdown) -> str:
+def _timeline(at: Breakdown, phases: Sequence[tuple[str, range]] = (), capacity: int | None = None) -> str:
     count = len(at.timeline)
     width = -(-count // _MAX_POINTS)
     # The fullest step of each stretch stands for it, so the peak is never lost.
@@ -49,12 +51,20 @@ def _timeline(at: Breakdown) -> str:
             ceiling = [level + series[step] for level, step in zip(floor, steps)]
             shape = chart.points(outline(ceiling) + outline(floor)[::-1])
             chart.parts.append(f'<polygon points="{shape}" fill="{colour}"><title>{kind}</title></polygon>')
-            keys.append(
-                f'<span class="key"><i style="background:{colour}"></i>{kind} {show_bytes(at.by_kind[kind])}</span>'
-            )
+            keys.append(_key(f"{kind} {show_bytes(at.by_kind[kind])}", colour))
             floor = ceiling
     chart.level(at.peak, "#1b1b1b", f"peak {show_bytes(at.peak)}")
-    return chart.svg("timeline", "Live bytes during each operator") + f"<p>At the peak: {''.join(keys)}</p>"
+    if capacity is not None and capacity < at.peak:
+        chart.level(capacity, "#d55e00", f"capacity {show_bytes(capacity)}")
+    colours = dict(zip(dict.fromkeys(name for name, _ in phases), cycle(_COLOURS_OF_PHASES)))
+    for name, span in phases:
+        chart.band(span.start, min(span.stop, count), colours[name], name)
+    legend = f"<p>Phases, along the top: {''.join(starmap(_key, colours.items()))}</p>" if phases else ""
+    return chart.svg("timeline", "Live bytes during each operator") + f"{legend}<p>At the peak: {''.join(keys)}</p>"
+
+
+def _key(text: str, colour: str) -> str:
+    return f'<span class="key"><i style="background:{colour}"></i>{escape(text)}</span>'
 
 
 def _growth(memory: Memory, at: Breakdown, name: str, budget: int | None) -> str:
@@ -73,18 +83,9 @@ def _growth(memory: Memory, at: Breakdown, name: str, budget: int | None) -> str
     return f"<h2>Peak against {escape(name)}</h2>" + chart.svg("growth", f"Peak against {name}") + note
 
 
-def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget: int | None = None) -> str:
-    """The timeline at the sizes of `at`, the peak against the size `varied`, and what holds the memory."""
-    names = memory.program.size_names
-    varied = varied or ("batch" if "batch" in names else next(iter(names), None))
+def _holders(at: Breakdown) -> list[str]:
     modules = sorted(at.by_module.items(), key=lambda each: -each[1])[:_MAX_MODULES]
-    title = f"{memory.program.name}: {show_bytes(at.peak)} on {at.device}"
-    call = signature(graph_of(memory.program))
-    body = [
-        f"<h1>{escape(title)}</h1><p><code>{escape(call)}</code> {escape(show_sizes(at.sizes))}</p>",
-        bullets([*at.warnings, *at.assumptions]),
-        f"<h2>Timeline</h2>{_timeline(at)}",
-        _growth(memory, at, varied, budget) if varied else "",
+    return [
         "<h2>Modules at the peak</h2>"
         + table(
             ("module", "bytes", "share"), [(path, show_bytes(n), f"{n / max(at.peak, 1):.1%}") for path, n in modules]
@@ -94,7 +95,42 @@ def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget
             ("tensor", "bytes", "made at"),
             [(tensor.description, show_bytes(tensor.nbytes), tensor.place) for tensor in at.largest_tensors()],
         ),
+    ]
+
+
+def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget: int | None = None) -> str:
+    """The timeline at the sizes of `at`, the peak against the size `varied`, and what holds the memory."""
+    names = memory.program.size_names
+    varied = varied or ("batch" if "batch" in names else next(iter(names), None))
+    title = f"{memory.program.name}: {show_bytes(at.peak)} on {at.device}"
+    call = signature(graph_of(memory.program))
+    body = [
+        f"<h1>{escape(title)}</h1><p><code>{escape(call)}</code> {escape(show_sizes(at.sizes))}</p>",
+        bullets([*at.warnings, *at.assumptions]),
+        f"<h2>Timeline</h2>{_timeline(at)}",
+        _growth(memory, at, varied, budget) if varied else "",
+        *_holders(at),
         f"<h2>Formula</h2><p><code>{escape(formula_of(path_at(memory, at.sizes), {}))}</code></p>",
         f"<p>{escape(MODELLED)}</p>" if at.overheads else "",
     ]
     return page(title, body)
+
+
+def run_page(
+    memory: Memory,
+    at: Breakdown,
+    report: str,
+    phases: Sequence[Sequence[str]],
+    spans: Sequence[tuple[str, range]],
+    capacity: int | None,
+) -> str:
+    """The page of a dry run: its answer, its timeline and its phases. The first row of `phases` is the header."""
+    answer, _, rest = report.partition("\n")
+    body = [
+        f"<h1>{escape(memory.program.name)}</h1><p><strong>{escape(answer)}</strong></p>",
+        f"<h2>Timeline</h2>{_timeline(at, spans, capacity)}",
+        f"<h2>Phases</h2>{table(phases[0], phases[1:])}",
+        f"<h2>Report</h2><pre>{escape(rest)}</pre>",
+        *_holders(at),
+    ]
+    return page(f"{memory.program.name}: {answer}", body)

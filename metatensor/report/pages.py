@@ -13,6 +13,7 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 900px; margin: 1.5em au
   padding: 0 1em; color: #1b1b1b; background: #fff }
 h1 { font-size: 1.5em; margin-bottom: .2em } h2 { font-size: 1.1em; margin: 1.4em 0 .4em }
 code, td { overflow-wrap: anywhere } svg { width: 100%; height: auto } svg text { font-size: 13px; fill: #444 }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; font-size: 13px }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .2em .6em; border-bottom: 1px solid #ddd }
 td:nth-child(2) { white-space: nowrap } .key { white-space: nowrap; margin-right: 1em; display: inline-block }
@@ -56,6 +57,11 @@ class Chart:
         )
         if label:
             self.parts.append(f'<text x="{_LEFT + 6}" y="{self.y(value) - 5:.1f}">{label}</text>')
+
+    def band(self, start: float, end: float, colour: str, label: str) -> None:
+        """Mark a stretch of the horizontal axis, above the plot."""
+        box = f'x="{self.x(start):.1f}" y="0" width="{max(self.x(end) - self.x(start), 0):.1f}" height="{_TOP - 4}"'
+        self.parts.append(f'<rect class="band" {box} fill="{colour}"><title>{escape(label)}</title></rect>')
 
     def svg(self, name: str, title: str) -> str:
         return (

@@ -11,7 +11,9 @@ from ..api.text import caveat_lines, table
 from ..dry_run.request import PLACEHOLDER, RanksRun, Search
 from ..runtime.errors import OperatorError
 from ..runtime.locations import SourceLocation, short_path
+from .advice import advice_data, advice_lines
 from .data import Data, fit_data, memory_data, place_data
+from .html import run_page
 from .text import fit_text, memory_text
 
 if TYPE_CHECKING:
@@ -135,14 +137,16 @@ def _unseen_text(unseen: Unseen) -> str:
 
 
 def _phase_lines(measured: Measured) -> list[str]:
-    if len(measured.phases) < 2:
-        return []
-    has_card = measured.phases[0].card_peak is not None
+    return table(_phase_rows(measured)) if len(measured.phases) > 1 else []
+
+
+def _phase_rows(measured: Measured) -> list[tuple[str, ...]]:
+    has_card = any(phase.card_peak is not None for phase in measured.phases)
     rows = [("phase", *["card"] * has_card, "host", "peak at")]
     for phase in measured.phases:
         card = [] if phase.card_peak is None else [show_bytes(phase.card_peak)]
         rows.append((phase.name, *card, show_bytes(phase.host_peak), phase.place.position))
-    return table(rows)
+    return rows
 
 
 def _training_seconds(result: ScriptResult) -> dict[str, float | None]:
@@ -187,9 +191,19 @@ def script_text(result: ScriptResult) -> str:
         *unseen,
         *_phase_lines(measured),
         *_time_lines(result),
+        *([] if measured.advice is None else advice_lines(measured.at, measured.advice)),
         *caveat_lines(_warnings(result), ()),
     ]
     return "\n".join([*lines[:end], *own, *lines[end:], *_batch_lines(result), *_effect_lines(result.effects)])
+
+
+def script_page(result: ScriptResult, report: str) -> str:
+    """The page of `--html`. `report` is the text of the answer or the fault."""
+    measured = result.measured
+    assert measured is not None
+    spans = [(phase.name, steps) for phase in measured.phases for steps in phase.spans]
+    capacity = None if measured.fit is None else measured.fit.capacity
+    return run_page(measured.memory, measured.at, report, _phase_rows(measured), spans, capacity)
 
 
 def _run_data(result: ScriptResult) -> Data:
@@ -228,7 +242,7 @@ def script_data(result: ScriptResult) -> Data:
     if (leak := measured.leak) is not None:
         data["leak"] = {"bytes_per_step": leak.nbytes, "full_at_step": measured.full_at_step, **place_data(leak.place)}
     if measured.fit is not None:
-        data |= fit_data(measured.fit, None)
+        data |= fit_data(measured.fit, None) | advice_data(measured.advice)
     return data | {"fits": None} if _is_cut_off(result) and measured.fit is not None else data
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..analysis.memory.budgets import show_bytes
+from ..analysis.memory.remedies import Remedy
 from ..api.check import Report
 from ..api.memory import Breakdown, Fit, Memory, general_assumptions, path_at
 from ..api.program import Program, graph_of
@@ -12,6 +13,7 @@ from ..api.text import breakdown_text, caveat_lines, peak_line, show_seconds, si
 from ..hardware import evidence
 from ..hardware.cards import card_of
 from ..hardware.overheads import card_capacity
+from .advice import advice_lines
 from .formulas import formula_lines, summarised
 
 _COSTLIEST = 5
@@ -51,7 +53,9 @@ def _share(total: int, capacity: int, card: str) -> str:
     return f"that takes {show_bytes(total)} on the card, {total / capacity:.0%} of {card}'s {show_bytes(capacity)}"
 
 
-def fit_text(memory: Memory, fit: Fit, varied: str | None, expandable_segments: bool) -> str:
+def fit_text(
+    memory: Memory, fit: Fit, varied: str | None, expandable_segments: bool, advice: Sequence[Remedy] | None = None
+) -> str:
     """Format whether the model fits and how much it takes, followed by the detail of `memory_text`."""
     capacity = show_bytes(fit.capacity) + (f" ({fit.gpu})" if fit.gpu else "")
     total = fit.at.total(expandable_segments)
@@ -69,6 +73,8 @@ def fit_text(memory: Memory, fit: Fit, varied: str | None, expandable_segments: 
     answer.append(peak_line(fit.at))
     if fit.fits and fit.gpu is None and total > fit.capacity:
         answer.append("That counts live tensors only. The total on the card is more; --gpu limits that.")
+    if advice is not None:
+        answer += advice_lines(fit.at, advice)
     if not fit.fits and fit.gpu is not None and can_be_planned(memory):
         answer.append("`metatensor plan`, with the same target and options, lists ways to make it fit.")
     if fit.limit != fit.largest:

@@ -10,12 +10,14 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ...core.memory_annotations import KINDS, Overhead
+from ...graph.graph import Graph
 from ...hardware.allocator import Allocator, AllocatorPeaks
 from ...hardware.assumptions import workspace_assumptions
 from ...hardware.overheads import allocator_for, bytes_beside_allocator, cublas_overhead, overheads_beside_allocator
 from ...runtime.locations import SourceLocation
-from ...symbolic import Substitution
+from ...symbolic import Size, Substitution
 from .caches import TokenBytes, token_bytes
+from .device_buffers import DeviceBuffers
 from .estimate import Peak
 from .lifetimes import Buffer
 
@@ -120,12 +122,16 @@ class MemoryAtSizes:
         allocator = self._allocator_on(self.device, expandable_segments)
         return AllocatorPeaks(allocator.most_allocated, allocator.most_reserved)
 
+    def new_allocator(self, device: str, expandable_segments: bool) -> Allocator:
+        """A device's allocator as it is at the start."""
+        allocator = allocator_for(self._graph) if device.startswith("cuda") else Allocator()
+        if expandable_segments:
+            allocator.configure(replace(allocator.settings, expandable_segments=True))
+        return allocator
+
     def _allocator_on(self, device: str, expandable_segments: bool) -> Allocator:
         if (device, expandable_segments) not in self._allocators:
-            is_gpu = device.startswith("cuda")
-            allocator = allocator_for(self._graph) if is_gpu else Allocator()
-            if expandable_segments:
-                allocator.configure(replace(allocator.settings, expandable_segments=True))
+            allocator = self.new_allocator(device, expandable_segments)
             self._path.on_device(device).replay(self._at_sizes, allocator)
             self._allocators[device, expandable_segments] = allocator
         return self._allocators[device, expandable_segments]
@@ -181,6 +187,22 @@ class MemoryAtSizes:
     def _at_peak(self) -> list[_Sized]:
         step = self.step
         return [(buffer, nbytes) for buffer, nbytes in self._on(self.device) if buffer.born <= step < buffer.freed]
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def device_buffers(self) -> DeviceBuffers:
+        return self._path.on_device(self.device)
+
+    def sized_buffers(self) -> Iterable[_Sized]:
+        """The buffers of `device`, each with its bytes."""
+        return self._on(self.device)
+
+    def evaluate(self, size: Size) -> int:
+        """The value of a formula at these sizes."""
+        return int(self._at_sizes(size))
 
     def _on(self, device: str) -> Iterable[_Sized]:
         own = self._path.on_device(device)

@@ -29,9 +29,6 @@ def start(world: World, arguments: Sequence[str]) -> None:
     """Run the program with these arguments, to its end."""
     request, local_rank = world.request, os.environ.get("LOCAL_RANK", "0")
     sys.argv = [request.script, *[argument.replace(LOCAL_RANK, local_rank) for argument in arguments]]
-    if (folders := request.variables.get("PYTHONPATH")) is not None:
-        os.environ["PYTHONPATH"] = folders
-        sys.path[1:1] = map(os.path.abspath, folders.split(os.pathsep))
     if request.launched_by is not None:
         world.unseen.append(Unseen(f"what {request.launched_by} does after its launch", SourceLocation()))
     Launchers(request, world.isolation.scratch.handovers, lambda: bool(world.models.batches)).install()

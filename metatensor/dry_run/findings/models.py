@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import torch_private
+from ...analysis.memory.remedies import ModelCall
 from ...core.memory_annotations import BUFFERS, GRADIENTS, INPUTS, PARAMETERS, STATE
 from ...graph.structure import join
 from ...runtime.errors import own_work
@@ -48,6 +49,7 @@ class Models:
         # Those that were called from outside any model, by `id`.
         self._called: WeakValueDictionary[int, Module] = WeakValueDictionary()
         self._names: dict[int, str] = {}
+        self.calls: list[ModelCall] = []
         self.batches: Counter[Batch] = Counter()
         self.parameter_count = 0
         # Hears of each call of a whole model before it runs, with whether it could be trained on.
@@ -74,6 +76,7 @@ class Models:
             with own_work():
                 is_inference = not _could_train(module)
                 self.before_call(not is_inference)
+                self.calls.append(ModelCall(len(recorder.tape), _builds_graph(module)))
                 self._note_batch(module, scope, dict(enumerate(args)) | kwargs)
         recorder.scope = scope
         try:
@@ -194,7 +197,11 @@ class Models:
 
 
 def _could_train(module: Module) -> bool:
-    return module.training and torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+    return module.training and _builds_graph(module)
+
+
+def _builds_graph(module: Module) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
 
 
 def _class_name(module: Module) -> str:

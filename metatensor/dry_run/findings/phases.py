@@ -25,6 +25,8 @@ class Phase:
     host_peak: int
     # Where the peak on the card was, or without one that on the host.
     place: SourceLocation
+    # The steps of each of its stretches.
+    spans: Sequence[range] = ()
 
 
 class Phases:
@@ -78,7 +80,9 @@ class Phases:
         for name, own in steps.items():
             if own:
                 fullest = max(own, key=(card or host).__getitem__)
-                found.append(Phase(name, card and card[fullest], max(host[step] for step in own), nodes[fullest].place))  # type: ignore[arg-type]
+                spans = [range(start, end) for (start, other), end in zip(self._starts, ends) if other == name]
+                on_card, on_host = card[fullest] if card else None, max(host[step] for step in own)
+                found.append(Phase(name, on_card, on_host, nodes[fullest].place, spans))
         return found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from ...analysis.memory.remedies import Remedy
 from ...api.memory import Breakdown, Fit, Memory
 from ...api.program import Program
 from ...runtime.errors import Operand
@@ -54,6 +55,8 @@ class Measured:
     # The step at which the leak fills the card or the budget.
     full_at_step: int | None
     phases: list[Phase]
+    # None unless it does not fit.
+    advice: list[Remedy] | None
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,9 @@ def main(
         except Exception as error:
             leave(scratch.answer, render(error))
         sys.path.insert(0, os.getcwd() if request.is_module else os.path.dirname(os.path.realpath(request.script)))
+        if (folders := request.variables.get("PYTHONPATH")) is not None:
+            os.environ["PYTHONPATH"] = folders
+            sys.path[1:1] = map(os.path.abspath, folders.split(os.pathsep))
         if request.fit or (request.world_size or 1) > 1:
             _import_libraries(request)
         forks = Forks(run, request, isolation, render)

@@ -30,7 +30,7 @@ _OTHER_SUFFIXES = """.arrow .ckpt .engine .ggml .gguf .gz .hdf5 .ipynb .joblib .
     .mlpackage .msgpack .npy .npz .onnx .ort .parquet .pb .pickle .pkl .plan .pt .pt2 .pte .pth .safetensors .tflite
     .toml .torchscript .trt .ts .yaml .yml .zarr"""
 
-_reserved: ContextVar[FilePath | None] = ContextVar("metatensor_output", default=None)
+_reserved: ContextVar[tuple[FilePath, ...]] = ContextVar("metatensor_outputs", default=())
 
 
 class FileError(FormatError, OSError):
@@ -46,6 +46,8 @@ class FileFormat:
     recognizes: Callable[[IO[bytes]], bool]
     # Whether its suffix is only a convention, so that any will do which is not that of another format.
     allows_unknown_suffix: bool = False
+    # Whether files of other formats have its suffixes too, so that only the contents tell.
+    shares_suffixes: bool = False
 
     def fits_name(self, path: FilePath) -> bool:
         """A name without a suffix promises nothing. Nor does the end of one such as `llama-3.1`."""
@@ -64,7 +66,8 @@ class FileFormat:
         if _is_stream(path) or not os.path.exists(path) or not os.path.getsize(path):
             return
         # A damaged output is known by its name, unless the file has another name too.
-        if Path(path).resolve().suffix.lower() in self.suffixes and os.stat(path).st_nlink == 1:
+        has_own_suffix = Path(path).resolve().suffix.lower() in self.suffixes and not self.shares_suffixes
+        if has_own_suffix and os.stat(path).st_nlink == 1:
             return
         with open(path, "rb") as file:
             if not self.recognizes(file):
@@ -77,6 +80,13 @@ def starts_with(signature: bytes) -> Callable[[IO[bytes]], bool]:
 
 
 HTML_PAGE = FileFormat("an HTML page", (".html", ".htm"), starts_with(b"<!doctype html"))
+# A pickled dictionary whose first key is `segments`.
+MEMORY_SNAPSHOT = FileFormat(
+    "a memory snapshot",
+    (".pickle", ".pkl"),
+    lambda file: b"}\x94(\x8c\x08segments" in file.read(24),
+    shares_suffixes=True,
+)
 
 
 def _names_a_format(suffix: str) -> bool:
@@ -92,7 +102,9 @@ def reserving(path: FilePath | None, require_replaceable: Callable[[FilePath], N
     if path is not None:
         with _explained(path):
             require_replaceable(path)
-    token = _reserved.set(path)
+        if os.path.realpath(path) in map(os.path.realpath, _reserved.get()):
+            raise FileError(f"cannot write two outputs to {path}")
+    token = _reserved.set(_reserved.get() if path is None else (*_reserved.get(), path))
     try:
         yield
     finally:
@@ -100,8 +112,8 @@ def reserving(path: FilePath | None, require_replaceable: Callable[[FilePath], N
 
 
 def require_not_output(source: FilePath) -> None:
-    """Refuse to read what the reserved output would replace or change."""
-    if (output := _reserved.get()) is not None:
+    """Refuse to read what a reserved output would replace or change."""
+    for output in _reserved.get():
         require_apart(output, source)
 
 
