@@ -10,6 +10,7 @@ from ..core.tape import Handle, allocate
 from ..executors.arrays import is_ndarray, is_torch_tensor, layout_of, to_numpy
 from ..executors.folding import CONSTANT_FOLDER
 from ..executors.sources import ArraySource
+from ..hardware.refusals import require_cuda_kernel
 from ..runtime.errors import ArgumentTypeError
 from ..symbolic import Term
 from ..symbolic.from_sympy import is_sympy, size_from_sympy
@@ -25,6 +26,8 @@ class _Intercepted(Exception):
 
 
 class MetaAdapter(TensorAdapter):
+    require_kernel = staticmethod(require_cuda_kernel)
+
     def __init__(self) -> None:
         self.converters = {}
         self.folder = CONSTANT_FOLDER

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core.tape import Handle, TracedTensor
+from ..core.tape import Call, Handle, TracedTensor
 from ..values.on_demand import ConstantFolder
 
 
@@ -23,6 +23,14 @@ class TensorAdapter:
     def lift(self, value: object) -> Any:
         """An argument of any other type as a tensor of this front end, or as a plain value."""
         raise NotImplementedError
+
+    def is_deterministic(self) -> bool:
+        """Whether kernels are refused that may give other results each time."""
+        return False
+
+    def require_kernel(self, call: Call, is_deterministic: bool) -> bool:
+        """Refuse a call that its rule takes and its device does not. Return whether `is_deterministic` has a say."""
+        return False
 
     def rebind(self, tensor: TracedTensor, handle: Handle) -> None:
         """Give a tensor another layout or storage."""

@@ -244,14 +244,15 @@ class Recorder:
         adapter: TensorAdapter,
     ) -> Call:
         operator: Operator = key[0]
-        # An answer that may follow from the default dtype is kept under it, where only this slower path looks.
-        default = default_dtype()
-        if (call := self.calls.get((default, *key))) is not None:
+        # An answer that may follow from a setting is kept under the settings, where only this slower path looks.
+        default, is_deterministic = default_dtype(), adapter.is_deterministic()
+        if (call := self.calls.get(with_settings := (default, is_deterministic, *key))) is not None:
             return call
         rule_args = tuple([_for_rule(arg, adapter) for arg in args])
         rule_kwargs = {name: _for_rule(arg, adapter) for name, arg in kwargs.items()}
         try:
             call = resolve(operator, rule_args, rule_kwargs, self.decider)
+            follows_mode = adapter.require_kernel(call, is_deterministic)
         except OperatorError as error:
             explain.add_context(error, operator, rule_args, rule_kwargs, inputs, self.tape or [], self.scope)
             raise error.with_traceback(None) from None
@@ -260,7 +261,7 @@ class Recorder:
         if not call.binds and operator.returns is not Returns.NUMBER:
             if len(self.calls) >= _CACHED_CALLS:
                 self.calls.clear()
-            self.calls[(default, *key) if may_follow_default(call, inputs, default) else key] = call
+            self.calls[with_settings if follows_mode or may_follow_default(call, inputs, default) else key] = call
         return call
 
     def _apply(self, node: Node, tensors: list[Any], adapter: TensorAdapter) -> Any:

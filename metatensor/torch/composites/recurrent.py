@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.registry import operator
-from ...runtime.errors import NotSupportedError
+from ...runtime.errors import ArgumentError, NotSupportedError
 from ...torch_private import backward_keeps_graph
 from ...tracing.dispatch import current
 from ..engine.fake_tensor import ADAPTER
@@ -25,8 +25,8 @@ class _Layer(torch.autograd.Function):
     """One layer in one direction, over all time steps, with a backward pass that is one operator too."""
 
     @staticmethod
-    def forward(context: Any, options: tuple[str, bool, bool, bool], taken: Tensor | None, *tensors: Any) -> Any:
-        kind, reverse, keeps_steps, is_last = options
+    def forward(context: Any, options: tuple[str, bool, bool, bool, bool], taken: Tensor | None, *tensors: Any) -> Any:
+        kind, reverse, keeps_steps, is_last, train = options
         *results, workspace = current().dispatch(
             operator("recurrent_layer"), (*tensors, kind, reverse, keeps_steps, taken), None, ADAPTER
         )
@@ -35,10 +35,17 @@ class _Layer(torch.autograd.Function):
         context.save_for_backward(results[0] if keeps_output else None, workspace, *tensors)
         context.options = kind, reverse, taken
         context.uses_cudnn = results[0].is_cuda and torch.backends.cudnn.enabled
+        # Whether cuDNN takes bfloat16 depends on the card and the release.
+        context.lacks_reserve = context.uses_cudnn and not train and results[0].dtype is not torch.bfloat16
         return tuple(results)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
+        if context.lacks_reserve:
+            raise ArgumentError(
+                "cuDNN has no backward pass for a recurrent layer that ran in eval mode; call `train()` on the layer, "
+                "or call it inside `with torch.backends.cudnn.flags(enabled=False):`"
+            )
         # The output and the workspace, saved first, are there only to hold their memory as eager does.
         tensors = context.saved_tensors[2:]
         if torch.is_grad_enabled() and not context.uses_cudnn:
@@ -108,7 +115,7 @@ def _stack(kind: str) -> Callable[..., tuple[Tensor, ...]]:
                 keeps_steps = torch.is_grad_enabled() and any(
                     tensor is not None and tensor.requires_grad for tensor in tensors
                 )
-                options = kind, index % directions == 1, keeps_steps, layer == layers - 1
+                options = kind, index % directions == 1, keeps_steps, layer == layers - 1, train
                 output, *final = _Layer.apply(options, taken, *tensors)  # type: ignore[no-untyped-call]
                 outputs.append(output)
                 finals.append(final)

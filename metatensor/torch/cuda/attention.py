@@ -27,6 +27,7 @@ from ...hardware.cards import current_card
 from ...runtime.patching import Patch, unpatched
 from ...tracing.dispatch import current
 from ..engine.conversion import is_on_modelled_gpu, traced_layout
+from ..engine.fake_tensor import ADAPTER
 from ..engine.modelled_device import FUSED_KERNELS
 from ..engine.symbols import to_torch
 from ..engine.trace_state import trace_state
@@ -60,13 +61,10 @@ def _set_priorities(original: Callable[[list[int]], None], priorities: list[int]
 
 def _enabled_kernels() -> list[AttentionKernel]:
     """The attention kernels that are enabled, in the order in which they are tried."""
-    is_deterministic = (
-        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
-    )
     is_enabled = {
         AttentionKernel.FLASH: torch.backends.cuda.flash_sdp_enabled(),
         AttentionKernel.EFFICIENT: torch.backends.cuda.mem_efficient_sdp_enabled(),
-        AttentionKernel.CUDNN: torch.backends.cuda.cudnn_sdp_enabled() and not is_deterministic,
+        AttentionKernel.CUDNN: torch.backends.cuda.cudnn_sdp_enabled() and not ADAPTER.is_deterministic(),
         AttentionKernel.MATH: torch.backends.cuda.math_sdp_enabled(),
     }
     priorities = _get_priorities(unpatched(*torch_private.GET_ATTENTION_PRIORITIES))

@@ -21,6 +21,7 @@ from ...core import strides
 from ...core.layout import Layout
 from ...core.tape import Handle, Storage, TracedTensor, Value, has_handle
 from ...executors.folding import CONSTANT_FOLDER
+from ...hardware.refusals import require_cuda_kernel
 from ...runtime.errors import ArgumentError, ArgumentTypeError
 from ...runtime.locations import Origin, origin_of_frame
 from ...symbolic import Term, UndecidedError
@@ -390,6 +391,12 @@ class TorchAdapter(TensorAdapter):
         if isinstance(value, list | tuple):
             return list(value)
         raise ArgumentTypeError(f"an argument of type {type(value).__name__} cannot be traced")
+
+    def is_deterministic(self) -> bool:
+        is_on = torch.are_deterministic_algorithms_enabled()
+        return is_on and not torch.is_deterministic_algorithms_warn_only_enabled()
+
+    require_kernel = staticmethod(require_cuda_kernel)
 
     def rebind(self, tensor: TracedTensor, handle: Handle) -> None:
         assert isinstance(tensor, FakeTensor)

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from ...core.checks import known
 from ...core.registry import operator
+from ...runtime.errors import DeviceError
 from ...torch_private import generator_id, no_python_dispatch
 from ...tracing.adapter import TensorAdapter
 from ...tracing.dispatch import current
+from .symbols import term_of
 
 CPU = torch.device("cpu")
 
@@ -28,6 +31,28 @@ def saved_state(adapter: TensorAdapter) -> torch.Tensor:
     # A few bytes of host memory, which must not give a GPU's estimate a second device.
     current().label(state, "", "")
     return state
+
+
+def given_generator(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> torch.Generator | None:
+    """Return the generator among the arguments of a random operator."""
+    given = (kwargs or {}).get("generator", args[-1] if args else None)
+    return given if isinstance(given, torch.Generator) else None
+
+
+def require_generator_for(args: tuple[Any, ...], kwargs: dict[str, Any] | None, generator_type: str) -> None:
+    """Refuse a call that draws on one kind of device from a generator of another kind."""
+    tensors = [arg for arg in (*args, (kwargs or {}).get("out")) if isinstance(arg, torch.Tensor)]
+    if any(known(term_of(tensor.numel()) == 0) for tensor in tensors):
+        # Some kernels return before they look at the generator.
+        return
+    device = (kwargs or {}).get("device") or next((tensor.device for tensor in tensors), CPU)
+    # PyTorch's C++ sees a modelled GPU as the meta device with an index.
+    kind = "cuda" if device.type == "meta" and device.index is not None else device.type
+    if kind not in (generator_type, "meta"):
+        raise DeviceError(
+            f"the generator is on {generator_type}, and the numbers are drawn on {kind}; "
+            f'make it with torch.Generator("{kind}")'
+        )
 
 
 class OwnGenerators:

@@ -18,6 +18,7 @@ from ...tracing.dispatch import Recorder, current
 from .autocast import call_with_autocast
 from .custom_operators import custom_operator
 from .fake_tensor import ADAPTER, FakeTensor, real_handle, watch_if_borrowed, wrap
+from .generators import given_generator, require_generator_for
 from .inference_mode import inference_call
 from .operators import SPARSE, Route, route_for
 from .trace_state import cross_backward, trace_state
@@ -95,6 +96,7 @@ def _call_with_options(route: Route, recorder: Recorder, args: Any, kwargs: Any)
     for option in route.settled_by_out:
         kwargs[option] = kwargs.get(option) or getattr(kwargs["out"], option)
     if route.takes_generator and recorder.tape is not None and (generator := _own_generator(args, kwargs)):
+        require_generator_for(args, kwargs, generator.device.type)
         with trace_state(recorder).generators.drawing(generator, ADAPTER):
             return recorder.dispatch(route.operator, args, kwargs, ADAPTER)
     result = recorder.dispatch(route.operator, args, kwargs, ADAPTER)
@@ -103,8 +105,8 @@ def _call_with_options(route: Route, recorder: Recorder, args: Any, kwargs: Any)
 
 def _own_generator(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> torch.Generator | None:
     """Return the generator that a call was given, unless that is the global one."""
-    given = (kwargs or {}).get("generator", args[-1])
-    if not isinstance(given, torch.Generator):
+    given = given_generator(args, kwargs)
+    if given is None:
         return None
     return None if torch_private.generator_id(given) == torch_private.generator_id(torch.default_generator) else given
 
