@@ -71,6 +71,15 @@ def test_a_custom_operator_uses_its_registered_fake():
         program.run(x)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_custom_operator_uses_its_meta_kernel(device):
+    library, name = torch.library.Library("tests", "FRAGMENT"), f"widen_on_{device[:3]}"
+    library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl(name, lambda x: torch.empty(x.shape[0], 7, device="meta"), "Meta")
+    program = mt.trace(function(lambda x: getattr(torch.ops.tests, name)(x)), mt.spec(f"float32[n, 3]@{device}"))
+    assert (str(program.outputs.shape), program.outputs.device) == ("(n, 7)", device)
+
+
 def test_an_unknown_operator_is_undecided_and_says_how_to_add_it():
     library = torch.library.Library("tests", "FRAGMENT")
     library.define("mystery(Tensor x) -> Tensor")

@@ -25,6 +25,8 @@ class Policy(Enum):
     LOWER = auto()
     # Cast them to float32.
     FLOAT32 = auto()
+    # The same, and cast the result back to the first one's dtype.
+    FLOAT32_INSIDE = auto()
     # Leave them, and ask for a float32 result unless the call names a dtype.
     FLOAT32_RESULT = auto()
     # Cast them to float32 if one of them is, and otherwise as `LOWER` does.
@@ -55,11 +57,13 @@ _FLOAT32_RESULT = (
     "linalg_matrix_norm.str_ord sum sum.dim_IntList"
 )
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
+_TORCHVISION = "roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d"
 POLICIES: dict[str, Policy] = {
     **dict.fromkeys(_LOWER.split(), Policy.LOWER),
     **dict.fromkeys(_FLOAT32.split(), Policy.FLOAT32),
     **dict.fromkeys(_FLOAT32_RESULT.split(), Policy.FLOAT32_RESULT),
     **dict.fromkeys(_WIDEST.split(), Policy.WIDEST),
+    **{f"torchvision::{stem}": Policy.FLOAT32_INSIDE for stem in _TORCHVISION.split()},
     "binary_cross_entropy": Policy.REFUSED,
 }
 
@@ -83,7 +87,10 @@ def call_with_autocast(name: str, function: Callable[..., Any], args: Sequence[A
     torch.set_autocast_enabled("cuda", False)
     token = has_cast.set(True)
     try:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if policy is Policy.FLOAT32_INSIDE and eligible:
+            return tree_map(partial(_cast, eligible[0].dtype), result)
+        return result
     finally:
         has_cast.reset(token)
         torch.set_autocast_enabled("cuda", True)
@@ -94,7 +101,7 @@ def _is_eligible(item: object) -> TypeGuard[torch.Tensor]:
 
 
 def _operand_dtype(policy: Policy, operands: Sequence[torch.Tensor]) -> torch.dtype:
-    if policy is Policy.FLOAT32:
+    if policy in (Policy.FLOAT32, Policy.FLOAT32_INSIDE):
         return torch.float32
     if policy is Policy.WIDEST and any(each.dtype == torch.float32 for each in operands):
         return torch.float32

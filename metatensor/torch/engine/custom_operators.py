@@ -16,9 +16,9 @@ from ...core.dtypes import DType
 from ...core.layout import Layout
 from ...core.operators import Operator
 from ...core.tape import allocate, has_handle
-from ...core.trees import map_leaves
+from ...core.trees import leaves, map_leaves
 from ...symbolic import Size
-from ...torch_private import OpOverload, fake_context, registered_fake, schema_of
+from ...torch_private import META_KEY, OpOverload, fake_context, has_kernel, kernels_of, registered_fake, schema_of
 from ...tracing.adapter import TensorAdapter
 from ...tracing.dispatch import Recorder, current
 from .conversion import TORCH_DTYPES
@@ -32,7 +32,7 @@ def custom_operator(
 
     The fake gets its tensors from `adapter`, and runs inside `intercepting()` so that those it makes are fake too.
     """
-    fake = registered_fake(overload)
+    fake = registered_fake(overload) or _meta_kernel(overload)
     if fake is None:
         return None
 
@@ -48,6 +48,20 @@ def custom_operator(
     rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
     return Operator(name, rule, mutates=written, flops=_registered_flops(overload, parameters))
+
+
+def _meta_kernel(overload: OpOverload) -> Callable[..., Any] | None:
+    """Make a fake of a kernel for the meta device, which is how torchvision describes most of its operators."""
+    if not has_kernel(overload.name(), META_KEY):
+        return None
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        device = next((leaf.device for leaf in leaves((args, kwargs)) if has_handle(leaf)), "meta")  # type: ignore[attr-defined]
+        # Such a kernel may name the meta device for its results, where it means that of the operands.
+        results = kernels_of(overload)(META_KEY, *args, **kwargs)
+        return map_leaves(lambda leaf: leaf.to(device) if has_handle(leaf) else leaf, results)  # type: ignore[attr-defined]
+
+    return fake
 
 
 def _registered_flops(overload: OpOverload, parameters: list[inspect.Parameter]) -> Callable[..., Size] | None:

@@ -43,6 +43,7 @@ from . import (
     single_parts,
     size_arguments,
     symbolic_numbers,
+    torchvision_operators,
     triton_kernels,
 )
 
@@ -159,6 +160,7 @@ LIBRARY_SETUPS = [
     (adapter.LIBRARY, _adding(adapter.patches))
     for adapter in (caches, experts, flash_attention, flex_attention, triton_kernels)
 ]
+LIBRARY_SETUPS.append((torchvision_operators.LIBRARY, torchvision_operators.set_up))
 
 
 def libraries_to_patch() -> list[str]:
