@@ -17,6 +17,7 @@ class Message(Enum):
         r"compiled with(out)? CUDA",
         r"requires CUDA support",
         r"ATen_cuda",
+        r"from the 'CUDA' backend",
         r"No CUDA GPUs",
         r"access accelerator",
         r"instantiate dummy base class",
@@ -44,6 +45,8 @@ class Message(Enum):
     CONSTRUCTOR_GOT_FAKE_TENSOR = (r"python object of type FakeTensor",)
     # Also from constructors such as `torch.FloatTensor`, given a list of fake tensors.
     ITERATES_OVER_SCALAR = (r"0-d tensor",)
+    # From torchvision's and torchaudio's data sets.
+    DATA_SET_NOT_FOUND = (r"Dataset not found",)
     SCHEMA_REFUSES_CALL = (r"Declaration:",)
     SCHEMA_REFUSES_TYPE = (r"Expected a value of type",)
 

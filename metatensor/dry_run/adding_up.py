@@ -17,6 +17,7 @@ from ..torch.cuda.runtime import allowed_tf32
 from ..tracing.blame import undecided_because
 from .findings.faults import judged, operands_of, own_lines
 from .findings.leaks import Leak
+from .findings.missing_data import missing_data
 from .findings.result import Ending, Measured, ScriptMemory, ScriptResult
 from .ranks.verdict import judge_rank
 from .request import Demand, ScriptRequest
@@ -38,6 +39,8 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
     error = judged(raised, world.refusals, world.recorder, partial(_our_part_in, world))
     if error is not None and not isinstance(error, UndecidedError) and (reason := world.skipper.part_in(error)):
         error = undecided_because(reason, error)
+    if error is not None and not isinstance(error, UndecidedError) and not world.progress.backward_passes:
+        error = missing_data(error) or error
     history = world.ranks.exchange.history
     history.has_ended, history.steps = ending is Ending.FINISHED, world.skipper.steps
     error, lines_of_hang = judge_rank(world.ranks.exchange, error)
@@ -106,6 +109,8 @@ def _note_made_up_values(world: World) -> None:
     for what, lines in ("the branch", branches), ("a size", list(recorder.made_up_sizes)):
         for line in lines[:_MOST_LINES_NAMED]:
             recorder.memory.assume(f"Made-up values decided {what} at {line}; real ones may need more memory.")
+    for line in list(recorder.largest_sizes)[:_MOST_LINES_NAMED]:
+        recorder.memory.assume(f"Values decide a size at {line}, which is taken at its largest.")
 
 
 def _measured(world: World, has_ended: bool) -> Measured:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Sequence
 
 import torch
 
-from ...runtime.errors import Operand, OperatorError
+from ...runtime.errors import Operand, OperatorError, OutOfRangeError, ShapeError
 from ...runtime.locations import SourceLocation, is_our_frame, is_own_file, module_of
 from ...runtime.tracebacks import frames_of
 from ...symbolic import MetaTensorError, UndecidedError
@@ -24,6 +25,7 @@ from ..tensors.recorder import ScriptRecorder
 _CALLS_AFTER_A_READING = 4
 # With more frames of ours than this on the stack, they are part of the recursion.
 _FRAMES_OF_ONE_CALL = 50
+_EMPTY_AXIS = re.compile(r"[\[ ]0[,\]]")
 _CHECK_VALUES = ("torch.testing", "torch.distributions")
 _ABOUT_VALUES = (AssertionError, ValueError, RuntimeError, ArithmeticError, LookupError)
 
@@ -79,6 +81,8 @@ def judged(
     if (refusal := missing_hardware(raised)) is not None:
         return refusal
     for suspect in error_chain(raised):
+        if _follows_an_empty_selection(suspect, recorder):
+            return undecided_because("the script stopped after made-up values had selected no element", suspect)
         if isinstance(suspect, MetaTensorError):
             continue
         if (reason := _our_part_in(suspect, recorder) or isolations_part_in(suspect)) is not None:
@@ -96,6 +100,16 @@ def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
     if _follows_a_made_up_value(error, recorder):
         return "the script stopped right after it read a value that is made up"
     return None
+
+
+def _follows_an_empty_selection(error: Exception, recorder: ScriptRecorder) -> bool:
+    position = recorder.last_made_up_nothing
+    if position is None:
+        return False
+    if isinstance(error, OperatorError):
+        is_about_sizes = isinstance(error, ShapeError | OutOfRangeError)
+        return is_about_sizes and any(_EMPTY_AXIS.search(operand.spec) for operand in error.operands)
+    return isinstance(error, _ABOUT_VALUES) and len(recorder.tape) - position <= _CALLS_AFTER_A_READING
 
 
 def _follows_a_made_up_value(error: Exception, recorder: ScriptRecorder) -> bool:

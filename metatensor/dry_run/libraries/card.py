@@ -16,9 +16,9 @@ from ...symbolic import UndecidedError
 from ...tracing.dispatch import current
 from ..hooks import when_imported
 from ..tensors import device_numbers
+from ..tensors.generators import Generator
 from ..tensors.usage import Usage
 
-_RealGenerator = torch.Generator
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "12.8", 91000, (2, 27, 5)
 _SET_SEEDS = ("set_rng_state", "set_rng_state_all", "manual_seed", "manual_seed_all", "seed", "seed_all")
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
@@ -28,39 +28,6 @@ _AS_IN_CUDA = {
     **dict.fromkeys(("current_device_index", "current_device_idx"), "current_device"),
     **dict.fromkeys(("set_device_index", "set_device_idx"), "set_device"),
 }
-
-
-class _AnyGenerator(type(_RealGenerator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _RealGenerator)
-
-
-class Generator(_RealGenerator, metaclass=_AnyGenerator):
-    """A generator that may say that it is on the GPU. Fake operators draw nothing from it."""
-
-    modelled_device: torch.device
-    _offset = 0
-
-    def __new__(cls, device: torch.device | str | int = "cpu") -> Any:
-        if torch.device(device).type != "cuda":
-            return _RealGenerator(device)
-        made = _RealGenerator.__new__(cls)
-        made.modelled_device = torch.device(device)
-        return made
-
-    def __init__(self, device: torch.device | str | int = "cpu") -> None:
-        super().__init__()
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self.modelled_device
-
-    def get_offset(self) -> int:
-        return self._offset
-
-    def set_offset(self, offset: int) -> Generator:
-        self._offset = offset
-        return self
 
 
 def use_real_generators() -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -32,6 +33,7 @@ _WEIGHT_KEY = re.compile(r".*\..*|.*(weight|bias|embed\w*|exp_avg\w*|momentum_bu
 _LEAST_FAKE_ELEMENTS = 1 << 12
 # A file in PyTorch's old format cannot be mapped. Above this size, its tensors are left blank.
 _MOST_READ_BYTES = 256 << 20
+_LEAST_MAPPED_BYTES = 1 << 20
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
@@ -60,6 +62,7 @@ class Checkpoints:
         replace(torch, "save", self._save)
         replace(torch, "load", self._load)
         vars(torch.serialization).update(save=torch.save, load=torch.load)
+        replace(torch, "PyTorchFileReader", self._open_archive)
         replace(safetensors.torch, "save_file", self._save_safetensors)
         real_open, real_serialize = safetensors.safe_open, safetensors.serialize_file
         replace(safetensors, "safe_open", self._open_safetensors)
@@ -97,6 +100,13 @@ class Checkpoints:
             loaded = original(source, on_host, *args, **options | {"mmap": is_mapped})
         return _Placement(self._host, devices, map_location).placed(loaded, None)
 
+    def _open_archive(self, original: _Function, source: Any) -> Any:
+        """Lazy loaders read a checkpoint through this, one tensor at a time."""
+        if not isinstance(source, str):
+            return original(source)
+        path = self._files.located(source)
+        return _MappedArchive(original(path), os.fspath(path))
+
     def _serialize(self, original: _Function, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
         original(tensors, self._files.located(filename, writes=True, keeps_contents=False), *args, **kwargs)
 
@@ -131,6 +141,24 @@ class Checkpoints:
             return original(path, framework, device, **options)
         # Opened for PyTorch, the whole file would be mapped as writable, which a small machine refuses.
         return _Safetensors(original(path, "numpy"), lambda: original(path, "pt"), device)
+
+
+class _MappedArchive:
+    """A file of `torch.save`'s whose large records are mapped, and so take no memory until they are read."""
+
+    def __init__(self, reader: Any, path: str) -> None:
+        self._reader, self._path = reader, path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reader, name)
+
+    def get_storage_from_record(self, name: str, nbytes: int, kind: Any) -> Any:
+        if kind is not torch.UntypedStorage or nbytes < _LEAST_MAPPED_BYTES:
+            return self._reader.get_storage_from_record(name, nbytes, kind)
+        offset = self._reader.get_record_offset(name)
+        mapped = np.memmap(self._path, np.uint8, "c", offset, (nbytes,))
+        with torch_private.no_modes():
+            return torch.from_numpy(mapped)
 
 
 class _Placement:

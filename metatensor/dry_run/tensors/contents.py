@@ -36,6 +36,9 @@ _SEARCHES = (transfers.selected_with_index, transfers.ordered)
 _VALIDATIONS = ("_is_all_true", "_is_any_true")
 # It only sets its flag where a gradient has overflowed, and made-up ones never do.
 _OVERFLOW_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
+# They give the positions of the rows that they keep of their first operand, and have no kernel here.
+SELECTIONS = ("torchvision::nms",)
+_THRESHOLDS = ("gt.Scalar", "ge.Scalar")
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +54,10 @@ class _Version:
     data: Bytes | None = None
     # Where `data` begins, if it is only a part of a large tensor on the host.
     start: int = 0
+    # The least and the greatest element of real data that is too large to keep, or of a copy of such data.
+    extremes: tuple[float, ...] = ()
+    # Once it was computed, other answers rest on it.
+    was_computed: bool = False
 
 
 class Contents:
@@ -74,6 +81,17 @@ class Contents:
             return
         kept = None if data is None else data.copy()
         self._latest[value.storage] = _Version(value.storage, value.dtype, kept is not None, data=kept, start=start)
+
+    def note_extremes(self, value: Value, least: float, greatest: float) -> None:
+        """What is known of a real tensor whose bytes were not kept."""
+        self._version_of(value).extremes = least, greatest
+
+    def extremes(self, value: Value) -> tuple[float, ...]:
+        """The least and the greatest element, or nothing if the values are made up."""
+        if not self.is_exact(value):
+            return () if _is_part(value) else self._version_of(value).extremes
+        array = self.array(value)
+        return (float(array.min()), float(array.max())) if array.size and self.is_exact(value) else ()
 
     def is_exact(self, value: Value) -> bool:
         """Whether nothing that is made up has a part in the tensor."""
@@ -102,6 +120,9 @@ class Contents:
         """The sizes that values decide in a call that is about to be made, such as `nonzero`."""
         self._follow()
         operands = [self._version_of(value) for value in node.inputs if value.storage in read_storages(node)]
+        for version in filter(_is_threshold_on_scores, operands):
+            # A trained model may be sure of everything, so the largest selection is the one to plan for.
+            version.data, version.operands = np.ones(int(version.storage.nbytes), np.uint8), None
         # The tensor that a mask selects from may be large, and its values decide nothing.
         computed = self._computed([version for version in operands if _is_affordable(version)])
         replay = _replayed(node, {version.storage: data for version, data in computed.items()})
@@ -129,6 +150,8 @@ class Contents:
         for value in (*node.outputs, *[node.inputs[index] for index in node.call.written]):
             if value.storage in written:
                 version = _Version(value.storage, value.dtype, is_exact, node, operands if is_replayed else None)
+                if _copies_all(node) and operands:
+                    version.extremes = operands[0].extremes
                 self._latest[value.storage] = version
 
     def _computed(self, wanted: list[_Version]) -> dict[_Version, Bytes]:
@@ -136,7 +159,7 @@ class Contents:
         found: dict[_Version, Bytes] = {}
         for version in _in_order(wanted):
             data = _whole(version) if version.data is not None else self._made(version, found)
-            found[version] = data
+            found[version], version.was_computed = data, True
             if version.data is None and data.nbytes <= _MOST_KEPT_BYTES:
                 version.data, version.operands = data, None
         return {operand: found[operand] for operand in wanted}
@@ -172,6 +195,24 @@ def _zeros(storage: Storage) -> Bytes:
 
 def _is_part(value: Value) -> bool:
     return bool(value.layout.nbytes != value.storage.nbytes)
+
+
+def _copies_all(node: Node) -> bool:
+    """Whether a call copies a whole tensor and keeps its numbers, as a move to the card does."""
+    if node.call.operator.family not in (Family.CONVERSION, Family.CLONE) or node.call.written:
+        return False
+    return node.outputs[0].dtype is node.inputs[0].dtype and not _is_part(node.inputs[0])
+
+
+def _is_threshold_on_scores(version: _Version) -> bool:
+    """Whether it is a mask such as `scores > 0.9`, of made-up scores, that the script has not looked at yet."""
+    node = version.node
+    if version.is_exact or version.was_computed or node is None or node.operator not in _THRESHOLDS:
+        return False
+    # A random mask, such as `rand(n) > 0.85`, selects its share.
+    if any(scores.node and scores.node.call.operator.random for scores in version.operands or ()):
+        return False
+    return node.inputs[0].dtype.is_inexact and 0 <= node.call.args[1] <= 1
 
 
 def _is_affordable(version: _Version) -> bool:
@@ -224,6 +265,8 @@ def _made_up(version: _Version) -> Bytes:
         numbers = np.full(count, MADE_UP_NUMBER)
     elif dtype.kind == "b":
         numbers = np.full(count, node is not None and "all" in node.operator)
+    elif node is not None and node.operator in SELECTIONS:
+        numbers = np.arange(count)
     else:
         numbers = np.full(count, int(count == 1))
     data: Bytes = numbers.astype(dtype).view(np.uint8)

@@ -96,6 +96,10 @@ class HostTensors:
             if len(data) <= _MOST_KEPT_FLOAT_BYTES:
                 start, end = 0, len(data)
             self._recorder.contents.note_host_data(value, data[start:end] if end - start <= most else None, start)
+            is_batch = real.dtype is torch.float32 and real.nbytes == len(data) and not real.requires_grad
+            if is_batch and most < len(data) <= _MOST_KEPT_BYTES:
+                with torch_private.no_modes():
+                    self._recorder.contents.note_extremes(value, *map(float, real.aminmax()))
         return wrap(Handle(value, taped.owner))
 
     def real(self, tensor: torch.Tensor) -> torch.Tensor:

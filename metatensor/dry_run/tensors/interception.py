@@ -18,8 +18,10 @@ from ...runtime.errors import OperatorError, UnsupportedOpError
 from ...runtime.frames import variables_of
 from ...symbolic import UndecidedError
 from ...torch.engine.fake_tensor import FakeTensor
+from ...torch.engine.generators import given_generator, require_generator_for
 from ...torch.engine.interception import Interception, handle_call
 from ...torch_private import OpOverload
+from .generators import Generator
 from .host import HostTensors, is_real, is_stale
 from .recorder import ScriptRecorder
 
@@ -64,6 +66,8 @@ class ScriptInterception(Interception):
         if not isinstance(overload, OpOverload):
             return handle_call(self, overload, types, args, kwargs)
         signature = _signature_of(overload)
+        if signature.takes_generator and (generator := given_generator(args, kwargs)) is not None:
+            require_generator_for(args, kwargs, "cuda" if Generator.is_on_card(generator) else "cpu")
         if FakeTensor not in types and self._is_for_real(overload, signature, args, kwargs):
             try:
                 return self._for_real(overload, args, kwargs)
@@ -95,6 +99,8 @@ class ScriptInterception(Interception):
         is_new = len(tape) > start
         if is_new and tape[-1].call.operator.indexing is not None and not self._recorder.in_backward:
             self._recorder.require_indices_in_range(tape[-1])
+        if is_new and tape[-1].operator == "binary_cross_entropy":
+            self._recorder.require_probabilities(tape[-1])
         if is_new and tape[-1].call.operator.family is Family.CONVERSION and self._is_data_on_the_host(result):
             real = self._host.real(result)
             self._host.count(real)

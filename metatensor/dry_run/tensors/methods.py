@@ -51,6 +51,7 @@ class TensorMethods:
         if torch_private.RELEASE < (2, 7):
             # Its checks look like any branch, so made-up probabilities would fail them.
             torch.distributions.Distribution.set_default_validate_args(False)
+        replace(FakeTensor, "set_", _set)
         replace(torch.Tensor, "numpy", self._with_values)
         replace(torch.Tensor, "is_pinned", lambda original, tensor, *_: getattr(tensor, "was_pinned", False))
         replace(torch.Tensor, "__deepcopy__", self._deep_copy)
@@ -125,6 +126,15 @@ class TensorMethods:
         """The patch of a trace expects fake lengths."""
         self._recorder.memory.assume("Packed sequences count as if they were padded. A real run needs less.")
         return original(input, self._host.fake_of(lengths) if is_real(lengths) else lengths, batch_first)
+
+
+def _set(original: _Method, tensor: FakeTensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A lazy loader describes each of a checkpoint's tensors by one over an empty storage of the meta device."""
+    if len(args) == 4 and isinstance(args[0], torch.UntypedStorage) and args[0].device.type == "meta":
+        _, offset, sizes, strides = args
+        extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
+        args = (blank_tensor((extent,), tensor.dtype, "meta").as_strided(sizes, strides, offset),)
+    return original(tensor, *args, **kwargs)
 
 
 def _pinned(original: _Method, tensor: torch.Tensor, device: object = None) -> torch.Tensor:

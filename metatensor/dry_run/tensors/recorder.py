@@ -17,12 +17,13 @@ from ...core.operators import Operator, Returns
 from ...core.tape import Call, Node, Storage, Value, next_serial
 from ...core.traits import Lookup
 from ...executors.folding import CONSTANT_FOLDER
-from ...runtime.errors import Operand, OutOfRangeError
+from ...runtime.errors import ArgumentError, Operand, OperatorError, OutOfRangeError
 from ...runtime.locations import SourceLocation, user_frame
 from ...symbolic import Assumptions, Substitution, UndecidedError
 from ...tracing.adapter import TensorAdapter
 from ...tracing.dispatch import Recorder
-from .contents import MADE_UP_NUMBER, Contents
+from .assertions import passing_answer
+from .contents import MADE_UP_NUMBER, SELECTIONS, Contents
 
 
 class MadeUpReading(NamedTuple):
@@ -44,6 +45,10 @@ class ScriptRecorder(Recorder):
         # The lines at which made-up values chose a side, and those at which they chose a size.
         self.made_up_branches: dict[str, SourceLocation] = {}
         self.made_up_sizes: dict[str, SourceLocation] = {}
+        # The lines at which a size could not be computed, and is taken at its largest.
+        self.largest_sizes: dict[str, SourceLocation] = {}
+        # The position of the last call in which made-up values selected no element.
+        self.last_made_up_nothing: int | None = None
         # Runs after each of eager's kernels, and may raise in its place.
         self.after_call: Callable[[], None] = lambda: None
         self._fused_depth = 0
@@ -103,11 +108,14 @@ class ScriptRecorder(Recorder):
             return call
         outputs = [Value(each, Storage(each.storage_bytes, None)) for each in call.layouts]
         sizes = self.contents.decided_sizes(Node(call, inputs, outputs, next_serial(), None, 0, None))
-        if sizes is None or any(each.name not in sizes for each in call.binds):
-            raise UndecidedError(f"values decide the size of {call.operator.stem}'s result, and cannot be computed")
         deciding = [each for each in inputs if not each.dtype.is_inexact] or inputs
-        if not all(map(self.contents.is_exact, deciding)):
+        if sizes is None or any(each.name not in sizes for each in call.binds):
+            sizes = _largest_sizes(call, inputs)
+            self._note_place(self.largest_sizes)
+        elif not all(map(self.contents.is_exact, deciding)):
             self._note_place(self.made_up_sizes)
+            if 0 in sizes.values():
+                self.last_made_up_nothing = len(self.tape)
         plain = at_sizes(call, Substitution(sizes))
         plain.binds, plain.computed = (), plain.computed and plain.result
         find_roles(plain, writes=bool(call.written))
@@ -126,7 +134,7 @@ class ScriptRecorder(Recorder):
         if isinstance(number, bool):
             self._note_place(self.made_up_branches)
             # Two tensors that are compared as a whole are most often meant to be the same.
-            return number or len(node.inputs) > 1
+            return passing_answer(number or len(node.inputs) > 1, sys._getframe())
         return MADE_UP_NUMBER if isinstance(number, float) and not math.isfinite(number) else number
 
     def require_indices_in_range(self, node: Node) -> None:
@@ -146,6 +154,29 @@ class ScriptRecorder(Recorder):
             wrong = array[outside]
             if len(wrong) and self.contents.is_exact(indices):
                 error = OutOfRangeError(f"the data has the index {wrong[0]}, which must lie from 0 to {size - 1}")
-                error.operator, error.place = node.call.operator.stem, node.place
-                error.operands = Operand("input", repr(node.inputs[0])), Operand(use.parameter, repr(indices))
-                raise error
+                raise _at_node(error, node, use.parameter, indices)
+
+    def require_probabilities(self, node: Node) -> None:
+        """Raise where real targets of `binary_cross_entropy` lie outside of 0 to 1, as masks of 255 do."""
+        target = node.arguments["target"]
+        for extreme in self.contents.extremes(target):
+            if not 0 <= extreme <= 1:
+                error = ArgumentError(f"the data has the target {extreme:g}, which must lie from 0 to 1")
+                raise _at_node(error, node, "target", target)
+
+
+def _at_node(error: OperatorError, node: Node, parameter: str, wrong: Value) -> OperatorError:
+    error.operator, error.place = node.call.operator.stem, node.place
+    error.operands = Operand("input", repr(node.inputs[0])), Operand(parameter, repr(wrong))
+    return error
+
+
+def _largest_sizes(call: Call, inputs: list[Value]) -> dict[str, int]:
+    """Give each size that values decide the most that it can be."""
+    sizes = {}
+    for symbol in call.binds:
+        most = int(inputs[0].shape[0]) if call.operator.name in SELECTIONS else symbol.high
+        if most == math.inf:
+            raise UndecidedError(f"values decide the size of {call.operator.stem}'s result, which has no known bound")
+        sizes[symbol.name] = int(most)
+    return sizes

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import heapq
+import os
 import sys
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import count
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from ...analysis.memory.lifetimes import Buffer, BufferFinder
 from ...core.calls import ONE_VIEW
@@ -84,6 +87,7 @@ class Usage:
         self._lock = threading.RLock()
         self._allocator, self._has_started = Allocator(), False
         self._environment_read = ""
+        self._process_with_cuda: int | None = None
         # How far the tape, the allocator's calls and the overheads have been followed.
         self._steps_followed = self._calls_followed = self._overheads_followed = 0
         # What the allocator has yet to do, as a heap of (step, kind, serial, buffer or call).
@@ -95,11 +99,21 @@ class Usage:
 
     def require_gpu(self, device: Device) -> None:
         """Refuse a GPU that the modelled machine does not have, as the driver would."""
+        self._require_no_forked_worker()
         if (device.index or 0) >= (count := self.gpu_count()):
             has = f"{count}; --world-size gives it more" if count else "none, as --device cpu says"
             raise DeviceError(f"the script asks for {device}, and of GPUs this machine has {has}")
         if not self._has_used_a_card:
             self._card, self._has_used_a_card = device, True
+
+    def _require_no_forked_worker(self) -> None:
+        """A process that is forked after CUDA has started cannot use it."""
+        self._process_with_cuda = self._process_with_cuda or os.getpid()
+        if self._process_with_cuda != os.getpid() and get_worker_info() is not None:
+            raise DeviceError(
+                "a DataLoader's forked worker cannot use CUDA; move the batch to the GPU in the training loop, "
+                'or pass multiprocessing_context="spawn"'
+            )
 
     def start_cuda(self) -> None:
         """PyTorch reads the allocator's variables here, and not when it is imported."""

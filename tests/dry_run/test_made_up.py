@@ -1,0 +1,133 @@
+"""A made-up value never stops a run that would work, and absent data is no fault of the code."""
+
+import pytest
+import torch
+
+from tests.dry_run.loops import line_of, loop
+
+CHECKS = """
+import torch
+out = torch.nn.Linear(8, 8).cuda()(torch.ones(64, 8).cuda())
+low, high = out[:, 0], out[:, 0] + out[:, 1].abs()
+
+def is_ordered():
+    return bool((high >= low).all())
+
+def check():
+    assert (high >= low).all(), f"{low} and {high}" if len(low) else ""
+    assert not (high < low).any()
+    assert len(low) == 64 and (high >= low).all().item()
+    assert len(low) == 0 or (high >= low).all()
+    assert 2 <= (low.abs() + 2).min() <= 1e9
+    assert is_ordered()
+    assert not torch.equal(low, high)
+    torch._assert((high >= low).all(), "unordered")
+    is_wrong = (high < low).any().item()
+    if is_wrong:
+        print("unordered")
+        raise ValueError(low)
+    if (high >= low).all():
+        print("ordered")
+    else:
+        raise ValueError(low)
+
+for _ in range(40):
+    check()
+"""
+
+
+@pytest.mark.parametrize("options", [(), ("--steps", "2")])
+def test_checks_of_predictions_pass(dry_run, options):
+    answer = dry_run(CHECKS, "--gpu", "t4", *options)
+    assert answer["status"] == 0 and "ordered" in answer["printed"] and "unordered" not in answer["printed"]
+
+
+@pytest.mark.parametrize("code", ["assert (y > 100).all()", "assert (out > 0).all() and out.shape[1] == 5"])
+def test_a_check_that_real_data_or_a_shape_fails_does_not_pass(dry_run, code):
+    source = loop(after=code)
+    answer = dry_run(source, "--gpu", "t4")
+    assert answer["status"] != 0 and answer["line"] == line_of(source, code)
+
+
+def test_every_score_passes_a_threshold(dry_run):
+    code = "scores = out.detach().repeat(8, 8).sigmoid(); print('kept', len(scores[scores > 0.99]), scores.numel())"
+    assert "kept 2048 2048" in dry_run(loop(after=code), "--gpu", "t4", "--steps", "2")["printed"]
+
+
+def test_a_mask_keeps_its_count_if_it_is_random_or_was_counted(dry_run):
+    source = """
+        import torch
+        assert len((torch.rand(1000, device="cuda") > 0.5).nonzero()) in range(400, 600)
+        scores = torch.nn.Linear(8, 2048).cuda()(torch.ones(1024, 8).cuda())
+        mask = scores > 0.5
+        count = int(mask.sum())
+        scores[mask].view(count)
+    """
+    assert dry_run(source, "--gpu", "t4")["status"] == 0
+
+
+def test_an_error_on_an_empty_made_up_selection_is_undecided(dry_run):
+    assert dry_run(loop(after="wide = out.repeat(8, 8) * 2; wide[wide < 0].max()"), "--gpu", "t4")["status"] == 3
+
+
+SELECTING = """
+import torch
+
+@torch.library.custom_op("{name}", mutates_args=())
+def select(boxes: torch.Tensor) -> torch.Tensor:
+    raise NotImplementedError
+
+@select.register_fake
+def _(boxes):
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size({bound}), dtype=torch.long)
+
+kept = select(torch.nn.Linear(4, 4).cuda()(torch.ones(50, 4).cuda()).detach())
+print("kept", len(kept), "distinct", len(set(kept.tolist())))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "bound", "printed"), [("torchvision::nms", "", "kept 50 distinct 50"), ("own::some", "max=7", "kept 7")]
+)
+def test_a_size_that_cannot_be_computed_takes_its_largest(dry_run, name, bound, printed):
+    answer = dry_run(SELECTING.format(name=name, bound=bound), "--gpu", "t4")
+    assert answer["status"] == 0 and printed in answer["printed"]
+    assert any("train.py:11" in line and "largest" in line for line in answer["assumptions"])
+
+
+def test_a_size_without_a_bound_is_undecided(dry_run):
+    assert dry_run(SELECTING.format(name="own::some", bound=""), "--gpu", "t4")["status"] == 3
+
+
+def test_a_lazy_loader_gives_the_checkpoints_tensors(dry_run):
+    torch.save({"weight": torch.full((1024, 512), 3.0).t(), "bias": torch.ones(600)[88:]}, "w.pth")
+    source = """
+        import torch
+        from lightning.fabric.utilities.load import _lazy_load
+        saved, model = _lazy_load("w.pth"), torch.nn.Linear(1024, 512).cuda()
+        model.load_state_dict(saved)
+        assert saved["weight"].shape == (512, 1024) and saved["weight"].contiguous()[5, 7] == 3
+        model(torch.ones(2, 1024).cuda()).sum().backward()
+    """
+    assert dry_run(source, "--gpu", "t4")["status"] == 0
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "open('data/train.txt')",
+        "assert __import__('os').path.exists('data')",
+        "torch.utils.data.DataLoader([], shuffle=True)",
+        "samples = torch.utils.data.TensorDataset(torch.ones(0)); 1 / len(samples)",
+    ],
+)
+def test_missing_data_is_a_wrong_call(dry_run, code):
+    source = loop(before=code)
+    answer = dry_run(source, "--gpu", "t4")
+    assert (answer["status"], answer["line"]) == (2, line_of(source, code))
+    assert "a few samples suffice" in answer["error"]
+
+
+@pytest.mark.parametrize("place", [{"after": "open('data/train.txt')"}, {"before": "open('logs/run.txt', 'w')"}])
+def test_a_file_that_is_missed_later_or_written_is_a_fault(dry_run, place):
+    assert dry_run(loop(**place), "--gpu", "t4")["status"] == 1
