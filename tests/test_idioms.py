@@ -450,7 +450,9 @@ def test_check_agrees_with_eager(idiom):
     report = checked(idiom)
     works = {(b, n): eager(idiom, b, n) is not None for b, n in GRID}
     assert any(works.values())
-    assert report.verdict == ("undecided" if idiom in UNDECIDED else "ok"), str(report)
+    # PyTorch 2.6 branches on whether a slice is the whole axis, which the solver cannot settle for these sizes.
+    is_undecided = idiom in UNDECIDED or (idiom is window_padding and torch.__version__ < "2.7")
+    assert report.verdict == ("undecided" if is_undecided else "ok"), str(report)
     assert "InternalError" not in str(report)
     for (b, n), expected in works.items():
         answer = report.holds(b=b, n=n)

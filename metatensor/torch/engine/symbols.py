@@ -169,6 +169,9 @@ class TermNode(SymNodeBase):
         if other.is_nested_int():
             # The size of a jagged tensor's ragged axis equals no number.
             return node_of(False)
+        if self.kind is int and type(other.term) is int and other.term == sys.maxsize and self.is_symbolic():
+            # PyTorch 2.6 asks whether an axis is as long as the open end of a slice.
+            return node_of(False)
         if self.kind is bool:
             both = all_of([self.term, other.term])
             return node_of(any_of([both, negate(any_of([self.term, other.term]))]))
