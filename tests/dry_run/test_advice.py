@@ -1,5 +1,8 @@
 """Each remedy is checked by making the change that it names."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 START = """
@@ -25,6 +28,8 @@ with torch.no_grad():
         logits = model(torch.zeros(1024, 64, device="cuda"))
         kept.append(logits.cpu() if change else logits)
     everything = torch.cat(kept)
+del kept, everything
+model.train()(torch.zeros(8, 64, device="cuda")).sum().backward()
 """
 LOGITS = """
 body, head = block(128).cuda(), nn.Linear(128, 32000).cuda()
@@ -108,3 +113,11 @@ def test_the_report_names_the_cause_and_its_line(dry_run):
     text = dry_run(START + VALIDATION, "--gpu", "t4", as_json=False).stdout
     assert "GiB: call the model under torch.no_grad()\n" in text
     assert "for a backward pass that never comes, most from train.py:13\n" in text
+
+
+def test_memory_gives_advice_too(cli):
+    Path("net.py").write_text("from torch import nn\nnet = nn.Linear(4096, 4096)")
+    call = "memory", "net.py:net", "--input", "float32[8, 4096]", "--train", "--device", "cuda", "--budget", "1MiB"
+    before, after = (json.loads(cli(*call, "--json", "--optimizer", name).stdout) for name in ("adamw", "adamw8bit"))
+    assert before["advice"][0]["cause"] == "optimizer state"
+    assert before["advice"][0]["freed"] == pytest.approx(before["peak"] - after["peak"], rel=0.01)

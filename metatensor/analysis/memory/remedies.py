@@ -116,7 +116,12 @@ class _Run:
         results = [buffer for buffer in self._nbytes if buffer.kind in (ACTIVATIONS, TEMPORARIES, INPUTS)]
         self._uses = uses_of(self._nodes, results, weights)
         self._calls, self._starts = calls, [call.start for call in calls]
-        self._trained = {self._stretch(buffer) for buffer, uses in self._uses.items() if uses.first_backward >= 0}
+        # Inputs do not tell, since a batch is loaded in the stretch before its own.
+        self._trained = {
+            self._stretch(buffer)
+            for buffer, uses in self._uses.items()
+            if (uses.follows_from_module and uses.first_backward >= 0) or self._nodes[buffer.born].context.in_backward
+        }
 
     def _stretch(self, buffer: Buffer) -> int:
         return bisect_right(self._starts, buffer.born) - 1
@@ -128,7 +133,8 @@ class _Run:
         """Yield the buffers of the stretches that no backward pass goes through, each with its stretch."""
         for buffer, uses in self._uses.items():
             stretch = self._stretch(buffer)
-            if stretch >= 0 and stretch not in self._trained and self._calls[stretch].builds_graph == builds_graph:
+            is_trained = stretch in self._trained or uses.first_backward >= 0
+            if stretch >= 0 and not is_trained and self._calls[stretch].builds_graph == builds_graph:
                 yield buffer, uses, stretch
 
     def _until(self, buffer: Buffer, freed: int) -> list[Allocation]:

@@ -24,14 +24,16 @@ _IPYTHON_LINE = re.compile(r"(\s*)(?:([\w.]+\s*=\s*)?([!%].*)|\?.*|[\w.]+\?\??|(
 # These magics run Python code, and only add to what it prints.
 _AROUND_A_CELL = re.compile(r"%%(time|timeit|capture|prun)\b")
 _AROUND_A_STATEMENT = re.compile(r"%(?:time|timeit|prun)\s+(?!-)(.+)")
+_MAY_TRAIN = re.compile(r"%run\b|\b(python[\d.]*|torchrun|deepspeed)\s(?!-m\s*pip|-V|--version)|accelerate launch")
 
 
 class Notebook:
-    """`skipped` has the lines that are left out."""
+    """`skipped` has the lines that are left out, and `programs` those of them that would run other Python code."""
 
     def __init__(self, path: str) -> None:
         self._path = os.path.abspath(path)
         self.skipped: list[SourceLocation] = []
+        self.programs: list[SourceLocation] = []
         # Each cell's Python code, by a file name that tells which cell it is.
         self._cells: dict[str, str] = {}
         for number, source in _code_cells(path).items():
@@ -52,12 +54,20 @@ class Notebook:
                 raise
             exec(code, vars(main))
 
+    def _skip(self, file: str, lines: list[str], indices: range) -> None:
+        self.skipped.append(SourceLocation(file, indices[0] + 1))
+        starts = [index for index in indices if _MAY_TRAIN.search(lines[index]) and "pip " not in lines[index]]
+        self.programs += [SourceLocation(file, index + 1) for index in starts]
+
     def _python_of(self, file: str, lines: list[str]) -> str:
         """Replace the lines that only IPython can run. All others keep their number."""
         first = next((index for index, line in enumerate(lines) if line.strip()), None)
         if first is not None and lines[first].startswith("%%"):
+            if written := re.fullmatch(r"%%writefile\s+([^-\s]\S*)\s*", lines[first]):
+                text = "".join(f"{line}\n" for line in lines[first + 1 :])
+                return f"__import__('pathlib').Path({written[1]!r}).write_text({text!r})"
             if not _AROUND_A_CELL.match(lines[first]):
-                self.skipped.append(SourceLocation(file, first + 1))
+                self._skip(file, lines, range(first, len(lines)))
                 return ""
             lines[first] = ""
         for index in range(len(lines)):
@@ -69,7 +79,7 @@ class Notebook:
             while lines[last].endswith("\\") and last + 1 < len(lines):
                 last += 1
             if (statement := _statement_for(magic)) is None:
-                self.skipped.append(SourceLocation(file, index + 1))
+                self._skip(file, lines, range(index, last + 1))
                 statement = "[]"
             lines[index : last + 1] = [indent + target + statement] + [""] * (last - index)
         return "\n".join(lines)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import runpy
 import sys
 from collections.abc import Sequence
@@ -22,7 +21,6 @@ from .parsing import is_launcher
 
 # Tells `runtime.locations` that frames above this module are not the script's.
 _IS_TRACE_BOUNDARY = True
-_MAY_TRAIN = re.compile(r"%run\b|\b(python[\d.]*|torchrun|deepspeed)\s(?!-m\s*pip|-V|--version)|accelerate launch")
 
 
 def start(world: World, arguments: Sequence[str]) -> None:
@@ -62,8 +60,7 @@ def _run_notebook(world: World) -> None:
     if notebook.skipped:
         lines = [place.with_source() for place in notebook.skipped]
         world.warnings.append("\n  ".join(["These lines are IPython's own, and were skipped:", *lines]))
-    programs = [place for place in notebook.skipped if _MAY_TRAIN.search(place.source) and "pip " not in place.source]
-    world.unseen += [Unseen("a program that the notebook starts", place) for place in programs]
+    world.unseen += [Unseen("a program that the notebook starts", place) for place in notebook.programs]
     main = sys.modules["__main__"] = ModuleType("__main__")
     notebook.run(main, compile_with_probes if world.request.steps is None else _compile_plainly)
 

@@ -130,7 +130,7 @@ def notebook(*sources):
 def test_a_notebook_runs_to_its_end_without_its_magics(dry_run):
     command = notebook(
         "!pip install \\\n  it's\n%matplotlib inline\n%env WIDTH=8\nimport os, torch\nfiles = !ls",
-        "%%bash\nrm -r .",
+        "%%bash\nrm -r .\n\ntorchrun other.py",
         "width = (int(os.environ['WIDTH'])\n% 5)\n%time model = torch.nn.Linear(width, 2).cuda()",
         "%%time\noptimizer = torch.optim.SGD(model.parameters())\nfor step in range(5000):\n"
         "    model(torch.zeros(3).cuda()).sum().backward()\n    optimizer.step()",
@@ -141,11 +141,14 @@ def test_a_notebook_runs_to_its_end_without_its_magics(dry_run):
     assert [line.split()[1:3] for line in found["warnings"][0].splitlines()[1:]] == [
         ["train.ipynb[cell", place] for place in ("2]:1", "2]:3", "2]:6", "3]:1", "6]:2")
     ]
-    assert [part["line"] for part in found["not_seen"]] == [2]
+    assert [part["line"] for part in found["not_seen"]] == [4, 2]
 
 
 def test_a_fault_in_a_notebook_names_its_cell(dry_run):
-    command = notebook("import torch\nmodel = torch.nn.Linear(4, 2)", "%load_ext x\nmodel(torch.zeros(3))")
+    command = notebook(
+        "%%writefile net.py\nimport torch\nmodel = torch.nn.Linear(4, 2)",
+        "%load_ext x\nfrom net import *\nmodel(torch.zeros(3))",
+    )
     found = dry_run("", "--steps", "2", command=command)
     assert found["status"] == 1
-    assert "train.ipynb[cell 3]:2    model(torch.zeros(3))" in found["error"]
+    assert "train.ipynb[cell 3]:3    model(torch.zeros(3))" in found["error"]
