@@ -41,6 +41,7 @@ CASES = {
     "ddp": Case("ranks.py ddp", world_size=2),
     "ddp-views": Case("ranks.py ddp-views", world_size=2),
     "fsdp": Case("ranks.py fsdp", world_size=2),
+    "fsdp1": Case("ranks.py fsdp1", world_size=2),
     # Scripts with evaluation and uneven batches, of which a dry run skips most.
     **{
         file.stem: Case(f"../whole_runs/{file.name}") for file in sorted(WHOLE_RUNS.glob("*.py")) if file.stem != "data"

@@ -334,6 +334,25 @@ class StorageLookalike:
         self._cdata = identity
 
 
+class TypedFakeStorage:
+    """A fake tensor's storage as FSDP1 asks for it, which counts in elements."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._bytes, self._itemsize = tensor.untyped_storage(), tensor.element_size()
+
+    def _size(self) -> int:
+        return self._bytes.nbytes() // self._itemsize
+
+    def _resize_(self, elements: int) -> None:
+        self._bytes.resize_(elements * self._itemsize)
+
+    def _data_ptr(self) -> int:
+        return self._bytes.data_ptr()
+
+
+TYPED_STORAGE = _location("torch.Tensor._typed_storage")
+
+
 def _flag_makes_a_parameter() -> bool:
     tensor: torch.Tensor = torch.empty(0).as_subclass(type("Subclass", (torch.Tensor,), {}))
     setattr(tensor, PARAMETER_FLAG, True)
@@ -618,6 +637,25 @@ def shared_storage_functions() -> tuple[Location, Location]:
 def ddp_synchronization() -> list[Location]:
     """The functions by which DDP compares and sends weights and buffers, in compiled code that reads them."""
     return [Location(_resolve(owner), name) for owner, name in _DDP_SYNCHRONIZATION]
+
+
+_FSDP_UTILITIES = "torch.distributed.fsdp._common_utils"
+_NO_DISPATCH = _declare(f"{_FSDP_UTILITIES}.no_dispatch")
+
+
+def fsdp_dispatch_switch() -> Location:
+    """The context manager with which FSDP1 switches Python's dispatch off."""
+    return Location(_resolve(_FSDP_UTILITIES), _NO_DISPATCH)
+
+
+_FSDP_OPTIMIZERS = "torch.distributed.fsdp._optim_utils"
+_GATHER_STATE_INFO = _declare(f"{_FSDP_OPTIMIZERS}._allgather_state_info")
+_MAP_STATE_KEYS = _declare(f"{_FSDP_OPTIMIZERS}._map_param_key_to_optim_keys")
+
+
+def fsdp_optimizer_gathers() -> list[Location]:
+    """The functions by which FSDP1 learns which parameters have optimizer state on any rank, and of what kind."""
+    return [Location(_resolve(_FSDP_OPTIMIZERS), name) for name in (_MAP_STATE_KEYS, _GATHER_STATE_INFO)]
 
 
 # ---- Distributed training

@@ -1,11 +1,12 @@
-"""Data-parallel training under torchrun: `ddp`, `ddp-views` or `fsdp`."""
+"""Data-parallel training under torchrun: `ddp`, `ddp-views`, `fsdp` or `fsdp1`."""
 
 import os
 import sys
 
 import torch
 from torch import distributed, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.utils.data import DataLoader, DistributedSampler
 
 has_gpu = torch.cuda.is_available()
@@ -16,6 +17,8 @@ model = nn.Sequential(*blocks).to(device)
 if sys.argv[1] == "fsdp":
     for unit in (*blocks, model):
         fully_shard(unit)
+elif sys.argv[1] == "fsdp1":
+    model = FullyShardedDataParallel(model, auto_wrap_policy=CustomPolicy(blocks.__contains__), device_id=device)
 else:
     views = sys.argv[1] == "ddp-views"
     model = nn.parallel.DistributedDataParallel(model, [device] if has_gpu else None, gradient_as_bucket_view=views)

@@ -38,7 +38,7 @@ def test_lightning_trains_with_its_own_optimizer(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("method", ["ddp", "fsdp"])
+@pytest.mark.parametrize("method", ["ddp", "fsdp", "fsdp1"])
 def test_rank_0_holds_what_it_does_in_a_real_run(dry_run, tmp_path, method):
     answer = dry_run((SCRIPTS / "ranks.py").read_text(), "--device", "cpu", "--world-size", "2", arguments=[method])
     assert abs(answer["peak"] / real_peak(["train.py", method], tmp_path, world_size=2) - 1) < 0.05

@@ -22,7 +22,7 @@ from ...torch.engine.trace_state import trace_state
 from ..hooks import when_imported
 from ..isolation import Isolation
 from ..tensors.recorder import ScriptRecorder
-from . import ddp
+from . import ddp, fsdp
 from .ddp import Silent
 from .exchange import Exchange
 from .history import History
@@ -84,6 +84,7 @@ class Ranks:
         for name in "spawn", "start_processes":
             replace(torch.multiprocessing, name, self._spawn)
         ddp.install(self._recorder, self.exchange)
+        fsdp.install(self.exchange)
         when_imported("torch.distributed.checkpoint", self._without_sharded_checkpoints)
 
     def _init(self, original: _Function, backend: str | None = None, *args: Any, **options: Any) -> None:

@@ -98,6 +98,9 @@ class _Walk:
 
     def _add_lengths(self, path: Path, array: Any, store: Setter) -> None:
         is_tensor = isinstance(array, torch.Tensor)
+        # FSDP1's sharded checkpoints hold tensors that refuse nearly every question.
+        if is_tensor and type(array).__name__ == "ShardedTensor":
+            return
         if is_tensor and (
             isinstance(array, torch.nn.Parameter) or array.is_nested or torch.nn.parameter.is_lazy(array)
         ):
