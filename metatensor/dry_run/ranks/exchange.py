@@ -28,6 +28,9 @@ from .history import Collective, Group, History, SkippedRounds
 
 # The most elements whose values are noted: of a broadcast, such as a batch, and of the counts that ranks combine.
 _MOST_BROADCAST, _MOST_COMBINED = 1 << 20, 1 << 10
+_MOST_METRICS = 16
+# A rank that sleeps this often between two collectives is taken to wait for a file.
+_SLEEPS_OF_POLLING = 3
 # PyTorch's own modules between a caller and the operator.
 _PLUMBING = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger", "torch._", "torch.utils._")
 
@@ -59,7 +62,7 @@ class Exchange:
         # The sites whose calls in skipped rounds were counted, and those for which that failed.
         self._carried: set[int] = set()
         self._irregular: set[int] = set()
-        self._skips = 0
+        self._skips = self._sleeps = 0
 
     def start_keeping_files(self) -> None:
         self._handover.install()
@@ -89,13 +92,13 @@ class Exchange:
         source = None if call.source is None else distributed.get_global_rank(call.group, call.source)
         is_sent = source in (None, self.history.rank_in_group)
         most = _MOST_COMBINED if source is None else _MOST_BROADCAST
-        data = self._bytes_of(call.sent, source is not None) if is_sent and call.sent.numel() <= most else None
+        data = self._bytes_of(call.sent) if is_sent and call.sent.numel() <= most else None
         received = self.note(call.kind, call.group, size, source, data, tensor)
         if received is not None and call.kind == "broadcast":
             self._fill(tensor, received)
-        elif not is_sent and not tensor.is_floating_point():
+        elif not is_sent and _may_decide(tensor):
             self.miss_data()
-        if data is None and source is None and not tensor.is_floating_point():
+        if data is None and source is None and _may_decide(call.sent):
             self.history.doubt = self.history.doubt or f"what {call.kind} exchanges is not followed"
 
     def note(
@@ -122,13 +125,21 @@ class Exchange:
         self.history.events.append(call)
         self._calls[group].append(call)
         self._totals[site] += 1
+        self._sleeps = 0
         self._groups[site] = group
         is_followed = not self.earlier and self.history.processes > 1
         if is_followed and (written := self._handover.written(is_barrier=kind == "barrier")):
             self.history.written[group, number] = written
         for other in self.earlier:
-            put_in_place(other.written.get((group, number), []))
+            put_in_place(other.written.pop((group, number), []))
         return self._sent_for(call, number) if kind.startswith("broadcast") else None
+
+    def on_sleep(self) -> None:
+        """Give a rank that polls what rank 0 has written next."""
+        if threading.current_thread() is threading.main_thread() and self.earlier:
+            self._sleeps, written = self._sleeps + 1, self.earlier[0].written
+            if self._sleeps >= _SLEEPS_OF_POLLING and written:
+                put_in_place(written.pop(next(iter(written))))
 
     def _sent_for(self, call: Collective, number: int) -> bytes | None:
         sender = next((other for other in self.earlier if other.rank_in_group == call.source), None)
@@ -154,10 +165,10 @@ class Exchange:
             return None
         return str(tensor.device), os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("GROUP_RANK")
 
-    def _bytes_of(self, tensor: torch.Tensor, only_if_exact: bool) -> bytes | None:
+    def _bytes_of(self, tensor: torch.Tensor) -> bytes | None:
         if has_handle(tensor):
             contents, value = self._recorder.contents, tensor._handle.value
-            is_wanted = contents.is_exact(value) or not (only_if_exact and tensor.is_floating_point())
+            is_wanted = contents.is_exact(value) or _may_decide(tensor)
             return contents.array(value).tobytes() if is_wanted and not tensor.is_meta else None
         if not is_real(tensor) or is_stale(tensor):
             return None
@@ -171,10 +182,10 @@ class Exchange:
             return
         if has_handle(tensor) and tensor.is_contiguous() and len(data) == tensor._handle.value.storage.nbytes:
             self._recorder.contents.note_host_data(tensor._handle.value, array)
-        elif is_real(tensor):
+        elif is_real(tensor) and not is_stale(tensor):
             with torch_private.no_modes():
                 tensor.data.copy_(torch.from_numpy(array).view(tensor.dtype).view(tensor.shape))
-        elif not tensor.is_floating_point():
+        elif _may_decide(tensor):
             self.miss_data()
 
     def end_round(self, loop: int) -> None:
@@ -213,6 +224,11 @@ class Exchange:
     def exact_totals(self) -> Counter[int]:
         exact = self._carried - self._irregular if self._skips else self._totals.keys()
         return Counter({site: self._totals[site] for site in exact})
+
+
+def _may_decide(tensor: torch.Tensor) -> bool:
+    """Whether a script may well branch on its values, as on counts or a metric, and not on weights."""
+    return not tensor.is_floating_point() or tensor.numel() <= _MOST_METRICS
 
 
 def _stack() -> list[tuple[str, int]]:

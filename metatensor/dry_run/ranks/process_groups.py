@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +53,8 @@ class Ranks:
     def become(self, rank: int, earlier: Sequence[History]) -> None:
         """Make this process the rank that follows the `earlier` ones."""
         self.exchange.history.rank, self.exchange.earlier = rank, earlier
+        if earlier:
+            replace(time, "sleep", self._sleep)
         if self.gpus > 1:
             self._expect_processes(self.gpus)
         if rank and self.gpus > 1:
@@ -60,6 +63,10 @@ class Ranks:
             # Lightning reads the rank when it is imported, which all ranks may have shared.
             if (lightning := sys.modules.get("lightning_utilities.core.rank_zero")) is not None:
                 lightning.rank_zero_only.rank = rank
+
+    def _sleep(self, original: Callable[[float], None], seconds: float, /) -> None:
+        self.exchange.on_sleep()
+        original(seconds)
 
     def _expect_processes(self, count: int) -> None:
         history = self.exchange.history
@@ -100,6 +107,7 @@ class Ranks:
                 f"The command starts {history.processes} of {world_size} ranks. The others are taken to hold the same."
             )
         start_fake_group(original, world_size, history.rank_in_group)
+        self.exchange.note("init_process_group", None)
 
     def _new_group(self, original: _Function, /, *args: Any, **options: Any) -> Any:
         backend = args[2] if len(args) > 2 else options.get("backend")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+
 from ...runtime.errors import UnsupportedOpError, summary_of
 from ...runtime.locations import SourceLocation
 from ...symbolic import UndecidedError
 from ...tracing.blame import undecided_because
 from .comparison import disagreements, exchange_different_values
 from .exchange import Exchange
+from .history import History
 
 _LACKS_DATA = "it failed without values that another rank would have sent"
 
@@ -22,6 +25,8 @@ def judge_rank(exchange: Exchange, error: Exception | None) -> tuple[Exception |
     if not earlier:
         if error is not None and exchange.lacks_data and not isinstance(error, UndecidedError):
             return undecided_because(_LACKS_DATA, error), []
+        if isinstance(error, FileNotFoundError) and _lies_beside_own_files(error.filename, history):
+            return undecided_because("rank 0 reads a file that another rank may write, and runs first", error), []
         return error, []
     if any(other.rank_in_group == history.rank_in_group is not None for other in earlier):
         history.open_questions.append(f"rank {history.rank}, as the script gives it the number of an earlier one")
@@ -34,6 +39,12 @@ def judge_rank(exchange: Exchange, error: Exception | None) -> tuple[Exception |
         history.open_questions.append(f"the rest of rank {history.rank}, as {reason}")
         return None, []
     return error, []
+
+
+def _lies_beside_own_files(path: object, history: History) -> bool:
+    """Whether a file is in a folder that this rank has written to before a collective, as each does with its part."""
+    folders = {os.path.dirname(file.path) for files in history.written.values() for file in files if file.contents}
+    return isinstance(path, str | os.PathLike) and os.path.dirname(os.path.realpath(path)) in folders
 
 
 def _our_part_in(error: Exception, exchange: Exchange) -> str | None:

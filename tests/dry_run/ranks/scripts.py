@@ -118,6 +118,22 @@ WORKING = {
         for _ in range(settings[0]["steps"] + int(more)):
             step()
         """,
+    "early stopping by rank 0's metric": """
+        for _ in range(5):
+            loss = step()
+            metric = loss.abs() + 1 if rank == 0 else torch.zeros_like(loss)
+            dist.broadcast(metric, 0)
+            if metric.item() > 0.5:
+                break
+        """,
+    "polling for a file": """
+        import time
+        if rank == 0:
+            open("ready", "w").close()
+        while not os.path.exists("ready"):
+            time.sleep(0.01)
+        step()
+        """,
     "a group without rank 0": """
         group = dist.new_group(list(range(1, ranks)))
         if rank:

@@ -102,3 +102,11 @@ def test_a_bare_cuda_is_the_ranks_own_card(dry_run):
     """
     answer = dry_run(script(source), *TWO)
     assert (answer.get("error"), answer["not_seen"]) == (None, [])
+
+
+def test_a_file_of_a_later_rank_is_no_fault(dry_run):
+    source = (
+        "open(f'part{rank}', 'w').close()\ndist.barrier()\nparts = [open(f'part{index}') for index in range(ranks)]"
+    )
+    answer = dry_run(script(source), *TWO)
+    assert (answer["status"], "another rank may write" in answer["error"]) == (3, True)
