@@ -9,6 +9,7 @@ ATen's operators are not listed where a table or a rule names them by a string. 
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import sys
 from collections.abc import Callable
@@ -656,6 +657,23 @@ _MAP_STATE_KEYS = _declare(f"{_FSDP_OPTIMIZERS}._map_param_key_to_optim_keys")
 def fsdp_optimizer_gathers() -> list[Location]:
     """The functions by which FSDP1 learns which parameters have optimizer state on any rank, and of what kind."""
     return [Location(_resolve(_FSDP_OPTIMIZERS), name) for name in (_MAP_STATE_KEYS, _GATHER_STATE_INFO)]
+
+
+def pipeline_handshake(stage_class: type) -> list[Location] | None:
+    """How a pipeline's stage receives shapes, and its two votes on inferring them. Early releases have none."""
+    names = "_recv_meta", "_warmup_forward_vote", "_warmup_backward_result"
+    return (
+        [Location(stage_class, name) for name in names] if all(hasattr(stage_class, name) for name in names) else None
+    )
+
+
+def gradients_of_outputs(stage: Any) -> object:
+    """The message in which the next stage of a pipeline describes the gradients that it will send."""
+    outputs = stage._stage_meta.outputs
+    gradients = [
+        dataclasses.replace(output, requires_grad=False) if output.requires_grad else None for output in outputs
+    ]
+    return _resolve("torch.distributed.pipelining._utils._StageBackwardMeta")(backward_metas=tuple(gradients))
 
 
 # ---- Distributed training

@@ -39,11 +39,11 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
     error = judged(raised, world.refusals, world.recorder, partial(_our_part_in, world))
     if error is not None and not isinstance(error, UndecidedError) and (reason := world.skipper.part_in(error)):
         error = undecided_because(reason, error)
-    if error is not None and not isinstance(error, UndecidedError) and not world.progress.backward_passes:
-        error = missing_data(error) or error
     history = world.ranks.exchange.history
     history.has_ended, history.steps = ending is Ending.FINISHED, world.skipper.steps
     error, lines_of_hang = judge_rank(world.ranks.exchange, error)
+    if error is not None and not isinstance(error, UndecidedError) and not world.progress.backward_passes:
+        error = missing_data(error) or error
     if ending is Ending.LIMIT and history.rank:
         history.open_questions.append(f"the rest of rank {history.rank}, as it was cut off at a limit")
     batches = dict(world.models.batches)

@@ -47,12 +47,12 @@ class Forks:
         return self.run_ranks([argument.replace(PLACEHOLDER, str(value)) for argument in self._request.arguments])
 
     def run_ranks(self, arguments: Sequence[str]) -> Answer:
-        """Run the first, the second and the last rank. The answer is the first error, or else the fullest rank's."""
+        """Run the first, second and last rank, and each stage. The answer is an error, or else the fullest rank's."""
         shown, first = self._run_rank(arguments, 0, [])
         if first is None or first.processes == 1 or (first.rank_in_group is None and not first.spawns):
             return shown
         fullest, histories, numbers, questions = first, [first], [0], []
-        for rank in sorted({1, first.processes - 1}):
+        for rank in sorted({1, first.processes - 1, *first.stages} & {*range(1, first.processes)}):
             if shown.is_error or shown.is_cut_off or (self._request.fit and shown.status):
                 break
             print(f"dry-run: rank {rank}", file=sys.stderr)

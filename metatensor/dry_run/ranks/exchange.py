@@ -14,11 +14,11 @@ import torch
 from torch import distributed
 
 from ... import torch_private
-from ...core.tape import has_handle
 from ...runtime.errors import DeviceError
 from ...runtime.locations import frames_outward, is_our_frame, module_of
 from ...torch.distributed.collectives import CollectiveCall
 from ...torch.engine.conversion import is_on_modelled_gpu
+from ...torch.engine.fake_tensor import FakeTensor
 from ..isolation import Isolation
 from ..tensors.host import is_real, is_stale
 from ..tensors.recorder import ScriptRecorder
@@ -84,7 +84,7 @@ class Exchange:
                 'to the card, or start the group with "cpu:gloo,cuda:nccl"'
             )
         if call.kind in ("send", "recv"):
-            if call.kind == "recv":
+            if call.kind == "recv" and _may_decide(tensor):
                 self.miss_data()
             return
         elements = sum(part.numel() for part in call.tensors)
@@ -111,8 +111,8 @@ class Exchange:
         tensor: torch.Tensor | None = None,
     ) -> bytes | None:
         """Note a collective. Return what its `source` has sent, if that is an earlier rank and it is known."""
-        # Another thread's calls have no fixed place among these.
-        is_outside = process_group == distributed.GroupMember.NON_GROUP_MEMBER
+        # A rank outside a group has a number in its place. Another thread's calls have no fixed order among these.
+        is_outside = not isinstance(process_group, distributed.ProcessGroup | None)
         if is_outside or threading.current_thread() is not threading.main_thread():
             return None
         process_group = process_group or distributed.group.WORLD
@@ -166,7 +166,7 @@ class Exchange:
         return str(tensor.device), os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("GROUP_RANK")
 
     def _bytes_of(self, tensor: torch.Tensor) -> bytes | None:
-        if has_handle(tensor):
+        if isinstance(tensor, FakeTensor):
             contents, value = self._recorder.contents, tensor._handle.value
             is_wanted = contents.is_exact(value) or _may_decide(tensor)
             return contents.array(value).tobytes() if is_wanted and not tensor.is_meta else None
@@ -180,7 +180,11 @@ class Exchange:
         array = np.frombuffer(data, np.uint8).copy()
         if not data or len(data) != tensor.numel() * tensor.itemsize:
             return
-        if has_handle(tensor) and tensor.is_contiguous() and len(data) == tensor._handle.value.storage.nbytes:
+        if (
+            isinstance(tensor, FakeTensor)
+            and tensor.is_contiguous()
+            and len(data) == tensor._handle.value.storage.nbytes
+        ):
             self._recorder.contents.note_host_data(tensor._handle.value, array)
         elif is_real(tensor) and not is_stale(tensor):
             with torch_private.no_modes():

@@ -39,7 +39,9 @@ def _with_keys_of_other_ranks(
 ) -> Any:
     """With `use_orig_params`, each parameter that is trained has its state on some rank."""
     own = saved["state"]
-    trained = {key: {} for key, parameter in parameters.items() if parameter.requires_grad and not parameter.numel()}
+    trained: dict[Any, Any] = {
+        key: {} for key, parameter in parameters.items() if parameter.requires_grad and not parameter.numel()
+    }
     names, keys = original(saved | {"state": trained | own}, group, parameters, *args, merge_keys=merge_keys)
     return names, {name: key for name, key in keys.items() if key in own}
 

@@ -62,6 +62,10 @@ class History:
     spawns: int = 0
     # None if it has started no process group.
     rank_in_group: int | None = None
+    # The ranks of its pipeline, if it is a stage of one.
+    stages: list[int] = field(default_factory=list)
+    # The pickled objects that it has sent to single ranks, by the sender's and the receiver's number in their group.
+    messages: dict[tuple[int, int], list[bytes | None]] = field(default_factory=dict)
     events: list[Collective | SkippedRounds] = field(default_factory=list)
     # By site: how many calls the run stands for, where skipping has left that exact.
     totals: Counter[int] = field(default_factory=Counter)

@@ -17,13 +17,13 @@ from torch import distributed
 from torch.distributed import distributed_c10d
 
 from ...runtime.patching import answer_with, replace
-from ...symbolic import SpecError
+from ...symbolic import SpecError, UndecidedError
 from ...torch.distributed.process_groups import start_fake_group
 from ...torch.engine.trace_state import trace_state
 from ..hooks import when_imported
 from ..isolation import Isolation
 from ..tensors.recorder import ScriptRecorder
-from . import ddp, fsdp
+from . import ddp, fsdp, pipelines
 from .ddp import Silent
 from .exchange import Exchange
 from .history import History
@@ -83,6 +83,8 @@ class Ranks:
         _replace_collective("barrier", self._barrier)
         _replace_collective("monitored_barrier", lambda original, group=None, *_, **__: self._barrier(original, group))
         _replace_collective("broadcast_object_list", self._broadcast_object_list)
+        _replace_collective("send_object_list", self._send_object_list)
+        _replace_collective("recv_object_list", self._recv_object_list)
         _replace_collective("all_gather_object", self._all_gather_object)
         _replace_collective("gather_object", self._gather_object)
         _replace_collective("all_gather", _all_gather)
@@ -92,6 +94,8 @@ class Ranks:
             replace(torch.multiprocessing, name, self._spawn)
         ddp.install(self._recorder, self.exchange)
         fsdp.install(self.exchange)
+        pipelines.install(self.exchange)
+        when_imported("deepspeed", lambda module: replace(module, "initialize", _refuse_deepspeed))
         when_imported("torch.distributed.checkpoint", self._without_sharded_checkpoints)
 
     def _init(self, original: _Function, backend: str | None = None, *args: Any, **options: Any) -> None:
@@ -153,8 +157,38 @@ class Ranks:
         is_source = (src or 0) == self.exchange.history.rank_in_group
         data = _pickled(object_list) if is_source else None
         received = self.exchange.note("broadcast_object_list", group, source=src or 0, data=data)
-        if is_source:
-            return
+        if not is_source:
+            self._unpickle_into(object_list, received)
+
+    def _send_object_list(
+        self,
+        original: _Function,
+        object_list: list[object],
+        dst: int | None = None,
+        group: _Group = None,
+        *_: Any,
+        **options: Any,
+    ) -> None:
+        route = distributed.get_rank(group), _number_in(group, dst, options.get("group_dst"))
+        self.exchange.history.messages.setdefault(route, []).append(_pickled(object_list))
+
+    def _recv_object_list(
+        self,
+        original: _Function,
+        object_list: list[object],
+        src: int | None = None,
+        group: _Group = None,
+        *_: Any,
+        **options: Any,
+    ) -> int:
+        route = _number_in(group, src, options.get("group_src")), distributed.get_rank(group)
+        # Where the sender was not run, a rank in the same place of another group stands for it.
+        senders = sorted(self.exchange.earlier, key=lambda other: other.rank_in_group != src)
+        messages = next((other.messages[route] for other in senders if other.messages.get(route)), [None])
+        self._unpickle_into(object_list, messages.pop(0))
+        return src or 0
+
+    def _unpickle_into(self, object_list: list[object], received: bytes | None) -> None:
         with suppress(Exception):
             # The script itself has pickled this, as it does in a real run.
             object_list[:] = pickle.loads(received or b"")
@@ -196,6 +230,17 @@ class Ranks:
         if distributed.is_initialized() and not options.get("no_dist") and options.get("use_collectives", True):
             self.exchange.note("the saving of a sharded checkpoint", options.get("process_group"))
         return Silent(answer=True)
+
+
+def _number_in(group: _Group, rank: int | None, number: int | None) -> int:
+    """A peer's number in a group. The caller has given that, or its `rank` in the default group."""
+    if rank is None or group is None:
+        return rank or number or 0
+    return distributed.get_group_rank(group, rank)
+
+
+def _refuse_deepspeed(*_: object, **__: object) -> None:
+    raise UndecidedError("DeepSpeed's engine and its ZeRO are not modelled in a dry run, but DDP and FSDP are")
 
 
 def _pickled(item: object) -> bytes | None:
