@@ -19,6 +19,7 @@ Binary = Callable[[Size, Size], Size]
 
 
 def _applied(function: Binary, left: Size | None, right: Size | None) -> Size | None:
+    """The function of two ends or formulas, or None if either is unknown."""
     return None if left is None or right is None else function(left, right)
 
 
@@ -43,14 +44,17 @@ def _at_corners(function: Binary, left: ValueRange, right: ValueRange) -> ValueR
 
 
 def filled(value: object = 0, fill_value: object = None) -> ValueRange:
+    """The one number that `zeros`, `full` or `fill_` puts everywhere."""
     return range_of(value if fill_value is None else fill_value)
 
 
 def ones() -> ValueRange:
+    """The number 1 everywhere."""
     return range_of(1)
 
 
 def counted(start: object = 0, step: object = 1) -> ValueRange:
+    """The formula of `arange`: `start + step * position`."""
     first, stride = range_of(start).formula, range_of(step).formula
     return UNKNOWN if first is None or stride is None else ValueRange(formula=first + stride * position(-1))
 
@@ -64,6 +68,7 @@ def drawn(arguments: Sequence[Any]) -> ValueRange:
 
 
 def permutation(n: Size) -> ValueRange:
+    """Each number from 0 to `n - 1`, in any order."""
     return ValueRange(0, n - 1, attained=True)
 
 
@@ -94,65 +99,80 @@ def _length(input: ValueRange, dim: int | Sequence[int] | None) -> Size:
 
 
 def index_along(input: ValueRange, dim: int | None = None) -> ValueRange:
+    """Positions along `dim`, as `argmax` gives them. Without `dim`, positions in the flattened tensor."""
     return ValueRange(0, _length(input, dim) - 1)
 
 
 def selected_with_index(input: ValueRange, dim: int) -> tuple[ValueRange, ValueRange]:
+    """Some of the elements and their positions along `dim`, as from `topk`."""
     return selected(input), index_along(input, dim)
 
 
 def ordered(input: ValueRange, dim: int) -> tuple[ValueRange, ValueRange]:
+    """All the elements, and the permutation along `dim` that sorts them."""
     return rearranged(input), permutation(_length(input, dim))
 
 
 def coordinates(input: ValueRange) -> ValueRange:
+    """Positions along any of the axes, as `nonzero` gives them."""
     return ValueRange(0, maximum(*input.shape, 1) - 1)
 
 
 def repeated_positions(repeats: ValueRange) -> ValueRange:
+    """The positions of the counts, which `repeat_interleave` repeats."""
     return index_along(repeats)
 
 
 def insertion_points(boundaries: ValueRange | None = None, sorted_sequence: ValueRange = UNKNOWN) -> ValueRange:
+    """Places in a sorted sequence, from before its first element to after its last."""
     return ValueRange(0, (boundaries or sorted_sequence).shape[-1])
 
 
 def count(input: ValueRange) -> ValueRange:
+    """A number of elements, from none to all."""
     return ValueRange(0, product(input.shape))
 
 
 def bin_counts(input: ValueRange, weights: object, minlength: Size) -> ValueRange:
+    """The counts of `bincount`, whose length is limited by the greatest element."""
     longest = None if input.high is None else maximum(input.high + 1, minlength)
     return replace(count(input) if weights is None else UNKNOWN, longest=longest)
 
 
 def distinct(input: ValueRange, result: Sequence[Layout]) -> ValueRange:
+    """The elements of `unique`. There are no more distinct integers than their range holds."""
     spread = None if result[0].dtype.is_inexact else _applied(operator.sub, input.high, input.low)
     return replace(selected(input), longest=None if spread is None else maximum(spread + 1, 1))
 
 
 def negated(input: ValueRange) -> ValueRange:
+    """`-input`, whose ends change places."""
     low, high, formula = (_applied(operator.sub, 0, size) for size in (input.high, input.low, input.formula))
     return replace(input, low=low, high=high, formula=formula)
 
 
 def absolute(input: ValueRange) -> ValueRange:
+    """`abs(input)`: from 0 to the end that lies farther from it, unless no element is negative."""
     return input if input.is_at_least(0) else ValueRange(0, greater(input, negated(input)).high)
 
 
 def added(input: object, other: object, alpha: object = 1) -> ValueRange:
+    """`input + alpha * other`."""
     return _rising(operator.add, range_of(input), multiplied(other, alpha))
 
 
 def subtracted(input: object, other: object, alpha: object = 1) -> ValueRange:
+    """`input - alpha * other`."""
     return added(input, negated(range_of(other)), alpha)
 
 
 def subtracted_from(input: object, other: object, alpha: object) -> ValueRange:
+    """`other - alpha * input`, as in `rsub`."""
     return subtracted(other, input, alpha)
 
 
 def multiplied(input: object, other: object) -> ValueRange:
+    """`input * other`. A factor of 0 or 1 gives a result even if the other factor is unknown."""
     left, right = range_of(input), range_of(other)
     for factor, rest in (right, left), (left, right):
         if isinstance(factor.formula, int) and factor.formula in (0, 1):
@@ -161,6 +181,7 @@ def multiplied(input: object, other: object) -> ValueRange:
 
 
 def divided(input: object, other: object, rounding_mode: str | None = "floor") -> ValueRange:
+    """`input / other`, rounded as the mode says. Nothing is known unless the divisor is at least 1."""
     top, bottom = range_of(input), range_of(other)
     if rounding_mode is None:
         return quotient(top, bottom)
@@ -170,10 +191,12 @@ def divided(input: object, other: object, rounding_mode: str | None = "floor") -
 
 
 def quotient(input: object, other: object) -> ValueRange:
+    """A true division, which lies between the quotients that are rounded down and up."""
     return ValueRange(divided(input, other).low, negated(divided(negated(range_of(input)), other)).high)
 
 
 def remainder(input: object, other: object, result: Layout) -> ValueRange:
+    """`input % other` for a divisor that is not negative: from 0 up to the divisor."""
     top, bottom = range_of(input), range_of(other)
     # A divisor of 0 gives NaN for floats, and for integers no result at all.
     if not bottom.is_at_least(1 if result.dtype.is_inexact else 0):
@@ -186,49 +209,59 @@ def remainder(input: object, other: object, result: Layout) -> ValueRange:
 
 
 def logarithm(input: ValueRange) -> ValueRange:
+    """A logarithm of numbers from 1 up, which lies between 0 and the number itself."""
     return ValueRange(0, input.high) if input.is_at_least(1) else UNKNOWN
 
 
 def lesser(input: object, other: object = None, limit: object = None) -> ValueRange:
+    """The elementwise minimum with `other` or `limit`. One upper end is enough to bound it."""
     left, right = range_of(input), range_of(limit if other is None else other)
     found = _rising(minimum, left, right)
     return found if found.high is not None else replace(found, high=right.high if left.high is None else left.high)
 
 
 def greater(input: object, other: object = None, limit: object = None) -> ValueRange:
+    """The elementwise maximum with `other` or `limit`. One lower end is enough to bound it."""
     left, right = range_of(input), range_of(limit if other is None else other)
     found = _rising(maximum, left, right)
     return found if found.low is not None else replace(found, low=right.low if left.low is None else left.low)
 
 
 def clamped(input: ValueRange, min: object, max: object) -> ValueRange:
+    """The elements raised to `min`, and then lowered to `max`. Either may be None."""
     raised = input if min is None else greater(input, min)
     return raised if max is None else lesser(raised, max)
 
 
 def summed(input: ValueRange, dim: int | Sequence[int] | None) -> ValueRange:
+    """A sum over `dim`: the ends times the number of elements that are added."""
     return multiplied(selected(input), _length(input, dim))
 
 
 def running_sum(input: ValueRange, dim: int) -> ValueRange:
+    """`cumsum`, which has a formula if all elements are the same number."""
     if input.constant is None or not input.shape:
         return hull([input, summed(input, dim)])
     return ValueRange(formula=input.constant * (position(dim % len(input.shape) - len(input.shape)) + 1))
 
 
 def both(input: object, other: object) -> ValueRange:
+    """The logical and."""
     return lesser(truth(range_of(input)), truth(range_of(other)))
 
 
 def either(input: object, other: object) -> ValueRange:
+    """The logical or."""
     return greater(truth(range_of(input)), truth(range_of(other)))
 
 
 def opposite(input: ValueRange) -> ValueRange:
+    """The logical not."""
     return subtracted(1, truth(input))
 
 
 def bits_of_both(input: object, other: object, result: Layout) -> ValueRange:
+    """The bitwise and, which lies between 0 and any operand that is not negative."""
     if result.dtype == "bool":
         return both(input, other)
     masks = [operand for operand in map(range_of, (input, other)) if operand.is_at_least(0)]
@@ -236,23 +269,28 @@ def bits_of_both(input: object, other: object, result: Layout) -> ValueRange:
 
 
 def bits_of_either(input: object, other: object, result: Layout) -> ValueRange:
+    """The bitwise or. It is followed only for bools."""
     return either(input, other) if result.dtype == "bool" else UNKNOWN
 
 
 def inverted(input: ValueRange, result: Layout) -> ValueRange:
+    """`~input`: the logical not of bools, and `-1 - input` for integers."""
     return opposite(input) if result.dtype == "bool" else subtracted(-1, input)
 
 
 def any_true(input: ValueRange) -> ValueRange:
+    """`any`, which is false for an empty tensor."""
     flags = truth(input)
     return selected(flags) if known(product(input.shape) > 0) else padded(flags, 0)
 
 
 def all_true(input: ValueRange) -> ValueRange:
+    """`all`, which is true for an empty tensor."""
     return opposite(any_true(replace(opposite(input), shape=input.shape)))
 
 
 def membership() -> ValueRange:
+    """`isin`, which may be true or false. The analysis of indices recognises a test for padding by it."""
     return EITHER
 
 
@@ -275,16 +313,19 @@ class Comparison:
 
 
 def chosen(condition: ValueRange, input: object, other: object) -> ValueRange:
+    """`where`: one operand if the condition is settled, and otherwise the hull of both."""
     if condition.is_at_least(1) or condition.is_at_most(0):
         return range_of(input if condition.is_at_least(1) else other)
     return hull([range_of(input), range_of(other)])
 
 
 def masked(input: ValueRange, mask: ValueRange, value: object) -> ValueRange:
+    """`masked_fill`, which is `where(mask, value, input)`."""
     return chosen(mask, value, input)
 
 
 def concatenated(tensors: Sequence[ValueRange], dim: int, result: Layout) -> ValueRange:
+    """`cat`: the hull of the parts, with one formula for all if each has one."""
     parts = [part for part in tensors if not known(product(part.shape) == 0)]
     if not parts:
         return UNKNOWN
@@ -293,6 +334,7 @@ def concatenated(tensors: Sequence[ValueRange], dim: int, result: Layout) -> Val
 
 
 def stacked(tensors: Sequence[ValueRange], result: Layout) -> ValueRange:
+    """`stack`: the hull of the parts. Single numbers keep their formulas."""
     if result.ndim == 1:
         return concatenated([replace(part, shape=(1,)) for part in tensors], 0, result)
     return replace(hull(tensors), attained=all(part.attained for part in tensors))
