@@ -215,6 +215,8 @@ def _is_root(value: Real) -> bool:
 
 def _require_sign(value: Any, relation: Callable[[Any, int], Any], error: Exception) -> None:
     """Require `relation(value, 0)`, of a size with the same sign if there is one. A tensor's floats are exempt."""
+    if not isinstance(value, Term) and value <= 0 and not relation(value, 0):
+        raise error
     if not isinstance(value, Term) or _is_positive(value):
         return
     while isinstance(value, Real) and _is_root(value):

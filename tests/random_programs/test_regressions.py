@@ -256,3 +256,12 @@ def test_the_layer_norm_of_constant_rows_is_zero(width):
     layer, rows = torch.nn.LayerNorm(width), torch.linspace(-90, 90, 50)[:, None].repeat(1, width)
     assert not layer(rows).any()
     assert not mt.trace(layer, mt.spec(f"float32[b, {width}]")).run(rows).any()
+
+
+@pytest.mark.parametrize("quotient", ["len(x) / flag", "len(x) / 2 / float(flag)", "len(x) // flag", "len(x) % flag"])
+def test_a_size_divided_by_a_flag_that_is_zero(graded, quotient):
+    outcome = graded(f"""
+        flag = int((x.diff(dim=1) > 0.1).any())
+        v = x * 2 if {quotient} > 1.5 else x
+    """)
+    assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}"
