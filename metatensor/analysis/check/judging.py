@@ -30,9 +30,9 @@ from ...symbolic.witness import NoWitness, default_value
 from ...tracing.blame import is_operators_refusal
 from ..paths.audit import audit
 from ..paths.explorer import Path, PathExplorer, error_location, error_of
-from ..paths.index_checks import index_checks, size_guards
+from ..paths.index_checks import index_checks, is_limited, size_guards
 from ..paths.search import Exploration, Gap, Progress, explore_all
-from ..paths.size_sampling import find_divergence, unproved_indices
+from ..paths.size_sampling import find_divergence, unproved_lines
 from .constraints import Constraint, Failure, SizeSpace, describe, simplified
 from .general_path import most_general
 from .inner_annotations import annotation_warnings
@@ -111,13 +111,14 @@ class _Judge:
             verdict.errors = _one_for_each_line(verdict.errors)
         for path in [path for path in verdict.paths if path.error is None and not path.is_unlikely]:
             self._sample_sizes(path)
-            self._leave_indices_open(path)
             for node in [node for node in path.graph.nodes if node.call.operator.checks_values and node.is_in_own_try]:
                 reason = "this call refuses some values inside a `try`, and what follows then was not traced"
                 verdict.undecided.append(Gap(path.region, reason, node.place, depends_on_values=True))
-            for lookup in index_checks(path.graph).caught:
-                reason = "these indices are out of range inside a `try`, and what follows then was not traced"
-                verdict.undecided.append(Gap(all_of([path.region, negate(lookup.fits)]), reason, lookup.place))
+            checks = index_checks(path.graph)
+            for lookup in [*checks.caught, *checks.guessed]:
+                sizes = all_of([path.region, negate(lookup.fits)])
+                verdict.undecided.append(Gap(sizes, lookup.reason, lookup.place))
+        self._leave_sampled_lines_open()
         if not verdict.errors:
             self._sample_values()
             verdict.undecided += gaps_at_other_counts(self._explorer, verdict.main)
@@ -238,14 +239,17 @@ class _Judge:
             reason = f"no formula was found for the values here; the model {outcome} at {shown}, and perhaps elsewhere"
             verdict.undecided.append(Gap(path.region, reason, found.place))
 
-    def _leave_indices_open(self, path: Path) -> None:
-        """Indices that neither their bounds prove nor a sample refutes are undecided, as a loop over a size is."""
+    def _leave_sampled_lines_open(self) -> None:
+        """Values that neither their bounds prove nor a sample refutes are undecided, as a loop over a size is."""
         verdict = self._verdict
-        for place, names, unproved in unproved_indices(path.graph):
-            is_listed = any(gap.place and gap.place.position == place.position for gap in verdict.undecided)
-            if not is_listed and not self._space.is_impossible(path.region, self._works, unproved):
-                reason = "these indices follow from the sizes by no formula, so only some sizes were tried"
-                verdict.undecided.append(Gap(all_of([path.region, unproved]), reason, place, pinned=frozenset(names)))
+        working = [path for path in verdict.paths if path.error is None and not path.is_unlikely]
+        for path in working:
+            for place, _, names, unproved in unproved_lines(path.graph, [other.graph for other in working]):
+                is_listed = any(gap.place and gap.place.position == place.position for gap in verdict.undecided)
+                if not is_listed and not self._space.is_impossible(path.region, self._works, unproved):
+                    reason = "the values here follow from the sizes by no formula, so only some sizes were tried"
+                    pinned = frozenset(names.intersection(path.graph.size_names))
+                    verdict.undecided.append(Gap(all_of([path.region, unproved]), reason, place, pinned=pinned))
 
     def _sample_plain_sizes(self) -> None:
         """Try each size that is pinned over a wide range, and then all of them together."""
@@ -313,6 +317,8 @@ class _Judge:
         error = error_of(plain)
         if error is None and plain.value_branches:
             error = refusal_on_unlikely_paths(self._explorer, self._verdict.paths, sizes)
+        if error is None and (guessed := index_checks(plain.graph).guessed):
+            return UndecidedError(guessed[0].reason, place=guessed[0].place)
         if error is None:
             self._verdict.paths.append(plain)
         return error
@@ -416,7 +422,7 @@ def _distance(first: Mapping[str, int], second: Mapping[str, int]) -> int:
 
 def _is_declared(symbol: Symbol, sizes: Mapping[str, int]) -> bool:
     """Whether the user said that this value must work. `min=0` alone adds 0, and says nothing of the other values."""
-    return sizes.get(symbol.name) == 0 or symbol.low > 1 or symbol.high != math.inf or symbol.multiple != 1
+    return sizes.get(symbol.name) == 0 or is_limited(symbol)
 
 
 def _finding_on(path: Path) -> Finding:

@@ -22,7 +22,6 @@ from ..paths.explorer import Path, PathExplorer, error_location, error_of
 from ..paths.guards import broken_guard
 from ..paths.index_checks import all_guards, index_checks
 from ..paths.search import Gap
-from ..paths.size_sampling import sampled_lines
 from ..paths.value_checks import refused_values
 from ..paths.value_sides import other_combinations, spare_traces
 from .constraints import Constraint, SizeSpace, describe
@@ -98,15 +97,6 @@ class Verdict:
         space = SizeSpace(self.symbols, self.main.graph.size_witness, current_limits().seconds / 8)
         return outputs_condition(self.main, self.paths, self.undecided, space)
 
-    @cached_property
-    def unproved_lines(self) -> list[str]:
-        """The lines whose values follow from the free sizes by no formula, and were computed only at some sizes."""
-        graphs = [path.graph for path in self.paths if path.error is None and not path.is_unlikely]
-        places = [
-            place for graph in graphs for place, names in sampled_lines(graph) if names.intersection(graph.size_names)
-        ]
-        return list(dict.fromkeys(place.position for place in places))
-
     @property
     def assumptions(self) -> list[str]:
         """What was chosen for the user, and what was guessed."""
@@ -116,11 +106,6 @@ class Verdict:
             sentences.append(
                 f"Installed code makes text or a key of a size or a value at {', '.join(lines)}. That is taken not to "
                 "change what the model computes."
-            )
-        if self.unproved_lines:
-            sentences.append(
-                f"The values at {', '.join(self.unproved_lines)} follow from the sizes by no formula. They were "
-                "computed at some twenty values of each size, and are taken to fit at the others."
             )
         if assumed := sorted({clause for path in self.paths for clause in index_checks(path.graph).assumptions}):
             sentences.append(f"To bound indices, it is assumed that {' and '.join(assumed)}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ...executors.folding import CONSTANT_FOLDER
 from ...graph.graph import Graph, cached_per_graph
 from ...runtime.errors import Operand, OutOfRangeError
 from ...runtime.locations import SourceLocation
-from ...symbolic import Cond, Condition, Kind, Substitution, Truth, all_of, any_of, symbols_of
+from ...symbolic import Cond, Condition, Kind, Substitution, Symbol, Truth, all_of, any_of, symbols_of
 from ...symbolic.substitution import satisfies
 from ...values.ranges import ValueRange
 from .index_ranges import IndexRanges
@@ -47,11 +48,12 @@ class ComputedCheck(NamedTuple):
         }
 
 
-class CaughtLookup(NamedTuple):
-    """The condition under which indices fit, and their line."""
+class OpenLookup(NamedTuple):
+    """The condition under which indices fit, their line, and why nothing is known of other sizes."""
 
     fits: Truth
     place: SourceLocation
+    reason: str
 
 
 class IndexChecks:
@@ -66,7 +68,9 @@ class IndexChecks:
         self.on_values: list[Condition] = []
         self.unproved: list[ComputedCheck] = []
         # Those inside a `try`. Where they fail, the model goes on in a way that was not traced.
-        self.caught: list[CaughtLookup] = []
+        self.caught: list[OpenLookup] = []
+        # Those that fail at fixed or declared sizes only by a guess at an input's values, which makes no fault.
+        self.guessed: list[OpenLookup] = []
         # Those that may fail inside a `try` of an installed package, which mostly just rewords the error.
         self.in_installed_try: list[SourceLocation] = []
         # The first lookup that fails at every size.
@@ -85,7 +89,8 @@ class IndexChecks:
                 proved_where = _fits_range(check, use, found)
                 if found.attained and (use.ignored is None or found.is_at_least(use.ignored + 1)):
                     reason = f"indices from {found.low} to {found.high} must lie below {use.size}"
-                    self._require(check, proved_where, reason, found.assumptions)
+                    is_guess = proved_where is not True and ranges.rests_on_a_guess(found)
+                    self._require(check, proved_where, reason, found.assumptions, is_guess)
                     continue
             elif part is None and not use.allows_surplus:
                 has_room = any_of([use.available == 1, use.available <= indices.layout.numel])
@@ -95,7 +100,15 @@ class IndexChecks:
             if part is not None and proved_where is not True:
                 self.unproved.append(ComputedCheck(check, part, proved_where))
 
-    def _require(self, check: IndexCheck, test: Truth, reason: str, assumptions: frozenset[str] = frozenset()) -> None:
+    def _require(
+        self,
+        check: IndexCheck,
+        test: Truth,
+        reason: str,
+        assumptions: frozenset[str] = frozenset(),
+        is_guess: bool = False,
+    ) -> None:
+        """File what a lookup needs under the attribute that says what follows from it."""
         if assumptions and test is not True:
             reason += f", if {' and '.join(sorted(assumptions))}"
             self.assumptions |= assumptions
@@ -103,7 +116,13 @@ class IndexChecks:
         if test is not True and node.is_in_try and not node.is_in_own_try:
             self.in_installed_try.append(node.place)
         if test is not True and node.is_in_own_try and not any(symbol.from_data for symbol in symbols_of(test)):
-            self.caught.append(CaughtLookup(test, node.place))
+            reason = "these indices are out of range inside a `try`, and what follows then was not traced"
+            self.caught.append(OpenLookup(test, node.place, reason))
+        elif isinstance(test, Cond) and any(symbol.from_data for symbol in test.symbols):
+            if not assumptions and not node.is_in_own_try:
+                self.on_values.append(Condition(Kind.REQUIREMENT, test, node.place, reason))
+        elif is_guess and (test is False or any(map(is_limited, symbols_of(test)))):
+            self.guessed.append(OpenLookup(test, node.place, f"{reason}; other values may fit"))
         elif test is False and self.error is None:
             error = self.error = OutOfRangeError(reason)
             error.operator, error.place = node.call.operator.stem, node.place
@@ -111,9 +130,6 @@ class IndexChecks:
                 Operand("input", repr(node.inputs[0].layout)),
                 Operand("index", repr(check.indices.layout)),
             )
-        elif isinstance(test, Cond) and any(symbol.from_data for symbol in test.symbols):
-            if not assumptions and not node.is_in_own_try:
-                self.on_values.append(Condition(Kind.REQUIREMENT, test, node.place, reason))
         elif isinstance(test, Cond) and all(condition.test is not test for condition in self.requirements):
             requirement = Condition(Kind.REQUIREMENT, test, node.place, reason)
             self.requirements.append(requirement)
@@ -130,7 +146,7 @@ class IndexChecks:
         at_sizes = Substitution(sizes)
         if self.error or not all(satisfies(at_sizes, condition.test) for condition in self.requirements):
             return False
-        if not self.fit_in_every_try(sizes):
+        if not self.fit_in_every_try(sizes) or not all(satisfies(at_sizes, lookup.fits) for lookup in self.guessed):
             return None
         answers = {fits for _, fits in self.computed(sizes)}
         if False in answers:
@@ -172,6 +188,11 @@ def size_guards(graph: Graph) -> list[Condition]:
 def all_guards(graph: Graph) -> list[Condition]:
     """A graph's own conditions, and then what its indices need of values."""
     return [*graph.conditions, *index_checks(graph).on_values]
+
+
+def is_limited(size: Symbol) -> bool:
+    """Whether the user declared which values of a size must work."""
+    return size.low > 1 or size.high != math.inf or size.multiple != 1
 
 
 def _fits_range(check: IndexCheck, lookup: Lookup, found: ValueRange) -> Truth:

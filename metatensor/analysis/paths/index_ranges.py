@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import permutations
 
 from ...core.dataflow import Slice, slice_of
 from ...core.layout import contiguous
@@ -21,6 +22,7 @@ from ...values.ranges import UNKNOWN, ValueRange, position, range_of, viewed
 _MOST_FLOAT_BYTES = 1 << 16
 # A mask is still one after these.
 _KEEP_MASKS = (transfers.same, transfers.rearranged, transfers.concatenated)
+_APPLY_MASKS = (transfers.multiplied, transfers.masked, transfers.chosen)
 
 
 class _OnPath(scope.Decider):
@@ -46,6 +48,7 @@ class IndexRanges(RangeAnalysis):
         super().__init__(graph.nodes)
         self._graph = graph
         self._input_names = {given.value.storage: given.name for given in graph.user_inputs}
+        self._about_inputs: set[str] = set()
 
     def of(self, value: Value, reader: Node) -> ValueRange:
         outer = scope.active.set(self._on_path)
@@ -63,6 +66,21 @@ class IndexRanges(RangeAnalysis):
         part = slice_of([use.storage], 0 if use.writer is None else use.writer.serial + 1)
         return part if self._input_names.keys().isdisjoint(part.sources) else None
 
+    def rests_on_a_guess(self, found: ValueRange) -> bool:
+        """Whether a range takes an input for a padding mask, although the code does not show that it is one.
+
+        Code shows that by masking a count with what it counted, as in `mask.cumsum(-1) * mask`. Sparse flags, whose
+        count numbers the segments, are not used so.
+        """
+        guesses = found.assumptions & self._about_inputs
+        for use in self._found:
+            if guesses and use.writer is not None and use.transfer in _APPLY_MASKS:
+                operands = [self._found.get(operand, UNKNOWN) for operand in self.operands(use.writer)]
+                for mask, count in permutations(operands, 2):
+                    if mask.is_at_least(0) and mask.is_at_most(1):
+                        guesses -= mask.assumptions & count.assumptions
+        return bool(guesses)
+
     @cached_property
     def _on_path(self) -> _OnPath:
         return _OnPath(self._graph)
@@ -71,9 +89,14 @@ class IndexRanges(RangeAnalysis):
         if found.attained:
             return found
         if use.writer is None and use.storage in self._masks:
-            return _assuming(1, f"`{self._input_names[use.storage]}` is a mask of all ones")
+            return self._assuming(1, f"`{self._input_names[use.storage]}` is a mask of all ones")
         refined = self._without_padding(use) or self._computed(use)
         return refined if refined.attained or (found.low is None and found.high is None) else found
+
+    def _assuming(self, value: int, assumption: str) -> ValueRange:
+        """The range of a tensor whose elements are all taken to be `value`."""
+        self._about_inputs.add(assumption)
+        return replace(range_of(value), assumptions=frozenset([assumption]))
 
     def _computed(self, use: Use) -> ValueRange:
         """The range of a constant. For a view that depends on sizes, it follows from that of the whole storage."""
@@ -107,7 +130,7 @@ class IndexRanges(RangeAnalysis):
         is_one_constant = all((other.layout.numel == 1) is True and self.slice_from_sizes(other) for other in padding)
         if not is_one_constant or use.writer.call.kwargs.get("invert"):
             return None
-        return _assuming(
+        return self._assuming(
             use.transfer is not transfers.membership, f"`{self._input_names[tokens.storage]}` has no padding"
         )
 
@@ -126,10 +149,6 @@ class IndexRanges(RangeAnalysis):
                 seen.add(use)
                 pending += self.operands(use.writer)
         return found
-
-
-def _assuming(value: int, assumption: str) -> ValueRange:
-    return replace(range_of(value), assumptions=frozenset([assumption]))
 
 
 def _reads_as_bools(node: Node, storage: Storage) -> bool:

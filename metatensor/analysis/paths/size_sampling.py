@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ...core.dataflow import Slice
+from ...executors.replay import least_bytes
 from ...graph.graph import Graph
 from ...runtime.locations import SourceLocation
-from ...symbolic import Condition, Kind, Substitution, Truth, negate
+from ...symbolic import Condition, Kind, Substitution, Truth, negate, symbols_of
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import nearest_admitted, witness_near
 from .guards import broken_guard, recipe_for
 from .index_checks import index_checks, size_guards
-from .value_checks import refused_values, value_checks
+from .value_checks import refused_values, unproved_checks
 
 # Small sizes, and those just past the usual lengths of tables.
 _SIZES = (1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 2049, 4097, 8193, 32769, 131073)
@@ -32,24 +34,53 @@ class Divergence(NamedTuple):
     fails: bool
 
 
-def unproved_indices(graph: Graph) -> Iterator[tuple[SourceLocation, set[str], Truth]]:
-    """The lines with indices that are only sampled, each with the free sizes that matter and where it is unproved."""
-    checks = index_checks(graph)
-    names = {name for computed in checks.unproved for name in computed.symbol_names}.intersection(graph.size_names)
-    if names and not _fit_at_all_declared(graph, names):
-        for computed in checks.unproved:
-            if own := names & computed.symbol_names:
-                yield computed.check.node.place, own, negate(computed.proved_where)
+class SampledLine(NamedTuple):
+    """A line whose values follow from the sizes by no formula, and are not proved to fit where `unproved` holds."""
+
+    place: SourceLocation
+    part: Slice
+    names: set[str]
+    unproved: Truth = True
 
 
-def _fit_at_all_declared(graph: Graph, names: set[str]) -> bool:
-    """Whether the named sizes have few values, and the indices fit at each that is on the path."""
-    declared, checks = _all_declared(graph, names), index_checks(graph)
-    on_path = [
-        sizes for sizes in declared if all(Substitution(sizes)(guard.test) is not False for guard in size_guards(graph))
-    ]
-    answers = (fits for sizes in on_path for _, fits in checks.computed(graph.size_witness | sizes, _MAX_BYTES))
-    return bool(declared) and all(computed.symbol_names <= names for computed in checks.unproved) and all(answers)
+def unproved_lines(graph: Graph, others: Sequence[Graph]) -> list[SampledLine]:
+    """The lines that only samples speak for. A branch is none if one of the working `others` takes its other side."""
+    lines = [line for line in _sampled_lines(graph, others) if line.names.intersection(graph.size_names)]
+    return [] if _fit_at_all_declared(graph, lines) else lines
+
+
+def _sampled_lines(graph: Graph, others: Sequence[Graph] = ()) -> Iterator[SampledLine]:
+    """The indices, calls and conditions that have to be computed, each with the symbols that it needs."""
+    for lookup in index_checks(graph).unproved:
+        # A proof that needs something of values holds at no size for sure.
+        needs_values = any(symbol.from_data for symbol in symbols_of(lookup.proved_where))
+        unproved = needs_values or negate(lookup.proved_where)
+        yield SampledLine(lookup.check.node.place, lookup.part, lookup.symbol_names, unproved)
+    for call in unproved_checks(graph):
+        yield SampledLine(call.node.place, call.part, set(call.part.symbol_names))
+    for index, condition in enumerate(graph.conditions):
+        if not condition.reads_values or not _follows_from_sizes(graph, condition):
+            continue
+        turned = [*[earlier.test for earlier in graph.conditions[:index]], negate(condition.test)]
+        if any([taken.test for taken in other.conditions[: index + 1]] == turned for other in others):
+            continue
+        names = {symbol.name for symbol in condition.test.symbols if not symbol.from_data}
+        for recipe in filter(None, [recipe_for(graph, symbol.name) for symbol in condition.test.symbols]):
+            yield SampledLine(condition.place, recipe.part, recipe.needed_sizes | names)
+
+
+def _fit_at_all_declared(graph: Graph, lines: Sequence[SampledLine]) -> bool:
+    """Whether the lines' sizes have few values, and each of them that is on the path was computed and fits."""
+    names = {name for line in lines for name in line.names}
+    if not names.issubset(graph.size_names) or not _all_declared(graph, names):
+        return False
+    for declared in _all_declared(graph, names):
+        if any(Substitution(declared)(guard.test) is False for guard in size_guards(graph)):
+            continue
+        sizes = graph.size_witness | declared
+        if any(least_bytes(line.part.nodes, sizes) > _MAX_BYTES for line in lines) or _divergence_at(graph, sizes):
+            return False
+    return True
 
 
 def _all_declared(graph: Graph, names: set[str]) -> list[dict[str, int]]:
@@ -63,30 +94,22 @@ def _all_declared(graph: Graph, names: set[str]) -> list[dict[str, int]]:
     return [dict(zip(sorted(names), sizes)) for sizes in itertools.product(*choices)]
 
 
-def sampled_lines(graph: Graph) -> Iterator[tuple[SourceLocation, set[str]]]:
-    """The calls and branches whose values follow from sizes by no formula, each with the symbols that they need."""
-    for call in value_checks(graph):
-        yield call.node.place, set(call.part.symbol_names)
-    for condition in graph.conditions:
-        for unknown in condition.test.symbols:
-            if unknown.from_data and (recipe := recipe_for(graph, unknown.name)) is not None:
-                yield condition.place, recipe.part.symbol_names | {symbol.name for symbol in condition.test.symbols}
-
-
 def find_divergence(graph: Graph) -> Divergence | None:
     """The first of some sampled sizes at which computed values leave the path, if there is one."""
-    names = {name for _, needed in sampled_lines(graph) for name in needed}
-    names.update(*[computed.symbol_names for computed in index_checks(graph).unproved])
-    for sizes in _trials(graph, names):
-        broken = broken_guard(graph, sizes, _MAX_BYTES)
-        if isinstance(broken, Condition):
-            return Divergence(sizes, broken.place, broken.kind is Kind.REQUIREMENT)
-        for lookup, fits in index_checks(graph).computed(sizes, _MAX_BYTES):
-            if fits is False:
-                return Divergence(sizes, lookup.node.place, True)
-        if (error := refused_values(graph, sizes, _MAX_BYTES)) is not None:
-            return Divergence(sizes, error.place or SourceLocation(), True)
-    return None
+    names = {name for line in _sampled_lines(graph) for name in line.names}
+    return next(filter(None, (_divergence_at(graph, sizes) for sizes in _trials(graph, names))), None)
+
+
+def _divergence_at(graph: Graph, sizes: dict[str, int]) -> Divergence | None:
+    """Compute the values at these sizes, and tell where they leave the path."""
+    broken = broken_guard(graph, sizes, _MAX_BYTES)
+    if isinstance(broken, Condition):
+        return Divergence(sizes, broken.place, broken.kind is Kind.REQUIREMENT)
+    for lookup, fits in index_checks(graph).computed(sizes, _MAX_BYTES):
+        if fits is False:
+            return Divergence(sizes, lookup.node.place, True)
+    error = refused_values(graph, sizes, _MAX_BYTES)
+    return None if error is None else Divergence(sizes, error.place or SourceLocation(), True)
 
 
 def _trials(graph: Graph, names: set[str]) -> Iterator[dict[str, int]]:

@@ -87,3 +87,32 @@ def test_buckets_of_relative_positions_are_proved():
     inputs = {"input_ids": mt.spec("int64[b, s]"), "decoder_input_ids": mt.spec("int64[b, t]")}
     report = mt.check(transformers.T5Model(config).eval(), **inputs)
     assert (report.verdict, report.requirements, report.assumptions) == ("ok", [], [])
+
+
+@pytest.mark.parametrize("length", [100, mt.Dim("n", max=100)])
+@pytest.mark.parametrize("counted", [lambda starts: starts, lambda starts: starts != 0])
+def test_counted_flags_are_no_fault_unless_the_count_is_masked_with_them(counted, length):
+    def segments(starts):
+        return torch.zeros(16, 2)[counted(starts).cumsum(-1)]
+
+    def positions(mask):
+        return torch.zeros(16, 2)[counted(mask).cumsum(-1) * counted(mask)]
+
+    segments((torch.arange(100) % 10 == 0).long())
+    flags = mt.empty(length, dtype="int64")
+    report = mt.check(function(segments), flags)
+    assert report.verdict == "undecided" and "if `starts`" in report.undecided[0].reason
+    assert report.holds(**({} if isinstance(length, int) else {"n": 100})) is None
+    assert mt.check(function(positions), flags).verdict == "fault"
+
+
+@pytest.mark.parametrize(("name", "longest"), [("OPT", 24), ("Roberta", 22)])
+def test_positions_that_are_counted_from_a_padding_mask_must_fit(name, longest):
+    sizes = dict(hidden_size=4, num_attention_heads=1, num_hidden_layers=1, vocab_size=8, max_position_embeddings=24)
+    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes)).eval()
+
+    def checked(shape):
+        return mt.check(model, input_ids=mt.spec(f"int64[{shape}]"), attention_mask=mt.spec(f"int64[{shape}]"))
+
+    assert [needed.text for needed in checked("2, s").requirements] == [f"s <= {longest}"]
+    assert checked(f"2, {longest + 1}").verdict == "fault"

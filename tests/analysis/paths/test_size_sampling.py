@@ -1,0 +1,46 @@
+"""Values that follow from the sizes by no formula are proved to fit, or else the verdict is undecided."""
+
+import pytest
+import torch
+
+import metatensor as mt
+from metatensor.torch import function
+
+
+def is_last_100(x):
+    return torch.arange(len(x)).flip(0)[0] == 100
+
+
+FAIL_AT_101 = {
+    "branch": lambda x: x.view(2, -1) if is_last_100(x) else x,
+    "count": lambda x: x[: len(x[:1][is_last_100(x)[None]]) + 1].view(1),
+    "assertion": lambda x: torch._assert_async(~is_last_100(x)),
+    "bins": lambda x: torch.bincount(-is_last_100(x).long()[None]),
+    "repeats": lambda x: torch.repeat_interleave(-is_last_100(x).long()[None]),
+    "division": lambda x: torch.arange(3) // (~is_last_100(x)).long(),
+}
+
+
+@pytest.mark.parametrize("model", FAIL_AT_101.values(), ids=FAIL_AT_101)
+def test_a_failure_between_the_samples_is_not_ok(model):
+    model(torch.ones(100))
+    with pytest.raises(RuntimeError):
+        model(torch.ones(101))
+    report = mt.check(function(model), mt.spec("float32[n]"))
+    assert (report.verdict, report.holds(n=100)) == ("undecided", True)
+    assert report.holds(n=101) is not True
+    assert [mt.check(function(model), mt.empty(mt.Dim("n", max=most))).ok for most in (100, 101)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: torch.bincount(torch.arange(len(x)) % 3),
+        lambda x: torch.arange(len(x)) // (torch.arange(len(x)) + 1),
+        lambda x: torch._assert_async((torch.arange(len(x)) >= 0).all()),
+        lambda x: (torch.arange(len(x)) % 3).nonzero(),
+        lambda x: x * 2 if torch.arange(len(x)).max() > 40 else x,
+    ],
+)
+def test_bounds_or_a_trace_of_each_side_prove_all_sizes(model):
+    assert mt.check(function(model), mt.spec("float32[n]")).verdict == "ok"
