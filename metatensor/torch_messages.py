@@ -45,8 +45,6 @@ class Message(Enum):
     CONSTRUCTOR_GOT_FAKE_TENSOR = (r"python object of type FakeTensor",)
     # Also from constructors such as `torch.FloatTensor`, given a list of fake tensors.
     ITERATES_OVER_SCALAR = (r"0-d tensor",)
-    # From torchvision's and torchaudio's data sets.
-    DATA_SET_NOT_FOUND = (r"Dataset not found",)
     SCHEMA_REFUSES_CALL = (r"Declaration:",)
     SCHEMA_REFUSES_TYPE = (r"Expected a value of type",)
 

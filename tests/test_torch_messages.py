@@ -58,6 +58,7 @@ CALLS = {
         torch.cuda.init,
         torch.cuda.Stream,
         lambda: torch.Generator("cuda"),
+        lambda: torch.ops.aten.empty.memory_format([1], device=torch.device("cuda")),
         None,
         lambda: torch.accelerator.synchronize(),
         torch.cuda.Event,

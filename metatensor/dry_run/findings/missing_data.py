@@ -11,12 +11,13 @@ from ...runtime.errors import OperatorError, summary_of
 from ...runtime.frames import variables_of
 from ...runtime.tracebacks import frames_of
 from ...symbolic import SpecError
-from ...torch_messages import Message
 from ...tracing.blame import error_chain
 from .faults import own_lines
 
 # A line that fails to make a file lacks a folder, and would on any machine.
 _WRITES = re.compile(r"""["'][wax][bt+]*["']|\.(mkdir|save\w*|write_\w+|to_csv|FileHandler|basicConfig)\(""")
+# How torchvision's data sets begin their `RuntimeError`.
+_NOT_DOWNLOADED = "Dataset not found"
 _ASKS_FOR_A_PATH = re.compile(r"assert .*\.(exists|is_?dir|is_?file)\(")
 
 
@@ -43,7 +44,7 @@ def _lack_behind(error: Exception) -> str | None:
     line = "".join(place.source for place in own_lines(error)[:1])
     is_absent = isinstance(error, FileNotFoundError) and not _WRITES.search(line)
     is_absent |= isinstance(error, AssertionError) and _ASKS_FOR_A_PATH.match(line.strip()) is not None
-    if is_absent or Message.DATA_SET_NOT_FOUND.search(error):
+    if is_absent or str(error).startswith(_NOT_DOWNLOADED):
         return "a file that the script reads is not on this machine"
     if isinstance(error, ValueError | AssertionError | LookupError | ArithmeticError | StopIteration):
         held = (item for frame in frames_of(error) for item in list(variables_of(frame).values()))
