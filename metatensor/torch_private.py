@@ -659,6 +659,15 @@ def fsdp_optimizer_gathers() -> list[Location]:
     return [Location(_resolve(_FSDP_OPTIMIZERS), name) for name in (_MAP_STATE_KEYS, _GATHER_STATE_INFO)]
 
 
+_GROUPS = "torch.distributed.distributed_c10d"
+_DEFAULT_DEVICE = _declare(f"{_GROUPS}._get_pg_default_device")
+
+
+def device_of_group() -> Location:
+    """The function that tells on which type of device a process group takes its tensors."""
+    return Location(_resolve(_GROUPS), _DEFAULT_DEVICE)
+
+
 def pipeline_handshake(stage_class: type) -> list[Location] | None:
     """How a pipeline's stage receives shapes, and its two votes on inferring them. Early releases have none."""
     names = "_recv_meta", "_warmup_forward_vote", "_warmup_backward_result"

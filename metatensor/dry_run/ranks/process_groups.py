@@ -16,6 +16,7 @@ import torch.multiprocessing
 from torch import distributed
 from torch.distributed import distributed_c10d
 
+from ... import torch_private
 from ...runtime.patching import answer_with, replace
 from ...symbolic import SpecError, UndecidedError
 from ...torch.distributed.process_groups import start_fake_group
@@ -90,6 +91,8 @@ class Ranks:
         _replace_collective("all_gather", _all_gather)
         _replace_collective("all_gather_into_tensor", _all_gather_into_tensor)
         vars(torch.distributed.device_mesh).update(init_process_group=distributed.init_process_group)
+        replace(distributed.device_mesh.DeviceMesh, "__init__", self._start_mesh)
+        replace(*torch_private.device_of_group(), self._device_of_group)
         for name in "spawn", "start_processes":
             replace(torch.multiprocessing, name, self._spawn)
         ddp.install(self._recorder, self.exchange)
@@ -119,6 +122,17 @@ class Ranks:
         if backend not in (None, "fake") and isinstance(group, distributed.ProcessGroup):
             self.exchange.backends[group.group_name] = str(backend).lower()
         return group
+
+    def _start_mesh(self, original: _Function, mesh: object, /, device_type: str, *args: Any, **options: Any) -> None:
+        """A mesh picks the rank's card if the script has not. Over a fake group, PyTorch leaves that out."""
+        machine = trace_state(self._recorder).machine
+        if device_type == "cuda" and machine is not None and machine.gpu_count() and not machine.has_started_cuda():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", self.exchange.history.rank % machine.gpu_count())))
+        original(mesh, device_type, *args, **options)
+
+    def _device_of_group(self, original: _Function, group: _Group = None) -> torch.device:
+        """Where PyTorch puts the weights that it loads by a broadcast. For a fake group it would say the CPU."""
+        return torch.device("cuda" if self._get_backend(original, group) == "nccl" else "cpu")
 
     def _get_backend(self, original: _Function, group: _Group = None) -> str:
         return "nccl" if "nccl" in self.exchange.backend_of(group) and torch.cuda.is_available() else "gloo"

@@ -115,6 +115,9 @@ class Usage:
                 'or pass multiprocessing_context="spawn"'
             )
 
+    def has_started_cuda(self) -> bool:
+        return self._has_started or self._has_used_a_card
+
     def start_cuda(self) -> None:
         """PyTorch reads the allocator's variables here, and not when it is imported."""
         if not self._has_started:

@@ -39,6 +39,9 @@ class Machine(Protocol):
     # The index of the GPU that "cuda" stands for.
     current_gpu: int
 
+    def has_started_cuda(self) -> bool:
+        """Whether the script has started the driver, or has put a tensor on a card."""
+
     def require_gpu(self, device: Device) -> None:
         """Raise `DeviceError` if the machine has no such GPU."""
 

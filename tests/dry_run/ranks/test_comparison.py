@@ -110,3 +110,13 @@ def test_a_file_of_a_later_rank_is_no_fault(dry_run):
     )
     answer = dry_run(script(source), *TWO)
     assert (answer["status"], "another rank may write" in answer["error"]) == (3, True)
+
+
+def test_a_mesh_picks_each_ranks_card(dry_run):
+    source = """
+        import torch
+        mesh = torch.distributed.device_mesh.init_device_mesh("cuda", (2,))
+        torch.distributed.all_reduce(torch.ones(2, device="cuda"), group=mesh.get_group())
+    """
+    answer = dry_run(source, *TWO)
+    assert (answer.get("error"), answer["ranks_run"]) == (None, [0, 1])
