@@ -131,3 +131,14 @@ def test_missing_data_is_a_wrong_call(dry_run, code):
 @pytest.mark.parametrize("place", [{"after": "open('data/train.txt')"}, {"before": "open('logs/run.txt', 'w')"}])
 def test_a_file_that_is_missed_later_or_written_is_a_fault(dry_run, place):
     assert dry_run(loop(**place), "--gpu", "t4")["status"] == 1
+
+
+def test_an_update_of_many_weights_in_place_is_made_up_and_not_replayed(dry_run):
+    """Replaying it would update all weights, for each step so far, at each question about one of them."""
+    source = """
+        import torch
+        weights = [torch.randn(64, device="cuda") for _ in range(3)]
+        torch._foreach_add_(weights, 100.0)
+        print("largest is made up:", max(weights[0].tolist()) < 1)
+    """
+    assert "largest is made up: True" in dry_run(source)["printed"]

@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FrameType
 
 from ...api.memory import Breakdown
 from ...core.tape import Node
-from ...runtime.locations import SourceLocation
+from ...runtime.locations import SourceLocation, frames_outward
 
 SET_UP, TRAINING, EVALUATION, GENERATION, SAVING = "set-up", "training", "evaluation", "generation", "saving"
 AFTER_TRAINING = "after training"
@@ -54,12 +53,14 @@ class Phases:
         self._begin(TRAINING)
 
     def begin_inference(self) -> None:
-        self._begin(GENERATION if _is_generating(sys._getframe()) else EVALUATION)
+        self._begin(GENERATION if _is_called_from("generate") else EVALUATION)
         self._first_inference = self._first_inference if self._inferences else len(self._starts) - 1
         self._inferences += 1
 
     def begin_saving(self) -> None:
-        self._begin(SAVING)
+        # PyTorch pickles a storage with `torch.save`, also where a library only checks that it can be pickled.
+        if not _is_called_from("__reduce__"):
+            self._begin(SAVING)
 
     def end_step(self) -> None:
         """What follows counts as after training, unless another step comes."""
@@ -86,7 +87,6 @@ class Phases:
         return found
 
 
-def _is_generating(frame: FrameType | None) -> bool:
-    while frame is not None and not frame.f_code.co_name.startswith("generate"):
-        frame = frame.f_back
-    return frame is not None
+def _is_called_from(prefix: str) -> bool:
+    """Whether a function whose name starts with `prefix` is running."""
+    return any(frame.f_code.co_name.startswith(prefix) for frame in frames_outward(sys._getframe()))

@@ -68,6 +68,23 @@ class Items(Quantity):
         return max(self.value // -step - 1, 0) if step < 0 else None
 
 
+class Keys(Quantity):
+    """A dictionary whose newest key counts up, as the epoch does. Its last entries stand for the skipped rounds'."""
+
+    def __init__(self, entries: dict[Any, Any], newest: int) -> None:
+        self.value, self._entries = newest, entries
+
+    def advance(self, step: int, rounds: int) -> None:
+        last_round = [
+            (key, item) for key, item in dict.items(self._entries) if type(key) is int and 0 <= self.value - key < step
+        ]
+        # Of very many rounds, the latest are the ones that a script looks back on.
+        filled = min(rounds, _MOST_ITEMS_ADDED // max(len(last_round), 1))
+        for number in range(rounds - filled + 1, rounds + 1):
+            for key, item in last_round:
+                self._entries[key + step * number] = item
+
+
 class Length(Quantity):
     """The length of a tensor or an array along one axis, as that of gathered predictions or of a KV cache."""
 

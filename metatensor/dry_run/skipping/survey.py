@@ -21,7 +21,7 @@ from ...runtime.frames import variables_of
 from ...runtime.locations import is_own_file, package_of
 from . import probes
 from .epochs import Epoch
-from .quantities import Count, Items, Length, Position, Quantity, Setter
+from .quantities import Count, Items, Keys, Length, Position, Quantity, Setter
 
 # The names that lead to a quantity, by which it is known again in the next round.
 Path = tuple[object, ...]
@@ -117,6 +117,9 @@ class _Walk:
         elif kind is GeneratorType:
             if item.gi_frame is not None and not item.gi_running:
                 self.add_variables(path, item.gi_frame)
+                # The loops of a library without probes, whose iterators only the garbage collector can list.
+                for index, source in enumerate(_sources_of(item)):
+                    self.add((*path, index), source, _discard)
         elif kind is enumerate:
             self.add((*path, "items"), item.__reduce__()[1][0], _discard)
         elif issubclass(kind, _ADAPTORS):
@@ -132,6 +135,8 @@ class _Walk:
             self._add_attributes(path, item)
 
     def _add_entries(self, path: Path, entries: dict[Any, Any]) -> None:
+        if type(newest := next(reversed(dict.keys(entries)), None)) is int:
+            self._found[(*path, "keys")] = Keys(entries, newest)
         for key, item in itertools.islice(list(dict.items(entries)), _MOST_ENTRIES):
             if type(key) in (str, int) and key != "__builtins__":
                 self.add((*path, key), item, partial(dict.__setitem__, entries, key))

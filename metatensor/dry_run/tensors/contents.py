@@ -146,8 +146,9 @@ class Contents:
         needed = [value for value in node.inputs if value.storage in read]
         operands = [self._version_of(value) for value in needed]
         is_exact = not node.call.operator.random and all(operand.is_exact for operand in operands)
-        is_replayed = is_exact or _is_worth_replaying(node, needed)
-        for value in (*node.outputs, *[node.inputs[index] for index in node.call.written]):
+        results = [*node.outputs, *[node.inputs[index] for index in node.call.written]]
+        is_replayed = is_exact or _is_worth_replaying(node, needed, results)
+        for value in results:
             if value.storage in written:
                 version = _Version(value.storage, value.dtype, is_exact, node, operands if is_replayed else None)
                 if _copies_all(node) and operands:
@@ -219,14 +220,14 @@ def _is_affordable(version: _Version) -> bool:
     return version.data is not None or int(version.storage.nbytes) <= _MOST_OPERAND_BYTES
 
 
-def _is_worth_replaying(node: Node, operands: list[Value]) -> bool:
+def _is_worth_replaying(node: Node, operands: list[Value], results: list[Value]) -> bool:
     """Whether a call on made-up values gives indices, counts or truth values, or only a few numbers from a few."""
     if node.operator in _VALIDATIONS:
         return False
-    is_discrete = [not value.dtype.is_inexact for value in node.outputs]
+    is_discrete = [not value.dtype.is_inexact for value in results]
     if all(is_discrete) or (any(is_discrete) and node.call.operator.values in _SEARCHES):
         return True
-    is_small = all(int(value.layout.numel) <= _FEW_ELEMENTS for value in (*operands, *node.outputs))
+    is_small = all(int(value.layout.numel) <= _FEW_ELEMENTS for value in (*operands, *results))
     return is_small or node.call.operator.family in (Family.CONVERSION, Family.CLONE)
 
 

@@ -229,3 +229,32 @@ def test_what_an_evaluation_counts_and_collects_is_whole(dry_run):
     """
     answer = dry_run(source)
     assert printed_lines(answer) == ["1003 1003 1003"] and sum(batch["calls"] for batch in answer["batches"]) < 20
+
+
+def test_a_loop_in_a_generator_without_probes_ends_where_it_should(dry_run):
+    source = """
+        import torch
+        library = {}
+        exec("def batches(count):\\n    for _ in range(count): yield 1", library)
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(20):
+            for index, rows in enumerate(library["batches"](300)):
+                model(torch.ones(rows, 4).cuda()).sum().backward()
+                optimizer.step()
+                if index == 5000:
+                    raise IndexError(index)
+    """
+    answer = dry_run(source)
+    assert (answer["status"], answer["steps_of_run"], answer["not_seen"]) == (0, 6000, [])
+
+
+def test_a_counter_finds_its_entry_in_a_dictionary(dry_run):
+    source = loop(before="seen = {-1: 0}", steps=1000, after="seen[step] = seen[step - 1]")
+    answer = dry_run(source + "print('>', list(seen) == list(range(-1, 1000)))")
+    assert (answer["status"], printed_lines(answer)) == (0, ["True"]) and answer["steps"] < 10
+
+
+def test_pickling_a_tensor_is_no_phase_of_saving(dry_run):
+    answer = dry_run(loop(before="import pickle; pickle.dumps(torch.ones(3)); model.half().float()"))
+    assert "saving" not in [phase["name"] for phase in answer["phases"]]
