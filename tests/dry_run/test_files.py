@@ -254,3 +254,16 @@ def test_each_run_of_a_search_starts_from_the_real_files(dry_run):
 def test_no_process_outlives_the_run(dry_run):
     source = "import subprocess\nsubprocess.run('setsid sleep 600 & echo PID $!', shell=True)"
     assert not psutil.pid_exists(int(dry_run(source)["printed"].partition("PID")[2].split()[0]))
+
+
+def test_a_checkpoint_is_loaded_and_saved_under_the_same_name(dry_run):
+    source = """
+        import torch
+        torch.save({"counts": torch.arange(10_000), "optimizer": torch.ones(10_000)}, "last.pt")
+        checkpoint = torch.load("last.pt")
+        torch.save({"counts": checkpoint["counts"]}, "last.pt")
+        print("sum", torch.load("last.pt")["counts"].sum().item())
+        torch.nn.Linear(4, 4).cuda()(torch.ones(4).cuda())
+    """
+    answer = dry_run(source)
+    assert answer["status"] == 0 and "sum 49995000" in answer["printed"]

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -57,6 +58,7 @@ class Checkpoints:
 
     def __init__(self, files: Files, host: HostTensors, on_save: Callable[[], None]) -> None:
         self._files, self._host, self._on_save = files, host, on_save
+        self._began = time.time()
 
     def install(self) -> None:
         replace(torch, "save", self._save)
@@ -93,12 +95,17 @@ class Checkpoints:
             devices[torch_private.storage_id(storage)] = _target_device(saved_on, map_location)
             return storage
 
-        is_mapped = has_path and zipfile.is_zipfile(str(name))
+        is_mapped = has_path and zipfile.is_zipfile(str(name)) and not self._is_small_and_new(str(name))
         is_skipped = has_path and not is_mapped and os.path.getsize(str(name)) > _MOST_READ_BYTES
         with torch.serialization.skip_data() if is_skipped else nullcontext():
             source = self._files.located(name) if is_mapped else f
             loaded = original(source, on_host, *args, **options | {"mmap": is_mapped})
         return _Placement(self._host, devices, map_location).placed(loaded, None)
+
+    def _is_small_and_new(self, path: str) -> bool:
+        """Whether to read a file that this run has written. Writing it again would kill a process that maps it."""
+        status = os.stat(path)
+        return status.st_mtime >= self._began and status.st_size <= _MOST_READ_BYTES
 
     def _open_archive(self, original: _Function, source: Any) -> Any:
         """Lazy loaders read a checkpoint through this, one tensor at a time."""
