@@ -79,12 +79,11 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
 
 def _our_part_in(world: World, error: Exception) -> str | None:
     """Why the dry run may have caused an error of the script's."""
-    follows_a_request = world.position_of_request == len(world.recorder.tape)
     if isinstance(error, FileNotFoundError) and world.recorder.last_made_up is not None:
         return "made-up values may have decided that this file was not written"
     if BlankArray.__name__ in str(error):
         return "a large array that follows from fake tensors has no real memory"
-    return world.isolation.part_in(follows_a_request, error)
+    return world.isolation.part_in(world.follows_a_request, error)
 
 
 def _other_warnings(world: World, ending: Ending, measured: Measured | None) -> Iterator[str]:

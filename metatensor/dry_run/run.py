@@ -15,10 +15,10 @@ from ..symbolic.limits import LimitError
 from ..workloads.model import TargetError
 from .adding_up import result_of
 from .commands.starting import start
-from .findings.faults import ScriptExitError, own_lines
+from .findings.faults import error_behind, own_lines
 from .findings.result import Ending, ScriptResult
 from .isolation import Isolation
-from .messages import NEEDS_COPIES
+from .messages import NEEDS_COPIES, NEEDS_WEIGHTS
 from .ranks.history import History
 from .request import ScriptRequest
 from .unseen import own_place
@@ -51,7 +51,7 @@ class ScriptRun:
                 start(self._world, arguments)
             except SystemExit as exiting:
                 if exiting.code:
-                    raise ScriptExitError(exiting.code).with_traceback(exiting.__traceback__) from None
+                    self._finish(Ending.ERROR, error_behind(exiting))
         except LimitError:
             self._reach_limit(f"it made {request.limits.operators:,.0f} calls, and --limit operators=N allows more")
         except Exception as error:
@@ -81,6 +81,8 @@ class ScriptRun:
             os._exit(0)
         if raised is not None and self._isolation.needs_copies(raised):
             os._exit(NEEDS_COPIES)
+        if raised is not None and self._world.follows_a_request and self._isolation.needs_weights():
+            os._exit(NEEDS_WEIGHTS)
         with self._finishing:
             self._is_adding_up = True
             self._set_clock(False)

@@ -143,6 +143,11 @@ class World:
         if self.request.steps is None:
             self.skipper.after_step(is_new)
 
+    @property
+    def follows_a_request(self) -> bool:
+        """Whether the script has called no operator since it last turned to a server."""
+        return self.position_of_request == len(self.recorder.tape)
+
     def _note_request(self) -> None:
         self.position_of_request = len(self.recorder.tape)
 

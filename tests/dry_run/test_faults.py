@@ -97,3 +97,10 @@ def test_a_saved_torchscript_module_runs_on_the_card(dry_run, is_frozen, loading
     (torch.jit.freeze(part.eval()) if is_frozen else part).save("part.pt")
     source = loop(before=f"part = torch.jit.{loading}", loss="loss = part(out).sum()")
     assert dry_run(source, "--gpu", "t4")["status"] == 0
+
+
+def test_an_error_that_a_library_turns_into_an_exit_is_shown_at_its_line(dry_run):
+    library = "def run(main):\n    try: main()\n    except Exception: raise SystemExit(1)"
+    source = loop(before=f"exec(compile({library!r}, os.__file__, 'exec'))") + "run(lambda: model.absent)\n"
+    answer = dry_run(source, as_json=False)
+    assert answer.exit_code == 1 and "AttributeError" in answer.output and "run(lambda: model.absent)" in answer.output

@@ -38,6 +38,16 @@ class ScriptExitError(Exception):
         self.code = code
 
 
+def error_behind(exiting: SystemExit) -> Exception:
+    """The script's error that a library, such as Hydra, has turned into status 1, or else a `ScriptExitError`."""
+    is_own_exit = is_own_file(frames_of(exiting)[-1].f_code.co_filename)
+    if exiting.code == 1 and not is_own_exit and isinstance(exiting.__context__, Exception):
+        return exiting.__context__
+    error = ScriptExitError(exiting.code).with_traceback(exiting.__traceback__)
+    error.__context__, error.__suppress_context__ = exiting, True
+    return error
+
+
 def own_lines(error: BaseException) -> list[SourceLocation]:
     """List the lines of the user's own files that an exception came through, from the innermost."""
     while error.__traceback__ is None and error.__cause__ is not None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from ...runtime import log
 from . import probes
 from .conditions import Event, Line, events
 from .probes import OperandKey
@@ -85,7 +86,10 @@ class Rounds:
         usual = set(steps.values())
         steps |= {path: step for path, step in moved.items() if path in self._new_operands and step in usual}
         self._new_operands = {path for path in now.keys() - before.keys() if path[0] == _OPERAND}
-        is_usual = bool(steps) and all(path in steps for path in moved if now[path].drives_loop)
+        irregular = {path: step for path, step in moved.items() if now[path].drives_loop and path not in steps}
+        is_usual = bool(steps) and not irregular
+        if irregular and self._last_steps:
+            log.debug(__name__, "a round is unlike the last, as these iterators moved by: %s", irregular)
         if is_usual:
             counters = [path for path in moved if isinstance(now[path], Count) and path[0] != _OPERAND]
             self._erratic.update(path for path in counters if moved[path] * self._known_steps.get(path, 0) < 0)

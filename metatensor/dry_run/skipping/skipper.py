@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 import sys
 import weakref
 from collections import Counter, defaultdict, deque
@@ -44,7 +45,7 @@ _ROUNDS_LOOKED_AT = 8
 # These give a tensor that holds an earlier one and more.
 _EXTENDING = ("cat", "new_full", "new_zeros")
 # No value can cause these, and so no skip.
-_ABOUT_CODE = (NameError, AttributeError, TypeError, ImportError)
+_ABOUT_CODE = (NameError, AttributeError, TypeError, ImportError, pickle.UnpicklingError)
 # Rounds that are run in the hope that something which got longer settles to a fixed amount.
 _ROUNDS_TO_SETTLE = 4
 # Growth of this many bytes in one skip could be a wrong answer if a periodic event would have cleared it.
