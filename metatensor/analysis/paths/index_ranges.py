@@ -12,16 +12,17 @@ from ...core.tape import Node, Storage, Value
 from ...executors.folding import CONSTANT_FOLDER
 from ...graph.graph import Graph
 from ...runtime import log
-from ...symbolic import Truth, scope
+from ...symbolic import Size, Truth, scope
 from ...symbolic.facts import Facts
 from ...values import transfers
 from ...values.analysis import RangeAnalysis, Use
-from ...values.ranges import UNKNOWN, ValueRange, position, range_of, viewed
+from ...values.ranges import UNKNOWN, ValueRange, position, range_of, truth, viewed
 
 # Larger constants of floats are weights, which give no indices.
 _MOST_FLOAT_BYTES = 1 << 16
 # A mask is still one after these.
 _KEEP_MASKS = (transfers.same, transfers.rearranged, transfers.concatenated)
+_PERIODS = range(2, 65)
 _APPLY_MASKS = (transfers.multiplied, transfers.masked, transfers.chosen)
 
 
@@ -65,6 +66,22 @@ class IndexRanges(RangeAnalysis):
             return None
         part = slice_of([use.storage], 0 if use.writer is None else use.writer.serial + 1)
         return part if self._input_names.keys().isdisjoint(part.sources) else None
+
+    def count_of(self, mask: Value, reader: Node) -> Size | None:
+        """How many elements are true, if all or none are, or every k-th one as in `arange(n) % k == 1`."""
+        if (flag := truth(self.of(mask, reader)).constant) is not None:
+            return flag * mask.layout.numel
+        use = self.use(mask, reader)
+        test = use.writer
+        if test is None or use.transfer != transfers.Comparison("eq") or len(test.inputs) != 1:
+            return None
+        if mask.layout.ndim != 1 or test.outputs[0].layout is not mask.layout:
+            return None
+        formula, rest = self.of(test.inputs[0], test).formula, range_of(test.call.argument("other")).constant
+        period = next((k for k in _PERIODS if formula is position(-1) % k), None)
+        if period is None or not isinstance(rest, int) or not 0 <= rest < period:
+            return None
+        return (mask.layout.numel - rest + period - 1) // period
 
     def rests_on_a_guess(self, found: ValueRange) -> bool:
         """Whether a range takes an input for a padding mask, although the code does not show that it is one.

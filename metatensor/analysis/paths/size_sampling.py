@@ -15,8 +15,11 @@ from ...runtime.locations import SourceLocation
 from ...symbolic import Condition, Kind, Substitution, Truth, negate, symbols_of
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import nearest_admitted, witness_near
+from ...values import transfers
+from ...values.on_demand import only_mask
 from .guards import broken_guard, recipe_for
 from .index_checks import index_checks, size_guards
+from .index_ranges import IndexRanges
 from .value_checks import refused_values, unproved_checks
 
 # Small sizes, and those just past the usual lengths of tables.
@@ -52,10 +55,9 @@ def unproved_lines(graph: Graph, others: Sequence[Graph]) -> list[SampledLine]:
 def _sampled_lines(graph: Graph, others: Sequence[Graph] = ()) -> Iterator[SampledLine]:
     """The indices, calls and conditions that have to be computed, each with the symbols that it needs."""
     for lookup in index_checks(graph).unproved:
-        # A proof that needs something of values holds at no size for sure.
-        needs_values = any(symbol.from_data for symbol in symbols_of(lookup.proved_where))
-        unproved = needs_values or negate(lookup.proved_where)
-        yield SampledLine(lookup.check.node.place, lookup.part, lookup.symbol_names, unproved)
+        yield SampledLine(
+            lookup.check.node.place, lookup.part, lookup.symbol_names, _unproved(graph, lookup.proved_where)
+        )
     for call in unproved_checks(graph):
         yield SampledLine(call.node.place, call.part, set(call.part.symbol_names))
     for index, condition in enumerate(graph.conditions):
@@ -66,7 +68,24 @@ def _sampled_lines(graph: Graph, others: Sequence[Graph] = ()) -> Iterator[Sampl
             continue
         names = {symbol.name for symbol in condition.test.symbols if not symbol.from_data}
         for recipe in filter(None, [recipe_for(graph, symbol.name) for symbol in condition.test.symbols]):
-            yield SampledLine(condition.place, recipe.part, recipe.needed_sizes | names)
+            yield SampledLine(
+                condition.place, recipe.part, recipe.needed_sizes | names, _unproved(graph, condition.test)
+            )
+
+
+def _unproved(graph: Graph, test: Truth) -> Truth:
+    """The sizes at which a test may fail. That is all of them, unless each count in it has a formula."""
+    counts = {}
+    for name in [symbol.name for symbol in symbols_of(test) if symbol.from_data]:
+        if recipe_for(graph, name) is None:
+            return True
+        binder = graph.binders[name]
+        mask = binder.inputs[0] if binder.call.operator.values is transfers.coordinates else only_mask(binder)
+        if mask is None or (count := IndexRanges(graph).count_of(mask, binder)) is None:
+            return True
+        counts[name] = count
+    test = Substitution(counts)(test)
+    return any(symbol.from_data for symbol in symbols_of(test)) or negate(test)
 
 
 def _fit_at_all_declared(graph: Graph, lines: Sequence[SampledLine]) -> bool:

@@ -14,6 +14,9 @@ def is_last_100(x):
 FAIL_AT_101 = {
     "branch": lambda x: x.view(2, -1) if is_last_100(x) else x,
     "count": lambda x: x[: len(x[:1][is_last_100(x)[None]]) + 1].view(1),
+    "every second": lambda x: (
+        x.view(2, -1) if len((torch.arange(len(x)) % 2 == 0).nonzero()) * 2 + len(x) == 203 else x
+    ),
     "assertion": lambda x: torch._assert_async(~is_last_100(x)),
     "bins": lambda x: torch.bincount(-is_last_100(x).long()[None]),
     "repeats": lambda x: torch.repeat_interleave(-is_last_100(x).long()[None]),
@@ -39,6 +42,8 @@ def test_a_failure_between_the_samples_is_not_ok(model):
         lambda x: torch.arange(len(x)) // (torch.arange(len(x)) + 1),
         lambda x: torch._assert_async((torch.arange(len(x)) >= 0).all()),
         lambda x: (torch.arange(len(x)) % 3).nonzero(),
+        lambda x: x[torch.arange(len(x)) % 3 == 1] + x[1::3],
+        lambda x: x[torch.ones_like(x) > 0].view(len(x)),
         lambda x: x * 2 if torch.arange(len(x)).max() > 40 else x,
     ],
 )
