@@ -242,8 +242,8 @@ class _Judge:
     def _leave_sampled_lines_open(self) -> None:
         """Values that neither their bounds prove nor a sample refutes are undecided, as a loop over a size is."""
         verdict = self._verdict
-        working = [path for path in verdict.paths if path.error is None and not path.is_unlikely]
-        for path in working:
+        working = [path for path in verdict.paths if path.error is None]
+        for path in [path for path in working if not path.is_unlikely]:
             for place, _, names, unproved in unproved_lines(path.graph, [other.graph for other in working]):
                 is_listed = any(gap.place and gap.place.position == place.position for gap in verdict.undecided)
                 if not is_listed and not self._space.is_impossible(path.region, self._works, unproved):

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import metatensor as mt
+from metatensor.analysis.paths.index_ranges import IndexRanges
+from metatensor.api.program import graph_of
+from metatensor.symbolic import Substitution
 from metatensor.torch import function
 
 
@@ -14,9 +17,6 @@ def is_last_100(x):
 FAIL_AT_101 = {
     "branch": lambda x: x.view(2, -1) if is_last_100(x) else x,
     "count": lambda x: x[: len(x[:1][is_last_100(x)[None]]) + 1].view(1),
-    "every second": lambda x: (
-        x.view(2, -1) if len((torch.arange(len(x)) % 2 == 0).nonzero()) * 2 + len(x) == 203 else x
-    ),
     "assertion": lambda x: torch._assert_async(~is_last_100(x)),
     "bins": lambda x: torch.bincount(-is_last_100(x).long()[None]),
     "repeats": lambda x: torch.repeat_interleave(-is_last_100(x).long()[None]),
@@ -44,8 +44,21 @@ def test_a_failure_between_the_samples_is_not_ok(model):
         lambda x: (torch.arange(len(x)) % 3).nonzero(),
         lambda x: x[torch.arange(len(x)) % 3 == 1] + x[1::3],
         lambda x: x[torch.ones_like(x) > 0].view(len(x)),
+        lambda x: x * 2 if len((torch.arange(len(x)).flip(0) % 7 == 0).nonzero()) else x,
         lambda x: x * 2 if torch.arange(len(x)).max() > 40 else x,
     ],
 )
 def test_bounds_or_a_trace_of_each_side_prove_all_sizes(model):
     assert mt.check(function(model), mt.spec("float32[n]")).verdict == "ok"
+
+
+@pytest.mark.parametrize(("period", "rest"), [(2, 0), (3, 1), (5, 4), (3, 3)])
+def test_the_count_of_a_periodic_mask_is_eagers(period, rest):
+    def places(x):
+        return (torch.arange(len(x)) % period == rest).nonzero()
+
+    graph = graph_of(mt.trace(function(places), mt.spec("float32[n]")))
+    (binder,) = graph.binders.values()
+    count = IndexRanges(graph).count_of(binder.inputs[0], binder)
+    for n in range(1, 12):
+        assert Substitution({"n": n})(count) == len(places(torch.ones(n)))
