@@ -24,6 +24,8 @@ class Event(NamedTuple):
     # A periodic event is visited once, and does not end its loop.
     is_periodic: bool
     was_seen: bool = False
+    # Whether the periodic condition held when it was last evaluated.
+    holds: bool = False
 
 
 def events(lines: Mapping[OperandKey, Line]) -> Iterator[Event]:
@@ -47,7 +49,7 @@ def events(lines: Mapping[OperandKey, Line]) -> Iterator[Event]:
             wanted = probes.operands.get((site, kind, 2), 0)
             if not right.slope and left.slope > 0 and left.slope % right.value:
                 rounds = _rounds_to((wanted - left.value - 1) % right.value + 1, left.slope)
-                yield Event(rounds, site, True, was_seen=wanted in probes.remainders[site])
+                yield Event(rounds, site, True, wanted in probes.remainders[site], left.value % right.value == wanted)
         elif rounds := _crossing(left, right, kind):
             yield Event(rounds, site, False)
 

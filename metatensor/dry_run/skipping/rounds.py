@@ -36,6 +36,18 @@ def operand_counts() -> dict[Path, Quantity]:
     return {(_OPERAND, key): Count(value, partial(probes.operands.__setitem__, key)) for key, value in known}
 
 
+def _column(path: Path) -> Path:
+    """What the path has in common with those of the same field in a collection's other items."""
+    return path[0], *[None if type(name) is int else name for name in path[1:]]
+
+
+def _noisy_columns(moved: Mapping[Path, int]) -> set[Path]:
+    """The columns in which several values rose and several fell in one round."""
+    risen = Counter(_column(path) for path, step in moved.items() if step > 0)
+    fallen = Counter(_column(path) for path, step in moved.items() if step < 0)
+    return {column for column, count in (risen & fallen).items() if count > 1}
+
+
 class Rounds:
     """Compares each round's quantities with those of the round before."""
 
@@ -46,6 +58,8 @@ class Rounds:
         self._known_steps: dict[Path, int] = {}
         # Those that left their line while the loop went on as usual, as a pointer into a ring buffer does.
         self._erratic: set[Path] = set()
+        # Among many values that wander, such as predictions, some move by the same amount twice by chance.
+        self._noisy: set[Path] = set()
         # An operand that is seldom evaluated, with the counter that it follows and its distance from that.
         self._followers: dict[OperandKey, tuple[Path, int]] = {}
         self._new_operands: set[Path] = set()
@@ -77,6 +91,10 @@ class Rounds:
         before = self._values
         moved = {path: now[path].value - value for path, value in before.items() if path in now}
         moved = {path: step for path, step in moved.items() if step and now[path].is_carried}
+        self._noisy |= _noisy_columns(moved)
+        moved = {
+            path: step for path, step in moved.items() if now[path].drives_loop or _column(path) not in self._noisy
+        }
         steps = {
             path: step
             for path, step in moved.items()
@@ -132,6 +150,9 @@ class Rounds:
         }
         lines |= {path[1]: Line(now[path].value, step) for path, step in self.steps.items() if path[0] == _OPERAND}  # type: ignore[misc]
         every = list(events(lines))
+        if self.keeps_all_events and any(event.holds for event in every):
+            # The script may have decided before its backward pass that this round ends with a step.
+            return Skip(0, True, [])
         coming = [event for event in every if (event.is_periodic and keeps_periods) or self._is_due(event)]
         ends = [now[path].rounds_left(step, is_at_start) for path, step in self.steps.items()]
         limits = [rounds for rounds in ends if rounds is not None]

@@ -145,7 +145,8 @@ class _Walk:
         own = list(items) if type(items) is tuple else items
 
         def store_item(index: int, value: object) -> None:
-            own[index] = value
+            # A subclass may refuse assignments, as a window of rising numbers does.
+            list.__setitem__(own, index, value)
             if own is not items:
                 store(tuple(own))
 

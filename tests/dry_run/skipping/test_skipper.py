@@ -258,3 +258,34 @@ def test_a_counter_finds_its_entry_in_a_dictionary(dry_run):
 def test_pickling_a_tensor_is_no_phase_of_saving(dry_run):
     answer = dry_run(loop(before="import pickle; pickle.dumps(torch.ones(3)); model.half().float()"))
     assert "saving" not in [phase["name"] for phase in answer["phases"]]
+
+
+def test_results_that_wander_neither_hold_up_a_skip_nor_are_moved_on(dry_run):
+    source = loop(
+        before="import random; random.seed(0); found = []",
+        steps=1000,
+        after="assert all(0 <= row['label'] < 4 for row in found); "
+        "found = [{'label': random.randrange(4), 'boxes': [0.5] * random.randrange(4)} for _ in range(200)]",
+    )
+    answer = dry_run(source)
+    assert (answer["status"], answer["steps_of_run"], answer["not_seen"]) == (0, 1000, []) and answer["steps"] < 10
+
+
+def test_a_step_that_is_decided_before_the_backward_pass_comes_at_its_round(dry_run):
+    source = """
+        import torch
+        class Window(list):
+            def __setitem__(self, index, value): raise NotImplementedError
+        model, latest = torch.nn.Linear(4, 4).cuda(), Window([0])
+        optimizer = torch.optim.SGD(model.parameters())
+        for number in range(1, 16_001):
+            is_accumulating = number % 16 != 0
+            model(torch.ones(2, 4).cuda()).sum().backward()
+            latest.append(latest.pop() + 1)
+            if not is_accumulating:
+                assert number % 16 == 0
+                optimizer.step()
+        print(">", *latest)
+    """
+    answer = dry_run(source)
+    assert (answer["status"], answer["steps_of_run"], printed_lines(answer)) == (0, 1000, ["16000"])
