@@ -98,14 +98,14 @@ def separate(case):
     return case.map(lambda each: replace(case, args=(each,), kwargs={}).copied().args[0])
 
 
-def with_data_sizes(program, result):
+def with_data_sizes(graph, result):
     """The witness, with each size that values decide set to what eager found, if that is within its limits."""
-    sizes = dict(program._graph.witness)
-    values = [leaf for leaf in tree_leaves(program._graph.result[0]) if isinstance(leaf, Value)]
+    sizes = dict(graph.witness)
+    values = [leaf for leaf in tree_leaves(graph.result[0]) if isinstance(leaf, Value)]
     for value, real in zip(values, tensors_in(result)):
         for size, actual in zip(value.layout.shape, real.shape):
             if isinstance(size, mt.Dim) and size.symbol.from_data:
-                low, high = map(Substitution(sizes), program._graph.value_ranges[size.name])
+                low, high = map(Substitution(sizes), graph.value_ranges[size.name])
                 if (low is None or low <= actual) and (high is None or actual <= high):
                     sizes[size.name] = actual
     return sizes
@@ -120,7 +120,7 @@ def layouts(case):
     except Exception as error:
         return describe(error)
     expected = real_summaries(result, own.distinct_tensors)
-    return difference(expected, traced_summaries(program, with_data_sizes(program, result)))
+    return difference(expected, traced_summaries(program, with_data_sizes(program._graph, result)))
 
 
 def rejection(case):
