@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...api.memory import Breakdown
+from ...core.operators import Family
 from ...core.tape import Node
 from ...runtime.locations import SourceLocation, frames_outward
 
@@ -37,9 +38,15 @@ class Phases:
         # The calls of a model without training since the last step began, and where the first of them is in `_starts`.
         self._inferences = self._first_inference = 0
 
-    def _begin(self, name: str) -> None:
-        if self._starts[-1][1] != name:
-            self._starts.append((len(self._tape), name))
+    def _begin(self, name: str, takes_copies: bool = False) -> None:
+        """With `takes_copies`, the phase starts with the copies just before it, which bring its batch to the card."""
+        earliest, current = self._starts[-1]
+        if current == name:
+            return
+        start = len(self._tape)
+        while takes_copies and start > earliest and self._tape[start - 1].call.operator.family is Family.CONVERSION:
+            start -= 1
+        self._starts.append((start, name))
 
     def begin_training(self) -> None:
         # A lone call just before belongs to the step, as a teacher's or a frozen encoder's does.
@@ -53,7 +60,8 @@ class Phases:
         self._begin(TRAINING)
 
     def begin_inference(self) -> None:
-        self._begin(GENERATION if _is_called_from("generate") else EVALUATION)
+        name = GENERATION if _is_called_from("generate") else EVALUATION
+        self._begin(name, takes_copies=self._starts[-1][1] == AFTER_TRAINING)
         self._first_inference = self._first_inference if self._inferences else len(self._starts) - 1
         self._inferences += 1
 

@@ -85,7 +85,7 @@ def test_phases_have_their_own_peaks(dry_run):
     after = f"if step % 500 == 499: model.eval(); {evaluation}; model.train()"
     answer = dry_run(loop(steps=1900, after=after) + "torch.save(torch.ones(1 << 22).cuda().cpu(), 'last.pt')")
     phases = {phase["name"]: phase for phase in answer["phases"]}
-    assert phases["evaluation"]["card_peak"] == answer["peak"] > 50 * phases["training"]["card_peak"]
+    assert phases["evaluation"]["card_peak"] == answer["peak"] > 100 * phases["training"]["card_peak"]
     assert phases["after training"]["host_peak"] >= 4 << 22
 
 
