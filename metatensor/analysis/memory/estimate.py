@@ -16,6 +16,7 @@ from ...symbolic.facts import Facts
 from ...symbolic.multiples import Multiples
 from ...symbolic.partitions import Partition, even_shares, lopsided_shares, partitions_in
 from ...symbolic.sizes import atoms_of, terms_of
+from ...symbolic.substitution import satisfies
 from ..paths.audit import audit
 from ..paths.explorer import Path, PathExplorer
 from ..paths.guards import values_from_sizes
@@ -314,7 +315,7 @@ class MemoryModel:
         in_between: list[Peak] = []
         for _ in range(_MAX_RELAYOUTS if self.explorer.can_trace else 0):
             at_peak = Substitution(peak.sizes)
-            exceptions = [choice for choice in peak.path.layout_choices if at_peak(choice) is False]
+            exceptions = [choice for choice in peak.path.layout_choices if satisfies(at_peak, ~choice)]
             if not exceptions:
                 break
             log.debug(__name__, "restart: the sizes %s break %d layout choices", peak.sizes, len(exceptions))
