@@ -74,6 +74,16 @@ class _Point:
     # Whether its loop has grown by enough that each periodic event must be run, to see what that clears.
     keeps_periods: bool = False
     has_skipped: bool = False
+    # The steps that the run stood for at the last look, and how many its usual rounds have taken in all.
+    steps_before: int = 0
+    usual_rounds: int = 0
+    usual_steps: int = 0
+
+    def count_steps(self, steps: int, is_usual: bool) -> None:
+        if is_usual:
+            self.usual_rounds += 1
+            self.usual_steps += steps - self.steps_before
+        self.steps_before = steps
 
     def follow_growth(self, census: Counter[object], position: int) -> bool:
         """Note which sites have more tensors with each round. Return whether others may yet turn out to."""
@@ -207,6 +217,7 @@ class Skipper:
             probes.on_start.setdefault(site, partial(self._look, site, is_at_start=True))
         now = self._quantities(frame)
         is_usual = point.rounds.observe(now)
+        point.count_steps(self.steps, is_usual)
         is_unsettled = point.follow_growth(self._growth.census(), len(self._recorder.tape)) or bool(
             point.rounds.unsettled
         )
@@ -271,6 +282,10 @@ class Skipper:
                     weakref.finalize(loop, self._note_filled_lists)
         steps_before = self.steps
         point.rounds.skip(now, rounds)
+        if _STEPS not in point.rounds.steps:
+            # Epochs differ in their steps where gradients accumulate across their ends.
+            self._counts.steps += point.usual_steps * rounds // point.usual_rounds
+        point.steps_before = self.steps
         self._exchange.skip_rounds(id(point), rounds, (steps_before, self.steps))
         point.census, point.passes = None, 0
         point.has_skipped = self.has_skipped = True

@@ -289,3 +289,21 @@ def test_a_step_that_is_decided_before_the_backward_pass_comes_at_its_round(dry_
     """
     answer = dry_run(source)
     assert (answer["status"], answer["steps_of_run"], printed_lines(answer)) == (0, 1000, ["16000"])
+
+
+@pytest.mark.parametrize("batches", [12, 40, 1000])
+def test_steps_are_counted_where_gradients_accumulate_across_epochs(dry_run, batches):
+    source = f"""
+        import torch
+        model, count = torch.nn.Linear(4, 4).cuda(), 0
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(100):
+            for x in torch.utils.data.DataLoader(torch.ones({batches}, 4)):
+                model(x.cuda()).sum().backward()
+                count += 1
+                if count % 16 == 0:
+                    optimizer.step()
+    """
+    answer = dry_run(source)
+    real = 100 * batches // 16
+    assert (answer["status"], answer["not_seen"]) == (0, []) and abs(answer["steps_of_run"] - real) < min(real / 2, 100)
