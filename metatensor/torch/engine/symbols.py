@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ...core.checks import require
 from ...core.tape import next_serial
 from ...runtime.errors import NeedsNumbersError
 from ...symbolic import Assumptions, Cond, Expr, Real, Term, all_of, any_of, maximum, minimum, negate, reals, where
@@ -210,6 +211,9 @@ class TermNode(SymNodeBase):
         return node_of(self.term / other.term)
 
     def mod(self, other: TermNode) -> TermNode:
+        if self.kind is int and sys._getframe(1).f_code.co_name != "binary_magic_impl":
+            # Not Python's `%`, but C++, which fills in a -1 before it checks the other sizes. Eager refuses a 0 there.
+            require(other.term != 0, "the -1 in a shape could be any size, since another size is 0")
         return node_of(self.term % other.term if self.kind is int else reals.apply("mod", self.term, other.term))
 
     def pow(self, other: TermNode) -> TermNode:
