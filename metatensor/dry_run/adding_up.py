@@ -19,6 +19,7 @@ from .findings.faults import judged, operands_of, own_lines
 from .findings.leaks import Leak
 from .findings.missing_data import missing_data
 from .findings.result import Ending, Measured, ScriptMemory, ScriptResult
+from .libraries.checkpoints import AbsentWeights
 from .ranks.verdict import judge_rank
 from .request import Demand, ScriptRequest
 from .tensors.arrays import BlankArray
@@ -81,6 +82,8 @@ def _our_part_in(world: World, error: Exception) -> str | None:
     """Why the dry run may have caused an error of the script's."""
     if isinstance(error, FileNotFoundError) and world.recorder.last_made_up is not None:
         return "made-up values may have decided that this file was not written"
+    if AbsentWeights.__name__ in str(error):
+        return "a dry run does not download weights, and the script needs more of this file; download it first"
     if BlankArray.__name__ in str(error):
         return "a large array that follows from fake tensors has no real memory"
     return world.isolation.part_in(world.follows_a_request, error)

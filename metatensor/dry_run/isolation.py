@@ -93,11 +93,6 @@ class Isolation:
         """Whether the script should be run again, with the large files that it opened made writable."""
         return any(map(self.large_files.may_have_caused, _chain(error)))
 
-    def needs_weights(self) -> bool:
-        """Whether a script that has failed should be run again, with small checkpoints really downloaded."""
-        was_withheld = any(handling == Handling.WEIGHTS.value for handling, _ in withheld(self.scratch))
-        return was_withheld and not self.scratch.downloads_weights.exists()
-
     def part_in(self, follows_a_request: bool, error: Exception) -> str | None:
         """Why the isolation may have caused an error of the script's. None if nothing points to that."""
         errors, requests = list(_chain(error)), withheld(self.scratch)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Turns a result into its report. It is called in the script's process, so it must be picklable.
 Render = Callable[["ScriptResult | Exception"], Answer]
 # The statuses with which the script's process asks for another try.
-NO_GUARD, NEEDS_COPIES, NEEDS_WEIGHTS = 201, 202, 203
+NO_GUARD, NEEDS_COPIES = 201, 202
 # A write to memory that is mapped read-only ends it so.
 BAD_WRITES = (-signal.SIGSEGV, -signal.SIGBUS) if os.name == "posix" else ()
 # What it tells the supervisor: whether the script's time is running from now on, and its process.

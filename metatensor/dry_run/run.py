@@ -18,7 +18,7 @@ from .commands.starting import start
 from .findings.faults import error_behind, own_lines
 from .findings.result import Ending, ScriptResult
 from .isolation import Isolation
-from .messages import NEEDS_COPIES, NEEDS_WEIGHTS
+from .messages import NEEDS_COPIES
 from .ranks.history import History
 from .request import ScriptRequest
 from .unseen import own_place
@@ -81,8 +81,6 @@ class ScriptRun:
             os._exit(0)
         if raised is not None and self._isolation.needs_copies(raised):
             os._exit(NEEDS_COPIES)
-        if raised is not None and self._world.follows_a_request and self._isolation.needs_weights():
-            os._exit(NEEDS_WEIGHTS)
         with self._finishing:
             self._is_adding_up = True
             self._set_clock(False)

@@ -47,8 +47,6 @@ class Scratch:
         self.request = root / "request"
         # What a guard must keep the script's process from changing, and the guard's own files.
         self.canary, self.guard = root / "canary", root / "guard"
-        # It exists once the script has failed on a placeholder for weights.
-        self.downloads_weights = root / "downloads-weights"
         self.writable = root / "run"
         self.temporary = self.writable / "tmp"
         self.answer = self.writable / "answer"

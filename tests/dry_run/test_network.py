@@ -216,27 +216,14 @@ def test_trackers_are_switched_off(dry_run):
     assert dry_run("import os\nassert os.environ['WANDB_MODE'] == 'disabled'")["status"] == 0
 
 
-def test_a_small_checkpoint_is_downloaded_if_the_script_fails_without_it(dry_run, server, tmp_path):
-    torch.save({"model": torch.nn.Linear(256, 256)}, pickled := io.BytesIO())
-    server.files = {"/model.pt": pickled.getvalue()}
+def test_a_script_that_needs_a_pickled_model_is_undecided(dry_run, server):
+    server.files = {"/model.pt": bytes(1 << 20)}
     source = f"""
         import torch
         torch.hub.download_url_to_file("{server.url}/model.pt", "model.pt")
-        model = torch.load("model.pt", weights_only=False)["model"].cuda()
-        model(torch.ones(256).cuda())
-    """
-    answer = dry_run(source)
-    assert (answer["status"], answer["requests"], len(server.heard)) == (0, [], 1)
-    assert not (tmp_path / "model.pt").exists()
-
-
-def test_a_large_checkpoint_is_never_downloaded(dry_run, server):
-    server.files = {"/model.pt": bytes(257 << 20)}
-    source = f"""
-        import torch
-        torch.hub.download_url_to_file("{server.url}/model.pt", "model.pt")
+        torch.ones(2).cuda()
         torch.load("model.pt", weights_only=False)["model"].cuda()
     """
     answer = dry_run(source)
-    assert answer["status"] == 3 and answer["printed"].count("starting again") == 1
+    assert answer["status"] == 3 and "download it first" in answer["error"] and not server.heard
     assert [request["handling"] for request in answer["requests"]] == ["weights, not downloaded"]

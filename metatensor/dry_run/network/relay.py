@@ -36,8 +36,6 @@ _SECONDS_FOR_A_REQUEST = 10
 _SECONDS_FOR_THE_SERVER = 120
 _BYTES_TO_TELL_A_FORMAT = 512
 _BLOCK = 1 << 20
-# The largest checkpoint that is downloaded for a script that has failed on a placeholder.
-_MOST_BYTES_OF_WEIGHTS = 256 << 20
 _RANGE_FROM_THE_START = re.compile(r"bytes=[08]-(\d+)")
 _TOKEN = re.compile(r"/[^/.]*[A-Za-z0-9]{20}[^/.]*(?=/|$)")
 _DEFAULT_PORTS = (80, 443)
@@ -113,14 +111,10 @@ class _Exchange(socketserver.BaseRequestHandler):
             return
         if not request.only_reads:
             self._answer_locally(request)
-        elif request.method != "GET" or not self.server.names.is_weights(request.path) or _asks_for_header(request):
-            self._forward(request)
-        elif self.server.names.first_asked(request.path).endswith(".safetensors"):
-            self._answer_with_header(request)
-        elif self.server.scratch.downloads_weights.exists():
-            self._forward(request, is_weights=True)
+        elif request.method == "GET" and self.server.names.is_weights(request.path) and not _asks_for_header(request):
+            self._answer_without_weights(request, self.server.names.first_asked(request.path).endswith(".safetensors"))
         else:
-            self._send_in_place_of_weights(request, weights.PLACEHOLDER)
+            self._forward(request)
 
     def _next_request(self) -> HttpRequest | None:
         """None if the client has left, or speaks another protocol. That is refused, as it may change anything."""
@@ -177,7 +171,7 @@ class _Exchange(socketserver.BaseRequestHandler):
             self.server.names.note_redirection(request.path, location)
         return response
 
-    def _forward(self, request: HttpRequest, is_weights: bool = False) -> None:
+    def _forward(self, request: HttpRequest) -> None:
         try:
             response = self._ask(request, self._stream.read(int(request.headers.get("Content-Length", 0))))
         except (OSError, http.client.HTTPException) as error:
@@ -185,12 +179,11 @@ class _Exchange(socketserver.BaseRequestHandler):
             self._reply("502 Bad Gateway", str(error).encode(), "text/plain")
             return
         start = response.read(_BYTES_TO_TELL_A_FORMAT)
-        has_weights = (
-            response.status < 300 if is_weights else response.status == 200 and weights.begins_like_weights(start)
-        )
-        is_small = response.length is not None and response.length <= _MOST_BYTES_OF_WEIGHTS
-        is_wanted = is_small and self.server.scratch.downloads_weights.exists()
-        if has_weights and not is_wanted and not self.server.names.is_data(request.path):
+        if (
+            response.status == 200
+            and weights.begins_like_weights(start)
+            and not self.server.names.is_data(request.path)
+        ):
             self._send_in_place_of_weights(request, _without_weights(start, response))
         else:
             self._pass_on(response, start)
@@ -203,8 +196,11 @@ class _Exchange(socketserver.BaseRequestHandler):
         with self._client.makefile("wb") as client:
             shutil.copyfileobj(response, client, _BLOCK)
 
-    def _answer_with_header(self, request: HttpRequest) -> None:
+    def _answer_without_weights(self, request: HttpRequest, has_header: bool) -> None:
         """Only a safetensors file's header is asked for, which gives the shapes."""
+        if not has_header:
+            self._send_in_place_of_weights(request, weights.PLACEHOLDER)
+            return
         prefix = weights.SAFETENSORS_PREFIX
         response = self._ask(request, Range=f"bytes=0-{prefix.size + 1}")
         if response.status >= 300:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ...symbolic import UndecidedError
 from ..isolation import Isolation
-from ..messages import BAD_WRITES, NEEDS_COPIES, NEEDS_WEIGHTS, Render, read_answer, write_answer
+from ..messages import BAD_WRITES, NEEDS_COPIES, Render, read_answer, write_answer
 from ..request import PLACEHOLDER, Answer, RanksRun, ScriptRequest, Search
 
 if TYPE_CHECKING:
@@ -80,8 +80,6 @@ class Forks:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status in (NEEDS_COPIES, *BAD_WRITES) and self._isolation.large_files.has_spared_any:
             os._exit(NEEDS_COPIES)
-        if status == NEEDS_WEIGHTS:
-            os._exit(NEEDS_WEIGHTS)
         try:
             answer = read_answer(self._request, scratch, file, status)
         except UndecidedError as error:

@@ -22,7 +22,7 @@ import psutil
 from ...runtime import log
 from ..guards import Guard, guards_to_try
 from ..guards.libc import call
-from ..messages import BAD_WRITES, CLOCK, NEEDS_COPIES, NEEDS_WEIGHTS, NO_GUARD, Render
+from ..messages import BAD_WRITES, CLOCK, NEEDS_COPIES, NO_GUARD, Render
 from ..network.relay import Relay
 from ..request import ScriptRequest
 from ..scratch import Scratch
@@ -61,24 +61,14 @@ class _Supervisor:
             written: set[str] = set()
             log.debug(__spec__.name, "starting the script with the guard: %s", guard and guard.value)
             status = self._run_worker(guard, written)
-            while change := self._prepare_another_try(status, written):
-                print(f"dry-run: starting again, with {change}", file=sys.stderr)
+            while status in (NEEDS_COPIES, *BAD_WRITES) and set(self._scratch.opened_read_only.entries()) - written:
+                written |= set(self._scratch.opened_read_only.entries())
+                print(f"dry-run: starting again, with a private copy of {', '.join(sorted(written))}", file=sys.stderr)
                 self._scratch.withheld.clear()
                 status = self._run_worker(guard, written)
             if status != NO_GUARD:
                 return status
         return NO_GUARD
-
-    def _prepare_another_try(self, status: int, written: set[str]) -> str | None:
-        """Provide what a worker that ended with `status` has lacked, and name it. None if there is nothing to add."""
-        scratch = self._scratch
-        if status in (NEEDS_COPIES, *BAD_WRITES) and set(scratch.opened_read_only.entries()) - written:
-            written.update(scratch.opened_read_only.entries())
-            return f"a private copy of {', '.join(sorted(written))}"
-        if status == NEEDS_WEIGHTS and not scratch.downloads_weights.exists():
-            scratch.downloads_weights.touch()
-            return "small checkpoints downloaded"
-        return None
 
     def _run_worker(self, guard: Guard | None, written: set[str]) -> int:
         events, report = os.pipe()
