@@ -437,6 +437,11 @@ _a_node = _lazy("torch.fx.experimental.sym_node.SymNode")
 _attribute("torch.fx.experimental.sym_node.SymNode._hint", lambda: _a_node(1, None, int, 1), is_essential=False)
 
 
+def is_python_operator(frame: FrameType) -> bool:
+    """Whether a frame is the one through which a binary operator of Python's on a `SymInt` reaches its node."""
+    return frame.f_code.co_name == "binary_magic_impl"
+
+
 class SymNodeBase:
     """The private part of what PyTorch asks of the node inside a `SymInt`."""
 

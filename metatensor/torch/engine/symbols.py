@@ -20,7 +20,7 @@ from ...runtime.errors import NeedsNumbersError
 from ...symbolic import Assumptions, Cond, Expr, Real, Term, all_of, any_of, maximum, minimum, negate, reals, where
 from ...symbolic.scope import current
 from ...symbolic.term import MEMO_SIZE
-from ...torch_private import ShapeEnvBase, SymNodeBase
+from ...torch_private import ShapeEnvBase, SymNodeBase, is_python_operator
 
 TorchNumber = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -211,7 +211,7 @@ class TermNode(SymNodeBase):
         return node_of(self.term / other.term)
 
     def mod(self, other: TermNode) -> TermNode:
-        if self.kind is int and sys._getframe(1).f_code.co_name != "binary_magic_impl":
+        if self.kind is int and not is_python_operator(sys._getframe(1)):
             # Not Python's `%`, but C++, which fills in a -1 before it checks the other sizes. Eager refuses a 0 there.
             require(other.term != 0, "the -1 in a shape could be any size, since another size is 0")
         return node_of(self.term % other.term if self.kind is int else reals.apply("mod", self.term, other.term))
