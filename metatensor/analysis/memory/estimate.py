@@ -107,6 +107,9 @@ class PathMemory:
             lows[name] = Substitution(lows)(low)
             highs[name] = Substitution(highs)(high)
             if lows[name] > highs[name]:
+                # An earlier value may leave the most room at its least, as the start of a slice does.
+                highs[name] = _limit_at(high, lows, highs[name])
+            if lows[name] > highs[name]:
                 raise NoValuesError(f"no values of the tensors take this path at {show_sizes(sizes)}")
         counts = {name for name in ranges if lows[name] >= 0}
         partitions = [partition for partition in self._partitions if counts.issuperset(partition.parts)]
@@ -117,13 +120,24 @@ class PathMemory:
         # The peak nearly always rises with a count. It falls with the start of a slice, as in `x[start:]`.
         for name in [name for name in self._not_rising if name in ranges and name not in shared]:
             for value in self._candidates(name, lows[name], highs[name]):
-                if (peak := self._if_possible(worst | {name: value})) > most:
-                    most, worst = peak, worst | {name: value}
+                moved = worst | {name: value}
+                for trial in moved, self._with_room_filled(moved, name, ranges.keys() - shared.keys()):
+                    if (peak := self._if_possible(trial)) > most:
+                        most, worst = peak, trial
         for name in [name for name in ranges if abs(worst[name]) >= _NO_LIMIT]:
             if self._evaluate(worst | {name: 2 * worst[name]}) > most:
                 raise SizeError(f"values decide {name}, and nothing limits it; give it as you give a size")
         zeros = {name: min(max(lows[name], 0), highs[name]) for name in ranges}
         return Peak(self, worst, min(least, most, self._if_possible(lows | zeros | shared)), most)
+
+    def _with_room_filled(self, sizes: Mapping[str, int], moved: str, free: set[str]) -> dict[str, int]:
+        """The sizes, with the `free` counts that `moved` limits at their most, as that of a mask of `x[start:]`."""
+        filled, changed = dict(sizes), {moved}
+        for name, (_, high) in self._value_ranges.items():
+            if name in free and any(symbol.name in changed for symbol in symbols_of(high)):
+                filled[name] = _limit_at(high, filled, filled[name])
+                changed.add(name)
+        return filled
 
     @cached_property
     def _in_buffers(self) -> list[str]:
@@ -206,8 +220,9 @@ class PathMemory:
     def _not_rising(self) -> list[str]:
         """The symbols that values decide and that the peak need not rise with."""
         found: dict[str, None] = {}
-        for nbytes in {buffer.nbytes: None for buffer in self.buffers}:
-            for monomial, factor in terms_of(nbytes):
+        limits = [high for _, high in self._value_ranges.values()]
+        for size in dict.fromkeys([*(buffer.nbytes for buffer in self.buffers), *limits]):
+            for monomial, factor in terms_of(size):
                 atoms = [atom for atom in monomial if factor < 0 or not isinstance(atom, Symbol)]
                 found |= {symbol.name: None for atom in atoms for symbol in atom.symbols if symbol.from_data}
         return sorted(found)
@@ -227,6 +242,15 @@ class PathMemory:
     def _evaluate(self, sizes: Mapping[str, int]) -> int:
         peak: int = max(map(Substitution(sizes), self.cases))
         return peak
+
+
+def _limit_at(limit: Size, sizes: Mapping[str, int], otherwise: int) -> int:
+    """The end of a range at these sizes, or `otherwise` if they make a divisor 0."""
+    try:
+        value: int = Substitution(sizes)(limit)
+    except ZeroDivisionError:
+        return otherwise
+    return value
 
 
 @dataclass(slots=True)
