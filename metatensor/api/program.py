@@ -74,7 +74,7 @@ class Program:
         bound = self._graph.bind_sizes(sizes)
         return any(
             broken_guard(path.graph, bound) is None
-            and index_checks(path.graph).hold(bound) is not False
+            and index_checks(path.graph).hold(path.graph, bound) is not False
             and index_checks(path.graph).fit_in_every_try(bound)
             and spared_copy_that_shows(path.graph, bound) is None
             for path in self._paths

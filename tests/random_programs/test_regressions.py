@@ -265,3 +265,35 @@ def test_a_size_divided_by_a_flag_that_is_zero(graded, quotient):
         v = x * 2 if {quotient} > 1.5 else x
     """)
     assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}"
+
+
+def test_indices_must_fit_a_size_that_is_computed_from_sizes():
+    @function
+    def look_up(x):
+        rows = torch.ones(int(torch.linspace(0, 1, round(len(x) / 3)).argmax()), 2)
+        return rows[torch.arange(len(rows)).unsqueeze(1), torch.arange(3)]
+
+    report = mt.check(look_up, mt.spec("float32[b]"))
+    look_up(torch.ones(3))
+    assert report.holds(b=3) is not False
+    with pytest.raises(IndexError):
+        look_up(torch.ones(12))
+    assert not report.holds(b=12)
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda rest: rest.masked_select(rest > 0).repeat(9),
+        lambda rest: rest.nonzero(),
+        lambda rest: found.repeat(9) if len(found := rest[rest > 0]) else found,
+    ],
+)
+def test_the_peak_of_a_count_that_the_start_of_a_slice_limits(select):
+    @function
+    def from_largest(x):
+        return select(x[x.argmax() :])
+
+    x = torch.ones(20, 30)
+    peak = mt.estimate_memory(from_largest, mt.spec("float32[b, n]")).at(b=20, n=30).peak
+    assert peak >= x.nbytes + from_largest(x).nbytes

@@ -68,7 +68,7 @@ def is_sure_to_work(plain: Path) -> bool:
     if error_of(plain) is not None or plain.guessed_numbers:
         return False
     sizes = plain.graph.size_witness
-    return broken_guard(plain.graph, sizes) is None and index_checks(plain.graph).hold(sizes) is True
+    return broken_guard(plain.graph, sizes) is None and index_checks(plain.graph).hold(plain.graph, sizes) is True
 
 
 def _trials(

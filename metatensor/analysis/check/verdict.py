@@ -147,7 +147,7 @@ class Verdict:
         # The trace may have guessed at a count that these sizes settle, such as that of a constant mask.
         if broken_guard(plain.graph, bound) or _fails_for_some_values(explorer, plain):
             return None
-        fits = index_checks(plain.graph).hold(bound)
+        fits = index_checks(plain.graph).hold(plain.graph, bound)
         return None if fits is False and plain.value_branches else fits
 
     def covers(self, sizes: Mapping[str, int]) -> bool | None:
@@ -169,9 +169,8 @@ class Verdict:
                     # Other sides of its branches, which were not all traced together, may need less of the values.
                     answers.add(None)
                 else:
-                    answers.add(
-                        works and refused_values(path.graph, sizes) is None and index_checks(path.graph).hold(sizes)
-                    )
+                    works = works and refused_values(path.graph, sizes) is None
+                    answers.add(works and index_checks(path.graph).hold(path.graph, sizes))
             elif isinstance(broken, Condition) and broken.kind is Kind.REQUIREMENT:
                 answers.add(None if broken.test in self.doubted else False)
                 unmet.add(broken.test)

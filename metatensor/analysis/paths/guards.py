@@ -29,10 +29,17 @@ def broken_guard(graph: Graph, sizes: Mapping[str, int], most_bytes: int | None 
     for name, size in sizes.items():
         if not admits(graph.symbols[name], size):
             return graph.symbols[name]
+    return first_broken(graph, graph.conditions, sizes, most_bytes)
+
+
+def first_broken(
+    graph: Graph, conditions: Iterable[Condition], sizes: Mapping[str, int], most_bytes: int | None = None
+) -> Condition | None:
+    """The first of the conditions that is false by the sizes and the values that follow from them, or None."""
     known: dict[str, Number] = dict(sizes)
     at_sizes = Substitution(known)
     folded: dict[Hashable, Any] = {}
-    for condition in graph.conditions:
+    for condition in conditions:
         is_known = True
         for symbol in condition.test.symbols:
             if symbol.name in known:

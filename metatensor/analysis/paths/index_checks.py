@@ -16,6 +16,7 @@ from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Condition, Kind, Substitution, Symbol, Truth, all_of, any_of, symbols_of
 from ...symbolic.substitution import satisfies
 from ...values.ranges import ValueRange
+from .guards import first_broken
 from .index_ranges import IndexRanges
 
 if TYPE_CHECKING:
@@ -141,10 +142,12 @@ class IndexChecks:
         """The requirements that hold whatever the values are."""
         return [needed for needed in self.requirements if needed not in self.uncertain]
 
-    def hold(self, sizes: Mapping[str, int]) -> bool | None:
+    def hold(self, graph: Graph, sizes: Mapping[str, int]) -> bool | None:
         """Whether all indices fit at these sizes. None if some are too many to compute."""
         at_sizes = Substitution(sizes)
         if self.error or not all(satisfies(at_sizes, condition.test) for condition in self.requirements):
+            return False
+        if first_broken(graph, self.on_values, sizes) is not None:
             return False
         if not self.fit_in_every_try(sizes) or not all(satisfies(at_sizes, lookup.fits) for lookup in self.guessed):
             return None
