@@ -297,3 +297,14 @@ def test_the_peak_of_a_count_that_the_start_of_a_slice_limits(select):
     x = torch.ones(20, 30)
     peak = mt.estimate_memory(from_largest, mt.spec("float32[b, n]")).at(b=20, n=30).peak
     assert peak >= x.nbytes + from_largest(x).nbytes
+
+
+@pytest.mark.parametrize("sizes_test", ["len(y) > 2", "len(y) <= 2"])
+@pytest.mark.parametrize("values_test", ["(x > 0.1).any()", "not (x > 9).any()", "(x > -9).all()"])
+def test_the_peak_of_a_branch_on_values_behind_one_on_sizes(assert_right, sizes_test, values_test):
+    assert_right(f"""
+        if {sizes_test}:
+            v = x
+        else:
+            v = x.repeat(9, 1) if {values_test} else x
+    """)

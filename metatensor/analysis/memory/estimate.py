@@ -274,6 +274,8 @@ class MemoryModel:
         # Paths for the same sizes as `main`, on the other sides of branches on values.
         self.alternatives: Sequence[Path] = ()
         self.value_branches: Sequence[SourceLocation] = ()
+        # As `alternatives`, for the paths that other sizes take.
+        self._other_sides: WeakKeyDictionary[Path, list[Path]] = WeakKeyDictionary()
 
     def take_worst_case(self) -> None:
         """Make `main` the path on which values take the most memory. Raises if nothing limits that."""
@@ -300,7 +302,7 @@ class MemoryModel:
     def peak_at(self, sizes: Mapping[str, int]) -> Peak:
         """The highest among the paths that values choose between."""
         try:
-            return self._highest([self.main, *self.alternatives], sizes)
+            return self._highest(self._paths_at(sizes), sizes)
         except (NoValuesError, FailsAtSizesError):
             if not self.explorer.can_trace or not self.value_branches:
                 raise
@@ -309,6 +311,27 @@ class MemoryModel:
             if start is None:
                 raise
             return self._highest(worst_case(self.explorer, start, self).paths, sizes)
+
+    def _paths_at(self, sizes: Mapping[str, int]) -> list[Path]:
+        """The paths that values choose between, with those at branches that only such sizes lead to."""
+        paths = [self.main, *self.alternatives]
+        if not self.explorer.can_trace:
+            return paths
+        tried = {site for path in paths for site in path.value_branches}
+        for start in [self.main, *self.alternatives]:
+            try:
+                path = self.explorer.covering(start, sizes)
+            except FailsAtSizesError:
+                continue
+            if tried.issuperset(path.value_branches):
+                continue
+            if path not in self._other_sides:
+                found = worst_case(self.explorer, path, self).paths
+                for side in found:
+                    self._require_bounded(side)
+                self._other_sides[path] = [side for side in found if side is not path]
+            paths += self._other_sides[path]
+        return paths
 
     def most_bytes(self, path: Path, sizes: Mapping[str, int]) -> int:
         """The peak of the path that these sizes take, setting out from `path`."""
