@@ -18,7 +18,7 @@ from metatensor.core.checks import branch, known, require
 from metatensor.core.dtypes import DType
 from metatensor.core.forms import copy_form
 from metatensor.core.layout import Layout, contiguous
-from metatensor.core.operands import axes_of, axis_of, valid_shape
+from metatensor.core.operands import axes_of, axis_of, note_stretched, valid_shape
 from metatensor.core.operators import Returns
 from metatensor.core.registry import operator, register, rule
 from metatensor.core.reshaping import infer_shape, view_strides
@@ -129,6 +129,7 @@ def expand(input: Layout, size: Sequence[Size], *, implicit: bool = False) -> La
             strides[axis] = where(own == 1, 0, strides[axis])
         elif known(own == 1) or not branch(own == wanted, prefer=True):
             strides[axis] = 0
+            note_stretched(own)
     return input.viewed(shape, strides)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from ..runtime.errors import ArgumentError, DeviceError, DTypeError, OutOfRangeError, UnsupportedDTypeError
-from ..symbolic import Size, Truth, all_of, any_of, where
+from ..symbolic import Assumptions, Size, Truth, all_of, any_of, symbols_of, where
 from ..symbolic.scope import current
 from .checks import branch, known, require
 from .devices import CPU, Device
@@ -59,8 +59,20 @@ def _broadcast_sizes(left: Size, right: Size, axis: int) -> Size:
             # Outside a trace there is no branching, so the answer is a formula for both cases.
             return right if known(right != 1) else where(left == 1, right, left)
         if not known(equal) and not (known(left != 1) and known(right != 1)) and not branch(equal, prefer=True):
-            return right if left == 1 else left
+            stretched, result = (left, right) if left == 1 else (right, left)
+            note_stretched(stretched)
+            return result
     return right if isinstance(right, int) else left
+
+
+def note_stretched(size: Size) -> None:
+    """Tell the trace that a count is 1, since it broadcasts to another size. Autograd sums its gradient only then.
+
+    That follows from the recorded conditions, but only from several together. Sizes of inputs get a new trace instead.
+    """
+    decider = current()
+    if isinstance(decider, Assumptions) and any(symbol.from_data for symbol in symbols_of(size)):
+        decider.facts.add(size == 1)
 
 
 def require_expandable(source: Sequence[Size], target: Sequence[Size], what: str = "the operand") -> None:
@@ -69,8 +81,8 @@ def require_expandable(source: Sequence[Size], target: Sequence[Size], what: str
     require(len(source) <= len(target), reason, what, list(source), list(target))
     for size, wanted in zip(reversed(source), reversed(target)):
         require(any_of([size == wanted, size == 1]), reason, what, list(source), list(target))
-        if current().records and not known(size == 1):
-            branch(size == wanted, prefer=True)
+        if current().records and not known(size == 1) and not branch(size == wanted, prefer=True):
+            note_stretched(size)
 
 
 def require_shape(layout: Layout, shape: Sequence[Size], what: str) -> None:

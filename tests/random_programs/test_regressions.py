@@ -308,3 +308,17 @@ def test_the_peak_of_a_branch_on_values_behind_one_on_sizes(assert_right, sizes_
         else:
             v = x.repeat(9, 1) if {values_test} else x
     """)
+
+
+@pytest.mark.parametrize("broadcast", ["x + chosen", "chosen + x", "chosen.expand_as(x)"])
+def test_the_gradient_of_a_count_of_one_that_was_broadcast(graded, broadcast):
+    body = f"""
+        chosen = (x * self.scale)[torch.where(x > 0.1)[0]]
+        try:
+            v = {broadcast}
+        except RuntimeError:
+            v = x
+        (v * self.scale).sum().backward()
+    """
+    outcome = graded(body, "self.scale = nn.Parameter(torch.tensor(0.75))")
+    assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}"
