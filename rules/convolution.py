@@ -155,7 +155,9 @@ def convolution_backward(
     gradients = [fresh(operand, operand.shape, memory_format=memory_format) for operand in (input, weight)]
     if input.ndim == 3 and _is_row_channels_last(input, weight):
         gradients = [_channels_last_row(operand, operand.shape) for operand in (input, weight)]
-    gradients.append(fresh(weight, [grad_output.shape[1]]))
+    # An input without channels gives an output without any, though the bias has some.
+    has_no_channels = known(input.shape[1] == 0)
+    gradients.append(fresh(weight, bias_sizes if bias_sizes and has_no_channels else [grad_output.shape[1]]))
     return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, output_mask))
 
 

@@ -322,3 +322,11 @@ def test_the_gradient_of_a_count_of_one_that_was_broadcast(graded, broadcast):
     """
     outcome = graded(body, "self.scale = nn.Parameter(torch.tensor(0.75))")
     assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}"
+
+
+def test_the_bias_of_a_convolution_without_channels_has_a_gradient(assert_right):
+    body = """
+        self.conv(x[:0]).sum().backward()
+        v = self.conv.bias.grad
+    """
+    assert_right(body, "self.conv = nn.Conv1d(0, 2, 3, padding=1)")

@@ -102,6 +102,12 @@ def convolution_backward(
     groups: int,
     output_mask: Any,
 ) -> None:
+    if x.shape[1] == 0:
+        # Without channels, nothing reaches the output.
+        for gradient in out:
+            if gradient is not None:
+                gradient[...] = 0
+        return
     windows = _windows(x, grad, weight, transposed, stride, padding, dilation)
     if out[0] is not None:
         (_correlate if transposed else _spread)(out[0], grad, weight, windows, groups)
