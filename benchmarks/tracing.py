@@ -9,7 +9,7 @@ from multiprocessing import get_context
 import torch
 import torch._dynamo  # FakeTensorMode would import it during its first call
 import transformers as hf
-from torch._subclasses.interception import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 import metatensor as mt
@@ -55,7 +55,7 @@ def full_check(name, symbolic, backward):
     return ours(name, symbolic, backward, mt.check)
 
 
-def interception_mode(name, symbolic, backward):
+def fake_tensor_mode(name, symbolic, backward):
     model_class, config, dtype, sizes = MODELS[name]
     real, mode = (
         torch.zeros(*sizes.values(), dtype=dtype),
@@ -149,7 +149,7 @@ def main():
     print(f"{'milliseconds':28} {'metatensor':>15} {'FakeTensorMode':>15} {'meta device':>15} {'floor':>15}")
     for name in options.models:
         for symbolic, backward in (False, False), (False, True), (True, False), (True, True):
-            tools = [ours, interception_mode] + ([] if symbolic else [meta_device, floor])
+            tools = [ours, fake_tensor_mode] + ([] if symbolic else [meta_device, floor])
             own, *others = fastest(tools, name, symbolic, backward, repeats=options.repeats)
             label = f"{name} {'symbolic' if symbolic else 'static'} {'backward' if backward else 'forward'}"
             print(f"{label:28} {cell(own)}", *[cell(each, own) for each in others], flush=True)

@@ -402,6 +402,7 @@ UNDECIDED = {
     dispatch_by_match,
     GridsByShape,
     # A bound is computed in a tensor or by a ufunc, so it has no formula.
+    moving_average,
     Queue,
     hold_out_a_share,
     *LOOPS_ON_VALUES,

@@ -384,7 +384,8 @@ def _bag_gradient(
 ) -> SparseArray:
     if mode == BAG_MAX:
         not_modelled("a sparse gradient of a bag's maximum")
-    bags = owners_of(offsets, indices)
+    # The clamp changes no value, and shows the analysis of values that each entry has a bag.
+    bags = owners_of(offsets, indices).clamp_(0, grad.shape[0] - 1)
     shares = grad.index_select(0, bags)
     if mode == BAG_MEAN:
         shares.div_(sizes.index_select(0, bags).clamp_min(1)[:, None])
