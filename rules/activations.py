@@ -12,6 +12,7 @@ from metatensor.core.devices import CPU
 from metatensor.core.dtypes import FLOATS, INEXACT, REALS, DType, float32
 from metatensor.core.layout import Layout
 from metatensor.core.operands import axis_of, require_argument, require_dtype, require_shape, same_dtype, with_size
+from metatensor.core.operators import Family
 from metatensor.core.promotion import Scalar, require_fits
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
@@ -126,7 +127,8 @@ def glu_backward(grad_output: Layout, input: Layout, dim: int) -> Layout:
     return packed(input)
 
 
-@rule("_softmax", "_log_softmax", out=True, axes=across_dim)
+@rule("_softmax", out=True, axes=across_dim)
+@rule("_log_softmax", out=True, axes=across_dim, family=Family.LOG_SOFTMAX)
 def softmax(input: Layout, dim: int, half_to_float: bool) -> Layout:
     axis_of(dim, input.ndim)
     require_argument(not half_to_float or input.device != CPU, "the CPU cannot widen while it normalises")

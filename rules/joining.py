@@ -42,7 +42,15 @@ def _joined_axes(dim: int, result: Layout) -> AxisFlow:
     return AxisFlow({"tensors": range(result.ndim)}, [range(result.ndim)], cuts={axis_of(dim, result.ndim): []})
 
 
-@rule("cat", out=True, casts=True, needs_separate_target=True, axes=_joined_axes, values=transfers.concatenated)
+@rule(
+    "cat",
+    family=Family.CONCATENATION,
+    out=True,
+    casts=True,
+    needs_separate_target=True,
+    axes=_joined_axes,
+    values=transfers.concatenated,
+)
 def cat(tensors: Sequence[Layout], dim: int = 0) -> Layout:
     require(len(tensors) > 0, "there is nothing to join", error=ArgumentValueError)
     for position, tensor in enumerate(tensors):

@@ -48,6 +48,8 @@ class Family(Enum):
     ATTENTION = auto()
     RECURRENT = auto()
     FFT = auto()
+    CONCATENATION = auto()
+    LOG_SOFTMAX = auto()
 
 
 @dataclass(frozen=True, eq=False)

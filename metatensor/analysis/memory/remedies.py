@@ -15,6 +15,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from ...core.memory_annotations import ACTIVATIONS, INPUTS, PARAMETERS, STATE, TEMPORARIES
+from ...core.operators import Family
 from ...core.tape import Node
 from ...graph.graph import Role
 from ...hardware.allocator import Allocation
@@ -180,7 +181,7 @@ class _Run:
             following = self._start_of(stretch + 1)
             outlasts = uses.last_forward >= following or buffer.freed > self._start_of(stretch + 2)
             # A dry run lengthens what each round appends to by putting a blank tensor in its place.
-            outlasts |= is_blank(buffer) and self._nodes[uses.last_forward].operator.partition(".")[0] == "cat"
+            outlasts |= is_blank(buffer) and self._nodes[uses.last_forward].call.operator.family is Family.CONCATENATION
             is_result = (uses.follows_from_module or is_blank(buffer)) and not uses.is_read_by_module
             if is_joined or (is_result and outlasts and stretch + 1 not in self._trained):
                 gathered.add(storage_of(buffer))
@@ -204,7 +205,7 @@ class _Run:
         }
         rows_by_classes: defaultdict[int, set[int]] = defaultdict(set)
         for buffer, shape in sizes.items():
-            if buffer.node is not None and buffer.node.operator.partition(".")[0] == "_log_softmax":
+            if buffer.node is not None and buffer.node.call.operator.family is Family.LOG_SOFTMAX:
                 rows_by_classes[shape[-1]].add(math.prod(shape[:-1]))
         return {
             buffer: self._resized(buffer, self._nbytes[buffer] // _CHUNKS_OF_LOSS)
@@ -259,7 +260,7 @@ class _Run:
 
 
 def _is_of_optimizer(buffer: Buffer) -> bool:
-    return buffer.node is not None and buffer.node.operator.startswith("_foreach_")
+    return buffer.node is not None and buffer.node.call.operator.member is not None
 
 
 def _blocks_of(nodes: Sequence[Node]) -> list[range | None]:

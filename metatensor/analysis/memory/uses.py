@@ -25,7 +25,7 @@ class Uses:
 
 def is_blank(buffer: Buffer) -> bool:
     """Whether it was allocated without contents. A dry run counts the tensors of skipped rounds so."""
-    return buffer.node is not None and buffer.node.operator == "empty.memory_format"
+    return buffer.node is not None and buffer.node.call.operator.uninitialized and not buffer.node.inputs
 
 
 def storage_of(buffer: Buffer) -> Storage | None:
