@@ -9,10 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ...core.dataflow import Slice
+from ...core.tape import Node
 from ...executors.replay import least_bytes
 from ...graph.graph import Graph
 from ...runtime.locations import SourceLocation
-from ...symbolic import Condition, Kind, Substitution, Truth, negate, symbols_of
+from ...symbolic import Condition, Kind, Size, Substitution, Truth, negate, symbols_of
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import nearest_admitted, witness_near
 from ...values import transfers
@@ -74,18 +75,24 @@ def _sampled_lines(graph: Graph, others: Sequence[Graph] = ()) -> Iterator[Sampl
 
 
 def _unproved(graph: Graph, test: Truth) -> Truth:
-    """The sizes at which a test may fail. That is all of them, unless each count in it has a formula."""
-    counts = {}
+    """The sizes at which a test may fail. That is all of them, unless each number that it reads has a formula."""
+    formulas = {}
     for name in [symbol.name for symbol in symbols_of(test) if symbol.from_data]:
-        if recipe_for(graph, name) is None:
+        if recipe_for(graph, name) is None or (formula := _formula_of(graph, graph.binders[name])) is None:
             return True
-        binder = graph.binders[name]
-        mask = binder.inputs[0] if binder.call.operator.values is transfers.coordinates else only_mask(binder)
-        if mask is None or (count := IndexRanges(graph).count_of(mask, binder)) is None:
-            return True
-        counts[name] = count
-    test = Substitution(counts)(test)
+        formulas[name] = formula
+    test = Substitution(formulas)(test)
     return any(symbol.from_data for symbol in symbols_of(test)) or negate(test)
+
+
+def _formula_of(graph: Graph, binder: Node) -> Size | None:
+    """The element that a call reads, or the number of elements that it selects, in terms of the sizes."""
+    transfer = binder.call.operator.values
+    if transfer is transfers.same:
+        (element,) = binder.inputs
+        return None if element.dtype.is_inexact else IndexRanges(graph).of(element, binder).constant
+    mask = binder.inputs[0] if transfer is transfers.coordinates else only_mask(binder)
+    return None if mask is None else IndexRanges(graph).count_of(mask, binder)
 
 
 def _fit_at_all_declared(graph: Graph, lines: Sequence[SampledLine]) -> bool:

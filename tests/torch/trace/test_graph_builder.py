@@ -33,7 +33,8 @@ def test_constructors_may_read_values_copy_and_convert():
 def test_square_roots_and_log_messages_pin_no_size():
     def scaled(x):
         print(f"{x.shape[0]:d} rows, mean {x.mean().item():.2f}")
-        return torch.distributions.Normal(x / math.sqrt(x.shape[0]), 1).log_prob(x)
+        # Dynamo switches the validation off for the whole process, if another test has used it.
+        return torch.distributions.Normal(x / math.sqrt(x.shape[0]), 1, validate_args=True).log_prob(x)
 
     report = mt.check(function(scaled), mt.spec("f32[n]"))
     assert report.ok and str(report.outputs.shape) == "(n,)"
