@@ -136,3 +136,13 @@ def test_a_pixel_that_is_not_finite_reaches_only_its_neighbours(special):
     x[0, 0, 3, 4] = special
     for got, expected in zip(mt.trace(function(resize), x).run(x), resize(x)):
         np.testing.assert_allclose(got, expected, 1e-5)
+
+
+@pytest.mark.parametrize("ends", [(0, 1), (-1, 1), (0.1, 7.3)])
+def test_linspace_rounds_as_eager_does(ends):
+    def points(x):
+        return torch.linspace(*ends, x.shape[0])
+
+    program = mt.trace(function(points), mt.spec("f32[n]"))
+    for length in range(1, 40):
+        assert program.run(np.zeros(length, "float32")).tolist() == points(torch.zeros(length)).tolist()

@@ -119,10 +119,10 @@ def test_a_convolution_is_copied_for_tensor_cores(card, dtype, memory_format, el
 def test_a_modelled_workspace_is_stated_for_a_gpu_only():
     def stated(device):
         specs = mt.spec(f"float32[n, 3, 8, 8]@{device}"), mt.spec(f"float32[4, 3, 3, 3]@{device}")
-        return mt.estimate_memory(function(F.conv2d), *specs).at(n=2).kernel_assumptions
+        sentences = mt.estimate_memory(function(F.conv2d), *specs).at(n=2).assumptions
+        return [sentence for sentence in sentences if "convolution workspace" in sentence]
 
-    (sentence,) = stated("cuda")
-    assert "convolution workspace" in sentence and stated("cpu") == []
+    assert len(stated("cuda")) == 1 and stated("cpu") == []
 
 
 # pytorch/pytorch#2895 gives these for 25,000 steps in all, through four layers of 320 units.

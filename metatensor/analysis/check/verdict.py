@@ -124,10 +124,8 @@ class Verdict:
             return None
         answer = self.covers(bound)
         working = list(self._working_at(bound)) if answer else []
-        if answer and all(no_draw_passes(path, bound) for path in working):
-            return None
-        # All the values that can occur may take a side that the model rejects, or that was not traced.
-        if answer and self.value_branches and all(is_taken(path, bound) is False for path in working):
+        # All the values that can occur may break a requirement, or take a side that fails or was not traced.
+        if answer and all(no_draw_passes(path, bound) or is_taken(path, bound) is False for path in working):
             return None
         if explorer.can_trace and any(may_overlap(path.graph) for path in working):
             # Eager refuses some writes whose operands overlap, which the rules see only with plain sizes.

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from ...core.memory_annotations import KINDS, Overhead
 from ...graph.graph import Graph
 from ...hardware.allocator import Allocator, AllocatorPeaks
-from ...hardware.assumptions import workspace_assumptions
 from ...hardware.overheads import allocator_for, bytes_beside_allocator, cublas_overhead, overheads_beside_allocator
 from ...runtime.locations import SourceLocation
 from ...symbolic import Size, Substitution
@@ -170,11 +169,6 @@ class MemoryAtSizes:
     def fits_on_card(self, expandable_segments: bool = False) -> bool:
         """Whether every request is served on the card of the trace, once the allocator has freed its cached blocks."""
         return self.total(expandable_segments) <= self.capacity
-
-    @cached_property
-    def kernel_assumptions(self) -> list[str]:
-        """What is assumed of the libraries whose workspaces are not published. The trace states attention's kernel."""
-        return workspace_assumptions(self._graph)
 
     @cached_property
     def executor_peak(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ...core.memory_annotations import PARAMETERS
 from ...graph.graph import Graph, show_sizes
-from ...hardware.assumptions import ONEDNN, varies_with_processor
+from ...hardware.assumptions import ONEDNN, varies_with_processor, workspace_assumptions
 from ...hardware.cards import card_of
 from ...runtime.locations import SourceLocation
 from ...symbolic import Substitution
@@ -29,7 +29,7 @@ def assumptions_of(peak: Peak, forced: Mapping[str, int], value_branches: Sequen
         sentences.append(f"The card is {named}." if graph.memory.card else f"No card was chosen, so it is {named}.")
     if dtypes := _dtypes_of_weights(peak):
         sentences.append(f"The weights are {' and '.join(dtypes)}.")
-    sentences += graph.memory.assumptions
+    sentences += [*graph.memory.assumptions, *workspace_assumptions(graph)]
     if forced:
         sentences.append(f"The model works only at {show_sizes(forced)}.")
     if peak.least != peak.most:

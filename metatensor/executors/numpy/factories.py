@@ -32,13 +32,19 @@ def arange(out: Array, *ends: Any, **_: Any) -> Array:
 _ENDS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
 
 
-def _points(start: Any, end: Any, steps: int) -> Array:
-    return np.linspace(np.asarray(start).item(), np.asarray(end).item(), steps)
+def _float32_points(start: float, end: float, steps: int) -> Array:
+    """PyTorch's points to the last bit, since they often decide an index: a rounded step, taken from the nearer end."""
+    first, last = np.float32(start), np.float32(end)
+    step, counts = float((last - first) / np.float32(steps - 1)), np.arange(steps)
+    return np.where(counts < steps // 2, float(first) + step * counts, float(last) - step * counts[::-1])
 
 
 @kernel(*[f"linspace{ends}" for ends in _ENDS])
 def linspace(out: Array, start: Any, end: Any, steps: int, **_: Any) -> Array:
-    return _points(int(start), int(end), steps) if out.dtype.kind in "iu" else _points(start, end, steps)
+    start, end = np.asarray(start).item(), np.asarray(end).item()
+    if out.dtype == np.float32 and steps > 1:
+        return _float32_points(start, end, steps)
+    return np.linspace(int(start), int(end), steps) if out.dtype.kind in "iu" else np.linspace(start, end, steps)
 
 
 @kernel(*[f"logspace{ends}" for ends in _ENDS])

@@ -74,3 +74,17 @@ def test_a_side_that_only_made_up_weights_take_is_no_fault(layer, verdict):
     row = -99 * layer.weight.detach().sign().view(1, 8)
     assert bool((layer(row) < -0.3).all()) == (verdict == "fault")
     assert mt.check(function(model), copy.deepcopy(layer).to("meta"), ROWS).verdict == verdict
+
+
+def test_one_side_is_never_taken_and_the_other_never_works():
+    def pick(y, ids):
+        centred = y - y.mean(0, keepdim=True)
+        large = centred[centred > 0.7]
+        if large.numel() > 2:
+            large = large.max() - large
+        return large[ids % len(large)]
+
+    with pytest.raises(RuntimeError, match="ZeroDivision"):
+        pick(torch.randn(1, 8), torch.tensor([3]))
+    report = mt.check(function(pick), ROWS, mt.spec("i64[n]"))
+    assert (report.holds(n=1), report.holds(n=4)) == (None, True)
