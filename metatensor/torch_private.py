@@ -224,6 +224,8 @@ pop_mode: Callable[[None], object] = _find("torch._C._pop_torch_dispatch_stack")
 # How many there are, with those in slots.
 dispatch_mode_count: Callable[[], int] = _find("torch._C._len_torch_dispatch_stack")
 has_function_mode: Callable[[], bool] = _find("torch._C._is_torch_function_mode_enabled")
+# The tensor of which it is a view, or None.
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = _find("torch.Tensor._base").__get__
 # Whether `vmap` or another transform of `torch.func` is running.
 has_function_transform: Callable[[], bool] = _find("torch._C._are_functorch_transforms_active")
 # Beside the stack lie slots for PyTorch's own modes. This one is for its `FakeTensorMode`.

@@ -31,6 +31,7 @@ LAYERS = {
             "module_copies",
             "torchscript",
             "hf",
+            "kernels",
             "sparse",
             "composites",
             "distributed",

@@ -71,6 +71,8 @@ def traces_a_target(function: Command) -> Command:
             help="The default is PyTorch's; for an hf: model, AdamW is fused as in Trainer.",
         ),
         click.option("--checkpointing", is_flag=True, help="Recompute each block in the backward pass."),
+        click.option("--fused-loss", is_flag=True, help="Compute the head and its cross-entropy in chunks."),
+        click.option("--offload-activations", is_flag=True, help="Keep saved activations in host memory."),
         click.option("--accumulation", type=click.IntRange(1), help="Batches for each optimizer step."),
         click.option(
             "--freeze", multiple=True, metavar="PATTERN", help="Parameters not to train, such as 'encoder.*'."

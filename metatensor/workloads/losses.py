@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..graph.structure import instances
+from ..torch.kernels.fused_loss import DeferredLogits
 from .model import TargetError
 from .references import read_reference
 from .targets import find_callable, required_parameters
@@ -56,7 +57,7 @@ def _on_output(criterion: Loss, label_count: int, wants_a_tensor: bool) -> Loss:
         split = len(args) - (label_count - len(labels))
         output = model(*args[:split], **kwargs)
         if wants_a_tensor:
-            output = next(iter(instances(torch.Tensor, output).values()), output)
+            output = next(iter(instances((torch.Tensor, DeferredLogits), output).values()), output)
         return criterion(output, *args[split:], *labels)
 
     return loss

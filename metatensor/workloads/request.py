@@ -39,6 +39,8 @@ _TRAINING_OPTIONS = (
     "optimizer",
     "optimizer_form",
     "checkpointing",
+    "fused_loss",
+    "offload_activations",
     "accumulation",
     "freeze",
     "lora",
@@ -72,6 +74,8 @@ class Request:
     optimizer: str | None = None
     optimizer_form: str | None = None
     checkpointing: bool = False
+    fused_loss: bool = False
+    offload_activations: bool = False
     accumulation: int | None = None
     freeze: Sequence[str] = ()
     lora: int | None = None

@@ -20,6 +20,7 @@ from ...tracing.dispatch import current
 from ..engine.conversion import TORCH_DTYPES
 from ..hf.caches import cache_parameter, label_cache
 from .default_loss import default_loss
+from .loss_options import with_fused_head, with_offloaded_activations
 from .optimizer_share import OptimizedShare
 from .optimizers import OptimizerChoice, OptimizerFactory
 from .parallel import blocks_of, device_type_of, one_rank
@@ -145,6 +146,8 @@ def train_step(
     optimizer_form: str | None = None,
     autocast: Autocast = None,
     checkpointing: bool = False,
+    fused_loss: bool = False,
+    offload_activations: bool = False,
     accumulation: int = 1,
     freeze: Sequence[str] = (),
     world_size: int = 1,
@@ -170,6 +173,8 @@ def train_step(
         optimizer_form: "loop", "foreach" or "fused". By default the one that PyTorch picks for the device.
         autocast: The dtype of the forward pass, or True for bfloat16.
         checkpointing: Whether each block's activations are computed again in the backward pass.
+        fused_loss: Whether the linear head and its cross-entropy are computed in chunks, without all logits at once.
+        offload_activations: Whether what the forward pass saves waits on the host for the backward pass.
         accumulation: The number of forward and backward passes in a step.
         freeze: Patterns such as "encoder.*" for the names of parameters that are not trained.
         world_size: The number of all ranks. The step is that of one rank.
@@ -193,6 +198,8 @@ def train_step(
     for pattern in freeze:
         if not any(fnmatch(name, pattern) for name, _ in model.named_parameters()):
             raise SpecError(f"no parameter matches {pattern!r}")
+    loss_of = with_fused_head(loss or default_loss) if fused_loss else loss or default_loss
+    loss_of = with_offloaded_activations(loss_of) if offload_activations else loss_of
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         for name, parameter in model.train().named_parameters():
@@ -217,7 +224,7 @@ def train_step(
             for _ in range(steps):
                 for _ in range(accumulation):
                     with _autocasting(device_type, compute_dtype):
-                        value = (loss or default_loss)(model, *args, **kwargs)
+                        value = loss_of(model, *args, **kwargs)
                     (value / accumulation if accumulation > 1 else value).backward()
                 share.reduce_gradients()
                 losses.append(value.detach())
