@@ -58,6 +58,8 @@ if TYPE_CHECKING:
     from .api.memory import Memory, estimate_memory
     from .api.shapes import Shapes, shapes
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DTypeError",
     "DeviceError",

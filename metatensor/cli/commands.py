@@ -7,14 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from .. import __version__
 from ..api.program import load
 from ..graph.io.container import PROGRAM_FILE
 from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, replacing, reserving
 from ..symbolic import SpecError
 from .dry_run import dry_run
+from .entries import prints_outcomes
 from .measuring import cap_option, measure_option, measuring
-from .options import named_numbers, no_cache_option, snapshot_option, traces_a_target
-from .outcomes import FAULT, FINE, STATUS_OF_VERDICT, Commands, Outcome, prints_outcome, progress_line, writes
+from .options import named_numbers, no_cache_option, request_options, snapshot_option, target_argument
+from .outcomes import (
+    FAULT,
+    FINE,
+    STATUS_OF_VERDICT,
+    Commands,
+    Outcome,
+    prints_outcome,
+    progress_line,
+    watchable,
+    writes,
+)
 from .plan import plan
 from .streams import is_standard_output, plain_warnings
 
@@ -26,6 +38,7 @@ if TYPE_CHECKING:
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, message="metatensor %(version)s")
 def main() -> None:
     """Check, size and run models on tensors that hold no data.
 
@@ -70,26 +83,34 @@ def _write_files(
 
 
 @main.command
-@prints_outcome
-@traces_a_target
+@watchable
+@prints_outcomes
+@target_argument(required=False)
+@request_options
 @click.option("--summary", is_flag=True, help="Also print the module tree with shapes, parameters and FLOPs.")
 @click.option("--depth", type=click.IntRange(0), help="Print the summary, down to this level of modules.")
 @_strict
 def check(summary: bool, depth: int | None, strict: bool, **request: Any) -> Outcome:
-    """Say for which sizes a model works, and why it fails for the others."""
-    from ..report import data, text
+    """Say for which sizes a model works, and why it fails for the others.
+
+    Without a target, check each [[tool.metatensor.check]] of pyproject.toml.
+    """
+    from ..report import data, diagnostics, text
 
     report, summary = _checked(request), summary or depth is not None
     return Outcome(
         lambda: text.check_text(report, summary, depth),
         lambda: data.check_data(report, summary, depth),
         _status_of(report, strict),
+        diagnostics=lambda: diagnostics.check_diagnostics(report, strict),
     )
 
 
 @main.command
+@watchable
 @prints_outcome
-@traces_a_target
+@target_argument()
+@request_options
 @_strict
 def shapes(strict: bool, **request: Any) -> Outcome:
     """Print the model's source with the shapes that each line gives, as far as a fault."""
@@ -102,8 +123,10 @@ def shapes(strict: bool, **request: Any) -> Outcome:
 
 
 @main.command
-@prints_outcome
-@traces_a_target
+@watchable
+@prints_outcomes
+@target_argument(required=False)
+@request_options
 @click.option("--set", "settings", multiple=True, metavar="NAME=N", help="The value of a size, such as batch=8.")
 @click.option("--fit", metavar="NAME", help="Find the largest value of this size that fits.")
 @click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
@@ -129,7 +152,8 @@ def memory(
 ) -> Outcome:
     """Give the peak memory as a formula, at given sizes, or the largest size that fits.
 
-    With --gpu, the card must hold the allocator's segments and the overheads too.
+    With --gpu, the card must hold the allocator's segments and the overheads too. Without a target, size each
+    [[tool.metatensor.memory]] of pyproject.toml.
     """
     from ..analysis.memory.remedies import remedies
     from ..api.measuring import measured_fit
@@ -180,7 +204,8 @@ def memory(
 
 @main.command
 @prints_outcome
-@traces_a_target
+@target_argument()
+@request_options
 @click.option(
     "-o", "--output", required=True, type=click.Path(dir_okay=False), help="The file to write, such as model.mtp."
 )

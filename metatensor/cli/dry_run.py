@@ -14,7 +14,7 @@ from ..dry_run.request import Answer, ScriptRequest, Search
 from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, FileFormat, replacing, require_not_output
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import current_limits
-from .options import named_numbers, snapshot_option
+from .options import complete_card, named_numbers, snapshot_option
 from .outcomes import FAULT, FINE, UNDECIDED, WRONG_CALL, Outcome, outcome_of, prints_outcome, writes
 from .streams import is_standard_output, tell
 
@@ -39,7 +39,10 @@ class Forms(NamedTuple):
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
 @prints_outcome
 @click.option(
-    "--gpu", metavar="CARD[,CARD...]", help="The card that the script sees and must fit, or several to compare."
+    "--gpu",
+    metavar="CARD[,CARD...]",
+    shell_complete=complete_card,
+    help="The card that the script sees and must fit, or several to compare.",
 )
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", help="cpu is a machine without a GPU.")
 @click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from ..api.frontends import FRONTENDS
 from ..symbolic import SpecError
@@ -31,10 +32,24 @@ def named_numbers(texts: Sequence[str], flag: str) -> dict[str, int]:
     return numbers
 
 
-def traces_a_target(function: Command) -> Command:
-    """Adds the target and the options that make a `Request`."""
+def complete_card(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    """The names of cards for a shell to offer, also after a comma."""
+    from ..hardware.cards import known_cards
+
+    earlier, comma, start = typed.rpartition(",")
+    return [earlier + comma + name for name in known_cards() if name.startswith(start.lower())]
+
+
+def target_argument(required: bool = True) -> Callable[[Command], Command]:
+    """Adds the target, for which a shell offers files."""
+    return click.argument(
+        "target", required=required, shell_complete=lambda context, _, typed: [CompletionItem(typed, type="file")]
+    )
+
+
+def request_options(function: Command) -> Command:
+    """Adds the options that make a `Request` of a target."""
     options = [
-        click.argument("target"),
         click.option(
             "--input", "inputs", multiple=True, metavar="[NAME=]SPEC", help="An input, such as 'float32[batch,8]'."
         ),
@@ -49,7 +64,12 @@ def traces_a_target(function: Command) -> Command:
         click.option("--attention", metavar="KERNEL", help="sdpa, eager or flash_attention_2, for an hf: model."),
         click.option("--quantize", metavar="METHOD", help="Quantise the linear layers: nf4, int8, awq, fp8 and more."),
         click.option("--device", help="Move the model and inputs there, such as cuda. No GPU is needed."),
-        click.option("--gpu", metavar="CARD", help="Run on this card, such as h100, or on one in a .toml file."),
+        click.option(
+            "--gpu",
+            metavar="CARD",
+            shell_complete=complete_card,
+            help="Run on this card, such as h100, or on one in a .toml file.",
+        ),
         click.option("--dtype", help="Convert the model and float inputs, such as to bfloat16."),
         click.option(
             "--autocast", metavar="DTYPE", is_flag=False, flag_value="bfloat16", help="Run the model under autocast."

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -23,9 +23,13 @@ from ..workloads.model import TargetError
 from .options import Command, named_numbers
 from .streams import abandon, escape_what_cannot_be_encoded, is_standard_output, tell
 
+if TYPE_CHECKING:
+    from ..report.diagnostics import Diagnostic, Severity
+
 FINE, FAULT, WRONG_CALL, UNDECIDED = range(4)
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 STATUS_OF_VERDICT = {"ok": FINE, "fault": FAULT, "undecided": UNDECIDED}
+_SEVERITIES: dict[int, Severity] = {FINE: "note", FAULT: "error", WRONG_CALL: "error", UNDECIDED: "warning"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,19 @@ class Outcome:
     # The file that the command wrote.
     written: str | None = None
     # Its text goes to standard error.
+    is_error: bool = False
+    # The exception that it stands for.
+    error: Exception | None = None
+    # Its findings with their places. Without them, the start of the text is the only one.
+    diagnostics: Callable[[], list[Diagnostic]] | None = None
+
+
+class Answer(NamedTuple):
+    """An outcome in the form that was asked for: text, JSON data, or diagnostics."""
+
+    shown: Any
+    status: int
+    written: str | None = None
     is_error: bool = False
 
 
@@ -75,35 +92,80 @@ def outcome_of(error: Exception) -> Outcome:
         status, message = WRONG_CALL, f"error: {error}"
     else:
         status, message = FAULT, str(Finding(error, {}))
-    return Outcome(lambda: message, lambda: {"ok": False, "error": message, "type": kind.__name__}, status)
+    data = {"ok": False, "error": message, "type": kind.__name__}
+    return Outcome(lambda: message, lambda: data, status, is_error=True, error=error)
+
+
+def answer_of(function: Callable[..., Outcome], form: str, /, limit: Sequence[str] = (), **options: Any) -> Answer:
+    """Do a command's work within the limits. An error becomes an answer too."""
+    # What the model prints must not mix with the result.
+    with redirect_stdout(sys.stderr):
+        try:
+            log.require_valid_request()
+            with limits(**named_numbers(limit, "--limit")):
+                return _in_form(function(**options), form)
+        except Exception as error:
+            return _in_form(outcome_of(error), form)
+
+
+def _in_form(outcome: Outcome, form: str) -> Answer:
+    if form == "text":
+        return Answer(outcome.text(), outcome.status, outcome.written, outcome.is_error)
+    if form == "json":
+        return Answer(outcome.data(), outcome.status, outcome.written)
+    from ..report.diagnostics import diagnostic_of, place_of_error
+
+    if outcome.diagnostics is not None:
+        return Answer(outcome.diagnostics(), outcome.status, outcome.written)
+    place = None if outcome.error is None else place_of_error(outcome.error)
+    return Answer([diagnostic_of(_SEVERITIES[outcome.status], outcome.text(), place)], outcome.status, outcome.written)
+
+
+def print_answer(answer: Answer, form: str, target: str = "") -> None:
+    """Print to standard output, unless the answer is an error's text or a file was written there."""
+    if form in ("text", "json"):
+        printed = str(answer.shown) if form == "text" else json.dumps(answer.shown, indent=2, default=str)
+    else:
+        from ..report.diagnostics import editor_line, github_line
+
+        line_of = editor_line if form == "line" else github_line
+        printed = "\n".join(line_of(diagnostic, target) for diagnostic in answer.shown)
+    (tell if answer.is_error or is_standard_output(answer.written) else _print)(printed)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+limit_option = click.option("--limit", multiple=True, metavar="NAME=N", help="Raise a limit, such as paths=256.")
 
 
 def prints_outcome(function: Callable[..., Outcome]) -> Command:
     """Adds `--json` and `--limit`, and turns errors into messages."""
 
-    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-    @click.option("--limit", multiple=True, metavar="NAME=N", help="Raise a limit, such as paths=256.")
+    @json_option
+    @limit_option
     @wraps(function)
-    def invoke(as_json: bool, limit: Sequence[str], **options: Any) -> None:
-        failed = False
-        # What the model prints must not mix with the result.
-        with redirect_stdout(sys.stderr):
-            try:
-                log.require_valid_request()
-                with limits(**named_numbers(limit, "--limit")):
-                    outcome = function(**options)
-                    shown = outcome.data() if as_json else outcome.text()
-            except Exception as error:
-                outcome, failed = outcome_of(error), True
-                shown = outcome.data() if as_json else outcome.text()
-        printed = json.dumps(shown, indent=2, default=str) if as_json else str(shown)
-        if ((failed or outcome.is_error) and not as_json) or is_standard_output(outcome.written):
-            tell(printed)
-        else:
-            _print(printed)
-        sys.exit(outcome.status)
+    def invoke(as_json: bool, **options: Any) -> None:
+        form = "json" if as_json else "text"
+        answer = answer_of(function, form, **options)
+        print_answer(answer, form)
+        sys.exit(answer.status)
 
     return invoke
+
+
+def watchable(invoke: Command) -> Command:
+    """Adds `--watch` to a command that prints its answer and exits."""
+
+    @click.option("--watch", "is_watched", is_flag=True, help="Answer again whenever a file of the model is saved.")
+    @wraps(invoke)
+    def invoke_or_watch(is_watched: bool, **options: Any) -> None:
+        if is_watched:
+            from .watching import watch
+
+            watch(partial(invoke, **options), options["target"])
+        else:
+            invoke(**options)
+
+    return invoke_or_watch
 
 
 def writes(option: str, file_format: FileFormat) -> Callable[[Command], Command]:

@@ -8,13 +8,14 @@ from typing import Any
 import click
 
 from ..graph.io.outputs import HTML_PAGE, replacing
-from .options import named_numbers, no_cache_option, traces_a_target
+from .options import named_numbers, no_cache_option, request_options, target_argument
 from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line, writes
 
 
 @click.command
 @prints_outcome
-@traces_a_target
+@target_argument()
+@request_options
 @click.option("--set", "settings", multiple=True, metavar="NAME=N", help="The value of a size, such as batch=8.")
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a page with memory against time.")

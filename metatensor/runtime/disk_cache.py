@@ -78,3 +78,13 @@ class DiskCache:
             if type(error) is sqlite3.DatabaseError:
                 file.unlink(missing_ok=True)
             raise
+
+
+def file_stamp(file: str) -> list[int] | None:
+    """What changes when a file does. None if there is no such file."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    # The inode tells where a link leads, since a copy may keep both the time and the size.
+    return [status.st_mtime_ns, status.st_size, status.st_ino]

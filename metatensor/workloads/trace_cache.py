@@ -25,7 +25,7 @@ from ..api.program import Program
 from ..graph.io.pickling import from_bytes, to_bytes
 from ..hardware.servers import PAGED_ATTENTION
 from ..runtime import log
-from ..runtime.disk_cache import DiskCache, digest
+from ..runtime.disk_cache import DiskCache, digest, file_stamp
 from ..runtime.errors import OperatorError
 from ..symbolic import MetaTensorError, Steering
 from ..symbolic.limits import current_limits
@@ -125,7 +125,7 @@ class _Entries:
             return None
         stamps, rows = json.loads(head)
         readings = [Reading(Repository(**repository), file, answer) for repository, file, answer in rows]
-        if any(_stamp(file) != stamp for file, stamp in stamps.items()):
+        if any(file_stamp(file) != stamp for file, stamp in stamps.items()):
             return None
         # The main entry's readings are checked against the repository, and the others' against those.
         if not (all(reading.still_holds() for reading in readings) if name == _MAIN else readings == self.readings):
@@ -138,7 +138,7 @@ class _Entries:
 
     def put(self, name: str, item: object) -> None:
         rows = [(asdict(reading.repository), reading.file, reading.answer) for reading in self.readings]
-        head = json.dumps([{file: _stamp(file) for file in _code_files()}, rows]).encode()
+        head = json.dumps([{file: file_stamp(file) for file in _code_files()}, rows]).encode()
         with suppress(*_CANNOT_BE_KEPT):
             TRACES.store({digest(self._prefix + name): head + b"\n" + to_bytes(item, _OPERATORS)})
 
@@ -154,7 +154,7 @@ def _importable() -> list[object]:
             names = sorted(name for name in os.listdir(place) if _is_importable(place, name))
         except OSError:
             # A zip file, or nothing.
-            places.append((place, _stamp(place)))
+            places.append((place, file_stamp(place)))
             continue
         # `python -m` puts the working folder on the path, and answers should carry over between folders of data.
         if names or not os.path.samefile(place, os.curdir):
@@ -171,12 +171,3 @@ def _code_files() -> list[str]:
     # `vars`, since a lazy module imports on any access to an attribute.
     modules = [each for name, each in list(sys.modules.items()) if name != "__main__" and hasattr(each, "__dict__")]
     return [file for module in modules if isinstance(file := vars(module).get("__file__"), str) and os.path.isabs(file)]
-
-
-def _stamp(file: str) -> list[int] | None:
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    # The inode tells where a link leads, since a copy may keep both the time and the size.
-    return [status.st_mtime_ns, status.st_size, status.st_ino]

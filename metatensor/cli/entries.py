@@ -1,0 +1,143 @@
+"""Running a command for its target, or else for each of its entries in pyproject.toml, in any `--format`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import chdir, contextmanager
+from functools import partial, wraps
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ..runtime.locations import SourceLocation, is_own_file
+from ..symbolic import SpecError
+from .options import Command
+from .outcomes import (
+    FAULT,
+    FINE,
+    UNDECIDED,
+    WRONG_CALL,
+    Answer,
+    Outcome,
+    answer_of,
+    json_option,
+    limit_option,
+    outcome_of,
+    print_answer,
+)
+
+_WORST_FIRST = (WRONG_CALL, FAULT, UNDECIDED, FINE)
+
+
+def prints_outcomes(function: Callable[..., Outcome]) -> Command:
+    """As `prints_outcome`, with `--format`, for a command whose target may be left out."""
+
+    @json_option
+    @click.option(
+        "--format",
+        "form",
+        type=click.Choice(["text", "line", "github"]),
+        default="text",
+        help="line: file:line: findings for editors. github: annotations for a pull request.",
+    )
+    @limit_option
+    @wraps(function)
+    def invoke(as_json: bool, form: str, **options: Any) -> None:
+        if as_json and form != "text":
+            raise click.UsageError("choose either --json or --format")
+        form = "json" if as_json else form
+        if options["target"] is None:
+            sys.exit(_run_entries(function, form, options))
+        answer = _answer(function, form, options)
+        print_answer(answer, form, options["target"])
+        sys.exit(answer.status)
+
+    return invoke
+
+
+def _answer(
+    function: Callable[..., Outcome], form: str, options: Mapping[str, Any], project: Path | None = None
+) -> Answer:
+    answer = answer_of(function, form, **options)
+    if form in ("text", "json"):
+        return answer
+    from ..report.diagnostics import definition_of, in_users_code
+
+    home = definition_of(options["target"]) or (None if project is None else SourceLocation(str(project), 1))
+    return answer._replace(shown=in_users_code(answer.shown, home))
+
+
+def _run_entries(function: Callable[..., Outcome], form: str, options: Mapping[str, Any]) -> int:
+    """Print each entry's answer, and return the worst status. Flags on the command line replace the entries' keys."""
+    from .project import find_project, read_entries
+
+    context = click.get_current_context()
+    given = {name for name in options if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+    try:
+        project = find_project()
+        with chdir(project.parent):
+            entries = read_entries(project, context.command)
+    except SpecError as error:
+        answer = answer_of(partial(outcome_of, error), form)
+        print_answer(answer, form, "pyproject.toml")
+        return answer.status
+    answers, modules = [], _ModulesByFolder()
+    for entry in entries:
+        target, chosen = entry["target"], {name: (options if name in given else entry)[name] for name in options}
+        with chdir(project.parent), modules.of(Path(target.partition(":")[0]).parent):
+            answer = _answer(function, form, chosen, project)
+        _reset_torch_defaults()
+        answers.append(answer)
+        if form == "text":
+            gap = "\n" if len(answers) > 1 else ""
+            answer = answer._replace(shown=f"{gap}== {context.command.name} {target}\n{answer.shown}")
+        if form != "json":
+            print_answer(answer, form, target)
+    status = min((answer.status for answer in answers), key=_WORST_FIRST.index)
+    if form == "json":
+        rows = [{"target": entry["target"], **answer.shown} for entry, answer in zip(entries, answers)]
+        print_answer(Answer(rows, status), form)
+    elif form == "text" and len(answers) > 1:
+        passed = sum(answer.status == FINE for answer in answers)
+        print_answer(Answer(f"\n{passed} of {len(answers)} entries passed", status), form)
+    return status
+
+
+class _ModulesByFolder:
+    """Keeps the user's modules apart by the folder of the target that imported them. Two may each have a utils.py."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Path, dict[str, ModuleType]] = {}
+
+    @contextmanager
+    def of(self, folder: Path) -> Iterator[None]:
+        path, before = list(sys.path), set(sys.modules)
+        sys.modules.update(self._kept.get(folder, {}))
+        try:
+            yield
+        finally:
+            added = [name for name in list(sys.modules) if name not in before]
+            self._kept[folder] = {name: sys.modules.pop(name) for name in list(filter(_is_users, added))}
+            sys.path[:] = path
+
+
+def _is_users(name: str) -> bool:
+    """Whether a module is of a package of the user's. One without `__init__.py` has only a path."""
+    top = name.partition(".")[0]
+    package = getattr(sys.modules.get(top), "__dict__", {})
+    return is_own_file(package.get("__file__") or next(iter(package.get("__path__", ())), None))
+
+
+def _reset_torch_defaults() -> None:
+    """Undo what a target's file has set for all of PyTorch when it was imported."""
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
+        torch.set_grad_enabled(True)
+        torch.set_float32_matmul_precision("highest")
+        if torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(False)
