@@ -69,6 +69,11 @@ bfloat16 = DType("bfloat16", 2, FLOAT)
 complex32, complex64, complex128 = (DType(f"complex{8 * size}", size, COMPLEX) for size in (4, 8, 16))
 FLOAT8 = tuple(DType(f"float8_{kind}", 1, FLOAT) for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
 ALL_DTYPES = tuple(_BY_NAME.values())
+# ONNX's types of fewer than 8 bits, which are only cast. Each element takes a byte here, as in NumPy.
+SUB_BYTE = frozenset(
+    [DType(name, 1, INTEGER) for name in ("int2", "uint2", "int4", "uint4")]
+    + [DType(name, 1, FLOAT) for name in ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")]
+)
 
 # The groups for which eager PyTorch usually has kernels.
 BOOLS = frozenset([bool_])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..runtime.locations import SourceLocation
 from ..symbolic import Size
 from .cards import Card
 from .devices import Device
@@ -72,6 +73,15 @@ class Transfer(NamedTuple):
     overlaps: bool
 
 
+class Unfollowed(NamedTuple):
+    """A part of the model that the trace stepped over, such as an unknown operator."""
+
+    reason: str
+    place: SourceLocation
+    # Whether the graph has tensors in place of all its results, so that their memory is counted.
+    has_results: bool
+
+
 @dataclass
 class MemoryAnnotations:
     """A front end fills these in during a trace. What concerns a single node stands on that `Node`."""
@@ -102,6 +112,7 @@ class MemoryAnnotations:
     logical_counts: dict[Storage, int] = field(default_factory=dict)
     # Why the graph must not be run or saved, if some of its operators only stand in for others' memory.
     lacks_values: str | None = None
+    unfollowed: list[Unfollowed] = field(default_factory=list)
     # The storages that `contiguous` did not copy, as it would with other strides.
     found_contiguous: set[Storage] = field(default_factory=set)
     # Whether random numbers that differ in each call were drawn outside the graph, so that it serves one run alone.

@@ -121,7 +121,7 @@ class TraceAssumptions(Assumptions):
             return super().branch(condition, prefer)
         site, is_loop = _site(sys._getframe(1))
         # One operator may ask several questions: whether it refuses, whether two sizes are equal, and which one is 1.
-        site = site, is_refusal, _question_of_rule(sys._getframe(1))
+        site = site, self._place().node, is_refusal, _question_of_rule(sys._getframe(1))
         met = self.value_branches.get(site)
         wanted = self.steering.sides.get(site)
         if met is not None and len(met.rounds) >= LOOP_ROUNDS:
@@ -207,7 +207,7 @@ class TraceAssumptions(Assumptions):
         most = self._upper_limit(term)
         if most is None:
             return
-        site, _ = _site(sys._getframe(1))
+        site = _site(sys._getframe(1))[0], self._place().node
         sides = self.steering.sides
         self.value_branches.setdefault(site, ValueBranch(self._place(), sides.get(site, False), len(self._tape), True))
         wanted = next((count for count in OTHER_COUNTS if sides.get((site, count))), None)

@@ -21,7 +21,8 @@ Data = dict[str, Any]
 
 def place_data(place: SourceLocation | None) -> Data:
     place = place or SourceLocation()
-    return {"file": place.file, "line": place.line, "module": place.scope and place.scope.path}
+    node = {} if place.node is None else {"node": place.node}
+    return {"file": place.file, "line": place.line, "module": place.scope and place.scope.path, **node}
 
 
 def program_data(program: Program) -> Data:

@@ -60,7 +60,7 @@ class Scope:
     type_name: str
 
     def __str__(self) -> str:
-        return f"{self.path} ({self.type_name})" if self.path else self.type_name
+        return f"{self.path} ({self.type_name})" if self.path and self.type_name else self.path or self.type_name
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,19 @@ class SourceLocation:
     scope: Scope | None = None
     # A saved program names files, but must not make us read them.
     is_saved: bool = False
+    # In a model that is a file of nodes: the node, as `/fc/Gemm`, and the text of the line that the file has for it.
+    node: str | None = None
+    quoted: str = ""
 
     @property
     def position(self) -> str:
-        return "" if self.file is None else f"{short_path(self.file)}:{self.line}"
+        line = "" if self.file is None else f"{short_path(self.file)}:{self.line}"
+        return line if self.node is None else f"node {self.node}, {line}".removesuffix(", ")
 
     @property
     def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip() if self.file and self.line and not self.is_saved else ""
+        is_readable = self.file and self.line and not self.is_saved
+        return linecache.getline(self.file or "", self.line or 0).strip() if is_readable else self.quoted
 
     def __str__(self) -> str:
         return ", ".join(str(part) for part in (self.scope, self.position) if part)
@@ -88,7 +93,7 @@ class SourceLocation:
         """Return text like `in classifier.0 (Linear), net.py:31` or `at net.py:31`, or nothing if neither is known."""
         if self.scope is not None:
             return f"in {self}"
-        return f"at {self}" if self.file is not None else ""
+        return f"at {self}" if self.position else ""
 
     def with_source(self) -> str:
         """Return `with_preposition()`, followed by the text of the line."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from sys import _getframe
+from types import CodeType
 from typing import Any
 
 from ..core import explain, mutation
@@ -59,6 +60,8 @@ class Recorder:
         self.decider = decider
         # What the next node is stamped with.
         self.scope: Scope | None = None
+        # Set by a front end that walks a file, where no Python frame tells the place.
+        self.location: SourceLocation | None = None
         self.context = Context()
         self.module_call: ModuleCall | None = None
         self._steady_step: list[Node] = []
@@ -133,7 +136,7 @@ class Recorder:
         return answer
 
     def place(self) -> SourceLocation:
-        return here(self.scope)
+        return self.location or here(self.scope)
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -179,11 +182,12 @@ class Recorder:
         if call is None:
             call = self._resolve(signature, args, kwargs or {}, inputs, adapter)
 
-        code, offset = None, 0
+        code: CodeType | SourceLocation | None = self.location
+        offset = 0
         if tape is not None:
             if len(tape) >= self._next_look_at_limits:
                 self._require_limits(len(tape))
-            if (frame := user_frame(_getframe(1))) is not None:
+            if code is None and (frame := user_frame(_getframe(1))) is not None:
                 code, offset = frame.f_code, frame.f_lasti
 
         path, context, module_call = call.path, self.context, self.module_call

@@ -27,6 +27,9 @@ class Frontend:
     builder: type[GraphBuilder]
     # Notes the library's present modes, so that later traces of a function repeat those of the first.
     capture_modes: Callable[[], Modes] = _no_modes
+    # Whether the model is a file of nodes with its weights. No Python of the model's runs, so no trace needs an audit,
+    # and nothing is written in place, so strides never change a result.
+    walks_file: bool = False
 
     def mark(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The same function, with a note that this front end traces it."""

@@ -438,5 +438,5 @@ def _one_for_each_line(findings: list[Finding]) -> list[Finding]:
     """Keep one finding for each line. If several paths fail there, drop the remark, which would name only one."""
     by_line: dict[Hashable, list[Finding]] = {}
     for finding in findings:
-        by_line.setdefault((finding.file, finding.line), []).append(finding)
+        by_line.setdefault(finding.place.position, []).append(finding)
     return [first if not others else Finding(first.error, first.sizes) for first, *others in by_line.values()]

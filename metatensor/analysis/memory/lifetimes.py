@@ -101,7 +101,7 @@ class BufferFinder:
         """Add the buffers for the scratch and the results of the next calls."""
         nodes, alive = self._graph.nodes, self.by_storage
         # Scratch is modelled for PyTorch's kernels, and NumPy has others.
-        has_scratch = self._graph.memory.library != "numpy"
+        has_scratch = self._graph.memory.library is None
         for step in steps:
             node = nodes[step]
             call = node.call

@@ -127,8 +127,9 @@ def _highest(found: list[MeasuredPeak], modelled: Peak) -> MeasuredPeak:
 def _why_not_traced_here(peak: Peak) -> str | None:
     """Why a trace's kernels are none that this machine could run, if so."""
     memory, device = peak.path.graph.memory, peak.path.devices[0]
-    if memory.library == "numpy":
-        return "cannot measure: only PyTorch's kernels are run, and this trace is of NumPy's"
+    if memory.library is not None:
+        library = "NumPy" if memory.library == "numpy" else memory.library
+        return f"cannot measure: only PyTorch's kernels are run, and this trace is of {library}'s"
     if device != "cpu" and not device.startswith("cuda"):
         return f"cannot measure on the {device} device, only on the cpu and on cuda"
     return None

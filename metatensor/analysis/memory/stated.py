@@ -46,7 +46,7 @@ def scratch_sentences(peak: Peak) -> list[str]:
     clauses = []
     if nbytes > _NAMED_SHARE * peak.most:
         clauses.append(f"{show_bytes(nbytes)} of the peak ({nbytes / peak.most:.0%}) is kernels' modelled scratch")
-    if device == "cpu" and path.graph.memory.library != "numpy" and any(map(varies_with_processor, path.scratch)):
+    if device == "cpu" and path.graph.memory.library is None and any(map(varies_with_processor, path.scratch)):
         clauses.append(ONEDNN)
     return [f"{'. '.join(clauses)}; --measure or measured() finds the real figure."] if clauses else []
 

@@ -41,7 +41,9 @@ def audit(explorer: PathExplorer, path: Path, thorough: bool) -> bool:
     A thorough audit tries the witness and the smallest sizes, besides larger ones.
     """
     target = explorer.target
-    if target is None or not set(path.graph.size_names) - path.specialized.keys() or target.hints.plain_sizes:
+    if target is None or target.frontend.walks_file:
+        return True
+    if not set(path.graph.size_names) - path.specialized.keys() or target.hints.plain_sizes:
         return True
     for sizes in _trials(path.graph, thorough):
         place = _parting(path, explorer.with_plain_sizes(path, sizes), sizes)

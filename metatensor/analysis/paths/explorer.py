@@ -179,6 +179,7 @@ class PathExplorer:
     def __init__(self, target: TraceTarget | None, known: Sequence[Path] = ()) -> None:
         self.target, self.known = target, known
         self.can_trace = target is not None
+        self.traces_python = target is not None and not target.frontend.walks_file
         self._variants: dict[tuple[Path, Hashable], Path] = {}
 
     def trace(self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None) -> Path:

@@ -172,6 +172,8 @@ class _Scheduler:
             reason = getattr(path.error, "reason", None) or str(path.error)
             pinned = frozenset(path.graph.size_names if reason.startswith(_NEEDS_PLAIN_SIZES) else ())
             self._found.gaps.append(Gap(path.region, reason, error_location(path.error), is_unlikely, pinned))
+        for part in path.graph.memory.unfollowed:
+            self._found.gaps.append(Gap(path.region, part.reason, part.place, depends_on_values=True))
         for guess in path.guessed_numbers[:1]:
             reason = "a tensor's value becomes a Python number here, so only one of its values was traced"
             self._found.gaps.append(Gap(path.region, reason, guess.place, depends_on_values=True))
@@ -197,7 +199,7 @@ class _Scheduler:
             elif unlikely_sides.number and site not in own_sites and _is_worth_flipping(path, condition, 0):
                 self._queue(_COMBINATION_PRIORITY - unlikely_sides.number, _Flip(path, index, is_combination=True))
             own_sites.add(site)
-        if path.error is None and not is_unlikely and not path.layouts_at:
+        if path.error is None and not is_unlikely and not path.layouts_at and self._explorer.traces_python:
             names = {symbol.name for choice in path.graph.layout_choices for symbol in choice.symbols}
             for name in sorted(names.intersection(path.graph.size_names)):
                 self._queue(_SIZE_ONE_PRIORITY, _SizeOne(path, name))
@@ -362,7 +364,7 @@ def _where_they_part(general: Path, special: Path, case: Truth, sizes: Mapping[s
 
 def _site_of(condition: Condition, path: Path, visit: int) -> Hashable:
     """Equal for conditions that count as the same branch met again."""
-    line = condition.place.file, condition.place.line
+    line = condition.place.file, condition.place.line, condition.place.node
     if condition.kind is Kind.VALUE:
         # A branch on values is the same one in every layer, but another one on another path of sizes.
         return line, min(visit, 3), *path.turns

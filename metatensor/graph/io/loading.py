@@ -110,8 +110,9 @@ class _Reader:
                 _typed(line, int | None),
                 None if scope is None else _at(self.scopes, scope),
                 is_saved=True,
+                node=_typed(node[0], str) if node else None,
             )
-            for file, line, scope in document.get("places", [])
+            for file, line, scope, *node in document.get("places", [])
         ]
 
     def _read_tensors(self, document: dict[str, Any], device: Device | None) -> None:

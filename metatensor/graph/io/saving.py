@@ -138,7 +138,12 @@ class _Writer:
         return self._entry(
             "places",
             place or SourceLocation(),
-            lambda each: [each.file and short_path(each.file), each.line, self.scope(each.scope)],
+            lambda each: [
+                each.file and short_path(each.file),
+                each.line,
+                self.scope(each.scope),
+                *filter(None, [each.node]),
+            ],
         )
 
     def path(self, graph: Graph) -> dict[str, Any]:
