@@ -106,9 +106,17 @@ def dry_run(
     if len(cards) > 1:
         return _compare(request, cards, forms)
     answer, _ = _run(request, forms)
-    _write(page, HTML_PAGE, answer.page, "the run ended before there were figures")
+    _write(page, HTML_PAGE, _html_of(answer), "the run ended before there were figures")
     _write(snapshot, MEMORY_SNAPSHOT, answer.snapshot, "the run put nothing on the GPU")
     return _outcome(answer, written=snapshot if is_standard_output(snapshot) else page)
+
+
+def _html_of(answer: Answer) -> bytes | None:
+    if answer.page is None:
+        return None
+    from ..report.html import run_page
+
+    return run_page(*answer.page).encode(errors="replace")
 
 
 def _outcome(answer: Answer, written: str | None = None) -> Outcome:
@@ -154,10 +162,12 @@ def _with_ranks(answer: Answer, as_json: bool) -> Answer:
         return answer
     from ..report import scripts
 
+    ranks, page = answer.ranks, answer.page
+    if page is not None:
+        page = page._replace(report=scripts.ranks_text(ranks, page.report, answer.is_error))
     shown: Any = answer.shown
-    if as_json:
-        return replace(answer, shown=scripts.ranks_data(answer.ranks, shown))
-    return replace(answer, shown=scripts.ranks_text(answer.ranks, shown, answer.is_error))
+    shown = scripts.ranks_data(ranks, shown) if as_json else scripts.ranks_text(ranks, shown, answer.is_error)
+    return replace(answer, shown=shown, page=page)
 
 
 def _of_search(search: Search, as_json: bool) -> Answer:
@@ -193,7 +203,7 @@ def _with_files(answer: Answer, result: ScriptResult, forms: Forms) -> Answer:
     at = result.measured.at
     if forms.page:
         report = _of_result(False, result) if forms.as_json else answer
-        answer = replace(answer, page=script_page(result, str(report.shown)).encode(errors="replace"))
+        answer = replace(answer, page=script_page(result, str(report.shown)))
     if forms.snapshot and at.overheads:
         answer = replace(answer, snapshot=snapshot_of(at, result.expandable_segments))
     return replace(answer, seconds=at.seconds if result.steps and result.error is None else None)

@@ -47,6 +47,8 @@ class ScriptRequest:
     nodes: int = 1
     # A program that started this one, and is more than a launcher.
     launched_by: str | None = None
+    # What follows `python -c`. `script` is then "-c", as `sys.argv[0]` is.
+    code: str | None = None
 
     def with_ranks(self, ranks_of_node: int, nodes: int) -> ScriptRequest:
         """Return the request for the ranks that a launcher starts."""
@@ -98,6 +100,16 @@ class RanksRun:
     open_questions: list[str]
 
 
+class Page(NamedTuple):
+    """The parts of what `--html` writes. The report is still text, since later ranks add to it."""
+
+    name: str
+    report: str
+    # The HTML that stands before the report, and that after it.
+    before: str
+    after: str
+
+
 @dataclass(frozen=True)
 class Answer:
     """A run's report as text or as JSON data. Graphs stay in the process that made them."""
@@ -111,7 +123,7 @@ class Answer:
     # The modelled time of a step.
     seconds: float | None = None
     # What `--html` and `--snapshot` write. The script's process can change no file, so the command does that.
-    page: bytes | None = None
+    page: Page | None = None
     snapshot: bytes | None = None
 
 

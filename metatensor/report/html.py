@@ -116,21 +116,17 @@ def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget
     return page(title, body)
 
 
-def run_page(
-    memory: Memory,
-    at: Breakdown,
-    report: str,
-    phases: Sequence[Sequence[str]],
-    spans: Sequence[tuple[str, range]],
-    capacity: int | None,
-) -> str:
-    """The page of a dry run: its answer, its timeline and its phases. The first row of `phases` is the header."""
+def run_figures(
+    at: Breakdown, phases: Sequence[Sequence[str]], spans: Sequence[tuple[str, range]], capacity: int | None
+) -> tuple[str, str]:
+    """What a dry run's page shows before its report, and after it. The first row of `phases` is the header."""
+    timeline = f"<h2>Timeline</h2>{_timeline(at, spans, capacity)}"
+    return f"{timeline}\n<h2>Phases</h2>{table(phases[0], phases[1:])}", "\n".join(_holders(at))
+
+
+def run_page(name: str, report: str, before: str, after: str) -> str:
+    """The page of a dry run: its answer, and the rest of its report between the two parts of `run_figures`."""
     answer, _, rest = report.partition("\n")
-    body = [
-        f"<h1>{escape(memory.program.name)}</h1><p><strong>{escape(answer)}</strong></p>",
-        f"<h2>Timeline</h2>{_timeline(at, spans, capacity)}",
-        f"<h2>Phases</h2>{table(phases[0], phases[1:])}",
-        f"<h2>Report</h2><pre>{escape(rest)}</pre>",
-        *_holders(at),
-    ]
-    return page(f"{memory.program.name}: {answer}", body)
+    heading = f"<h1>{escape(name)}</h1><p><strong>{escape(answer)}</strong></p>"
+    body = [heading, before, f"<h2>Report</h2><pre>{escape(rest)}</pre>", after]
+    return page(f"{name}: {answer}", body)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.paths.explorer import error_location
 from ..api.text import caveat_lines, table
-from ..dry_run.request import PLACEHOLDER, RanksRun, Search
+from ..dry_run.request import PLACEHOLDER, Page, RanksRun, Search
 from ..runtime.errors import OperatorError
 from ..runtime.locations import SourceLocation, short_path
 from .advice import advice_data, advice_lines
 from .data import Data, fit_data, memory_data, place_data
-from .html import run_page
+from .html import run_figures
 from .text import fit_text, memory_text
 
 if TYPE_CHECKING:
@@ -197,13 +197,13 @@ def script_text(result: ScriptResult) -> str:
     return "\n".join([*lines[:end], *own, *lines[end:], *_batch_lines(result), *_effect_lines(result.effects)])
 
 
-def script_page(result: ScriptResult, report: str) -> str:
+def script_page(result: ScriptResult, report: str) -> Page:
     """The page of `--html`. `report` is the text of the answer or the fault."""
     measured = result.measured
     assert measured is not None
     spans = [(phase.name, steps) for phase in measured.phases for steps in phase.spans]
     capacity = None if measured.fit is None else measured.fit.capacity
-    return run_page(measured.memory, measured.at, report, _phase_rows(measured), spans, capacity)
+    return Page(measured.memory.program.name, report, *run_figures(measured.at, _phase_rows(measured), spans, capacity))
 
 
 def _run_data(result: ScriptResult) -> Data:

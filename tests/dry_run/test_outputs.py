@@ -95,3 +95,9 @@ def test_no_output_replaces_an_input(dry_run, options):
     assert (found["status"], found["printed"]) == (2, "")
     assert {name: Path(name).read_bytes() for name in inputs} == inputs
     assert Path("train.py").read_text() == TRAIN.lstrip() and not Path("both").exists()
+
+
+def test_the_page_says_which_ranks_ran(dry_run):
+    source = "import torch\ntorch.distributed.init_process_group('gloo')\ntorch.nn.Linear(4, 4)(torch.ones(4))"
+    assert dry_run(source, "--device", "cpu", "--world-size", "4", "--html", "run.html")["status"] == 0
+    assert "ranks 0, 1 and 3 of 4 were run" in Path("run.html").read_text()

@@ -120,3 +120,10 @@ def test_wrong_calls_are_told_from_faults(dry_run, cli, tmp_path, words, cause):
     (tmp_path / "train.py").write_text("import argparse\nargparse.ArgumentParser().parse_args()")
     result = cli("dry-run", *words.split())
     assert result.exit_code == 2 and cause in result.stderr
+
+
+def test_a_moving_average_takes_memory_and_adds_no_parameters(dry_run):
+    layers = "nn.Linear(16, 16).requires_grad_(False), nn.Linear(16, 16), nn.Linear(16, 4)"
+    alone = dry_run(loop(model=layers, steps=3))
+    both = dry_run(loop(model=layers, steps=3, before="ema = torch.optim.swa_utils.AveragedModel(model)"))
+    assert both["parameters"] == alone["parameters"] == 2 * 17 * 16 + 17 * 4 and both["peak"] > alone["peak"]

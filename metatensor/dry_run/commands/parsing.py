@@ -55,7 +55,7 @@ def with_command(request: ScriptRequest, command: Sequence[str]) -> ScriptReques
         raise SpecError("the command names no program; write what you would type, as in: python train.py")
     if "CUDA_VISIBLE_DEVICES" in variables:
         request = replace(request, gpus=len(variables["CUDA_VISIBLE_DEVICES"].split(",")))
-    request = replace(request, variables=variables, is_module=False, entry_point=None)
+    request = replace(request, variables=variables, is_module=False, entry_point=None, code=None)
     program, *arguments = words
     if _PYTHON.fullmatch(os.path.basename(program)):
         _require_this_python(program, f"{program} is")
@@ -73,12 +73,18 @@ def with_python_arguments(request: ScriptRequest, arguments: Sequence[str]) -> S
         if (flag := _PYTHON_FLAG.fullmatch(word)) is None:
             raise SpecError(f"python has no flag {word} that runs a script")
         letters, option, value = flag.groups()
-        if option == "c" or word == "-":
-            raise SpecError(f"python {word} is not supported; put the code in a file")
+        if word == "-":
+            raise SpecError("python - is not supported; put the code in a file")
         if "O" in letters:
             variables["PYTHONOPTIMIZE"] = str(letters.count("O"))
         if option and not value and words:
             value = words.pop(0)
+        if option == "c":
+            if not value:
+                raise SpecError("the command has no code after python -c")
+            return replace(
+                request, script="-c", code=value, arguments=tuple(words), is_module=False, variables=variables
+            )
         if option == "W":
             variables["PYTHONWARNINGS"] = ",".join(filter(None, [variables.get("PYTHONWARNINGS"), value]))
         if is_module := option == "m" and bool(value):

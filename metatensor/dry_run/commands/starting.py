@@ -1,13 +1,14 @@
-"""Running a request's program as `__main__`: a script, a module, an installed command or a notebook."""
+"""Running a request's program as `__main__`: a script, a module, an installed command, a notebook or `-c`."""
 
 from __future__ import annotations
 
+import linecache
 import os
 import runpy
 import sys
 from collections.abc import Sequence
 from importlib.metadata import EntryPoint
-from types import CodeType, ModuleType
+from types import ModuleType
 
 from ...runtime.locations import SourceLocation
 from ...workloads.model import TargetError
@@ -47,12 +48,20 @@ def _run_program(world: World) -> None:
     request = world.request
     if request.entry_point is not None:
         sys.exit(EntryPoint("", request.entry_point, "console_scripts").load()())
+    elif request.code is not None:
+        _run_code(request.code, request.script)
     elif request.is_module:
         runpy.run_module(request.script, run_name="__main__", alter_sys=True)
     elif request.script.endswith(".ipynb"):
         _run_notebook(world)
     else:
         runpy.run_path(os.path.abspath(request.script), run_name="__main__")
+
+
+def _run_code(code: str, name: str) -> None:
+    linecache.cache[name] = len(code), None, [f"{line}\n" for line in code.splitlines()], name
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    exec(compile_with_probes(code.encode(), name), vars(main))
 
 
 def _run_notebook(world: World) -> None:
@@ -62,8 +71,4 @@ def _run_notebook(world: World) -> None:
         world.warnings.append("\n  ".join(["These lines are IPython's own, and were skipped:", *lines]))
     world.unseen += [Unseen("a program that the notebook starts", place) for place in notebook.programs]
     main = sys.modules["__main__"] = ModuleType("__main__")
-    notebook.run(main, compile_with_probes if world.request.steps is None else _compile_plainly)
-
-
-def _compile_plainly(source: bytes, file: str) -> CodeType:
-    return compile(source, file, "exec", dont_inherit=True)
+    notebook.run(main, compile_with_probes)

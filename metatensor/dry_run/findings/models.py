@@ -49,6 +49,8 @@ class Models:
         # Those that were called from outside any model, by `id`.
         self._called: WeakValueDictionary[int, Module] = WeakValueDictionary()
         self._names: dict[int, str] = {}
+        # The `id` of each weight that an optimizer has stepped.
+        self._trained: set[int] = set()
         self.calls: list[ModelCall] = []
         self.batches: Counter[Batch] = Counter()
         self.parameter_count = 0
@@ -131,7 +133,7 @@ class Models:
         roots, seen, count = self._roots(), Counter[str](), 0
         # A layer that only served as the pattern for copies is no model.
         used = [root for root in roots if self._is_used(root)]
-        self._names = {}
+        self._names, copies = {}, self._weights_of_copies(used)
         for root in roots:
             kind = _class_name(root)
             seen[kind] += 1
@@ -144,8 +146,19 @@ class Models:
                 if id(parameter) not in self._names and not torch.nn.parameter.is_lazy(parameter):
                     self._names[id(parameter)] = name
                     self._label(parameter, PARAMETERS, name)
-                    count += self._logical_count(parameter) if root in used else 0
+                    count += self._logical_count(parameter) if root in used and id(parameter) not in copies else 0
         self.parameter_count = count or self.parameter_count
+
+    def _weights_of_copies(self, roots: list[Module]) -> set[int]:
+        """The `id` of each weight in an untrained copy of a model that is trained, such as its moving average."""
+        trained = {_shapes_of(model) for model in list(self._called.values()) if self._is_trained(model)}
+        if not trained:
+            return set()
+        untrained = [module for root in roots for module in root.modules() if not self._is_trained(module)]
+        return {id(weight) for module in untrained if _shapes_of(module) in trained for weight in module.parameters()}
+
+    def _is_trained(self, module: Module) -> bool:
+        return not self._trained.isdisjoint(map(id, module.parameters()))
 
     def _is_used(self, root: Module) -> bool:
         return any(each.is_cuda for each in root.parameters()) or any(
@@ -179,6 +192,7 @@ class Models:
     def on_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
+                self._trained.add(id(parameter))
                 if id(parameter) not in self._names:
                     # No module holds it.
                     self._label(parameter, PARAMETERS, "")
@@ -208,8 +222,12 @@ def _class_name(module: Module) -> str:
     return type(torch_private.uncompiled(module)).__name__
 
 
+def _shapes_of(module: Module) -> tuple[torch.Size, ...]:
+    return tuple(weight.shape for weight in module.parameters() if not torch.nn.parameter.is_lazy(weight))
+
+
 def _count_of(module: Module) -> int:
-    return sum(each.numel() for each in module.parameters() if not torch.nn.parameter.is_lazy(each))
+    return sum(shape.numel() for shape in _shapes_of(module))
 
 
 def _has_parameters(module: Module) -> bool:

@@ -36,6 +36,7 @@ def this_python(monkeypatch, tmp_path):
     ("line", "expected"),
     [
         ("FLAVOUR=a=b python -uB -W ignore -X utf8 train.py -m 4", {"argv": ["-m", "4"], "FLAVOUR": "a=b"}),
+        ("python -uc 'import sys, train; assert sys.argv[0] == \"-c\"' -m 4", {"argv": ["-m", "4"]}),
         ("env python3 -um train 4", {"argv": ["4"], "WORLD_SIZE": None}),
         ("torchrun --nnodes 2 --nproc-per-node=2 train.py 4", {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}),
         (
@@ -98,7 +99,8 @@ def test_lightning_gets_the_devices_that_it_asks_for(dry_run):
         ("bash run.sh", "not Python"),
         ("other/bin/python train.py", "another environment"),
         ("other/bin/tool", "another environment"),
-        ("python -c pass", "put the code in a file"),
+        ("python -c", "no code after"),
+        ("python -", "put the code in a file"),
         ("python -u", "no script"),
         ("A=1", "no program"),
         ("nowhere train", "no script nowhere"),
@@ -152,3 +154,8 @@ def test_a_fault_in_a_notebook_names_its_cell(dry_run):
     found = dry_run("", "--steps", "2", command=command)
     assert found["status"] == 1
     assert "train.ipynb[cell 3]:3    model(torch.zeros(3))" in found["error"]
+
+
+def test_a_fault_in_the_code_of_dash_c_has_its_line(dry_run):
+    found = dry_run("", command=["python", "-c", "import torch\ntorch.ones(2, 3).cuda() @ torch.ones(2, 3).cuda()"])
+    assert (found["status"], found["file"], found["line"]) == (1, "-c", 2)
