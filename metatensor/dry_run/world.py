@@ -26,6 +26,7 @@ from .libraries.checkpoints import Checkpoints
 from .libraries.loaders import Loaders
 from .ranks.process_groups import Ranks
 from .request import ScriptRequest
+from .skipping import instrumentation
 from .skipping.skipper import Skipper
 from .tensors.host import HostTensors
 from .tensors.interception import ScriptInterception
@@ -104,6 +105,7 @@ class World:
         self.progress.install(self.mode)
         self.models.before_call, self.progress.on_backward = self._before_call, self.phases.begin_training
         self.progress.on_step = self._after_step
+        instrumentation.install(follows_loops=request.steps is None)
         if request.steps is None:
             self.skipper.install()
             self.progress.on_accumulation = self.skipper.after_accumulation

@@ -142,3 +142,31 @@ def test_an_update_of_many_weights_in_place_is_made_up_and_not_replayed(dry_run)
         print("largest is made up:", max(weights[0].tolist()) < 1)
     """
     assert "largest is made up: True" in dry_run(source)["printed"]
+
+
+NUMBERS = """
+assert loss.item() < 0.01 and not float(loss) > 0.02
+mean = np.mean(losses) * 2
+assert 5 < mean < 6, mean
+if losses[-1] >= losses[0]:
+    raise RuntimeError("it has not learned")
+def score():
+    return (model(x).argmax(1) == y).sum().item() / 1000
+accuracy = score()
+assert accuracy > 0.9
+"""
+
+
+@pytest.mark.parametrize("options", [(), ("--steps", "9")])
+def test_checks_of_made_up_numbers_pass_and_are_listed(dry_run, options):
+    source = loop(before="losses = []", steps=8, after="losses.append(loss.item())") + NUMBERS
+    answer = dry_run(source, "--gpu", "t4", *options)
+    assert answer["status"] == 0, answer
+    assert any(f"the branch at train.py:{line_of(source, '< 0.01')}" in line for line in answer["assumptions"])
+
+
+@pytest.mark.parametrize("code", ["assert rate < 0.1", "assert loss.item() < 0.1 and len(out) < 2"])
+def test_a_check_of_a_real_number_still_fails(dry_run, code):
+    source = loop(before="rate = 0.3", after=f"print(loss.item()); {code}")
+    answer = dry_run(source, "--gpu", "t4")
+    assert answer["status"] != 0 and answer["line"] == line_of(source, code)

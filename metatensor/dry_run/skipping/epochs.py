@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from ... import torch_private
 from ..unseen import own_place
+from . import probes
 from .quantities import Quantity, elements_in
 
 _SAMPLES_PROBED = 32
@@ -91,7 +92,7 @@ class Epoch:
 
     def __init__(self, loader: DataLoader[Any], batches: Iterator[Any], name: int) -> None:
         """`name` is the same for each pass over one loader."""
-        self.name, self.taken = name, 0
+        self.name, self.taken, self.run = name, 0, next(probes.runs)
         self._loader, self._batches = loader, batches
         self.length: int | None = None
         with suppress(TypeError, NotImplementedError):
@@ -175,7 +176,7 @@ class EpochPosition(Quantity):
     drives_loop = True
 
     def __init__(self, epoch: Epoch) -> None:
-        self.value, self.epoch = epoch.taken, epoch
+        self.value, self.epoch, self.run = epoch.taken, epoch, epoch.run
 
     def advance(self, step: int, rounds: int) -> None:
         self.epoch.skip(step * rounds)

@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import wrapt
@@ -21,6 +21,7 @@ import wrapt
 from ...runtime.locations import is_own_file
 from ...runtime.patching import replace
 from ..hooks import when_imported
+from ..tensors import checks
 from ..unseen import own_place
 from . import probes
 
@@ -44,13 +45,18 @@ _OPERATORS = {
     ast.NotIn: "in",
 }
 _PREFIX = "_dry_run_"
+# Without skipping, only the user's checks are probed.
+_follows_loops = False
 
 
-def install() -> None:
+def install(follows_loops: bool) -> None:
     """Probe the modules that are imported from now on, and the script that `runpy` compiles."""
+    global _follows_loops
+    _follows_loops = follows_loops
     replace(SourceFileLoader, "get_code", _code_of_module)
     vars(runpy)["compile"] = lambda source, file, mode: compile_with_probes(source, file)
-    when_imported("tqdm.std", lambda module: replace(module.tqdm, "__iter__", _iterate_with_bar))
+    if follows_loops:
+        when_imported("tqdm.std", lambda module: replace(module.tqdm, "__iter__", _iterate_with_bar))
 
 
 class _BarsItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -73,23 +79,37 @@ def _code_of_module(original: Callable[..., CodeType], loader: SourceFileLoader,
     if f"{name}.".startswith(_NEVER_PROBED):
         return original(loader, name)
     source = loader.get_data(loader.path)
-    return (
-        compile_with_probes(source, loader.path)
-        if is_own_file(loader.path) or _RUNS_LOOPS.search(source)
-        else original(loader, name)
-    )
+    is_probed = is_own_file(loader.path) or (_follows_loops and _RUNS_LOOPS.search(source))
+    return compile_with_probes(source, loader.path) if is_probed else original(loader, name)
 
 
 def compile_with_probes(source: bytes, file: str) -> CodeType:
     with warnings.catch_warnings():
         # A library's would show only now, since Python takes its code from a cache otherwise.
         warnings.simplefilter("default" if is_own_file(file) else "ignore")
-        tree = _Prober(file).visit(ast.parse(source, file))
-        names = [ast.alias(name, _PREFIX + name) for name in probes.__all__]
-        start = sum(map(_must_come_first, tree.body[:8]))
-        tree.body.insert(start, ast.ImportFrom(probes.__name__, names, 0))
+        tree = ast.parse(source, file)
+        if _follows_loops:
+            _probe_with(_Prober(file), probes, tree)
+        if is_own_file(file):
+            _probe_with(_CheckProber(_PREFIX), checks, tree)
         code: CodeType = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
     return code
+
+
+def _probe_with(prober: ast.NodeTransformer, module: ModuleType, tree: ast.Module) -> None:
+    """Rewrite a tree so that it calls the functions of `module`."""
+    prober.visit(tree)
+    names = [ast.alias(name, _PREFIX + name) for name in module.__all__]
+    tree.body.insert(sum(map(_must_come_first, tree.body[:8])), ast.ImportFrom(module.__name__, names, 0))
+
+
+def _is_compiled(function: ast.FunctionDef) -> bool:
+    return any(_COMPILING_DECORATOR.search(ast.unparse(decorator)) for decorator in function.decorator_list)
+
+
+class _CheckProber(checks.CheckProber):
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        return node if _is_compiled(node) else self.generic_visit(node)
 
 
 def _must_come_first(statement: ast.stmt) -> bool:
@@ -117,7 +137,7 @@ class _Prober(ast.NodeTransformer):
         return f"{self._file}:{node.lineno}:{node.col_offset}:{node.end_col_offset}"
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if any(_COMPILING_DECORATOR.search(ast.unparse(decorator)) for decorator in node.decorator_list):
+        if _is_compiled(node):
             return node
         outer, self._function, self._loops = (self._function, self._loops), node.name, 0
         node.body = [self.visit(statement) for statement in node.body]
@@ -194,6 +214,8 @@ class _Prober(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
         self.generic_visit(node)
+        if name == "islice":
+            node.func = _probe("slicing", None, node.func)
         if self._is_own and _SAVES_OR_EVALUATES.fullmatch(name):
             call = probes.NotableCall(self._file, node.lineno, name, self._function, is_in_loop=self._loops > 0)
             probes.unreached.add(call)

@@ -6,11 +6,11 @@ import itertools
 import weakref
 from builtins import iter
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from operator import iadd
+from collections.abc import Callable, Iterable, Iterator
+from operator import iadd, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-__all__ = ["enumeration", "iadd", "iter", "loop", "modulus", "operand", "reached"]
+__all__ = ["enumeration", "iadd", "iter", "loop", "modulus", "operand", "reached", "slicing"]
 
 T = TypeVar("T")
 # A place in the source, the kind of condition there, and which of its operands is meant. The kinds are `==`, `<`, `>`
@@ -35,6 +35,7 @@ class Loop(itertools.chain[Any]):
 
     site: str
     iterator: Iterator[Any]
+    run: int
 
 
 # The last value of each operand that is an integer, or a few of them.
@@ -49,13 +50,15 @@ on_start: dict[str, Callable[[], None]] = {}
 on_period: dict[str, Callable[[], None]] = {}
 # The latest pass over each DataLoader.
 epochs: weakref.WeakValueDictionary[int, Iterator[Any]] = weakref.WeakValueDictionary()
+# Numbers the runs of all loops, and the passes over DataLoaders.
+runs = itertools.count()
 unreached: set[NotableCall] = set()
 
 
 def loop(site: str, iterator: Iterator[Any]) -> Iterator[Any]:
     # An iterator need not be iterable itself.
     watched = Loop(iterator if hasattr(iterator, "__iter__") else iter(iterator.__next__, object()))
-    watched.site, watched.iterator = site, iterator
+    watched.site, watched.iterator, watched.run = site, iterator, next(runs)
     loops[site] = watched
     if site in on_start:
         on_start[site]()
@@ -69,6 +72,18 @@ def enumeration(site: str, iterator: Iterator[Any]) -> Iterator[Any]:
     state: Any = iterator.__reduce__()
     items, start = state[1]
     return loop(site, zip(itertools.count(start), items))
+
+
+def slicing(_: None, function: Any) -> Any:
+    """What to call in the place of `itertools.islice`, whose count can be neither read nor moved on."""
+    return _counted_slice if function is itertools.islice else function
+
+
+def _counted_slice(iterable: Iterable[Any], /, *bounds: Any) -> Iterator[Any]:
+    start, stop = (0, *bounds) if len(bounds) == 1 else (*bounds, None, None)[:2]
+    if len(bounds) > 2 or type(start) is not int or type(stop) is not int or not 0 <= start < stop:
+        return itertools.islice(iterable, *bounds)
+    return map(itemgetter(1), zip(range(stop - start), itertools.islice(iterable, start, None)))
 
 
 def operand(key: OperandKey, value: T) -> T:

@@ -27,6 +27,8 @@ class Quantity(ABC):
     value: int
     # Whether a loop ends with it, so that a round in which it moved unusually is no pattern for others.
     drives_loop = False
+    # For an iterator: which run of its loop it belongs to. Positions in two runs lie on no line.
+    run: int | None = None
     # False for what may only seem to grow, and so is left as it is.
     is_carried = True
 

@@ -53,6 +53,7 @@ class Rounds:
 
     def __init__(self) -> None:
         self._values: dict[Path, int] = {}
+        self._runs: dict[Path, int | None] = {}
         # What the last round added, unless it followed a skip, and what two rounds in a row have added.
         self._last_steps: dict[Path, int] = {}
         self._known_steps: dict[Path, int] = {}
@@ -95,10 +96,12 @@ class Rounds:
         moved = {
             path: step for path, step in moved.items() if now[path].drives_loop or _column(path) not in self._noisy
         }
+        off_line = self._erratic | {path for path in moved if now[path].run != self._runs.get(path)}
+        self._runs = {path: quantity.run for path, quantity in now.items() if quantity.drives_loop}
         steps = {
             path: step
             for path, step in moved.items()
-            if step in (self._known_steps.get(path), self._last_steps.get(path)) and path not in self._erratic
+            if step in (self._known_steps.get(path), self._last_steps.get(path)) and path not in off_line
         }
         # A condition that stands after this point has been evaluated once less than the counters have moved.
         usual = set(steps.values())

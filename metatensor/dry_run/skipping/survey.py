@@ -28,7 +28,7 @@ Path = tuple[object, ...]
 _DEPTH, _MOST_OBJECTS, _MOST_ENTRIES = 7, 20_000, 512
 _POSITIONS: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())), itertools.count)
 # Iterators that only pass on the items of others.
-_ADAPTORS = (zip, map, itertools.chain)
+_ADAPTORS = (zip, map, itertools.chain, itertools.islice)
 _OPAQUE = (
     type,
     ModuleType,
@@ -49,13 +49,18 @@ def survey(frame: FrameType | None, own_counts: object) -> dict[Path, Quantity]:
             frames.append(frame)
         frame = frame.f_back
     walk.add(("ours",), own_counts, _discard)
-    for site, loop in list(probes.loops.items()):
+    loops = dict(list(probes.loops.items()))
+    for site, loop in loops.items():
         walk.add(("loop", site), loop.iterator, _discard)
     for name, epoch in list(probes.epochs.items()):
         walk.add(("epoch", name), epoch, _discard)
     for depth, caller in enumerate(reversed(frames)):
         walk.add_variables((depth, caller.f_code.co_name), caller)
-    return walk.finish()
+    found = walk.finish()
+    for path, quantity in found.items():
+        if path[0] == "loop" and quantity.drives_loop:
+            quantity.run = loops[str(path[1])].run
+    return found
 
 
 def _discard(value: object) -> None:

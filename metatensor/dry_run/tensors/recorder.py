@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from ...core.tape import Call, Node, Storage, Value, next_serial
 from ...core.traits import Lookup
 from ...executors.folding import CONSTANT_FOLDER
 from ...runtime.errors import ArgumentError, Operand, OperatorError, OutOfRangeError
-from ...runtime.locations import SourceLocation, user_frame
+from ...runtime.locations import SourceLocation, frames_outward, is_own_file, user_frame
 from ...symbolic import Assumptions, Substitution, UndecidedError
 from ...tracing.adapter import TensorAdapter
 from ...tracing.dispatch import Recorder
@@ -42,6 +43,8 @@ class ScriptRecorder(Recorder):
         super().__init__([], Assumptions(self.place), CONSTANT_FOLDER)
         self.contents = Contents(self.tape)
         self.last_made_up: MadeUpReading | None = None
+        # By the user's file: the instructions that were running when a made-up value was read.
+        self.made_up_readings: defaultdict[str, set[tuple[CodeType, int]]] = defaultdict(set)
         # The lines at which made-up values chose a side, and those at which they chose a size.
         self.made_up_branches: dict[str, SourceLocation] = {}
         self.made_up_sizes: dict[str, SourceLocation] = {}
@@ -90,6 +93,12 @@ class ScriptRecorder(Recorder):
 
     def _note_made_up(self, frame: FrameType | None) -> None:
         self.last_made_up = MadeUpReading(len(self.tape), id(frame))
+        for caller in frames_outward(frame):
+            if is_own_file(caller.f_code.co_filename):
+                self.made_up_readings[caller.f_code.co_filename].add((caller.f_code, caller.f_lasti))
+
+    def note_made_up_branch(self) -> None:
+        self._note_place(self.made_up_branches)
 
     def _note_place(self, places: dict[str, SourceLocation]) -> None:
         place = self.place()
@@ -132,7 +141,7 @@ class ScriptRecorder(Recorder):
         if self.contents.is_exact(value):
             return number
         if isinstance(number, bool):
-            self._note_place(self.made_up_branches)
+            self.note_made_up_branch()
             # Two tensors that are compared as a whole are most often meant to be the same.
             return passing_answer(number or len(node.inputs) > 1, sys._getframe())
         return MADE_UP_NUMBER if isinstance(number, float) and not math.isfinite(number) else number

@@ -291,19 +291,46 @@ def test_a_step_that_is_decided_before_the_backward_pass_comes_at_its_round(dry_
     assert (answer["status"], answer["steps_of_run"], printed_lines(answer)) == (0, 1000, ["16000"])
 
 
-@pytest.mark.parametrize("batches", [12, 40, 1000])
-def test_steps_are_counted_where_gradients_accumulate_across_epochs(dry_run, batches):
+@pytest.mark.parametrize(
+    ("batches", "condition", "steps"),
+    [
+        *[(batches, "count % 16 == 0", 100 * batches // 16) for batches in (12, 17, 40, 1000)],
+        (40, "count - last >= 16", 250),
+        (40, "index % 16 == 15", 200),
+        (40, "index % 16 == 15 or index == 39", 300),
+    ],
+)
+def test_steps_are_counted_where_gradients_accumulate_across_epochs(dry_run, batches, condition, steps):
     source = f"""
         import torch
-        model, count = torch.nn.Linear(4, 4).cuda(), 0
+        model, count, last = torch.nn.Linear(4, 4).cuda(), 0, 0
         optimizer = torch.optim.SGD(model.parameters())
         for epoch in range(100):
-            for x in torch.utils.data.DataLoader(torch.ones({batches}, 4)):
+            for index, x in enumerate(torch.utils.data.DataLoader(torch.ones({batches}, 4))):
                 model(x.cuda()).sum().backward()
                 count += 1
-                if count % 16 == 0:
+                if {condition}:
                     optimizer.step()
+                    last = count
     """
     answer = dry_run(source)
-    real = 100 * batches // 16
-    assert (answer["status"], answer["not_seen"]) == (0, []) and abs(answer["steps_of_run"] - real) < min(real / 2, 100)
+    assert (answer["status"], answer["not_seen"]) == (0, []) and abs(answer["steps_of_run"] - steps) <= 1
+    assert answer["steps"] < steps / 2
+
+
+@pytest.mark.parametrize("source", ["loader", "itertools.cycle(loader)", "itertools.repeat(torch.ones(2, 4))"])
+def test_a_slice_of_batches_is_skipped_to_its_own_end(dry_run, source):
+    source = f"""
+        import itertools, torch
+        model, count = torch.nn.Linear(4, 4).cuda(), 0
+        optimizer = torch.optim.SGD(model.parameters())
+        loader = torch.utils.data.DataLoader(torch.ones(9000, 4))
+        for x in itertools.islice({source}, 2, 5002):
+            model(x.cuda()).sum().backward()
+            optimizer.step()
+            count += 1
+        print(">", count, *itertools.islice("abcde", 2), *itertools.islice("abcde", 1, None, 2))
+    """
+    answer = dry_run(source)
+    assert (printed_lines(answer), answer["steps_of_run"], answer["not_seen"]) == (["5000 a b b d"], 5000, [])
+    assert answer["steps"] < 10
