@@ -676,8 +676,8 @@ def device_of_group() -> Location:
 
 
 def pipeline_handshake(stage_class: type) -> list[Location] | None:
-    """How a pipeline's stage receives shapes, and its two votes on inferring them. Early releases have none."""
-    names = "_recv_meta", "_warmup_forward_vote", "_warmup_backward_result"
+    """How a pipeline's stage sends and receives shapes, and its two votes on inferring them. Not in early releases."""
+    names = "_send_meta", "_recv_meta", "_warmup_forward_vote", "_warmup_backward_result"
     return (
         [Location(stage_class, name) for name in names] if all(hasattr(stage_class, name) for name in names) else None
     )

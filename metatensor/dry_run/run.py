@@ -19,7 +19,7 @@ from .findings.faults import error_behind, own_lines
 from .findings.result import Ending, ScriptResult
 from .isolation import Isolation
 from .messages import NEEDS_COPIES
-from .ranks.history import History
+from .ranks.history import Turn
 from .request import ScriptRequest
 from .unseen import own_place
 from .world import World
@@ -39,12 +39,12 @@ class ScriptRun:
         self._finishing, self._is_adding_up = threading.RLock(), False
         self._world = World(request, isolation, self._stop, self._reach_limit, partial(self._finish, Ending.FINISHED))
 
-    def execute(self, arguments: Sequence[str], deliver: Deliver, rank: int, earlier: Sequence[History]) -> NoReturn:
+    def execute(self, arguments: Sequence[str], deliver: Deliver, turn: Turn) -> NoReturn:
         """Run the script as `__main__`. The process ends where the run does, so no `finally` of the script's runs."""
         request, self._deliver, self._process = self._request, deliver, os.getpid()
         signal.signal(signal.SIGXCPU, self._out_of_time)
         self._world.skipper.start()
-        self._world.ranks.become(rank, earlier)
+        self._world.ranks.become(turn)
         self._set_clock(True)
         try:
             try:

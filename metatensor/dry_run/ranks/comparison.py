@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...runtime.errors import OperatorError
 from ...runtime.locations import SourceLocation
-from .history import BUFFER_BROADCAST, Collective, Group, History, SkippedRounds
+from .history import BUFFER_BROADCAST, Collective, Group, History, Message, SkippedRounds
 
 _OWN_VALUES = "they exchange values that differ, and a dry run gives each rank its own"
 
@@ -66,7 +66,8 @@ def _events_in(history: History, group: Group) -> list[Collective | SkippedRound
     return [
         event
         for event in history.events
-        if (event.group == group if isinstance(event, Collective) else group in event.groups)
+        if not isinstance(event, Message)
+        and (event.group == group if isinstance(event, Collective) else group in event.groups)
     ]
 
 

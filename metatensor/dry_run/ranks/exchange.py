@@ -24,7 +24,7 @@ from ..tensors.host import is_real, is_stale
 from ..tensors.recorder import ScriptRecorder
 from ..unseen import own_place
 from .handover import Handover, put_in_place
-from .history import Collective, Group, History, SkippedRounds
+from .history import Collective, Group, History, Message, Objects, Route, SkippedRounds
 
 # The most elements whose values are noted: of a broadcast, such as a batch, and of the counts that ranks combine.
 _MOST_BROADCAST, _MOST_COMBINED = 1 << 20, 1 << 10
@@ -52,6 +52,8 @@ class Exchange:
         self._recorder, self._handover = recorder, Handover(isolation)
         self.history = History()
         self.earlier: Sequence[History] = ()
+        # What the stages of a pipeline have sent when they were last run.
+        self.known_objects: Objects = {}
         # The back end that the script has asked for, by the name of the group. None stands for the default group.
         self.backends: dict[str | None, str] = {}
         self.lacks_data = False
@@ -63,6 +65,7 @@ class Exchange:
         self._carried: set[int] = set()
         self._irregular: set[int] = set()
         self._skips = self._sleeps = 0
+        self._last_object: bytes | None = None
 
     def start_keeping_files(self) -> None:
         self._handover.install()
@@ -84,11 +87,9 @@ class Exchange:
                 'to the card, or start the group with "cpu:gloo,cuda:nccl"'
             )
         if call.kind in ("send", "recv"):
-            if call.kind == "recv" and _may_decide(tensor):
-                self.miss_data()
+            self._on_message(call)
             return
-        elements = sum(part.numel() for part in call.tensors)
-        size = f"{str(tensor.dtype).removeprefix('torch.')}[{elements}]" if call.has_one_size else ""
+        size = _size_of(call.tensors) if call.has_one_size else ""
         source = None if call.source is None else distributed.get_global_rank(call.group, call.source)
         is_sent = source in (None, self.history.rank_in_group)
         most = _MOST_COMBINED if source is None else _MOST_BROADCAST
@@ -111,28 +112,103 @@ class Exchange:
         tensor: torch.Tensor | None = None,
     ) -> bytes | None:
         """Note a collective. Return what its `source` has sent, if that is an earlier rank and it is known."""
-        # A rank outside a group has a number in its place. Another thread's calls have no fixed order among these.
-        is_outside = not isinstance(process_group, distributed.ProcessGroup | None)
-        if is_outside or threading.current_thread() is not threading.main_thread():
+        if (group := _ranks_of(process_group, kind)) is None:
             return None
-        process_group = process_group or distributed.group.WORLD
-        if process_group is None:
-            raise ValueError(f"{kind} needs a process group; call init_process_group first")
-        group, place = tuple(distributed.get_process_group_ranks(process_group)), own_place(sys._getframe())
-        site, number = hash((kind, group, *_stack())), len(self._calls[group])
+        place, site, number = own_place(sys._getframe()), self._count(kind, group), len(self._calls[group])
         card = self._card_of(tensor) if "nccl" in self.backend_of(process_group) else None
         call = Collective(kind, group, size, place, site, source, data, card, self.history.doubt)
         self.history.events.append(call)
         self._calls[group].append(call)
-        self._totals[site] += 1
         self._sleeps = 0
-        self._groups[site] = group
         is_followed = not self.earlier and self.history.processes > 1
         if is_followed and (written := self._handover.written(is_barrier=kind == "barrier")):
             self.history.written[group, number] = written
         for other in self.earlier:
             put_in_place(other.written.pop((group, number), []))
         return self._sent_for(call, number) if kind.startswith("broadcast") else None
+
+    def _count(self, call: object, group: Group) -> int:
+        """Count a call at its site, and return that."""
+        site = hash((call, group, *_stack()))
+        self._totals[site] += 1
+        self._groups[site] = group
+        return site
+
+    def _on_message(self, call: CollectiveCall) -> None:
+        tensor, is_send = call.tensors[0], call.kind == "send"
+        data = self._bytes_of(tensor) if is_send and tensor.numel() <= _MOST_COMBINED else None
+        message = self.note_message(is_send, call.group, call.peer, call.tag, call.tensors, data)
+        if is_send:
+            return
+        is_small = tensor.numel() <= _MOST_COMBINED
+        if is_small and message is not None and (received := self._sent_as(message)) is not None:
+            self._fill(tensor, received)
+        elif _may_decide(tensor):
+            self.miss_data()
+
+    def note_message(
+        self,
+        is_send: bool,
+        process_group: distributed.ProcessGroup | None,
+        peer: int | None,
+        tag: int = 0,
+        tensors: Sequence[torch.Tensor] = (),
+        data: bytes | None = None,
+    ) -> Message | None:
+        """Note a send or a receive: of tensors, or else of objects. `peer` is a number in the group."""
+        if (group := _ranks_of(process_group, "send" if is_send else "recv")) is None:
+            return None
+        is_nccl = "nccl" in self.backend_of(process_group) and (not tensors or is_on_modelled_gpu(tensors[0]))
+        # NCCL ignores tags, and may keep what is sent in a buffer.
+        waits = (not tensors or _is_blocking_call()) and not (is_send and is_nccl)
+        message = Message(
+            is_send=is_send,
+            group=group,
+            peer=None if peer is None else group[peer],
+            tag=0 if is_nccl else tag,
+            size=_size_of(tensors) if tensors else "",
+            nbytes=sum(tensor.numel() * tensor.itemsize for tensor in tensors),
+            waits=waits,
+            place=own_place(sys._getframe()),
+            site=self._count((is_send, peer, tag), group),
+            data=data,
+            doubt=self.history.doubt,
+        )
+        self.history.events.append(message)
+        return message
+
+    def _sent_as(self, receive: Message) -> bytes | None:
+        """What an earlier rank has sent for this rank's latest receive, if that is known."""
+        sender = next((other for other in self.earlier if other.rank_in_group == receive.peer), None)
+        if sender is None or not self._has_skipped_like(sender):
+            return None
+        number = sum(message[:4] == receive[:4] for message in self.history.messages())
+        send = True, receive.group, self.history.rank_in_group, receive.tag
+        sent = [message for message in sender.messages() if message[:4] == send]
+        return sent[number - 1].data if number <= len(sent) else None
+
+    def send_object(self, group: distributed.ProcessGroup | None, peer: int, data: bytes | None) -> None:
+        """Send a pickled object to the rank with that number in the group."""
+        self.note_message(True, group, peer)
+        self.history.sent_objects.setdefault((distributed.get_rank(group), peer), []).append(data)
+        self._last_object = data
+
+    def receive_object(self, group: distributed.ProcessGroup | None, peer: int | None) -> bytes | None:
+        """The next pickled object from the rank with that number in the group, if it is known."""
+        message, route = self.note_message(False, group, peer), (peer or 0, distributed.get_rank(group))
+        if self.history.stages and route[0] > route[1]:
+            return self._foresee(route)
+        # Where the sender was not run, a rank in the same place of another group stands for it.
+        senders = sorted(self.earlier, key=lambda other: message is None or other.rank_in_group != message.peer)
+        return next((other.sent_objects[route] for other in senders if other.sent_objects.get(route)), [None]).pop(0)
+
+    def _foresee(self, route: Route) -> bytes | None:
+        """A stage's input from a later rank. Most stages hand on what they get, so that is the first guess."""
+        foreseen, known = self.history.foreseen_objects.setdefault(route, []), self.known_objects.get(route, [])
+        is_known = len(foreseen) < len(known)
+        self.history.has_guessed |= not is_known
+        foreseen.append(known[len(foreseen)] if is_known else self._last_object)
+        return foreseen[-1]
 
     def on_sleep(self) -> None:
         """Give a rank that polls what rank 0 has written next."""
@@ -228,6 +304,28 @@ class Exchange:
     def exact_totals(self) -> Counter[int]:
         exact = self._carried - self._irregular if self._skips else self._totals.keys()
         return Counter({site: self._totals[site] for site in exact})
+
+
+def _ranks_of(process_group: distributed.ProcessGroup | None, kind: str) -> Group | None:
+    """None if a call in this group is not followed."""
+    # A rank outside a group has a number in its place. Another thread's calls have no fixed order among these.
+    is_outside = not isinstance(process_group, distributed.ProcessGroup | None)
+    if is_outside or threading.current_thread() is not threading.main_thread():
+        return None
+    process_group = process_group or distributed.group.WORLD
+    if process_group is None:
+        raise ValueError(f"{kind} needs a process group; call init_process_group first")
+    return tuple(distributed.get_process_group_ranks(process_group))
+
+
+def _size_of(tensors: Sequence[torch.Tensor]) -> str:
+    return f"{str(tensors[0].dtype).removeprefix('torch.')}[{sum(tensor.numel() for tensor in tensors)}]"
+
+
+def _is_blocking_call() -> bool:
+    """Whether PyTorch's `send` or `recv` is running, and not only `isend` or `irecv`."""
+    frames = frames_outward(sys._getframe(1))
+    return any(module_of(frame) == _PLUMBING[0] and frame.f_code.co_name in ("send", "recv") for frame in frames)
 
 
 def _may_decide(tensor: torch.Tensor) -> bool:

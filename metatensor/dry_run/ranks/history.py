@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ from ..unseen import Unseen
 
 # The ranks of a process group, by their numbers in the default group.
 Group = tuple[int, ...]
+# A sender's and a receiver's number in their group.
+Route = tuple[int, int]
+# Pickled objects in the order of their sending. None stands for one that is not known.
+Objects = dict[Route, list[bytes | None]]
 BUFFER_BROADCAST = "DDP's broadcast of buffers"
 
 
@@ -32,6 +37,30 @@ class Collective(NamedTuple):
     card: tuple[object, ...] | None
     # The rank's `History.doubt` before this call.
     doubt: str | None
+
+
+class Message(NamedTuple):
+    """A send to one other rank, or a receive from it."""
+
+    is_send: bool
+    group: Group
+    # The other rank, by its number in the default group. None receives from any.
+    peer: int | None
+    tag: int
+    # The dtype and the number of elements, and the bytes. Nothing for Python objects.
+    size: str
+    nbytes: int
+    # Whether the rank does nothing more until the other has made its call.
+    waits: bool
+    place: SourceLocation
+    site: int
+    # What is sent, if it is small and known.
+    data: bytes | None
+    doubt: str | None
+
+    @property
+    def kind(self) -> str:
+        return "send" if self.is_send else "recv"
 
 
 class SkippedRounds(NamedTuple):
@@ -64,9 +93,12 @@ class History:
     rank_in_group: int | None = None
     # The ranks of its pipeline, if it is a stage of one.
     stages: list[int] = field(default_factory=list)
-    # The pickled objects that it has sent to single ranks, by the sender's and the receiver's number in their group.
-    messages: dict[tuple[int, int], list[bytes | None]] = field(default_factory=dict)
-    events: list[Collective | SkippedRounds] = field(default_factory=list)
+    # The objects that it has sent to single ranks, and those that it has taken a later stage to send.
+    sent_objects: Objects = field(default_factory=dict)
+    foreseen_objects: Objects = field(default_factory=dict)
+    # Whether any of the latter is a guess, and not from an earlier run of that stage.
+    has_guessed: bool = False
+    events: list[Collective | Message | SkippedRounds] = field(default_factory=list)
     # By site: how many calls the run stands for, where skipping has left that exact.
     totals: Counter[int] = field(default_factory=Counter)
     # By a collective's group and its number there: what was written since the one before.
@@ -86,7 +118,19 @@ class History:
     def collectives(self) -> list[Collective]:
         return [event for event in self.events if isinstance(event, Collective)]
 
+    def messages(self) -> list[Message]:
+        return [event for event in self.events if isinstance(event, Message)]
+
     def next_step_run(self, step: int) -> int:
         """The first step from `step` on that this rank has not skipped."""
         skips = [event.steps for event in self.events if isinstance(event, SkippedRounds)]
         return next((after for before, after in skips if before <= step < after), step)
+
+
+class Turn(NamedTuple):
+    """A rank that is to be run, with what is known of the others."""
+
+    rank: int
+    earlier: Sequence[History]
+    # What the stages of a pipeline have sent when they were last run.
+    known_objects: Objects

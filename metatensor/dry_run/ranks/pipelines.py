@@ -11,7 +11,6 @@ from torch import distributed
 
 from ... import torch_private
 from ...runtime.patching import replace
-from ...symbolic import UndecidedError
 from ..hooks import when_imported
 from .exchange import Exchange
 
@@ -25,17 +24,22 @@ def install(exchange: Exchange) -> None:
 def _patch(exchange: Exchange, module: Any) -> None:
     def start_stage(original: _Function, stage: Any, /, *args: Any, **options: Any) -> None:
         original(stage, *args, **options)
-        if stage.num_stages > stage.group_size:
-            raise UndecidedError("a pipeline with several stages on each rank is not modelled, but one with one is")
         exchange.history.stages = distributed.get_process_group_ranks(stage.group or distributed.group.WORLD)
 
     replace(module.PipelineStage, "__init__", start_stage)
     if (handshake := torch_private.pipeline_handshake(module.PipelineStage)) is not None:
-        receive, *votes = handshake
+        send, receive, *votes = handshake
+        replace(*send, _send_shapes)
         replace(*receive, _receive_shapes)
         for vote in votes:
             # A vote of 0 has the stages infer their shapes, which always works.
             replace(*vote, lambda original, *_, **__: torch.zeros(1, dtype=torch.int32, device="cpu"))
+
+
+def _send_shapes(original: _Function, stage: Any, shapes: object, target: int) -> None:
+    """The stage before works out for itself what it gets back."""
+    if target > stage.stage_index:
+        original(stage, shapes, target)
 
 
 def _receive_shapes(original: _Function, stage: Any, source: int) -> Any:

@@ -27,7 +27,7 @@ from ..tensors.recorder import ScriptRecorder
 from . import ddp, fsdp, pipelines
 from .ddp import Silent
 from .exchange import Exchange
-from .history import History
+from .history import Turn
 
 _Function = Callable[..., Any]
 _Group = distributed.ProcessGroup | None
@@ -51,8 +51,9 @@ class Ranks:
         self.gpus = world_size or 1
         self.exchange = Exchange(recorder, isolation)
 
-    def become(self, rank: int, earlier: Sequence[History]) -> None:
-        """Make this process the rank that follows the `earlier` ones."""
+    def become(self, turn: Turn) -> None:
+        """Make this process the rank whose turn it is."""
+        rank, earlier, self.exchange.known_objects = turn
         self.exchange.history.rank, self.exchange.earlier = rank, earlier
         if earlier:
             replace(time, "sleep", self._sleep)
@@ -183,8 +184,7 @@ class Ranks:
         *_: Any,
         **options: Any,
     ) -> None:
-        route = distributed.get_rank(group), _number_in(group, dst, options.get("group_dst"))
-        self.exchange.history.messages.setdefault(route, []).append(_pickled(object_list))
+        self.exchange.send_object(group, _number_in(group, dst, options.get("group_dst")) or 0, _pickled(object_list))
 
     def _recv_object_list(
         self,
@@ -195,11 +195,8 @@ class Ranks:
         *_: Any,
         **options: Any,
     ) -> int:
-        route = _number_in(group, src, options.get("group_src")), distributed.get_rank(group)
-        # Where the sender was not run, a rank in the same place of another group stands for it.
-        senders = sorted(self.exchange.earlier, key=lambda other: other.rank_in_group != src)
-        messages = next((other.messages[route] for other in senders if other.messages.get(route)), [None])
-        self._unpickle_into(object_list, messages.pop(0))
+        peer = _number_in(group, src, options.get("group_src"))
+        self._unpickle_into(object_list, self.exchange.receive_object(group, peer))
         return src or 0
 
     def _unpickle_into(self, object_list: list[object], received: bytes | None) -> None:
@@ -246,10 +243,10 @@ class Ranks:
         return Silent(answer=True)
 
 
-def _number_in(group: _Group, rank: int | None, number: int | None) -> int:
+def _number_in(group: _Group, rank: int | None, number: int | None) -> int | None:
     """A peer's number in a group. The caller has given that, or its `rank` in the default group."""
     if rank is None or group is None:
-        return rank or number or 0
+        return number if rank is None else rank
     return distributed.get_group_rank(group, rank)
 
 

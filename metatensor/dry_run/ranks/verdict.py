@@ -11,6 +11,7 @@ from ...tracing.blame import undecided_because
 from .comparison import disagreements, exchange_different_values
 from .exchange import Exchange
 from .history import History
+from .messages import mismatched_messages
 
 _LACKS_DATA = "it failed without values that another rank would have sent"
 
@@ -22,6 +23,8 @@ def judge_rank(exchange: Exchange, error: Exception | None) -> tuple[Exception |
     """
     history, earlier = exchange.history, exchange.earlier
     history.totals = exchange.exact_totals()
+    if error is not None and history.has_guessed and not isinstance(error, UndecidedError):
+        return undecided_because("it failed with a guess of what a later stage of its pipeline sends", error), []
     if not earlier:
         if error is not None and exchange.lacks_data and not isinstance(error, UndecidedError):
             return undecided_because(_LACKS_DATA, error), []
@@ -31,7 +34,8 @@ def judge_rank(exchange: Exchange, error: Exception | None) -> tuple[Exception |
     if any(other.rank_in_group == history.rank_in_group is not None for other in earlier):
         history.open_questions.append(f"rank {history.rank}, as the script gives it the number of an earlier one")
         return None, []
-    found = [disagreement for other in earlier for disagreement in disagreements(other, history)]
+    comparisons = mismatched_messages, disagreements
+    found = [disagreement for other in earlier for compare in comparisons for disagreement in compare(other, history)]
     if (fault := next((disagreement for disagreement in found if disagreement.doubt is None), None)) is not None:
         return fault.error(), [fault.place]
     history.open_questions += [disagreement.question() for disagreement in found[:1]]

@@ -17,6 +17,8 @@ from .survey import Path
 _OPERAND = "operand"
 # A comparison that changes this often in one run of a loop does not end it, and is followed no further.
 _MOST_VISITS = 3
+# An iterator that has started again this often, with nothing else changing, is taken to go round for ever.
+_SILENT_RESTARTS = 2
 
 
 class Skip(NamedTuple):
@@ -54,6 +56,7 @@ class Rounds:
     def __init__(self) -> None:
         self._values: dict[Path, int] = {}
         self._runs: dict[Path, int | None] = {}
+        self._silent_restarts: Counter[Path] = Counter()
         # What the last round added, unless it followed a skip, and what two rounds in a row have added.
         self._last_steps: dict[Path, int] = {}
         self._known_steps: dict[Path, int] = {}
@@ -89,14 +92,10 @@ class Rounds:
 
     def observe(self, now: Mapping[Path, Quantity]) -> bool:
         """Take in a round. Return whether it was like earlier ones, so that more of its kind can be skipped."""
-        before = self._values
-        moved = {path: now[path].value - value for path, value in before.items() if path in now}
-        moved = {path: step for path, step in moved.items() if step and now[path].is_carried}
-        self._noisy |= _noisy_columns(moved)
-        moved = {
-            path: step for path, step in moved.items() if now[path].drives_loop or _column(path) not in self._noisy
-        }
-        off_line = self._erratic | {path for path in moved if now[path].run != self._runs.get(path)}
+        before, moved = self._values, self._moved(now)
+        restarted = {path for path in moved if now[path].run != self._runs.get(path)}
+        self._note_restarts(now, moved, restarted)
+        off_line = self._erratic | restarted
         self._runs = {path: quantity.run for path, quantity in now.items() if quantity.drives_loop}
         steps = {
             path: step
@@ -127,6 +126,28 @@ class Rounds:
         others = [path for path, step in moved.items() if step > 0 and path not in steps]
         self.unsettled = {path for path in others if isinstance(now[path], Length | Items)}
         return is_usual
+
+    def _moved(self, now: Mapping[Path, Quantity]) -> dict[Path, int]:
+        """What the round has added to each quantity that is followed."""
+        moved = {path: now[path].value - value for path, value in self._values.items() if path in now}
+        moved = {path: step for path, step in moved.items() if step and now[path].is_carried}
+        self._noisy |= _noisy_columns(moved)
+        return {
+            path: step
+            for path, step in moved.items()
+            if self._silent_restarts[path] < _SILENT_RESTARTS
+            and (now[path].drives_loop or _column(path) not in self._noisy)
+        }
+
+    def _note_restarts(self, now: Mapping[Path, Quantity], moved: Mapping[Path, int], restarted: set[Path]) -> None:
+        """Steps may draw from a loader that is read again and again. Its end is no event if no epoch is counted."""
+        if not restarted:
+            return
+        if not moved.keys() <= self._known_steps.keys():
+            self._silent_restarts -= Counter(restarted)
+            return
+        reset = {path for path, step in moved.items() if step * self._known_steps[path] < 0}
+        self._silent_restarts.update(restarted | {path for path in reset if isinstance(now[path], Count)})
 
     def _match_followers(self, now: Mapping[Path, Quantity], steps: Mapping[Path, int]) -> None:
         """A condition inside a periodic one, as `step % 1000` inside `step % 100`, is too seldom met for a line."""

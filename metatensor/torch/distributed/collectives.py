@@ -41,6 +41,9 @@ class CollectiveCall(NamedTuple):
     sent: Tensor
     # The one rank that sends, by its number in the group.
     source: int | None = None
+    # The other side of a send or a receive, by its number in the group, and what they are matched by.
+    peer: int | None = None
+    tag: int = 0
 
     @property
     def has_one_size(self) -> bool:
@@ -48,10 +51,10 @@ class CollectiveCall(NamedTuple):
         return self.kind in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 
 
-def _announce(kind: str, group: Any, tensors: Sequence[Tensor], sent: Tensor, source: int | None = None) -> None:
+def _announce(kind: str, group: Any, tensors: Sequence[Tensor], sent: Tensor, **sides: Any) -> None:
     if (listener := trace_state().on_collective) is not None:
         group = torch_private.process_group_named(group) if isinstance(group, str) else group
-        listener(CollectiveCall(kind, group, tensors, sent, source))
+        listener(CollectiveCall(kind, group, tensors, sent, **sides))
 
 
 def _announce_in_place(overload: OpOverload, args: Sequence[Any], group: object) -> None:
@@ -62,7 +65,8 @@ def _announce_in_place(overload: OpOverload, args: Sequence[Any], group: object)
     named = dict(zip([argument.name for argument in torch_private.schema_of(overload).arguments], args))
     source = named["root_rank"] if kind in ("broadcast", "scatter") else None
     if inputs:
-        _announce(kind, group, inputs if kind == "reduce_scatter" else outputs or inputs, inputs[0], source)
+        whole, peer = inputs if kind == "reduce_scatter" else outputs or inputs, named.get("dst", named.get("src"))
+        _announce(kind, group, whole, inputs[0], source=source, peer=peer, tag=named.get("tag", 0))
 
 
 def collective_for(overload: OpOverload) -> Callable[..., object] | None:
@@ -149,7 +153,7 @@ def _all_reduce(input: Tensor, _: str, group: object) -> Tensor:
 
 
 def _broadcast(input: Tensor, source: int, group: object) -> Tensor:
-    _announce("broadcast", group, [input], input, source)
+    _announce("broadcast", group, [input], input, source=source)
     note_transfer([input], _size_of(group))
     return _received(input, group)
 

@@ -334,3 +334,21 @@ def test_a_slice_of_batches_is_skipped_to_its_own_end(dry_run, source):
     answer = dry_run(source)
     assert (printed_lines(answer), answer["steps_of_run"], answer["not_seen"]) == (["5000 a b b d"], 5000, [])
     assert answer["steps"] < 10
+
+
+def test_steps_that_draw_from_a_loader_without_end_are_skipped_across_its_ends(dry_run):
+    source = """
+        import torch
+        def cycle(loader):
+            while True:
+                yield from loader
+        model, batches = torch.nn.Linear(4, 4).cuda(), cycle(torch.utils.data.DataLoader(torch.ones(67, 4), 4))
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(700_000):
+            for _ in range(3):
+                model(next(batches).cuda()).sum().backward()
+            optimizer.step()
+    """
+    answer = dry_run(source)
+    assert (answer["steps_of_run"], answer["not_seen"]) == (700_000, []) and answer["steps"] < 25
+    assert any("float32[3, 4]" in str(batch) for batch in answer["batches"])
