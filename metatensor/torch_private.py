@@ -595,6 +595,80 @@ def dynamo_function_tables() -> list[dict[object, object]]:
     return tables
 
 
+# ---- Regions under `torch.compile`
+
+CAN_SCHEDULE = RELEASE >= (2, 13)
+_WRAPPERS = "torch._dynamo.eval_frame"
+# The functions in that module by which a wrapper chooses Dynamo's callback, sets it, and removes it again.
+CHOOSE_CALLBACK = _declare(f"{_WRAPPERS}._callback_from_stance")
+START_CALLBACK, SET_CALLBACK = _declare(f"{_WRAPPERS}._maybe_set_eval_frame"), "set_eval_frame"
+# The modules of settings that decide a schedule. The first takes the `options` of `torch.compile`.
+COMPILER_SETTINGS = "torch._inductor.config", "torch._functorch.config"
+MAKE_OPTIMIZER_STATE = _declare("torch.optim.Adam._init_group")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = _find("torch.Tensor._base.__get__")
+no_autocast: Callable[[], AbstractContextManager[None]] = _find("torch._C._DisableAutocast")
+# False inside the `forward` of a custom function, and in inference mode.
+has_forward_gradients: Callable[[], bool] = _find("torch._C._is_fwd_grad_enabled")
+# Autograd numbers its nodes as it makes them.
+next_sequence_number: Callable[[], int] = _find("torch._C._autograd._get_sequence_nr")
+sequence_number: Callable[[Any], int] = methodcaller(_declare("torch.autograd.graph.Node._sequence_nr"))
+# The `shape` and `dtype` of each gradient that a node takes.
+gradient_layouts: Callable[[Any], Any] = attrgetter(_declare("torch.autograd.graph.Node._input_metadata"))
+# Called with a view and a tensor like its base, this gives the same view of that tensor.
+view_again: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _find("torch.Tensor._view_func_unsafe")
+suggested_memory_format: Callable[[torch.Tensor], torch.memory_format] = _lazy(
+    "torch._prims_common.suggest_memory_format"
+)
+_innermost_backend = _lazy(f"{_WRAPPERS}.{'innermost_backend' if CAN_SCHEDULE else 'innermost_fn'}")
+_SETTINGS_DICT = _declare("torch._inductor.config._get_dict")
+if CAN_SCHEDULE:
+    _top_saved_tensor_hooks = _find("torch._C._autograd._top_saved_tensors_default_hooks")
+
+
+def dynamo_wrappers() -> Any:
+    """The module with the wrappers that `torch.compile` and `torch.compiler.disable` return."""
+    return _resolve(_WRAPPERS)
+
+
+def resumes_in_callers() -> bool:
+    """Whether, after a graph break inside a function, Dynamo's next graph goes on past that function's end."""
+    return bool(getattr(dynamo_wrappers().config, "nested_graph_breaks", False))
+
+
+def callback_of(wrapper: Any) -> object:
+    """What Dynamo would call for the frames of a function that `torch.compile` returned. None for another function."""
+    names = getattr(getattr(wrapper, "__code__", None), "co_freevars", ())
+    return wrapper.__closure__[names.index("callback")].cell_contents if "callback" in names else None
+
+
+def backend_of(callback: object) -> Any:
+    """The backend that `torch.compile` made for such a callback."""
+    return _innermost_backend(callback)
+
+
+def changed_settings(module: Any) -> dict[str, Any]:
+    """The settings in one of `COMPILER_SETTINGS` that differ from their defaults."""
+    return dict(getattr(module, _SETTINGS_DICT)(skip_default=True))
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of functions that pack and unpack what autograd saves, or None."""
+    return _top_saved_tensor_hooks(True)
+
+
+def graph_break_location() -> Location:
+    """The function that asks Dynamo for a graph break, as optimizers do around their step."""
+    return Location(_resolve("torch._dynamo"), "graph_break")
+
+
+def checkpoint_location() -> Location:
+    """Where `torch.utils.checkpoint.checkpoint` keeps the function that does its work, from its first call on."""
+    function = _resolve("torch.utils.checkpoint.checkpoint").__wrapped__
+    if "__dynamo_disable" not in vars(function):
+        vars(function)["__dynamo_disable"] = torch.compiler.disable(function)
+    return Location(function, "__dynamo_disable")
+
+
 # ---- What a whole script needs replaced
 
 # What starts CUDA's driver, and what tells C++'s accelerator.

@@ -130,6 +130,8 @@ def test_no_other_module_spells_a_private_name():
             path.read_text(encoding="utf-8"), "torch" in path.relative_to(ROOT).parts
         )
         for path in SOURCES
+        # Inductor's own process: a name that has moved there makes a region eager, and breaks nothing.
+        if path.parent.name != "inductor" or path.name in ("client.py", "messages.py")
     }
     assert "metatensor/torch/engine/fake_tensor.py" in {Path(each).as_posix() for each in found}
     assert not {path: names for path, names in found.items() if names}

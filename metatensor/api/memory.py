@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from ..analysis.check.forced_sizes import forced_sizes
 from ..analysis.memory.breakdown import MemoryAtSizes
 from ..analysis.memory.budgets import parse_budget
-from ..analysis.memory.card_fitting import largest_on_card
+from ..analysis.memory.card_fitting import CLOSE_ENOUGH, Largest, largest_on_card
 from ..analysis.memory.cost import SteadyStep, StepTime
 from ..analysis.memory.estimate import MemoryModel, NoValuesError, PathMemory, Peak, audited_path
-from ..analysis.memory.fitting import VariedSize, largest_size
+from ..analysis.memory.fitting import Fullness, VariedSize, largest_by_interpolation, largest_size
 from ..analysis.memory.flops import flops
 from ..analysis.memory.measured import DEFAULT_CAP, MeasuredPeak, Unmeasured, measured_peak, peak_without_doubt
 from ..analysis.memory.parameters import parameter_count
@@ -40,6 +40,8 @@ from .program import Program
 
 if TYPE_CHECKING:
     import sympy
+
+EAGER_FORMULA = "the formula is eager's, because Inductor schedules compiled code only once all sizes are given"
 
 
 class Breakdown(MemoryAtSizes):
@@ -96,7 +98,7 @@ class Breakdown(MemoryAtSizes):
 
     @property
     def seconds(self) -> float | None:
-        """The time of one step in eager code. Unless it is measured, None for the CPU or a card without rates."""
+        """The time of one step. Unless it is measured, None for the CPU or a card without rates."""
         return None if self._time is None else self._time.seconds
 
     @property
@@ -131,9 +133,11 @@ class Breakdown(MemoryAtSizes):
         return self._step.time(model) if on_gpu and has_rates(card) else None
 
     def __repr__(self) -> str:
-        from .text import breakdown_text, caveat_lines, peak_line
+        from .text import breakdown_text, caveat_lines, first_line, peak_line
 
-        return "\n".join([peak_line(self), *caveat_lines(self.warnings, self.assumptions), breakdown_text(self)])
+        return "\n".join(
+            [first_line(peak_line(self), self), *caveat_lines(self.warnings, self.assumptions), breakdown_text(self)]
+        )
 
     def _repr_html_(self) -> str:
         from .notebook import breakdown_table
@@ -179,10 +183,13 @@ class Memory:
 
     @cached_property
     def peak(self) -> sympy.Expr:
-        """The bytes of the live tensors at their most, as a sympy expression in the free sizes."""
+        """The bytes of the live tensors at their most, as a sympy expression in the free sizes.
+
+        Inductor schedules only for given sizes. So while one is free, compiled code counts here as eager code.
+        """
         from ..symbolic.export import largest_of, to_sympy
 
-        common, rest = split_common(self._main.short_cases)
+        common, rest = split_common(path_at(self, {}).short_cases)
         return to_sympy(common) + largest_of(rest)
 
     @property
@@ -276,8 +283,15 @@ class Memory:
             except SizeError:
                 return False
 
-        room = int(allocator_for(self._graph).limit)
-        found = largest_on_card(varied, fits_at, largest_size(self._model, name, room, varied.others))
+        def fullness_at(value: int) -> Fullness:
+            at = self._at_value(varied, value, sizes)
+            return Fullness(at.fits_on_card(expandable_segments), at.total(expandable_segments) / at.capacity)
+
+        limit = largest_size(self._model, name, int(allocator_for(self._graph).limit), varied.others)
+        if self._main.has_compiled_code:
+            found = Largest(largest_by_interpolation(varied, fullness_at, limit, limit, CLOSE_ENOUGH), limit)
+        else:
+            found = largest_on_card(varied, fits_at, limit)
         at = self._at_value(varied, found.value, sizes)
         return Fit(at.fits_on_card(expandable_segments), at.capacity, at, found.value, found.limit, card.name)
 
@@ -295,7 +309,9 @@ class Memory:
         return VariedSize(self._graph, name, others).smallest_valid()
 
     def __repr__(self) -> str:
-        return f"peak bytes on {devices_text(self._main)}: {self.formula}"
+        line = f"peak bytes on {devices_text(self._main)}: {self.formula}"
+        caveat = EAGER_FORMULA if self._graph.size_names else self.at().left_eager
+        return f"{line}; {caveat}" if caveat and self._main.has_compiled_code else line
 
     def _repr_html_(self) -> str:
         from .notebook import table
@@ -314,10 +330,14 @@ def path_at(memory: Memory, sizes: Mapping[str, int]) -> PathMemory:
     """The path whose formula is right for these sizes, which need not be all of them. The main one, if that is."""
     main, graph, at_sizes = memory._main, memory._graph, Substitution(sizes)
     takes_main = all(at_sizes(guard.test) is not False for guard in size_guards(graph))
-    if sizes and sizes.keys() >= set(graph.size_names):
+    if (sizes or main.has_compiled_code) and sizes.keys() >= set(graph.size_names):
         peak = memory._model.peak_at(sizes)
         with suppress(NoValuesError):
-            if takes_main and main.peak_at(sizes).most == peak.most:
+            if (
+                takes_main
+                and peak.path.has_compiled_code == main.has_compiled_code
+                and main.peak_at(sizes).most == peak.most
+            ):
                 return main
         return peak.path
     if takes_main and all(at_sizes(choice) is not False for choice in main.layout_choices):
@@ -325,7 +345,7 @@ def path_at(memory: Memory, sizes: Mapping[str, int]) -> PathMemory:
     requirements = [at_sizes(guard.test) for guard in size_guards(graph) if guard.kind is Kind.REQUIREMENT]
     rest = find_witness(requirements, graph.symbols, graph.witness, fixed=sizes)
     whole = {name: (graph.witness if isinstance(rest, NoWitness) else rest)[name] for name in graph.size_names}
-    return memory._model.peak_at(whole | dict(sizes)).path
+    return memory._model.eager_peak_at(whole | dict(sizes)).path
 
 
 def seconds_with_passes(at: Breakdown, passes: int | None) -> float | None:
@@ -398,7 +418,7 @@ def capacity_of(budget: str | float | None, gpu: CardName | None) -> int:
 
 @interruptible
 def estimate_memory(function: Callable[..., Any] | Program, /, *args: Any, **kwargs: Any) -> Memory:
-    """The memory that a function, or a traced program, takes when it runs eagerly."""
+    """The memory that a function, or a traced program, takes."""
     if not isinstance(function, Program):
         return memory_of(target_of(function, args, kwargs))
     card = chosen_card()

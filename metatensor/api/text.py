@@ -228,6 +228,11 @@ def peak_line(at: MemoryAtSizes) -> str:
     return f"peak at {show_sizes(at.sizes)}: {amount}" if at.sizes else f"peak: {amount}"
 
 
+def first_line(answer: str, at: MemoryAtSizes) -> str:
+    """An answer, with whether compiled code in it is sized as eager code."""
+    return answer if at.left_eager is None else f"{answer}; {at.left_eager}"
+
+
 def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
     lines = ["at the peak:"]
     lines += table([(kind, show_bytes(nbytes)) for kind, nbytes in at.by_kind.items() if nbytes])

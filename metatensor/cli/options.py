@@ -93,6 +93,9 @@ def request_options(function: Command) -> Command:
         click.option("--checkpointing", is_flag=True, help="Recompute each block in the backward pass."),
         click.option("--fused-loss", is_flag=True, help="Compute the head and its cross-entropy in chunks."),
         click.option("--offload-activations", is_flag=True, help="Keep saved activations in host memory."),
+        click.option("--compile", is_flag=True, help="Run the model and its loss under torch.compile."),
+        click.option("--compile-blocks", is_flag=True, help="As --compile, but block by block, which is quicker."),
+        click.option("--compile-mode", metavar="MODE", help="Such as reduce-overhead, for CUDA graphs."),
         click.option("--accumulation", type=click.IntRange(1), help="Batches for each optimizer step."),
         click.option(
             "--freeze", multiple=True, metavar="PATTERN", help="Parameters not to train, such as 'encoder.*'."

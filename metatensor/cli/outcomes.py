@@ -17,6 +17,7 @@ import click
 from ..graph.io.outputs import FileFormat, reserving
 from ..runtime import log
 from ..runtime.errors import FailsAtSizesError, FormatError, RunError, SizeError, UnsupportedOpError
+from ..runtime.progress import reporting_to
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import limits
 from ..workloads.model import TargetError
@@ -202,4 +203,9 @@ def progress_line() -> Iterator[Callable[[str], None]]:
     # What the model prints goes through this console too, and must come out as it is.
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     with console.status("starting") as status:
-        yield lambda text: status.update(Text(text))
+
+        def say(text: str) -> None:
+            status.update(Text(text))
+
+        with reporting_to(say):
+            yield say

@@ -103,11 +103,16 @@ class Writers:
 
     def __init__(self, tape: Sequence[Node]) -> None:
         self._tape, self._indexed = tape, 0
+        self._newest: Node | None = None
         self._writes: dict[Storage, list[Node]] = {}
 
     def last(self, storage: Storage, before: int) -> Node | None:
         """The last call that wrote to a storage before the call with this serial number, if a recorded one did."""
+        if self._newest is not None and self._newest not in self._tape[self._indexed - 1 : self._indexed]:
+            # Calls were taken back.
+            self._indexed = bisect_left(self._tape, self._newest.serial, key=lambda node: node.serial)
         for node in self._tape[self._indexed :]:
+            self._newest = node
             if node.call.operator.returns is not Returns.VIEW:
                 for written in written_storages(node):
                     self._writes.setdefault(written, []).append(node)

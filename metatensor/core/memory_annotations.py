@@ -26,6 +26,9 @@ KINDS = (PARAMETERS, BUFFERS, INPUTS, ACTIVATIONS, KV_CACHE, GRADIENTS, STATE, T
 NO_MEMORY = ""
 # The libraries that can be allowed TF32: for products, and for convolutions and recurrent layers.
 CUBLAS, CUDNN = "cuBLAS", "cuDNN"
+# The assumption of a trace that met `torch.compile` and was not to schedule it. A saved program keeps it.
+SIZED_AS_EAGER = "Code under torch.compile is sized as eager code."
+EAGER_CHECKPOINTS = "Checkpoints in the compiled code that is sized as eager save no memory here."
 
 
 class Label(NamedTuple):
@@ -119,6 +122,11 @@ class MemoryAnnotations:
     holds_one_draw: bool = False
     # What takes the caller's generators past those draws. The trace has put them back.
     generator_advances: list[Callable[[], None]] = field(default_factory=list)
+    # Whether Inductor's schedules take the place of compiled code, which only a trace at plain sizes can have.
+    schedules_regions: bool = False
+    # How many times one did, and why the first region that stayed eager did.
+    compiled_regions: int = 0
+    left_eager: str | None = None
 
     def assume(self, sentence: str) -> None:
         """Add to the assumptions, unless it is among them."""

@@ -49,6 +49,7 @@ class Scratch:
         self.canary, self.guard = root / "canary", root / "guard"
         self.writable = root / "run"
         self.temporary = self.writable / "tmp"
+        self.cache = self.writable / "cache"
         self.answer = self.writable / "answer"
         self.relay, self.authority = self.writable / "relay", self.writable / "authority.pem"
         self.withheld = Journal(self.writable / "withheld")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextvars
+import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from ..runtime.patching import Setup, replace
+from ..runtime.progress import reporting_to
 from ..symbolic.errors import refusals
 from ..torch.engine.trace_state import latest_step, trace_state
 from ..torch.patches.patcher import LIBRARY_SETUPS, PATCHER
@@ -88,7 +90,7 @@ class World:
     def _intercepted(self) -> Iterator[None]:
         """What each thread needs for itself."""
         refusals.set(self.refusals)
-        with self.recorder.activated(), intercepted(is_static=True, mode=self.mode):
+        with self.recorder.activated(), intercepted(is_static=True, mode=self.mode), reporting_to(_tell):
             yield
 
     def _install(self) -> None:
@@ -156,3 +158,9 @@ class World:
 
 def _set_up(setup: Setup, library: object) -> None:
     PATCHER.add_setup(setup)
+
+
+def _tell(stage: str) -> None:
+    # Past `print`, which would break a compiled region, and past the script's own streams.
+    with suppress(OSError):
+        os.write(2, f"dry-run: {stage}\n".encode())

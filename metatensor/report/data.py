@@ -8,7 +8,7 @@ from ..analysis.check.verdict import Finding
 from ..analysis.memory.summary import summarize
 from ..analysis.rows.independence import Independence
 from ..api.check import Report
-from ..api.memory import Breakdown, Fit, Memory, formula_of, general_assumptions, path_at
+from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, formula_of, general_assumptions, path_at
 from ..api.program import Program, graph_of
 from ..api.shapes import Shapes
 from ..hardware import evidence
@@ -108,6 +108,8 @@ def memory_data(memory: Memory, at: Breakdown | None, expandable_segments: bool 
         "warnings": [] if at is None else at.warnings,
         "value_branches": list(map(place_data, memory.value_branches)),
     }
+    if memory._main.has_compiled_code or (at is not None and (at.is_compiled or at.left_eager)):
+        data |= {"compiled": at is not None and at.is_compiled, "left_eager": at.left_eager if at else EAGER_FORMULA}
     if at is None:
         return data
     data |= {

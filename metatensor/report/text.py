@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.memory.remedies import Remedy
 from ..api.check import Report
-from ..api.memory import Breakdown, Fit, Memory, general_assumptions, path_at
+from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, general_assumptions, path_at
 from ..api.program import Program, graph_of
-from ..api.text import breakdown_text, caveat_lines, peak_line, show_seconds, signature, table
+from ..api.text import breakdown_text, caveat_lines, first_line, peak_line, show_seconds, signature, table
 from ..hardware import evidence
 from ..hardware.cards import card_of
 from ..hardware.overheads import card_capacity
@@ -43,7 +43,7 @@ def memory_text(memory: Memory, at: Breakdown | None, sizes: Mapping[str, int], 
             answer.append(_share(at.total(expandable_segments), card.usable_bytes, card.name))
         return _with_detail(answer, memory, at, expandable_segments)
     path = path_at(memory, sizes)
-    lines = formula_lines(path, sizes)
+    lines = [EAGER_FORMULA] * path.has_compiled_code + formula_lines(path, sizes)
     if sizes:
         lines.append(f"with the sizes that are set: {summarised(path, sizes, sizes)}")
     return "\n".join([*lines, *caveat_lines((), general_assumptions(memory)), "", *_model_lines(memory)])
@@ -88,8 +88,14 @@ def can_be_planned(memory: Memory) -> bool:
 
 
 def _with_detail(answer: list[str], memory: Memory, at: Breakdown, expandable_segments: bool) -> str:
-    lines = [*answer, *caveat_lines(at.warnings, at.assumptions), "", *_model_lines(memory)]
-    if at.sizes:
+    lines = [
+        first_line(answer[0], at),
+        *answer[1:],
+        *caveat_lines(at.warnings, at.assumptions),
+        "",
+        *_model_lines(memory),
+    ]
+    if at.sizes and not at.is_compiled:
         formula, *conditions = formula_lines(path_at(memory, at.sizes), at.sizes)
         lines += [formula if at.measured_on is None else f"modelled {formula}", *conditions]
     return "\n".join([*lines, *cost_lines(at), breakdown_text(at, expandable_segments)])
@@ -103,9 +109,10 @@ def cost_lines(at: Breakdown) -> list[str]:
     parts = [show_seconds(at.seconds), *rates, f"{at.flops:.3g} FLOPs"]
     costliest = list(at.seconds_by_module.items())[:_COSTLIEST] if at.seconds else []
     rows = [(show_seconds(seconds), f"{seconds / at.seconds:.0%}", module) for module, seconds in costliest]
-    source = "modelled for eager code" if at.measured_on is None else "from its measured calls"
+    modelled = f"modelled for {'compiled' if at.is_compiled else 'eager'} code"
+    source = modelled if at.measured_on is None else "from its measured calls"
     lines = [f"time of a step, {source}: {', '.join(parts)}", *table(rows if len(rows) > 1 else [])]
-    return [*lines, _TIME_ERRORS] if at.measured_on is None else lines
+    return [*lines, _TIME_ERRORS] if at.measured_on is None and not at.is_compiled else lines
 
 
 def _model_lines(memory: Memory) -> list[str]:

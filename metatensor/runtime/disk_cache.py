@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import platformdirs
@@ -38,10 +39,14 @@ class DiskCache:
 
     name: str
     most_bytes: int
+    # Another folder than the user's.
+    folder: Path | None = None
 
     @property
     def file(self) -> Path:
-        folder = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("metatensor", appauthor=False)
+        folder = (
+            self.folder or os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("metatensor", appauthor=False)
+        )
         return Path(folder).expanduser() / f"{self.name}.sqlite"
 
     def fetch(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
@@ -64,6 +69,24 @@ class DiskCache:
             surplus = database.execute(_SURPLUS, [self.most_bytes]).fetchall()
             database.executemany("DELETE FROM entries WHERE key = ?", surplus)
             database.executemany("DELETE FROM uses WHERE key = ?", surplus)
+
+    @contextmanager
+    def lent_to(self, folder: Path) -> Iterator[None]:
+        """A block for which a process that may write only in `folder` has a copy there. What it adds is kept."""
+        private = replace(self, folder=folder)
+        with suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            shutil.copyfile(self.file, private.file)
+        lent = private._keys()
+        yield
+        if added := private._keys() - lent:
+            self.store(private.fetch(added))
+
+    def _keys(self) -> set[bytes]:
+        if self.file.is_file() and not self.file.is_symlink():
+            with suppress(OSError, sqlite3.Error), self._transaction() as database:
+                return {key for (key,) in database.execute("SELECT key FROM uses") if isinstance(key, bytes)}
+        return set()
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

@@ -22,9 +22,11 @@ from ..torch_private import (
     HOOK_TABLES,
     PARAMETER_TABLE,
     UNSAVED_BUFFERS,
+    callback_of,
     plain_call_of,
 )
 from ..tracing.dispatch import Recorder
+from .compiled.boundaries import compiled_call
 from .engine.fake_tensor import FakeTensor
 from .torchscript.modules import NativeTable, as_ordinary_module
 
@@ -126,8 +128,11 @@ class ModuleCopier:
         object.__setattr__(shell, "__dict__", state)
         scope = Scope(path, type(module).__name__)
         self.types[path] = scope.type_name
-        call = _ScopedCall if state.get(CALL_OVERRIDE) is None else CompiledCall
-        state[CALL_OVERRIDE] = call(shell, scope, self._recorder, self.calls)
+        compiled = state.get(CALL_OVERRIDE)
+        call = (_ScopedCall if compiled is None else CompiledCall)(shell, scope, self._recorder, self.calls)
+        if isinstance(call, CompiledCall):
+            call.callback = callback_of(compiled)
+        state[CALL_OVERRIDE] = call
         state[UNSAVED_BUFFERS] = set(state[UNSAVED_BUFFERS])
         has_hooks = any(map(state.get, HOOK_TABLES))
         # Making these tables is the larger part of copying a module, so the loop is left to C.
@@ -177,10 +182,13 @@ class _ScopedCall:
 class CompiledCall(_ScopedCall):
     """For a module after `module.compile()`. Its frame on the stack says that the code inside would be compiled."""
 
-    __slots__ = ()
+    __slots__ = ("callback",)
+    # Dynamo's, which tells how the module was compiled.
+    callback: object
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(*args, **kwargs)
+        with compiled_call(self.callback):
+            return super().__call__(*args, **kwargs)
 
 
 def _first_tensor(result: object) -> Value | None:

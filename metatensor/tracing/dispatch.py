@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from sys import _getframe
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core import explain, mutation
 from ..core.calls import ONE_NEW, ONE_VIEW, SEVERAL_NEW, may_follow_default, resolve
@@ -41,6 +41,9 @@ from ..symbolic import Assumptions, Size, Steering, Term, scope
 from ..symbolic.limits import LimitError, current_limits
 from ..values import on_demand
 from .adapter import TensorAdapter
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _CACHED_CALLS = 1 << 14
 _CALLS_BETWEEN_CLOCKS = 256
@@ -73,6 +76,8 @@ class Recorder:
         # Whatever a front end keeps for the length of the trace. Nothing below the front ends looks inside.
         self.frontend_state: object = None
         self.in_backward = False
+        # Whether the newest calls may yet be taken back.
+        self.has_draft = False
         self.memory = MemoryAnnotations()
         self._most_operators = current_limits().operators
         self._next_look_at_limits = 0
@@ -125,6 +130,30 @@ class Recorder:
         for node in nodes:
             made |= {value.storage for value in node.outputs} - {value.storage for value in node.inputs}
             self.memory.labels |= dict.fromkeys(made.intersection(node.frees), Label(NO_MEMORY, ""))
+
+    def begin_draft(self) -> None:
+        """The next calls may give way to others, as a compiled region's do. Nothing must count their memory yet."""
+        self.has_draft = True
+
+    def end_draft(self) -> None:
+        """The calls that are on the tape stay."""
+        self.has_draft = False
+
+    def take_back(self, position: int) -> list[Node]:
+        """Remove the draft's calls from a position on, and return them."""
+        assert self.tape is not None
+        nodes = self.tape[position:]
+        del self.tape[position:]
+        return nodes
+
+    def append(self, node: Node) -> None:
+        """Record a call that takes memory and time in the place of others, and says nothing of values."""
+        assert self.tape is not None
+        self.tape.append(node)
+
+    def exact_array(self, value: Value) -> NDArray[Any] | None:
+        """A tensor's values, if they follow from constants and real data alone."""
+        return None if self._folder is None else on_demand.constant_array(value, self.decider, self._folder)
 
     def once(self, question: Callable[..., bool], *arguments: Layout | Size | str | None) -> bool:
         """`question(*arguments)`, whose answer is kept as a rule's is."""

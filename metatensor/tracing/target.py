@@ -85,6 +85,8 @@ class TraceTarget:
     assumptions: Sequence[str] = ()
     position_limits: Mapping[str, int] = field(default_factory=dict)
     passes: int | None = None
+    # Whether compiled code gives way to Inductor's schedules. Such a trace tells memory and time, and cannot be run.
+    schedules_regions: bool = False
     # For one run's inputs: makes a trace's `real_results` from its inputs and its tape.
     lockstep: Callable[[Sequence[GraphInput], Sequence[Node]], Callable[[], list[Any] | None]] | None = None
 
@@ -151,6 +153,7 @@ class TraceTarget:
 
     def _annotate(self, memory: MemoryAnnotations) -> None:
         memory.card, memory.passes = self.card, self.passes
+        memory.schedules_regions = self.schedules_regions
         memory.assumptions += self.assumptions
         memory.position_limits |= self.position_limits
 

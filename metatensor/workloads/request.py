@@ -51,7 +51,17 @@ _TRAINING_OPTIONS = (
 )
 _SERVING_OPTIONS = ("cache_dtype", "chunk", "card_share", "sampled")
 _HUB_OPTIONS = ("revision", "config", "attention")
-_MODULE_OPTIONS = ("train", "decode", "serve", "autocast", "quantize", "tensor_parallel")
+_MODULE_OPTIONS = (
+    "train",
+    "decode",
+    "serve",
+    "autocast",
+    "quantize",
+    "tensor_parallel",
+    "compile",
+    "compile_blocks",
+    "compile_mode",
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,9 @@ class Request:
     zero: int | None = None
     offload: bool = False
     tensor_parallel: int | None = None
+    compile: bool = False
+    compile_blocks: bool = False
+    compile_mode: str | None = None
     quantize: str | None = None
     revision: str | None = None
     config: Sequence[str] = ()
@@ -240,6 +253,10 @@ class Request:
             return methods.method_step(model)
         names = [name for name in (*_TRAINING_OPTIONS, "tensor_parallel", "autocast") if name != "lora"]
         options = {name: getattr(self, name) for name in names if getattr(self, name)}
+        if self.compile or self.compile_blocks or self.compile_mode:
+            if self.serve or self.decode:
+                raise SpecError("--compile goes with training and with a plain forward pass, not with a KV cache")
+            options |= {"compile": "blocks" if self.compile_blocks else True, "compile_mode": self.compile_mode}
         if self.loss is not None:
             options["loss"] = find_loss(self.loss, self.target, input_count)
         if self.serve:

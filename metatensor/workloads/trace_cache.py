@@ -23,6 +23,7 @@ from ..analysis.paths.explorer import Path, PathExplorer
 from ..api.memory import Memory, memory_of
 from ..api.program import Program
 from ..graph.io.pickling import from_bytes, to_bytes
+from ..hardware.fusion import COMPILED_OPERATORS
 from ..hardware.servers import PAGED_ATTENTION
 from ..runtime import log
 from ..runtime.disk_cache import DiskCache, digest, file_stamp
@@ -37,7 +38,7 @@ TRACES = DiskCache("traces", most_bytes=512 << 20)
 _VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "DIFFUSERS", "CUBLAS", "CUDNN", "ONEDNN", "DNNL", "USE_", "DISABLE_")
 _SUFFIXES = (*all_suffixes(), ".dist-info", ".egg-info")
 _MAIN = "main"
-_OPERATORS = {PAGED_ATTENTION.name: PAGED_ATTENTION}
+_OPERATORS = {operator.name: operator for operator in (PAGED_ATTENTION, *COMPILED_OPERATORS)}
 # What does not go through: something in the trace that only a framework can rebuild.
 _CANNOT_BE_KEPT = (pickle.PicklingError, MetaTensorError, RecursionError, TypeError, AttributeError)
 
@@ -87,21 +88,25 @@ class _CachingExplorer(PathExplorer):
         self._entries, self._memories, self._live = entries, memories, live
         self.can_trace = True
 
-    def trace(self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None) -> Path:
-        name = repr((steering, specialized))
+    def trace(
+        self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None, compiled: bool = False
+    ) -> Path:
+        name = repr((steering, specialized, compiled))
         path: Path
-        path, memory = self._entries.get(name) or self._traced(name, steering, specialized)
+        path, memory = self._entries.get(name) or self._traced(name, steering, specialized, compiled)
         if memory is not None:
             self._memories[path] = memory
         return path
 
     def _traced(
-        self, name: str, steering: Steering | None, specialized: Mapping[str, int] | None
+        self, name: str, steering: Steering | None, specialized: Mapping[str, int] | None, compiled: bool
     ) -> tuple[Path, PathMemory | None]:
-        path = self._live().trace(steering, specialized)
+        path = self._live().trace(steering, specialized, compiled)
         if path.error is None:
             found = path, _worked_out(PathMemory(path.graph, path.layouts_at))
-            self._entries.put(name, found)
+            # Inductor's process may only have run out of memory this once.
+            if path.graph.memory.left_eager is None:
+                self._entries.put(name, found)
             return found
         if not path.is_undecided:
             # Only the text of a fault reaches an answer, and its class may be a framework's.

@@ -25,7 +25,7 @@ for data in np.arange(4.0), torch.arange(4.0), [0.0, 1.0, 2.0, 3.0]:
         assert made.is_cuda and made[made > 1].tolist() == [2, 3]
 
 model = nn.Sequential(nn.LazyLinear(40), nn.Softmax(1)).cuda()
-for wrap in nn.DataParallel, torch.compile, torch.jit.script:
+for wrap in nn.DataParallel, torch.jit.script:
     probabilities = wrap(model)(torch.ones(8, 3, device="cuda"))
     assert 0 <= torch.distributions.Categorical(probabilities).sample()[0] < 40
 with torch.profiler.profile() as profile:
@@ -37,7 +37,7 @@ profile.export_chrome_trace("trace.json")
 def test_the_script_sees_the_card(dry_run):
     answer = dry_run(SIGHTS, "--gpu", "t4")
     assert answer["status"] == 0, answer["error"]
-    assert any("torch.compile runs eagerly" in each for each in answer["assumptions"])
+    assert any("TorchScript runs eagerly" in each for each in answer["assumptions"])
 
 
 def test_a_machine_without_a_gpu_refuses_one(dry_run):

@@ -45,8 +45,21 @@ class MemoryAtSizes:
         self._devices, self.device = peak.path.devices, peak.path.fullest_device(peak.sizes)
         self.peak_range, self.peak = (peak.least, peak.most), peak.most
         self.sizes = {name: peak.sizes[name] for name in self._graph.size_names}
-        self._path = peak.path
+        self._path, self._why_eager = peak.path, peak.why_eager
         self._allocators: dict[tuple[str, bool], Allocator] = {}
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether Inductor's schedules are behind the figures, for all the compiled code or for a part."""
+        return self._graph.memory.compiled_regions > 0
+
+    @property
+    def left_eager(self) -> str | None:
+        """If code under `torch.compile` is sized as eager code, a clause that says so and why. Otherwise None."""
+        reason = self._why_eager or self._graph.memory.left_eager
+        if reason is None:
+            return None
+        return f"the figure is {'in part ' if self.is_compiled else ''}eager's, because {reason}"
 
     @cached_property
     def timeline(self) -> list[int]:

@@ -16,6 +16,8 @@ from .fitting import VariedSize, last_true
 # Each try runs the allocator over the whole graph. This many operators in all take a few seconds.
 _OPERATORS_TO_SPEND = 1_000_000
 _FEWEST_TRIES, _MOST_TRIES = 64, 2048
+# Where each try has Inductor schedule anew, the search ends once one that fails is within this share of the answer.
+CLOSE_ENOUGH = 0.01
 
 
 class Largest(NamedTuple):

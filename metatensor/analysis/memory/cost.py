@@ -15,6 +15,7 @@ from ...core.tape import Call, Node
 from ...core.trees import map_leaves
 from ...graph.graph import Graph
 from ...hardware.cards import card_of
+from ...hardware.fusion import GRAPH_STREAM
 from ...hardware.timing import CallTime, transfer_seconds
 from ...symbolic import Substitution, Term
 from .attribution import modules_of
@@ -85,7 +86,8 @@ class SteadyStep:
         host = finished = 0.0
         for position, node, name, count in zip(self.positions, self._nodes, self._module_names, self._counts):
             took, before = times[node.call], finished
-            host += took.host
+            # A CUDA graph launches all its kernels at once.
+            host += 0 if node.context.streams and GRAPH_STREAM in dict(node.context.streams).values() else took.host
             finished = max(finished, host) + took.device
             if node.call in waits:
                 host = finished

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
+from ...core.memory_annotations import EAGER_CHECKPOINTS, SIZED_AS_EAGER
 from ...graph.graph import Graph, show_sizes
 from ...runtime import log
 from ...runtime.errors import FailsAtSizesError, SizeError, UnsupportedOpError
@@ -49,6 +51,11 @@ class PathMemory:
         self.scratch, self.layout_choices = scratch.nbytes, scratch.layout_choices
         self.buffers = buffers_of(graph, scratch.nbytes)
         self.devices = limiting_devices(graph, self.buffers)
+
+    @property
+    def has_compiled_code(self) -> bool:
+        """Whether code under `torch.compile` stands in this path as eager code."""
+        return SIZED_AS_EAGER in self.graph.memory.assumptions
 
     def with_buffers(self, buffers: list[Buffer]) -> PathMemory:
         """The same path, where buffers have other sizes than the modelled ones."""
@@ -263,6 +270,8 @@ class Peak:
     most: int
     # The peaks of the other paths that values choose between. None is higher.
     alternatives: Sequence[Peak] = ()
+    # Why this is the peak of eager code, if the code is compiled.
+    why_eager: str | None = None
 
 
 class MemoryModel:
@@ -300,7 +309,30 @@ class MemoryModel:
         return memory
 
     def peak_at(self, sizes: Mapping[str, int]) -> Peak:
-        """The highest among the paths that values choose between."""
+        """The highest among the paths that values choose between, with Inductor's schedules for compiled code."""
+        peak = self.eager_peak_at(sizes)
+        return self._compiled(peak, sizes) if peak.path.has_compiled_code else peak
+
+    def _compiled(self, eager: Peak, sizes: Mapping[str, int]) -> Peak:
+        """The peak on the same path with schedules, or else `eager` with the reason."""
+        if not self.explorer.can_trace:
+            return replace(eager, why_eager="a saved program cannot be compiled; name its model")
+        start = next((path for path, memory in self.by_path.items() if memory is eager.path), self.main)
+        path = self.explorer.compiled(start, {name: sizes[name] for name in start.graph.size_names})
+        notes, error = path.graph.memory, path.error
+        if error is None and notes.compiled_regions and EAGER_CHECKPOINTS not in notes.assumptions:
+            try:
+                return self.on(path).peak_at({name: sizes[name] for name in sizes.keys() & path.graph.symbols})
+            except SizeError as unbounded:
+                error = unbounded
+        if error is None or notes.left_eager:
+            return replace(eager, why_eager=notes.left_eager)
+        log.debug(__name__, "the trace with schedules failed: %s", "".join(traceback.format_exception(error)))
+        summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+        return replace(eager, why_eager=f"the code cannot be traced as it runs when it is compiled ({summary})")
+
+    def eager_peak_at(self, sizes: Mapping[str, int]) -> Peak:
+        """As `peak_at`, with compiled code sized as eager code."""
         try:
             return self._highest(self._paths_at(sizes), sizes)
         except (NoValuesError, FailsAtSizesError):

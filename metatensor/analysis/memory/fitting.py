@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...graph.graph import Graph
 from ...runtime.errors import SizeError
@@ -18,6 +19,8 @@ from .estimate import MemoryModel, NoValuesError, PathMemory
 
 _NO_END = 1 << 62
 _NEAR = 64
+# After so many tries, bisection makes sure that a search ends soon. No try is more than so many times the last.
+_INTERPOLATIONS, _MOST_GROWTH = 8, 16
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,52 @@ def largest_size(model: MemoryModel, name: str, budget: int, others: Mapping[str
             best = max(best, largest_on(path))
     if best >= _NO_END:
         raise SizeError(f"the peak does not grow with {name}, so it has no largest value")
-    return _settled(model, VariedSize(model.main.graph, name, others), budget, best)
+    varied = VariedSize(model.main.graph, name, others)
+    best = _settled(model, varied, budget, best)
+    if not model.on(model.main).has_compiled_code:
+        return best
+
+    def fullness_at(value: int) -> Fullness:
+        peak = model.peak_at(varied.sizes_at(value)).most
+        return Fullness(peak <= budget, peak / max(budget, 1))
+
+    return largest_by_interpolation(varied, fullness_at, best, int(min(varied.declared.high, _NO_END)))
+
+
+class Fullness(NamedTuple):
+    """Whether a value fits, and the share of the room that it needs."""
+
+    fits: bool
+    share: float
+
+
+def largest_by_interpolation(
+    varied: VariedSize, fullness_at: Callable[[int], Fullness], guess: int, most: int, tolerance: float = 0.0
+) -> int:
+    """A value up to `most` that fits, or 0. The next valid one does not, or one does not within `tolerance` of it.
+
+    This is for tries that take seconds each. Memory is nearly linear in a size, so a few of them find the answer.
+    """
+    best, too_large, value = 0, most + 1, guess or varied.smallest_valid()
+    tried = [(0, 0.0)]
+    while value < too_large:
+        try:
+            fits, share = fullness_at(value)
+        except SizeError:
+            fits, share = False, math.inf
+        best, too_large = (value, too_large) if fits else (best, value)
+        following = varied.next_valid(best)
+        if following is None or too_large - best <= tolerance * best:
+            break
+        earlier, earlier_share = tried[-1]
+        tried.append((value, share))
+        slope = (share - earlier_share) / (value - earlier)
+        if len(tried) <= _INTERPOLATIONS and 0 < slope < math.inf:
+            aim = min(value + math.floor((1 - share) / slope), _MOST_GROWTH * value)
+        else:
+            aim = min((best + too_large) // 2, 2 * value)
+        value = max(varied.largest_valid(min(aim, too_large - 1)), following)
+    return best
 
 
 def _settled(model: MemoryModel, varied: VariedSize, budget: int, guess: int) -> int:
@@ -124,7 +172,7 @@ def _settled(model: MemoryModel, varied: VariedSize, budget: int, guess: int) ->
 
     def fits(value: int) -> bool:
         try:
-            return model.peak_at(varied.sizes_at(value)).most <= budget
+            return model.eager_peak_at(varied.sizes_at(value)).most <= budget
         except SizeError:
             return False
 

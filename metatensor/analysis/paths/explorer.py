@@ -182,11 +182,14 @@ class PathExplorer:
         self.traces_python = target is not None and not target.frontend.walks_file
         self._variants: dict[tuple[Path, Hashable], Path] = {}
 
-    def trace(self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None) -> Path:
-        """One new trace. With no steering it takes the general case."""
+    def trace(
+        self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None, compiled: bool = False
+    ) -> Path:
+        """One new trace. With no steering it takes the general case. A `compiled` one needs all sizes plain."""
         assert self.target is not None
         specialized = specialized or {}
-        traced = self.target.trace(steering, specialized)
+        target = replace(self.target, schedules_regions=True) if compiled else self.target
+        traced = target.trace(steering, specialized)
         graph, end = traced.graph, "ok" if traced.error is None else type(traced.error).__name__
         sizes = {**graph.size_witness, **specialized}
         log.debug(__name__, "traced %d operators at %s, plain %s: %s", len(graph.nodes), sizes, [*specialized], end)
@@ -216,6 +219,10 @@ class PathExplorer:
         ]
         tests = [test for condition in guesses if isinstance(test := Substitution(sizes)(condition.test), Cond)]
         return self.trace(Steering({**path.graph.witness, **sizes}, tests, sides=path.sides_taken), sizes)
+
+    def compiled(self, path: Path, sizes: Mapping[str, int]) -> Path:
+        """A trace at these sizes in which Inductor's schedules take the place of compiled code."""
+        return self._variant(path, ("compiled", frozenset(sizes.items())), None, sizes, compiled=True)
 
     def with_side(self, path: Path, site: Hashable, side: bool) -> Path:
         """`path` with this answer each time that a branch on values is met."""
@@ -335,12 +342,19 @@ class PathExplorer:
             variant = next((other for other in others if other.error is None), variant)
         return _working(variant)
 
-    def _variant(self, path: Path, key: Hashable, steering: Steering | None, specialized: Mapping[str, int]) -> Path:
+    def _variant(
+        self,
+        path: Path,
+        key: Hashable,
+        steering: Steering | None,
+        specialized: Mapping[str, int],
+        compiled: bool = False,
+    ) -> Path:
         """A trace that sets out from `path`. The last few are kept, since a search asks about sizes that are alike."""
         variant = self._variants.get((path, key))
         if variant is None:
             steering = replace(steering or Steering(), sides=path.sides_taken)
-            variant = self.trace(steering, {**path.specialized, **specialized})
+            variant = self.trace(steering, {**path.specialized, **specialized}, compiled)
             if len(self._variants) >= _KEPT_VARIANTS:
                 self._variants.clear()
             self._variants[path, key] = variant

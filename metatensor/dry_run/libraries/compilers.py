@@ -1,4 +1,4 @@
-"""Compilers and exporters, which need a real card or real weights. Code runs eagerly, and nothing is exported."""
+"""Compilers and exporters. Inductor's schedules stand for compiled code, TorchScript is eager, nothing is exported."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _Function = Callable[..., Any]
 
 
 def install(recorder: ScriptRecorder) -> None:
-    replace(torch, "compile", partial(_compile, recorder))
+    recorder.memory.schedules_regions = True
     for name in "script", "trace", "trace_module":
         replace(torch.jit, name, partial(_script, recorder))
     for name in "freeze", "optimize_for_inference":
@@ -35,13 +35,6 @@ def _is_the_scripts(compiled: object) -> bool:
     """Libraries also compile functions as they are imported, which may never be called."""
     is_model = isinstance(getattr(compiled, "__self__", compiled), torch.nn.Module)
     return is_model or is_own_file(caller_of_patch().f_code.co_filename)
-
-
-def _compile(recorder: ScriptRecorder, original: _Function, /, model: Any = None, **_: object) -> Any:
-    if _is_the_scripts(model):
-        recorder.memory.assume("torch.compile runs eagerly here. Compiled code often needs less memory.")
-    # Nothing is compiled, so no compiler has to be imported or set up.
-    return original(model, backend="eager")
 
 
 def _script(recorder: ScriptRecorder, original: _Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ...runtime.disk_cache import FOLDER_VARIABLE
 from ..network import services
 from ..request import ScriptRequest
 from ..scratch import Scratch
@@ -18,6 +19,7 @@ def environment_for(request: ScriptRequest, scratch: Scratch) -> dict[str, str]:
     own = {name: value for name, value in request.variables.items() if name != "PYTHONPATH"}
     variables = {**os.environ, **own, **services.variables(scratch.temporary), "PYTHONUNBUFFERED": "1"}
     variables |= dict.fromkeys(_PRIVATE_FOLDERS, str(scratch.temporary))
+    variables[FOLDER_VARIABLE] = str(scratch.cache)
     # transformers would download kernels that are compiled for a real card.
     variables["USE_HUB_KERNELS"] = "NO"
     if request.card is None:

@@ -11,6 +11,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from ...inductor.messages import SCHEDULES
 from ...runtime import log
 from ...symbolic import SpecError, UndecidedError
 from ...workloads.model import TargetError
@@ -64,7 +65,8 @@ def _run_program(request: ScriptRequest, render: Render) -> Answer | Search | Ha
     try:
         scratch.create()
         scratch.request.write_bytes(pickle.dumps((request, render)))
-        status = _run_supervisor(request, scratch)
+        with SCHEDULES.lent_to(scratch.cache):
+            status = _run_supervisor(request, scratch)
         if status == NO_GUARD:
             reasons = "; ".join(scratch.guard_failures.entries()) or f"there is none for {sys.platform}"
             raise SpecError(

@@ -8,6 +8,7 @@ computed from there. So values agree with each other: the tokens that all expert
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +82,13 @@ class Contents:
             return
         kept = None if data is None else data.copy()
         self._latest[value.storage] = _Version(value.storage, value.dtype, kept is not None, data=kept, start=start)
+
+    @contextmanager
+    def overlooking(self) -> Iterator[None]:
+        """A block whose changes to the tape change no values."""
+        self._follow()
+        yield
+        self._followed = len(self._tape)
 
     def note_extremes(self, value: Value, least: float, greatest: float) -> None:
         """What is known of a real tensor whose bytes were not kept."""

@@ -69,7 +69,7 @@ class ScriptRecorder(Recorder):
         if self.companions:
             self.release_companions()
         result = super().dispatch(operator, args, kwargs, adapter)
-        if not self._fused_depth:
+        if not self._fused_depth and not self.has_draft:
             self.after_call()
         return result
 
@@ -81,8 +81,25 @@ class ScriptRecorder(Recorder):
                 yield
         finally:
             self._fused_depth -= 1
-        if self.tape and not self._fused_depth:
+        if self.tape and not self._fused_depth and not self.has_draft:
             self.after_call()
+
+    def take_back(self, position: int) -> list[Node]:
+        """The tensors that outlive these calls keep the values that they gave them."""
+        with self.contents.overlooking():
+            return super().take_back(position)
+
+    def append(self, node: Node) -> None:
+        if self.companions:
+            self.release_companions()
+        with self.contents.overlooking():
+            super().append(node)
+        self.after_call()
+
+    def exact_array(self, value: Value) -> NDArray[Any] | None:
+        array = self.contents.array(value) if self.contents.is_exact(value) else None
+        # Computing it may have turned out to cost too much.
+        return array if self.contents.is_exact(value) else None
 
     def read(self, value: Value) -> NDArray[Any]:
         """A tensor's values, for the script."""

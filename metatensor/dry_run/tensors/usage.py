@@ -189,6 +189,8 @@ class Usage:
 
     def _follow(self, may_wait: bool) -> None:
         """With `may_wait`, stop before a call of which only the next ones tell whether eager works in place."""
+        if self._recorder.has_draft:
+            return
         tape = self._recorder.tape
         end = len(tape)
         self._note_annotations()

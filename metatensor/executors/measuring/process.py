@@ -3,39 +3,26 @@
 from __future__ import annotations
 
 import atexit
-import importlib.util
 import os
 import pickle
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
+from ...runtime.children import python_command
 from ...runtime.errors import RunError
 from .machine import Machine, note_fresh_machine
 
 T = TypeVar("T")
-_PROGRAM = (
-    "import sys; sys.path[:0] = [each for each in sys.argv[1:] if each not in sys.path]; "
-    f"from {__package__}.worker import serve; serve()"
-)
 # Only CUDA's default allocator counts requested bytes.
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 
 
 class WorkerEndedError(RunError):
     """The worker crashed, was killed, or had waited long enough."""
-
-
-def _roots() -> list[str]:
-    """The folders from which the worker imports the same copies of this package and of PyTorch as its parent."""
-    torch = importlib.util.find_spec("torch")
-    assert torch is not None and torch.origin is not None
-    return [str(Path(__file__).parents[3]), str(Path(torch.origin).parents[1])]
 
 
 class _Process:
@@ -45,7 +32,7 @@ class _Process:
         # `multiprocessing` would run the user's script again, and a fork cannot use OpenMP or CUDA.
         with tempfile.TemporaryFile() as messages:
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *_roots()],
+                python_command(f"from {__package__}.worker import serve; serve()"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=messages,

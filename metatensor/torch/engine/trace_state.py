@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ...core.devices import Device
-from ...core.tape import Handle, Storage
+from ...core.tape import Call, Handle, Storage
 from ...hardware.allocator import Allocator
 from ...tracing.dispatch import Recorder, current
 from .generators import OwnGenerators
@@ -98,6 +98,11 @@ class TraceState:
     script_attributes: dict[tuple[object, str], object] = field(default_factory=dict)
     # The positions on the tape at which each optimizer's steps ended, by its `id`.
     step_ends: dict[int, list[int]] = field(default_factory=dict)
+    # The `Regions` of each thread that has run compiled code, by its identifier.
+    regions: dict[int, Any] = field(default_factory=dict)
+    # The distinct calls of Inductor's schedules, and the storages that CUDA graphs have allocated.
+    compiled_calls: dict[object, Call] = field(default_factory=dict)
+    graph_pool: set[Storage] = field(default_factory=set)
 
 
 def trace_state(recorder: Recorder | None = None) -> TraceState:

@@ -1,7 +1,7 @@
 """`flex_attention`, written with ordinary operators, so that any executor can run the model's own modifications.
 
 Called eagerly, it holds the whole matrix of scores. Under `torch.compile` it is one kernel that holds none, so there
-the same steps are marked as fused.
+the same steps are marked as fused. In a region that Inductor schedules, one operator stands for that kernel.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -21,15 +22,19 @@ from torch.overrides import TorchFunctionMode
 from ... import torch_private
 from ...core.checks import require
 from ...core.strides import like
+from ...hardware.fusion import FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
 from ...runtime.locations import module_of
 from ...runtime.patching import Patch
 from ...tracing.dispatch import current
+from ..compiled.boundaries import is_capturing
 from ..engine.conversion import traced_layout
+from ..engine.fake_tensor import ADAPTER
 from ..engine.symbols import term_of
 from ..module_copies import CompiledCall
 from .captures import Captures
 
 LIBRARY = "torch.nn.attention.flex_attention"
+_SAMPLED_ROWS = 64
 Modification = Callable[..., Tensor]
 # From the queries, keys and values to the result, and each row's log-sum-exp and largest score to base 2.
 Attend = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
@@ -71,12 +76,16 @@ def flex_attention(
     """Run the operator behind the public function, which has checked the arguments."""
     batch, own_batch = term_of(query.shape[0]), term_of(key.shape[0])
     require((own_batch == batch) | (own_batch == 1), "a batch of {} keys does not go with {} queries", own_batch, batch)
-    attend = partial(
-        _attend,
-        score_mod=lambda *args: score_mod(*args, *score_mod_other_buffers),
-        mask_mod=lambda *args: block_mask[-1](*args, *mask_mod_other_buffers),
-        scale=scale,
-    )
+
+    def modified(*args: Tensor) -> Tensor:
+        return score_mod(*args, *score_mod_other_buffers)
+
+    def kept(*args: Tensor) -> Any:
+        return block_mask[-1](*args, *mask_mod_other_buffers)
+
+    if is_capturing():
+        return _as_one_kernel(query, key, value, modified, kept, block_mask)
+    attend = partial(_attend, score_mod=modified, mask_mod=kept, scale=scale)
     is_fused = _is_compiled()
     if is_fused:
         current().memory.assume(
@@ -93,6 +102,75 @@ def flex_attention(
         results = _Recomputed.apply(attend, is_fused, [query, key, value], list(results), *trainable)  # type: ignore[no-untyped-call]
     # Early releases do not return each row's largest score.
     return results if torch_private.RELEASE >= (2, 9) else results[:2]
+
+
+def _as_one_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Modification,
+    mask_mod: Modification,
+    block_mask: Sequence[Any],
+) -> tuple[Tensor, ...]:
+    """The kernel also reads the block mask, and the tensors that the modifications close over."""
+    captures = Captures(Tensor.detach)
+    with torch.no_grad(), captures, _IndexingByPositions():
+        positions = [torch.arange(1, device=query.device) for _ in range(4)]
+        _at_every_position(mask_mod, has_score=False)(*positions)
+        _at_every_position(score_mod, has_score=True)(torch.zeros(1, 1, 1, 1, device=query.device), *positions)
+    tables = [item for item in block_mask if isinstance(item, Tensor)]
+    share = _share_of_blocks(query, key, mask_mod, block_mask)
+    if share is None:
+        current().memory.assume("Data decides the blocks of flex_attention, so its time is that with none skipped.")
+    results: tuple[Tensor, ...] = _Kernel.apply(
+        1.0 if share is None else share, query, key, value, *tables, *captures.originals
+    )  # type: ignore[no-untyped-call]
+    return results
+
+
+def _share_of_blocks(query: Tensor, key: Tensor, mask_mod: Modification, block_mask: Sequence[Any]) -> float | None:
+    """How many of the blocks of scores the kernel computes: by the mask's own counts, or else by a sample of rows."""
+    _, _, partial_counts, _, full_counts, *_, _, block_size, _ = block_mask
+    blocks = -(-key.shape[2] // block_size)
+    counts = [_exact_mean(tensor) for tensor in (partial_counts, full_counts) if tensor is not None]
+    if None not in counts:
+        return min(sum(filter(None, counts)) / blocks, 1.0)
+    first, step = torch.arange(1, device=query.device), max(query.shape[2] // _SAMPLED_ROWS, 1)
+    rows = torch.arange(step // 2, query.shape[2], step, device=query.device)
+    with torch.no_grad(), _IndexingByPositions():
+        columns = torch.arange(blocks, device=query.device) * block_size
+        share = _exact_mean(_at_every_position(mask_mod, has_score=False)(first, first, rows, columns))
+    # A row's first or last block is met only in part.
+    return None if share is None else min(share + 0.5 / blocks, 1.0)
+
+
+def _exact_mean(tensor: Tensor) -> float | None:
+    array = current().exact_array(current().own(ADAPTER.lift(tensor)._handle).value)
+    return None if array is None else float(array.mean())
+
+
+class _Kernel(torch.autograd.Function):
+    """The two kernels that Inductor generates, by their operands and FLOPs."""
+
+    @staticmethod
+    def forward(context: Any, share: float, *operands: Tensor) -> tuple[Tensor, ...]:
+        result, log_sum, largest = current().dispatch(
+            FLEX_ATTENTION, (*operands[:3], operands[3:], share), None, ADAPTER
+        )
+        context.share = share
+        context.save_for_backward(result, log_sum, *operands)
+        context.mark_non_differentiable(largest)
+        return result, log_sum, largest
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        result, log_sum, query, key, value, *others = context.saved_tensors
+        is_trained = context.needs_input_grad[4:]
+        # One kernel before it adds up each row of the result times its gradient.
+        read = [log_sum, gradient, (result.float() * gradient).sum(-1), *others]
+        operands = query, key, value, read, context.share, list(compress(others, is_trained))
+        found = iter(current().dispatch(FLEX_ATTENTION_BACKWARD, operands, None, ADAPTER))
+        return None, *[next(found) if is_needed else None for is_needed in (True, True, True, *is_trained)]
 
 
 def _fused(is_fused: bool) -> AbstractContextManager[None]:

@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ... import torch_private
 from ...runtime.patching import Patch, Patcher, Setup, interceptor, is_interceptor, replacements_by_id, unpatched
 from ...tracing.dispatch import current
+from ..compiled import boundaries, checkpoints
 from ..composites import packing
 from ..cuda import attention as cuda_attention
 from ..cuda import card_memory, runtime, streams
@@ -62,6 +63,15 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _run_compiled_code_eagerly(undo: ExitStack) -> None:
     """Keep Dynamo from compiling. Under a dispatch mode, it would give up on a function for good."""
     undo.enter_context(torch.compiler.set_stance("force_eager"))
+    PATCHER.add(boundaries.boundary_patches())
+
+
+def _prepare_for_regions(undo: ExitStack) -> None:
+    boundaries.act_as_dynamo(undo, PATCHER.add)
+    PATCHER.add(checkpoints.patches())
+
+
+boundaries.BEFORE_REGIONS.append(lambda: PATCHER.add_setup(_prepare_for_regions))
 
 
 def _names_for_script(original: Callable[..., Any], function: Any) -> Any:

@@ -19,6 +19,7 @@ from ...torch_private import uncompiled
 from ...tracing.dispatch import current
 from ..engine.conversion import TORCH_DTYPES
 from ..hf.caches import cache_parameter, label_cache
+from .compilation import Compilation
 from .default_loss import default_loss
 from .loss_options import with_fused_head, with_offloaded_activations
 from .optimizer_share import OptimizedShare
@@ -78,13 +79,25 @@ def inferring(model: Module, dtype: torch.dtype | None, ranks: RankGrid) -> Iter
         yield
 
 
-def inference_step(model: Module, autocast: Autocast = None, *, tensor_parallel: int = 1) -> Step:
+def _call(model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+def inference_step(
+    model: Module,
+    autocast: Autocast = None,
+    *,
+    tensor_parallel: int = 1,
+    compile: bool | str = False,
+    compile_mode: str | None = None,
+) -> Step:
     """The forward pass in evaluation mode, without gradients, as one of `tensor_parallel` ranks."""
+    compilation = Compilation.chosen(compile, compile_mode)
     dtype, ranks = compute_dtype_of(autocast), RankGrid.chosen(tensor_parallel=tensor_parallel)
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> Any:
         with inferring(model, dtype, ranks):
-            return model(*args, **kwargs)
+            return compilation.of(_call, model)(model, *args, **kwargs)
 
     return bound_step(step, model)
 
@@ -157,6 +170,8 @@ def train_step(
     offload: bool = False,
     tensor_parallel: int = 1,
     like_trainer: bool = False,
+    compile: bool | str = False,
+    compile_mode: str | None = None,
     **optimizer_options: Any,
 ) -> Step:
     """A function of the model's inputs that trains for `steps` steps and returns their losses.
@@ -186,6 +201,9 @@ def train_step(
             if that is given.
         like_trainer: Whether defaults are those of transformers' Trainer: fused AdamW, float32 moments for embeddings
             under an 8-bit optimizer, and under FSDP with autocast, float32 master weights and a 16-bit reduction.
+        compile: True for `torch.compile` of the model with its loss, or "blocks" to compile each block by itself, and
+            then what lies between them. Over several ranks it is always by blocks.
+        compile_mode: The `mode` of `torch.compile`, such as "reduce-overhead".
     """
     _require_module(model)
     choice = OptimizerChoice(optimizer, optimizer_form, optimizer_options, like_trainer)
@@ -195,11 +213,11 @@ def train_step(
         compute_dtype_of(autocast),
         RankGrid.chosen(world_size, parallel, zero, offload, tensor_parallel),
     )
+    compilation = Compilation.chosen(compile, compile_mode, by_blocks=ranks.data > 1)
     for pattern in freeze:
         if not any(fnmatch(name, pattern) for name, _ in model.named_parameters()):
             raise SpecError(f"no parameter matches {pattern!r}")
-    loss_of = with_fused_head(loss or default_loss) if fused_loss else loss or default_loss
-    loss_of = with_offloaded_activations(loss_of) if offload_activations else loss_of
+    plain_loss = with_fused_head(loss or default_loss) if fused_loss else loss or default_loss
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         for name, parameter in model.train().named_parameters():
@@ -217,6 +235,9 @@ def train_step(
             passes = current().memory.passes or accumulation
             current().memory.assume(f"Gradients add up over {passes} batches of these sizes{reduced}.")
         with torch.enable_grad(), one_rank(model, ranks, compute_dtype, like_trainer):
+            # After sharding, which gives the blocks other classes.
+            loss_of = compilation.of(plain_loss, model)
+            loss_of = with_offloaded_activations(loss_of) if offload_activations else loss_of
             share = OptimizedShare(model, ranks)
             optimizers = choice.build(model, share.updated)
             _state_master_weights(share.parameters)

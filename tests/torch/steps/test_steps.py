@@ -51,9 +51,11 @@ def test_the_loss_that_the_model_returns_is_used(pack, expected):
     torch.testing.assert_close(loss, expected(model(x)))
 
 
-def test_a_compiled_model_is_sized_as_the_model_itself():
+def test_a_model_with_the_eager_backend_is_sized_as_the_model_itself():
     model = net()
-    plain, compiled = (mt.estimate_memory(train_step(each), ROWS) for each in (model, torch.compile(model)))
+    plain, compiled = (
+        mt.estimate_memory(train_step(each), ROWS) for each in (model, torch.compile(model, backend="eager"))
+    )
     assert compiled.at(n=4).by_kind == plain.at(n=4).by_kind
     assert compiled.at(n=4).by_kind["optimizer state"] >= 8 * count_of(model)
     assert all(each.grad is None for each in model.parameters())

@@ -1,0 +1,1 @@
+"""Compiled steps against the real peaks of Inductor's code on the CPU."""

@@ -1,0 +1,17 @@
+"""Starting Python processes that work for this one."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from pathlib import Path
+
+_SET_PATH = "import sys; sys.path[:0] = [root for root in sys.argv[1:] if root not in sys.path]"
+
+
+def python_command(program: str) -> list[str]:
+    """The command that runs these statements with the same copies of this package and of PyTorch as we have."""
+    torch = importlib.util.find_spec("torch")
+    assert torch is not None and torch.origin is not None
+    roots = Path(__file__).parents[2], Path(torch.origin).parents[1]
+    return [sys.executable, "-P", "-c", f"{_SET_PATH}; {program}", *map(str, roots)]

@@ -1,0 +1,315 @@
+"""Where regions begin and end: at what `torch.compile` has wrapped, and wherever Dynamo would break its graph."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from ... import torch_private
+from ...core.memory_annotations import SIZED_AS_EAGER
+from ...core.trees import leaves
+from ...runtime import log
+from ...runtime.locations import Origin, origin_of_frame
+from ...runtime.patching import Patch, caller_of_patch
+from ...tracing.dispatch import Recorder, current
+from ..engine.conversion import is_on_modelled_gpu
+from ..engine.fake_tensor import FakeTensor
+from ..engine.overrides import decomposition
+from ..engine.subclasses import is_wrapper_subclass
+from ..engine.trace_state import trace_state
+from .capture import Capture
+from .settings import Settings
+
+Function = Callable[..., Any]
+# Dynamo leaves these to eager code: they give Python a value, have sizes that values decide, or run autograd.
+_BREAKS = frozenset(
+    [
+        *("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"),
+        *("is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"),
+        *("backward", "grad"),
+    ]
+)
+_IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in ("iadd", "isub", "imul", "itruediv", "setitem"))
+# Takes the place of Dynamo's callback, so that the wrapper goes through all its steps.
+_NO_CALLBACK = object()
+# Each is called before a compiled function begins. The patcher builds on this module, so it is handed in.
+BEFORE_REGIONS: list[Callable[[], None]] = []
+
+
+class BreakInCheckpoint(BaseException):
+    """Dynamo takes a checkpoint whole or not at all. The model's own handlers must not catch this."""
+
+
+class _Breaks(TorchFunctionMode):
+    """Sees calls above autograd, where a region can still end before them."""
+
+    def __init__(self, regions: Regions) -> None:
+        super().__init__()
+        self._regions = regions
+
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        regions, kwargs = self._regions, kwargs or {}
+        regions.break_after_returns()
+        capture = regions.capture
+        if capture is None or regions.is_in_call:
+            return function(*args, **kwargs)
+        if _breaks_graph(getattr(function, "__name__", ""), args, kwargs, capture):
+            with regions.paused():
+                return function(*args, **kwargs)
+        if any(kind is not FakeTensor for kind in types) and any(map(_is_trained_subclass, leaves(args))):
+            capture.refusal = "a compiled region trains a subclass of tensors, such as DTensor"
+        regions.is_in_call = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            regions.is_in_call = False
+
+
+def _is_trained_subclass(item: object) -> bool:
+    return isinstance(item, Tensor) and is_wrapper_subclass(item) and torch.is_grad_enabled() and item.requires_grad
+
+
+def _breaks_graph(name: str, args: Any, kwargs: dict[str, Any], capture: Capture) -> bool:
+    if name in _BREAKS:
+        return name in ("backward", "grad") or any(isinstance(leaf, FakeTensor) for leaf in leaves(args))
+    if name == "__getitem__":
+        return any(isinstance(part, Tensor) and part.dtype == torch.bool for part in leaves(args[1]))
+    if name == "where":
+        return len(args) + len(kwargs) == 1
+    if name == "repeat_interleave":
+        return isinstance(kwargs.get("repeats", args[:2][-1]), Tensor) and kwargs.get("output_size") is None
+    # Dynamo would go on. Here the input's earlier history would be lost, and the compiled function needs it.
+    is_in_place = name in _IN_PLACE_OPERATORS or kwargs.get("inplace") or (name.endswith("_") and name[0] != "_")
+    return bool(is_in_place and args and torch.is_grad_enabled() and capture.is_from_outside(args[0]))
+
+
+@dataclass
+class _Scope:
+    """A call of a compiled function, or with no settings of one that is not to be compiled."""
+
+    # The wrapper's frame, or another object by which its end is known.
+    frame: object
+    settings: Settings | None
+    undo: ExitStack = field(default_factory=ExitStack)
+    handled: BaseException | None = field(default_factory=sys.exception)
+
+
+class Regions:
+    """The compiled functions that one trace is inside of, and the region that is open."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.scopes: list[_Scope] = []
+        self.capture: Capture | None = None
+        # Whether PyTorch is carrying out a call of the region's, and how many checkpoints are open in the region.
+        self.is_in_call, self.open_checkpoints = False, 0
+        # The frames that were running at the last break. A frame itself would keep its variables after it returns.
+        self._broken_frames: set[tuple[int, CodeType]] = set()
+
+    @property
+    def can_break(self) -> bool:
+        return self.capture is not None and not self.is_in_call and self.capture.can_end
+
+    def enter(self, frame: object, settings: Settings | None) -> None:
+        """A function begins. One that is compiled inside a region is part of that."""
+        if self.is_in_call or (not self.can_break if settings is None else self.capture is not None):
+            return
+        if settings is None and self.open_checkpoints:
+            raise BreakInCheckpoint
+        scope, resumed = _Scope(frame, settings), self.scopes[-1].settings if self.capture else None
+        self.scopes.append(scope)
+        if resumed is not None:
+            log.debug(__name__, "a graph break %s", self._recorder.place().with_preposition())
+            scope.undo.callback(self._resume, resumed)
+            try:
+                self._close()
+            except BaseException:
+                self.scopes.pop()
+                raise
+        if settings is not None:
+            scope.undo.push(lambda *_: self._close(is_failing=sys.exception() is not scope.handled))
+            scope.undo.enter_context(_Breaks(self))
+            self._open(settings)
+
+    def leave(self, frame: object) -> None:
+        """A function ends, if it is the innermost one that made a difference."""
+        if self.scopes and self.scopes[-1].frame is frame:
+            self.scopes.pop().undo.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """A graph break: the block runs eagerly, between two regions."""
+        key = object()
+        self.enter(key, None)
+        try:
+            yield
+        finally:
+            self.leave(key)
+
+    def break_after_returns(self) -> None:
+        """Dynamo resumes a function only up to its end. So a break inside one is a break in each of its callers too."""
+        if not self._broken_frames or self.open_checkpoints or not self.can_break:
+            return
+        if not self._broken_frames <= _running_frames():
+            with self.paused():
+                pass
+
+    def _open(self, settings: Settings) -> None:
+        self.capture, self._broken_frames = Capture(self._recorder, settings), set()
+
+    def _resume(self, settings: Settings) -> None:
+        self._open(settings)
+        if not torch_private.resumes_in_callers():
+            self._broken_frames = _running_frames()
+
+    def _close(self, is_failing: bool = False) -> None:
+        capture, self.capture = self.capture, None
+        if capture is None:
+            return
+        # A custom function's backward pass may call compiled code, which belongs to this region.
+        self.is_in_call = True
+        try:
+            if is_failing:
+                capture.abandon()
+            else:
+                capture.finish()
+        finally:
+            self.is_in_call = False
+
+
+def _running_frames() -> set[tuple[int, CodeType]]:
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return {(id(frame), frame.f_code) for frame in frames if origin_of_frame(frame) in (Origin.USER, Origin.INSTALLED)}
+
+
+def open_regions() -> Regions | None:
+    """Those of the present trace, if this thread is in a compiled function that is being scheduled."""
+    regions: Regions | None = trace_state().regions.get(threading.get_ident())
+    return regions if regions is not None and regions.scopes else None
+
+
+def is_capturing() -> bool:
+    """Whether the calls that are made now become part of a region."""
+    return (regions := open_regions()) is not None and regions.capture is not None
+
+
+def _begin_compiled(frame: object, callback: object) -> None:
+    """Note that a frame is about to call what Dynamo would compile with this callback."""
+    recorder, settings = current(), Settings.of(callback)
+    memory, state = recorder.memory, trace_state(recorder)
+    if settings.is_eager or recorder.tape is None or torch_private.dynamo_wrappers().config.disable:
+        return
+    if not memory.schedules_regions:
+        memory.assume(SIZED_AS_EAGER)
+    elif (reason := settings.why_eager) is not None:
+        memory.left_eager = memory.left_eager or reason
+    elif recorder.has_draft and open_regions() is None:
+        memory.left_eager = memory.left_eager or "two threads run compiled code at once"
+    else:
+        for prepare in BEFORE_REGIONS:
+            prepare()
+        state.regions.setdefault(threading.get_ident(), Regions(recorder)).enter(frame, settings)
+
+
+def _end_compiled(frame: object) -> None:
+    """Note that the call which a frame has made has ended."""
+    if (regions := open_regions()) is not None:
+        regions.leave(frame)
+
+
+@contextmanager
+def compiled_call(callback: object) -> Iterator[None]:
+    """A block that Dynamo would compile with this callback, though its wrapper does not run."""
+    key = object()
+    if callback:
+        _begin_compiled(key, callback)
+    try:
+        yield
+    finally:
+        _end_compiled(key)
+
+
+def _callback(original: Function, callback: object) -> object:
+    """Both `torch.compile`'s wrapper and that of `torch.compiler.disable` ask this before they call their function."""
+    frame = caller_of_patch()
+    if torch_private.is_compile_wrapper(frame) and callback:
+        _begin_compiled(frame, callback)
+    elif callback is None and (regions := open_regions()) is not None:
+        regions.enter(frame, None)
+    return _NO_CALLBACK if open_regions() else original(callback)
+
+
+def _set_callback(original: Function, callback: object) -> object:
+    """Both wrappers call this again once their function has ended."""
+    if callback is None:
+        _end_compiled(caller_of_patch())
+    return original(None if callback is _NO_CALLBACK else callback)
+
+
+def _start_callback(original: Function, callback: object) -> object:
+    return original(None if callback is _NO_CALLBACK else callback)
+
+
+def boundary_patches() -> list[Patch]:
+    """The patches by which a trace hears of compiled functions. Dynamo must have been imported."""
+    dynamo = torch_private.dynamo_wrappers()
+    patches = [Patch(dynamo, torch_private.CHOOSE_CALLBACK, _callback)]
+    if torch_private.CAN_SCHEDULE:
+        patches += [Patch(dynamo, torch_private.START_CALLBACK, _start_callback)]
+        patches += [Patch(dynamo, torch_private.SET_CALLBACK, _set_callback)]
+    return patches
+
+
+def _as_break(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if (regions := open_regions()) is None:
+        return original(*args, **kwargs)
+    with regions.paused():
+        return original(*args, **kwargs)
+
+
+def _is_compiling(original: Callable[[], bool]) -> bool:
+    return is_capturing() or original()
+
+
+def _dropout(input: Tensor, p: float, train: bool) -> Any:
+    """Compiled code draws a mask of bools on the CPU too."""
+    if is_capturing() and train and 0 < p < 1:
+        return torch.native_dropout(input, p, train)[0]
+    return decomposition("dropout", torch.ops.aten.dropout.default)(input, p, train)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, add: Callable[[list[Patch]], None]) -> None:
+    """Dynamo makes an optimizer's state eagerly, and has it count its steps on the card."""
+    if not is_capturing():
+        return
+    for group in optimizer.param_groups:
+        if "capturable" in group and all(map(is_on_modelled_gpu, group["params"])):
+            group["capturable"] = True
+    if hasattr(optimizer, torch_private.MAKE_OPTIMIZER_STATE):
+        add([Patch(type(optimizer), torch_private.MAKE_OPTIMIZER_STATE, _as_break)])
+
+
+def act_as_dynamo(undo: ExitStack, add: Callable[[list[Patch]], None]) -> None:
+    """Make the changes that code in a region would notice under Dynamo. `add` applies patches."""
+    add([Patch(torch.compiler, name, _is_compiling) for name in ("is_compiling", "is_dynamo_compiling")])
+    add([Patch(builtins, "print", _as_break), Patch(*torch_private.graph_break_location(), _as_break)])
+    undo.callback(register_optimizer_step_pre_hook(lambda optimizer, *_: _before_step(optimizer, add)).remove)
+    library = torch.library.Library("aten", "IMPL")
+    undo.callback(torch_private.destroy_library, library)
+    with warnings.catch_warnings():
+        # PyTorch warns when a kernel is covered.
+        warnings.simplefilter("ignore")
+        torch_private.register_kernel(library, "dropout", "AutogradCPU", _dropout)
