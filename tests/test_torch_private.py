@@ -20,7 +20,7 @@ SOURCES = [path for folder in ("metatensor", "rules") for path in sorted((ROOT /
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 LISTED = {part for path in torch_private.NAMES for part in path.split(".") if PRIVATE.fullmatch(part)}
 OPERATORS = {part for path in torch_private.NAMES if path.startswith("torch.ops.") for part in path.split(".")}
-OURS_AND_PYTHONS = {"_handle", "_handle_call", "_view", "_asdict", "_exit", "_getframe"}
+OURS_AND_PYTHONS = {"_handle", "_handle_call", "_view", "_asdict", "_replace", "_exit", "_getframe"}
 
 
 @pytest.mark.parametrize("path", torch_private.NAMES)
