@@ -560,6 +560,8 @@ FOREACH_TYPE_LISTS: tuple[list[type], ...] = (
     _find("torch.optim.optimizer._foreach_supported_types"),
     _find("torch.utils._foreach_utils._foreach_supported_types"),
 )
+# Sorts their tensors by device and dtype.
+GROUP_TENSORS = _location("torch._C._group_tensors_by_device_and_dtype")
 # The factories that `with torch.device(...)` acts on. The first call fixes the list.
 device_factories: Callable[[], object] = _find("torch.utils._device._device_constructors")
 # TorchScript's table from a Python function to the operator that it compiles to.

@@ -104,3 +104,15 @@ def test_a_quantised_model_is_packed_on_the_card_but_for_its_head(dry_run):
     # A byte for each weight, and a float32 scale for each row.
     int8 = rows * columns + rows * 4
     assert printed_json(dry_run(LOAD_QUANTISED, "--gpu", "h100")) == [["cuda", nf4], head, ["cuda", int8], head]
+
+
+@pytest.mark.parametrize("width", [64, 1 << 14])
+def test_weights_can_be_saved_as_the_bytes_of_a_safetensors_file(dry_run, width):
+    source = f"""
+        import pathlib, torch
+        from safetensors.torch import load_file, save
+        model = torch.nn.Linear({width}, {width}).cuda()
+        pathlib.Path("w.safetensors").write_bytes(save(model.state_dict(), metadata={{"format": "pt"}}))
+        model.load_state_dict(load_file("w.safetensors"))
+    """
+    assert dry_run(source)["status"] == 0

@@ -66,6 +66,7 @@ class Checkpoints:
         vars(torch.serialization).update(save=torch.save, load=torch.load)
         replace(torch, "PyTorchFileReader", self._open_archive)
         replace(safetensors.torch, "save_file", self._save_safetensors)
+        replace(safetensors.torch, "save", self._safetensors_bytes)
         real_open, real_serialize = safetensors.safe_open, safetensors.serialize_file
         replace(safetensors, "safe_open", self._open_safetensors)
         replace(safetensors, "serialize_file", self._serialize)
@@ -125,16 +126,20 @@ class Checkpoints:
         if all(map(is_real, tensors.values())):
             original(tensors, filename, metadata)
             return
-        names = {dtype: name for name, dtype in _DTYPES.items()}
-        header, end = {"__metadata__": metadata} if metadata else {}, 0
-        for key, tensor in tensors.items():
-            start, end = end, end + tensor.numel() * tensor.element_size()
-            header[key] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
+        header, nbytes = _safetensors_header(tensors, metadata)
         with open(filename, "wb") as file:
-            file.write(SAFETENSORS_PREFIX.pack(len(text)) + text)
-            file.truncate(file.tell() + end)
+            file.write(header)
+            file.truncate(len(header) + nbytes)
+
+    def _safetensors_bytes(
+        self, original: _Function, tensors: Mapping[str, torch.Tensor], metadata: Any = None
+    ) -> bytes:
+        """A header, with zeros if they are few. A file with only a header opens as a whole one does."""
+        self._on_save()
+        if all(map(is_real, tensors.values())):
+            return bytes(original(tensors, metadata))
+        header, nbytes = _safetensors_header(tensors, metadata)
+        return header + bytes(nbytes if nbytes <= _MOST_READ_BYTES else 0)
 
     def _open_safetensors(
         self, original: _Function, filename: Any, framework: str, device: Any = "cpu", **options: Any
@@ -148,6 +153,18 @@ class Checkpoints:
             return original(path, framework, device, **options)
         # Opened for PyTorch, the whole file would be mapped as writable, which a small machine refuses.
         return _Safetensors(original(path, "numpy"), lambda: original(path, "pt"), device)
+
+
+def _safetensors_header(tensors: Mapping[str, torch.Tensor], metadata: Any) -> tuple[bytes, int]:
+    """The start of a file with these tensors, and the number of bytes that would follow."""
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    header, end = {"__metadata__": metadata} if metadata else {}, 0
+    for key, tensor in tensors.items():
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        header[key] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return SAFETENSORS_PREFIX.pack(len(text)) + text, end
 
 
 class _MappedArchive:

@@ -17,7 +17,7 @@ from ...hardware.cards import current_card
 from ...runtime.locations import Origin, origin_of_frame
 from ...runtime.patching import Patch, caller_of_patch
 from ...symbolic import UndecidedError
-from ...torch_private import EXCHANGE_DEVICE, MAYBE_EXCHANGE_DEVICE
+from ...torch_private import EXCHANGE_DEVICE, GROUP_TENSORS, MAYBE_EXCHANGE_DEVICE
 from ..engine.trace_state import trace_state
 
 _AMPERE = 8, 0
@@ -160,7 +160,13 @@ def _architectures(original: object) -> list[str]:
     return [f"sm_{major}{minor}"]
 
 
+def _group_tensors(original: Callable[..., Any], /, *args: Any) -> dict[tuple[torch.device, torch.dtype], Any]:
+    """Name each group by its tensors' device. C++ sees the modelled card as the meta device."""
+    return {(group[0][0][0].device, dtype): group for (_, dtype), group in original(*args).items()}
+
+
 PATCHES = [
+    Patch(*GROUP_TENSORS, _group_tensors),
     Patch(torch.cuda, "is_available", _is_available),
     Patch(torch.cuda, "device_count", _device_count),
     Patch(torch.cuda, "is_bf16_supported", _is_bf16_supported),

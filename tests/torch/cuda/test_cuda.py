@@ -80,3 +80,11 @@ def test_pinning_makes_a_copy_on_the_host():
     assert pinned.at(n=4).by_device == {"cpu": 2 * 4 * 256 * 4}
     with pytest.raises(mt.DeviceError, match="pinned"):
         mt.trace(function(lambda x: x.cuda().pin_memory()), ROWS)
+
+
+def test_gradients_are_clipped_with_the_list_operators_on_request():
+    with fake_mode():
+        model = nn.Linear(4, 4).cuda()
+        model(torch.ones(2, 4, device="cuda")).sum().backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True).is_cuda
+        nn.utils.clip_grad_value_(model.parameters(), 1.0, foreach=True)
