@@ -13,7 +13,7 @@ export OMP_NUM_THREADS = 1
 export ONEDNN_MAX_CPU_ISA = AVX2
 
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy measuring bench pretrained
-.PHONY: npbench array-api published independence chunks timings dry-runs compat
+.PHONY: npbench array-api published independence chunks timings dry-runs zero compat
 
 $(DEMO_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
@@ -110,3 +110,6 @@ timings: $(VENV)/installed
 
 dry-runs: $(VENV)/installed
 	$(RUN) -m benchmarks.dry_run $(ARGS)
+
+zero: $(VENV)/installed
+	$(RUN) -m benchmarks.zero $(ARGS)

@@ -21,6 +21,14 @@ ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ROOT / "benchmarks" / "scripts"
 WHOLE_RUNS = ROOT / "benchmarks" / "whole_runs"
 MOST_SECONDS = 300
+COLLECTIVES_OF_DEEPSPEED = [
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+]
 
 
 class Case(NamedTuple):
@@ -79,8 +87,12 @@ def profile_script(output, script, *arguments):
     from torch.profiler import ProfilerActivity, profile
 
     if "WORLD_SIZE" in os.environ:
-        join_group = runpy.run_path(str(ROOT / "tests" / "gloo_oracle.py"))["join_group"]
-        torch.distributed.init_process_group = lambda *_, **__: join_group()
+        oracle = runpy.run_path(str(ROOT / "tests" / "gloo_oracle.py"))
+        torch.distributed.init_process_group = lambda *_, **__: oracle["join_group"]()
+        if "DS_ACCELERATOR" in os.environ:
+            oracle["finish_at_once"](COLLECTIVES_OF_DEEPSPEED)
+            # This spares the compilation of collectives that only inference uses.
+            importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
         # The group's destructor can deadlock, as it holds the GIL and joins a worker that waits for it.
         torch.distributed.destroy_process_group = torch.distributed.barrier
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # The profiler sees only this thread.
@@ -95,7 +107,7 @@ def profile_script(output, script, *arguments):
 
 
 def real_peak(command, folder, world_size=None):
-    """That of rank 0. The ranks meet on the loopback interface."""
+    """That of the fullest rank. The ranks meet on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as results:
@@ -112,7 +124,7 @@ def real_peak(command, folder, world_size=None):
         finally:
             for each in ranks:
                 each.kill()
-        return int(Path(results, "0").read_text())
+        return max(int(file.read_text()) for file in Path(results).iterdir())
 
 
 def dry_peak(command, folder, world_size=None):

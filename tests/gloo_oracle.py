@@ -5,9 +5,11 @@ the caller has let go by then, the worker frees them, and the profiler does not 
 by a whole block's weights, as often as the scheduler pleases. So these groups make the caller the last to let go.
 """
 
+from types import SimpleNamespace
+
 import torch
 import torch.distributed as dist
-from torch.distributed import init_process_group
+from torch.distributed import all_reduce, init_process_group
 
 RECENT_COLLECTIVES = "all_gather_single", "reduce_scatter_single"
 EARLIER_COLLECTIVES = "all_gather_into_tensor", "reduce_scatter_tensor"
@@ -25,15 +27,15 @@ def wait_for_the_worker(group=None):
 
     A barrier would not do, since it keeps the work that was pending alive until the worker drops the barrier.
     """
-    dist.all_reduce(torch.zeros(1), group=group)
+    all_reduce(torch.zeros(1), group=group)
 
 
 def freed_by_the_caller(collective):
-    def call(*args, group, async_op=False, **kwargs):
-        assert not async_op
+    def call(*args, group=None, async_op=False, **kwargs):
         work = collective(*args, async_op=True, group=group, **kwargs)
         wait_for_the_worker(group)
         work.wait()
+        return SimpleNamespace(wait=lambda: True, is_completed=lambda: True) if async_op else None
 
     return call
 
@@ -54,5 +56,10 @@ def join_group(**options):
     dist._broadcast_coalesced = broadcast_coalesced
     # These are the collectives that FSDP2 calls. Earlier releases have other names for them.
     is_recent = hasattr(dist, "all_gather_single")
-    for name in RECENT_COLLECTIVES if is_recent else EARLIER_COLLECTIVES:
+    finish_at_once(RECENT_COLLECTIVES if is_recent else EARLIER_COLLECTIVES)
+
+
+def finish_at_once(names):
+    """Make the caller of these collectives the last to let go, also where it asks for them to be asynchronous."""
+    for name in names:
         setattr(dist, name, freed_by_the_caller(getattr(dist, name)))

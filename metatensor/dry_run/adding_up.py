@@ -55,6 +55,7 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
     is_whole = world.request.steps is None
     if measured is not None:
         history.fullness = measured.at.peak if measured.demand is None else measured.demand.needed
+        history.peaks = {str(device): nbytes for device, nbytes in measured.at.by_device.items()}
     # What a later rank leaves out, such as saving, is the first one's work.
     earlier = world.ranks.exchange.earlier
     history.unseen = earlier[0].unseen if earlier else world.unseen + world.skipper.unseen() if is_whole else []

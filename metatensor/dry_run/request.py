@@ -98,6 +98,8 @@ class RanksRun:
     shown: int
     # What was not seen of the later ones.
     open_questions: list[str]
+    # By rank: the most live bytes on each of its devices.
+    peaks: dict[int, dict[str, int]]
 
 
 class Page(NamedTuple):

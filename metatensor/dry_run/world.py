@@ -25,6 +25,7 @@ from .hooks import when_imported
 from .isolation import Isolation
 from .libraries import card, compilers, pretrained
 from .libraries.checkpoints import Checkpoints
+from .libraries.deepspeed.engine import Engines
 from .libraries.loaders import Loaders
 from .ranks.process_groups import Ranks
 from .request import ScriptRequest
@@ -116,6 +117,7 @@ class World:
         self.ranks.install()
         Checkpoints(self.isolation.files, self.host, self.phases.begin_saving).install()
         pretrained.install(self.warnings.append)
+        Engines(self.mode, self.models.label, self.progress.one_step, self.phases.begin_saving).install()
         self.isolation.on_request = self._note_request
         for library, setup in LIBRARY_SETUPS:
             when_imported(library, partial(_set_up, setup))

@@ -304,12 +304,23 @@ def ranks_text(ranks: RanksRun, report: str, is_error: bool) -> str:
     if questions and "; not seen: " not in first:
         first += f"; {questions.pop(0)}"
     fullest = f", and the figures are the fullest's, rank {ranks.shown}" if others else ""
-    return "\n".join([first, *rest[:1], f"{run} run{fullest}", *questions, *rest[1:]])
+    return "\n".join([first, *rest[:1], f"{run} run{fullest}", *_fullest_host_lines(ranks), *questions, *rest[1:]])
+
+
+def _fullest_host_lines(ranks: RanksRun) -> list[str]:
+    """Name a rank that needs much more of the host than the one shown, as where rank 0 gathers a checkpoint."""
+    on_host = {rank: peaks.get("cpu", 0) for rank, peaks in ranks.peaks.items()}
+    fullest = max(on_host, key=on_host.__getitem__)
+    if on_host[fullest] <= 1.1 * on_host[ranks.shown] + (1 << 20):
+        return []
+    return [f"on the host, rank {fullest} needs the most: {show_bytes(on_host[fullest])}"]
 
 
 def ranks_data(ranks: RanksRun, report: Data) -> Data:
     unseen = [{"what": question, **place_data(SourceLocation())} for question in ranks.open_questions]
-    return report | {"rank": ranks.shown, "ranks_run": ranks.numbers, "not_seen": report.get("not_seen", []) + unseen}
+    peaks = [{"rank": rank, "by_device": by_device} for rank, by_device in ranks.peaks.items()]
+    run = {"rank": ranks.shown, "ranks_run": ranks.numbers, "peaks_of_ranks": peaks}
+    return report | run | {"not_seen": report.get("not_seen", []) + unseen}
 
 
 def search_text(search: Search, report: str) -> str:

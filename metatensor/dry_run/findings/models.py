@@ -141,11 +141,11 @@ class Models:
             for path, module in root.named_modules(prefix=prefix):
                 self._scopes.setdefault(module, Scope(path, _class_name(module))).path = path
             for name, buffer in root.named_buffers(prefix=prefix):
-                self._label(buffer, BUFFERS, name)
+                self.label(buffer, BUFFERS, name)
             for name, parameter in root.named_parameters(prefix=prefix):
                 if id(parameter) not in self._names and not torch.nn.parameter.is_lazy(parameter):
                     self._names[id(parameter)] = name
-                    self._label(parameter, PARAMETERS, name)
+                    self.label(parameter, PARAMETERS, name)
                     count += self._logical_count(parameter) if root in used and id(parameter) not in copies else 0
         self.parameter_count = count or self.parameter_count
 
@@ -166,11 +166,14 @@ class Models:
         )
 
     def _logical_count(self, parameter: torch.Tensor) -> int:
+        # Under DeepSpeed's ZeRO 3, a parameter is empty between its uses.
+        count: int = getattr(parameter, "ds_numel", parameter.numel())
         if not isinstance(parameter, FakeTensor):
-            return parameter.numel()
-        return self._recorder.memory.logical_counts.get(parameter._handle.value.storage, parameter.numel())
+            return count
+        return self._recorder.memory.logical_counts.get(parameter._handle.value.storage, count)
 
-    def _label(self, tensor: object, kind: str, name: str) -> None:
+    def label(self, tensor: object, kind: str, name: str) -> None:
+        """Say what a tensor is for, be it real, fake or sharded."""
         if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
             shard = local_shard(tensor)
             self._recorder.label(self._host.fake_of(shard) if is_real(shard) else shard, kind, name)
@@ -179,7 +182,7 @@ class Models:
         pass
 
     def on_parameter(self, parameter: torch.Tensor) -> None:
-        self._label(parameter, PARAMETERS, self._names.get(id(parameter), ""))
+        self.label(parameter, PARAMETERS, self._names.get(id(parameter), ""))
         note_if_packed(parameter, self._recorder)
         if isinstance(parameter, FakeTensor):
             self._recorder.contents.note_host_data(parameter._handle.value, None)
@@ -195,19 +198,19 @@ class Models:
                 self._trained.add(id(parameter))
                 if id(parameter) not in self._names:
                     # No module holds it.
-                    self._label(parameter, PARAMETERS, "")
+                    self.label(parameter, PARAMETERS, "")
                 self._label_gradient(parameter)
 
     def _label_gradient(self, parameter: torch.Tensor) -> None:
         if not torch.nn.parameter.is_lazy(parameter) and parameter.is_leaf:
-            self._label(parameter.grad, GRADIENTS, f"{self._names.get(id(parameter), '')}:grad")
+            self.label(parameter.grad, GRADIENTS, f"{self._names.get(id(parameter), '')}:grad")
 
     def label_state(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter, state in optimizer.state.items():
             for key, item in state.items() if isinstance(state, dict) else ():
                 for tensor in item if isinstance(item, list) else [item]:
                     if isinstance(tensor, torch.Tensor) and tensor.ndim:
-                        self._label(tensor, STATE, f"{self._names.get(id(parameter), '')}:{key}")
+                        self.label(tensor, STATE, f"{self._names.get(id(parameter), '')}:{key}")
 
 
 def _could_train(module: Module) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -128,6 +129,13 @@ class Progress:
             self.on_step(True)
         elif self.backward_passes >= _MOST_PASSES_WITHOUT_A_STEP:
             self._give_up(f"no optimizer took a step in {self.backward_passes:,} backward passes")
+
+    @contextmanager
+    def one_step(self, optimizer: Optimizer) -> Iterator[None]:
+        """A block that counts as one step of an optimizer, however often it calls that one's `step`."""
+        self._before_step(optimizer)
+        yield
+        self._after_step(optimizer)
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         count = self._counts.setdefault(optimizer, _Count())

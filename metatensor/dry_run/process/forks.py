@@ -140,4 +140,5 @@ def _answer_of(runs: list[_RankRun]) -> Answer:
     answer, shown = failed[0] if failed else max(whole, key=lambda pair: pair[1].fullness)
     questions = [question for _, history in answered for question in history.open_questions]
     questions += [f"rank {run.rank}, as its process ended without an answer" for run in runs if run.history is None]
-    return replace(answer, ranks=RanksRun(first.processes, [run.rank for run in runs], shown.rank, questions))
+    peaks = {history.rank: history.peaks for _, history in answered}
+    return replace(answer, ranks=RanksRun(first.processes, [run.rank for run in runs], shown.rank, questions, peaks))

@@ -111,6 +111,8 @@ class History:
     doubt: str | None = None
     # The bytes by which the fullest rank is chosen.
     fullness: int = 0
+    # The most live bytes on each of its devices.
+    peaks: dict[str, int] = field(default_factory=dict)
     unseen: list[Unseen] = field(default_factory=list)
     # What is left open about this rank, or about its agreement with earlier ones.
     open_questions: list[str] = field(default_factory=list)

@@ -18,9 +18,10 @@ from torch.distributed import distributed_c10d
 
 from ... import torch_private
 from ...runtime.patching import answer_with, replace
-from ...symbolic import SpecError, UndecidedError
+from ...symbolic import SpecError
 from ...torch.distributed.process_groups import start_fake_group
 from ...torch.engine.trace_state import trace_state
+from ...tracing.dispatch import current
 from ..hooks import when_imported
 from ..isolation import Isolation
 from ..tensors.recorder import ScriptRecorder
@@ -99,7 +100,6 @@ class Ranks:
         ddp.install(self._recorder, self.exchange)
         fsdp.install(self.exchange)
         pipelines.install(self.exchange)
-        when_imported("deepspeed", lambda module: replace(module, "initialize", _refuse_deepspeed))
         when_imported("torch.distributed.checkpoint", self._without_sharded_checkpoints)
 
     def _init(self, original: _Function, backend: str | None = None, *args: Any, **options: Any) -> None:
@@ -250,10 +250,6 @@ def _number_in(group: _Group, rank: int | None, number: int | None) -> int | Non
     return distributed.get_group_rank(group, rank)
 
 
-def _refuse_deepspeed(*_: object, **__: object) -> None:
-    raise UndecidedError("DeepSpeed's engine and its ZeRO are not modelled in a dry run, but DDP and FSDP are")
-
-
 def _pickled(item: object) -> bytes | None:
     with suppress(Exception):
         return pickle.dumps(item)
@@ -275,5 +271,7 @@ def _all_gather_into_tensor(
 ) -> Any:
     work = original(output_tensor, input_tensor, *args, **options)
     if 0 < input_tensor.numel() <= _MOST_COPIED and output_tensor.is_contiguous():
-        output_tensor.detach().view(-1, *input_tensor.shape).copy_(input_tensor.detach())
+        # The input may be a part of the output, and its copy is none of the script's memory.
+        with current().fused():
+            output_tensor.detach().view(-1, *input_tensor.shape).copy_(input_tensor.detach().clone())
     return work

@@ -29,7 +29,9 @@ from . import probes
 _RUNS_LOOPS = re.compile(
     rb"global_step|\.backward\(|\bmax_epochs|\bbatch_idx|[sS]topping_?[cC]riteria|cumulative_length\b"
 )
-_NEVER_PROBED = ("torch.", "metatensor.", "transformers.models.")
+_NEVER_PROBED = ("torch.", "metatensor.", "transformers.models.", "deepspeed.")
+# Of DeepSpeed's large modules, only this one decides when a step is taken.
+_ALWAYS_PROBED = ("deepspeed.runtime.engine",)
 # A function with such a decorator may be compiled from its bytecode, as by Numba.
 _COMPILING_DECORATOR = re.compile(r"jit|vectorize|kernel|stencil|cfunc")
 # The calls that a report names if the run never reached them.
@@ -76,7 +78,7 @@ def _iterate_with_bar(original: Callable[[Any], Iterator[Any]], bar: Any) -> Ite
 
 
 def _code_of_module(original: Callable[..., CodeType], loader: SourceFileLoader, name: str) -> CodeType:
-    if f"{name}.".startswith(_NEVER_PROBED):
+    if f"{name}.".startswith(_NEVER_PROBED) and name not in _ALWAYS_PROBED:
         return original(loader, name)
     source = loader.get_data(loader.path)
     is_probed = is_own_file(loader.path) or (_follows_loops and _RUNS_LOOPS.search(source))

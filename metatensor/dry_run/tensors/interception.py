@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -59,7 +61,16 @@ class ScriptInterception(Interception):
     def __init__(self, recorder: ScriptRecorder, host: HostTensors) -> None:
         super().__init__()
         self._recorder, self._host = recorder, host
-        self.is_optimizing = False
+        self.is_optimizing = self._handles_weights = False
+
+    @contextmanager
+    def handling_weights(self) -> Iterator[None]:
+        """A block whose tensors are weights or their state, and so fake even on the host."""
+        before, self._handles_weights = self._handles_weights, True
+        try:
+            yield
+        finally:
+            self._handles_weights = before
 
     def __torch_dispatch__(self, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
@@ -147,7 +158,7 @@ class ScriptInterception(Interception):
         made = math.prod(args[position]) if position is not None and position < len(args) else 0
         # A model need not be a module. Whatever autograd follows belongs to one.
         is_in_model = self._recorder.scope is not None or (has_gradients and torch.is_grad_enabled())
-        if is_in_model or self.is_optimizing or torch_private.backward_task_id() >= 0:
+        if is_in_model or self.is_optimizing or self._handles_weights or torch_private.backward_task_id() >= 0:
             # A blank tensor is there for the model's values, as FSDP's gathered weights are.
             is_blank = made > 0 and overload is torch.ops.aten.empty.memory_format
             elements, limit = max(largest, made), 0 if is_blank else _MOST_IN_MODEL

@@ -1,0 +1,1 @@
+"""DeepSpeed. Its own Python code runs on fake tensors, so buckets, prefetching and offloading follow its release."""

@@ -1,0 +1,57 @@
+"""DeepSpeed's own code on fake tensors. `benchmarks/zero.py` has more comparisons with real runs."""
+
+import pytest
+
+from benchmarks.dry_run import SCRIPTS, real_peak
+
+ZERO = (SCRIPTS / "zero.py").read_text()
+START = """
+    import deepspeed, torch
+    deepspeed.init_distributed()
+    config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam", "params": {}}}
+"""
+
+
+def test_zero_3_holds_what_it_does_in_a_real_run(dry_run, tmp_path, monkeypatch):
+    arguments = ["--dtype", "fp32", "--torch-adam"]
+    answer = dry_run(ZERO, "--device", "cpu", "--world-size", "2", arguments=arguments)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    assert answer["peak"] == pytest.approx(real_peak(["train.py", *arguments], tmp_path, world_size=2), rel=0.02)
+
+
+def test_an_offloaded_run_in_float16_goes_to_its_end(dry_run):
+    arguments = ["--offload", "all", "--dtype", "fp16", "--width", "256", "--steps", "1000"]
+    answer = dry_run(ZERO, arguments=arguments, command=["deepspeed", "--num_gpus", "2", "train.py"])
+    assert (answer["status"], answer["not_seen"], answer["steps_of_run"]) == (0, [], 1000)
+    assert "steps 1000 skipped 0" in answer["printed"]
+    count = answer["parameters"]
+    assert count == 1000 * 256 + 4 * (8 * 256**2 + 7 * 256) + 10 * 257
+    first, second = (rank["by_device"] for rank in answer["peaks_of_ranks"])
+    # Half of the weights and gradients in 16 and in 32 bits, and of two moments. Rank 0 also gathers the weights.
+    assert second["cpu"] == pytest.approx(count / 2 * 20, rel=0.1)
+    assert first["cpu"] == pytest.approx(second["cpu"] + 2 * count, rel=0.05)
+    assert first["cuda:0"] < 2 * count
+
+
+def test_a_checkpoint_of_rank_0_alone_hangs(dry_run):
+    source = ZERO.replace('engine.save_checkpoint("out")', 'engine.global_rank or engine.save_checkpoint("out")')
+    answer = dry_run(source, "--world-size", "2", arguments=["--stage", "2"])
+    assert answer["status"] == 1
+    assert "the run would hang" in answer["error"]
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("deepspeed.PipelineModule([torch.nn.Linear(4, 4)], num_stages=1)", "pipeline engine"),
+        (
+            'config["zero_optimization"] = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": "."}}; '
+            "deepspeed.initialize(model=torch.nn.Linear(4, 4), config=config)",
+            "NVMe",
+        ),
+    ],
+)
+def test_what_cannot_be_followed_is_undecided(dry_run, code, cause):
+    answer = dry_run(f"{START}    {code}\n", "--world-size", "1")
+    assert answer["status"] == 3
+    assert cause in answer["error"]
