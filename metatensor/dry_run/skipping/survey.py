@@ -45,7 +45,8 @@ def survey(frame: FrameType | None, own_counts: object) -> dict[Path, Quantity]:
     walk = _Walk()
     frames = []
     while frame is not None:
-        if package_of(frame) not in ("metatensor", "torch", "runpy"):
+        # DeepSpeed's variables hold the numbers of autograd's passes, which count up and must stay as they are.
+        if package_of(frame) not in ("metatensor", "torch", "runpy", "deepspeed"):
             frames.append(frame)
         frame = frame.f_back
     walk.add(("ours",), own_counts, _discard)
