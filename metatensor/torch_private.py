@@ -526,6 +526,8 @@ tree_map: Callable[[Callable[[Any], object], object], Any] = _find("torch.utils.
 
 # ---- Functions that are replaced during a trace, and the tables in which PyTorch lists functions by identity
 
+# Whether `wrap_triton` makes an operator of a kernel's launch, for compilers.
+WRAPS_TRITON = _location("torch._library.triton.is_wrap_triton_enabled")
 # What every operator that takes functions comes through, before autograd sees it.
 CALL_HIGHER_ORDER = _location("torch._ops.HigherOrderOperator.__call__")
 # What `flex_attention` warns with, in the releases in which it warns.

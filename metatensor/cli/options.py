@@ -61,7 +61,7 @@ def request_options(function: Command) -> Command:
         click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository."),
         click.option("--revision", help="The branch, tag or commit of an hf: model."),
         click.option("--config", multiple=True, metavar="KEY=VALUE", help="Change an hf: model's config."),
-        click.option("--attention", metavar="KERNEL", help="sdpa, eager or flash_attention_2, for an hf: model."),
+        click.option("--attention", metavar="KERNEL", help="sdpa, eager, flash_attention_2 or _3, for an hf: model."),
         click.option("--quantize", metavar="METHOD", help="Quantise the linear layers: nf4, int8, awq, fp8 and more."),
         click.option("--device", help="Move the model and inputs there, such as cuda. No GPU is needed."),
         click.option(

@@ -23,8 +23,8 @@ _HOST_MEMORY_RATE, _HOST_FLOP_RATE = 50e9, 500e9
 _PCIE_3_RATE = 12e9
 # The share of a link's stated rate that NCCL reaches, and its delay from one rank to the next.
 _LINK_SHARE, _HOP_SECONDS = 0.75, 2e-6
-# From Hopper on, cuDNN's attention uses instructions that PyTorch's own kernels do not. This is a guess at the gain.
-_CUDNN_ATTENTION_GAIN = 1.6
+# From Hopper on, cuDNN's attention and FlashAttention 3 use instructions that others do not. A guess at the gain.
+_HOPPER_ATTENTION_GAIN = 1.6
 
 
 class CallTime(NamedTuple):
@@ -90,8 +90,8 @@ class _Roofline:
             return self._convolution(call, flops, moving)
         if call.operator.family is Family.ATTENTION:
             rate = self._product_rate(self._dtype(call)) * self._shares.attention
-            if "cudnn" in call.operator.name and self._card.capability >= (9, 0):
-                rate *= _CUDNN_ATTENTION_GAIN
+            if work.uses_hopper_instructions(call) and self._card.capability >= (9, 0):
+                rate *= _HOPPER_ATTENTION_GAIN
             return max(moving, flops * work.attended_share(call) / rate)
         rate = self._product_rate(self._dtype(call))
         if elements := work.unaligned_loads(call):

@@ -8,6 +8,7 @@ from ..core.layout import Layout
 from ..core.operators import Family
 from ..core.tape import Call
 from ..core.trees import layouts_in
+from .fused_kernels import FLASH, FLASH_BACKWARD, LAUNCH
 
 # Kernels that read their first operands twice, for their statistics and then for the result: how many operands.
 _READ_TWICE = {
@@ -49,10 +50,17 @@ def span(layout: Layout) -> int:
 def bytes_moved(call: Call) -> int:
     """What the call reads and writes."""
     name, inputs = call.operator.name, layouts_in((call.args, call.kwargs))
+    if call.operator in (LAUNCH, FLASH_BACKWARD):
+        return sum(map(span, inputs))
     read = list(map(span, inputs[1:] if call.operator.ignores_first else inputs))
     written = sum(map(span, [inputs[index] for index in call.written] or call.layouts))
     if name.startswith(_SHAPE_ONLY) and "backward" in name:
         del read[1]
+    elif call.operator is FLASH:
+        # Of a cache, only the keys within reach are read.
+        (batch, length, *_), (pages, positions, *_) = inputs[0].shape, inputs[1].shape
+        share = min(1.0, int(batch * (length + call.argument("keys_seen"))) / max(int(pages * positions), 1))
+        read[1:] = [int(nbytes * share) for nbytes in read[1:]]
     elif call.operator.family is Family.GROUPED_PRODUCT and (inputs[0].ndim, inputs[1].ndim) == (2, 3):
         # Each row meets one expert, so a few rows leave most of the experts' weights unread.
         rows, experts = int(inputs[0].shape[0]), int(inputs[1].shape[0])
@@ -109,12 +117,20 @@ def unaligned_loads(call: Call) -> int | None:
 
 def attended_share(call: Call) -> float:
     """The share of all scores that fused attention computes. A causal kernel skips the tiles above the diagonal."""
+    if call.operator in (FLASH, FLASH_BACKWARD):
+        hidden, seen, longest = (max(int(call.argument(name)), 1) for name in ("hidden", "keys_seen", "longest"))
+        return min(1.0, 1 - hidden / longest / 2 + _KEY_TILE / seen / 2)
     position = _IS_CAUSAL.get(call.operator.name, len(call.args))
     if not (call.args[position] if position < len(call.args) else call.kwargs.get("is_causal")):
         return 1.0
     queries, keys = (int(call.argument(name).shape[2]) for name in ("query", "key"))
     diagonal = min(queries, keys)
     return min(1.0, (queries * keys - diagonal * (keys - diagonal / 2) + diagonal * _KEY_TILE / 2) / (queries * keys))
+
+
+def uses_hopper_instructions(call: Call) -> bool:
+    """Whether fused attention does, where the card has them: cuDNN's and FlashAttention 3, but not PyTorch's own."""
+    return "cudnn" in call.operator.name or (call.operator in (FLASH, FLASH_BACKWARD) and call.argument("version") > 2)
 
 
 def channels_in_a_group(call: Call) -> tuple[int, int]:

@@ -22,7 +22,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 PACKAGE_FOLDERS = _PACKAGE, os.path.join(os.path.dirname(os.path.dirname(_PACKAGE)), "rules") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # They only pass the model's calls on, so a report names the line that called them.
-_HELPER_PACKAGES = frozenset(["einops", "jaxtyping", "beartype", "typeguard"])
+_HELPER_PACKAGES = frozenset(["einops", "jaxtyping", "beartype", "typeguard", "triton"])
 _KNOWN_FILES_LIMIT = 4096
 
 LIBRARY, USER, BOUNDARY = range(3)

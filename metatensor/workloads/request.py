@@ -211,7 +211,7 @@ class Request:
             return replace(step, assumptions=target.assumptions, position_limits=target.position_limits)
         if stray := [name for name in given if name in _MODULE_OPTIONS]:
             raise TargetError(f"--{_flag(stray[0])} needs a torch.nn.Module as the target")
-        return call
+        return replace(call, assumptions=target.assumptions)
 
     def _call(self, target: Target, positional: Sequence[Layout], named: Mapping[str, Layout]) -> TraceTarget:
         plain = parse_arguments(self.args)

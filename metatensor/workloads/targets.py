@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from ..api.frontends import FRONTENDS
 from ..graph.io.container import is_program_file
 from ..runtime.locations import location_of_error
+from ..runtime.missing_packages import StandIns, standing_in
 from ..tracing.frontend import marked_frontend
 from .hub.target import hub_target
 from .model import HubOptions, Target, TargetError
@@ -150,7 +151,7 @@ def _found(module: ModuleType, reference: Reference, has_inputs: bool) -> Any:
 
 def find_callable(reference: Reference, if_present: bool = False) -> Any:
     """As `load_target`, for something that goes with the target. None if it is not there, and need not be."""
-    with _without_our_arguments(reference.source):
+    with _without_our_arguments(reference.source), standing_in(_stand_ins, lambda sentence: None):
         module = _imported(reference.source)
         if if_present and not hasattr(module, reference.name.partition(".")[0]):
             return None
@@ -165,9 +166,20 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     if text.startswith("hf:"):
         return hub_target(text.removeprefix("hf:"), replace(hub, has_inputs=has_inputs))
     reference = read_reference(text)
-    with _without_our_arguments(reference.source):
+    fallbacks: list[str] = []
+    with _without_our_arguments(reference.source), standing_in(_stand_ins, fallbacks.append):
         module = _imported(reference.source)
         found = _found(module, reference, has_inputs)
+    return replace(_target_of(found, module, reference, frontend, as_module), assumptions=[*dict.fromkeys(fallbacks)])
+
+
+def _stand_ins() -> StandIns:
+    from ..torch.kernels import stand_ins
+
+    return stand_ins
+
+
+def _target_of(found: Any, module: ModuleType, reference: Reference, frontend: str | None, as_module: bool) -> Target:
     is_shared = not _is_file(reference.source) and reference.call is None
     owner = getattr(found, "__self__", None)
     is_built = inspect.isclass(look_up(module, reference.name.partition(".")[0], "")) or reference.call is not None

@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.conversion import is_on_modelled_gpu
+from .launches import launch
+
 # More chunks would save little beside a model's activations, and each reads the whole weight twice.
 _MOST_CHUNKS = 32
 _DERIVATIVES = {"tanh": torch.ops.aten.tanh_backward, "sigmoid": torch.ops.aten.sigmoid_backward}
@@ -93,7 +96,7 @@ def _in_chunks(
 
     def in_equal_chunks(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         padded = tensor.new_zeros(count * size, *tensor.shape[1:], dtype=dtype)
-        padded.narrow(0, 0, rows).copy_(tensor)
+        _first(rows, padded).copy_(tensor)
         return padded.view(count, size, *tensor.shape[1:])
 
     with torch.autocast(hidden.device.type, enabled=False):
@@ -119,9 +122,14 @@ def _in_chunks(
                 torch.mm(logits, matrix, out=chunk)
             del logits
         by_row = torch.cat(losses).view(-1)
-        loss = by_row.narrow(0, 0, rows).clone() if options.reduction == "none" else by_row.sum()
-        hidden_gradient = states.flatten(0, 1).narrow(0, 0, rows).to(hidden.dtype) if wanted[0] else None
+        loss = _first(rows, by_row).clone() if options.reduction == "none" else by_row.sum()
+        hidden_gradient = _first(rows, states.flatten(0, 1)).to(hidden.dtype) if wanted[0] else None
     return loss, [hidden_gradient, weight_gradient, bias_gradient]
+
+
+def _first(rows: int, padded: Tensor) -> Tensor:
+    """The first rows. A slice would have the lesser of the two numbers of rows in each formula."""
+    return padded.split_with_sizes([rows, padded.shape[0] - rows])[0]
 
 
 def _labels_and_scales(
@@ -137,6 +145,11 @@ def _labels_and_scales(
 
 def _turn_into_gradient(logits: Tensor, labels: Tensor, scales: Tensor, options: LossOptions) -> Tensor:
     """Overwrite a chunk of logits with their gradient, and return each row's loss. Labels and scales are columns."""
+    if is_on_modelled_gpu(logits):
+        # On a card all of this is one kernel.
+        losses = torch.empty_like(scales)
+        launch([logits, losses], [logits, labels, scales])
+        return losses
     curves = []
     for name, *operands in options.transforms:
         getattr(logits, f"{name}_")(*operands)

@@ -10,10 +10,10 @@ from typing import Any
 
 from ...runtime.errors import UnsupportedOpError
 from ...runtime.patching import Patch
-from ...torch_private import CALL_HIGHER_ORDER, HigherOrderOperator
+from ...torch_private import CALL_HIGHER_ORDER, WRAPS_TRITON, HigherOrderOperator
+from ..kernels.stand_ins.triton import record_launch
 from .control_flow import cond, while_loop
 from .flex_attention import flex_attention
-from .triton_kernels import record_launch
 
 
 def _sharded_draw(start: int, end: int, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +26,7 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "while_loop": while_loop,
     "flex_attention": flex_attention,
     "run_dtensor_rng_op": _sharded_draw,
-    # What `torch.library.wrap_triton` calls.
+    # What `torch.library.wrap_triton` leaves in an exported graph.
     "triton_kernel_wrapper_mutation": record_launch,
 }
 # `torch.func` passes an `autograd.Function` through its transforms as this operator.
@@ -42,4 +42,4 @@ def _call(original: Callable[..., Any], operator: HigherOrderOperator, /, *args:
     return _IMPLEMENTATIONS[name](*args, **kwargs)
 
 
-PATCHES = [Patch(*CALL_HIGHER_ORDER, _call)]
+PATCHES = [Patch(*CALL_HIGHER_ORDER, _call), Patch(*WRAPS_TRITON, lambda original: False)]

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ... import torch_private
+from ...runtime.missing_packages import standing_in
 from ...runtime.patching import Patch, Patcher, Setup, interceptor, is_interceptor, replacements_by_id, unpatched
 from ...tracing.dispatch import current
 from ..compiled import boundaries, checkpoints
@@ -27,7 +28,8 @@ from ..distributed import dtensors
 from ..engine.fake_tensor import FakeTensor
 from ..engine.overrides import register_composites
 from ..engine.trace_state import end_step, trace_state
-from ..hf import caches, experts, flash_attention
+from ..hf import caches, experts, flash_attention, liger
+from ..kernels import stand_ins
 from ..sparse import construction as sparse_construction
 from ..torchscript import interpreter
 from ..torchscript import modules as script_modules
@@ -168,7 +170,7 @@ def _adding(patches: Callable[[], list[Patch]]) -> Setup:
 # What a trace needs of other libraries, by the module that it waits for.
 LIBRARY_SETUPS = [
     (adapter.LIBRARY, _adding(adapter.patches))
-    for adapter in (caches, experts, flash_attention, flex_attention, triton_kernels)
+    for adapter in (caches, experts, flash_attention, flex_attention, liger, triton_kernels)
 ]
 LIBRARY_SETUPS.append((torchvision_operators.LIBRARY, torchvision_operators.set_up))
 
@@ -181,6 +183,7 @@ def libraries_to_patch() -> list[str]:
 def _set_up(undo: ExitStack) -> None:
     register_composites(undo, always=True)
     undo.callback(_correct_dynamo)
+    undo.enter_context(standing_in(lambda: stand_ins, lambda sentence: current().memory.assume(sentence)))
     if torch_private.is_dynamo_loaded():
         PATCHER.add_setup(_run_compiled_code_eagerly)
     if "torch.distributed.tensor" in sys.modules:

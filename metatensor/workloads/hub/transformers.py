@@ -28,7 +28,7 @@ _HEADS = (
     "AutoModelForImageClassification",
     "AutoModel",
 )
-_ATTENTION_KERNELS = ("sdpa", "eager", flash_attention.NAME)
+_ATTENTION_KERNELS = ("sdpa", "eager", *flash_attention.NAMES)
 
 
 def transformers_target(repository: Repository, settings: Settings, options: HubOptions) -> Target:

@@ -1,6 +1,7 @@
-"""Launches of Triton kernels. Triton has no wheel for most laptops, so a module with its two classes stands in."""
+"""Launches of Triton kernels. Triton has no wheel for most laptops, so a module with its classes stands in."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,14 @@ class JITFunction:
 
 class Autotuner(JITFunction):
     pass
+
+class Heuristics:
+    run = JITFunction.run
+
+class DriverConfig:
+    active = property(JITFunction.run)
+
+driver = DriverConfig()
 """
 
 
@@ -39,7 +48,7 @@ def new_kernel(kind="JITFunction"):
     return getattr(triton.runtime, kind)()
 
 
-@pytest.mark.parametrize("kind", ["JITFunction", "Autotuner"])
+@pytest.mark.parametrize("kind", ["JITFunction", "Autotuner", "Heuristics"])
 @pytest.mark.parametrize("is_imported_late", [False, True])
 def test_a_launch_is_skipped_and_listed(kind, is_imported_late):
     @function
@@ -67,3 +76,14 @@ def test_what_a_kernel_may_have_written_is_unknown():
     new_kernel()
     memory = mt.estimate_memory(counted, ROWS)
     assert len(memory.value_branches) == 1 and str(mt.check(counted, ROWS).outputs.shape) == "(n, 2)"
+
+
+def test_a_file_may_ask_the_driver_as_it_is_imported(cli):
+    Path("asks.py").write_text(
+        "import torch, triton.runtime\n"
+        "ARCH = triton.runtime.driver.active.get_current_target().arch\n"
+        "def repeated(x): return x.repeat(ARCH)\n"
+    )
+    assert "[86*n]" in cli("check", "asks.py:repeated", "--input", "float32[n]", "--gpu", "rtx3090").output
+    with pytest.raises(RuntimeError, match="active drivers"):
+        sys.modules["triton.runtime"].driver.active  # noqa: B018
