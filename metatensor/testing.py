@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .api.check import Report, check
+from .api.check import Report, check, shown_graph
 from .api.executor_conformance import assert_executor_conforms
 from .graph.graph import show_sizes
 from .tensor.specs import parse_layout
@@ -32,7 +32,7 @@ def assert_works(
     for sizes in at or ():
         if not report.holds(**sizes):
             raise AssertionError(f"the model is not known to work at {show_sizes(sizes)}\n{report}")
-    first = next(iter(report.program.output_values.values()), None)
+    first = next(iter(shown_graph(report).output_values.values()), None)
     if returns is not None and repr(first) != repr(parse_layout(returns)):
         raise AssertionError(f"the result is {first}, not {returns}")
     return report

@@ -163,6 +163,10 @@ below_autograd: Callable[[], AbstractContextManager[None]] = _find("torch._C._Au
 no_python_dispatch: Callable[[], AbstractContextManager[None]] = _find("torch._C._DisableTorchDispatch")
 # Not negative while a backward pass runs.
 backward_task_id: Callable[[], int] = _find("torch._C._current_graph_task_id")
+# Autograd numbers its nodes as it makes them: the next number, the node that is running, and a node's number.
+next_sequence_number: Callable[[], int] = _find("torch._C._autograd._get_sequence_nr")
+running_autograd_node: Callable[[], Any] = _find("torch._C._current_autograd_node")
+sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 # Whether the running backward pass keeps its saved tensors, as with `retain_graph=True`.
 backward_keeps_graph: Callable[[], bool] = _find("torch._C._autograd._get_current_graph_task_keep_graph")
 # Removes a library's kernels now, and not when it is collected.

@@ -13,13 +13,14 @@ from ..analysis.check.verdict import Finding, Verdict
 from ..analysis.paths.explorer import PathExplorer
 from ..analysis.paths.search import Gap, Progress
 from ..analysis.rows.independence import Independence, independence_of
+from ..graph.graph import Graph
 from ..runtime.interrupts import interruptible
 from ..symbolic import Condition
 from ..symbolic.conditions import conjuncts
 from ..tracing.blame import internal_errors_as_ours
 from ..tracing.target import TraceTarget
 from .annotations import target_of
-from .program import Program, graph_of
+from .program import Program, graph_of, outputs_of
 
 if TYPE_CHECKING:
     import sympy
@@ -102,13 +103,16 @@ class Report:
 
     @cached_property
     def program(self) -> Program:
-        """The most general path that works. If none does, the first path as far as it got."""
-        return Program([self._found.main], self._target)
+        """The most general path that works. If none does, the first path as far as it got.
+
+        Where a loop over a size was proved, it has all the rounds of one short length.
+        """
+        return Program(self._found.program_paths[:1], self._target)
 
     @property
     def outputs(self) -> Any:
-        """The result of `program`, with MetaTensors in it. See `outputs_where`."""
-        return self.program.outputs
+        """The result of the most general path, with MetaTensors in it. See `outputs_where`."""
+        return outputs_of(self._found.main.graph)
 
     @property
     def outputs_where(self) -> str | None:
@@ -118,8 +122,8 @@ class Report:
 
     @property
     def program_where(self) -> str | None:
-        """The condition under which sizes take the path of `program` and `summary`. None if all do that work."""
-        return self._found.main_where
+        """The condition under which sizes take the path of `program`. None if all do that work."""
+        return self._found.program_where
 
     @property
     def path_count(self) -> int:
@@ -133,9 +137,7 @@ class Report:
 
     def all_paths(self) -> Program:
         """One program with every path that works."""
-        main = self._found.main
-        others = [path for path in self._found.paths if path.error is None and path is not main]
-        return Program([main, *others], self._target)
+        return Program(self._found.program_paths, self._target)
 
     def summary(self, depth: int | None = None) -> str:
         """The module tree down to `depth`, with output shapes, bytes, parameters and FLOPs."""
@@ -164,11 +166,21 @@ def check(function: Callable[..., Any] | Program, /, *args: Any, **kwargs: Any) 
 
 
 @interruptible
-def check_source(source: TraceTarget | Program, progress: Progress | None = None) -> Report:
+def check_source(source: TraceTarget | Program, progress: Progress | None = None, proves_loops: bool = True) -> Report:
     """Check a trace target or a program, and report progress on the way."""
     explorer = source._explorer() if isinstance(source, Program) else PathExplorer(source)
     with internal_errors_as_ours():
-        return Report(judge(explorer, progress), explorer.target)
+        return Report(judge(explorer, progress, proves_loops), explorer.target)
+
+
+def shown_graph(report: Report) -> Graph:
+    """The graph whose outputs and summary a report shows. It may be abridged."""
+    return report._found.main.graph
+
+
+def summary_where(report: Report) -> str | None:
+    """The condition under which sizes take the path of `shown_graph`. None if all do that work."""
+    return report._found.main_where
 
 
 def runnable_program(report: Report) -> Program | None:

@@ -36,6 +36,7 @@ class Program:
     """
 
     def __init__(self, paths: Sequence[Path], target: TraceTarget | None) -> None:
+        assert not any(path.graph.repeats for path in paths), "an abridged graph is not the whole computation"
         self._paths, self._graph = paths, paths[0].graph
         # The function and its arguments, while they are still at hand.
         self._target = target
@@ -44,7 +45,7 @@ class Program:
     @cached_property
     def outputs(self) -> Any:
         """The function's result, with MetaTensors in it."""
-        return map_instances(Value, lambda value: wrap(Handle(value, None)), self._graph.result)
+        return outputs_of(self._graph)
 
     @property
     def constraints(self) -> list[sympy.Basic]:
@@ -236,6 +237,11 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program
     Tensors among the arguments are the program's inputs; other values pass through.
     """
     return first_program(trace_target(function, args, kwargs))
+
+
+def outputs_of(graph: Graph) -> Any:
+    """A graph's result, with MetaTensors in it."""
+    return map_instances(Value, lambda value: wrap(Handle(value, None)), graph.result)
 
 
 def graph_of(program: Program) -> Graph:

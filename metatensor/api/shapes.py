@@ -97,7 +97,7 @@ def shapes_of(target: TraceTarget, progress: Progress | None = None) -> Shapes:
     """List the source lines of a trace target with their shapes."""
     report = check_source(target, progress)
     with internal_errors_as_ours():
-        found = line_shapes(PathExplorer(target), report._found)
+        found = line_shapes(report._found.inductive_explorer or PathExplorer(target), report._found)
     faults = {(finding.file, finding.line) for finding in report.errors}
     lines = []
     for function, by_line in found.items():

@@ -50,11 +50,11 @@ main.add_command(plan)
 main.add_command(dry_run)
 
 
-def _checked(options: dict[str, Any]) -> Report:
+def _checked(options: dict[str, Any], proves_loops: bool = True) -> Report:
     from ..workloads.request import Request
 
     with progress_line() as say:
-        return Request(**options).check(_counting_paths(say))
+        return Request(**options).check(_counting_paths(say), proves_loops)
 
 
 def _counting_paths(say: Callable[[str], None]) -> Progress:
@@ -215,7 +215,8 @@ def trace(output: str, **request: Any) -> Outcome:
     from ..api.check import runnable_program
     from ..report import data, text
 
-    report = _checked(request)
+    # The verdict is about the file, which can hold only loops whose rounds are all there.
+    report = _checked(request, proves_loops=False)
     program = runnable_program(report)
     if program is not None:
         program.save(output)

@@ -6,7 +6,7 @@ import ast
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from types import CodeType, FrameType
@@ -45,6 +45,7 @@ from ..symbolic.limits import LimitError, current_limits
 from ..symbolic.sizes import of_atom
 from ..symbolic.substitution import satisfies
 from ..symbolic.witness import NoWitness
+from .tape import Value
 
 # How often a loop that only values can end goes round. Three rounds show whether its memory grows.
 LOOP_ROUNDS = 3
@@ -240,6 +241,9 @@ class TraceAssumptions(Assumptions):
             goal = (reached + most + 1) // 2
             if isinstance(self._move(count >= goal, fixed, None), NoWitness):
                 most = goal - 1
+
+    def note_contents_read(self, values: Sequence[Value]) -> None:
+        """Hear that the model is about to get the values of these tensors."""
 
     def is_in_try(self) -> bool:
         """Whether the model would catch a refusal here. A package's `try` counts only once it was seen to catch one."""

@@ -7,7 +7,12 @@ from typing import Any
 
 from .layout import Layout
 
-_CONTAINERS = (list, tuple, dict)
+
+class TrackedList(list[Any]):
+    """A list that a model made in a trace with general rounds. Unlike a plain one, it can change its class."""
+
+
+_CONTAINERS = (list, tuple, dict, TrackedList)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -16,7 +21,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return kind([map_leaves(function, item) for item in tree])
     if kind is dict:
         return {name: map_leaves(function, item) for name, item in tree.items()}
-    return function(tree)
+    return map_leaves(function, list(tree)) if kind is TrackedList else function(tree)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..core.layout import Layout
 from ..core.memory_annotations import MemoryAnnotations
+from ..core.repeats import Repeat
 from ..core.tape import ModuleCall, Node, Value
 from ..runtime.errors import SizeError
 from ..symbolic import Cond, Condition, Kind, Size, Symbol, Truth
@@ -75,6 +76,8 @@ class Graph:
     module_types: Mapping[str, str] = field(default_factory=dict)
     # Only a saved graph has these. For a live one they are worked out from the model when they are needed.
     checkpoint_formats: Sequence[CheckpointFormat] = ()
+    # The rounds of loops that the nodes leave out. A graph with any is abridged, and must not be run or saved.
+    repeats: Sequence[Repeat] = ()
 
     @classmethod
     def from_tape(cls, name: str, tape: Sequence[Node], memory: MemoryAnnotations) -> Graph:

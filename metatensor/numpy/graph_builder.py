@@ -21,6 +21,7 @@ from .array import Array
 from .blame import gap_behind
 from .conversion import as_array
 from .errors import RealArrayWriteError
+from .loops import NumpyLoops
 from .patches import creators_replaced
 from .random import seeds_followed
 from .real_arrays import READING, WRITING, Meetings, hooks_active
@@ -52,6 +53,7 @@ class NumpyShims(MetaShims):
 class NumpyGraphBuilder(MetaGraphBuilder):
     adapter = _NumpyAdapter()
     shims = NumpyShims()
+    loop_support = NumpyLoops
     is_default = False
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:

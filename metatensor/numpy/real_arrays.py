@@ -254,6 +254,7 @@ def _callee(callee: Any) -> object:
                 return traced(*args, **kwargs)
         return callee(*args, **kwargs)
 
+    vars(either)["__wrapped__"] = callee
     return either
 
 

@@ -7,10 +7,11 @@ from typing import Any
 from ..analysis.check.verdict import Finding
 from ..analysis.memory.summary import summarize
 from ..analysis.rows.independence import Independence
-from ..api.check import Report
+from ..api.check import Report, shown_graph, summary_where
 from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, formula_of, general_assumptions, path_at
 from ..api.program import Program, graph_of
 from ..api.shapes import Shapes
+from ..graph.graph import Graph
 from ..hardware import evidence
 from ..hardware.cards import card_of
 from ..runtime.locations import SourceLocation
@@ -26,10 +27,14 @@ def place_data(place: SourceLocation | None) -> Data:
 
 
 def program_data(program: Program) -> Data:
+    return _graph_data(graph_of(program))
+
+
+def _graph_data(graph: Graph) -> Data:
     return {
-        "name": program.name,
-        "inputs": {given.name: repr(given.value) for given in program.inputs},
-        "outputs": {name or "output": repr(value) for name, value in program.output_values.items()},
+        "name": graph.name,
+        "inputs": {given.name: repr(given.value) for given in graph.user_inputs},
+        "outputs": {name or "output": repr(value) for name, value in graph.output_values.items()},
     }
 
 
@@ -70,7 +75,7 @@ def check_data(report: Report, with_summary: bool = False, depth: int | None = N
     data = {
         "ok": report.ok,
         "verdict": report.verdict,
-        **program_data(report.program),
+        **_graph_data(shown_graph(report)),
         "outputs_where": report.outputs_where,
         "constraints": [constraint.text for constraint in report.requirements],
         "constraint_details": details,
@@ -87,8 +92,8 @@ def check_data(report: Report, with_summary: bool = False, depth: int | None = N
         "assumptions": report.assumptions,
     }
     if with_summary:
-        data["summary"] = [vars(row) for row in summarize(graph_of(report.program), depth)]
-        data["summary_where"] = report.program_where
+        data["summary"] = [vars(row) for row in summarize(shown_graph(report), depth)]
+        data["summary_where"] = summary_where(report)
     return data
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
@@ -37,6 +37,12 @@ class Hook:
         self.__getitem__ = function
 
 
+class _CalleeHook(Hook):
+    """The hook for callees in rewritten code. A later one joins it there, since the calls look different."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Hooks:
     """Each hook gets a value, and gives the one that the code goes on with."""
@@ -47,6 +53,10 @@ class Hooks:
     callee: Hook | None = None
     # What a call or an arithmetic operator gave.
     result: Hook | None = None
+    # What a `for` is about to iterate over.
+    iterable: Hook | None = None
+    # A list that has just been made, if it is empty or about to be stored.
+    new_list: Hook | None = None
     # Names of globals, each with the function to call in its place.
     shims: tuple[tuple[str, Callable[..., object]], ...] = ()
 
@@ -68,11 +78,23 @@ def globals_called(code: CodeType) -> list[str]:
 
 
 @lru_cache(4096)
+def fills_dict_or_set(code: CodeType) -> bool:
+    """Whether the code has a comprehension of a dict or a set, whose result no variable holds while it grows."""
+    return not {dis.opmap["MAP_ADD"], dis.opmap["SET_ADD"]}.isdisjoint(code.co_code[::2])
+
+
+@lru_cache(4096)
 def _rewritten(code: CodeType, file: str, hooks: Hooks) -> CodeType:
     from bytecode import Bytecode, Instr
 
     original = Bytecode.from_code(code)
-    callee_ends = _callee_ends(list(original)) if hooks.callee else set()
+    earlier = [item for item in original if isinstance(item, Instr) and type(item.arg) is _CalleeHook]
+    own_hooks = hooks
+    if hooks.callee:
+        own_hooks = replace(hooks, callee=None if earlier else _CalleeHook(hooks.callee.__getitem__))
+        for item in earlier:
+            item.arg = _one_after_the_other(item.arg, hooks.callee)
+    callee_ends = _callee_ends(list(original)) if own_hooks.callee else set()
     items: list[Any] = []
     for place, (item, following) in enumerate(pairwise([*original, None])):
         if not isinstance(item, Instr):
@@ -80,12 +102,19 @@ def _rewritten(code: CodeType, file: str, hooks: Hooks) -> CodeType:
             continue
         if item.name == "LOAD_CONST" and isinstance(item.arg, CodeType):
             item.arg = hooks.added_to(item.arg)
-        before, own, after = _shim_steps(item, following, hooks) or _steps_for(item, hooks, place in callee_ends)
+        before, own, after = _shim_steps(item, following, hooks) or _steps_for(
+            item, following, own_hooks, place in callee_ends
+        )
         items += [Instr(*step, lineno=item.lineno) for step in before]
         items += [item] if own is None else [Instr(*step, location=item.location) for step in own]
         items += [Instr(*step, lineno=item.lineno) for step in after]
     original[:] = items
     return original.to_code()
+
+
+@lru_cache(64)
+def _one_after_the_other(first: Any, second: Any) -> _CalleeHook:
+    return _CalleeHook(lambda callee: second[first[callee]])
 
 
 def _applying(hook: Hook) -> list[Step]:
@@ -110,13 +139,17 @@ def _shim_steps(item: Instr, following: object, hooks: Hooks) -> Edit | None:
     return [], [load, null] if _NULL_FOLLOWS_CALLEE else [null, load], []
 
 
-def _steps_for(item: Instr, hooks: Hooks, ends_callee: bool) -> Edit:
+def _steps_for(item: Instr, following: object, hooks: Hooks, ends_callee: bool) -> Edit:
     name = item.name
     reads_item = name in ("BINARY_SUBSCR", "BINARY_SLICE") or (name, item.arg) == _subscript()
     if hooks.container and (reads_item or name in ("STORE_SUBSCR", "STORE_SLICE")):
         key: list[Step] = [("BUILD_SLICE", 2)] if name.endswith("SLICE") else []
         own = _subscript() if reads_item else ("STORE_SUBSCR",)
         return [*key, ("SWAP", 2), *_applying(hooks.container), ("SWAP", 2)], [own], []
+    if hooks.iterable and name == "GET_ITER":
+        return _applying(hooks.iterable), None, []
+    if hooks.new_list and name == "BUILD_LIST" and (not item.arg or getattr(following, "name", "")[:5] == "STORE"):
+        return [], None, _applying(hooks.new_list)
     if (
         hooks.result
         and not reads_item

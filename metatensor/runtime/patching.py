@@ -92,6 +92,8 @@ def caller_of_patch() -> FrameType:
     while frame.f_code is not _INTERCEPTOR_CODE:
         frame = frame.f_back
     caller: FrameType = frame.f_back or frame
+    while caller.f_globals.get("_PASSES_CALLS_ON") and caller.f_back is not None:
+        caller = caller.f_back
     return caller
 
 

@@ -60,6 +60,8 @@ active_shims: ContextVar[Shims] = ContextVar("metatensor_shims", default=Shims()
 
 
 def _len(item: Any, /) -> object:
+    if (own := getattr(type(item), "symbolic_length", None)) is not None:
+        return own(item)
     found = active_shims.get().length(item)
     return len(item) if found is None else found
 

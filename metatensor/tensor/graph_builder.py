@@ -12,7 +12,9 @@ from ..runtime.redirection import Shims
 from ..tracing.adapter import TensorAdapter
 from ..tracing.builder import GraphBuilder
 from ..tracing.frontend import Frontend
+from ..tracing.loops.support import LoopSupport
 from .adapter import ADAPTER
+from .loops import MetaLoops
 from .shims import HASH_PINS, MetaShims
 from .tensor import MetaTensor
 
@@ -23,6 +25,7 @@ class MetaGraphBuilder(GraphBuilder):
     adapter: TensorAdapter = ADAPTER
     spec_type = MetaTensor
     shims: Shims = MetaShims()
+    loop_support: type[LoopSupport] = MetaLoops
     is_default = True
 
     def entered(self) -> AbstractContextManager[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
 from types import CodeType
@@ -31,6 +31,11 @@ from .adapter import TensorAdapter
 from .blame import blamed
 from .dispatch import Recorder
 from .draws import draws_watched
+from .loops.assumptions import InductiveAssumptions
+from .loops.finishing import GeneralRounds, exported, general_rounds, inducting
+from .loops.hooks import LOOP_HOOKS
+from .loops.induction import Induction
+from .loops.support import LoopSupport
 from .model_warnings import ModelWarning, hearing_warnings
 from .snapshot import Snapshot, clear_caches_named_by
 
@@ -55,6 +60,7 @@ class TraceResult:
     warnings: Sequence[ModelWarning]
     # Lines of installed code that made text or a key of a formula, where eager has a number.
     unpinned_at: Sequence[SourceLocation]
+    general_rounds: GeneralRounds | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,8 @@ class GraphBuilder:
     holders_of_weights: tuple[type, ...] = ()
     # What redirected builtins say about this front end's values.
     shims = Shims()
+    # What an induction over a loop needs to know of them.
+    loop_support: type[LoopSupport]
     # Whether this is the front end that a function gets when nothing says which it needs.
     is_default = False
     # Whether to notice a size that the model hashes, where that slows the trace.
@@ -102,6 +110,14 @@ class GraphBuilder:
         self._resize = Substitution({})
         # Inputs live to the end of the trace, as the caller's tensors would.
         self._owners: list[Handle] = []
+        self._induction: Induction | None = None
+
+    def use_general_rounds(self) -> None:
+        """Trace the loops of hooked code by induction. This must come before all else."""
+        assumptions = InductiveAssumptions(self.recorder.place, self.tape, self.assumptions.steering)
+        assumptions.on_symbol = self.assumptions.on_symbol
+        self.assumptions = self.recorder.decider = assumptions
+        self._induction = Induction(self.recorder, assumptions, self.loop_support(self.adapter))
 
     @interruptible
     def build(
@@ -121,10 +137,15 @@ class GraphBuilder:
             self.keep_state(callee, [*args, *kwargs.values()])
             own_args = [self.rebuild(arg, name) for name, arg in zip(names, args)]
             own_kwargs = {name: self.rebuild(arg, name) for name, arg in kwargs.items()}
+            looping = ExitStack()
             try:
+                if self._induction is not None:
+                    looping.enter_context(inducting(self._induction))
                 hearing = hearing_warnings(self._warnings) if self.keeps_warnings else nullcontext()
                 with hearing, draws_watched(self.snapshot, self.recorder.memory):
                     returned = self.call(callee, own_args, own_kwargs)
+                if self._induction is not None:
+                    returned = exported(returned)
                 if check_result is not None:
                     check_result(own_kwargs, returned)
                 exporter = Rebuilder(lambda item, _: self.export(item))
@@ -132,13 +153,21 @@ class GraphBuilder:
                 result = exporter.containers(exporter(returned))
             except Exception as raised:
                 error = raised
+            finally:
+                looping.close()
         clear_caches_named_by(self.assumptions.pinning_globals)
         error = blamed(error, refused, not self.is_default)
+        rounds = None
+        if (induction := self._induction) is not None:
+            rounds = general_rounds(induction)
+            error = induction.assumptions.failure or error or induction.unfinished
+            if codes := list(self.assumptions.pinning_code.values()):
+                self.wanted_hooks[LOOP_HOOKS] = codes
         self.recorder.calls.clear()
         graph = self._graph(getattr(function, "__name__", type(function).__name__), result if error is None else None)
         computed, branches = frozenset(self.assumptions.computed), self.assumptions.value_branches
         unpinned = list(self.assumptions.unpinned_at)
-        return TraceResult(graph, error, computed, specialized_conditions, branches, self._warnings, unpinned)
+        return TraceResult(graph, error, computed, specialized_conditions, branches, self._warnings, unpinned, rounds)
 
     @contextmanager
     def _watching(self) -> Iterator[list[Exception]]:

@@ -164,6 +164,21 @@ class Recorder:
             answer = self._answers[key] = question(*arguments)
         return answer
 
+    def forget_answers(self) -> None:
+        """Have every rule and question asked anew."""
+        self.calls.clear()
+        self._answers.clear()
+
+    def before_each_call(self, listener: Callable[[], None]) -> None:
+        """From now on, tell the listener of each call. Other recorders pay nothing for that."""
+        dispatch = self.dispatch
+
+        def announced(*args: Any) -> Any:
+            listener()
+            return dispatch(*args)
+
+        vars(self)["dispatch"] = announced
+
     def place(self) -> SourceLocation:
         return self.location or here(self.scope)
 

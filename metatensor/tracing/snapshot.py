@@ -215,7 +215,7 @@ class Snapshot:
             return
         elif issubclass(kind, types.ModuleType):
             return
-        elif (parts := _parts_of_wrapper(item)) is not None:
+        elif (parts := parts_of_wrapper(item)) is not None:
             self._follow(parts, item, depth)
             if kind is _CACHE:
                 self._saved.append((SavedCache(item), item))
@@ -355,7 +355,7 @@ def _namespace_of(owner: object) -> dict[str, object]:
     return vars(owner).copy()
 
 
-def _parts_of_wrapper(item: Any) -> list[object] | None:
+def parts_of_wrapper(item: Any) -> list[object] | None:
     """List what one of Python's wrappers holds, or None for any other object."""
     kind = type(item)
     if kind is types.MethodType:

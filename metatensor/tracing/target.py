@@ -20,6 +20,8 @@ from ..runtime.redirection import CONVERSIONS, IS_SUPPORTED, TYPE_TESTS, calls_a
 from ..symbolic import Kind, Steering, UndecidedError
 from .builder import GraphBuilder, ResultCheck, Specialization, TraceResult
 from .frontend import Frontend, Modes
+from .loops.assumptions import NotProvedError
+from .loops.hooks import LOOP_HOOKS
 
 
 class TraceAgain(UndecidedError):
@@ -63,7 +65,8 @@ class RetraceHints:
         """Give the functions these hooks. True if any did not have them."""
         new = [function for function in dict.fromkeys(functions) if hooks not in self.hooks.get(function, ())]
         for function in new:
-            self.hooks[function] = (*self.hooks.get(function, ()), hooks)
+            # Those for loops come last, so that the others see the callees as they are.
+            self.hooks[function] = tuple(sorted([*self.hooks.get(function, ()), hooks], key=LOOP_HOOKS.__eq__))
         self.redirected += [function for function in new if function not in self.redirected]
         return bool(new)
 
@@ -90,6 +93,9 @@ class TraceTarget:
     # For one run's inputs: makes a trace's `real_results` from its inputs and its tape.
     lockstep: Callable[[Sequence[GraphInput], Sequence[Node]], Callable[[], list[Any] | None]] | None = None
 
+    # Whether loops over a size are traced by induction.
+    has_general_rounds: bool = False
+
     def __post_init__(self) -> None:
         log.require_valid_request()
         # A test of a type leaves no sign in a trace, so the user's functions that make one are redirected at once.
@@ -100,6 +106,20 @@ class TraceTarget:
             if function not in self.hints.redirected and calls_any(function.__code__, TYPE_TESTS)
         ]
         self.hints.may_hash |= any(looks_up_in_silence(function.__code__) for function in functions)
+
+    def with_general_rounds(self) -> TraceTarget:
+        """The target with hooks for loops, and with hints of its own, so that this one's traces stay as they are."""
+        hints = replace(
+            self.hints,
+            redirected=list(self.hints.redirected),
+            considered=dict(self.hints.considered),
+            hooks=dict(self.hints.hooks),
+            offered_hooks=set(self.hints.offered_hooks),
+            plain_sizes=list(self.hints.plain_sizes),
+        )
+        if hints.takes_hooks:
+            hints.add_hooks(self.own_functions(), LOOP_HOOKS)
+        return replace(self, hints=hints, has_general_rounds=True)
 
     def own_functions(self) -> list[FunctionType]:
         """Return the functions in the user's own files that the call may reach."""
@@ -119,6 +139,8 @@ class TraceTarget:
         while True:
             with self.modes(), choosing(self.card), redirected(self.hints.redirected, self.hints.hooks):
                 builder = self.frontend.builder(steering, specializations)
+                if self.has_general_rounds:
+                    builder.use_general_rounds()
                 builder.assumptions.caught_at = self.hints.caught_at
                 if self.lockstep is not None:
                     builder.assumptions.real_results = self.lockstep(builder.inputs, builder.tape)
@@ -140,6 +162,8 @@ class TraceTarget:
                 log.debug(__name__, "restart: the model imported a library that was not patched yet")
                 was_repeated = True
                 continue
+            if isinstance(traced.error, NotProvedError):
+                return traced
             is_refused = isinstance(traced.error, UndecidedError | UnsupportedOpError)
             if is_refused and working_hooks is not None and working_hooks != self.hints.hooks:
                 log.debug(__name__, "restart: without the latest hooks, which led to: %s", traced.error)

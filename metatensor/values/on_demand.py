@@ -78,6 +78,8 @@ def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolde
     """None if they depend on data that the trace does not have, or take too long to compute."""
     if not all(value.storage.known for value in values):
         return None
+    if isinstance(decider, TraceAssumptions):
+        decider.note_contents_read(values)
     part = slice_of([value.storage for value in values], next_serial())
     names = part.symbol_names.union(*[{symbol.name for symbol in value.layout.symbols} for value in values])
     sizes: Mapping[str, int | float] = {}

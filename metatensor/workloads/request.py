@@ -107,12 +107,12 @@ class Request:
     card_share: float | None = None
     sampled: int | None = None
 
-    def check(self, progress: Progress | None = None) -> Report:
+    def check(self, progress: Progress | None = None, proves_loops: bool = True) -> Report:
         """`check` of the target."""
         self._refuse_serving()
         if self.is_saved:
             return check_source(self._loaded(), progress)
-        return check_source(self.resolve(), progress)
+        return check_source(self.resolve(), progress, proves_loops)
 
     def shapes(self, progress: Progress | None = None) -> Shapes:
         """`shapes` of the target."""

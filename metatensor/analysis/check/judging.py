@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 from ...graph.graph import show_sizes
@@ -31,11 +32,13 @@ from ...tracing.blame import is_operators_refusal
 from ..paths.audit import audit
 from ..paths.explorer import Path, PathExplorer, error_location, error_of
 from ..paths.index_checks import index_checks, is_limited, size_guards
+from ..paths.induction import InductiveExplorer
 from ..paths.search import Exploration, Gap, Progress, explore_all
 from ..paths.size_sampling import find_divergence, unproved_lines
 from .constraints import Constraint, Failure, SizeSpace, describe, simplified
 from .general_path import most_general
 from .inner_annotations import annotation_warnings
+from .loop_proofs import by_induction, require_no_pin_left
 from .loop_sampling import Sample, is_sure_to_work, sample_sizes
 from .suspicions import suspicions
 from .unlikely_sides import failures_on_unlikely_paths, gaps_at_other_counts, is_reached, refusal_on_unlikely_paths
@@ -50,7 +53,7 @@ _MAX_AUDITS = 16
 _MAX_SQUARE_SIDES = 3
 
 
-def judge(explorer: PathExplorer, progress: Progress | None = None) -> Verdict:
+def judge(explorer: PathExplorer, progress: Progress | None = None, proves_loops: bool = True) -> Verdict:
     """Explore all paths and sum them up. Each error is confirmed by a trace with plain numbers."""
     explorer.track_hashed_sizes()
     if explorer.target is not None:
@@ -62,6 +65,10 @@ def judge(explorer: PathExplorer, progress: Progress | None = None) -> Verdict:
             path.error = error_of(path)
         if not _agrees_with_plain_traces(explorer, explored.paths):
             continue
+        if isinstance(explorer, InductiveExplorer):
+            require_no_pin_left(explored)
+        elif proves_loops and (proved := by_induction(explorer, explored, partial(judge, progress=progress))):
+            return proved
         caught = set() if explorer.target is None else explorer.target.hints.caught_at
         count = len(caught)
         verdict = _Judge(explorer, explored, caught).run()

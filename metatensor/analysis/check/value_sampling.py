@@ -81,6 +81,8 @@ def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
     nodes, sources = _needed(graph, requirements[-1])
     if least_bytes(nodes, sizes, sources) > _MAX_BYTES:
         return _unlikely_by_form(graph, requirements, sizes)
+    if path.in_full is not None:
+        return unlikely_requirement(path.in_full(sizes))
     draws = [_draw(graph, nodes, sources, sizes, seed) for seed in range(_DRAWS)]
     outcomes = [outcome for outcome in draws if outcome is not None and outcome.refused_by is None]
     if len(outcomes) < _DRAWS // 2:
@@ -132,6 +134,8 @@ def unfit_masked_write(path: Path) -> Node | None:
     sizes = _ample_sizes(graph) if writes else None
     if sizes is None:
         return None
+    if path.in_full is not None:
+        return unfit_masked_write(path.in_full(sizes))
     for write in reversed(writes.values()):
         nodes, sources = _needed_for(graph, [write])
         if least_bytes(nodes, sizes, sources) <= _MAX_BYTES:
@@ -162,6 +166,10 @@ def no_draw_passes(path: Path, sizes: Mapping[str, int]) -> bool:
     requirements = value_requirements(path)
     graph = path.graph
     own = {name: sizes[name] for name in graph.size_names}
+    if path.in_full is not None:
+        may_be_refused = graph.binders or any(map(_is_masked_write, graph.nodes))
+        is_cheap = may_be_refused and least_bytes(graph.nodes, own) <= _MAX_BYTES
+        return bool(is_cheap) and no_draw_passes(path.in_full(own), sizes)
     if _indices_never_fit(graph, own):
         return True
     # A count that became a Python number stands in for what later operators require of it.
@@ -210,6 +218,8 @@ def is_taken(path: Path, sizes: Mapping[str, int]) -> bool | None:
     nodes, sources = _needed(graph, guesses[-1])
     if least_bytes(nodes, own, sources) > _CHEAP_BYTES:
         return None
+    if path.in_full is not None:
+        return is_taken(path.in_full(own), sizes)
     expects_them = any(node.call.operator.stem in _TESTS_FOR_NOT_FINITE for node in nodes)
     distributions = [*[STANDARD] * _DRAWS, *UNUSUAL, *COMMON.values(), *(NOT_FINITE if expects_them else ())]
     inputs = [given.value.storage for given in graph.user_inputs if given.value.storage in sources]

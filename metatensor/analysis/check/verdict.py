@@ -72,6 +72,15 @@ class Verdict:
     value_requirements: list[Condition] = field(default_factory=list)
     # Requirements of operators whose refusal the model was seen to survive.
     doubted: set[Truth] = field(default_factory=set)
+    # If loops were proved: the explorer that makes paths with general rounds, and some paths without any.
+    inductive_explorer: PathExplorer | None = None
+    unabridged: list[Path] = field(default_factory=list)
+
+    @property
+    def program_paths(self) -> list[Path]:
+        """The paths that can be run and saved: the most general one, and then the others that work."""
+        first, *others = self.unabridged or [self.main, *self.paths]
+        return [first, *[path for path in others if path.error is None and path is not first]]
 
     @property
     def pinned(self) -> list[str]:
@@ -90,6 +99,11 @@ class Verdict:
             path.error or set(path.turns) == set(self.main.turns) for path in self.paths
         )
         return None if is_alone or not self.main.turns else describe(tightest(self.main.turns))
+
+    @property
+    def program_where(self) -> str | None:
+        """As `main_where`, for the first of `program_paths`."""
+        return describe(tightest(self.unabridged[0].turns)) if self.unabridged else self.main_where
 
     @cached_property
     def outputs_where(self) -> str | None:

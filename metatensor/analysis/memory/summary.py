@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...core.repeats import times_run
 from ...graph.graph import Graph, Role
 from ...symbolic import Size, SpecError, total
 from .attribution import modules_of
@@ -42,16 +43,17 @@ class _Tree:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         by_call = {call: flops(call) for call in {node.call for node in graph.nodes}}
-        self._total_flops = total(by_call[node.call] for node in graph.nodes)
+        times = times_run(graph.nodes, graph.repeats)
+        self._total_flops = total(by_call[node.call] * count for node, count in zip(graph.nodes, times))
         # The FLOPs of each node that works for a module, or for one below it. A ModuleList is never called itself.
         self._flops: dict[str, list[Size]] = defaultdict(list)
-        for node, module in zip(graph.nodes, modules_of(graph, graph.nodes)):
+        for node, module, count in zip(graph.nodes, modules_of(graph, graph.nodes), times):
             if node.call.operator.flops is not None:
                 modules = [call.scope.path for call in node.enclosing_calls()]
                 if node.scope is None and module is not None:
                     modules.append(module)
                 for path in {path for name in modules for path in _lineage(name)}:
-                    self._flops[path].append(by_call[node.call])
+                    self._flops[path].append(by_call[node.call] * count)
         calls = graph.module_calls
         self._types = {call.scope.path: call.scope.type_name for call in calls} | dict(graph.module_types)
         self._called = {call.scope.path for call in calls}

@@ -16,6 +16,7 @@ from types import CodeType, FrameType
 from ...core.dataflow import written_storages
 from ...core.layout import Layout
 from ...core.operators import Family, Returns
+from ...core.repeats import unrolled
 from ...core.tape import Node, Value
 from ...core.trees import leaves
 from ...graph.graph import Graph
@@ -93,11 +94,11 @@ class _Step:
     nodes: list[Node] = field(default_factory=list)
 
 
-def _steps(graph: Graph) -> list[_Step]:
+def _steps(graph: Graph, nodes: Sequence[Node]) -> list[_Step]:
     """A composite may come apart in other ways for plain sizes, so calls are compared by instruction."""
     dependent = {each.value.storage for each in graph.user_inputs}
     steps: list[_Step] = []
-    for node in graph.nodes:
+    for node in nodes:
         operator = node.call.operator
         if operator.returns is Returns.VIEW or not any(each.storage in dependent for each in node.inputs):
             continue
@@ -118,7 +119,9 @@ def _parting(symbolic: Path, plain: Path, sizes: Mapping[str, int]) -> SourceLoc
     if plain.error is not None:
         return error_location(plain.error)
     at_sizes = Substitution(sizes)
-    both = _steps(symbolic.graph), _steps(plain.graph)
+    graph = symbolic.graph
+    both = _steps(graph, unrolled(graph.nodes, graph.repeats, at_sizes)), _steps(plain.graph, plain.graph.nodes)
+    general = _in_general_rounds(graph)
     # Composites return early for empty tensors, which they see only with plain sizes.
     distinct = {(step.site, step.nodes[-1].call): step for steps in both for step in steps}
     idle = {step.site for step in distinct.values() if _is_empty(step, at_sizes)}
@@ -129,13 +132,19 @@ def _parting(symbolic: Path, plain: Path, sizes: Mapping[str, int]) -> SourceLoc
             return step.nodes[0].place
         # Layers repeat their calls.
         calls = tuple([node.call for node in (*ours.nodes, *theirs.nodes)])
-        if calls not in agreeing and _calls_differ(ours, theirs, at_sizes):
+        if calls not in agreeing and general.isdisjoint(ours.nodes) and _calls_differ(ours, theirs, at_sizes):
             return theirs.nodes[0].place
         agreeing.add(calls)
     results = [list(instances(Value, each.graph.result).values()) for each in (symbolic, plain)]
     if _differ([each.layout for each in results[0]], [each.layout for each in results[1]], at_sizes):
         return next((node.place for node in reversed([*symbolic.graph.nodes, *plain.graph.nodes])), SourceLocation())
     return None
+
+
+def _in_general_rounds(graph: Graph) -> set[Node]:
+    """The calls whose numbers are those of one round, and stand for others' too."""
+    spans = [repeat.positions(graph.nodes) for repeat in graph.repeats]
+    return {node for start, _, stop in spans for node in graph.nodes[start:stop]}
 
 
 def _is_empty(step: _Step, at_sizes: Substitution) -> bool:

@@ -35,6 +35,7 @@ from ...symbolic.facts import Facts
 from ...symbolic.sizes import of_atom
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
+from ...tracing.builder import TraceResult
 from ...tracing.model_warnings import ModelWarning
 from ...tracing.target import TraceTarget
 from .guards import broken_guard
@@ -80,6 +81,8 @@ class Path:
     unlikely_sides: UnlikelySides = field(default_factory=UnlikelySides)
     # For a trace of the sizes at which a `reshape` happens to be a view: the condition that says so.
     special_view: Condition | None = None
+    # If the graph is abridged: traces the path with all its rounds, at plain sizes.
+    in_full: Callable[[Mapping[str, int]], Path] | None = None
 
     def assume(self, condition: Condition, position: int) -> None:
         """Move on to a graph that has one more condition."""
@@ -189,7 +192,7 @@ class PathExplorer:
         assert self.target is not None
         specialized = specialized or {}
         target = replace(self.target, schedules_regions=True) if compiled else self.target
-        traced = target.trace(steering, specialized)
+        traced = self.finished(target.trace(steering, specialized))
         graph, end = traced.graph, "ok" if traced.error is None else type(traced.error).__name__
         sizes = {**graph.size_witness, **specialized}
         log.debug(__name__, "traced %d operators at %s, plain %s: %s", len(graph.nodes), sizes, [*specialized], end)
@@ -206,6 +209,10 @@ class PathExplorer:
             warnings=traced.warnings,
             unpinned_at=traced.unpinned_at,
         )
+
+    def finished(self, traced: TraceResult) -> TraceResult:
+        """A trace as it becomes a path. A subclass may have work left to do on it."""
+        return traced
 
     def track_hashed_sizes(self) -> None:
         """From now on, pay for the checks that a single trace makes only where its code seems to need them."""

@@ -32,7 +32,7 @@ def value_checks(graph: Graph) -> list[ValueCheck]:
     inputs = {given.value.storage for given in graph.user_inputs}
     found: dict[Hashable, ValueCheck] = {}
     for node in graph.nodes:
-        if _may_refuse(node) and not node.is_in_own_try and all(storage.known for storage in read_storages(node)):
+        if may_refuse(node) and not node.is_in_own_try and all(storage.known for storage in read_storages(node)):
             before = slice_of(read_storages(node), node.serial)
             if inputs.isdisjoint(before.sources):
                 check = ValueCheck(node, Slice([*before.nodes, node], before.sources))
@@ -40,7 +40,7 @@ def value_checks(graph: Graph) -> list[ValueCheck]:
     return list(found.values())
 
 
-def _may_refuse(node: Node) -> bool:
+def may_refuse(node: Node) -> bool:
     """Whether the call is an assertion, takes counts or bins, or divides by a tensor of integers."""
     operator = node.call.operator
     if operator.values in _DIVISIONS:

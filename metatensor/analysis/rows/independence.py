@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ...runtime.locations import SourceLocation
+from ...symbolic import symbols_of
 from ..check.verdict import Verdict
 from .following import Mixing, follow_rows
 from .placement import RowCount
@@ -41,6 +42,9 @@ def _along(verdict: Verdict, name: str) -> Independence | None:
         graph = path.graph
         if path.error is not None or name not in graph.symbols or (count := RowCount(graph, name, {})).is_fixed:
             continue
+        if loop := next((loop for loop in graph.repeats if graph.symbols[name] in symbols_of(loop.skipped)), None):
+            doubt = doubt or Mixing(None, "a loop goes over them", loop.place, False)
+            continue
         try:
             flow = follow_rows(graph, count)
         except Exception as error:
@@ -50,7 +54,7 @@ def _along(verdict: Verdict, name: str) -> Independence | None:
             return Independence("mixed", flow.mixing)
         doubt = doubt or flow.mixing
         flows.append(flow)
-    if not flows:
+    if not flows and doubt is None:
         return None
     if doubt is not None or verdict.undecided:
         return Independence("undecided", doubt)

@@ -49,6 +49,7 @@ from ..patches.patcher import libraries_to_patch, override_symbolic, replacement
 from ..patches.shims import SHAPE_METHODS, TorchShims
 from ..sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 from ..torchscript.modules import interpreted_function
+from .loops import TorchLoops
 from .mode import intercepted, on_cpu_if_meta
 from .packed_parameters import note_if_packed
 from .state_restoration import capture_modes, keep_optimizer, kept_global_state, reachable_modules
@@ -77,6 +78,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
     adapter = ADAPTER
     holders_of_weights = (torch.nn.Module,)
     shims = TorchShims()
+    loop_support = TorchLoops
     is_default = False
 
     def __init__(self, steering: Steering | None, specializations: Sequence[Specialization]) -> None:

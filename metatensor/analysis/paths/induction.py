@@ -1,0 +1,175 @@
+"""Exploring paths on which loops over a size have general rounds. `tracing/loops/` makes their traces.
+
+The graph of such a path is *abridged*: it has the layouts and conditions of the whole computation, but not all of its
+calls, and so not its values. It never gets into a `Program`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from ...core.dataflow import read_storages, written_storages
+from ...core.layout import Layout
+from ...core.operators import Returns
+from ...core.repeats import Repeat
+from ...core.tape import Node, Storage
+from ...core.trees import leaves, map_leaves
+from ...graph.graph import Graph
+from ...symbolic import Cond, Kind, Steering, Substitution, Term, symbols_of
+from ...tracing.builder import TraceResult
+from ...tracing.loops.assumptions import NotProvedError, holds_in_every_round
+from ...tracing.loops.finishing import GeneralRounds
+from .explorer import Path, PathExplorer
+from .index_checks import IndexChecks, size_guards
+from .value_checks import may_refuse, unproved_checks
+
+
+def pins_a_size(path: Path) -> bool:
+    """Whether Python needed a size as a plain number on the path, as a loop over it does."""
+    return any(condition.kind is Kind.PIN for condition in path.graph.conditions)
+
+
+class InductiveExplorer(PathExplorer):
+    """Raises `NotProvedError` from any trace in which an induction fails. Traces at plain sizes are ordinary ones."""
+
+    def __init__(self, ordinary: PathExplorer, size_names: Sequence[str]) -> None:
+        assert ordinary.target is not None
+        super().__init__(ordinary.target.with_general_rounds())
+        self.ordinary, self._size_names = ordinary, set(size_names)
+
+    def trace(
+        self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None, compiled: bool = False
+    ) -> Path:
+        if self._size_names.issubset(specialized or ()):
+            return self.ordinary.trace(steering, specialized, compiled)
+        path = super().trace(steering, specialized)
+        if path.graph.repeats:
+            path.in_full = lambda sizes: self.ordinary.with_plain_sizes(replace(path, in_full=None), sizes)
+        return path
+
+    def finished(self, traced: TraceResult) -> TraceResult:
+        if isinstance(traced.error, NotProvedError):
+            raise traced.error
+        rounds = traced.general_rounds
+        if rounds is None or not rounds.final_values:
+            return traced
+        _require_real_contents(traced.graph, rounds)
+        needed = list(_needs_of_general_rounds(traced.graph, rounds))
+        repeats = [_judged(repeat, traced.graph, rounds) for repeat in (*rounds.forward.values(), *rounds.backward)]
+        _replace_indices(traced.graph, Substitution(rounds.final_values))
+        graph = replace(traced.graph, repeats=repeats)
+        guards = [guard.test for guard in size_guards(graph)]
+        for test, place in needed if traced.error is None else ():
+            if not holds_in_every_round(test, list(rounds.forward), guards, graph.witness):
+                raise NotProvedError("what these indices need differs from round to round", place=place)
+        return replace(traced, graph=graph)
+
+
+def _require_real_contents(graph: Graph, rounds: GeneralRounds) -> None:
+    """Refuse a trace that used the values of a tensor which skipped rounds would have changed, such as a counter.
+
+    What a round wrote is *stale* in the general round after it and after the loop, and so is what follows from that.
+    Floats that come from data do not count as far as they are only read, since nothing is known of them anyway.
+    """
+    nodes = graph.nodes
+    dtypes = {value.storage: value.dtype for node in nodes for value in (*node.inputs, *node.outputs)}
+
+    def is_bounded(storage: Storage, writer: Node | None) -> bool:
+        """Whether a computation or a range may give a number for what the writer left in the storage."""
+        was_known = bool(storage.known or storage.history) if writer is None else writer in storage.history
+        return was_known or storage not in dtypes or not dtypes[storage].is_inexact
+
+    # By serial number: the storages that become stale, with `is_bounded`, and with None those that the model reads.
+    events: list[tuple[int, Storage, bool | None]] = [
+        (serial, storage, None) for serial, storage in rounds.contents_read
+    ]
+    events += [(serial, storage, is_bounded(storage, None)) for serial, storage in rounds.made_up]
+    for repeat in rounds.forward.values():
+        start, middle, stop = repeat.positions(nodes)
+        for serial, earlier in (repeat.middle, nodes[start:middle]), (repeat.stop, nodes[middle:stop]):
+            events += [(serial, made, is_bounded(made, node)) for node in earlier for made in written_storages(node)]
+    events.sort(key=lambda event: -event[0])
+    stale: dict[Storage, bool] = {}
+    for node in (*nodes, None):
+        while events and (node is None or events[-1][0] < node.serial):
+            _, storage, bounded = events.pop()
+            if bounded is not None:
+                stale[storage] = stale.get(storage, False) or bounded
+            elif stale.get(storage):
+                place = (node or nodes[-1]).place
+                raise NotProvedError("the model reads a tensor whose values change from round to round", place=place)
+        if node is None or not (sources := [stale[read] for read in read_storages(node) if read in stale]):
+            continue
+        if _uses_stale_contents(node, stale):
+            raise NotProvedError("this needs the values of a tensor that change from round to round", place=node.place)
+        for storage in written_storages(node):
+            if node in storage.history or node.call.operator.values is not None:
+                stale[storage] = stale.get(storage, False) or (any(sources) and is_bounded(storage, node))
+
+
+def _uses_stale_contents(node: Node, stale: Mapping[Storage, bool]) -> bool:
+    operator = node.call.operator
+    if node.call.binds or operator.returns is Returns.NUMBER or may_refuse(node):
+        return any(stale.get(storage) for storage in read_storages(node))
+    if operator.indexing is None:
+        return False
+    arguments = node.arguments
+    uses = [(arguments[use.parameter], use.position) for use in node.call.evaluate(operator.indexing)]
+    return any((indices if position is None else indices[position]).storage in stale for indices, position in uses)
+
+
+def _needs_of_general_rounds(graph: Graph, rounds: GeneralRounds) -> Iterator[tuple[Cond, object]]:
+    """Yield what lookups require for every index of a round, and refuse those for which that is no formula."""
+    names = rounds.final_values.keys()
+    checks = IndexChecks(graph)
+    tests = [(needed.test, needed.place) for needed in checks.requirements]
+    tests += [(lookup.fits, lookup.place) for lookup in (*checks.caught, *checks.guessed)]
+    tests += [(needed.test, needed.place) for needed in checks.on_values]
+    tests += [
+        (lookup.proved_where, lookup.check.node.place) for lookup in checks.unproved if lookup.symbol_names & names
+    ]
+    sampled = [
+        lookup.check.node
+        for lookup in checks.unproved
+        if lookup.symbol_names & names and not symbols_of(lookup.proved_where)
+    ]
+    sampled += [check.node for check in unproved_checks(graph) if check.part.symbol_names & names]
+    if sampled:
+        raise NotProvedError("the values here follow from the round by no formula", place=sampled[0].place)
+    for test, place in tests:
+        if isinstance(test, Cond) and any(symbol.name in names for symbol in test.symbols):
+            yield test, place
+
+
+def _judged(repeat: Repeat, graph: Graph, rounds: GeneralRounds) -> Repeat:
+    """The repeat, with a note if a size in its rounds depends on an index."""
+    start, _, stop = repeat.positions(graph.nodes)
+    layouts = {value.layout for node in graph.nodes[start:stop] for value in (*node.inputs, *node.outputs)}
+    names = {symbol.name for layout in layouts for size in layout.shape for symbol in symbols_of(size)}
+    return replace(repeat, is_uniform=names.isdisjoint(rounds.final_values))
+
+
+def _replace_indices(graph: Graph, final: Substitution) -> None:
+    """Put each index's last value in, all over a graph that nobody has seen yet."""
+
+    @cache
+    def settled(leaf: Layout | Term) -> object:
+        if all(symbol.name not in final.values for symbol in leaf.symbols):
+            return leaf
+        return leaf.map_sizes(final) if isinstance(leaf, Layout) else final(leaf)
+
+    def settle(leaf: object) -> object:
+        return settled(leaf) if isinstance(leaf, Layout | Term) else leaf
+
+    for call in {node.call for node in graph.nodes}:
+        parts = call.args, call.kwargs, call.result, call.layouts, call.computed, call.scratch, call.nbytes
+        if any(settle(leaf) is not leaf for leaf in leaves(parts)):
+            call.args, call.kwargs, call.result, call.layouts, call.computed, call.scratch, call.nbytes = map_leaves(
+                settle, parts
+            )
+    values = [value for node in graph.nodes for value in (*node.inputs, *node.outputs)]
+    values += [call.output for call in graph.module_calls if call.output is not None]
+    for value in (*values, *graph.output_values.values()):
+        value.layout, value.storage.nbytes = settle(value.layout), settle(value.storage.nbytes)  # type: ignore[assignment]

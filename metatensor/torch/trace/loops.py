@@ -1,0 +1,162 @@
+"""Loops over fake tensors in a trace with general rounds, and their share of a backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import torch_private
+from ...core.checks import branch
+from ...core.memory_annotations import NO_MEMORY
+from ...core.repeats import Repeat
+from ...core.tape import next_serial
+from ...symbolic import Size, ceildiv
+from ...tensor.loops import MetaLoops, padding_after
+from ...tracing.adapter import TensorAdapter
+from ...tracing.dispatch import current
+from ...tracing.loops.assumptions import TRACED_ROUNDS
+from ...tracing.loops.induction import running_induction
+from ...tracing.loops.lists import Run, list_of
+from ..engine.fake_tensor import FakeTensor
+from ..engine.indexing import without_pins
+from ..engine.symbols import term_of, to_torch
+
+# That of the nodes which add a gradient to a leaf. They run as soon as it is there.
+_NO_SEQUENCE_NUMBER = 2**64 - 1
+
+
+def _padded(tensor: Tensor, axis: int, extra: Size) -> Tensor:
+    """A longer tensor, whose memory takes the place of this one's."""
+    current().label(tensor, NO_MEMORY, "")
+    return torch.constant_pad_nd(tensor, padding_after(tensor.ndim, axis, to_torch(extra)))
+
+
+class _Stretch(torch.autograd.Function):
+    """Makes the join of the traced items that of all. As in eager, the gradients of the items are views."""
+
+    @staticmethod
+    def forward(context: Any, joined: Tensor, axis: int, extra: Size) -> Tensor:
+        context.part = axis, 0, joined.shape[axis]
+        return _padded(joined, axis, extra)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return gradients[0].narrow(*context.part), None, None
+
+
+class _Shrink(torch.autograd.Function):
+    """The reverse of `_Stretch`, for a tensor that is about to be cut into the parts that are traced."""
+
+    @staticmethod
+    def forward(context: Any, whole: Tensor, axis: int, extra: Size) -> Tensor:
+        context.rest = axis, extra
+        return whole.narrow(axis, 0, whole.shape[axis] - to_torch(extra))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return _padded(gradients[0], *context.rest), None, None
+
+
+class _RealTensor:
+    """A tensor from outside the trace, for the length of one subscript."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, index: Any) -> Tensor:
+        tensor, rest = without_pins(self._tensor, index)
+        return tensor[rest]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        tensor, rest = without_pins(self._tensor, index)
+        tensor[rest] = value
+
+
+class TorchLoops(MetaLoops):
+    packages = ("torch", "metatensor")
+
+    def __init__(self, adapter: TensorAdapter) -> None:
+        super().__init__(adapter)
+        # For each call of a backward pass: the sequence number of autograd's node, and the serial number before it.
+        self._backward_calls: list[tuple[int, int]] = []
+        self._is_watching = False
+
+    def term_of(self, item: Any) -> Any:
+        return term_of(item)
+
+    def tensor_state(self, item: Any) -> Sequence[object] | None:
+        if not isinstance(item, Tensor):
+            return None
+        # PyTorch keeps a tensor's symbolic sizes in capsules.
+        attributes = [value for name, value in vars(item).items() if name != "_handle" and "_capsule" not in name]
+        shape = () if isinstance(item, FakeTensor) else tuple(item.shape)
+        return item.requires_grad, item.is_leaf, item.grad if item.is_leaf else None, *shape, *attributes
+
+    def indexable(self, item: Any) -> Any:
+        return _RealTensor(item) if type(item) in (Tensor, torch.nn.Parameter) else item
+
+    def name_of(self, callee: Any) -> str | None:
+        if type(callee) is not BuiltinFunctionType:
+            return super().name_of(callee)
+        is_ours = isinstance(callee.__self__, FakeTensor) or callee.__module__ == "torch"
+        return callee.__name__ if is_ours else None
+
+    def parts(self, tensor: Any, axis: int, length: Size | None) -> Any:
+        """Parts with a gradient come from one call, since eager joins their gradients in one too."""
+        induction = running_induction()
+        assert induction is not None
+        if not tensor.requires_grad:
+            return super().parts(tensor, axis, length)
+        size, step = term_of(tensor.shape[axis]), 1 if length is None else length
+        count = ceildiv(size, step)
+        is_long = branch(count >= TRACED_ROUNDS, prefer=True)
+        traced = TRACED_ROUNDS if is_long else sum(branch(count > position, prefer=True) for position in range(3))
+        if is_long:
+            tensor = _Shrink.apply(tensor, axis, (count - traced) * step)  # type: ignore[no-untyped-call]
+        if length is None:
+            parts = list(tensor.unbind(axis))
+        else:
+            lengths = [*[length] * (traced - 1), size - length * (count - 1)]
+            parts = list(tensor.split_with_sizes(list(map(induction.number, lengths)), axis))
+        if is_long:
+            induction.note_made_up(parts[1:])
+            parts = [parts[0], Run(parts[1:2], parts[2:3], count - 2, is_uniform=True), parts[3]]
+        return list_of(induction, parts).fixed() if is_long else tuple(parts)  # type: ignore[attr-defined]
+
+    def alias_of(self, tensor: Any) -> Any:
+        return tensor.detach()
+
+    def stretched(self, tensor: Any, axis: int, extra: Size) -> Any:
+        return _Stretch.apply(tensor, axis, extra)  # type: ignore[no-untyped-call]
+
+    def mark(self) -> int:
+        if not self._is_watching:
+            self._is_watching = True
+            current().before_each_call(self._note_backward_call)
+        return torch_private.next_sequence_number()
+
+    def _note_backward_call(self) -> None:
+        node = torch_private.running_autograd_node()
+        number = -1 if node is None else torch_private.sequence_number_of(node)
+        if number != _NO_SEQUENCE_NUMBER and (not self._backward_calls or self._backward_calls[-1][0] != number):
+            self._backward_calls.append((number, next_serial()))
+
+    def backward_repeats(self, forward: Repeat, marks: Sequence[Any]) -> list[Repeat]:
+        """Autograd runs its nodes from the latest to the earliest, so a pass crosses the marks one after the other."""
+        first, second, end = marks
+        repeats, serials = [], list[int]()
+        for number, serial in [*self._backward_calls, (-1, next_serial())]:
+            if serial < forward.stop:
+                continue
+            if len(serials) == 2 and number < first:
+                repeats.append(replace(forward, start=serials[0], middle=serials[1], stop=serial))
+            if number < first:
+                serials = []
+            elif (not serials and second <= number < end) or (len(serials) == 1 and number < second):
+                serials.append(serial)
+        return repeats

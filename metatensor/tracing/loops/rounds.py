@@ -1,0 +1,216 @@
+"""Running a loop of n rounds as four, and proving that those stand for all.
+
+Round 0 is real. The first general round has the index j - 1, and what it leaves is the guess at the state before any
+round j. For j = 2 that is the real state. The second general round has the index j, for every j up to n - 2. If it
+leaves the same state with j + 1 in place of j, the guess is right for all of them. Then j becomes n - 2, and the last
+round is real again.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from ...core.checks import branch
+from ...core.layout import Layout, dense_strides
+from ...core.repeats import Repeat
+from ...core.strides import is_dense, memory_order
+from ...core.tape import Handle, Value, next_serial
+from ...runtime.bytecode_hooks import fills_dict_or_set
+from ...runtime.frames import variables_of
+from ...symbolic import Expr, Size, Substitution, Term, symbols_of
+from ...symbolic.sizes import of_atom
+from .assumptions import TRACED_ROUNDS, NotProvedError, RoundIndex
+from .induction import Induction, ProvedLoop
+from .lists import Run, entries_of, set_entries
+from .sequences import SymbolicSequence
+from .state import State, TensorEntry
+
+_Entries = Mapping[str, Any]
+
+
+class Driven:
+    """A generator of the model's, as a `for` gets it. Any other consumer may hold state that no frame shows."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self._generator = generator
+
+    def __iter__(self) -> Driven:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._generator)
+
+
+def rounds(sequence: SymbolicSequence) -> Iterator[Any]:
+    """Yield the items of the rounds that are traced. Only a `for` of hooked code, or of ours, may hold the iterator."""
+    induction, count = sequence.induction, sequence.length
+    assumptions = induction.assumptions
+    if assumptions.varies(count):
+        assumptions.give_up("the length of this loop differs from round to round of another")
+    if not isinstance(count, Expr) or not branch(count >= TRACED_ROUNDS, prefer=True):
+        yield from sequence.one_by_one()
+        return
+    yield sequence.item(0)
+    step = _InductiveStep(induction, count, sys._getframe(1))
+    try:
+        yield sequence.item(step.index.position - 1)
+        step.guess_state(sys._getframe(1))
+        yield sequence.item(step.index.position)
+        step.verify_state(sys._getframe(1))
+    finally:
+        step.close()
+    yield sequence.item(count - 1)
+
+
+class _InductiveStep:
+    """The two general rounds of one loop. Each method gets the frame of the `for`."""
+
+    def __init__(self, induction: Induction, count: Size, frame: FrameType) -> None:
+        self._induction, self._assumptions = induction, induction.assumptions
+        # How many entries each tracked list had before the round that is running.
+        self._lengths = {key: len(entries_of(items)) for key, items in induction.lists.items()}
+        # What the first general round appended to some of them, and the state of that.
+        self._appended: dict[int, tuple[list[Any], _Entries]] = {}
+        self._state = self._capture(frame, {}).release()
+        self.index: RoundIndex = self._assumptions.open_index(count)
+        self._serials, self._marks = [next_serial()], [induction.support.mark()]
+        self._is_verified = False
+
+    def guess_state(self, frame: FrameType) -> None:
+        """Turn the state after round 1 into that before round j: lists and tensors that grew have grown j - 1 times."""
+        self._note_boundary()
+        state = self._capture(frame, {})
+        for path, tensor in state.tensors.items():
+            if isinstance(before := self._state.get(path), TensorEntry):
+                self._extrapolate(tensor, before.layout)
+        state.release()
+        self._state = self._capture(frame, {}).release()
+        for key, length in self._lengths.items():
+            entries = self._entries_of(key)
+            if added := entries[length:]:
+                self._appended[key] = added, (described := self._state_of(added))
+                run = Run(added, added, self.index.position - 1, self._is_uniform(described))
+                set_entries(self._induction.lists[key], [*entries[:length], run])
+        self.index.is_guessing = False
+        if self.index.was_special:
+            self._induction.recorder.forget_answers()
+
+    def verify_state(self, frame: FrameType) -> None:
+        """Require that round j left the state that was guessed for round j + 1."""
+        self._note_boundary()
+        shown = {}
+        for key, (added, described) in self._appended.items():
+            entries, length = self._entries_of(key), self._lengths[key]
+            if len(entries) <= length or type(entries[length]) is not Run or entries[length].latest is not added:
+                self._give_up("a list is changed in other ways than by appending")
+            self._require_same(described, self._state_of(added), Substitution({}))
+            shown[key] = [*entries[:length], *entries[length + 1 :]]
+        following = Substitution({self.index.symbol.name: of_atom(self.index.symbol) + 1})
+        self._require_same(self._state, self._capture(frame, shown).release(), following)
+        for key, entries in shown.items():
+            items, length = self._induction.lists[key], self._lengths[key]
+            guessed = entries_of(items)[length]
+            run = Run(guessed.earlier, entries[length:], self.index.position, guessed.is_uniform)
+            set_entries(items, [*entries[:length], run])
+        start, middle, stop = self._serials
+        repeat = Repeat(start, middle, stop, self.index.last, self.index.place)
+        self._induction.loops.append(ProvedLoop(self.index, repeat, tuple(self._marks)))
+        self._is_verified = True
+
+    def close(self) -> None:
+        """End the general rounds. A loop that was left in one of them has really run as far as round 1 or 2."""
+        self._appended.clear()
+        self._assumptions.close_index(self.index, self._is_verified)
+        if not self._is_verified and not self.index.is_guessing:
+            # That round has required things of later ones, which never come.
+            reason = "the loop is left in its third round"
+            self._induction.unfinished = NotProvedError(reason, place=self.index.place)
+
+    def _note_boundary(self) -> None:
+        if self._assumptions.open[-1] is not self.index:
+            self._give_up("two loops take turns")
+        self._serials.append(next_serial())
+        self._marks.append(self._induction.support.mark())
+
+    def _give_up(self, reason: str) -> None:
+        self._assumptions.give_up(reason, self.index.place)
+
+    def _entries_of(self, key: int) -> list[Any]:
+        items = self._induction.lists.get(key)
+        return [] if items is None else entries_of(items)
+
+    def _capture(self, frame: FrameType, shown: Mapping[int, Sequence[Any]]) -> State:
+        state = State(self._induction, shown)
+        for depth, running in enumerate(self._frames_of_loop(frame)):
+            state.add_frame(running, variables_of(running), "caller's " * depth)
+        # A comprehension's list lies on the interpreter's stack, where no variable leads.
+        lists = self._induction.lists
+        return state.add({f"a list ({number})": lists.get(key) for number, key in enumerate(self._lengths)})
+
+    def _frames_of_loop(self, frame: Any) -> Iterator[FrameType]:
+        """Yield the frame of the `for`, and if that is a generator's, those of the loops that consume its items."""
+        while True:
+            if fills_dict_or_set(frame.f_code):
+                self._assumptions.give_up("a comprehension fills a dict or a set in this function")
+            yield frame
+            if not frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+                return
+            if frame.f_back is None or frame.f_back.f_code is not Driven.__next__.__code__:
+                self._assumptions.give_up("this generator's items go to code that cannot be followed")
+            frame = frame.f_back.f_back
+
+    def _state_of(self, added: Sequence[Any]) -> _Entries:
+        return State(self._induction).add({"an item of a list": tuple(added)}).release()
+
+    def _is_uniform(self, described: _Entries) -> bool:
+        terms = [
+            term
+            for entry in described.values()
+            for term in ((*entry.layout.shape, *entry.layout.strides) if type(entry) is TensorEntry else [entry])
+        ]
+        return all(self.index.symbol not in symbols_of(self._assumptions.simplify(term)) for term in terms)
+
+    def _extrapolate(self, tensor: Any, before: Layout) -> None:
+        """Give a tensor that changed its layout in round 1 the layout after j - 1 such changes."""
+        handle, simplify = tensor._handle, self._assumptions.simplify
+        now, storage = handle.value.layout, handle.value.storage
+        if now is before or now.ndim != before.ndim:
+            return
+
+        def on_line(old: Size, new: Size) -> Size:
+            old, new = simplify(old), simplify(new)
+            return new if self.index.symbol in symbols_of(new) else new + (new - old) * (self.index.position - 2)
+
+        shape, offset = tuple(map(on_line, before.shape, now.shape)), on_line(before.offset, now.offset)
+        if all(new is simplify(old) or (new == old) is True for new, old in zip(shape, now.shape)):
+            return
+        is_whole = (now.nbytes == storage.nbytes) is True and is_dense(now)
+        if is_whole:
+            grown = now.viewed(shape, dense_strides(shape, memory_order(now.shape, [now.strides])), offset)
+            storage.nbytes = grown.storage_bytes
+        else:
+            grown = now.viewed(shape, map(on_line, before.strides, now.strides), offset)
+        self._induction.support.rebind(tensor, Handle(Value(grown, storage), handle.owner or handle))
+        self._induction.note_made_up([tensor])
+
+    def _require_same(self, guessed: _Entries, found: _Entries, rewrite: Substitution) -> None:
+        for path in {**found, **guessed}:
+            if path not in guessed or path not in found or not self._is_same(guessed[path], found[path], rewrite):
+                self._give_up(f"`{path}` changes from round to round")
+
+    def _is_same(self, guessed: Any, found: Any, rewrite: Substitution) -> bool:
+        if type(guessed) is TensorEntry and type(found) is TensorEntry:
+            old, new = guessed.layout, found.layout
+            kinds = [(layout.dtype, layout.device, layout.ndim, layout.conj, layout.neg) for layout in (old, new)]
+            sizes = zip((*old.shape, *old.strides, old.offset), (*new.shape, *new.strides, new.offset))
+            is_alike = guessed.storage == found.storage and kinds[0] == kinds[1]
+            return is_alike and all(self._is_same(*pair, rewrite) for pair in sizes)
+        if not isinstance(guessed, Term) and not isinstance(found, Term):
+            return type(guessed) is type(found) and bool(guessed == found)
+        guessed = rewrite(guessed)
+        are_sizes = all(type(term) is int or isinstance(term, Expr) for term in (guessed, found))
+        return guessed is found or (are_sizes and self._assumptions.decide(guessed == found) is True)

@@ -1,0 +1,130 @@
+"""Sequences whose length is a formula. They allow what is right for every length, and any other use ends the proof."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from ...core.checks import branch
+from ...symbolic import Expr, Size, ceildiv, maximum, minimum, symbols_of
+from .induction import Induction
+
+
+class Symbolic:
+    """A collection with `length` items, of which a trace makes only a few."""
+
+    __slots__ = ()
+    induction: Induction
+
+    @property
+    def length(self) -> Size:
+        raise NotImplementedError
+
+    def item(self, position: Size) -> Any:
+        """The item at a position that lies inside the collection."""
+        raise NotImplementedError
+
+    def fixed(self) -> SymbolicSequence:
+        """A sequence of the items that there are now."""
+        raise NotImplementedError
+
+    def symbolic_length(self) -> object:
+        """Return what `len` gives in redirected code."""
+        return self.induction.number(self.length)
+
+    def refuse(self, *_: object, **__: object) -> NoReturn:
+        self.induction.assumptions.give_up("this code needs every item of a sequence whose length is a size")
+
+    __len__ = __iter__ = __reversed__ = __contains__ = __reduce_ex__ = __mul__ = __rmul__ = refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = refuse
+
+    def __bool__(self) -> bool:
+        return branch(self.length > 0, prefer=True)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return self.fixed().sliced(key)
+        position, length = self.induction.support.term_of(key), self.length
+        if not is_free_size(position):
+            self.refuse()
+        if branch(position < 0, prefer=False):
+            position += length
+        if not branch((position >= 0) & (position < length), prefer=True):
+            raise IndexError("the index lies outside the sequence")
+        return self.item(position)
+
+
+class SymbolicSequence(Symbolic):
+    """Stands for a `range` or a tuple, or with `is_iterator` for what `zip`, `enumerate` and `reversed` give."""
+
+    def __init__(
+        self, induction: Induction, length: Size, item: Callable[[Size], Any], is_iterator: bool = False
+    ) -> None:
+        self.induction, self._length, self._item, self._is_iterator = induction, length, item, is_iterator
+        self._is_used_up = False
+
+    @property
+    def length(self) -> Size:
+        if self._is_iterator:
+            self.refuse()
+        return self._length
+
+    def item(self, position: Size) -> Any:
+        return self._item(position)
+
+    def fixed(self) -> SymbolicSequence:
+        if self._is_used_up:
+            self.refuse()
+        self._is_used_up = self._is_iterator
+        return SymbolicSequence(self.induction, self._length, self._item)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and any(hasattr(kind, name) for kind in (range, list)):
+            self.refuse()
+        raise AttributeError(name)
+
+    __next__ = __add__ = __radd__ = __setitem__ = __delitem__ = Symbolic.refuse
+
+    def sliced(self, key: slice) -> SymbolicSequence:
+        """Return `self[key]`."""
+        start, stop, step = map(self.induction.support.term_of, (key.start, key.stop, key.step))
+        if step == -1 and start is None and stop is None:
+            return self.backwards()
+        step = 1 if step is None else step
+        if type(step) is not int or step < 1 or not all(end is None or is_free_size(end) for end in (start, stop)):
+            self.refuse()
+        first = 0 if start is None else self._slice_end(start)
+        last = self.length if stop is None else self._slice_end(stop)
+        length = self.induction.assumptions.simplify(ceildiv(maximum(last - first, 0), step))
+        return SymbolicSequence(self.induction, length, lambda position: self.item(first + position * step))
+
+    def _slice_end(self, end: Size) -> Size:
+        return maximum(end + self.length, 0) if branch(end < 0, prefer=False) else minimum(end, self.length)
+
+    def backwards(self, is_iterator: bool = False) -> SymbolicSequence:
+        """The items from the last to the first."""
+        length = self.length
+        return SymbolicSequence(self.induction, length, lambda position: self.item(length - 1 - position), is_iterator)
+
+    def one_by_one(self) -> Iterator[Any]:
+        """Yield every item, with a branch before each. That is for a loop that something else keeps short."""
+        position = 0
+        while branch(self.length > position, prefer=True):
+            yield self.item(position)
+            position += 1
+
+
+def is_free_size(item: object) -> bool:
+    """Whether this is an integer, or a formula that no tensor's values have a part in."""
+    return type(item) is int or (isinstance(item, Expr) and not any(symbol.from_data for symbol in symbols_of(item)))
+
+
+def symbolic_range(induction: Induction, start: Size, stop: Size, step: Size) -> SymbolicSequence | range:
+    """Return `range(start, stop, step)`."""
+    if branch(step == 0, prefer=False):
+        raise ValueError("the step of a range cannot be 0")
+    sign = 1 if branch(step > 0, prefer=True) else -1
+    if not branch(sign * (stop - start) > 0, prefer=True):
+        return range(0)
+    length = induction.assumptions.simplify(ceildiv(sign * (stop - start), sign * step))
+    return SymbolicSequence(induction, length, lambda position: induction.number(start + position * step))
