@@ -1,4 +1,4 @@
-"""Reading a running function's variables without changing when they are freed."""
+"""Reading and setting a running function's variables without changing when they are freed."""
 
 from __future__ import annotations
 
@@ -22,3 +22,15 @@ def variables_of(frame: FrameType) -> dict[str, object]:
     if is_copy and sys.getrefcount(snapshot) <= _OWN_REFERENCES:
         snapshot.clear()
     return variables
+
+
+def set_variable(frame: FrameType, name: str, value: object) -> None:
+    """Assign to a variable of a running function."""
+    variables = frame.f_locals
+    variables[name] = value
+    if sys.version_info < (3, 13):
+        import ctypes
+
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        del variables
+        variables_of(frame)

@@ -151,7 +151,26 @@ def _reversed(entries: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _one_of_alike(induction: Induction, entries: Sequence[Any], position: Size) -> Any:
+    """A tensor that will do for every round of a loop whose position goes through several entries, if they are alike."""
+    assumptions, reached = induction.assumptions, []
+    for entry in entries if assumptions.varies(position) else ():
+        length = _length_of([entry])
+        if assumptions.decide((position >= 0) & (position < length)) is not False:
+            reached.append(entry)
+        position -= length
+    items = [item for item, _ in counted_items(induction, reached)]
+    if len(reached) < 2 or not all(isinstance(item, induction.support.adapter.tensor_type) for item in items):
+        return None
+    layouts = {item._handle.value.layout.replace(offset=0).map_sizes(assumptions.simplify) for item in items}
+    states = {tuple(map(id, induction.support.tensor_state(item) or ())) for item in items}
+    return items[len(items) // 2] if len(layouts) == len(states) == 1 else None
+
+
 def _item_at(induction: Induction, entries: Sequence[Any], position: Size) -> Any:
+    if (alike := _one_of_alike(induction, entries, position)) is not None:
+        induction.note_made_up([alike])
+        return alike
     *others, entry = entries
     for other in others:
         if branch(position < (length := _length_of([other])), prefer=False):

@@ -20,16 +20,18 @@ from ...core.repeats import Repeat
 from ...core.strides import is_dense, memory_order
 from ...core.tape import Handle, Value, next_serial
 from ...runtime.bytecode_hooks import fills_dict_or_set
-from ...runtime.frames import variables_of
+from ...runtime.frames import set_variable, variables_of
 from ...symbolic import Expr, Size, Substitution, Term, symbols_of
 from ...symbolic.sizes import of_atom
 from .assumptions import TRACED_ROUNDS, NotProvedError, RoundIndex
 from .induction import Induction, ProvedLoop
 from .lists import Run, entries_of, set_entries
-from .sequences import SymbolicSequence
+from .sequences import SymbolicSequence, is_free_size
 from .state import State, TensorEntry
 
 _Entries = Mapping[str, Any]
+# Stands before the variables of a function that consumes a generator's items.
+_CALLERS = "caller's "
 
 
 class Driven:
@@ -81,13 +83,15 @@ class _InductiveStep:
         self._is_verified = False
 
     def guess_state(self, frame: FrameType) -> None:
-        """Turn the state after round 1 into that before round j: lists and tensors that grew have grown j - 1 times."""
+        """Turn the state after round 1 into that before round j: what grew has grown j - 1 times."""
         self._note_boundary()
         state = self._capture(frame, {})
         for path, tensor in state.tensors.items():
             if isinstance(before := self._state.get(path), TensorEntry):
                 self._extrapolate(tensor, before.layout)
         state.release()
+        for depth, running in enumerate(self._frames_of_loop(frame)):
+            self._extrapolate_counters(running, _CALLERS * depth)
         self._state = self._capture(frame, {}).release()
         for key, length in self._lengths.items():
             entries = self._entries_of(key)
@@ -146,7 +150,7 @@ class _InductiveStep:
     def _capture(self, frame: FrameType, shown: Mapping[int, Sequence[Any]]) -> State:
         state = State(self._induction, shown)
         for depth, running in enumerate(self._frames_of_loop(frame)):
-            state.add_frame(running, variables_of(running), "caller's " * depth)
+            state.add_frame(running, variables_of(running), _CALLERS * depth)
         # A comprehension's list lies on the interpreter's stack, where no variable leads.
         lists = self._induction.lists
         return state.add({f"a list ({number})": lists.get(key) for number, key in enumerate(self._lengths)})
@@ -174,17 +178,25 @@ class _InductiveStep:
         ]
         return all(self.index.symbol not in symbols_of(self._assumptions.simplify(term)) for term in terms)
 
+    def _on_line(self, old: Size, new: Size) -> Size:
+        """Guess what a size that round 1 changed is before round j. One with the index in it is that already."""
+        old, new = self._assumptions.simplify(old), self._assumptions.simplify(new)
+        return new if self.index.symbol in symbols_of(new) else new + (new - old) * (self.index.position - 2)
+
+    def _extrapolate_counters(self, frame: FrameType, prefix: str) -> None:
+        for name, value in variables_of(frame).items():
+            old, new = self._state.get(prefix + name), self._induction.support.term_of(value)
+            if is_free_size(old) and is_free_size(new) and self.index.symbol not in symbols_of(new):
+                general = self._on_line(old, new)
+                if self.index.symbol in symbols_of(general):
+                    set_variable(frame, name, self._induction.number(general))
+
     def _extrapolate(self, tensor: Any, before: Layout) -> None:
         """Give a tensor that changed its layout in round 1 the layout after j - 1 such changes."""
-        handle, simplify = tensor._handle, self._assumptions.simplify
+        handle, simplify, on_line = tensor._handle, self._assumptions.simplify, self._on_line
         now, storage = handle.value.layout, handle.value.storage
         if now is before or now.ndim != before.ndim:
             return
-
-        def on_line(old: Size, new: Size) -> Size:
-            old, new = simplify(old), simplify(new)
-            return new if self.index.symbol in symbols_of(new) else new + (new - old) * (self.index.position - 2)
-
         shape, offset = tuple(map(on_line, before.shape, now.shape)), on_line(before.offset, now.offset)
         if all(new is simplify(old) or (new == old) is True for new, old in zip(shape, now.shape)):
             return

@@ -7,7 +7,6 @@ that are met count: its code is not searched.
 from __future__ import annotations
 
 import enum
-import logging
 import pickle
 import sys
 import threading
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple
 from ...core.layout import Layout
 from ...core.tape import has_handle
 from ...core.trees import TrackedList
-from ...graph.structure import state_of
+from ...graph.structure import is_loaded_instance, state_of
 from ...runtime.locations import Origin, origin_of
 from ...runtime.variables import with_inner_code
 from ...symbolic import Term
@@ -34,7 +33,7 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set, frozenset, tupl
 _TRANSPARENT = frozenset([object, types.SimpleNamespace, *_CONTAINERS])
 _BUILTIN_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _STATELESS = (
-    *(enum.Enum, logging.Logger, type(threading.Lock()), type(threading.RLock())),
+    *(enum.Enum, type(threading.Lock()), type(threading.RLock())),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 _BOOKKEEPING = frozenset(["__annotations__", "__dict__", "__weakref__", "__dataclass_fields__", "_abc_impl"])
@@ -130,7 +129,7 @@ class State:
             self._queue_items(path, wrapped)
         elif origin_of(kind.__module__) is Origin.TRACER:
             return self._describe_tensor(path, item) if has_handle(item) else kind
-        elif not issubclass(kind, _STATELESS) and item is not sys.stdout and item is not sys.stderr:
+        elif not _is_stateless(item):
             return self._describe_instance(path, item)
         else:
             return id(item)
@@ -236,6 +235,12 @@ class State:
         lengths = [len(item) for name, item in namespace.items() if type(item) in _CONTAINERS and name[:2] != "__"]
         self.entries[f"{path} (its data)"] = *numbers, *lengths
         self.entries.setdefault(path, None)
+
+
+def _is_stateless(item: object) -> bool:
+    """Whether an object has no state, or none that code reads back."""
+    is_output = item is sys.stdout or item is sys.stderr or is_loaded_instance(item, "logging", "Logger")
+    return is_output or issubclass(type(item), _STATELESS)
 
 
 def _contents(cell: types.CellType) -> list[object]:

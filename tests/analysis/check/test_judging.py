@@ -107,7 +107,7 @@ def saved(report, folder):
 
 def test_a_pinned_size_is_undecided_unless_every_value_is_traced(tmp_path):
     def loop(x):
-        return [x[row] for row in range(x.shape[0])] and x[2]
+        return {row: x[row] for row in range(x.shape[0])} and x[2]
 
     report = mt.check(loop, mt.spec("float32[n]"))
     assert (report.verdict, report.ok, report.holds(n=1000)) == ("undecided", False, True)

@@ -17,17 +17,17 @@ class Recurrent(nn.Module):
     def forward(self, x):
         state, states = torch.zeros_like(x[:, 0]), []
         for index in range(x.shape[1]):
-            state = self.step(state) + x[:, index]
+            state = self.step(state) + x[:, index] * {0: 0.5}.get(index, 1)
             states.append(state)
         return torch.stack(states, 1)
 
 
 def in_chunks(x):
-    return torch.stack([x[:, start : start + 4] for start in range(0, x.shape[1], 4)])
+    return torch.stack(list({start: x[:, start : start + 4] for start in range(0, x.shape[1], 4)}.values()))
 
 
 def with_table(x):
-    table = torch.zeros(200, 4)
+    table = [torch.zeros(4)] * 200
     return sum(x[:, index] + table[index] for index in range(x.shape[1]))
 
 
