@@ -398,7 +398,6 @@ UNDECIDED = {
     pad_to_power_of_two,
     pad_by_bit_length,
     groups_by_gcd,
-    chunked_feed_forward,
     dispatch_by_match,
     GridsByShape,
     # A bound is computed in a tensor or by a ufunc, so it has no formula.

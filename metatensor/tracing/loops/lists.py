@@ -152,7 +152,7 @@ def _reversed(entries: Sequence[Any]) -> list[Any]:
 
 
 def _one_of_alike(induction: Induction, entries: Sequence[Any], position: Size) -> Any:
-    """A tensor that will do for every round of a loop whose position goes through several entries, if they are alike."""
+    """A tensor for every round of a loop whose position goes through several entries, if those are alike."""
     assumptions, reached = induction.assumptions, []
     for entry in entries if assumptions.varies(position) else ():
         length = _length_of([entry])
