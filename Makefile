@@ -13,7 +13,7 @@ export OMP_NUM_THREADS = 1
 export ONEDNN_MAX_CPU_ISA = AVX2
 
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy measuring bench pretrained
-.PHONY: npbench array-api published independence chunks timings dry-runs zero compat
+.PHONY: inferred npbench array-api published independence chunks timings dry-runs zero compat
 
 $(DEMO_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
@@ -74,6 +74,9 @@ zoo: $(VENV)/installed
 
 parity: $(VENV)/installed
 	$(RUN) -m benchmarks.parity $(ARGS)
+
+inferred: $(VENV)/installed
+	$(RUN) -m benchmarks.inferred_inputs $(ARGS)
 
 accuracy: $(VENV)/installed
 	$(RUN) -m benchmarks.accuracy $(ARGS)

@@ -215,9 +215,12 @@ def caveat_lines(warnings: Sequence[str], assumptions: Sequence[str]) -> list[st
 
 
 def _wrapped(sentence: str) -> str:
-    return textwrap.fill(
-        sentence, _WIDTH, initial_indent="  ", subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    """Indent and wrap a sentence. What follows a line break in it is to be copied, and stays on one line."""
+    words, *verbatim = sentence.split("\n")
+    filled = textwrap.fill(
+        words, _WIDTH, initial_indent="  ", subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
     )
+    return "\n    ".join([filled, *verbatim])
 
 
 def peak_line(at: MemoryAtSizes) -> str:

@@ -201,6 +201,31 @@ class Request:
         if not self.is_from_hub and (stray := [name for name in given if name in _HUB_OPTIONS]):
             raise SpecError(f"--{_flag(stray[0])} goes with an hf: target")
         target = self._target()
+        if not (self.inputs or target.default_inputs or self.loss):
+            return self._with_inferred_inputs(target)
+        return self._with_inputs(target)
+
+    def _with_inferred_inputs(self, target: Target) -> TraceTarget:
+        from .input_search import infer_inputs, missing_parameters
+
+        parameters = missing_parameters(target.function, nested(parse_arguments(self.args)))
+        if not parameters:
+            return self._with_inputs(target)
+
+        def build(inputs: Sequence[str], args: Sequence[str]) -> TraceTarget:
+            plain = Request(self.target, inputs, [*self.args, *args])
+            call = plain._call(target, *parse_inputs(target, inputs, ()))
+            is_module = is_torch_module(target.function)
+            return trace_target(plain._step(target, len(inputs)), call.args, call.kwargs) if is_module else call
+
+        weights = target.function.parameters() if is_torch_module(target.function) else ()
+        weight = next((weight for weight in weights if weight.is_floating_point() and not weight.is_meta), None)
+        floats = "float32" if weight is None else str(weight.dtype).removeprefix("torch.")
+        found = infer_inputs(parameters, build, floats, "cpu" if weight is None else str(weight.device))
+        stated = replace(self, inputs=found.inputs, args=[*self.args, *found.args])
+        return stated._with_inputs(replace(target, assumptions=[*found.sentences, *target.assumptions]))
+
+    def _with_inputs(self, target: Target) -> TraceTarget:
         positional, named = parse_inputs(target, self.inputs, self.dims)
         call = self._call(target, positional, named)
         if is_torch_module(target.function):
@@ -209,7 +234,7 @@ class Request:
                 self._step(target, len(call.args) + len(call.kwargs)), call.args, call.kwargs, call.check_result
             )
             return replace(step, assumptions=target.assumptions, position_limits=target.position_limits)
-        if stray := [name for name in given if name in _MODULE_OPTIONS]:
+        if stray := [name for name in self._given if name in _MODULE_OPTIONS]:
             raise TargetError(f"--{_flag(stray[0])} needs a torch.nn.Module as the target")
         return replace(call, assumptions=target.assumptions)
 

@@ -35,6 +35,7 @@ from ...symbolic.facts import Facts
 from ...symbolic.sizes import of_atom
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
+from ...tracing.blame import is_operators_refusal
 from ...tracing.builder import TraceResult
 from ...tracing.model_warnings import ModelWarning
 from ...tracing.target import TraceTarget
@@ -243,23 +244,41 @@ class PathExplorer:
         while waiting and self.can_trace:
             path, first_new = waiting.popleft()
             for index in forks(path, first_new):
-                other = self._other_side(path, index)
+                other = self.other_side(path, index)
                 if other is not None:
                     yield other
                     waiting.append((other, index + 1))
 
     def first_working(self) -> Path:
         """A path on which the function returns. If none is found soon, the first error is raised."""
+        first, *retries = self._until_one_works()
+        if first.error is not None and not (retries and retries[-1].error is None):
+            raise first.error
+        return retries[-1] if retries else first
+
+    def furthest_path(self) -> Path:
+        """A path on which the function returns, or else the failing one with the most calls, from a short search.
+
+        A guess at values may lead to an early return, so a path does not count if an operator fails on another side.
+        """
+        *failed, last = self._until_one_works()
+        if last.error is not None:
+            return max([*failed, last], key=lambda path: len(path.graph.nodes))
+        guesses = [index for index in _guesses_latest_first(last, 0) if last.graph.conditions[index].kind is Kind.VALUE]
+        sides = filter(None, (self.other_side(last, index) for index in guesses[:_MAX_RETRIES]))
+        return next((side for side in sides if is_operators_refusal(side.error)), last)
+
+    def _until_one_works(self) -> Iterator[Path]:
         first = self.trace()
-        if first.error is None:
-            return first
-        if not isinstance(first.error, UnsupportedOpError | UndecidedError):
-            for other in islice(self.walk(first, _guesses_latest_first), _MAX_RETRIES):
-                if other.error is None:
-                    return other
-            if self._needs_plain_sizes(first):
-                return self.trace()
-        raise first.error
+        yield first
+        if first.error is None or isinstance(first.error, UnsupportedOpError | UndecidedError):
+            return
+        for other in islice(self.walk(first, _guesses_latest_first), _MAX_RETRIES):
+            yield other
+            if other.error is None:
+                return
+        if self._needs_plain_sizes(first):
+            yield self.trace()
 
     def _needs_plain_sizes(self, failed: Path) -> bool:
         """Whether the function works once its sizes are plain numbers. If so, it gets them from now on."""
@@ -303,7 +322,7 @@ class PathExplorer:
             return self.covering(self._known_path(sizes, refusal), sizes)
         index = graph.conditions.index(broken)
         if broken.kind is Kind.BRANCH and index >= path.specialized_conditions and index > just_turned:
-            other = self._other_side(path, index)
+            other = self.other_side(path, index)
             # The other side may fail for most sizes, or for those that the solver chose, and yet work for these.
             if other is not None and other.error is None:
                 return self.covering(other, sizes, just_turned=index)
@@ -334,7 +353,8 @@ class PathExplorer:
                 return path
         raise SizeError(f"the program has no path for these sizes: {refusal}")
 
-    def _other_side(self, path: Path, index: int) -> Path | None:
+    def other_side(self, path: Path, index: int) -> Path | None:
+        """A trace that breaks the path's condition at `index`. None if no sizes were found that do."""
         if (path, index) in self._variants:
             return self._variants[path, index]
         log.debug(__name__, "seeking the other side of `%s`, %s", path.tests[index], path.graph.conditions[index].place)

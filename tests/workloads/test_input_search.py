@@ -1,0 +1,85 @@
+"""Inputs that are inferred. Eager runs each on the inferred specs."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from metatensor.symbolic import UndecidedError
+from metatensor.workloads.request import Request
+
+
+class Attention(nn.Module):
+    def forward(self, q, k, v):
+        return (q.bmm(k.transpose(1, 2))).softmax(-1).bmm(v)
+
+
+class Guarded(nn.Module):
+    def forward(self, image, steps, scale: float):
+        if image.ndim != 4 or image.shape[1] != 5:
+            raise ValueError("five channels")
+        return F.avg_pool2d(image, 1) + F.embedding(steps, torch.ones(9, 5)).t().t()[:, :, None, None] * scale
+
+
+class EarlyReturn(nn.Module):
+    def forward(self, scores, labels):
+        kept = labels != -100
+        return F.nll_loss(scores[kept], labels[kept]) if len(labels[kept]) else torch.tensor(0.0)
+
+
+class Levels(nn.Module):
+    def forward(self, levels: list[torch.Tensor]):
+        fine, middle, coarse = levels
+        return F.linear(fine + middle + coarse, torch.ones(2, 7))
+
+
+class Optional(nn.Module):
+    def forward(self, ids=None, mask=None):
+        return F.embedding(ids, torch.ones(9, 4)).cumsum(1).flatten(2).sum(2)
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (nn.Linear(7, 2).half(), ["input=float16[batch,7]"]),
+        (nn.Conv2d(1, 4, 1), ["input=float32[batch,1,height,width]"]),
+        (nn.Conv3d(2, 4, 1), ["input=float32[batch,2,depth,height,width]"]),
+        (nn.GRU(6, 4), ["input=float32[seq,batch,6]"]),
+        (
+            Attention(),
+            ["q=float32[batch,seq,features]", "k=float32[batch,k_seq,features]", "v=float32[batch,k_seq,v_features]"],
+        ),
+        (Guarded(), ["image=float32[batch,5,height,width]", "steps=int64[batch]", "scale=1.0"]),
+        (EarlyReturn(), ["scores=float32[batch,features]", "labels=int64[batch]"]),
+        (Levels(), [f"levels.{item}=float32[batch,7]" for item in range(3)]),
+        (Optional(), ["ids=int64[batch,seq]"]),
+    ],
+    ids=lambda item: type(item).__name__,
+)
+def test_the_most_general_input_is_found(model, expected):
+    from benchmarks.inferred_inputs import run_in_eager
+
+    report = Request(model).check()
+    assert not report.errors and shlex.split(report.assumptions[0].splitlines()[1])[1::2] == expected
+    run_in_eager(model, report)
+
+
+def test_a_fault_at_every_input_is_undecided_and_shown():
+    with pytest.raises(UndecidedError, match=r"(?s)furthest with --input 'input=float32\[.*ShapeError: addmm"):
+        Request(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(9, 2))).check()
+
+
+def test_the_commands_use_the_inferred_names(cli):
+    Path("conv.py").write_text("from torch import nn\ndef make(): return nn.Conv2d(3, 4, 8)")
+    result = cli("check", "conv.py:make", "--dim", "height<=4")
+    assert result.exit_code == 1 and "These work too: --input 'input=float32[3," in result.stdout
+    sized = ["memory", "conv.py:make", "--set", "batch=2,height=9,width=9", "--json", "--no-measure"]
+    inferred = json.loads(cli(*sized).stdout)
+    stated = json.loads(
+        cli(*sized, *shlex.split("\n".join(inferred["assumptions"]).partition("tracing:\n")[2].splitlines()[0])).stdout
+    )
+    assert inferred["peak"] == stated["peak"] and inferred["inputs"] == {"input": "float32[batch, 3, height, width]"}
