@@ -8,11 +8,11 @@ from typing import Any
 
 from metatensor.core import dtypes
 from metatensor.core.axis_flows import ELEMENTWISE, FILLED
-from metatensor.core.checks import known, require
+from metatensor.core.checks import known, require, value_dependent_size
 from metatensor.core.devices import CPU, Device
 from metatensor.core.dtypes import HALVES, INDICES, INEXACT, NUMBERS, REALS, DType, default_dtype, int64
-from metatensor.core.layout import Layout, dense_strides
-from metatensor.core.operands import axes, require_argument, require_dtype, valid_shape
+from metatensor.core.layout import Layout, contiguous, dense_strides
+from metatensor.core.operands import axes, require_argument, require_dtype, same_device, valid_shape
 from metatensor.core.operators import Family, Returns
 from metatensor.core.promotion import Operand, Scalar, require_fits, result_type, scalar_category, scalar_dtype
 from metatensor.core.registry import rule
@@ -244,3 +244,10 @@ def closed_range(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
     """`torch.range`, which includes its end."""
     arange(start, end, step)
     return made([math.floor((end - start) / step) + 1], **options)
+
+
+@rule("_opaque", random=True)
+def opaque(operands: Sequence[Layout], size: Sequence[Size | None], dtype: DType) -> Layout:
+    """The result of work on the operands that a trace does not spell out. Values decide each size that is None."""
+    shape = [value_dependent_size(None) if length is None else length for length in size]
+    return contiguous(valid_shape(shape), dtype, same_device(*operands))

@@ -19,6 +19,7 @@ LAYERS = {
         *["testing", "*", "api", "fft", "functional", "linalg"],
         *[
             "torch",
+            "onnx",
             "numpy",
             "tensor",
             "analysis",
@@ -33,6 +34,7 @@ LAYERS = {
         *["core", "runtime", "symbolic", "torch_messages", "torch_private", "transformers_private"],
     ],
     "metatensor.analysis": ["rows", "check", "memory", "paths"],
+    "metatensor.onnx": ["annotating", "graph_builder", "walk", "model", "operators", "*"],
     "metatensor.graph": ["io", "*"],
     "metatensor.torch": [
         *[

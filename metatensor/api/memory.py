@@ -31,7 +31,7 @@ from ..hardware.timing import CallTime, call_time, has_rates
 from ..runtime.errors import InternalError, SizeError
 from ..runtime.interrupts import interruptible
 from ..runtime.locations import SourceLocation
-from ..symbolic import Dim, Kind, MetaTensorError, Size, SpecError, Substitution
+from ..symbolic import Dim, Kind, MetaTensorError, Size, SpecError, Substitution, UndecidedError
 from ..symbolic.witness import NoWitness, find_witness
 from ..tracing.blame import internal_errors_as_ours
 from ..tracing.target import TraceTarget
@@ -430,6 +430,11 @@ def memory_of(source: TraceTarget | Program) -> Memory:
     """Estimate the memory of a trace target or a program, on the worst path that values can take."""
     if isinstance(source, TraceTarget):
         source = Program([audited_path(PathExplorer(source))], source)
+    if (error := source._paths[0].error) is not None and source._target and source._target.frontend.walks_file:
+        raise error
+    for part in source._graph.memory.unfollowed:
+        if not part.has_results:
+            raise UndecidedError(f"{part.reason}, and not all shapes that follow are declared", place=part.place)
     with internal_errors_as_ours():
         model = MemoryModel(source._explorer(), source._paths[0])
         model.take_worst_case()

@@ -18,7 +18,7 @@ from ..graph.graph import Graph, GraphInput
 from ..graph.recipes import CheckpointFormat
 from ..graph.structure import map_instances
 from ..runtime.interrupts import interruptible
-from ..symbolic import Cond, Dim
+from ..symbolic import Cond, Dim, SpecError
 from ..symbolic.conditions import conjuncts
 from ..tensor.adapter import wrap
 from ..tracing.target import TraceTarget
@@ -151,11 +151,11 @@ class Program:
         return map_paths(self._explorer(), arrays, arrays_by_name | inputs, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program, with its buffers and constants but without its parameters."""
+        """Write the program, with its buffers and constants. Only that of an ONNX model has its parameters too."""
         from ..graph.io.container import PROGRAM_FILE
         from ..graph.io.outputs import replacing
 
-        parts = self._encode(with_parameters=False)
+        parts = self._encode(with_parameters=self._target is not None and self._target.frontend.walks_file)
         with replacing(path, PROGRAM_FILE) as file:
             file.writelines(parts)
 
@@ -254,8 +254,26 @@ def first_program(source: TraceTarget | Program) -> Program:
     return source if isinstance(source, Program) else Program([PathExplorer(source).first_working()], source)
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Read a program that `Program.save` or `metatensor trace` wrote."""
+def is_onnx(path: object) -> bool:
+    """Whether a path names an ONNX model."""
+    return isinstance(path, str | os.PathLike) and str(os.fspath(path)).lower().endswith(".onnx")
+
+
+@interruptible
+def load(path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> Program:
+    """Read a program that `Program.save` or `metatensor trace` wrote, or an `.onnx` file.
+
+    Args:
+        inputs: For an ONNX model, tensors such as `spec` makes, by name, in place of the inputs that it declares.
+    """
+    if is_onnx(path):
+        from ..onnx.graph_builder import onnx_target
+        from ..onnx.model import Model
+
+        target = onnx_target(Model(path), inputs or {})
+        return Program([PathExplorer(target).first_working_or_first()], target)
+    if inputs:
+        raise SpecError("a saved program cannot be traced again, so it takes no inputs")
     return Program(read_paths(path), None)
 
 

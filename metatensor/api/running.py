@@ -37,7 +37,12 @@ def run_paths(
 
     if any(hasattr(array, "__dask_graph__") for array in arrays_in((arrays, by_name))):
         warn_caller("run loads a Dask array into memory whole; program.map computes it in chunks")
-    if (error := explorer.known[0].error) is not None:
+    traced = explorer.known[0]
+    is_file = explorer.target is not None and explorer.target.frontend.walks_file
+    if is_file and (traced.error is not None or traced.graph.memory.lacks_values):
+        # With plain sizes its loops are spelled out, and what failed on a guess may work.
+        first = RunError(f"the model cannot run: {traced.error or traced.graph.memory.lacks_values}")
+    elif (error := traced.error) is not None:
         first = RunError(f"the trace did not come to its end: {error}")
         # A model that loops over a size may fail at the few values that were traced, and work at these.
         if explorer.target is None or all(each.kind is not Kind.PIN for each in explorer.known[0].graph.conditions):
@@ -95,7 +100,7 @@ def _run_retraced(
             values = dict(islice(values.items(), shifted[0]))
             continue
         if path.error is not None and not path.graph.binders.keys() - values.keys():
-            if not explorer.known[0].graph.binders:
+            if not explorer.known[0].graph.binders and explorer.traces_python:
                 raise first from path.error
             raise RunError(f"the model fails on these inputs: {path.error}") from path.error
         try:

@@ -36,7 +36,12 @@ def array_format(path: str | None) -> FileFormat:
 
 def inputs_in_order(program: Program, inputs: Sequence[str], read: Callable[[str], Any]) -> list[Any]:
     """The arrays of the `--input` options. All go by position, since an input may have the name of an option."""
-    given = [(name, read(path)) for name, path in map(split_name, inputs)]
+    # An ONNX model's inputs may have any names, as `input:0`.
+    names = {given.name for given in program.inputs}
+    pairs = [
+        text.split("=", 1) if text.partition("=")[0] in names and "=" in text else split_name(text) for text in inputs
+    ]
+    given = [(name, read(str(path))) for name, path in pairs]
     named = {name: array for name, array in given if name}
     if len(named) < sum(name is not None for name, _ in given):
         raise SpecError("two inputs have the same name")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .. import __version__
-from ..api.program import load
+from ..api.program import is_onnx, load
 from ..graph.io.container import PROGRAM_FILE
-from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, replacing, reserving
+from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, ONNX_MODEL, replacing, reserving
 from ..symbolic import SpecError
 from .dry_run import dry_run
 from .entries import prints_outcomes
@@ -42,7 +42,8 @@ if TYPE_CHECKING:
 def main() -> None:
     """Check, size and run models on tensors that hold no data.
 
-    TARGET is file.py:name, 'file.py:Net(64, heads=4).method', package.module:name, hf:ID_OR_FOLDER or a saved program.
+    TARGET is file.py:name, 'file.py:Net(64, heads=4).method', package.module:name, hf:ID_OR_FOLDER, model.onnx or
+    a saved program.
     """
 
 
@@ -112,14 +113,25 @@ def check(summary: bool, depth: int | None, strict: bool, **request: Any) -> Out
 @target_argument()
 @request_options
 @_strict
-def shapes(strict: bool, **request: Any) -> Outcome:
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="Write a copy of an ONNX model with its shapes.")
+@writes("output", ONNX_MODEL)
+def shapes(strict: bool, output: str | None, **request: Any) -> Outcome:
     """Print the model's source with the shapes that each line gives, as far as a fault."""
     from ..report import data
     from ..workloads.request import Request
 
+    if output is not None and not is_onnx(request["target"]):
+        raise SpecError("-o goes with an .onnx target")
     with progress_line() as say:
         found = Request(**request).shapes(_counting_paths(say))
-    return Outcome(lambda: repr(found), lambda: data.shapes_data(found), _status_of(found.report, strict))
+    if output is not None:
+        found.save(output)
+    return Outcome(
+        lambda: repr(found) if output is None else f"{found.report}\n\nsaved {len(found.lines)} shapes to {output}",
+        lambda: data.shapes_data(found),
+        _status_of(found.report, strict),
+        written=output,
+    )
 
 
 @main.command
@@ -254,7 +266,7 @@ def run(
     scheduler: str | None,
     memory: str | None,
 ) -> Outcome:
-    """Compute a saved program's results."""
+    """Compute the results of a saved program or an ONNX model."""
     from ..api.text import table
     from .arrays import array_format, inputs_in_order, read_array, write_arrays
 

@@ -41,6 +41,7 @@ from ..symbolic import (
     negate,
     symbols_of,
 )
+from ..symbolic.assumptions import within_ranges
 from ..symbolic.limits import LimitError, current_limits
 from ..symbolic.sizes import of_atom
 from ..symbolic.substitution import satisfies
@@ -94,6 +95,15 @@ class TraceAssumptions(Assumptions):
         self._place, self._tape = locate, tape
         self._seconds = current_limits().seconds
         self._deadline = time.monotonic() + self._seconds
+
+    def adopt(self, outer: TraceAssumptions) -> None:
+        """Start from all that another trace has assumed."""
+        self.symbols |= outer.symbols
+        self.value_ranges |= outer.value_ranges
+        self.witness |= outer.witness
+        self.conditions += outer.conditions
+        for test in (*within_ranges(self.symbols, self.value_ranges), *[known.test for known in self.conditions]):
+            self.facts.add(test)
 
     def require_time(self) -> None:
         """Stop a trace that has used up the `seconds` of the limits."""

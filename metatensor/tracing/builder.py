@@ -106,7 +106,7 @@ class GraphBuilder:
         self.wants_another_trace = False
         self.rebuild = Rebuilder(self.convert)
         self.snapshot = Snapshot(self.tape)
-        self._warnings: list[ModelWarning] = []
+        self.warnings: list[ModelWarning] = []
         self._resize = Substitution({})
         # Inputs live to the end of the trace, as the caller's tensors would.
         self._owners: list[Handle] = []
@@ -141,7 +141,7 @@ class GraphBuilder:
             try:
                 if self._induction is not None:
                     looping.enter_context(inducting(self._induction))
-                hearing = hearing_warnings(self._warnings) if self.keeps_warnings else nullcontext()
+                hearing = hearing_warnings(self.warnings) if self.keeps_warnings else nullcontext()
                 with hearing, draws_watched(self.snapshot, self.recorder.memory):
                     returned = self.call(callee, own_args, own_kwargs)
                 if self._induction is not None:
@@ -167,7 +167,7 @@ class GraphBuilder:
         graph = self._graph(getattr(function, "__name__", type(function).__name__), result if error is None else None)
         computed, branches = frozenset(self.assumptions.computed), self.assumptions.value_branches
         unpinned = list(self.assumptions.unpinned_at)
-        return TraceResult(graph, error, computed, specialized_conditions, branches, self._warnings, unpinned, rounds)
+        return TraceResult(graph, error, computed, specialized_conditions, branches, self.warnings, unpinned, rounds)
 
     @contextmanager
     def _watching(self) -> Iterator[list[Exception]]:

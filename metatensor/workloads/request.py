@@ -12,7 +12,7 @@ from ..api.annotations import annotated_target
 from ..api.check import Report, check_source
 from ..api.frontends import trace_target
 from ..api.memory import Memory, memory_of, on_card
-from ..api.program import Program, load
+from ..api.program import Program, is_onnx, load
 from ..api.shapes import Shapes, shapes_of
 from ..core.cards import chosen_card
 from ..core.devices import as_device
@@ -145,6 +145,12 @@ class Request:
 
     def resolve(self) -> TraceTarget:
         """The function and inputs that the options describe."""
+        if is_onnx(self.target):
+            from .onnx_target import target_in_file
+
+            if stray := [name for name in self._given if name not in ("inputs", "dims")]:
+                raise SpecError(f"an ONNX model takes --input and --dim, and no --{_flag(stray[0])}")
+            return target_in_file(str(self.target), self.inputs, self.dims)
         if self.gpu is None:
             return build_within_limits(self._resolve)
         if as_device(self.device or "cuda").type != "cuda":
@@ -164,7 +170,7 @@ class Request:
     @property
     def is_saved(self) -> bool:
         """Whether the target is a saved program."""
-        return isinstance(self.target, str) and is_saved(self.target)
+        return isinstance(self.target, str) and not is_onnx(self.target) and is_saved(self.target)
 
     @property
     def flags(self) -> list[str]:

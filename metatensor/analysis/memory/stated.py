@@ -18,6 +18,10 @@ from .estimate import Peak
 # A dtype that holds less than this share of the weights' bytes, as that of norms does, is not named.
 # Nor is scratch that is less than this share of the peak.
 _NAMED_SHARE = 0.01
+_ONNX_LIFETIMES = (
+    "Each tensor is freed after its last use, and transposes, slices and broadcasts are views. A runtime's own arena, "
+    "fusions and scratch are not modelled."
+)
 
 
 def assumptions_of(peak: Peak, forced: Mapping[str, int], value_branches: Sequence[SourceLocation]) -> list[str]:
@@ -30,6 +34,8 @@ def assumptions_of(peak: Peak, forced: Mapping[str, int], value_branches: Sequen
     if dtypes := _dtypes_of_weights(peak):
         sentences.append(f"The weights are {' and '.join(dtypes)}.")
     sentences += [*graph.memory.assumptions, *workspace_assumptions(graph)]
+    if graph.memory.library == "ONNX":
+        sentences.append(_ONNX_LIFETIMES)
     if forced:
         sentences.append(f"The model works only at {show_sizes(forced)}.")
     if peak.least != peak.most:

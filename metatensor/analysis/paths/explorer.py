@@ -251,10 +251,15 @@ class PathExplorer:
 
     def first_working(self) -> Path:
         """A path on which the function returns. If none is found soon, the first error is raised."""
-        first, *retries = self._until_one_works()
-        if first.error is not None and not (retries and retries[-1].error is None):
-            raise first.error
-        return retries[-1] if retries else first
+        path = self.first_working_or_first()
+        if path.error is not None:
+            raise path.error
+        return path
+
+    def first_working_or_first(self) -> Path:
+        """A path on which the function returns. If none is found soon, the first path, with its error."""
+        paths = list(self._until_one_works())
+        return paths[-1] if paths[-1].error is None else paths[0]
 
     def furthest_path(self) -> Path:
         """A path on which the function returns, or else the failing one with the most calls, from a short search.

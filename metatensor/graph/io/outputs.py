@@ -80,6 +80,8 @@ def starts_with(signature: bytes) -> Callable[[IO[bytes]], bool]:
 
 
 HTML_PAGE = FileFormat("an HTML page", (".html", ".htm"), starts_with(b"<!doctype html"))
+# A protocol buffer whose first field is the version of the format.
+ONNX_MODEL = FileFormat("an ONNX model", (".onnx",), starts_with(b"\x08"))
 # A pickled dictionary whose first key is `segments`.
 MEMORY_SNAPSHOT = FileFormat(
     "a memory snapshot",
