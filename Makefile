@@ -14,6 +14,7 @@ export ONEDNN_MAX_CPU_ISA = AVX2
 
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy measuring bench pretrained
 .PHONY: inferred npbench array-api published independence chunks timings dry-runs zero compat
+.PHONY: serving serving-kernels
 
 $(DEMO_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
@@ -110,6 +111,12 @@ chunks: $(VENV)/installed
 
 timings: $(VENV)/installed
 	$(RUN) -m benchmarks.timings $(ARGS)
+
+serving: $(VENV)/installed
+	$(RUN) -m benchmarks.serving $(ARGS)
+
+serving-kernels: $(VENV)/installed
+	$(RUN) -m benchmarks.serving_kernels $(ARGS)
 
 dry-runs: $(VENV)/installed
 	$(RUN) -m benchmarks.dry_run $(ARGS)

@@ -16,6 +16,7 @@ from ..analysis.memory.cost import SteadyStep, StepTime
 from ..analysis.memory.estimate import MemoryModel, NoValuesError, PathMemory, Peak, audited_path
 from ..analysis.memory.fitting import Fullness, VariedSize, largest_by_interpolation, largest_size
 from ..analysis.memory.flops import flops
+from ..analysis.memory.latencies import ServerSteps
 from ..analysis.memory.measured import DEFAULT_CAP, MeasuredPeak, Unmeasured, measured_peak, peak_without_doubt
 from ..analysis.memory.parameters import parameter_count
 from ..analysis.memory.peaks import split_common
@@ -94,12 +95,27 @@ class Breakdown(MemoryAtSizes):
     @cached_property
     def flops(self) -> int:
         """The FLOPs of one steady-state step with its backward pass and recomputation, or else of the whole trace."""
-        return self._step.flops
+        return self._step.flops if self._server is None else self._server.decoding_flops
 
     @property
     def seconds(self) -> float | None:
         """The time of one step. Unless it is measured, None for the CPU or a card without rates."""
         return None if self._time is None else self._time.seconds
+
+    @property
+    def seconds_between_tokens(self) -> float | None:
+        """For a server, `seconds`: the time in which each sequence gets its next token, with the cache full."""
+        return None if self._server is None else self.seconds
+
+    @cached_property
+    def seconds_to_first_token(self) -> float | None:
+        """For a server that is otherwise idle, the time to read one prompt of the full length."""
+        return None if self._server is None or self.seconds is None else self._server.to_first_token()
+
+    @property
+    def least_eager_seconds(self) -> float | None:
+        """For a server, a lower bound on `seconds` without its fused kernels and CUDA graphs."""
+        return None if self._server is None or self.seconds is None else self._server.between_eager_tokens()
 
     @property
     def seconds_by_module(self) -> dict[str, float]:
@@ -109,7 +125,10 @@ class Breakdown(MemoryAtSizes):
     @property
     def throughput(self) -> dict[str, float]:
         """The `samples` a second, and for a model of text the `tokens`. With several ranks, that is for one."""
-        counts = {"samples": self._step.samples, "tokens": self._step.tokens}
+        if self._server is None:
+            counts = {"samples": self._step.samples, "tokens": self._step.tokens}
+        else:
+            counts = {"samples": self._server.sequences, "tokens": self._server.sequences}
         return {name: count / self.seconds for name, count in counts.items() if count and self.seconds}
 
     @cached_property
@@ -117,9 +136,16 @@ class Breakdown(MemoryAtSizes):
         return SteadyStep(self._graph, {**self._graph.witness, **self._peak.sizes}, self._passes)
 
     @cached_property
+    def _server(self) -> ServerSteps | None:
+        server, sizes = self._graph.memory.server, {**self._graph.witness, **self._peak.sizes}
+        return None if server is None else ServerSteps(server, sizes, card_of(self._graph))
+
+    @cached_property
     def _time(self) -> StepTime | None:
         card = card_of(self._graph)
         on_gpu = self.device.startswith("cuda")
+        if self._server is not None:
+            return self._server.between_tokens() if on_gpu and has_rates(card) else None
 
         def model(call: Call) -> CallTime:
             return call_time(call, int(flops(call)), card, self._graph.memory.tf32)

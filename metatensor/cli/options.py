@@ -77,11 +77,11 @@ def request_options(function: Command) -> Command:
         click.option("--decode", is_flag=True, help="Prefill, then one decoding step with the KV cache."),
         click.option("--serve", is_flag=True, help="A server that holds batch sequences of seq tokens at once."),
         click.option("--cache-dtype", metavar="DTYPE", help="The dtype of a server's KV cache, such as fp8."),
-        click.option("--chunk", type=click.IntRange(1), metavar="TOKENS", help="A server's chunk of prefill; 2048."),
+        click.option("--chunk", type=click.IntRange(1), metavar="TOKENS", help="A server's chunk of prefill."),
         click.option(
-            "--card-share", type=click.FloatRange(0, 1, min_open=True), help="How much of the card it may take; 0.9."
+            "--card-share", type=click.FloatRange(0, 1, min_open=True), help="How much of the card it may take; 1."
         ),
-        click.option("--sampled", type=click.IntRange(1), help="The sequences that it samples at once; 256."),
+        click.option("--sampled", type=click.IntRange(1), help="The sequences that it samples at once."),
         click.option("--train", is_flag=True, help="A training step in steady state."),
         click.option("--loss", help="Such as cross_entropy, with the labels as the last input, or your own function."),
         click.option("--optimizer", help="adamw (the default), adam, sgd, muon, adafactor, adamw8bit and more."),

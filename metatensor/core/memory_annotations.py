@@ -10,6 +10,7 @@ from ..runtime.locations import SourceLocation
 from ..symbolic import Size
 from .cards import Card
 from .devices import Device
+from .servers import Server
 from .tape import Node, Storage
 
 # What memory is for. These are the keys of a breakdown.
@@ -85,6 +86,17 @@ class Unfollowed(NamedTuple):
     has_results: bool
 
 
+class PackedOperand(NamedTuple):
+    """How a product's kernel reads a quantised weight."""
+
+    # With its scales.
+    bytes_per_weight: float
+    # "float8" or "int8" if the input is quantised too, and the product runs at that rate.
+    product_dtype: str | None = None
+    # For more rows of input than these, the library dequantises the weight after all.
+    most_rows: int | None = None
+
+
 @dataclass
 class MemoryAnnotations:
     """A front end fills these in during a trace. What concerns a single node stands on that `Node`."""
@@ -103,8 +115,8 @@ class MemoryAnnotations:
     tf32: tuple[str, ...] = (CUDNN,)
     # The card that `cuda` meant, if the user chose one.
     card: Card | None = None
-    # How much of the card the process may take beside its context, as a server is told.
-    card_share: float = 1.0
+    # For a trace of `serve_step`.
+    server: Server | None = None
     # What the user did not state and we chose, or cannot model, in short sentences.
     assumptions: list[str] = field(default_factory=list)
     # What libraries hold on each GPU beside PyTorch's allocator, such as NCCL's buffers.
@@ -113,6 +125,8 @@ class MemoryAnnotations:
     position_limits: dict[str, int] = field(default_factory=dict)
     # For quantised weights, how many of the model's parameters each storage stands for.
     logical_counts: dict[Storage, int] = field(default_factory=dict)
+    # The dense weights that only stand for packed ones in a product.
+    packed_operands: dict[Storage, PackedOperand] = field(default_factory=dict)
     # Why the graph must not be run or saved, if some of its operators only stand in for others' memory.
     lacks_values: str | None = None
     unfollowed: list[Unfollowed] = field(default_factory=list)

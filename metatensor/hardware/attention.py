@@ -28,6 +28,8 @@ _MASK_ALIGNMENT = 8
 _ALIGNMENT_BYTES = 16
 _CUDNN_MAX_BATCH = 65535
 _NO_KERNEL = "no attention kernel that is enabled takes these operands on the {}: {}"
+# How the assumption about the chosen kernel starts.
+KERNEL_CHOICE = "Attention uses"
 
 
 class AttentionKernel(Enum):
@@ -88,7 +90,7 @@ class Choice(NamedTuple):
 
     def sentence(self) -> str:
         """The choice as an assumption."""
-        text = f"Attention uses {self.kernel.value}"
+        text = f"{KERNEL_CHOICE} {self.kernel.value}"
         if self.kernel is AttentionKernel.MATH:
             text += ", which holds every score in at least float32"
         # cuDNN's kernel takes the memory that flash attention does, so its absence needs no explaining.

@@ -11,3 +11,4 @@ NOT_COMPARED = ("cuDNN's attention", "recurrent workspaces", "grouped experts", 
 
 # The median errors on the held-out rows of `benchmarks/timings`.
 TIME_ERROR_OF_MODELS, TIME_ERROR_OF_LAYERS = 0.070, 0.027
+TIME_ERROR_OF_SERVER_KERNELS = 0.11

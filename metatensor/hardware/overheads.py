@@ -13,6 +13,7 @@ from .allocator import Allocation, Allocator
 from .allocator_settings import MIB, settings_of
 from .cards import card_of
 from .occupancy import threads_per_multiprocessor
+from .servers import margin_bytes
 
 _KIB = 1 << 10
 _UNKNOWN_CONTEXT = 512 * MIB
@@ -71,9 +72,13 @@ def bytes_beside_allocator(graph: Graph) -> int:
 
 
 def card_capacity(graph: Graph) -> int:
-    """What the process may hold on the card. A server's share does not count its context, as in vLLM."""
-    card = card_of(graph)
-    return min(int(graph.memory.card_share * card.usable_bytes) + context_bytes(card), card.usable_bytes)
+    """What the process may hold on the card. A server's share starts after its context and NCCL, as in vLLM."""
+    card, server = card_of(graph), graph.memory.server
+    if server is None:
+        return card.usable_bytes
+    outside_share = bytes_beside_allocator(graph) - server.graph_bytes
+    share = int(server.settings.card_share * card.usable_bytes)
+    return max(min(share + outside_share, card.usable_bytes - margin_bytes(server)), 1)
 
 
 def allocator_room(graph: Graph) -> int:

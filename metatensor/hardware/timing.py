@@ -55,8 +55,12 @@ def call_time(call: Call, flops: int, card: Card, tf32: Collection[str] = (CUDNN
 
 def transfer_seconds(nbytes: int, ranks: int, card: Card) -> float:
     """A collective that passes so many bytes around a ring. Each rank has its own share of them already."""
-    rate = _pcie_rate(card) if card.link_bandwidth is None else card.link_bandwidth * _LINK_SHARE
-    return (ranks - 1) * (_HOP_SECONDS + nbytes / ranks / rate)
+    return (ranks - 1) * (_HOP_SECONDS + nbytes / ranks / link_rate(card))
+
+
+def link_rate(card: Card) -> float:
+    """The bytes a second that NCCL sends to another card."""
+    return _pcie_rate(card) if card.link_bandwidth is None else card.link_bandwidth * _LINK_SHARE
 
 
 def _pcie_rate(card: Card) -> float:

@@ -14,6 +14,7 @@ from ..api.shapes import Shapes
 from ..graph.graph import Graph
 from ..hardware import evidence
 from ..hardware.cards import card_of
+from ..hardware.servers import VLLM
 from ..runtime.locations import SourceLocation
 from .formulas import conditions_of
 
@@ -136,6 +137,11 @@ def memory_data(memory: Memory, at: Breakdown | None, expandable_segments: bool 
         "throughput": at.throughput,
         "seconds_by_module": at.seconds_by_module,
     }
+    if (server := path.graph.memory.server) is not None:
+        data["server"] = {"follows": VLLM, **server.settings._asdict()}
+        data["seconds_to_first_token"] = at.seconds_to_first_token
+        data["seconds_between_tokens"] = at.seconds_between_tokens
+        data["least_eager_seconds"] = at.least_eager_seconds
     if at.measured_on is not None or at.unmeasured:
         data |= {"measured_on": at.measured_on, "unmeasured": [call._asdict() for call in at.unmeasured]}
     if at.overheads:

@@ -17,6 +17,10 @@ from .advice import advice_lines
 from .formulas import formula_lines, summarised
 
 _COSTLIEST = 5
+_SERVER_TIMES = (
+    "  Both are modelled for fused kernels and CUDA graphs. Against vLLM's measured kernels, the median error is "
+    f"{evidence.TIME_ERROR_OF_SERVER_KERNELS:.0%}."
+)
 _TIME_ERRORS = (
     f"  Against published times, the median error is {evidence.TIME_ERROR_OF_MODELS:.0%} for whole models and "
     f"{evidence.TIME_ERROR_OF_LAYERS:.0%} for single layers; 1 in 20 is over 30%."
@@ -63,7 +67,7 @@ def fit_text(
     whole = "budget"
     if fit.gpu:
         graph = graph_of(memory.program)
-        whole = "card" if graph.memory.card_share == 1 else "server's share of the card"
+        whole = "card" if graph.memory.server is None else "server's share of the card"
         if fit.capacity < card_capacity(graph):
             whole = "part of the card that the memory fraction allows"
     amount = f"{show_bytes(needed)}, {needed / fit.capacity:.0%} of the {whole}"
@@ -109,6 +113,14 @@ def cost_lines(at: Breakdown) -> list[str]:
     parts = [show_seconds(at.seconds), *rates, f"{at.flops:.3g} FLOPs"]
     costliest = list(at.seconds_by_module.items())[:_COSTLIEST] if at.seconds else []
     rows = [(show_seconds(seconds), f"{seconds / at.seconds:.0%}", module) for module, seconds in costliest]
+    if at.seconds_to_first_token is not None and at.least_eager_seconds is not None:
+        return [
+            f"time to the first token, for one prompt on an idle server: {show_seconds(at.seconds_to_first_token)}",
+            f"time between tokens, with a full cache: {parts[0]}, {', '.join(parts[-2:])}",
+            *table(rows),
+            _SERVER_TIMES,
+            f"  Between tokens without those, in eager code: {show_seconds(at.least_eager_seconds)} or more.",
+        ]
     modelled = f"modelled for {'compiled' if at.is_compiled else 'eager'} code"
     source = modelled if at.measured_on is None else "from its measured calls"
     lines = [f"time of a step, {source}: {', '.join(parts)}", *table(rows if len(rows) > 1 else [])]

@@ -54,3 +54,5 @@ class HubOptions:
     config: Sequence[str] = ()
     attention: str | None = None
     has_inputs: bool = False
+    # Whether a server loads it, which chooses the dtype in its own way.
+    is_served: bool = False

@@ -28,6 +28,7 @@ class Preparation:
     quantize: str | None = None
     lora_rank: int | None = None
     train: bool = False
+    serve: bool = False
 
 
 def prepared(target: Target, options: Preparation) -> Target:
@@ -85,7 +86,9 @@ def _quantize(model: Module, target: Target, options: Preparation) -> Quantized 
     takes_only_tokens = bool(target.default_inputs) and all(
         spec.startswith("int") for spec in target.default_inputs.values()
     )
-    return quantize(model, config, on_gpu=on_gpu, keep_dtype=bool(options.dtype) or not takes_only_tokens)
+    # A server's kernels take either 16-bit dtype.
+    keep_dtype = bool(options.dtype) or not takes_only_tokens or options.serve
+    return quantize(model, config, on_gpu=on_gpu, keep_dtype=keep_dtype, in_server=options.serve)
 
 
 def _for_training(model: Module, quantized: Quantized) -> list[str]:

@@ -259,6 +259,7 @@ class Request:
     def _target(self) -> Target:
         if isinstance(self.target, str):
             hub = HubOptions(self.trust_remote_code, self.dtype, self.revision, self.config, self.attention)
+            hub = replace(hub, is_served=self.serve)
             as_module = any(name in _MODULE_OPTIONS for name in self._given)
             return load_target(self.target, self.frontend, bool(self.inputs), hub, as_module)
         if not is_torch_module(self.target):
@@ -272,7 +273,7 @@ class Request:
     def _prepared(self, target: Target) -> Target:
         from .preparation import Preparation, prepared
 
-        return prepared(target, Preparation(self.device, self.dtype, self.quantize, self.lora, self.train))
+        return prepared(target, Preparation(self.device, self.dtype, self.quantize, self.lora, self.train, self.serve))
 
     def _step(self, target: Target, input_count: int) -> Callable[..., Any]:
         from ..torch.steps import methods, serving, steps
@@ -292,6 +293,8 @@ class Request:
             options["loss"] = find_loss(self.loss, self.target, input_count)
         if self.serve:
             options |= {name: getattr(self, name) for name in _SERVING_OPTIONS if getattr(self, name) is not None}
+            if self.quantize is None and (target.quantization or {}).get("kv_cache_scheme"):
+                options.setdefault("cache_dtype", "fp8")
             return serving.serve_step(model, **options)
         if self.train:
             return steps.train_step(model, like_trainer=self.is_from_hub, **options)

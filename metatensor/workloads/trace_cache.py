@@ -25,7 +25,6 @@ from ..api.program import Program
 from ..graph.io.pickling import from_bytes, to_bytes
 from ..hardware.fused_kernels import FUSED_KERNELS
 from ..hardware.fusion import COMPILED_OPERATORS
-from ..hardware.servers import PAGED_ATTENTION
 from ..runtime import log
 from ..runtime.disk_cache import DiskCache, digest, file_stamp
 from ..runtime.errors import OperatorError
@@ -39,7 +38,7 @@ TRACES = DiskCache("traces", most_bytes=512 << 20)
 _VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "DIFFUSERS", "CUBLAS", "CUDNN", "ONEDNN", "DNNL", "USE_", "DISABLE_")
 _SUFFIXES = (*all_suffixes(), ".dist-info", ".egg-info")
 _MAIN = "main"
-_OPERATORS = {operator.name: operator for operator in (PAGED_ATTENTION, *COMPILED_OPERATORS, *FUSED_KERNELS)}
+_OPERATORS = {operator.name: operator for operator in (*COMPILED_OPERATORS, *FUSED_KERNELS)}
 # What does not go through: something in the trace that only a framework can rebuild.
 _CANNOT_BE_KEPT = (pickle.PicklingError, MetaTensorError, RecursionError, TypeError, AttributeError)
 

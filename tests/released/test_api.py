@@ -10,6 +10,8 @@ from tests.released import surface
 
 RELEASED = json.loads((Path(__file__).parent / "surface.json").read_text())
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
+# Those of `serve_step`, which stood for vLLM's and were wrong for it. They depend on the card.
+CORRECTED_DEFAULTS = {("chunk", "2048"), ("card_share", "0.9"), ("sampled", "256")}
 
 
 def breaks(released, current):
@@ -30,7 +32,7 @@ def breaks(released, current):
         matched.append(now)
         if now is None or (kind != "POSITIONAL_ONLY" and by_name.get(name) is not now):
             found.append(f"{name} has moved or is gone")
-        elif default is not None and now[2] != default:
+        elif default is not None and now[2] != default and (name, default) not in CORRECTED_DEFAULTS:
             found.append(f"the default of {name} is {now[2]}, not {default}")
     added = [each for each in current if each not in matched and not each[1].startswith("VAR_")]
     return found + [f"{name} is new and has no default" for name, _, default in added if default is None]

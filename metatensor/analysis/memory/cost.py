@@ -20,6 +20,7 @@ from ...hardware.timing import CallTime, transfer_seconds
 from ...symbolic import Substitution, Term
 from .attribution import modules_of
 from .flops import flops
+from .packed_times import packed_times
 
 OUTSIDE_MODULES = "(optimizer and other code)"
 COLLECTIVES = "(waiting for other ranks)"
@@ -79,13 +80,14 @@ class SteadyStep:
         """
         times = {call: time_of(plain) for call, plain in self.calls.items()}
         waits = {call for call, node in {node.call: node for node in self._nodes}.items() if _waits_for_device(node)}
+        packed = packed_times(self._graph, self._nodes, self.calls)
         blocking, overlapped = self._transfer_times()
         by_module: dict[str, float] = defaultdict(float)
         # The time of each forward or backward pass.
         by_phase: dict[int, float] = defaultdict(float)
         host = finished = 0.0
         for position, node, name, count in zip(self.positions, self._nodes, self._module_names, self._counts):
-            took, before = times[node.call], finished
+            took, before = packed.get(node) or times[node.call], finished
             # A CUDA graph launches all its kernels at once.
             host += 0 if node.context.streams and GRAPH_STREAM in dict(node.context.streams).values() else took.host
             finished = max(finished, host) + took.device

@@ -67,7 +67,7 @@ def one_rank(
                 if ranks.uses_fsdp and compute_dtype is not None and like_trainer:
                     _upcast_trained_weights(model)
                 if ranks.tensor > 1:
-                    split_layers(model, mesh["tp"], ranks.repeats_heads)
+                    split_layers(model, mesh["tp"], ranks.like_server)
                 if ranks.uses_fsdp:
                     _fully_shard(model, mesh["data"], ranks, compute_dtype, like_trainer)
         buckets = []

@@ -24,8 +24,8 @@ class RankGrid:
     # What the groups shard, in ZeRO's terms: nothing, the optimizer's state, the gradients too, or the weights too.
     stage: int = 0
     offload: bool = False
-    # Whether several ranks may hold the same head of keys and values where there are too few, as in a server.
-    repeats_heads: bool = False
+    # Whether they split the vocabulary too, and repeat heads of keys and values where there are too few.
+    like_server: bool = False
 
     @classmethod
     def chosen(

@@ -1,4 +1,4 @@
-"""What a server such as vLLM holds: the weights, a full KV cache, and the work on one chunk of a prompt.
+"""What vLLM holds: the weights, a full KV cache, and the work of its profile run on one chunk of prompts.
 
 A server's attention reads its cache in place, so nothing that it computes grows with the length of the sequences. The
 model's own code therefore runs on short rows, and the pool in `cache_pool.py` has the sequences' real length.
@@ -17,15 +17,22 @@ import torch
 from torch import Tensor
 
 from ... import transformers_private
-from ...core.memory_annotations import KV_CACHE, NO_MEMORY, PARAMETERS, Label
+from ...core.memory_annotations import KV_CACHE, PARAMETERS, Overhead
+from ...core.servers import Server, ServerSettings
 from ...core.tape import annotate
-from ...hardware.servers import DEFAULT_CARD_SHARE, DEFAULT_CHUNK, DEFAULT_SAMPLED
+from ...hardware import servers
+from ...hardware.allocator_settings import MIB
+from ...hardware.attention import KERNEL_CHOICE
+from ...hardware.cards import current_card
 from ...symbolic import SpecError, UndecidedError
 from ...torch_private import local_shard, uncompiled
 from ...tracing.dispatch import current
+from ..engine.symbols import term_of
 from ..hf.caches import cache_parameter, label_cache
 from .cache_pool import CachePool, cache_dtype_named, is_told_by_short_prompt
+from .chunk_pass import ChunkPass
 from .ranks import RankGrid
+from .server_buffers import ServerBuffers
 from .steps import Autocast, Module, Step, bound_step, compute_dtype_of, inferring
 
 # The tokens of the prompt that shows what the model caches. No size of a recurrent state is likely to equal it.
@@ -39,36 +46,36 @@ def serve_step(
     autocast: Autocast = None,
     *,
     cache_dtype: torch.dtype | str | None = None,
-    chunk: int = DEFAULT_CHUNK,
-    card_share: float = DEFAULT_CARD_SHARE,
-    sampled: int = DEFAULT_SAMPLED,
+    chunk: int | None = None,
+    card_share: float | None = None,
+    sampled: int | None = None,
     tensor_parallel: int = 1,
 ) -> Step:
     """A function of token IDs `[batch, seq]` with the memory of a server that holds `batch` sequences of `seq` tokens.
 
-    Give it to `estimate_memory` in place of a transformers model. Its steady step decodes one token of each sequence.
+    Give it to `estimate_memory` in place of a transformers model. What is left out has vLLM's default for the card.
 
     Args:
         cache_dtype: That of keys and values, such as "fp8". By default the model's.
         chunk: The most tokens of prompts that are read in one step.
-        card_share: How much of a card the server may take, beside the CUDA context.
+        card_share: How much of a card the server may take, beside the CUDA context and NCCL.
         sampled: The most sequences that are sampled in one step, for which the server keeps room.
         tensor_parallel: The number of ranks over which the model's own plan splits it. The step is that of one.
     """
     dtype, pool_dtype = compute_dtype_of(autocast), cache_dtype_named(cache_dtype)
-    ranks = replace(RankGrid.chosen(tensor_parallel=tensor_parallel), repeats_heads=True)
+    ranks = replace(RankGrid.chosen(tensor_parallel=tensor_parallel), like_server=True)
     for name, count in ("chunk", chunk), ("sampled", sampled):
-        if not isinstance(count, int) or count < 1:
+        if count is not None and (not isinstance(count, int) or count < 1):
             raise SpecError(f"{name} is a whole number, 1 at least, not {count!r}")
-    if not isinstance(card_share, int | float) or not 0 < card_share <= 1:
+    if card_share is not None and not (isinstance(card_share, int | float) and 0 < card_share <= 1):
         raise SpecError(f"the share of the card is above 0 and at most 1, such as 0.9, not {card_share!r}")
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> Tensor:
         tokens = _token_ids(args, kwargs)
-        _state(chunk, sampled, card_share if tokens.is_cuda else None)
+        settings = servers.settings_for(current_card() if tokens.is_cuda else None, chunk, sampled, card_share)
         _group_experts(model)
         with inferring(model, dtype, ranks):
-            return _serve(model, tokens, chunk, sampled, pool_dtype, ranks.tensor)
+            return _serve(model, tokens, settings, pool_dtype, ranks.tensor)
 
     bound = bound_step(step, model)
     _require_decoder(model)
@@ -95,21 +102,20 @@ def _token_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return tokens
 
 
-def _state(chunk: int, sampled: int, card_share: float | None) -> None:
-    memory = current().memory
-    memory.lacks_values = "serving is modelled by its memory and time alone, and computes no real values"
+def _state(server: Server, pool: CachePool, model: Any, on_gpu: bool) -> None:
+    memory, (chunk, sampled, card_share) = current().memory, server.settings
     memory.assume(
-        f"The server reads prompts in chunks of {chunk:,} tokens (--chunk), has fused kernels for attention and "
-        f"scans, and keeps room to sample {sampled:,} sequences at once (--sampled)."
+        f"The server is {servers.VLLM}. It reads prompts in chunks of {chunk:,} tokens (--chunk), and samples up to "
+        f"{sampled:,} sequences at once (--sampled)."
     )
-    memory.assume(
-        "CUDA graphs, a server's own workspaces and padded weights are not counted. In vLLM's logs they often leave "
-        "up to 2 GiB less for the cache, and sometimes more."
-    )
-    memory.assume("The step that is timed decodes one token of each sequence, with the cache full.")
-    if card_share is not None:
-        memory.card_share = card_share
-        memory.assume(f"The server may take {card_share * 100:g}% of the card (--card-share), and the CUDA context.")
+    memory.assume(pool.description())
+    if on_gpu:
+        memory.assume(
+            f"It may take {card_share * 100:g}% of the card (--card-share), and leaves at least "
+            f"{servers.margin_bytes(server) / MIB:,.0f} MiB free."
+        )
+    if model.config.get_text_config(decoder=True) is not model.config:
+        memory.assume("The work on images or audio is not counted. vLLM keeps room for it, often 1 to 2 GiB.")
 
 
 def _group_experts(model: Module) -> None:
@@ -123,41 +129,60 @@ def _group_experts(model: Module) -> None:
             setattr(own, transformers_private.EXPERTS, "grouped_mm")
 
 
-def _serve(model: Any, tokens: Tensor, chunk: int, sampled: int, pool_dtype: torch.dtype | None, ranks: int) -> Tensor:
+def _serve(model: Any, tokens: Tensor, settings: ServerSettings, pool_dtype: torch.dtype | None, ranks: int) -> Tensor:
     recorder, config = current(), model.config.get_text_config(decoder=True)
     assert recorder.tape is not None
-    forward, cache_name = _forward_of(model), str(cache_parameter(uncompiled(model).forward))
-
-    def cache_after(prompt: Tensor) -> object:
-        cache = getattr(forward(prompt), cache_name, None)
-        if cache is None:
-            raise SpecError(f"{type(model).__name__} returns no cache, so it cannot be served")
-        _require_known_form(cache, config)
-        label_cache(cache)
-        return cache
-
-    cache = cache_after(tokens[:, :1].repeat(1, _SHORT_PROMPT))
-    pattern = cache if is_told_by_short_prompt(cache, _SHORT_PROMPT) else cache_after(tokens)
-    mixers = _classes_that_write_cache()
-    # Those passes only showed the cache's form. Of what came before this point, the weights alone count.
+    recorder.memory.lacks_values = "serving is modelled by its memory and time alone, and computes no real values"
+    cache = _sample_cache(model, tokens)
+    mixers = _layers_that_write_cache(model)
+    # That only showed the cache's form. Of what came before this point, the weights alone count.
     for name, parameter in model.named_parameters():
         recorder.label(local_shard(parameter), PARAMETERS, name)
     annotate(recorder.tape, is_setup=True)
 
-    pool = CachePool(pattern, tokens.shape[1], pool_dtype)
-    recorder.memory.assume(pool.description())
-    work_start = len(recorder.tape)
-    length = min(chunk, _ROW, getattr(config, "max_position_embeddings", None) or _ROW)
-    logits = forward(tokens[:1, :1].repeat(-(-chunk // max(length, 1)), length)).logits[:1, -1].clone()
-    _sample(logits.repeat(sampled, 1))
+    pool = CachePool(cache, tokens.shape[1], pool_dtype, model, ranks)
+    length = min(settings.chunk, _ROW, getattr(config, "max_position_embeddings", None) or _ROW)
+    rows = -(-settings.chunk // max(length, 1))
+    chunk_pass = ChunkPass(model, mixers, rows * length, ranks)
+    buffers = ServerBuffers(model, tokens, settings, pool, ranks)
+    buffers.hold_workspaces(chunk_pass.experts.values())
+    with chunk_pass.recording(), buffers.expanding_latents():
+        vocabulary = int(_forward_of(model)(tokens[:1, :1].repeat(rows, length)).logits.shape[-1])
+    activation_bytes = chunk_pass.peak_bytes()
+    transient_bytes = max(activation_bytes + buffers.latent_bytes, buffers.sample(vocabulary))
 
-    heads = max(getattr(config, "num_attention_heads", 1) // ranks, 1)
-    last, decode_start = tokens[:, :1].contiguous(), len(recorder.tape)
-    pool.attend_on_update(cache, heads, is_latent=bool(getattr(config, "kv_lora_rank", None)))
-    chosen: Tensor = forward(last, **{cache_name: cache}).logits[:, -1].argmax(-1)
-    recorder.set_steady_step(decode_start)
-    _fuse(mixers, work_start)
-    return chosen
+    graph_bytes = 0
+    if tokens.is_cuda:
+        layers = getattr(config, "num_hidden_layers", len(pool.layers))
+        graph_bytes = servers.graph_bytes(current_card(), settings, layers, activation_bytes)
+        source = "an allowance for the graphs that vLLM captures, and their pool"
+        recorder.memory.overheads.append(Overhead("CUDA graphs", graph_bytes, source))
+    sequences, positions = map(term_of, tokens.shape)
+    kernels = chunk_pass.kernels(pool, vocabulary)
+    recorder.memory.server = Server(
+        settings, sequences, positions, kernels, chunk_pass.launches, transient_bytes, graph_bytes
+    )
+    # The server has its own kernel for attention.
+    recorder.memory.assumptions[:] = [
+        text for text in recorder.memory.assumptions if not text.startswith(KERNEL_CHOICE)
+    ]
+    _state(recorder.memory.server, pool, model, tokens.is_cuda)
+    return tokens[:, -1].clone()
+
+
+def _sample_cache(model: Any, tokens: Tensor) -> object:
+    """The model's own cache after a short prompt, or after the whole one if a short one does not show its form."""
+
+    def cache_after(prompt: Tensor) -> object:
+        cache = getattr(_forward_of(model)(prompt), str(cache_parameter(uncompiled(model).forward)), None)
+        if cache is None:
+            raise SpecError(f"{type(model).__name__} returns no cache, so it cannot be served")
+        _require_known_form(cache, model.config.get_text_config(decoder=True))
+        label_cache(cache)
+        return cache
+
+    cache = cache_after(tokens[:, :1].repeat(1, _SHORT_PROMPT))
+    return cache if is_told_by_short_prompt(cache, _SHORT_PROMPT) else cache_after(tokens)
 
 
 def _require_known_form(cache: object, config: Any) -> None:
@@ -178,30 +203,18 @@ def _forward_of(model: Module) -> Callable[..., Any]:
     return partial(model, **options)
 
 
-def _sample(logits: Tensor) -> None:
-    """Top-p sampling, which sorts each row."""
-    scores = logits.float()
-    ordered, order = scores.sort(descending=True)
-    ordered.masked_fill_(ordered.softmax(-1).cumsum(-1) > 1, float("-inf"))
-    scores.scatter(-1, order, ordered).softmax(-1)
-
-
-def _classes_that_write_cache() -> set[str]:
-    """The classes of the layers that write to the cache: attention and state-space layers."""
-    recorder = current()
+def _layers_that_write_cache(model: Module) -> set[str]:
+    """The paths of the attention and recurrent layers, which are of the classes that write to the cache."""
+    recorder, modules = current(), dict(model.named_modules())
     cached = {storage for storage, label in recorder.memory.labels.items() if label.kind == KV_CACHE}
-    # The last writer counts, since a cache may keep a view of a projection's result.
-    writers = {value.storage: node for node in recorder.tape or () for value in node.outputs if value.storage in cached}
-    return {node.scope.type_name for node in writers.values() if node.scope is not None}
-
-
-def _fuse(mixers: set[str], start: int) -> None:
-    """Mark what these layers compute between their projections as inside a server's kernels, or in the pool."""
-    recorder = current()
-    labels, unseen = recorder.memory.labels, Label(NO_MEMORY, "")
-    for node in (recorder.tape or [])[start:]:
-        is_fused = node.scope is not None and node.scope.type_name in mixers
-        read = {value.storage for value in node.inputs}
-        for storage in {value.storage for value in node.outputs} - read:
-            if is_fused or labels.get(storage, unseen).kind == KV_CACHE:
-                labels[storage] = unseen
+    # A projection may make a tensor of the cache or a view of one, so only layers with submodules count.
+    layers = {path: type(module) for path, module in modules.items() if next(module.children(), None) is not None}
+    writers = {
+        value.storage: layers[node.module]
+        for node in recorder.tape or ()
+        if node.module is not None and node.module in layers
+        for value in node.outputs
+        if value.storage in cached
+    }
+    classes = set(writers.values())
+    return {path for path, kind in layers.items() if kind in classes}

@@ -31,8 +31,11 @@ class Entry(NamedTuple):
     weight: str | None = None
 
 
-def plan_of(model: Module) -> list[Entry]:
-    """The entries in the order of the modules, with those for a module's weights before its own."""
+def plan_of(model: Module, added: Mapping[str, object]) -> list[Entry]:
+    """The entries in the order of the modules, with those for a module's weights before its own.
+
+    `added` has styles for layers that the model's plan may leave out.
+    """
     layers, experts = _patterns(model, _LAYER_PLANS), _patterns(model, _EXPERT_PLANS)
     if not layers:
         raise SpecError(
@@ -42,6 +45,8 @@ def plan_of(model: Module) -> list[Entry]:
     entries = list(_matches(model, layers | experts))
     if not entries:
         raise SpecError(f"the plan of {type(model).__name__} names none of its layers: {', '.join(layers)}")
+    named = {entry.module for entry in entries}
+    entries += [entry for entry in _matches(model, added) if entry.module not in named]
     return _without_half_ties(model, entries)
 
 

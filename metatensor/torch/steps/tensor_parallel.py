@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Module = torch.nn.Module
 # transformers' styles for the weights of experts, which it deals out whole, and for the module that holds them.
 _EXPERT_WEIGHT, _EXPERTS = "grouped_gemm", "ep_dispatch_experts"
+# The styles that leave a layer's weight whole. Some sum a gradient over the ranks.
+_WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj")
 
 
 @runtime_checkable
@@ -39,10 +41,10 @@ class Packed(Protocol):
         """Keep the first of `count` parts of a weight, along one of its axes."""
 
 
-def split_layers(model: Module, mesh: DeviceMesh, repeats_heads: bool = False) -> None:
+def split_layers(model: Module, mesh: DeviceMesh, like_server: bool = False) -> None:
     """Change the model in place to what one rank of the mesh holds."""
-    entries, ties = plan_of(model), _ties_of(model)
-    if repeats_heads:
+    entries, ties = plan_of(model, _vocabulary_plan(model) if like_server else {}), _ties_of(model)
+    if like_server:
         entries = _repeat_scarce_heads(model, entries, mesh.size())
     frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     library = _TransformersStyles.of(model, mesh)
@@ -61,6 +63,17 @@ def split_layers(model: Module, mesh: DeviceMesh, repeats_heads: bool = False) -
     _tie_again(model, ties)
     for name in frozen:
         model.get_parameter(name).requires_grad_(False)
+
+
+def _vocabulary_plan(model: Any) -> dict[str, object]:
+    """The styles by which a server splits the embedding and the output layer, whatever the model's plan says."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    styles: dict[object, object] = {}
+    if isinstance(embedding, torch.nn.Embedding) and not isinstance(embedding, Packed):
+        styles[embedding] = "embedding_rowwise"
+    if isinstance(head, torch.nn.Linear):
+        styles[head] = "colwise_rep" if is_before(5, 27) else "colwise_gather_output"
+    return {path: styles[module] for path, module in model.named_modules() if module in styles}
 
 
 def _repeat_scarce_heads(model: Module, entries: list[Entry], count: int) -> list[Entry]:
@@ -144,7 +157,7 @@ def _adapters_of(entry: Entry, count: int) -> list[Entry]:
 def _split_with_pytorch(entry: Entry, mesh: DeviceMesh) -> None:
     from torch.distributed.tensor.parallel import parallelize_module
 
-    if entry.style in ("replicate", "replicated_with_grad_allreduce"):
+    if entry.style in _WHOLE:
         return
     style = _pytorchs_style(entry.style)
     if style is None and is_before(5, 27):
@@ -165,6 +178,8 @@ def _split_packed(entry: Entry, mesh: DeviceMesh) -> None:
     """Split a quantised layer, which computes on its own shard while DTensor moves its input and output."""
     from torch.distributed.tensor import Partial, Shard, parallel
 
+    if entry.style in _WHOLE:
+        return
     module, count, style = entry.module, mesh.size(), _pytorchs_style(entry.style)
     if not isinstance(module, torch.nn.Linear) or not isinstance(
         style, parallel.ColwiseParallel | parallel.RowwiseParallel

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...core.memory_annotations import PackedOperand
 from ...core.registry import operator
 from ...tracing.dispatch import Recorder, current
 from ..engine.fake_tensor import ADAPTER, FakeTensor
@@ -31,6 +32,13 @@ def note_if_packed(parameter: torch.Tensor, recorder: Recorder) -> None:
         memory = recorder.memory
         memory.logical_counts[recorder.own(parameter._handle).value.storage] = getattr(parameter, _LOGICAL_COUNT)
         memory.lacks_values = "quantised layers are modelled by their memory alone, and compute no real values"
+
+
+def note_packed_operand(dense: torch.Tensor, operand: PackedOperand) -> None:
+    """Have products with this tensor timed as kernels that read the packed weight for which it stands."""
+    recorder = current()
+    if isinstance(dense, FakeTensor) and recorder.tape is not None:
+        recorder.memory.packed_operands[recorder.own(dense._handle).value.storage] = operand
 
 
 def note_unpacking(packed: torch.Tensor, dense: torch.Tensor) -> None:

@@ -10,6 +10,8 @@ import torch
 
 from ... import transformers_private
 from ...core.dtypes import as_dtype
+from ...hardware.cards import current_card
+from ...hardware.servers import VLLM, served_dtype
 from ..model import TargetError
 
 
@@ -19,6 +21,15 @@ def float_dtype(name: object, origin: str) -> torch.dtype:
     if not dtype.is_floating_point or dtype.itemsize < 2:
         raise TargetError(f"a model cannot be built in {dtype}, which {origin} names; --quantize gives smaller weights")
     return dtype
+
+
+def as_served(dtype: torch.dtype, assumptions: list[str]) -> tuple[torch.dtype, list[str]]:
+    """The dtype in which a server loads a checkpoint of `dtype`, and what was assumed for it."""
+    saved = str(dtype).removeprefix("torch.")
+    served = served_dtype(saved, current_card())
+    if served == saved:
+        return dtype, assumptions
+    return getattr(torch, served), [f"{VLLM} serves this {saved} model in {served}; --dtype changes it."]
 
 
 def convert_as_loaded(model: Any, dtype: torch.dtype) -> list[str]:

@@ -14,7 +14,7 @@ from ...transformers_private import ATTENTION, FROM_CONFIG, MODEL_MAPPING
 from ..model import HubOptions, Target, TargetError
 from . import config as hub_config
 from .config import Config
-from .dtypes import convert_as_loaded
+from .dtypes import as_served, convert_as_loaded
 from .files import Repository, Settings
 from .inputs import default_inputs, omissions
 from .overrides import overridden
@@ -40,6 +40,8 @@ def transformers_target(repository: Repository, settings: Settings, options: Hub
     config, followed = overridden(config, options.config) if options.config else (config, [])
     quantization = hub_config.take_quantization(config) or hub_config.quantization_beside(repository)
     dtype, assumptions = hub_config.choose_dtype(config, repository, options.dtype)
+    if options.is_served and not options.dtype:
+        dtype, assumptions = as_served(dtype, assumptions)
     for part in hub_config.configs_in(config):
         setattr(part, hub_config.DTYPE, dtype)
     _choose_attention(config, options.attention)

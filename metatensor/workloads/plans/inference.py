@@ -9,23 +9,21 @@ from ...api.memory import Memory
 from ...api.program import graph_of
 from ...core.cards import Card
 from ...core.memory_annotations import KV_CACHE
-from ...hardware.servers import DEFAULT_CHUNK, DEFAULT_SAMPLED
+from ...core.servers import ServerSettings
 from .results import Option
 from .trials import Trials, Variant
 from .weights import WeightTotals, half_dtype, weights_of
 
 _MOST_CARDS = 16
 _SMALL_CHUNK = 512
-# The rest of the card must still hold a server's CUDA graphs.
-_LARGE_SHARE = 0.95
 
 
 def inference_options(asked: Variant, memory: Memory, card: Card, trials: Trials) -> list[Option]:
     """Find the options that fit, for an inference step that does not fit as it was asked."""
     weights = weights_of(memory)
     narrowed = list(_narrower_weights(asked, card, weights))
-    if asked.request.serve:
-        found = _serving_options(asked, narrowed, memory, weights, trials)
+    if server := graph_of(memory.program).memory.server:
+        found = _serving_options(asked, server.settings, narrowed, memory, weights, trials)
     else:
         found = [option for variant in narrowed if (option := trials.fitting(variant))]
     counts = [count for power in range(1, 5) if (count := asked.cards << power) <= _MOST_CARDS]
@@ -46,13 +44,19 @@ def _narrower_weights(variant: Variant, card: Card, weights: WeightTotals) -> It
         variant = variant.changed(f"{half} weights", alters=True, dtype=half, autocast=None)
         yield variant
     if weights.are_dense:
-        # Ada was the first to multiply in FP8.
-        for method in "fp8" if card.capability >= (8, 9) else "int8", "awq":
+        # Ada was the first to multiply in FP8. A server keeps such weights packed from Turing on.
+        has_fp8 = card.capability >= ((7, 5) if variant.request.serve else (8, 9))
+        for method in "fp8" if has_fp8 else "int8", "awq":
             yield variant.changed(f"{method} weights", alters=True, quantize=method)
 
 
 def _serving_options(
-    asked: Variant, narrowed: list[Variant], memory: Memory, weights: WeightTotals, trials: Trials
+    asked: Variant,
+    settings: ServerSettings,
+    narrowed: list[Variant],
+    memory: Memory,
+    weights: WeightTotals,
+    trials: Trials,
 ) -> list[Option]:
     """Each form of the weights with the fewest further changes that make it fit, and then fewer sequences."""
     at, rows = memory.at(**asked.sizes), _rows_name(memory)
@@ -67,30 +71,26 @@ def _serving_options(
     found = []
     # Where the weights alone are too large, no setting of the server helps.
     if weights.nbytes / asked.cards < at.capacity:
-        found += _first_that_fits(_tightened(asked, sequences), trials)
+        found += _first_that_fits(_tightened(asked, settings, sequences), trials)
         for narrower in with_fp8_cache(asked):
-            found += _first_that_fits([narrower, *list(_tightened(narrower, sequences))[-1:]], trials)
+            found += _first_that_fits([narrower, *_tightened(narrower, settings, sequences)], trials)
     for narrow in narrowed:
         ladder = [narrow, *with_fp8_cache(narrow)]
-        found += _first_that_fits([*ladder, *list(_tightened(ladder[-1], sequences))[-1:]], trials)
+        found += _first_that_fits([*ladder, *_tightened(ladder[-1], settings, sequences)], trials)
     if rows and (most := memory.fit(asked.sizes, gpu=asked.request.gpu, vary=rows).largest) and most < sequences:
         fewer = replace(asked.changed(f"{rows}={most} at once", alters=True), sizes={**asked.sizes, rows: most})
         found += _first_that_fits([fewer], trials)
     return found
 
 
-def _tightened(variant: Variant, sequences: int) -> Iterator[Variant]:
-    """Yield variants with less room for work, then with more of the card. Neither changes what is generated."""
-    request, before = variant.request, variant
-    if (request.chunk or DEFAULT_CHUNK) > _SMALL_CHUNK:
-        variant = variant.changed(f"chunks of {_SMALL_CHUNK}", chunk=_SMALL_CHUNK)
-    if (request.sampled or DEFAULT_SAMPLED) > sequences:
-        variant = variant.changed(f"{sequences} sampled at once", sampled=sequences)
-    if variant != before:
-        yield variant
-    # A share that the user chose may leave room for something else on the card.
-    if request.card_share is None:
-        yield variant.changed(f"{_LARGE_SHARE:.0%} of the card", card_share=_LARGE_SHARE)
+def _tightened(variant: Variant, settings: ServerSettings, sequences: int) -> list[Variant]:
+    """The variant with less room for work, if there is any to give up. That does not change what is generated."""
+    tight = variant
+    if settings.chunk > _SMALL_CHUNK:
+        tight = tight.changed(f"chunks of {_SMALL_CHUNK}", chunk=_SMALL_CHUNK)
+    if settings.sampled > sequences:
+        tight = tight.changed(f"{sequences} sampled at once", sampled=sequences)
+    return [] if tight == variant else [tight]
 
 
 def _rows_name(memory: Memory) -> str | None:

@@ -18,6 +18,8 @@ from .weights import LayerKind, Weight, float32_modules, output_layers
 # The weights that share a scale, and with double quantisation the scales that share one in turn.
 _BLOCK, _NESTED_BLOCK = 64, 256
 _STORAGE_DTYPES = ("uint8", "int8", "float16", "bfloat16", "float32", "float64")
+# Up to about so many rows, a 4-bit product is one kernel. The real limit depends on the card and on the layer.
+_FUSED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class FourBit(Format):
     def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         # The scales are expanded, and then shifted into a second copy.
         scales = [self._expanded_scales(weight), self._expanded_scales(weight)]
-        result = linear(x, weight.dequantized(x.dtype), bias)
+        result = linear(x, weight.dequantized(x.dtype, _FUSED_ROWS), bias)
         del scales
         return result
 
@@ -74,6 +76,7 @@ class Int8(Format):
     finds_outliers: bool
     dequantizes = False
     keeps_input = True
+    product_dtype = "int8"
 
     def stored(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Stored]:
         return {"packed": Stored((rows, columns), torch.int8), "scale": Stored((rows,), torch.float32)}

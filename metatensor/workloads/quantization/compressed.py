@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...symbolic import UndecidedError
 from ..model import TargetError
-from .formats import Format, Matrix, Stored, ceil_div, low_precision_product
-from .method import Loading, Method
+from .formats import Format, Matrix, Stored, ceil_div, fused_product, low_precision_product
+from .method import FUSED_PRODUCTS, Loading, Method
 from .settings import Settings, regex
 from .weights import LayerKind, Weight
 
@@ -67,6 +67,15 @@ class Scheme(Format):
         if self.input_bits is None:
             return super().forward(x, weight, bias)
         return low_precision_product(x, weight, bias, self.input_bits, self.input_group_size)
+
+    def infer(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        return fused_product(x, weight, bias) if self.input_bits is None else self.forward(x, weight, bias)
+
+    @property
+    def product_dtype(self) -> str | None:
+        if self.input_bits is None:
+            return None
+        return "float8" if self.is_float else "int8"
 
     def __str__(self) -> str:
         match self.block:
@@ -134,10 +143,10 @@ def compressed_tensors(settings: Settings, loading: Loading) -> Method:
     described = "; ".join(dict.fromkeys(str(scheme) for scheme in schemes.values() if scheme)) or "no packed weights"
     notes = [
         "The weights stay packed, as in vLLM; transformers would expand them at the first forward pass.",
-        "A product whose input is not quantised dequantises its weight; a fused kernel does without that copy.",
+        FUSED_PRODUCTS,
     ]
-    if "kv_cache_scheme" in settings:
-        notes.append("The KV cache is not quantised, although the config has a scheme for it; see --cache-dtype.")
+    if "kv_cache_scheme" in settings and not loading.in_server:
+        notes.append("The KV cache is not quantised, although the config has a scheme for it; --serve follows that.")
     expanded_because = None
     if settings.flag("dequantize") or not settings.flag("run_compressed", True):
         expanded_because = "the config asks for that"

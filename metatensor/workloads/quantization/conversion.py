@@ -11,6 +11,7 @@ from torch import nn
 
 from ...core.cards import chosen_card
 from ...hardware.cards import current_card
+from ...hardware.servers import VLLM
 from ...symbolic import UndecidedError
 from ...torch.trace.mode import fake_mode
 from .bnb import bitsandbytes
@@ -18,7 +19,7 @@ from .compressed import compressed_tensors
 from .floats import fbgemm_fp8, fp8, mxfp4
 from .gptq_awq import awq, gptq
 from .layers import pack
-from .method import Loading, Method
+from .method import FUSED_PRODUCTS, Loading, Method
 from .settings import Settings
 from .weights import LayerKind, Weight, main_dtype, weights_of
 
@@ -59,6 +60,7 @@ def quantize(
     on_gpu: bool | None = None,
     keep_dtype: bool = False,
     in_transformers: bool = False,
+    in_server: bool = False,
 ) -> Quantized:
     """Replace a model's dense weights, in place, by fake packed ones on the same device.
 
@@ -71,14 +73,15 @@ def quantize(
         keep_dtype: Leave the dense weights' dtype, even where the loader would change it, as AWQ's does.
         in_transformers: Do just what transformers does with the current card. It expands compressed-tensors weights,
             and FP8 ones on the CPU, which otherwise stay packed as servers keep them.
+        in_server: Load them as vLLM does, whose kernels read packed weights on older cards too.
     """
     settings = Settings(config)
     if on_gpu is None:
         on_gpu = any(parameter.is_cuda for parameter in model.parameters())
     card = None
     if on_gpu:
-        card = current_card() if in_transformers else chosen_card()
-    loading = Loading(model, list(weights_of(model)), main_dtype(model), on_gpu, card, in_transformers)
+        card = current_card() if in_transformers or in_server else chosen_card()
+    loading = Loading(model, list(weights_of(model)), main_dtype(model), on_gpu, card, in_transformers, in_server)
     method = _METHODS[_method_name(settings)](settings, loading)
     if method.expanded_because:
         note = f"transformers expands the weights of {method.title} to {_name(loading.dtype)}, since"
@@ -88,7 +91,11 @@ def quantize(
     if not packed:
         return Quantized(method.title, [f"No layer of this model is one that {method.title} takes."], is_packed=False)
     dense = [weight for weight, format in formats if format is None and weight.kind is not LayerKind.EMBEDDING]
-    notes = [_summary(method, packed, dense), *method.assumptions, "Times take quantised products for dense ones."]
+    notes = [_summary(method, packed, dense), *method.assumptions]
+    if in_server:
+        notes = [note for note in notes if note != FUSED_PRODUCTS]
+        if _method_name(settings) == "bitsandbytes":
+            notes.append(f"{VLLM} has no kernels of its own for bitsandbytes; fused ones are assumed.")
     with fake_mode():
         if method.dtype not in (None, loading.dtype) and not keep_dtype:
             _convert(model, loading.dtype, method.dtype)

@@ -1,4 +1,4 @@
-"""Small floating-point formats as transformers loads them: FP8, FBGEMM's FP8, and MXFP4."""
+"""Small floating-point formats as transformers and vLLM load them: FP8, FBGEMM's FP8, and MXFP4."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...hardware.servers import VLLM
 from ..model import TargetError
-from .formats import Format, Matrix, Stored, ceil_div, low_precision_product
-from .method import Loading, Method, too_old
+from .formats import Format, Matrix, Stored, ceil_div, fused_product, low_precision_product
+from .method import FUSED_PRODUCTS, Loading, Method, too_old
 from .settings import Settings
 from .weights import LayerKind, Weight
 
@@ -27,6 +28,7 @@ class Float8(Format):
     has_input_scale: bool = False
     dequantizes = False
     expert_chunk_bytes = 1 << 30
+    product_dtype = "float8"
 
     def stored(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Stored]:
         blocks = ceil_div(rows, self.block_rows or rows), ceil_div(columns, self.block_columns or columns)
@@ -44,13 +46,19 @@ class Mxfp4(Format):
     """Two values in a byte, and a power of two in one byte for each 32 of them."""
 
     dequantizes: bool
+    # A kernel may pad the rows and the columns to multiples of these.
+    multiples: tuple[int, int] = (1, _MX_BLOCK)
 
     def stored(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Stored]:
-        blocks = ceil_div(columns, _MX_BLOCK)
+        rows, columns = (ceil_div(size, step) * step for size, step in zip((rows, columns), self.multiples))
+        blocks = columns // _MX_BLOCK
         return {
             "packed": Stored((rows, blocks * _MX_BLOCK // 2), torch.uint8),
             "scale": Stored((rows, blocks), torch.uint8),
         }
+
+    def infer(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        return fused_product(x, weight, bias)
 
 
 def fp8(settings: Settings, loading: Loading) -> Method:
@@ -81,13 +89,15 @@ def fp8(settings: Settings, loading: Loading) -> Method:
     method = Method(f"FP8 ({scales})", format_of, [_FP8_KERNELS])
     if loading.in_transformers and not loading.on_gpu:
         return replace(method, expanded_because="its kernels need a GPU")
-    return _on_card(method, settings, loading, (8, 9))
+    return _on_card(method, settings, loading, (8, 9), in_server=(7, 5))
 
 
 def fbgemm_fp8(settings: Settings, loading: Loading) -> Method:
-    """Read an FBGEMM config: one scale for each output. transformers refuses older cards, and has no backward pass."""
-    if reason := too_old(loading, (9, 0)):
-        raise TargetError(f"transformers cannot load fbgemm_fp8 weights here: {reason}")
+    """Read an FBGEMM config: one scale for each output. Older cards are refused, and it has no backward pass."""
+    if reason := too_old(loading, (8, 0) if loading.in_server else (9, 0)):
+        raise TargetError(
+            f"{VLLM if loading.in_server else 'transformers'} cannot load fbgemm_fp8 weights here: {reason}"
+        )
     format, is_skipped = Float8(1, None), loading.skipping(settings.names("modules_to_not_convert"))
     return Method(
         "FBGEMM's FP8 (one scale for each output)",
@@ -102,19 +112,36 @@ def mxfp4(settings: Settings, loading: Loading) -> Method:
     """Read an MXFP4 config. It covers the fused experts, as in gpt-oss, or the linear layers if there are none."""
     is_skipped = loading.skipping(settings.names("modules_to_not_convert"))
     has_experts = any(weight.kind is LayerKind.EXPERTS for weight in loading.weights)
-    format = Mxfp4(dequantizes=not has_experts)
 
     def format_of(weight: Weight) -> Format | None:
-        return format if (weight.kind is LayerKind.EXPERTS) == has_experts and not is_skipped(weight) else None
+        if (weight.kind is LayerKind.EXPERTS) != has_experts or is_skipped(weight):
+            return None
+        return _served_experts(weight, loading) if has_experts and loading.in_server else Mxfp4(not has_experts)
 
-    if has_experts:
-        kernels = "Triton and the kernels package are installed; without them transformers expands MXFP4 weights."
+    if not has_experts:
+        notes = ["With no fused experts, MXFP4 is for the linear layers.", FUSED_PRODUCTS]
+    elif loading.in_server:
+        notes = ["The experts are padded as the server's kernel for this card needs them."]
     else:
-        kernels = "With no fused experts, MXFP4 is for the linear layers. Each product dequantises its weight."
-    return _on_card(Method("MXFP4", format_of, [kernels], has_backward=False), settings, loading, (7, 5))
+        notes = ["Triton and the kernels package are installed; without them transformers expands MXFP4 weights."]
+    return _on_card(Method("MXFP4", format_of, notes, has_backward=False), settings, loading, (7, 5), in_server=(8, 0))
 
 
-def _on_card(method: Method, settings: Settings, loading: Loading, capability: tuple[int, int]) -> Method:
+def _served_experts(weight: Weight, loading: Loading) -> Mxfp4:
+    """vLLM pads the experts' hidden and inner widths, and least for Triton's kernel on Hopper (oracle/mxfp4.py)."""
+    is_hopper = loading.card is not None and loading.card.capability[0] == 9
+    hidden, inner = (_MX_BLOCK, 64) if is_hopper else (256, 128)
+    return Mxfp4(dequantizes=False, multiples=(hidden, inner) if "down" in weight.attribute else (inner, hidden))
+
+
+def _on_card(
+    method: Method, settings: Settings, loading: Loading, capability: tuple[int, int], in_server: tuple[int, int]
+) -> Method:
+    """Below its `capability`, transformers expands the weights. Below `in_server`, vLLM refuses them."""
+    if loading.in_server:
+        if reason := too_old(loading, in_server):
+            raise TargetError(f"{VLLM} cannot load {method.title} here: {reason}; --quantize none expands the weights")
+        return method
     if settings.flag("dequantize"):
         return replace(method, expanded_because="the config sets dequantize")
     if loading.card is not None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...core.memory_annotations import NO_MEMORY
-from ...torch.trace.packed_parameters import note_unpacking
+from ...core.memory_annotations import NO_MEMORY, PackedOperand
+from ...torch.trace.packed_parameters import note_packed_operand, note_unpacking
 from ...tracing.dispatch import current
 
 
@@ -27,17 +27,23 @@ class Matrix(NamedTuple):
     packed: Tensor
     shape: tuple[int, ...]
     dtype: torch.dtype
+    operand: PackedOperand
 
-    def dequantized(self, dtype: torch.dtype) -> Tensor:
-        """A dense copy. Its values are not computed."""
+    def dequantized(self, dtype: torch.dtype, fused_rows: int = 0) -> Tensor:
+        """A dense copy. Its values are not computed. A product of at most `fused_rows` rows is timed without it."""
         dense = self.packed.new_empty(self.shape, dtype=dtype)
         note_unpacking(self.packed, dense)
+        if fused_rows:
+            note_packed_operand(dense, self.operand._replace(most_rows=fused_rows))
         return dense
 
     def unpacked_in_kernel(self, dtype: torch.dtype) -> Tensor:
         """A dense operand that takes no memory, for a product whose real kernel reads the packed values."""
         operand = self.packed.new_empty(self.shape, dtype=dtype)
         current().label(operand, NO_MEMORY, "")
+        # Under autograd, the backward pass would multiply by this operand too.
+        if not torch.is_grad_enabled():
+            note_packed_operand(operand, self.operand)
         return operand
 
 
@@ -51,6 +57,11 @@ class Format(ABC):
     # The bytes of experts that the backward pass dequantises at once, if that is more than one expert.
     expert_chunk_bytes = 0
 
+    @property
+    def product_dtype(self) -> str | None:
+        """Either "float8" or "int8" if the input is quantised too, and the product runs at that rate."""
+        return None
+
     @abstractmethod
     def stored(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Stored]:
         """The tensors for a weight of `rows` outputs and `columns` inputs. `packed` holds the values themselves."""
@@ -62,9 +73,20 @@ class Format(ABC):
     def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return linear(x, weight.dequantized(x.dtype), bias)
 
+    def infer(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        """The forward pass outside training, where a library may have a faster kernel."""
+        return self.forward(x, weight, bias)
+
     def backward(self, gradient: Tensor, weight: Matrix) -> Tensor:
         """The gradient of the input."""
         return gradient @ weight.dequantized(gradient.dtype)
+
+
+def fused_product(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    """A kernel such as Marlin, which expands the weight as it reads. Others make a dense copy, so that is counted."""
+    dense = weight.packed.new_empty(weight.shape, dtype=x.dtype)
+    note_packed_operand(dense, weight.operand)
+    return linear(x, dense, bias)
 
 
 def low_precision_product(x: Tensor, weight: Matrix, bias: Tensor | None, bits: int, group_size: int | None) -> Tensor:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from ...symbolic import UndecidedError
-from .formats import Format, Stored, ceil_div
-from .method import Loading, Method
+from .formats import Format, Matrix, Stored, ceil_div, fused_product
+from .method import FUSED_PRODUCTS, Loading, Method
 from .settings import Settings, regex
 from .weights import LayerKind, Weight, is_transformers_model
 
 _BITS = (2, 3, 4, 8)
-_KERNELS = "Each product dequantises its weight; a fused kernel such as Marlin does without that copy."
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,9 @@ class GroupedIntegers(Format):
     def compute_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if input_dtype == torch.bfloat16 else torch.float16
 
+    def infer(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        return fused_product(x, weight, bias)
+
     def __str__(self) -> str:
         groups = f"groups of {self.group_size}" if self.group_size else "one group for each output"
         return f"{'GPTQ' if self.is_gptq else 'AWQ'} ({self.bits} bits, {groups})"
@@ -61,7 +64,7 @@ def awq(settings: Settings, loading: Loading) -> Method:
     return Method(
         str(format),
         lambda weight: None if is_skipped(weight) or _is_router(weight) else format,
-        [_KERNELS],
+        [FUSED_PRODUCTS],
         dtype=torch.float16 if needs_half else None,
     )
 
@@ -88,7 +91,7 @@ def gptq(settings: Settings, loading: Loading) -> Method:
     return Method(
         str(format),
         format_of,
-        [_KERNELS],
+        [FUSED_PRODUCTS],
         dtype=torch.float16 if loading.dtype == torch.float32 else None,
         attributes={"quantization_method": "gptq"},
     )

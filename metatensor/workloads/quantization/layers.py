@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...core.memory_annotations import PackedOperand
 from ...torch.trace.packed_parameters import note_unpacking, packed_parameter
 from ...tracing.dispatch import current
 from .formats import Format, Matrix
@@ -22,6 +23,7 @@ class Packing(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     kind: LayerKind
+    operand: PackedOperand
 
 
 class PackedModule(nn.Module):
@@ -34,14 +36,14 @@ class PackedModule(nn.Module):
 
     def matrix(self, name: str) -> Matrix:
         packing = self.packings[name]
-        return Matrix(getattr(self, f"{name}_packed"), packing.shape, packing.dtype)
+        return Matrix(getattr(self, f"{name}_packed"), packing.shape, packing.dtype, packing.operand)
 
     def keep_shard(self, name: str, axis: int, count: int) -> None:
         """Keep the first of `count` parts of a weight along an axis, as a tensor-parallel rank does."""
         packing = self.packings[name]
         shape = tuple(-(-size // count) if index == axis else size for index, size in enumerate(packing.shape))
         # The dict may be that of the module from which a trace copied this one.
-        vars(self)["packings"] = {**self.packings, name: Packing(packing.format, shape, packing.dtype, packing.kind)}
+        vars(self)["packings"] = {**self.packings, name: packing._replace(shape=shape)}
         for key, stored in packing.format.stored(shape[-2], shape[-1], packing.dtype).items():
             whole = getattr(self, f"{name}_{key}")
             part = (shape[0], *whole.shape[1:]) if packing.kind is LayerKind.EXPERTS else stored.shape
@@ -81,8 +83,9 @@ class _Product(torch.autograd.Function):
         ctx.layer = layer
         if format.keeps_input and ctx.needs_input_grad[0]:
             ctx.input = x
+        product = format.forward if layer.training or ctx.needs_input_grad[0] else format.infer
         # A view that is made in here could not be written to afterwards.
-        return format.forward(x, layer.matrix("weight"), bias).detach()
+        return product(x, layer.matrix("weight"), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -142,8 +145,11 @@ def pack(weight: Weight, format: Format) -> None:
         vars(module).update(out_features=weight.rows, in_features=weight.columns)
     elif not isinstance(module, PackedModule):
         module.__class__ = _with_packed_weights(type(module))  # type: ignore[arg-type]
-    packing = Packing(format, shape, dense.dtype, weight.kind)
+    tensors = format.stored(weight.rows, weight.columns, dense.dtype)
+    nbytes = sum(prod(stored.shape) * stored.dtype.itemsize for stored in tensors.values())
+    operand = PackedOperand(nbytes / max(weight.rows * weight.columns, 1), format.product_dtype)
+    packing = Packing(format, shape, dense.dtype, weight.kind, operand)
     vars(module)["packings"] = {**vars(module).get("packings", {}), name: packing}
-    for key, stored in format.stored(weight.rows, weight.columns, dense.dtype).items():
+    for key, stored in tensors.items():
         blank = torch.empty((*weight.stack, *stored.shape), dtype=stored.dtype, device=dense.device)
         module.register_parameter(f"{name}_{key}", packed_parameter(blank, prod(shape) if key == "packed" else 0))

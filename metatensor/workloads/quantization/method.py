@@ -12,6 +12,11 @@ from ...core.cards import Card
 from .formats import Format
 from .weights import LayerKind, Weight, float32_modules, output_layers
 
+FUSED_PRODUCTS = (
+    "A product whose input is not quantised has room for a dense copy of its weight. Outside training, it is timed as "
+    "a fused kernel such as Marlin."
+)
+
 
 @dataclass(frozen=True)
 class Loading:
@@ -26,6 +31,8 @@ class Loading:
     card: Card | None
     # Whether to do just what transformers does, even where servers keep more of the weights packed.
     in_transformers: bool
+    # Whether vLLM loads it, which has kernels for older cards than transformers has.
+    in_server: bool = False
 
     def skipping(self, patterns: Sequence[str]) -> Callable[[Weight], bool]:
         """A test for what stays dense: embeddings, these patterns, and the output layers."""
@@ -57,7 +64,7 @@ class Method:
 
 
 def too_old(loading: Loading, capability: tuple[int, int]) -> str | None:
-    """Why transformers has no kernels here, if they need this compute capability and the card has less."""
+    """Why the loader has no kernels here, if they need this compute capability and the card has less."""
     if loading.card is None or loading.card.capability >= capability:
         return None
     needed, has = ("{}.{}".format(*version) for version in (capability, loading.card.capability))
