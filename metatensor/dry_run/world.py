@@ -117,7 +117,7 @@ class World:
         self.ranks.install()
         Checkpoints(self.isolation.files, self.host, self.phases.begin_saving).install()
         pretrained.install(self.warnings.append)
-        Engines(self.mode, self.models.label, self.progress.one_step, self.phases.begin_saving).install()
+        Engines(self.mode, self.models.label, self.progress, self.phases.begin_saving).install()
         self.isolation.on_request = self._note_request
         for library, setup in LIBRARY_SETUPS:
             when_imported(library, partial(_set_up, setup))

@@ -130,6 +130,14 @@ class Progress:
         elif self.backward_passes >= _MOST_PASSES_WITHOUT_A_STEP:
             self._give_up(f"no optimizer took a step in {self.backward_passes:,} backward passes")
 
+    def forget_optimizers_of(self, model: torch.nn.Module, but: object) -> None:
+        """Stop waiting for the steps of a model's other optimizers."""
+        weights = set(map(id, model.parameters()))
+        for optimizer in list(self._counts):
+            held = (id(weight) for group in optimizer.param_groups for weight in group["params"])
+            if optimizer is not but and not weights.isdisjoint(held):
+                del self._counts[optimizer]
+
     @contextmanager
     def one_step(self, optimizer: Optimizer) -> Iterator[None]:
         """A block that counts as one step of an optimizer, however often it calls that one's `step`."""

@@ -9,8 +9,8 @@ import shutil
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,12 @@ import torch
 
 from ... import torch_private
 from ...runtime.patching import replace
-from ...torch.engine.fake_tensor import FakeTensor
 from ..filesystem.view import Files
 from ..hooks import update_aliases
 from ..network.weights import SAFETENSORS_PREFIX, is_placeholder, missing_bytes
 from ..tensors.blank import blank_tensor
 from ..tensors.host import HostTensors, is_real
+from ..tensors.methods import device_of_unpickled
 
 _Function = Callable[..., Any]
 # The keys of a model's or an optimizer's state. Other tensors in a file may be the data set, and stay real.
@@ -98,7 +98,7 @@ class Checkpoints:
 
         is_mapped = has_path and zipfile.is_zipfile(str(name)) and not self._is_small_and_new(str(name))
         is_skipped = has_path and not is_mapped and os.path.getsize(str(name)) > _MOST_READ_BYTES
-        with torch.serialization.skip_data() if is_skipped else nullcontext():
+        with torch.serialization.skip_data() if is_skipped else nullcontext(), _mapping_fakes(map_location):
             source = self._files.located(name) if is_mapped else f
             loaded = original(source, on_host, *args, **options | {"mmap": is_mapped})
         return _Placement(self._host, devices, map_location).placed(loaded, None)
@@ -202,7 +202,7 @@ class _Placement:
             return type(item)(self.placed(each, key) for each in item)
         elif is_real(item):
             return self._tensor(item, key)
-        elif isinstance(item, FakeTensor | torch.nn.Module) and isinstance(self._map_location, str | torch.device):
+        elif isinstance(item, torch.nn.Module) and isinstance(self._map_location, str | torch.device):
             return item.to(self._map_location)
         return item
 
@@ -215,6 +215,16 @@ class _Placement:
         if identity not in self._weights:
             self._weights[identity] = blank_tensor(real.shape, real.dtype, device)
         return self._weights[identity]
+
+
+@contextmanager
+def _mapping_fakes(map_location: Any) -> Iterator[None]:
+    """A block in which fake tensors are loaded straight to their target, and take no room where they were saved."""
+    token = device_of_unpickled.set(lambda saved_on: _target_device(saved_on, map_location))
+    try:
+        yield
+    finally:
+        device_of_unpickled.reset(token)
 
 
 def _target_device(saved_on: str, map_location: Any) -> Any:

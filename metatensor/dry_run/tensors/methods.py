@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -24,9 +25,12 @@ from .recorder import ScriptRecorder
 _MOST_PICKLED = 1 << 12
 _LAZY_DEVICE = "_metatensor_device"
 _Method = Callable[..., Any]
+# Gives the device that a fake tensor is unpickled on, from the one that it was saved on.
+device_of_unpickled: ContextVar[Callable[[str], Any]] = ContextVar("device_of_unpickled", default=str)
 
 
 def _unpickled(data: torch.Tensor | tuple[int, ...], dtype: torch.dtype, device: str, is_parameter: bool) -> Any:
+    device = device_of_unpickled.get()(device)
     tensor = data.to(device) if isinstance(data, torch.Tensor) else blank_tensor(data, dtype, device)
     return torch.nn.Parameter(tensor, tensor.is_floating_point()) if is_parameter else tensor
 

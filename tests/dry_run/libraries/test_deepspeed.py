@@ -1,14 +1,16 @@
 """DeepSpeed's own code on fake tensors. `benchmarks/zero.py` has more comparisons with real runs."""
 
+import textwrap
+
 import pytest
 
 from benchmarks.dry_run import SCRIPTS, real_peak
 
 ZERO = (SCRIPTS / "zero.py").read_text()
 START = """
-    import deepspeed, torch
-    deepspeed.init_distributed()
-    config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam", "params": {}}}
+import deepspeed, torch
+deepspeed.init_distributed()
+config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam", "params": {}}}
 """
 
 
@@ -33,6 +35,27 @@ def test_an_offloaded_run_in_float16_goes_to_its_end(dry_run):
     assert first["cuda:0"] < 2 * count
 
 
+def test_its_own_checkpoint_is_read_back_on_the_host(dry_run):
+    source = """
+        model = torch.nn.Linear(1024, 1024)
+        unused = torch.optim.AdamW(model.parameters())
+        config["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 1000}
+        engine, *_ = deepspeed.initialize(model=model, config=config)
+        for _ in range(2):
+            engine.backward(engine(torch.ones(1, 1024, device=engine.device)).sum())
+            engine.step()
+        engine.save_checkpoint("out")
+        torch.cuda.reset_peak_memory_stats()
+        saved = torch.load("out/global_step2/mp_rank_00_model_states.pt", "cpu", weights_only=False)
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        engine.load_checkpoint("out")
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+        assert get_fp32_state_dict_from_zero_checkpoint("out")["weight"].shape == (1024, 1024)
+    """
+    answer = dry_run(START + textwrap.dedent(source), "--world-size", "2")
+    assert (answer["status"], answer.get("error"), answer["not_seen"], answer["warnings"]) == (0, None, [], [])
+
+
 def test_a_checkpoint_of_rank_0_alone_hangs(dry_run):
     source = ZERO.replace('engine.save_checkpoint("out")', 'engine.global_rank or engine.save_checkpoint("out")')
     answer = dry_run(source, "--world-size", "2", arguments=["--stage", "2"])
@@ -52,6 +75,6 @@ def test_a_checkpoint_of_rank_0_alone_hangs(dry_run):
     ],
 )
 def test_what_cannot_be_followed_is_undecided(dry_run, code, cause):
-    answer = dry_run(f"{START}    {code}\n", "--world-size", "1")
+    answer = dry_run(f"{START}{code}\n", "--world-size", "1")
     assert answer["status"] == 3
     assert cause in answer["error"]

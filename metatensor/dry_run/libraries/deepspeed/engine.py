@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -16,6 +16,7 @@ from ....tracing.dispatch import current
 from ...hooks import when_imported
 from ...tensors.interception import ScriptInterception
 from . import extensions, gradients
+from .shards import Shards
 
 _Function = Callable[..., Any]
 # The attributes under which DeepSpeed's optimizers keep their buffers. One that a release lacks only loses its name.
@@ -33,6 +34,14 @@ _BUFFERS = {
 _SAVING = ("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict")
 
 
+class StepCounter(Protocol):
+    """What follows the optimizers of a run."""
+
+    def one_step(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]: ...
+
+    def forget_optimizers_of(self, model: torch.nn.Module, but: object) -> None: ...
+
+
 class Engines:
     """Follows each engine of a script."""
 
@@ -40,15 +49,16 @@ class Engines:
         self,
         mode: ScriptInterception,
         label: Callable[[object, str, str], None],
-        one_step: Callable[[torch.optim.Optimizer], AbstractContextManager[None]],
+        steps: StepCounter,
         on_save: Callable[[], None],
     ) -> None:
-        """`label` says what a tensor is for, and `one_step` counts a block as one step of an optimizer."""
-        self._mode, self._label, self._one_step, self._on_save = mode, label, one_step, on_save
+        """`label` says what a tensor is for, and `on_save` hears that saving begins."""
+        self._mode, self._label, self._steps, self._on_save = mode, label, steps, on_save
         self._is_in_step = False
 
     def install(self) -> None:
         extensions.install()
+        Shards().install()
         gradients.install(lambda: self._is_in_step)
         when_imported("deepspeed.runtime.utils", _broadcast_weights_as_they_are)
         when_imported("deepspeed.runtime.engine", self._patch)
@@ -66,6 +76,9 @@ class Engines:
         zero = options["config_class"].zero_config if options.get("config_class") else None
         if getattr(zero, "zenflow", None) or getattr(getattr(zero, "offload_optimizer", None), "super_offload", False):
             raise UndecidedError("ZenFlow and SuperOffload run the optimizer in another process, which is not modelled")
+        if isinstance(model := options.get("model"), torch.nn.Module):
+            # For offloading, accelerate puts DeepSpeed's optimizer in the place of the script's.
+            self._steps.forget_optimizers_of(model, but=options.get("optimizer"))
         with self._mode.handling_weights():
             original(engine, *args, **options)
         self._label_buffers(engine)
@@ -81,7 +94,7 @@ class Engines:
         if engine.basic_optimizer is None or not engine.is_gradient_accumulation_boundary():
             original(engine, *args, **options)
             return
-        with self._one_step(engine.basic_optimizer):
+        with self._steps.one_step(engine.basic_optimizer):
             self._is_in_step = True
             try:
                 with self._mode.handling_weights():
