@@ -62,6 +62,7 @@ class Rounds:
         self._known_steps: dict[Path, int] = {}
         # Those that left their line while the loop went on as usual, as a pointer into a ring buffer does.
         self._erratic: set[Path] = set()
+        self._newly_erratic: set[Path] = set()
         # Among many values that wander, such as predictions, some move by the same amount twice by chance.
         self._noisy: set[Path] = set()
         # An operand that is seldom evaluated, with the counter that it follows and its distance from that.
@@ -88,6 +89,9 @@ class Rounds:
         return not self._expected <= self.steps.keys()
 
     def forget_last_round(self) -> None:
+        if self.keeps_all_events:
+            # A counter may start again in the pass that ends with a step, as accelerate's does at an epoch's end.
+            self._erratic -= self._newly_erratic
         self._values, self._last_steps = {}, {}
 
     def observe(self, now: Mapping[Path, Quantity]) -> bool:
@@ -112,11 +116,14 @@ class Rounds:
             log.debug(__name__, "a round is unlike the last, as these iterators moved by: %s", irregular)
         if is_usual:
             counters = [path for path in moved if isinstance(now[path], Count) and path[0] != _OPERAND]
-            self._erratic.update(path for path in counters if moved[path] * self._known_steps.get(path, 0) < 0)
+            self._newly_erratic = {path for path in counters if moved[path] * self._known_steps.get(path, 0) < 0}
+            self._newly_erratic -= self._erratic
+            self._erratic |= self._newly_erratic
             self._known_steps |= steps
             self._expected.update(path for path in steps if not isinstance(now[path], Count))
             self._match_followers(now, steps)
         else:
+            self._newly_erratic = set()
             self._visits.clear()
         self._values = {path: quantity.value for path, quantity in now.items()}
         self._last_steps = {} if self._has_just_skipped else moved

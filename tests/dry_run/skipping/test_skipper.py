@@ -318,6 +318,22 @@ def test_steps_are_counted_where_gradients_accumulate_across_epochs(dry_run, bat
     assert answer["steps"] < steps / 2
 
 
+def test_a_count_of_passes_may_start_again_with_each_epoch(dry_run):
+    source = """
+        import torch
+        model, count = torch.nn.Linear(4, 4).cuda(), 0
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(2):
+            for index, x in enumerate(torch.utils.data.DataLoader(torch.ones(400, 4))):
+                count = 0 if index == 399 else count + 1
+                is_last_pass = not count or count % 25 == 0
+                model(x.cuda()).sum().backward()
+                if is_last_pass:
+                    optimizer.step()
+    """
+    assert dry_run(source)["steps_of_run"] == 32
+
+
 @pytest.mark.parametrize("source", ["loader", "itertools.cycle(loader)", "itertools.repeat(torch.ones(2, 4))"])
 def test_a_slice_of_batches_is_skipped_to_its_own_end(dry_run, source):
     source = f"""
