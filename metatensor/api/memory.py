@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from ..analysis.check.forced_sizes import forced_sizes
 from ..analysis.memory.breakdown import MemoryAtSizes
 from ..analysis.memory.budgets import parse_budget
-from ..analysis.memory.card_fitting import CLOSE_ENOUGH, Largest, largest_on_card
+from ..analysis.memory.card_fitting import CLOSE_ENOUGH, Largest, first_below, largest_on_card
 from ..analysis.memory.cost import SteadyStep, StepTime
 from ..analysis.memory.estimate import MemoryModel, NoValuesError, PathMemory, Peak, audited_path
 from ..analysis.memory.fitting import Fullness, VariedSize, largest_by_interpolation, largest_size
 from ..analysis.memory.flops import flops
 from ..analysis.memory.latencies import ServerSteps
+from ..analysis.memory.loops import with_loops_proved
 from ..analysis.memory.measured import DEFAULT_CAP, MeasuredPeak, Unmeasured, measured_peak, peak_without_doubt
 from ..analysis.memory.parameters import parameter_count
 from ..analysis.memory.peaks import split_common
@@ -193,8 +194,9 @@ class Memory:
 
     def __init__(self, program: Program, _model: MemoryModel | None = None) -> None:
         self.program = program
-        self._graph = program._graph
         self._model = _model or MemoryModel(program._explorer(), program._paths[0])
+        # Unlike the program's, it may have general rounds.
+        self._graph = self._model.main.graph
         self._main = self._model.on(self._model.main)
 
     @property
@@ -246,7 +248,7 @@ class Memory:
     def _at(self, sizes: Mapping[str, int], forced: Mapping[str, int]) -> Breakdown:
         bound = self._graph.bind_sizes(sizes)
         try:
-            return Breakdown(self._model.peak_at(bound), forced, self._model.value_branches)
+            return Breakdown(self._model.detailed_peak_at(bound), forced, self._model.value_branches)
         except MetaTensorError:
             raise
         except Exception as error:
@@ -305,7 +307,8 @@ class Memory:
 
         def fits_at(value: int) -> bool:
             try:
-                return self._at_value(varied, value, sizes).fits_on_card(expandable_segments)
+                peak = self._model.peak_at(varied.sizes_at(value or varied.smallest_valid()))
+                return MemoryAtSizes(peak).fits_on_card(expandable_segments)
             except SizeError:
                 return False
 
@@ -318,6 +321,9 @@ class Memory:
             found = Largest(largest_by_interpolation(varied, fullness_at, limit, limit, CLOSE_ENOUGH), limit)
         else:
             found = largest_on_card(varied, fits_at, limit)
+        if self._graph.repeats and found.value:
+            # The search saw the tensors of skipped rounds lumped together, which the allocator places otherwise.
+            found = Largest(first_below(varied, found.value, lambda value: fullness_at(value).fits), limit)
         at = self._at_value(varied, found.value, sizes)
         return Fit(at.fits_on_card(expandable_segments), at.capacity, at, found.value, found.limit, card.name)
 
@@ -464,5 +470,6 @@ def memory_of(source: TraceTarget | Program) -> Memory:
     with internal_errors_as_ours():
         model = MemoryModel(source._explorer(), source._paths[0])
         model.take_worst_case()
+        general = with_loops_proved(model)
     is_same = model.main is source._paths[0]
-    return Memory(source if is_same else Program([model.main], source._target), model)
+    return Memory(source if is_same else Program([model.main], source._target), general)

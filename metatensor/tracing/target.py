@@ -115,6 +115,7 @@ class TraceTarget:
             considered=dict(self.hints.considered),
             hooks=dict(self.hints.hooks),
             offered_hooks=set(self.hints.offered_hooks),
+            caught_at=set(self.hints.caught_at),
             plain_sizes=list(self.hints.plain_sizes),
         )
         if hints.takes_hooks:

@@ -57,7 +57,11 @@ def cached_memory(description: object, build: Callable[[], TraceTarget]) -> Memo
         return Memory(Program([model.main], None), model)
     with noting_readings() as entries.readings:
         target = build()
-    model = memory_of(target)._model
+    memory = memory_of(target)
+    model = memory._model
+    if model.main.graph.repeats:
+        # Its paths come from two explorers, and need the live function.
+        return memory
     memories = {path: _worked_out(model.on(path)) for path in (model.main, *model.alternatives)}
     entries.put(_MAIN, (memories, model.value_branches, bool(target.hints.redirected or target.hints.plain_sizes)))
     live = model.explorer

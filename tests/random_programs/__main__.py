@@ -28,10 +28,12 @@ MOST_UNDECIDED = 0.05
 def main(start, stop, seeds, shrinks, undecided, results):
     """Compare the programs of the seeds from START up to STOP with eager PyTorch.
 
-    Exits with 1 on a wrong answer or a crash, or if more than 5% are undecided.
+    Exits with 1 on a wrong answer or a crash, or if more than 5% of those without a trap for an induction are
+    undecided. The programs from seed 3,000,000 on have loops over a size.
     """
     warnings.simplefilter("ignore")
     grades, kinds, started = Counter(), {}, time.process_time()
+    without_trap = Counter()
     with tempfile.TemporaryDirectory() as folder:
         for seed in seeds or range(start, stop):
             program = generate(seed)
@@ -40,6 +42,7 @@ def main(start, stop, seeds, shrinks, undecided, results):
             gc.collect()
             gc.freeze()
             grades[outcome.grade] += 1
+            without_trap[outcome.grade] += not program.has_trap
             if results is not None:
                 row = dict(seed=seed, grade=outcome.grade.name.lower(), kind=outcome.kind, detail=outcome.detail)
                 print(json.dumps(row), file=results, flush=True)
@@ -53,7 +56,9 @@ def main(start, stop, seeds, shrinks, undecided, results):
         print(f"{len(found):5} {worst.name.lower()}: {kind} (seeds {', '.join(map(str, found[:12]))})")
     counts = ", ".join(f"{grades[each]} {each.name.lower()}" for each in Grade)
     print(f"{grades.total()} programs in {time.process_time() - started:.0f} s of CPU: {counts}")
-    is_too_vague = grades[Grade.UNDECIDED] > MOST_UNDECIDED * grades.total()
+    if without_trap.total() < grades.total():
+        print(f"{without_trap.total()} have no trap, and {without_trap[Grade.UNDECIDED]} of those are undecided")
+    is_too_vague = without_trap[Grade.UNDECIDED] > MOST_UNDECIDED * without_trap.total()
     sys.exit(1 if grades[Grade.WRONG] or grades[Grade.CRASH] or is_too_vague else 0)
 
 

@@ -10,8 +10,8 @@ import re
 import torch
 from torch import nn
 
-from . import templates
-from .program import HEADER, Program, Statement, tensors
+from . import loops, templates
+from .program import FIRST_SEED_WITH_LOOPS, HEADER, Program, Statement, tensors
 
 INPUTS = (
     dict(x=("b", "n", 4), y=("b", "n"), ids=("b", "n")),
@@ -44,7 +44,12 @@ FAMILIES = (
     (templates.VALUE_BRANCHES, 0.7),
     (templates.STATE, 1.5),
 )
+# For the seeds with loops.
+LOOP_FAMILIES = ((loops.LOOPS, 3), (loops.TRAPS, 2))
+# Beside the one that each of their programs has.
+MORE_LOOPS = 0.5
 CHOICES = dict(
+    **loops.CHOICES,
     k=["2", "2", "3", "4"],
     small=["0", "1", "2"],
     step=["1", "2"],
@@ -87,6 +92,7 @@ class Fields:
         first, second = draw.choices(names, weights=[(1 + index) ** 2 for index in range(len(names))], k=2)
         self.shape = variables[first].shape
         self.fixed = dict(t=first, u=second, new=f"v{serial}")
+        self.fixed |= {name: f"{name}{serial}" for name in loops.VARIABLES}
 
     def fill(self, template):
         # A size or an axis that a template names twice is the same one.
@@ -104,6 +110,8 @@ class Fields:
         rank = len(self.shape)
         if field in self.fixed:
             return self.fixed[field]
+        if field == "along":
+            return self.fixed.setdefault(field, self._text("axis"))
         if field in STATE:
             self.setup.append(STATE[field].format(f"{field}{self.serial}"))
             return self.fixed.setdefault(field, f"self.{field}{self.serial}")
@@ -133,11 +141,16 @@ def generate(seed):
     if draw.random() < WITH_GRADIENTS:
         statements.append(Statement("x = x * self.scale", setup=(STATE["weight"].format("scale"),)))
         pilots = [_after(statements[0], each) for each in pilots]
+    first_loop = draw.randrange(len(statements), length) if seed >= FIRST_SEED_WITH_LOOPS else None
     while pilots and len(statements) < length:
-        (family,) = draw.choices([each for each, _ in FAMILIES], weights=[weight for _, weight in FAMILIES])
+        is_loop = first_loop is not None and (len(statements) == first_loop or draw.random() < MORE_LOOPS / length)
+        families = LOOP_FAMILIES if is_loop else FAMILIES
+        (family,) = draw.choices([each for each, _ in families], weights=[weight for _, weight in families])
         template, fields = draw.choice(family), Fields(draw, pilots[0], len(statements))
         code = fields.fill(template)
-        statement = Statement(code, fields.fixed["new"] if "{new}" in template else None, tuple(fields.setup))
+        statement = Statement(
+            code, fields.fixed["new"] if "{new}" in template else None, tuple(fields.setup), family is loops.TRAPS
+        )
         survivors = [after for each in pilots if (after := _after(statement, each)) is not None]
         if any(torch.is_tensor(one) and one.numel() > MOST_ELEMENTS for each in survivors for one in each.values()):
             continue

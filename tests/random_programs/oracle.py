@@ -9,6 +9,7 @@ import random
 import sys
 import traceback
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -17,6 +18,8 @@ import numpy as np
 import torch
 
 import metatensor as mt
+from metatensor.analysis.paths.guards import broken_guard
+from metatensor.api.program import outputs_of
 from metatensor.runtime.errors import FailsAtSizesError, InternalError
 from metatensor.symbolic import Kind, MetaTensorError, Substitution
 
@@ -25,6 +28,8 @@ from .program import tensors
 ORDINARY_DRAWS, ALL_DRAWS = 12, 200
 # `run` and `memory.at` may trace again for each point, so they get the first few.
 POINTS_TO_RUN = 4
+# This keeps the samples of an unproved loop few.
+OPERATORS_WITH_LOOPS = 20_000
 HONEST_REFUSALS = mt.UndecidedError, mt.UnsupportedOpError, mt.SizeError
 
 
@@ -64,12 +69,15 @@ def grid(program):
     points += [[1 if name == one else draw.randint(2, 8) for name in names] for one in names]
     points += [[draw.randint(2, 8) if name == one else 1 for name in names] for one in names]
     points.append([draw.randint(2, 4)] * len(names))
+    if program.has_loops:
+        # Past every trap, and past the sizes at which a trace is audited.
+        points += [[draw.randint(70, 80) if name == one else draw.randint(2, 5) for name in names] for one in names]
     return list(dict.fromkeys(tuple(zip(names, each)) for each in points))
 
 
 def grade(program, folder):
     """The worst that we do on this program."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), mt.limits(operators=OPERATORS_WITH_LOOPS) if program.has_loops else nullcontext():
         warnings.simplefilter("ignore")
         comparison = Comparison(program, folder)
         try:
@@ -94,6 +102,7 @@ class Comparison:
         for point in self.points:
             self.compare_holds(report, point)
             self.compare_shapes(report, point)
+            self.compare_general_rounds(report, point)
         if report.program._graph.result is not None:
             self.compare_runs(report.all_paths())
         self.compare_memory()
@@ -136,10 +145,20 @@ class Comparison:
             alone = report.program if path.alternatives else path
             if any(each.kind is Kind.VALUE for each in alone._graph.conditions) or not alone.holds(**sizes):
                 continue
-            ours = [[Substitution(sizes)(size) for size in getattr(each, "shape", [each])] for each in alone.outputs]
-            theirs = [list(getattr(each, "shape", [each])) for each in eager.result]
-            if len(ours) != len(theirs) or not all(map(_same_shape, ours, theirs)):
-                self.note(Grade.WRONG, "other shapes", point, ours, theirs)
+            self.compare_outputs(alone.outputs, point)
+
+    def compare_general_rounds(self, report, point):
+        """As `compare_shapes`, for the paths of a proof, which no program has."""
+        for path in report._found.paths if report._found.unabridged and self.eager(point, 0).error is None else ():
+            is_free_of_values = all(condition.kind is not Kind.VALUE for condition in path.graph.conditions)
+            if path.error is None and is_free_of_values and broken_guard(path.graph, dict(point)) is None:
+                self.compare_outputs(outputs_of(path.graph), point)
+
+    def compare_outputs(self, outputs, point):
+        ours = [[Substitution(dict(point))(size) for size in getattr(each, "shape", [each])] for each in outputs]
+        theirs = [list(getattr(each, "shape", [each])) for each in self.eager(point, 0).result]
+        if len(ours) != len(theirs) or not all(map(_same_shape, ours, theirs)):
+            self.note(Grade.WRONG, "other shapes", point, ours, theirs)
 
     def compare_runs(self, live):
         live.save(self.folder / "saved.mtp")
@@ -171,7 +190,7 @@ class Comparison:
         if not working:
             return
         memory = None
-        for point in working[:POINTS_TO_RUN]:
+        for point in working[:POINTS_TO_RUN] + (working[POINTS_TO_RUN:][-2:] if self.program.has_loops else []):
             try:
                 memory = memory or mt.estimate_memory(self.model, *self.program.stand_ins())
                 peak = memory.at(**dict(point)).peak
@@ -186,6 +205,17 @@ class Comparison:
                 continue
             if peak < (live := self.eager(point, 0).live_bytes):
                 self.note(Grade.WRONG, "a peak below eager's live tensors", point, peak, live)
+            if memory._graph.repeats:
+                self.compare_formula(memory._model, point)
+
+    def compare_formula(self, model, point):
+        """The formula in a loop's length against a trace with all the rounds, which other tests compare with eager."""
+        try:
+            ours, in_full = model.peak_at(dict(point)).most, model.in_full.peak_at(dict(point)).most
+        except HONEST_REFUSALS:
+            return
+        if ours != in_full:
+            self.note(Grade.WRONG, "a formula that a trace of all rounds contradicts", point, ours, in_full)
 
     def note(self, grade, kind, *details):
         self.outcomes.append(Outcome(grade, kind, "\n".join(str(each)[:1200] for each in details)))

@@ -11,7 +11,9 @@ import torch
 
 import metatensor as mt
 
-HEADER = "import math\n\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+HEADER = "import itertools\nimport math\n\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+# The programs of earlier seeds have no loop over a size, and stay what they are.
+FIRST_SEED_WITH_LOOPS = 3_000_000
 _files = count()
 
 
@@ -22,6 +24,8 @@ class Statement:
     code: str
     assigns: str | None = None
     setup: tuple[str, ...] = ()
+    # Whether it is a loop that is written to fool an induction, and so may well stay undecided.
+    is_trap: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,14 @@ class Program:
     @property
     def size_names(self):
         return sorted({size for shape in self.shapes.values() for size in shape if isinstance(size, str)})
+
+    @property
+    def has_loops(self):
+        return self.seed >= FIRST_SEED_WITH_LOOPS
+
+    @property
+    def has_trap(self):
+        return any(statement.is_trap for statement in self.statements)
 
     @property
     def specs(self):

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...runtime import log
-from ...symbolic import Steering
 from ...tracing.loops.assumptions import NotProvedError
-from ..paths.explorer import Path, PathExplorer, error_location, error_of
-from ..paths.induction import InductiveExplorer, pins_a_size
+from ..paths.explorer import Path, PathExplorer, error_location
+from ..paths.induction import InductiveExplorer, longer_working_path, pins_a_size
 from ..paths.search import Exploration
 from .general_path import most_general
 from .verdict import Verdict
@@ -60,7 +59,5 @@ def _require_no_new_limit(verdict: Verdict, ordinary: Exploration) -> None:
 def _unabridged(explorer: PathExplorer, ordinary: list[Path], main: Path) -> list[Path]:
     """The ordinary paths, from the most general. The few lengths that they have may all be too short to work."""
     if main.error is None and all(path.error is not None for path in ordinary):
-        longer = explorer.trace(Steering(main.graph.witness, sides=main.sides_taken))
-        longer.error = error_of(longer)
-        ordinary = [*ordinary, longer]
+        ordinary = [*ordinary, *filter(None, [longer_working_path(explorer, ordinary)])]
     return [most_general(ordinary), *ordinary]

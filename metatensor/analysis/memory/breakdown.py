@@ -184,10 +184,12 @@ class MemoryAtSizes:
         return self.total(expandable_segments) <= self.capacity
 
     @cached_property
-    def executor_peak(self) -> int:
-        """What `Program.run` plans to allocate, beside the inputs and weights."""
+    def executor_peak(self) -> int | None:
+        """What `Program.run` plans to allocate, beside the inputs and weights. None for a loop too long to trace."""
         from ...executors.planning import plan_for
 
+        if self._graph.repeats:
+            return None
         return int(plan_for(self._graph, self._at_sizes.values).peak)
 
     @cached_property

@@ -49,6 +49,14 @@ def largest_on_card(varied: VariedSize, fits: Callable[[int], bool], limit: int)
     return Largest(max(filter(fits, islice(_valid_values(varied, best, limit), tries)), default=best), limit)
 
 
+def first_below(varied: VariedSize, value: int, fits: Callable[[int], bool]) -> int:
+    """The value if it fits, or else a valid one below it that does, in few tries. 0 if none is found."""
+    step = max(value // 128, 1)
+    while value > 0 and not fits(value):
+        value, step = varied.largest_valid(value - step), 2 * step
+    return value
+
+
 def _valid_values(varied: VariedSize, after: int, most: int) -> Iterator[int]:
     value = varied.next_valid(after)
     while value is not None and value <= most:

@@ -11,6 +11,7 @@ from functools import cache, cached_property
 
 from ...core.layout import Layout
 from ...core.operators import Family
+from ...core.repeats import times_run
 from ...core.tape import Call, Node
 from ...core.trees import map_leaves
 from ...graph.graph import Graph
@@ -50,6 +51,9 @@ class SteadyStep:
         if passes is not None and 1 < len(ends) < passes:
             self._counts[ends[-2] : ends[-1]] = [1 + passes - len(ends)] * (ends[-1] - ends[-2])
             self._passes = passes
+        if graph.repeats:
+            rounds = map(self._at_sizes, times_run(graph.nodes, graph.repeats)[start:end])
+            self._counts = [count * times for count, times in zip(self._counts, rounds)]
         # Each distinct call, with plain numbers for its sizes.
         self.calls = {call: at_sizes(call, self._at_sizes) for call in dict.fromkeys(node.call for node in self._nodes)}
 

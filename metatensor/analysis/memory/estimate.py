@@ -22,10 +22,12 @@ from ...symbolic.substitution import satisfies
 from ..paths.audit import audit
 from ..paths.explorer import Path, PathExplorer
 from ..paths.guards import values_from_sizes
+from ..paths.induction import longer_working_path
 from ..paths.search import explore_all
 from .device_buffers import DeviceBuffers
 from .lifetimes import Buffer, buffers_of, limiting_devices
 from .peaks import flattened, peak_cases
+from .skipped_rounds import with_skipped_rounds
 from .worst_case import typical_sizes, worst_case
 
 _MAX_RELAYOUTS = 8
@@ -50,6 +52,8 @@ class PathMemory:
         scratch = scratch_of(graph, layouts_at)
         self.scratch, self.layout_choices = scratch.nbytes, scratch.layout_choices
         self.buffers = buffers_of(graph, scratch.nbytes)
+        if graph.repeats:
+            self.buffers = with_skipped_rounds(graph, self.buffers)
         self.devices = limiting_devices(graph, self.buffers)
 
     @property
@@ -344,6 +348,10 @@ class MemoryModel:
                 raise
             return self._highest(worst_case(self.explorer, start, self).paths, sizes)
 
+    def detailed_peak_at(self, sizes: Mapping[str, int]) -> Peak:
+        """As `peak_at`, for a breakdown. A subclass may take more trouble over that than over a step of a search."""
+        return self.peak_at(sizes)
+
     def _paths_at(self, sizes: Mapping[str, int]) -> list[Path]:
         """The paths that values choose between, with those at branches that only such sizes lead to."""
         paths = [self.main, *self.alternatives]
@@ -436,6 +444,7 @@ def _working_path(explorer: PathExplorer) -> Path:
     except Exception as error:
         explored = explore_all(explorer)
         working = next((path for path in explored.paths if path.error is None), None)
+        working = working or longer_working_path(explorer, explored.paths)
         if working is not None:
             return working
         if explored.gaps:

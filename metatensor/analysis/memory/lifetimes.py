@@ -49,6 +49,8 @@ class Buffer:
     layout: Layout | None
     name: str = ""
     node: Node | None = None
+    # Whether it stands for the copies that the skipped rounds of a loop keep.
+    is_lumped: bool = False
 
     @property
     def is_scratch(self) -> bool:

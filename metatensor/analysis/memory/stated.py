@@ -36,6 +36,11 @@ def assumptions_of(peak: Peak, forced: Mapping[str, int], value_branches: Sequen
     sentences += [*graph.memory.assumptions, *workspace_assumptions(graph)]
     if graph.memory.library == "ONNX":
         sentences.append(_ONNX_LIFETIMES)
+    if loops := dict.fromkeys(repeat.place.position for repeat in graph.repeats):
+        sentences.append(
+            f"Four rounds of the loop at {', '.join(loops)} stand for all. What the others keep counts as one tensor "
+            "for each operator, so the allocator's segments are approximate."
+        )
     if forced:
         sentences.append(f"The model works only at {show_sizes(forced)}.")
     if peak.least != peak.most:

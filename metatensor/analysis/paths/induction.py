@@ -21,7 +21,7 @@ from ...symbolic import Cond, Kind, Steering, Substitution, Term, symbols_of
 from ...tracing.builder import TraceResult
 from ...tracing.loops.assumptions import NotProvedError, holds_in_every_round
 from ...tracing.loops.finishing import GeneralRounds
-from .explorer import Path, PathExplorer
+from .explorer import Path, PathExplorer, error_of
 from .index_checks import IndexChecks, size_guards
 from .value_checks import may_refuse, unproved_checks
 
@@ -65,6 +65,18 @@ class InductiveExplorer(PathExplorer):
             if not holds_in_every_round(test, list(rounds.forward), guards, graph.witness):
                 raise NotProvedError("what these indices need differs from round to round", place=place)
         return replace(traced, graph=graph)
+
+
+def longer_working_path(explorer: PathExplorer, failing: Sequence[Path]) -> Path | None:
+    """An ordinary path that works, where the few lengths of a loop that were traced are all too short."""
+    if not explorer.traces_python or not any(map(pins_a_size, failing)):
+        return None
+    try:
+        general = InductiveExplorer(explorer, failing[0].graph.size_names).first_working_or_first()
+    except NotProvedError:
+        return None
+    path = explorer.trace(Steering(general.graph.witness, sides=general.sides_taken))
+    return path if error_of(path) is None else None
 
 
 def _require_real_contents(graph: Graph, rounds: GeneralRounds) -> None:

@@ -14,7 +14,7 @@ from ... import torch_private
 from ...core.checks import branch
 from ...core.memory_annotations import NO_MEMORY
 from ...core.repeats import Repeat
-from ...core.tape import next_serial
+from ...core.tape import Handle, next_serial
 from ...symbolic import Size, ceildiv
 from ...tensor.loops import MetaLoops, padding_after
 from ...tracing.adapter import TensorAdapter
@@ -49,17 +49,18 @@ class _Stretch(torch.autograd.Function):
         return gradients[0].narrow(*context.part), None, None
 
 
-class _Shrink(torch.autograd.Function):
-    """The reverse of `_Stretch`, for a tensor that is about to be cut into the parts that are traced."""
+class _Parts(torch.autograd.Function):
+    """The traced parts of a tensor, or with no `lengths` its rows. The skipped ones make up `extra` of the axis."""
 
     @staticmethod
-    def forward(context: Any, whole: Tensor, axis: int, extra: Size) -> Tensor:
-        context.rest = axis, extra
-        return whole.narrow(axis, 0, whole.shape[axis] - to_torch(extra))
+    def forward(context: Any, whole: Tensor, axis: int, lengths: list[Any] | None, extra: Size) -> tuple[Tensor, ...]:
+        context.join, context.axis, context.extra = torch.stack if lengths is None else torch.cat, axis, extra
+        traced = whole.narrow(axis, 0, whole.shape[axis] - to_torch(extra))
+        return traced.unbind(axis) if lengths is None else traced.split_with_sizes(lengths, axis)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
-        return _padded(gradients[0], *context.rest), None, None
+        return _padded(context.join(gradients, context.axis), context.axis, context.extra), None, None, None
 
 
 class _RealTensor:
@@ -85,6 +86,8 @@ class TorchLoops(MetaLoops):
         # For each call of a backward pass: the sequence number of autograd's node, and the serial number before it.
         self._backward_calls: list[tuple[int, int]] = []
         self._is_watching = False
+        # Whether a tensor with a gradient got another shape than the one that autograd knows.
+        self._has_grown_past_autograd = False
 
     def term_of(self, item: Any) -> Any:
         return term_of(item)
@@ -116,23 +119,30 @@ class TorchLoops(MetaLoops):
         count = ceildiv(size, step)
         is_long = branch(count >= TRACED_ROUNDS, prefer=True)
         traced = TRACED_ROUNDS if is_long else sum(branch(count > position, prefer=True) for position in range(3))
-        if is_long:
-            tensor = _Shrink.apply(tensor, axis, (count - traced) * step)  # type: ignore[no-untyped-call]
-        if length is None:
-            parts = list(tensor.unbind(axis))
-        else:
-            lengths = [*[length] * (traced - 1), size - length * (count - 1)]
-            parts = list(tensor.split_with_sizes(list(map(induction.number, lengths)), axis))
-        if is_long:
-            induction.note_made_up(parts[1:])
-            parts = [parts[0], Run(parts[1:2], parts[2:3], count - 2, is_uniform=True), parts[3]]
-        return list_of(induction, parts).fixed() if is_long else tuple(parts)  # type: ignore[attr-defined]
+        lengths = None
+        if length is not None:
+            lengths = list(map(induction.number, [*[length] * (traced - 1), size - length * (count - 1)]))
+        if not is_long:
+            return tensor.unbind(axis) if lengths is None else tensor.split_with_sizes(lengths, axis)
+        first, earlier, latest, last = _Parts.apply(tensor, axis, lengths, (count - traced) * step)  # type: ignore[no-untyped-call]
+        induction.note_made_up([earlier, latest, last])
+        parts: Any = list_of(induction, [first, Run([earlier], [latest], count - 2, is_uniform=True), last])
+        return parts.fixed()
 
     def alias_of(self, tensor: Any) -> Any:
         return tensor.detach()
 
     def stretched(self, tensor: Any, axis: int, extra: Size) -> Any:
         return _Stretch.apply(tensor, axis, extra)  # type: ignore[no-untyped-call]
+
+    def rebind(self, tensor: Any, handle: Handle) -> None:
+        self._has_grown_past_autograd |= tensor.requires_grad
+        super().rebind(tensor, handle)
+
+    def failure(self) -> str | None:
+        if self._has_grown_past_autograd and any(number >= 0 for number, _ in self._backward_calls):
+            return "a backward pass goes through a tensor that grows from round to round"
+        return None
 
     def mark(self) -> int:
         if not self._is_watching:

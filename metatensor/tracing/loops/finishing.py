@@ -12,7 +12,7 @@ from ...core.tape import Storage, has_handle
 from ...core.trees import TrackedList
 from ...graph.structure import KEEP, Rebuilder
 from ...symbolic import Size
-from .assumptions import RoundIndex
+from .assumptions import NotProvedError, RoundIndex
 from .induction import Induction, active_induction
 from .lists import set_entries
 from .sequences import Symbolic
@@ -65,6 +65,8 @@ def general_rounds(induction: Induction) -> GeneralRounds:
     assumptions, support = induction.assumptions, induction.support
     for index in list(assumptions.open):
         assumptions.close_index(index, is_finished=False)
+    if induction.loops and (reason := support.failure()) is not None:
+        assumptions.failure = assumptions.failure or NotProvedError(reason, place=induction.loops[0].index.place)
     return GeneralRounds(
         forward={loop.index: loop.repeat for loop in induction.loops},
         backward=[repeat for loop in induction.loops for repeat in support.backward_repeats(loop.repeat, loop.marks)],

@@ -58,6 +58,10 @@ class LoopSupport:
         """Give a tensor another layout."""
         self.adapter.rebind(tensor, handle)
 
+    def failure(self) -> str | None:
+        """Why a trace that has ended proves nothing, if the front end knows a reason."""
+        return None
+
     def mark(self) -> Hashable:
         """Note where a round begins or ends, for `backward_repeats`."""
         return None
