@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -42,6 +42,11 @@ def times_run(nodes: Sequence[Node], repeats: Sequence[Repeat]) -> list[Size]:
         _, middle, stop = repeat.positions(nodes)
         counts[middle:stop] = [count * (repeat.skipped + 1) for count in counts[middle:stop]]
     return counts
+
+
+def calls_run(nodes: Sequence[Node], repeats: Sequence[Repeat], sizes: Mapping[str, int]) -> int:
+    """The length of a tape with all the rounds, at these sizes."""
+    return sum(map(Substitution(sizes), times_run(nodes, repeats)))
 
 
 def unrolled(nodes: Sequence[Node], repeats: Sequence[Repeat], at_sizes: Substitution) -> list[Node]:

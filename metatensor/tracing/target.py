@@ -41,6 +41,8 @@ class RetraceHints:
     takes_hooks: bool = IS_SUPPORTED
     # Lines at which the model catches an operator's refusal.
     caught_at: set[str] = field(default_factory=set)
+    # What only seemed to grow in a loop's first rounds; see `Induction.steady`.
+    steady_in_loops: set[tuple[str, str]] = field(default_factory=set)
     # Whether the model may look a size up in a set or a dict.
     may_hash: bool = False
     # Whether the model's warnings are kept for a report, and not printed.
@@ -116,6 +118,7 @@ class TraceTarget:
             hooks=dict(self.hints.hooks),
             offered_hooks=set(self.hints.offered_hooks),
             caught_at=set(self.hints.caught_at),
+            steady_in_loops=set(),
             plain_sizes=list(self.hints.plain_sizes),
         )
         if hints.takes_hooks:
@@ -138,10 +141,11 @@ class TraceTarget:
         working_hooks = None
         was_repeated = False
         while True:
+            steady = len(self.hints.steady_in_loops)
             with self.modes(), choosing(self.card), redirected(self.hints.redirected, self.hints.hooks):
                 builder = self.frontend.builder(steering, specializations)
                 if self.has_general_rounds:
-                    builder.use_general_rounds()
+                    builder.use_general_rounds(self.hints.steady_in_loops)
                 builder.assumptions.caught_at = self.hints.caught_at
                 if self.lockstep is not None:
                     builder.assumptions.real_results = self.lockstep(builder.inputs, builder.tape)
@@ -157,7 +161,7 @@ class TraceTarget:
                 names = ", ".join(function.__qualname__ for function in self.hints.redirected)
                 log.debug(__name__, "restart: more functions %s, so these are redirected: %s", cause, names)
                 continue
-            if isinstance(traced.error, TraceAgain):
+            if isinstance(traced.error, TraceAgain) or len(self.hints.steady_in_loops) > steady:
                 continue
             if builder.wants_another_trace and not was_repeated:
                 log.debug(__name__, "restart: the model imported a library that was not patched yet")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import accumulate
 
-from ...core.repeats import times_run
+from ...core.repeats import calls_run
 from ...graph.graph import Graph
 from ...runtime import log
 from ...runtime.errors import SizeError, UnsupportedOpError
-from ...symbolic import Substitution, UndecidedError, total
+from ...symbolic import Substitution, UndecidedError
 from ...symbolic.limits import current_limits
 from ...symbolic.witness import NoWitness, find_witness
 from ...tracing.loops.assumptions import NotProvedError
@@ -45,7 +45,7 @@ class LoopMemoryModel(MemoryModel):
         graph = peak.path.graph
         if not graph.repeats:
             return peak
-        operators = total(map(Substitution(peak.sizes), times_run(graph.nodes, graph.repeats)))
+        operators = calls_run(graph.nodes, graph.repeats, peak.sizes)
         is_long = operators > current_limits().operators * _SHARE_OF_OPERATORS
         return peak if is_long and all(repeat.is_uniform for repeat in graph.repeats) else self.in_full.peak_at(sizes)
 

@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from ...core.dataflow import written_storages
 from ...core.layout import Layout
 from ...core.operators import Family, Returns
-from ...core.repeats import unrolled
+from ...core.repeats import calls_run, unrolled
 from ...core.tape import Node, Value
 from ...core.trees import leaves
 from ...graph.graph import Graph
@@ -33,6 +33,8 @@ from .size_sampling import sizes_near
 # A call that a plain size may make needless, as in `x.contiguous()`, says nothing about the path that was taken.
 _COPIES = (Family.CLONE, Family.CONVERSION, Family.ASSIGNMENT)
 _LARGE = 24
+# How many times longer than an abridged trace the one that audits it may be.
+_MOST_GROWTH = 32
 _MOST_NODES_FOR_MORE_TRIALS = 5000
 
 
@@ -59,7 +61,11 @@ def audit(explorer: PathExplorer, path: Path, thorough: bool) -> bool:
 
 def _trials(graph: Graph, thorough: bool) -> Iterator[dict[str, int]]:
     witness = graph.size_witness
-    goals = [{name: _LARGE + 4 * size for name, size in witness.items()}]
+    large = {name: _LARGE + 4 * size for name, size in witness.items()}
+    if graph.repeats and calls_run(graph.nodes, graph.repeats, large) > _MOST_GROWTH * len(graph.nodes):
+        # Nested loops multiply their rounds.
+        large = {name: 2 * size + 1 for name, size in witness.items()}
+    goals = [large]
     if thorough and len(graph.nodes) <= _MOST_NODES_FOR_MORE_TRIALS:
         goals += witness, dict.fromkeys(witness, 1)
     tried = []

@@ -32,6 +32,8 @@ class Induction:
     recorder: Recorder
     assumptions: InductiveAssumptions
     support: LoopSupport
+    # By a loop's line and a path into its state: what differs in round 0 alone, and so does not grow. Traces add to it.
+    steady: set[tuple[str, str]]
     loops: list[ProvedLoop] = field(default_factory=list)
     # The lists that hooked code has made, by `id`.
     lists: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)

@@ -69,6 +69,11 @@ class RepeatedList(Symbolic, TrackedList):  # type: ignore[misc]
         self.extend(items)
         return self
 
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is slice and key.start is None and key.stop is None and type(key.step) is int and key.step == -1:
+            return list_of(self.induction, _reversed(entries_of(self)))
+        return super().__getitem__(key)
+
     def __add__(self, other: Any) -> Any:
         return list_of(self.induction, [*entries_of(self), *self._entries_of_other(other)])
 
@@ -160,7 +165,9 @@ def _one_of_alike(induction: Induction, entries: Sequence[Any], position: Size) 
             reached.append(entry)
         position -= length
     items = [item for item, _ in counted_items(induction, reached)]
-    if len(reached) < 2 or not all(isinstance(item, induction.support.adapter.tensor_type) for item in items):
+    # A run of one item a round has two, and says itself which of them a round gets.
+    is_plain = len(reached) < 2 and len(items) <= 2
+    if is_plain or not all(isinstance(item, induction.support.adapter.tensor_type) for item in items):
         return None
     layouts = {item._handle.value.layout.replace(offset=0).map_sizes(assumptions.simplify) for item in items}
     states = {tuple(map(id, induction.support.tensor_state(item) or ())) for item in items}

@@ -77,6 +77,8 @@ class _InductiveStep:
         self._lengths = {key: len(entries_of(items)) for key, items in induction.lists.items()}
         # What the first general round appended to some of them, and the state of that.
         self._appended: dict[int, tuple[list[Any], _Entries]] = {}
+        # The paths of the tensors and the variables that are taken to grow.
+        self._grown: set[str] = set()
         self._state = self._capture(frame, {}).release()
         self.index: RoundIndex = self._assumptions.open_index(count)
         self._serials, self._marks = [next_serial()], [induction.support.mark()]
@@ -87,8 +89,9 @@ class _InductiveStep:
         self._note_boundary()
         state = self._capture(frame, {})
         for path, tensor in state.tensors.items():
-            if isinstance(before := self._state.get(path), TensorEntry):
-                self._extrapolate(tensor, before.layout)
+            before = self._state.get(path)
+            if isinstance(before, TensorEntry) and self._may_grow(path) and self._extrapolate(tensor, before.layout):
+                self._grown.add(path)
         state.release()
         for depth, running in enumerate(self._frames_of_loop(frame)):
             self._extrapolate_counters(running, _CALLERS * depth)
@@ -178,6 +181,9 @@ class _InductiveStep:
         ]
         return all(self.index.symbol not in symbols_of(self._assumptions.simplify(term)) for term in terms)
 
+    def _may_grow(self, path: str) -> bool:
+        return (self.index.place.position, path) not in self._induction.steady
+
     def _on_line(self, old: Size, new: Size) -> Size:
         """Guess what a size that round 1 changed is before round j. One with the index in it is that already."""
         old, new = self._assumptions.simplify(old), self._assumptions.simplify(new)
@@ -188,18 +194,19 @@ class _InductiveStep:
             old, new = self._state.get(prefix + name), self._induction.support.term_of(value)
             if is_free_size(old) and is_free_size(new) and self.index.symbol not in symbols_of(new):
                 general = self._on_line(old, new)
-                if self.index.symbol in symbols_of(general):
+                if self.index.symbol in symbols_of(general) and self._may_grow(prefix + name):
+                    self._grown.add(prefix + name)
                     set_variable(frame, name, self._induction.number(general))
 
-    def _extrapolate(self, tensor: Any, before: Layout) -> None:
-        """Give a tensor that changed its layout in round 1 the layout after j - 1 such changes."""
+    def _extrapolate(self, tensor: Any, before: Layout) -> bool:
+        """Give a tensor whose shape changed in round 1 the layout after j - 1 such changes. False for any other."""
         handle, simplify, on_line = tensor._handle, self._assumptions.simplify, self._on_line
         now, storage = handle.value.layout, handle.value.storage
         if now is before or now.ndim != before.ndim:
-            return
+            return False
         shape, offset = tuple(map(on_line, before.shape, now.shape)), on_line(before.offset, now.offset)
         if all(new is simplify(old) or (new == old) is True for new, old in zip(shape, now.shape)):
-            return
+            return False
         is_whole = (now.nbytes == storage.nbytes) is True and is_dense(now)
         if is_whole:
             grown = now.viewed(shape, dense_strides(shape, memory_order(now.shape, [now.strides])), offset)
@@ -208,11 +215,18 @@ class _InductiveStep:
             grown = now.viewed(shape, map(on_line, before.strides, now.strides), offset)
         self._induction.support.rebind(tensor, Handle(Value(grown, storage), handle.owner or handle))
         self._induction.note_made_up([tensor])
+        return True
 
     def _require_same(self, guessed: _Entries, found: _Entries, rewrite: Substitution) -> None:
-        for path in {**found, **guessed}:
-            if path not in guessed or path not in found or not self._is_same(guessed[path], found[path], rewrite):
-                self._give_up(f"`{path}` changes from round to round")
+        changed = [
+            path
+            for path in {**found, **guessed}
+            if path not in guessed or path not in found or not self._is_same(guessed[path], found[path], rewrite)
+        ]
+        # The next trace tries those as they were after round 1.
+        self._induction.steady.update((self.index.place.position, path) for path in self._grown.intersection(changed))
+        if changed:
+            self._give_up(f"`{changed[0]}` changes from round to round")
 
     def _is_same(self, guessed: Any, found: Any, rewrite: Substitution) -> bool:
         if type(guessed) is TensorEntry and type(found) is TensorEntry:

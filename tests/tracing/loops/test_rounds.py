@@ -59,6 +59,15 @@ def chunks_that_must_be_alike(x):
 
 
 @proved
+def begins_with_the_short_end(x):
+    parts = []
+    for part in reversed(x.split(4, 1)):
+        width = part.shape[1]
+        parts += [part, part / width]
+    return (torch.cat(parts[::-1], 1),)
+
+
+@proved
 def counts_down_in_steps(x):
     return (torch.stack([x[:, step] for step in range(x.shape[1] - 1, -1, -3)]),)
 
