@@ -160,7 +160,7 @@ class GraphBuilder:
         rounds = None
         if (induction := self._induction) is not None:
             rounds = general_rounds(induction)
-            error = induction.assumptions.failure or error or induction.unfinished
+            error = induction.assumptions.failure or error or induction.assumptions.must_fail
             if codes := list(self.assumptions.pinning_code.values()):
                 self.wanted_hooks[LOOP_HOOKS] = codes
         self.recorder.calls.clear()

@@ -288,6 +288,12 @@ def {helper}(count=0):
 
 {new} = {t}
 {header}
+    {row} + {table}[{i}]
+    if {i} == {dim} - 70:
+        break
+
+{new} = {t}
+{header}
     torch.zeros(abs({i} - {far}) - 1)
 
 {new} = {t}

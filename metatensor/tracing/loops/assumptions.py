@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ...core.tape import Storage, Value, next_serial
 from ...core.trace_assumptions import TraceAssumptions
@@ -45,6 +45,15 @@ class NotProvedError(UndecidedError):
     """The induction over a loop does not go through. That says nothing about the model."""
 
 
+class Need(NamedTuple):
+    """A requirement with indices in it."""
+
+    test: Truth
+    indices: Sequence[RoundIndex]
+    reason: str
+    place: SourceLocation
+
+
 @dataclass(eq=False)
 class RoundIndex:
     """The number of rounds that a loop has skipped before its general ones, from 0 up to `last`."""
@@ -56,6 +65,8 @@ class RoundIndex:
     is_guessing: bool = True
     # Whether an answer was given that holds for round 1 alone.
     was_special: bool = False
+    # What operators need of the second general round, where this is the outermost index in that.
+    needs: list[Need] = field(default_factory=list)
 
     @property
     def position(self) -> Size:
@@ -95,9 +106,12 @@ class InductiveAssumptions(TraceAssumptions):
         self.final_values: dict[str, Size] = {}
         # The first reason why the trace proves nothing.
         self.failure: NotProvedError | None = None
+        # The reason why it proves nothing unless it ends in an error.
+        self.must_fail: NotProvedError | None = None
         # The storages whose contents the model read, each with the serial number of the time.
         self.contents_read: list[tuple[int, Storage]] = []
         self._closed = Substitution(self.final_values)
+        self._place_of_need: SourceLocation | None = None
         self._simplified: dict[Term, Any] = {}
         # For a test with its indices renamed: True if it is proved, or else how many conditions failed to prove it.
         self._proofs: dict[tuple[object, ...], int | bool] = {}
@@ -221,31 +235,40 @@ class InductiveAssumptions(TraceAssumptions):
                 return True
             if test.kind == "ge":
                 return False
+        return self._is_proved_by_solver(test, self.open)
+
+    def _is_proved_by_solver(self, test: Truth, indices: Sequence[RoundIndex]) -> bool:
         given = [condition.test for condition in self.conditions if not condition.reads_values]
-        return holds_in_every_round(test, self.open, given, self.witness)
+        return holds_in_every_round(test, indices, given, self.witness)
 
     def decide(self, condition: Truth) -> bool | None:
         test = self._reduced(condition)
         return None if self.varies(test) else super().decide(test)
 
     def require(self, condition: Truth, reason: str) -> bool:
-        """Require a test at both ends of each index's range. That must be enough for the rounds between them."""
+        """Require a test of the first of the general rounds. Of the others that waits until they are known to come."""
         test = self._reduced(condition)
         if self.varies(test):
             test = self._in_round_one(test)
-        if not self.varies(test):
-            return super().require(test, reason)
-        if self.is_in_try():
-            self.give_up("an operator may refuse some rounds inside a `try`")
-        ends = [test]
-        for index in self.open:
-            ends = list(dict.fromkeys(end for part in ends for end in _at_ends(part, index)))
-        require = super().require
-        if not all(require(end, reason) for end in ends):
-            return False
-        if not self._is_proved(test):
-            self.give_up("what this line needs differs from round to round")
-        return True
+        if self.varies(test):
+            if self.is_in_try():
+                self.give_up("an operator may refuse some rounds inside a `try`")
+            indices = [index for index in self.open if index.symbol in symbols_of(test)]
+            indices[0].needs.append(Need(test, indices, reason, self._place()))
+            test = self._at_least_indices(test, indices)
+        return super().require(test, reason)
+
+    def require_of_all_rounds(self, index: RoundIndex) -> None:
+        """Require what a loop's general round needs at the ends of the indices. That must do for those between."""
+        for test, indices, reason, self._place_of_need in index.needs:
+            ends = [test]
+            for involved in indices:
+                ends = list(dict.fromkeys(end for part in ends for end in _at_ends(part, involved)))
+            if not all(self.require(end, reason) for end in ends):
+                self.must_fail = NotProvedError("a skipped round fails here", place=self._place_of_need)
+            elif not (self._is_proved(test) if len(indices) == 1 else self._is_proved_by_solver(test, indices)):
+                self.give_up("what this line needs differs from round to round", self._place_of_need)
+        self._place_of_need = None
 
     def branch(self, condition: Truth, prefer: bool | None = None) -> bool:
         test = self._reduced(condition)
@@ -273,7 +296,7 @@ class InductiveAssumptions(TraceAssumptions):
     def assume(self, kind: Kind, condition: Truth, reason: str = "", place: object = None) -> None:
         if self.varies(test := self._reduced(condition)):
             self.give_up("what this line assumes differs from round to round")
-        super().assume(kind, test, reason, place)
+        super().assume(kind, test, reason, place or self._place_of_need)
 
     def new_symbol(self, low: Size | None, high: Size | None) -> Symbol:
         if self.open:

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from ...core.repeats import Repeat
 from ...core.tape import Storage, next_serial
 from ..dispatch import Recorder, current
-from .assumptions import InductiveAssumptions, NotProvedError, RoundIndex
+from .assumptions import InductiveAssumptions, RoundIndex
 from .support import LoopSupport
 
 
@@ -35,14 +35,12 @@ class Induction:
     # By a loop's line and a path into its state: what differs in round 0 alone, and so does not grow. Traces add to it.
     steady: set[tuple[str, str]]
     loops: list[ProvedLoop] = field(default_factory=list)
-    # The lists that hooked code has made, by `id`.
+    # The lists that hooked code has made, each under a serial number.
     lists: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     # The storages whose contents are not those of a real run, each with the serial number from which that is so.
     made_up: list[tuple[int, Storage]] = field(default_factory=list)
     # Those of them whose tensors stand for others at other offsets too.
     made_up_storages: set[Storage] = field(default_factory=set)
-    # Why nothing is proved unless the trace ends in an error.
-    unfinished: NotProvedError | None = None
 
     def number(self, size: object) -> Any:
         """A size as the model should get it."""

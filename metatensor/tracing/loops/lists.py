@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakSet
 
 from ...core.checks import branch
-from ...core.tape import has_handle
+from ...core.tape import has_handle, next_serial
 from ...core.trees import TrackedList, leaves
 from ...symbolic import Size, total
 from .induction import Induction
@@ -99,7 +99,7 @@ class RepeatedList(Symbolic, TrackedList):  # type: ignore[misc]
 def tracked(induction: Induction, items: Sequence[Any]) -> TrackedList:
     """Make a list of the items that a loop may append to."""
     made = TrackedList(items)
-    vars(made)["induction"], induction.lists[id(made)] = induction, made
+    vars(made)["induction"], induction.lists[next_serial()] = induction, made
     return made
 
 

@@ -23,7 +23,7 @@ from ...runtime.bytecode_hooks import fills_dict_or_set
 from ...runtime.frames import set_variable, variables_of
 from ...symbolic import Expr, Size, Substitution, Term, symbols_of
 from ...symbolic.sizes import of_atom
-from .assumptions import TRACED_ROUNDS, NotProvedError, RoundIndex
+from .assumptions import TRACED_ROUNDS, RoundIndex
 from .induction import Induction, ProvedLoop
 from .lists import Run, entries_of, set_entries
 from .sequences import SymbolicSequence, is_free_size
@@ -123,6 +123,7 @@ class _InductiveStep:
             guessed = entries_of(items)[length]
             run = Run(guessed.earlier, entries[length:], self.index.position, guessed.is_uniform)
             set_entries(items, [*entries[:length], run])
+        self._assumptions.require_of_all_rounds(self.index)
         start, middle, stop = self._serials
         repeat = Repeat(start, middle, stop, self.index.last, self.index.place)
         self._induction.loops.append(ProvedLoop(self.index, repeat, tuple(self._marks)))
@@ -132,10 +133,6 @@ class _InductiveStep:
         """End the general rounds. A loop that was left in one of them has really run as far as round 1 or 2."""
         self._appended.clear()
         self._assumptions.close_index(self.index, self._is_verified)
-        if not self._is_verified and not self.index.is_guessing:
-            # That round has required things of later ones, which never come.
-            reason = "the loop is left in its third round"
-            self._induction.unfinished = NotProvedError(reason, place=self.index.place)
 
     def _note_boundary(self) -> None:
         if self._assumptions.open[-1] is not self.index:
@@ -151,11 +148,11 @@ class _InductiveStep:
         return [] if items is None else entries_of(items)
 
     def _capture(self, frame: FrameType, shown: Mapping[int, Sequence[Any]]) -> State:
-        state = State(self._induction, shown)
+        lists = self._induction.lists
+        state = State(self._induction, {id(lists[key]): entries for key, entries in shown.items()})
         for depth, running in enumerate(self._frames_of_loop(frame)):
             state.add_frame(running, variables_of(running), _CALLERS * depth)
         # A comprehension's list lies on the interpreter's stack, where no variable leads.
-        lists = self._induction.lists
         return state.add({f"a list ({number})": lists.get(key) for number, key in enumerate(self._lengths)})
 
     def _frames_of_loop(self, frame: Any) -> Iterator[FrameType]:

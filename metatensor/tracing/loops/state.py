@@ -14,6 +14,7 @@ import types
 import zlib
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ _STATELESS = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 _BOOKKEEPING = frozenset(["__annotations__", "__dict__", "__weakref__", "__dataclass_fields__", "_abc_impl"])
-# Set for a class that is written in C.
+# Set for most classes that are written in C.
 _IMMUTABLE_TYPE = 1 << 8
 _MOST_ENTRIES = 200_000
 
@@ -118,6 +119,7 @@ class State:
             self._follow_class(item)
             return id(item)
         elif issubclass(kind, types.ModuleType):
+            self._note_module(item.__name__)
             return id(item)
         elif kind is types.FunctionType:
             self._follow_function(path, item)
@@ -125,6 +127,8 @@ class State:
         elif kind in _BUILTIN_METHODS:
             self._queue(f"{path}.", {"__self__": item.__self__})
             return item.__name__
+        elif kind is ContextVar:
+            self._queue_items(path, [item.get(None)])
         elif (wrapped := parts_of_wrapper(item)) is not None:
             self._queue_items(path, wrapped)
         elif origin_of(kind.__module__) is Origin.TRACER:
@@ -171,7 +175,7 @@ class State:
             if issubclass(kind, tuple):
                 return self._queue_items(path, list(item))
             # What is hashed by its value does not change, and nor do a framework's dtypes and functions.
-            if kind.__hash__ not in (None, object.__hash__) and not kind.__dictoffset__:
+            if kind.__hash__ not in (None, object.__hash__) and not kind.__dictoffset__ and kind is not memoryview:
                 return repr(item)
             if origin_of(kind.__module__) is Origin.FRAMEWORK and kind.__hash__ is not None:
                 self._queue(f"{path}.", {"__self__": getattr(item, "__self__", None)})
@@ -193,7 +197,7 @@ class State:
             self._queue(f"{cls.__qualname__}.", members)
         elif origin is Origin.INSTALLED:
             self._note_plain_data(cls.__qualname__, vars(cls))
-            self._note_installed_module(cls.__module__)
+            self._note_module(cls.__module__)
         else:
             return
         self._pending += [(base.__qualname__, base) for base in cls.__bases__]
@@ -210,11 +214,15 @@ class State:
         if origin is Origin.USER:
             self._follow_globals(function.__code__, function.__globals__)
         elif origin is Origin.INSTALLED:
-            self._note_installed_module(function.__globals__["__name__"])
+            self._note_module(function.__globals__["__name__"])
 
     def _follow_globals(self, code: types.CodeType, namespace: Mapping[str, object]) -> None:
         """Queue the globals that the code names, and the attributes that it names of modules among them."""
-        names, namespaces = _names_in(code), [namespace]
+        names = _names_in(code)
+        self._note_module(str(namespace.get("__name__")))
+        # The code may import a module itself.
+        imported = [name for name in names if name in sys.modules and origin_of(name) is Origin.USER]
+        namespaces = [namespace, *[vars(sys.modules[name]) for name in imported]]
         for table in namespaces:
             for name in names:
                 if name not in table:
@@ -226,8 +234,10 @@ class State:
                     self._names_followed.add((id(table), name))
                     self._pending.append((f"{table.get('__name__')}.{name}", item))
 
-    def _note_installed_module(self, name: str) -> None:
-        if (module := sys.modules.get(name)) is not None and f"(module {name})" not in self.entries:
+    def _note_module(self, name: str) -> None:
+        """Note a module's plain data, which code may reach without naming them."""
+        module = sys.modules.get(name) if origin_of(name) in (Origin.USER, Origin.INSTALLED) else None
+        if module is not None and f"(module {name})" not in self.entries:
             self._note_plain_data(f"(module {name})", vars(module))
 
     def _note_plain_data(self, path: str, namespace: Mapping[str, Any]) -> None:
@@ -258,5 +268,9 @@ def _names_in(code: types.CodeType) -> list[str]:
 @lru_cache(1024)
 def _shows_all_state(kind: type) -> bool:
     """Whether an instance's attributes and items are all that it has, since no other compiled class is a base."""
-    compiled = [base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE or "pybind11" in base.__module__]
-    return all(base in _TRANSPARENT or base.__module__ == "typing" for base in compiled)
+    return all(base in _TRANSPARENT or base.__module__ == "typing" for base in filter(_is_compiled, kind.__mro__))
+
+
+def _is_compiled(cls: type) -> bool:
+    own_new = getattr(vars(cls).get("__new__"), "__self__", None)
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE) or own_new is cls

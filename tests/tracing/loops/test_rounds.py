@@ -1,6 +1,7 @@
 """Loops that an induction proves, and loops that would fool one. Eager is the oracle, at lengths past each trap."""
 
 import itertools
+import random
 import types
 
 import numpy as np
@@ -15,7 +16,7 @@ from metatensor.symbolic import substitute
 from metatensor.torch import function
 
 SPEC = mt.spec("float32[2, t, 4]")
-LENGTHS = (1, 2, 3, 4, 5, 9, 10, 16, 17, 23, 100, 101, 102, 130)
+LENGTHS = (1, 2, 3, 4, 5, 9, 10, 16, 17, 23, 100, 101, 102, 180)
 TABLE, WEIGHT = torch.zeros(9, 4), torch.zeros(4, 4, requires_grad=True)
 PROVED, TRAPS = [], []
 calls = 0
@@ -251,13 +252,39 @@ def breaks_late(x):
     return (torch.stack(rows),)
 
 
-@trap
+@proved
 def breaks_in_the_third_round(x):
     for step in range(x.shape[1]):
         row = TABLE[step]
         if step >= 2:
             break
     return (row,)
+
+
+@trap
+def breaks_before_the_table_ends(x):
+    for step in range(x.shape[1]):
+        row = TABLE[step]
+        if step == x.shape[1] - 97:
+            break
+    return (row,)
+
+
+@trap
+def draws_random_numbers(x):
+    draw = random.Random(2)
+    for _ in x[0]:
+        if draw.random() < 0.01:
+            return (x[0],)
+    return (x,)
+
+
+@trap
+def global_that_is_not_named(x):
+    count_a_call(0)
+    for _ in x[0]:
+        globals()["calls"] += 1
+    return (x.new_zeros(100 - globals()["calls"]),)
 
 
 @trap
