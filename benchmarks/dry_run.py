@@ -138,6 +138,7 @@ def dry_peak(command, folder, world_size=None):
 def compare(name, command, folder, world_size=None):
     dry, real = dry_peak(command, folder, world_size), real_peak(command, folder, world_size)
     print(f"{name:16} real {real:>13,}  dry run {dry:>13,}  {dry / real - 1:+.2%}", flush=True)
+    return real
 
 
 def main():

@@ -43,6 +43,13 @@ def write_configs(folder):
         (folder / f"zero{stage}.json").write_text(json.dumps(config))
 
 
+def peak_in_pytorchs_form(stage, folder):
+    """What `memory` gives for the step of trainer.py, which it shards with PyTorch's own tools."""
+    step = f"--train --accumulation 2 --world-size 2 --zero {stage} --device cpu --input int64[4,128]"
+    call = [sys.executable, "-m", "metatensor", "memory", "hf:llama", "--json", *step.split()]
+    return json.loads(subprocess.run(call, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)["peak"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
@@ -54,7 +61,10 @@ def main():
         write_configs(Path(folder))
         for name in names:
             script, *arguments = CASES[name].split()
-            compare(name, [str(SCRIPTS / script), *arguments], folder, world_size=2)
+            real = compare(name, [str(SCRIPTS / script), *arguments], folder, world_size=2)
+            if name.startswith("trainer-"):
+                peak = peak_in_pytorchs_form(name[-1], folder)
+                print(f"{'':35} memory --zero {peak:>10,}  {peak / real - 1:+.2%}", flush=True)
 
 
 if __name__ == "__main__":
