@@ -21,6 +21,7 @@ from ...workloads.hub.files import Repository
 from ...workloads.quantization import quantize
 from ..network.weights import WEIGHT_SUFFIXES
 from ..tensors.blank import blank_tensor
+from .deepspeed.loading import is_sharded, load_sharded
 from .placement import Placement
 
 _Function = Callable[..., Any]
@@ -113,6 +114,10 @@ def _materialize(
     model: Any, dtype: torch.dtype, device_map: Mapping[str, Any] | None, absent: Collection[str] = ()
 ) -> None:
     """Put fakes in the place of the saved tensors that are on the meta device, except for the `absent` ones."""
+    current().memory.assume(NOT_LOADED)
+    if is_sharded(model):
+        load_sharded(model)
+        return
     _quantize(model)
     if "disk" in (device_map or {}).values():
         raise UndecidedError("the model does not fit the card and the host, and offloading to disk is not modelled")
@@ -129,7 +134,6 @@ def _materialize(
         for table in weight_tables(model.get_submodule(owner)):
             if attribute in table:
                 table[attribute] = made[id(old)]
-    current().memory.assume(NOT_LOADED)
 
 
 def _device_of(name: str, device_map: Mapping[str, Any]) -> Any:
