@@ -119,7 +119,7 @@ def _must_come_first(statement: ast.stmt) -> bool:
     return is_docstring or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__")
 
 
-def _probe(name: str, key: Any, node: ast.expr) -> ast.expr:
+def _probe(name: str, key: Any, node: ast.expr) -> ast.Call:
     return ast.copy_location(ast.Call(ast.Name(_PREFIX + name, ast.Load()), [ast.Constant(key), node], []), node)
 
 
@@ -134,6 +134,8 @@ class _Prober(ast.NodeTransformer):
         self._file, self._is_own = file, is_own_file(file)
         # The function that is being rewritten, and the number of loops around the present node in it.
         self._function, self._loops = "<module>", 0
+        # Whether that function is the user's and only returns an expression, which its callers put to different uses.
+        self._is_in_helper = False
 
     def _site(self, node: ast.expr) -> str:
         return f"{self._file}:{node.lineno}:{node.col_offset}:{node.end_col_offset}"
@@ -141,9 +143,12 @@ class _Prober(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if _is_compiled(node):
             return node
-        outer, self._function, self._loops = (self._function, self._loops), node.name, 0
+        outer = self._function, self._loops, self._is_in_helper
+        statements = [statement for statement in node.body if not _must_come_first(statement)]
+        self._function, self._loops = node.name, 0
+        self._is_in_helper = self._is_own and len(statements) == 1 and isinstance(statements[0], ast.Return)
         node.body = [self.visit(statement) for statement in node.body]
-        self._function, self._loops = outer
+        self._function, self._loops, self._is_in_helper = outer
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
@@ -199,7 +204,7 @@ class _Prober(ast.NodeTransformer):
         operands = [node.left, *node.comparators]
         for index, operator in enumerate(node.ops):
             if is_remainder and index == 0 and isinstance(operator, ast.Eq | ast.NotEq):
-                operands[1] = _probe("operand", (sites[0], "%", 2), operands[1])
+                operands[1] = self._probe_remainder("operand", (sites[0], "%", 2), operands[1])
             elif (kind := _OPERATORS.get(type(operator))) is not None:
                 for side in 0, 1:
                     operands[index + side] = _probe("operand", (sites[index], kind, side), operands[index + side])
@@ -210,8 +215,15 @@ class _Prober(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.op, ast.Mod) and _may_be_a_count(node.left) and _may_be_a_count(node.right):
             site = self._site(node)
-            node.left, node.right = _probe("operand", (site, "%", 0), node.left), _probe("modulus", site, node.right)
+            node.left = self._probe_remainder("operand", (site, "%", 0), node.left)
+            node.right = self._probe_remainder("modulus", site, node.right)
         return node
+
+    def _probe_remainder(self, name: str, key: Any, node: ast.expr) -> ast.expr:
+        call = _probe(name, key, node)
+        if self._is_in_helper:
+            call.args[0] = ast.Call(ast.Name(f"{_PREFIX}by_caller", ast.Load()), [call.args[0]], [])
+        return call
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")

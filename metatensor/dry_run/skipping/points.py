@@ -104,8 +104,9 @@ class Point:
         return not self.has_skipped and (len(self.growing) < len(added) or bool(self.rounds.unsettled))
 
     def has_seen_enough(self, now: Mapping[Path, Quantity], is_unsettled: bool) -> bool:
-        """Whether to stop waiting for growth to settle. A length that has not may be cleared by a periodic event."""
-        if (is_unsettled or self.rounds.lacks_any) and self.rounds.usual_in_a_row < _ROUNDS_TO_SETTLE:
+        """Whether to stop waiting for rounds to settle. A length that has not may be cleared by a periodic event."""
+        is_incomplete = self.rounds.lacks_any or (self.rounds.has_new_conditions and not self.has_skipped)
+        if (is_unsettled or is_incomplete) and self.rounds.usual_in_a_row < _ROUNDS_TO_SETTLE:
             return False
         if is_unsettled:
             self.keeps_periods = any(isinstance(now[path], Length) for path in self.rounds.unsettled)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from builtins import iter
 from collections import defaultdict
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import iadd, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-__all__ = ["enumeration", "iadd", "iter", "loop", "modulus", "operand", "reached", "slicing"]
+__all__ = ["by_caller", "enumeration", "iadd", "iter", "loop", "modulus", "operand", "reached", "slicing"]
 
 T = TypeVar("T")
 # A place in the source, the kind of condition there, and which of its operands is meant. The kinds are `==`, `<`, `>`
@@ -84,6 +85,14 @@ def _counted_slice(iterable: Iterable[Any], /, *bounds: Any) -> Iterator[Any]:
     if len(bounds) > 2 or type(start) is not int or type(stop) is not int or not 0 <= start < stop:
         return itertools.islice(iterable, *bounds)
     return map(itemgetter(1), zip(range(stop - start), itertools.islice(iterable, start, None)))
+
+
+def by_caller(key: Any) -> Any:
+    """Make a site, or an operand's key, that of one call of a helper such as `divisible_by(step, 100)`."""
+    helper = sys._getframe(1)
+    caller = helper.f_back or helper
+    where = f" from {caller.f_code.co_filename}:{caller.f_lineno}:{caller.f_lasti}"
+    return key + where if isinstance(key, str) else (key[0] + where, *key[1:])
 
 
 def operand(key: OperandKey, value: T) -> T:

@@ -17,7 +17,7 @@ from .survey import Path
 _OPERAND = "operand"
 # A comparison that changes this often in one run of a loop does not end it, and is followed no further.
 _MOST_VISITS = 3
-# An iterator that has started again this often, with nothing else changing, is taken to go round for ever.
+# An iterator that has started again this often, with nothing depending on it, is taken to go round for ever.
 _SILENT_RESTARTS = 2
 
 
@@ -88,6 +88,11 @@ class Rounds:
         """Whether something that has moved with each round did not in the last, as a list that was just cleared."""
         return not self._expected <= self.steps.keys()
 
+    @property
+    def has_new_conditions(self) -> bool:
+        """Whether the last round was the first to come to a condition, as in `step > 0 and step % 100 == 0`."""
+        return bool(self._new_operands)
+
     def forget_last_round(self) -> None:
         if self.keeps_all_events:
             # A counter may start again in the pass that ends with a step, as accelerate's does at an epoch's end.
@@ -147,14 +152,15 @@ class Rounds:
         }
 
     def _note_restarts(self, now: Mapping[Path, Quantity], moved: Mapping[Path, int], restarted: set[Path]) -> None:
-        """Steps may draw from a loader that is read again and again. Its end is no event if no epoch is counted."""
-        if not restarted:
-            return
-        if not moved.keys() <= self._known_steps.keys():
+        """Steps may draw from a loader that is read again and again. Its end is no event if nothing depends on it."""
+        known = self._known_steps
+        # What moves only at its end: an outer loop, a condition on the epoch, or a list of the epochs' results.
+        others = [path for path in moved.keys() - known.keys() if path not in restarted]
+        if any(path[0] == _OPERAND or now[path].drives_loop or isinstance(now[path], Items) for path in others):
             self._silent_restarts -= Counter(restarted)
-            return
-        reset = {path for path, step in moved.items() if step * self._known_steps[path] < 0}
-        self._silent_restarts.update(restarted | {path for path in reset if isinstance(now[path], Count)})
+        elif restarted:
+            reset = {path for path, step in moved.items() if step * known.get(path, 0) < 0}
+            self._silent_restarts.update(restarted | {path for path in reset if isinstance(now[path], Count)})
 
     def _match_followers(self, now: Mapping[Path, Quantity], steps: Mapping[Path, int]) -> None:
         """A condition inside a periodic one, as `step % 1000` inside `step % 100`, is too seldom met for a line."""

@@ -356,8 +356,10 @@ def test_steps_that_draw_from_a_loader_without_end_are_skipped_across_its_ends(d
     source = """
         import torch
         def cycle(loader):
+            passes = 0
             while True:
                 yield from loader
+                passes += 1
         model, batches = torch.nn.Linear(4, 4).cuda(), cycle(torch.utils.data.DataLoader(torch.ones(67, 4), 4))
         optimizer = torch.optim.SGD(model.parameters())
         for step in range(700_000):
@@ -368,3 +370,13 @@ def test_steps_that_draw_from_a_loader_without_end_are_skipped_across_its_ends(d
     answer = dry_run(source)
     assert (answer["steps_of_run"], answer["not_seen"]) == (700_000, []) and answer["steps"] < 25
     assert any("float32[3, 4]" in str(batch) for batch in answer["batches"])
+
+
+def test_each_use_of_a_helper_for_periods_is_an_event_of_its_own(dry_run):
+    source = loop(
+        before="def divides(count, period):\n    return count % period == 0",
+        batch="x, y = x.to(device), y.to(device); assert divides(len(x), 2)",
+        steps=9000,
+        after="step and divides(step, 4000) and print('>', step)",
+    )
+    assert "4000" in printed_lines(dry_run(source))
