@@ -11,8 +11,9 @@ from typing import Any
 
 from ..analysis.paths.explorer import Path, PathExplorer
 from ..analysis.paths.guards import broken_guard
-from ..analysis.paths.index_checks import index_checks
-from ..core.tape import Value
+from ..analysis.paths.index_checks import index_checks, is_limited
+from ..core.tape import Value, has_handle
+from ..core.trees import map_leaves
 from ..executors.binding import arrays_in, bind_sizes, match_inputs
 from ..executors.lockstep import Lockstep
 from ..executors.running import OffPathError, run
@@ -20,8 +21,9 @@ from ..executors.shared_inputs import sharing_groups, written_in
 from ..graph.graph import Graph
 from ..runtime.errors import RunError
 from ..runtime.locations import warn_caller
-from ..symbolic import Kind, Steering, Symbol
+from ..symbolic import Dim, Kind, Steering, Substitution, Symbol
 from ..symbolic.limits import current_limits
+from ..tensor.creation import empty
 
 
 def run_paths(
@@ -37,8 +39,10 @@ def run_paths(
 
     if any(hasattr(array, "__dask_graph__") for array in arrays_in((arrays, by_name))):
         warn_caller("run loads a Dask array into memory whole; program.map computes it in chunks")
+    is_file = explorer.can_trace and not explorer.traces_python
+    if is_file and any(0 in array.shape for array in arrays_in((arrays, by_name))):
+        explorer = _allowing_empty(explorer)
     traced = explorer.known[0]
-    is_file = explorer.target is not None and explorer.target.frontend.walks_file
     if is_file and (traced.error is not None or traced.graph.memory.lacks_values):
         # With plain sizes its loops are spelled out, and what failed on a guess may work.
         first = RunError(f"the model cannot run: {traced.error or traced.graph.memory.lacks_values}")
@@ -67,6 +71,21 @@ def run_paths(
         target = replace(explorer.target, lockstep=lambda inputs, tape: Lockstep(named, inputs, tape).latest_results)
         explorer = PathExplorer(target, explorer.known)
     return _run_retraced(explorer, sizes, attempt, first)
+
+
+def _allowing_empty(explorer: PathExplorer) -> PathExplorer:
+    """A file's sizes count from 1 in a check, but the file does not forbid 0, which a decoder's first cache has."""
+    assert explorer.target is not None
+    symbols = explorer.known[0].graph.symbols.values()
+    from_zero = Substitution(
+        {size.name: Dim(size.name, min=0) for size in symbols if not size.from_data and not is_limited(size)}
+    )
+
+    def relaxed(given: Any) -> Any:
+        return empty(map_leaves(from_zero, given.shape), dtype=given.dtype) if has_handle(given) else given
+
+    target = replace(explorer.target, kwargs=map_leaves(relaxed, explorer.target.kwargs))
+    return PathExplorer(target, [PathExplorer(target).first_working_or_first()])
 
 
 def as_declared(graph: Graph) -> Graph:
