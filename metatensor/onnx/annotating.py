@@ -13,7 +13,7 @@ from ..analysis.paths.explorer import Path, PathExplorer
 from ..core.dtypes import DType
 from ..graph.io.outputs import ONNX_MODEL, FileError, replacing
 from ..runtime.locations import SourceLocation
-from ..symbolic import Size, Steering
+from ..symbolic import Assumptions, Size, Steering, scope
 from ..symbolic.facts import Facts
 from ..tensor.tensor import MetaTensor
 from ..tracing.target import TraceTarget
@@ -36,16 +36,31 @@ class Result(NamedTuple):
 
 def results_on(target: TraceTarget, path: Path) -> dict[ir.Value, Result]:
     """The results of the main graph's nodes in order, as far as the path goes."""
-    function, found = target.function, {}
+    function, made = target.function, dict[ir.Value, tuple[Step, Any]]()
     assert isinstance(function, OnnxFunction)
 
     def note(step: Step, value: ir.Value, item: Any) -> None:
-        dtype, shape = (item.dtype, item.shape) if isinstance(item, MetaTensor | Elements) else (None, ())
-        found[value] = Result(step.label, step.place, describe(item), dtype, shape)
+        made[value] = step, item
 
     explorer = PathExplorer(replace(target, function=replace(function, observer=note)))
     explorer.trace(Steering(path.graph.witness, path.tests, sides=path.sides_taken), path.specialized)
-    return found
+    # What later nodes require simplifies earlier shapes too: `min(n, 512)` is `n` in a model that needs `n <= 512`.
+    assumed = _assumed_on(path)
+    outer, results = scope.active.set(assumed), {}
+    try:
+        for value, (step, item) in made.items():
+            dtype, shape = (item.dtype, item.shape) if isinstance(item, MetaTensor | Elements) else (None, ())
+            results[value] = Result(step.label, step.place, describe(item), dtype, list(map(assumed.simplify, shape)))
+    finally:
+        scope.active.reset(outer)
+    return results
+
+
+def _assumed_on(path: Path) -> Assumptions:
+    assumed = Assumptions(SourceLocation)
+    for test in path.tests:
+        assumed.facts.add(test)
+    return assumed
 
 
 def write_annotated(target: TraceTarget, main: Path, others: Sequence[Path], output: str) -> None:
@@ -59,9 +74,7 @@ def write_annotated(target: TraceTarget, main: Path, others: Sequence[Path], out
     results = results_on(target, main)
     shapes: dict[ir.Value, list[Size | None] | None] = {value: [*found.shape] for value, found in results.items()}
     for other in others:
-        facts, theirs = Facts(), results_on(target, other)
-        for test in other.tests:
-            facts.add(test)
+        facts, theirs = _assumed_on(other).facts, results_on(target, other)
         for value, shape in shapes.items():
             shapes[value] = _shared(shape, theirs.get(value), facts)
     inputs = {given.name: given.declared for given in main.graph.user_inputs}

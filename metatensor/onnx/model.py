@@ -197,6 +197,9 @@ class Model:
             for position, value in enumerate(step.inputs):
                 if value is not None and (step.feeds_sizes or operator.reads(position)):
                     self.feeding_sizes.add(value)
+        elif step.function is not None:
+            passed = zip(step.inputs, step.function.inputs)
+            self.feeding_sizes.update(value for value, inner in passed if value and inner in self.feeding_sizes)
 
 
 def _hashable(attribute: Any) -> Hashable:

@@ -15,7 +15,7 @@ from ..core.tape import ModuleCall, Node
 from ..graph.graph import Role
 from ..runtime.errors import Operand, OperatorError, UnsupportedOpError
 from ..runtime.locations import ERROR_SCOPE, SourceLocation
-from ..symbolic import MetaTensorError, UndecidedError
+from ..symbolic import MetaTensorError, UndecidedError, scope
 from ..symbolic.limits import LimitError, current_limits
 from ..tensor.adapter import tensor_from, wrap
 from ..tensor.tensor import MetaTensor
@@ -293,7 +293,7 @@ def describe(item: object) -> str:
         return f"[{', '.join([*map(describe, item[:_MOST_SHOWN]), *['...'] * (len(item) > _MOST_SHOWN)])}]"
     if not isinstance(item, MetaTensor | Elements):
         return "nothing" if item is None else "unknown"
-    text = f"{item.dtype}{list(map(current().decider.simplify, item.shape))}"
+    text = f"{item.dtype}{list(map(scope.current().simplify, item.shape))}"
     if isinstance(item, Elements) and item.ndim <= 1 and item.numel() <= _MOST_SHOWN:
         return f"{text} = {item.items if item.ndim else item.items[0]}"
     return text

@@ -37,9 +37,9 @@ class Weight(Source):
         self.code = stored.dtype
         if isinstance(stored, ir.ExternalTensor):
             external.check(stored)
-        # What follows from a literal is a constant. That would have a trace compute with large weights.
-        self.is_literal = is_small(self.shape) or self.code in _INDICES_AND_MASKS
         self.is_learned = self.code not in _INDICES_AND_MASKS and self.shape not in ((), (1,))
+        # What follows from a literal is a constant, and it takes no memory.
+        self.is_literal = is_small(self.shape) and not self.is_learned
 
     @property
     def layout(self) -> Layout:

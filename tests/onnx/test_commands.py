@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import zarr
 
 import metatensor as mt
 
@@ -27,9 +28,9 @@ def model(tmp_path):
 
 
 def test_check_gives_the_constraint_with_its_node(cli, model):
-    (needed,) = json.loads(cli("check", model, "--json").stdout)["constraints"]
-    assert "n <= 32" in needed.values() and (needed["node"], needed["module"]) == ("/embed/Add", "embed")
-    assert "embed" in cli("check", model, "--summary").stdout.splitlines()[-1]
+    (needed,) = json.loads(cli("check", model, "--json").stdout)["constraint_details"]
+    assert (needed["condition"], needed["node"], needed["module"]) == ("n <= 32", "/embed/Add", "embed")
+    assert "\n  embed " in cli("check", model, "--summary").stdout
 
 
 def test_input_and_dim_narrow_the_sizes(cli, model):
@@ -58,10 +59,12 @@ def test_memory_says_what_is_not_modelled(cli, model):
     assert "arena" in printed and "peak at batch=2, n=8" in printed
 
 
-@pytest.mark.parametrize("options", [[], ["--over", "batch"]])
-def test_run_gives_onnxruntimes_values(cli, model, options):
-    assert cli("run", model, "--input", "x:0=x.npy", "-o", "out.npz", *options).exit_code == 0
-    np.testing.assert_allclose(np.load("out.npz")["y"], session_of(model).run(None, {"x:0": np.load("x.npy")})[0])
+def test_run_gives_onnxruntimes_values(cli, model):
+    (expected,) = session_of(model).run(None, {"x:0": np.load("x.npy")})
+    assert cli("run", model, "--input", "x:0=x.npy", "-o", "out.npz").exit_code == 0
+    np.testing.assert_allclose(np.load("out.npz")["y"], expected)
+    assert cli("run", model, "--input", "x.npy", "-o", "out.zarr", "--over", "batch").exit_code == 0
+    np.testing.assert_allclose(zarr.open("out.zarr", mode="r")["y"][:], expected)
 
 
 def test_a_traced_model_has_its_weights_and_its_nodes_names(cli, model):
@@ -93,7 +96,8 @@ def test_the_annotated_copy_has_the_formulas_and_still_runs(cli, model):
 
 def test_a_size_that_differs_between_paths_is_left_open(cli, onnx_file):
     path = onnx_file("""g (float[n, 2] x) => (y) <int64 five = {5}> { count = Size(x) test = Greater(count, five)
-        y = If(test) <then_branch = a () => (p) { p = Concat<axis = 0>(x, x) }, else_branch = b () => (q) { q = Neg(x) }> }""")
+        y = If(test) <then_branch = a () => (p) { p = Concat<axis = 0>(x, x) },
+            else_branch = b () => (q) { q = Neg(x) }> }""")
     assert cli("shapes", path, "-o", "annotated.onnx").exit_code == 0
     assert declared("annotated.onnx")["y"] == [None, 2]
 

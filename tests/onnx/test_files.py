@@ -30,7 +30,8 @@ def set_entry(path, key, value):
 
 
 def test_external_weights_are_mapped_by_a_run(external):
-    assert_runs_alike(external, x=normal(3, 9))
+    x = normal(3, 9)
+    np.testing.assert_allclose(mt.load(external).run(x)["y"], (x @ WEIGHTS["w"]).reshape(-1, 4), atol=1e-5)
     (weight,) = [given.value for given in mt.load(external)._graph.inputs if given.name == "w"]
     assert not weight.storage.source.read().flags.owndata
 
@@ -101,7 +102,8 @@ CALL = "g (float[n] x) => (y) { y = own.F0(x) }"
     ("text", "message"),
     [
         ("g (float[n] x) => (y) { a = Add(x, y) y = Relu(a) }", "cycle"),
-        ("g (bool c) => (y) { y = If(c) <then_branch = a () => (p) { p = Neg(y) }, else_branch = b () => (q) { q = Neg(y) }> }", "cycle"),
+        ("g (bool c) => (y) { y = If(c) <then_branch = a () => (p) { p = Neg(y) }, "
+         "else_branch = b () => (q) { q = Neg(y) }> }", "cycle"),
         ("g (float[n] x) => (y) { y = Add(x, nowhere) }", "nowhere is read"),
         ("g (float[n] x) => (y) { z = Relu(x) }", "y is read"),
         ("g (float[n] x) => (y) { y = Relu(x) y = Neg(x) }", "damaged"),
@@ -154,7 +156,8 @@ def test_what_is_no_model_is_refused(tmp_path, data, message):
 @given(st.data())
 def test_a_damaged_file_raises_only_our_errors(tmp_path_factory, data):
     text = """g (float[n, 1, 4] x) => (float[n, 4] y) <float[1, 1, 1] w = {2}, int64[2] s = {0, -1}> {
-        h = Conv<strides = [1], auto_pad = "VALID">(x, w) c = Constant<value_float = 2.0>() p = Pow(h, c) y = Reshape(p, s) }"""
+        h = Conv<strides = [1], auto_pad = "VALID">(x, w) c = Constant<value_float = 2.0>()
+        p = Pow(h, c) y = Reshape(p, s) }"""
     path = Path(write_model(tmp_path_factory.getbasetemp() / "damaged.onnx", text))
     damaged = bytearray(path.read_bytes())
     damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))

@@ -9,7 +9,8 @@ from .oracle import assert_agrees, assert_runs_alike, needs, normal, shapes_of
 
 n, m = mt.dims("n m")
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] five = {5}, int64[1] back = {-1},
-    int64[1] far = {-9223372036854775807}, float[1] half = {0.5}, float[1] third = {0.33333334}, float[1] three = {3}>"""
+    int64[1] far = {-9223372036854775807}, float[1] half = {0.5}, float[1] third = {0.33333334},
+    float[1] three = {3}>"""
 PRELUDE = "s = Shape(x) n = Gather(s, zero) m = Slice(s, one, two) f = Cast<to = 1>(n)"
 
 
@@ -66,7 +67,8 @@ def test_a_size_that_values_decide_is_one_symbol(onnx_file):
 
 def test_the_same_mask_has_one_count(onnx_file):
     path = onnx_file("""g (float[n] x) => (y) <float zero = {0}> {
-        mask = Greater(x, zero) a = NonZero(mask) s = Shape(x) same = Expand(mask, s) b = NonZero(same) y = Add(a, b) }""")
+        mask = Greater(x, zero) a = NonZero(mask) s = Shape(x) same = Expand(mask, s)
+        b = NonZero(same) y = Add(a, b) }""")
     report = assert_agrees(path, n=[1, 6])
     assert report.path_count == 1 and not report.value_branches
 
@@ -80,6 +82,12 @@ def test_a_table_of_positions_limits_the_length(onnx_file):
     text = """g (float[n, 4] x) => (y) <int64 zero = {0}, int64 one = {1}> {
         s = Shape(x) n = Gather(s, zero) at = Range(zero, n, one) rows = Gather(table, at) y = Add(x, rows) }"""
     assert needs(assert_agrees(onnx_file(text, weights={"table": normal(80, 4)}), n=[1, 80, 81])) == ["n <= 80"]
+
+
+def test_positions_that_are_counted_from_the_tokens_limit_the_length(onnx_file):
+    text = """g (int64[n] ids) => (y) <int64 zero = {0}> { padding = Equal(ids, zero) kept = Not(padding)
+        mask = Cast<to = 7>(kept) counts = CumSum(mask, zero) at = Mul(counts, mask) y = Gather(table, at) }"""
+    assert needs(assert_agrees(onnx_file(text, weights={"table": normal(80, 4)}), n=[1, 79, 80])) == ["n <= 79"]
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3])

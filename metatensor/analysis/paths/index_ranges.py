@@ -138,8 +138,11 @@ class IndexRanges(RangeAnalysis):
         return viewed(ValueRange(int(arrays[-1].min()), int(arrays[-1].max()), True), layouts[-1], use.layout)
 
     def _without_padding(self, use: Use) -> ValueRange | None:
-        """The result of `tokens != padding` or `isin(tokens, padding)`, for an input and one constant."""
-        if use.writer is None or use.transfer not in (transfers.Comparison("ne"), transfers.membership):
+        """The result of `tokens != padding`, `~(tokens == padding)` or `isin(tokens, padding)`, for an input."""
+        tests: tuple[object, ...] = transfers.Comparison("ne"), transfers.membership
+        if use.writer is not None and use.transfer in (transfers.opposite, transfers.inverted):
+            use, tests = self.operands(use.writer)[0], (transfers.Comparison("eq"),)
+        if use.writer is None or use.transfer not in tests:
             return None
         tokens, *padding = self.operands(use.writer)
         if tokens.writer is not None or tokens.storage not in self._input_names or tokens.layout.dtype.is_inexact:

@@ -14,7 +14,7 @@ from ...tensor.creation import arange
 from ...tensor.shaping import cat, stack
 from ..elements import as_tensor
 from .casts import widened
-from .indexing import tensor_scatter
+from .indexing import positions_along, tensor_scatter
 from .quantization import matmul_integer_to_float
 from .registry import MICROSOFT, Ints, Number, Tensor, op, supported
 from .shaping import padded
@@ -274,4 +274,6 @@ def group_query_attention(
 
 def _cached(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:
     past = new[:, :, :0] if past is None else past
-    return tensor_scatter(padded(past, {2: (0, maximum(total - past.shape[2], 0))}), new, starts, axis=2)
+    cache = padded(past, {2: (0, maximum(total - past.shape[2], 0))})
+    is_stale = positions_along(cache, 2) >= starts.reshape(-1, 1, 1, 1)
+    return tensor_scatter(cache.masked_fill(is_stale, 0), new, starts, axis=2)

@@ -9,7 +9,7 @@ from ...tensor.adapter import call, tensor_from
 from ...tensor.arithmetic import where
 from ..dtypes import dtype_of
 from .casts import widened
-from .registry import Tensor, op, supported
+from .registry import Tensor, op
 from .windows import Window
 
 
@@ -32,11 +32,16 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
-    supported(not training_mode, "training mode")
-    parameters = _per_channel(x, scale=scale, bias=bias, mean=mean, variance=variance)
-    result: Tensor = call("_native_batch_norm_legit_no_training", x, *parameters, momentum, epsilon)[0]
-    return result
+) -> tuple[Tensor, ...]:
+    """Training mode uses the batch's own statistics, as exported weight standardisation does, and updates the given."""
+    parameters, updated = _per_channel(x, scale=scale, bias=bias, mean=mean, variance=variance), []
+    if training_mode:
+        others = [0, *range(2, x.ndim)]
+        parameters[2:] = x.mean(others), tensor_from("var.correction", x, others, correction=0)
+        updated = [
+            old * momentum + new.to(old.dtype) * (1 - momentum) for old, new in zip((mean, variance), parameters[2:])
+        ]
+    return call("_native_batch_norm_legit_no_training", x, *parameters, momentum, epsilon)[0], *updated
 
 
 @op("InstanceNormalization")

@@ -51,12 +51,14 @@ def test_branches_on_values_are_each_followed_both_ways(onnx_file):
         (loop("y", "n, yes", "", "out", "r = Gather(x, i) out = Exp(r)"), [n, 2]),
         (loop("y", "n, yes, row", ", h", "next", "next = Concat<axis = 0>(h, row, row)"), [2 * n + 1, 2]),
         (loop("y", "n, yes", "", "out", "a = Unsqueeze(i, axis) b = Add(a, one) out = Slice(x, a, b)"), [n, 1, 2]),
-        (loop("k, y", ", yes, zero", ", at", "next, out", "out = Gather(x, at) next = Add(at, two) more = Less(next, n)"),
-         [(n + 1) // 2, 2]),
-        ("e = SequenceEmpty() " + loop("all", "n, yes, e", ", h", "next", "r = Gather(x, i) next = SequenceInsert(h, r)")
+        (loop("k, y", ", yes, zero", ", at", "next, out",
+              "out = Gather(x, at) next = Add(at, two) more = Less(next, n)"), [(n + 1) // 2, 2]),
+        ("e = SequenceEmpty() "
+         + loop("all", "n, yes, e", ", h", "next", "r = Gather(x, i) next = SequenceInsert(h, r)")
          + " y = ConcatFromSequence<axis = 0>(all)", [2 * n]),
         ("h, y = Scan(row, x) <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1], "
-         "body = b (float[1, 2] a, float[2] r) => (float[1, 2] c, float[1, 2] d) { c = Add(a, r) d = Neg(c) }>", [1, n, 2]),
+         "body = b (float[1, 2] a, float[2] r) => (float[1, 2] c, float[1, 2] d) { c = Add(a, r) d = Neg(c) }>",
+         [1, n, 2]),
     ],
 )  # fmt: skip
 def test_a_loop_over_a_size_is_proved(onnx_file, steps, shape):

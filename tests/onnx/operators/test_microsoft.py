@@ -45,7 +45,8 @@ ROWS = [
     ("DynamicQuantizeMatMul", [x, codes(16, 4, high=128), scale, zero_point, normal(4)], {}, "y"),
     ("MatMulIntegerToFloat", [codes(3, 16), codes(16, 4), scale, normal(4), zero_point, codes(4)], {}, "y"),
     ("MatMulNBits", [normal(3, 40), codes(5, 3, 8), normal(5, 3) / 8], dict(K=40, N=5, block_size=16), "y"),
-    ("MatMulNBits", [x, codes(5, 1, 8), normal(5, 1), codes(5, 1), None, normal(5)], dict(K=16, N=5, block_size=16), "y"),
+    ("MatMulNBits", [x, codes(5, 1, 8), normal(5, 1), codes(5, 1), None, normal(5)],
+     dict(K=16, N=5, block_size=16), "y"),
     ("MatMulNBits", [x, codes(5, 1, 16), normal(5, 1) / 99], dict(K=16, N=5, block_size=16, bits=8), "y"),
     ("GatherBlockQuantized", [codes(6, 16), mask * 5, normal(6, 2), codes(6, 1)], dict(block_size=16), "y"),
     ("GatherBlockQuantized", [codes(6, 16), mask * -2, normal(6, 2)], dict(block_size=16), "y"),
@@ -54,18 +55,21 @@ ROWS = [
     ("Attention", [x, qkv, wide, ints(2, 3), None, normal(1, 2, 3, 3)], dict(num_heads=2, scale=0.2), "y"),
     ("Attention", [x, qkv, wide, ints(2, 3, 0, 1)], dict(num_heads=2, qkv_hidden_sizes=[8, 8, 32]), "y"),
     ("Attention", [x, qkv, wide, None, np.stack([past, -past])], dict(num_heads=2, unidirectional=1), "yy"),
-    ("QAttention", [codes(2, 3, 16), codes(16, 48), wide, scale, scale / 9, ints(2, 3), zero_point, zero_point], dict(num_heads=2), "y"),
+    ("QAttention", [codes(2, 3, 16), codes(16, 48), wide, scale, scale / 9, ints(2, 3), zero_point, zero_point],
+     dict(num_heads=2), "y"),
     ("MultiHeadAttention", [x, keys, -keys, wide, ints(4, 5)], dict(num_heads=2), "y"),
     ("MultiHeadAttention", [x, past, -past], dict(num_heads=2), "y"),
-    ("MultiHeadAttention", [x, -x, x * x, None, None, normal(2, 1, 3, 7), past, -past], dict(num_heads=2, unidirectional=1), "yyy"),
+    ("MultiHeadAttention", [x, -x, x * x, None, None, normal(2, 1, 3, 7), past, -past],
+     dict(num_heads=2, unidirectional=1), "yyy"),
     ("RotaryEmbedding", [x, np.array([2]), angles, -angles / 2], {}, "y"),
     ("RotaryEmbedding", [past, np.arange(8).reshape(2, 4), angles, -angles / 2], dict(interleaved=1), "y"),
     ("RotaryEmbedding", [x, np.array([0]), angles, angles], dict(num_heads=1, rotary_embedding_dim=8), "y"),
     ("GroupQueryAttention", PROMPT, GROUPS, "yyy"),
     ("GroupQueryAttention", PROMPT, dict(GROUPS, local_window_size=2, softcap=2.0), "y"),
     ("GroupQueryAttention", [normal(2, 3, 32), None, None, *PROMPT[3:]], dict(GROUPS, smooth_softmax=1), "yyy"),
-    ("GroupQueryAttention", [*STEP, None, None, None, normal(2, 2, 1, 5), normal(2)], GROUPS, "y"),
-    ("GroupQueryAttention", [normal(2, 3, 64), *[None] * 4, *PROMPT[5:], normal(9, 8), -normal(9, 8) / 2], dict(GROUPS, do_rotary=1), "yyy"),
+    ("GroupQueryAttention", [*STEP, None, None, None, normal(2, 2, 1, 5), normal(2)], GROUPS, "yyy"),
+    ("GroupQueryAttention", [normal(2, 3, 64), *[None] * 4, *PROMPT[5:], normal(9, 8), -normal(9, 8) / 2],
+     dict(GROUPS, do_rotary=1), "yyy"),
 ]  # fmt: skip
 
 
@@ -96,7 +100,8 @@ def test_a_decoder_runs_from_an_empty_cache(onnx_file):
         => (y, keys, values) <int64 one = {1}, int64[1] axis = {1}> {
         s = Shape(mask) t = Gather(s, one) total = Cast<to = 6>(t)
         count = ReduceSum<keepdims = 0>(mask, axis) l = Sub(count, one) last = Cast<to = 6>(l)
-        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(qkv, , , k, v, last, total) }""")
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+            qkv, , , k, v, last, total) }""")
     program, session, cache = mt.load(path), session_of(path), [normal(1, 1, 0, 8)] * 2
     for count in 3, 1:
         arrays = dict(
