@@ -619,7 +619,7 @@ no_autocast: Callable[[], AbstractContextManager[None]] = _find("torch._C._Disab
 has_forward_gradients: Callable[[], bool] = _find("torch._C._is_fwd_grad_enabled")
 # Autograd numbers its nodes as it makes them.
 next_sequence_number: Callable[[], int] = _find("torch._C._autograd._get_sequence_nr")
-sequence_number: Callable[[Any], int] = methodcaller(_declare("torch.autograd.graph.Node._sequence_nr"))
+sequence_number: Callable[[Any], int] = methodcaller(_declare("torch._C._FunctionBase._sequence_nr"))
 # The `shape` and `dtype` of each gradient that a node takes.
 gradient_layouts: Callable[[Any], Any] = attrgetter(_declare("torch.autograd.graph.Node._input_metadata"))
 # Called with a view and a tensor like its base, this gives the same view of that tensor.

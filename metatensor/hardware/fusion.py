@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from ..core.devices import Device
 from ..core.dtypes import DType, float16, float32
-from ..core.layout import Layout, contiguous, dense_strides
+from ..core.layout import Layout, Shape, contiguous, dense_strides
 from ..core.operators import Family, Operator
 from ..core.strides import like
 from ..symbolic import product
@@ -13,8 +14,8 @@ from . import releases
 GRAPH_STREAM = -1
 
 
-def _allocation(layout: Layout) -> Layout:
-    return layout
+def _allocation(shape: Shape, strides: Shape, dtype: DType, device: Device) -> Layout:
+    return Layout(shape, strides, dtype, device)
 
 
 def _fused_kernel(moved: list[Layout]) -> None:

@@ -64,7 +64,7 @@ class _Player:
             if event.kind == messages.FREE:
                 self.handles.pop(event.details, None)
             elif event.kind == messages.ALLOCATE:
-                self._append(self._call(ALLOCATION, self.layout(event.results[0])), [], event.results)
+                self._allocation(event.results[0])
             elif event.kind == messages.FUSED:
                 self._fused(event.details)
             elif event.kind == messages.OPAQUE:
@@ -82,8 +82,11 @@ class _Player:
 
     def allocate(self, buffer: int) -> None:
         """Make a buffer that no event has made."""
-        whole = messages.Tensor([self._region.schedule.buffer_bytes[buffer]], [1], 0, str(uint8), buffer)
-        self._append(self._call(ALLOCATION, self.layout(whole)), [], [whole])
+        self._allocation(messages.Tensor([self._region.schedule.buffer_bytes[buffer]], [1], 0, str(uint8), buffer))
+
+    def _allocation(self, tensor: Sequence[Any]) -> None:
+        made = self.layout(tensor)
+        self._append(self._call(ALLOCATION, made.shape, made.strides, made.dtype, made.device), [], [tensor])
 
     def layout(self, tensor: Sequence[Any]) -> Layout:
         shape, strides, offset, dtype, _ = tensor
