@@ -628,6 +628,9 @@ suggested_memory_format: Callable[[torch.Tensor], torch.memory_format] = _lazy(
     "torch._prims_common.suggest_memory_format"
 )
 _innermost_backend = _lazy(f"{_WRAPPERS}.{'innermost_backend' if CAN_SCHEDULE else 'innermost_fn'}")
+# A block in which operators are taken apart in Python, as they are while Dynamo's graph is traced.
+python_dispatcher: Callable[[], AbstractContextManager[None]] = _lazy("torch._dispatch.python.enable_python_dispatcher")
+_RUNNING_DDP = _declare("torch.nn.parallel.DistributedDataParallel._active_ddp_module")
 _SETTINGS_DICT = _declare("torch._inductor.config._get_dict")
 if CAN_SCHEDULE:
     _top_saved_tensor_hooks = _find("torch._C._autograd._top_saved_tensors_default_hooks")
@@ -636,6 +639,12 @@ if CAN_SCHEDULE:
 def dynamo_wrappers() -> Any:
     """The module with the wrappers that `torch.compile` and `torch.compiler.disable` return."""
     return _resolve(_WRAPPERS)
+
+
+def bucket_bytes_of_running_ddp() -> float:
+    """The size of a bucket of the DDP whose forward pass is running, if Dynamo splits graphs for it. Else infinity."""
+    ddp = getattr(torch.nn.parallel.DistributedDataParallel, _RUNNING_DDP)
+    return ddp.bucket_bytes_cap if ddp is not None and dynamo_wrappers().config.optimize_ddp else float("inf")
 
 
 def resumes_in_callers() -> bool:

@@ -22,6 +22,10 @@ def _fused_kernel(moved: list[Layout]) -> None:
     """Each operand has as many bytes as the kernel reads or writes of its buffer."""
 
 
+def _collective(received: Layout, sent: list[Layout]) -> None:
+    """Other ranks fill a tensor. Inductor must neither look into that nor drop what this rank sends."""
+
+
 def _flex_attention(
     query: Layout, key: Layout, value: Layout, others: list[Layout], share: float
 ) -> tuple[Layout, ...]:
@@ -54,7 +58,8 @@ FLEX_ATTENTION = Operator("inductor::flex_attention", _flex_attention, flops=_fl
 FLEX_ATTENTION_BACKWARD = Operator(
     "inductor::flex_attention_backward", _flex_attention_backward, flops=_flex_backward_flops, family=Family.ATTENTION
 )
-COMPILED_OPERATORS = ALLOCATION, FUSED_KERNEL, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
+COLLECTIVE = Operator("inductor::collective", _collective, mutates=("received",), random=True)
+COMPILED_OPERATORS = ALLOCATION, FUSED_KERNEL, COLLECTIVE, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
 
 
 def fuses_dropout(probability: float, is_training: bool) -> bool:

@@ -15,6 +15,7 @@ from torch._inductor import scheduler
 from torch._inductor.codegen import common
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.dependencies import MemoryDep
+from torch._inductor.fx_passes import fuse_attention
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -23,6 +24,7 @@ from ..runtime.patching import answer_with, instead, replace
 from .replay import blank
 
 CARD = torch.device("cuda:0")
+# Those of the present region's card, and none for the CPU.
 PROPERTIES = SimpleNamespace()
 _WITH_DEVICE_GUARD = ("__invert__", "__getitem__", "__setitem__", "contiguous", "copy_")
 # A reduction loops over a row of more elements than the first, and finds one of more than the second in no cache again.
@@ -42,6 +44,8 @@ def install() -> None:
     answer_with(scheduler, "has_triton", True)
     replace(torch._C, "_select_conv_backend", _convolution_backend)
     replace(torch._C, "_conv_determine_backend_memory_format", _convolution_format)
+    replace(fuse_attention, "_sfdp_params_check", _may_fuse_attention)
+    vars(fuse_attention)["_scaled_dot_product_attention"] = _fused_attention
     for name in _WITH_DEVICE_GUARD:
         replace(FakeTensor, name, _without_driver)
     common.init_backend_registration()
@@ -71,11 +75,40 @@ def _convolution_backend(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _convolution_format(original: Any, image: torch.Tensor, weight: torch.Tensor, backend: object) -> Any:
-    """cuDNN's result is channels-last if either operand is."""
-    if backend is not None:
-        return original(image, weight, backend)
-    formats = {torch._prims_common.suggest_memory_format(tensor) for tensor in (image, weight)}
+    return convolution_format(image, weight) if backend is None else original(image, weight, backend)
+
+
+def convolution_format(*operands: torch.Tensor) -> torch.memory_format:
+    """The results of cuDNN and oneDNN are channels-last if an operand is."""
+    formats = set(map(torch._prims_common.suggest_memory_format, operands))
     return next(iter(formats - {torch.contiguous_format}), torch.contiguous_format)
+
+
+def _may_fuse_attention(original: Any, match: Any) -> bool:
+    """Inductor finds attention that is written out. On a card it fuses that in float32 only with TF32."""
+    is_exact = match.kwargs["query"].meta["val"].dtype == torch.float32 and not getattr(PROPERTIES, "allows_tf32", True)
+    return not is_exact and original(match)
+
+
+def _fused_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """What takes its place. The graph is still the CPU's then, whose kernel is another, and takes no dropout."""
+    if not vars(PROPERTIES):
+        return torch.ops.aten.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, **options
+        )
+    if attn_mask is not None:
+        bias = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask
+        attn_mask = bias.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+    return kernel(query, key, value, attn_mask, query.requires_grad, dropout_p, is_causal, **options)[0]
 
 
 def move_to_card(graph: torch.fx.GraphModule, mode: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,12 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.trees import leaves, map_leaves
+from .cards import convolution_format
 from .messages import ALLOCATE, COMPLEX, DEVICE, FREE, FUSED, LIBRARY, OPAQUE, TENSOR, TORCH, Event, Tensor
 from .replay import NAMESPACE
 
 _META = torch.device("meta")
+_CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
 _ALLOCATIONS = (torch.ops.aten.empty_strided.default, torch.ops.aten.empty.memory_format)
 
 
@@ -62,6 +64,8 @@ class Recording(TorchDispatchMode):
         result = overload(*args, **(kwargs or {}))
         if overload.is_view:
             return result
+        if overload in _CONVOLUTIONS:
+            result = _as_convolved(result, args)
         args, kwargs = map_leaves(self._encoded, (args, kwargs or {}))
         results = [self.describe(leaf) for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
         if overload in _ALLOCATIONS:
@@ -119,6 +123,16 @@ class Recording(TorchDispatchMode):
 
         recorded._boxed_call = True  # type: ignore[attr-defined]
         return recorded
+
+
+def _as_convolved(result: Any, args: Sequence[object]) -> Any:
+    """The meta kernels do not give their results the order in memory that the real ones do."""
+    order = convolution_format(*[arg for arg in args if isinstance(arg, torch.Tensor)])
+
+    def in_order(made: torch.Tensor | None) -> torch.Tensor | None:
+        return made if made is None or made.ndim < 4 else made.contiguous(memory_format=order)
+
+    return map_leaves(in_order, result)
 
 
 def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -54,6 +54,7 @@ def _note_origin(original: Callable[..., None], scheduler: Scheduler, node: Any)
 def schedule_of(region: Region) -> Schedule:
     """Compile the region, and run both of its passes on meta tensors."""
     recording, mode = Recording(), FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    vars(cards.PROPERTIES).clear()
     vars(cards.PROPERTIES).update(region.card or {})
 
     def generate(graph: torch.fx.GraphModule, _: object, **options: Any) -> Any:

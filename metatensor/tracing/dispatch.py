@@ -76,7 +76,7 @@ class Recorder:
         # Whatever a front end keeps for the length of the trace. Nothing below the front ends looks inside.
         self.frontend_state: object = None
         self.in_backward = False
-        # Whether the newest calls may yet be taken back.
+        # Whether the newest calls may yet give way to others, as a compiled region's do.
         self.has_draft = False
         self.memory = MemoryAnnotations()
         self._most_operators = current_limits().operators
@@ -130,14 +130,6 @@ class Recorder:
         for node in nodes:
             made |= {value.storage for value in node.outputs} - {value.storage for value in node.inputs}
             self.memory.labels |= dict.fromkeys(made.intersection(node.frees), Label(NO_MEMORY, ""))
-
-    def begin_draft(self) -> None:
-        """The next calls may give way to others, as a compiled region's do. Nothing must count their memory yet."""
-        self.has_draft = True
-
-    def end_draft(self) -> None:
-        """The calls that are on the tape stay."""
-        self.has_draft = False
 
     def take_back(self, position: int) -> list[Node]:
         """Remove the draft's calls from a position on, and return them."""

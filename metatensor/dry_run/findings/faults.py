@@ -13,6 +13,7 @@ from ...runtime.errors import Operand, OperatorError, OutOfRangeError, ShapeErro
 from ...runtime.locations import SourceLocation, is_our_frame, is_own_file, module_of
 from ...runtime.tracebacks import frames_of
 from ...symbolic import MetaTensorError, UndecidedError
+from ...torch.compiled.boundaries import TOLD_OF_COMPILING
 from ...torch.engine.conversion import traced_layout
 from ...torch.engine.fake_tensor import FakeTensor
 from ...torch.engine.missing_hardware import missing_hardware
@@ -107,6 +108,8 @@ def _our_part_in(error: Exception, recorder: ScriptRecorder) -> str | None:
         return "this code needs a tensor's real storage"
     if Message.ITERATES_OVER_SCALAR.search(error) and any("Tensor(" in line.source for line in own_lines(error)[:1]):
         return "constructors such as torch.FloatTensor cannot take a list of fake tensors, though torch.tensor can"
+    if TOLD_OF_COMPILING in vars(error):
+        return "this code was told that it is being compiled, and Dynamo does not run in a dry run"
     if _follows_a_made_up_value(error, recorder):
         return "the script stopped right after it read a value that is made up"
     return None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import re
 import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -28,9 +29,9 @@ from ...tracing.dispatch import Recorder, current
 from ..engine.conversion import is_on_modelled_gpu
 from ..engine.fake_tensor import FakeTensor
 from ..engine.overrides import decomposition
-from ..engine.subclasses import is_wrapper_subclass
 from ..engine.trace_state import trace_state
 from .capture import Capture
+from .replacement import finish
 from .settings import Settings
 
 Function = Callable[..., Any]
@@ -43,8 +44,12 @@ _BREAKS = frozenset(
     ]
 )
 _IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in ("iadd", "isub", "imul", "itruediv", "setitem"))
+# The start of a module's path, up to its position in the outermost list.
+_BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 # Takes the place of Dynamo's callback, so that the wrapper goes through all its steps.
 _NO_CALLBACK = object()
+# An attribute of an error from code that was told that it is being compiled, and so may have counted on Dynamo.
+TOLD_OF_COMPILING = "metatensor_told_of_compiling"
 # Each is called before a compiled function begins. The patcher builds on this module, so it is handed in.
 BEFORE_REGIONS: list[Callable[[], None]] = []
 
@@ -62,24 +67,23 @@ class _Breaks(TorchFunctionMode):
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         regions, kwargs = self._regions, kwargs or {}
-        regions.break_after_returns()
+        regions.break_if_due()
         capture = regions.capture
         if capture is None or regions.is_in_call:
             return function(*args, **kwargs)
-        if _breaks_graph(getattr(function, "__name__", ""), args, kwargs, capture):
+        name = getattr(function, "__name__", "")
+        if _breaks_graph(name, args, kwargs, capture):
             with regions.paused():
                 return function(*args, **kwargs)
-        if any(kind is not FakeTensor for kind in types) and any(map(_is_trained_subclass, leaves(args))):
-            capture.refusal = "a compiled region trains a subclass of tensors, such as DTensor"
         regions.is_in_call = True
         try:
-            return function(*args, **kwargs)
+            # Dynamo takes this one apart before autograd sees it, so that its backward pass is that of indexing.
+            with torch_private.python_dispatcher() if name == "interpolate" else nullcontext():
+                result = function(*args, **kwargs)
+            capture.note_subclasses((args, kwargs), result)
         finally:
             regions.is_in_call = False
-
-
-def _is_trained_subclass(item: object) -> bool:
-    return isinstance(item, Tensor) and is_wrapper_subclass(item) and torch.is_grad_enabled() and item.requires_grad
+        return result
 
 
 def _breaks_graph(name: str, args: Any, kwargs: dict[str, Any], capture: Capture) -> bool:
@@ -118,6 +122,9 @@ class Regions:
         self.is_in_call, self.open_checkpoints = False, 0
         # The frames that were running at the last break. A frame itself would keep its variables after it returns.
         self._broken_frames: set[tuple[int, CodeType]] = set()
+        # The block of the model that made the last call.
+        self._block: str | None = None
+        self.has_told_of_compiling = False
 
     @property
     def can_break(self) -> bool:
@@ -140,7 +147,7 @@ class Regions:
                 self.scopes.pop()
                 raise
         if settings is not None:
-            scope.undo.push(lambda *_: self._close(is_failing=sys.exception() is not scope.handled))
+            scope.undo.push(lambda *_: self._close(None if sys.exception() is scope.handled else sys.exception()))
             scope.undo.enter_context(_Breaks(self))
             self._open(settings)
 
@@ -159,13 +166,25 @@ class Regions:
         finally:
             self.leave(key)
 
-    def break_after_returns(self) -> None:
-        """Dynamo resumes a function only up to its end. So a break inside one is a break in each of its callers too."""
-        if not self._broken_frames or self.open_checkpoints or not self.can_break:
+    def break_if_due(self, at_checkpoint: bool = False) -> None:
+        """Break the graph before the next call, if Dynamo would have by now."""
+        if self.capture is None or self.is_in_call or self.open_checkpoints:
             return
-        if not self._broken_frames <= _running_frames():
+        # Dynamo resumes a function only up to its end. So a break inside one is a break in each of its callers too.
+        has_returned = bool(self._broken_frames) and not self._broken_frames <= _running_frames()
+        if has_returned or self._fills_bucket(self.capture, at_checkpoint):
+            earlier = self._broken_frames
             with self.paused():
                 pass
+            self._broken_frames &= earlier
+
+    def _fills_bucket(self, capture: Capture, at_checkpoint: bool) -> bool:
+        """Under DDP, a graph is split where its weights fill a bucket. Here that waits for the end of a block."""
+        scope, earlier = self._recorder.scope, self._block
+        self._block = found[0] if scope is not None and (found := _BLOCK.match(scope.path)) else None
+        if earlier == self._block and not at_checkpoint:
+            return False
+        return capture.weight_bytes >= torch_private.bucket_bytes_of_running_ddp()
 
     def _open(self, settings: Settings) -> None:
         self.capture, self._broken_frames = Capture(self._recorder, settings), set()
@@ -175,18 +194,20 @@ class Regions:
         if not torch_private.resumes_in_callers():
             self._broken_frames = _running_frames()
 
-    def _close(self, is_failing: bool = False) -> None:
+    def _close(self, error: BaseException | None = None) -> None:
         capture, self.capture = self.capture, None
         if capture is None:
             return
         # A custom function's backward pass may call compiled code, which belongs to this region.
         self.is_in_call = True
         try:
-            if is_failing:
-                capture.abandon()
-            else:
-                capture.finish()
+            capture.stop()
+            if error is None:
+                finish(capture)
+            elif self.has_told_of_compiling:
+                vars(error)[TOLD_OF_COMPILING] = True
         finally:
+            capture.release()
             self.is_in_call = False
 
 
@@ -281,7 +302,18 @@ def _as_break(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_compiling(original: Callable[[], bool]) -> bool:
-    return is_capturing() or original()
+    if (regions := open_regions()) is None or regions.capture is None:
+        return original()
+    regions.has_told_of_compiling = True
+    return True
+
+
+def _custom_function(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A custom function may make a subclass, as `DTensor.from_local` does, and no mode sees that."""
+    result = original(*args, **kwargs)
+    if (regions := open_regions()) is not None and regions.capture is not None:
+        regions.capture.note_subclasses(args, result)
+    return result
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Any:
@@ -306,6 +338,7 @@ def act_as_dynamo(undo: ExitStack, add: Callable[[list[Patch]], None]) -> None:
     """Make the changes that code in a region would notice under Dynamo. `add` applies patches."""
     add([Patch(torch.compiler, name, _is_compiling) for name in ("is_compiling", "is_dynamo_compiling")])
     add([Patch(builtins, "print", _as_break), Patch(*torch_private.graph_break_location(), _as_break)])
+    add([Patch(torch.autograd.Function, "apply", _custom_function)])
     undo.callback(register_optimizer_step_pre_hook(lambda optimizer, *_: _before_step(optimizer, add)).remove)
     library = torch.library.Library("aten", "IMPL")
     undo.callback(torch_private.destroy_library, library)

@@ -46,7 +46,7 @@ def _checkpoint(original: Callable[..., Any], function: Any = None, *args: Any, 
     regions, tape = open_regions(), current().tape
     if regions is None or regions.capture is None or tape is None or function is None:
         return original(function, *args, **kwargs)
-    regions.break_after_returns()
+    regions.break_if_due(at_checkpoint=True)
     capture, start, saved = regions.capture, len(tape), set[Node]()
     policy = getattr(kwargs["context_fn"]()[0], "policy_fn", None) if "context_fn" in kwargs else None
     regions.open_checkpoints += 1

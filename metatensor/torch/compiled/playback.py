@@ -15,6 +15,7 @@ from ...core.calls import resolve
 from ...core.devices import Device
 from ...core.dtypes import as_dtype, uint8
 from ...core.layout import Layout
+from ...core.memory_annotations import Transfer
 from ...core.operators import Operator
 from ...core.registry import canonical_name, find
 from ...core.tape import Call, Handle, Node, OwningHandle, Storage, Value, next_serial
@@ -25,8 +26,9 @@ from ...inductor.messages import COMPLEX, TENSOR, TORCH, Event, Schedule
 from ...runtime.errors import OperatorError
 from ...runtime.locations import user_frame
 from ...tracing.dispatch import current
-from ..engine.fake_tensor import FakeTensor, constant, wrap
+from ..engine.fake_tensor import constant, wrap
 from ..engine.trace_state import cross_backward, trace_state
+from .wrappers import Wrap, fake_within
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class CompiledRegion:
     origins: Sequence[Node]
     # With CUDA graphs: the positions of the inputs that are used where they lie. Otherwise None.
     static_inputs: frozenset[int] | None
+    # Of the backward pass: how to make a tensor of each gradient, and its collectives.
+    wraps: Sequence[Wrap]
+    transfers: Sequence[Transfer]
 
 
 class _Player:
@@ -194,34 +199,38 @@ class CompiledFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, region: CompiledRegion, outputs: Sequence[Handle], saved: list[Handle], *inputs: Tensor
+        context: Any, region: CompiledRegion, outputs: list[Tensor], saved: list[Handle], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         context.region, context.devices = region, [tensor.device for tensor in inputs]
+        context.formats = list(map(torch_private.suggested_memory_format, outputs))
         context.save_for_backward(*map(wrap, saved))
         saved.clear()
-        results = tuple(map(wrap, outputs))
-        context.formats = list(map(torch_private.suggested_memory_format, results))
-        return results
+        return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, tangents: list[Tensor]) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if not current().in_backward:
-            cross_backward(current())
-        schedule: Schedule = context.region.schedule
+        recorder, region = current(), context.region
+        if not recorder.in_backward:
+            cross_backward(recorder)
         saved = list(map(_handle_of, context.saved_tensors))
         context.maybe_clear_saved_tensors()
         given = [_handle_of(tangents.pop(0).contiguous(memory_format=order)) for order in context.formats]
-        player = _Player(context.region)
-        for buffer in schedule.saved:
+        player = _Player(region)
+        for buffer in region.schedule.saved:
             player.take(buffer, saved.pop(0), is_static=True)
-        for buffer in schedule.tangents:
+        for buffer in region.schedule.tangents:
             player.take(buffer, given.pop(0))
-        player.play(schedule.backward, is_forward=False)
-        gradients = [
-            wrap(player.handle(tensor)).to(device) for tensor, device in zip(schedule.gradients, context.devices)
-        ]
-        return None, None, None, *gradients
+        player.play(region.schedule.backward, is_forward=False)
+        recorder.memory.transfers += [transfer._replace(after=recorder.last_node) for transfer in region.transfers]
+        handles = map(player.handle, region.schedule.gradients)
+        return (
+            None,
+            None,
+            None,
+            *[make(handle).to(device) for make, handle, device in zip(region.wraps, handles, context.devices)],
+        )
 
 
 def _handle_of(tensor: Tensor) -> Handle:
-    return current().own((tensor if isinstance(tensor, FakeTensor) else constant(tensor))._handle)
+    fake = fake_within(tensor)
+    return current().own((constant(tensor) if fake is None else fake)._handle)

@@ -9,7 +9,9 @@ import torch
 
 from ... import torch_private
 from ...core.cards import Card
+from ...core.memory_annotations import CUBLAS, MemoryAnnotations
 from ...hardware.occupancy import multiprocessors, threads_per_multiprocessor
+from ..cuda.runtime import allowed_tf32
 
 # These run the operators that eager code runs.
 _EAGER_BACKENDS = ("eager", "eager_noexcept", "eager_debug")
@@ -50,13 +52,29 @@ class Settings(NamedTuple):
             found[name] = {key: value for key, value in changed.items() if isinstance(value, int | float | str)}
         return found
 
-    def is_on(self, option: str) -> bool:
-        """Whether one of Inductor's options is."""
+    @property
+    def has_cuda_graphs(self) -> bool:
+        return self._is_on("triton.cudagraphs")
+
+    def _is_on(self, option: str) -> bool:
         return bool(self.by_module()[torch_private.COMPILER_SETTINGS[0]].get(option))
+
+    def state(self, memory: MemoryAnnotations, on_card: bool) -> None:
+        """Add what a schedule with these settings assumes."""
+        release = ".".join(map(str, torch_private.RELEASE))
+        memory.assume(
+            f"Compiled code is as Inductor {release} schedules it for fixed sizes, once it has been compiled."
+        )
+        if on_card and self.has_cuda_graphs:
+            memory.assume("CUDA graphs allocate in a pool of their own, and copy their inputs there.")
+        if on_card and self._is_on("max_autotune"):
+            memory.assume(
+                "Products and convolutions are those of cuBLAS and cuDNN, though autotuning may choose others."
+            )
 
 
 def properties_of(card: Card) -> dict[str, Any]:
-    """What Inductor reads of `torch.cuda.get_device_properties`."""
+    """What Inductor reads of `torch.cuda.get_device_properties`, and whether products may use TF32."""
     return {
         "name": card.product,
         "gcnArchName": card.product,
@@ -65,6 +83,7 @@ def properties_of(card: Card) -> dict[str, Any]:
         "total_memory": card.usable_bytes,
         "multi_processor_count": multiprocessors(card),
         "max_threads_per_multi_processor": threads_per_multiprocessor(card),
+        "allows_tf32": CUBLAS in allowed_tf32(),
         # CUDA fixes these for all the cards that Triton supports.
         "regs_per_multiprocessor": 65536,
         "max_threads_per_block": 1024,

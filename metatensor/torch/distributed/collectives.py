@@ -12,11 +12,13 @@ from torch import Tensor
 from ... import torch_private
 from ...core.memory_annotations import TEMPORARIES, Transfer
 from ...core.tape import has_handle
+from ...hardware.fusion import COLLECTIVE
 from ...hardware.nccl import count_communicators
 from ...torch_private import OpOverload
 from ...tracing.dispatch import current
 from ..cuda.streams import is_on_side_stream
 from ..engine.conversion import is_on_modelled_gpu
+from ..engine.fake_tensor import ADAPTER
 from ..engine.operators import NAMESPACE_HANDLERS
 from ..engine.symbols import term_of
 from ..engine.trace_state import trace_state
@@ -101,9 +103,11 @@ def _size_of(group: Any) -> int:
     return ranks
 
 
-def _received(tensor: Tensor, group: Any) -> Tensor:
+def _received(tensor: Tensor, group: Any, sent: Sequence[Tensor] = ()) -> Tensor:
     """Note that other ranks have written to a tensor. `group` is a process group or its name."""
     if has_handle(tensor):
+        if current().has_draft:
+            current().dispatch(COLLECTIVE, (tensor, list(sent)), None, ADAPTER)
         tensor._handle.value.storage.known = False
     if is_on_modelled_gpu(tensor):
         note_communicator(group if isinstance(group, str) else group.group_name)
@@ -122,7 +126,7 @@ def _in_place(overload: OpOverload, *args: Any, **_: object) -> object:
     outputs, group = args[0], torch.distributed.ProcessGroup.unbox(boxed)
     _announce_in_place(overload, args, group)
     for tensor in torch_private.tree_leaves(outputs):
-        _received(tensor, group)
+        _received(tensor, group, [leaf for leaf in torch_private.tree_leaves(args[1]) if has_handle(leaf)])
     # The whole of what is dealt out is the second argument.
     whole = args[1] if "scatter" in overload.name() else outputs
     if "barrier" not in overload.name():
@@ -166,7 +170,7 @@ def _with_rows(input: Tensor, rows: int, group: object) -> Tensor:
     sent = input.contiguous()
     output = sent.new_empty([rows, *sent.shape[1:]])
     current().label(output, TEMPORARIES, "")
-    return _received(output, group)
+    return _received(output, group, [sent])
 
 
 def _all_gather(input: Tensor, group_size: int, group: object) -> Tensor:
