@@ -12,7 +12,7 @@ RUN = $(VENV)/bin/python
 export OMP_NUM_THREADS = 1
 export ONEDNN_MAX_CPU_ISA = AVX2
 
-.PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy measuring bench pretrained
+.PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy compiled measuring bench pretrained
 .PHONY: inferred npbench array-api published independence chunks timings dry-runs zero compat
 .PHONY: serving serving-kernels
 
@@ -81,6 +81,9 @@ inferred: $(VENV)/installed
 
 accuracy: $(VENV)/installed
 	$(RUN) -m benchmarks.accuracy $(ARGS)
+
+compiled: $(VENV)/installed
+	$(RUN) -m benchmarks.compiled $(ARGS)
 
 measuring: $(VENV)/installed
 	env -u ONEDNN_MAX_CPU_ISA $(RUN) -m benchmarks.measuring $(ARGS)

@@ -587,6 +587,11 @@ def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def compiles_for_itself(frame: FrameType) -> bool:
+    """Whether this code calls `torch.compile` only to capture a function for an operator, as `torch.cond` does."""
+    return str(frame.f_globals.get("__name__")).startswith(("torch._higher_order_ops.", "torch.nn.attention."))
+
+
 def is_compile_wrapper(frame: FrameType) -> bool:
     """Whether a frame is that of a function which `torch.compile` returned."""
     name = "compile_wrapper" if RELEASE >= (2, 8) else "_fn"

@@ -397,7 +397,7 @@ def with_card(at: Breakdown, card: Card) -> Breakdown:
     """The breakdown on another card that runs the same kernels."""
     path = at._peak.path
     peak = PathMemory(moved_to(path.graph, card), path.layouts_at).peak_at(at._peak.sizes)
-    return Breakdown(peak, at._forced, at._value_branches)
+    return Breakdown(replace(peak, why_eager=at._peak.why_eager), at._forced, at._value_branches)
 
 
 def breakdown_if_settled(memory: Memory, sizes: Mapping[str, int]) -> Breakdown | None:

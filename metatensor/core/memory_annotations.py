@@ -11,6 +11,7 @@ from ..symbolic import Size
 from .cards import Card
 from .devices import Device
 from .servers import Server
+from .layout import Layout
 from .tape import Node, Storage
 
 # What memory is for. These are the keys of a breakdown.
@@ -141,6 +142,8 @@ class MemoryAnnotations:
     # How many times one did, and why the first region that stayed eager did.
     compiled_regions: int = 0
     left_eager: str | None = None
+    # The indices of the first embedding that a schedule has replaced. They tell how many tokens a batch has.
+    compiled_lookup: Layout | None = None
 
     def assume(self, sentence: str) -> None:
         """Add to the assumptions, unless it is among them."""

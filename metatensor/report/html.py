@@ -71,7 +71,9 @@ def _growth(memory: Memory, at: Breakdown, name: str, budget: int | None) -> str
     sizes = {size_name: at.sizes[size_name] for size_name in memory.program.size_names}
     end, curve = max(2 * sizes[name], 8), []
     multiple = graph_of(memory.program).symbols[name].multiple
-    for size in sorted({sizes[name], *[max(end * share // 16 // multiple, 1) * multiple for share in range(17)]}):
+    # Inductor takes seconds for each point.
+    shares = (4, 16) if at.is_compiled else range(17)
+    for size in sorted({sizes[name], *[max(end * share // 16 // multiple, 1) * multiple for share in shares]}):
         with suppress(SizeError):
             curve.append((size, memory.at(**sizes | {name: size}).peak))
     chart = Chart(end, max(budget or 0, at.peak, *[peak for _, peak in curve]), name)

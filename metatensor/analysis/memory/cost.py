@@ -72,10 +72,11 @@ class SteadyStep:
     def tokens(self) -> int | None:
         """For a model whose first input is a batch of token IDs, how many it embeds."""
         first = next((given.value for given in self._graph.user_inputs), None)
-        lookup = next((node for node in self._nodes if node.call.operator.family is Family.EMBEDDING), None)
+        lookups = (node.inputs[1].layout for node in self._nodes if node.call.operator.family is Family.EMBEDDING)
+        lookup = next(lookups, self._graph.memory.compiled_lookup)
         if first is None or first.dtype.is_inexact or lookup is None:
             return None
-        return int(self._at_sizes(lookup.inputs[1].layout.numel)) * self._passes
+        return int(self._at_sizes(lookup.numel)) * self._passes
 
     def time(self, time_of: Callable[[Call], CallTime]) -> StepTime:
         """`time_of` gets each distinct call once, with plain numbers for its sizes.

@@ -267,7 +267,8 @@ def _callback(original: Function, callback: object) -> object:
     """Both `torch.compile`'s wrapper and that of `torch.compiler.disable` ask this before they call their function."""
     frame = caller_of_patch()
     if torch_private.is_compile_wrapper(frame) and callback:
-        _begin_compiled(frame, callback)
+        if frame.f_back is None or not torch_private.compiles_for_itself(frame.f_back):
+            _begin_compiled(frame, callback)
     elif callback is None and (regions := open_regions()) is not None:
         regions.enter(frame, None)
     return _NO_CALLBACK if open_regions() else original(callback)

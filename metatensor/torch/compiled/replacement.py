@@ -14,7 +14,7 @@ from ... import torch_private
 from ...core.devices import CPU, Device
 from ...core.layout import contiguous
 from ...core.memory_annotations import EAGER_CHECKPOINTS, Transfer
-from ...core.operators import Returns
+from ...core.operators import Family, Returns
 from ...core.tape import Handle, Node, Storage, Value
 from ...hardware.cards import current_card
 from ...inductor.client import NoScheduleError, schedule_of
@@ -223,6 +223,8 @@ def _move_annotations(capture: Capture, replaced: Sequence[Node]) -> None:
     memory, gone, last = capture.recorder.memory, set(replaced), capture.recorder.last_node
     memory.compiled_regions += 1
     memory.lacks_values = "Inductor's schedule has taken the place of its operators"
+    lookups = (node.inputs[1].layout for node in replaced if node.call.operator.family is Family.EMBEDDING)
+    memory.compiled_lookup = memory.compiled_lookup or next(lookups, None)
     for notes in memory.transfers, memory.allocator_calls:
         notes[:] = [note._replace(after=last) if note.after in gone else note for note in notes]  # type: ignore[misc]
     freed = [storage for node in replaced for storage in node.frees if storage not in capture.storages]
