@@ -10,8 +10,8 @@ from ..runtime.locations import SourceLocation
 from ..symbolic import Size
 from .cards import Card
 from .devices import Device
-from .servers import Server
 from .layout import Layout
+from .servers import Server
 from .tape import Node, Storage
 
 # What memory is for. These are the keys of a breakdown.

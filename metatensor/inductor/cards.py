@@ -44,6 +44,12 @@ def install() -> None:
     answer_with(scheduler, "has_triton", True)
     replace(torch._C, "_select_conv_backend", _convolution_backend)
     replace(torch._C, "_conv_determine_backend_memory_format", _convolution_format)
+    # The meta kernels refuse what the CPU lacks, and lay some results out as it does.
+    replace(
+        torch._meta_registrations,
+        "device_hint",
+        lambda original, tensor: "cuda" if vars(PROPERTIES) else original(tensor),
+    )
     replace(fuse_attention, "_sfdp_params_check", _may_fuse_attention)
     vars(fuse_attention)["_scaled_dot_product_attention"] = _fused_attention
     for name in _WITH_DEVICE_GUARD:

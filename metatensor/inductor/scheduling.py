@@ -29,7 +29,7 @@ from .replay import ORIGIN, blank, graph_of
 _OFF = (
     *("shape_padding", "max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "benchmark_fusion"),
     *("size_asserts", "alignment_asserts", "nan_asserts", "benchmark_harness", "fx_graph_cache", "freezing"),
-    *("graph_partition", "cpp_wrapper", "triton.cudagraphs"),
+    *("benchmark_combo_kernel", "graph_partition", "cpp_wrapper", "triton.cudagraphs"),
 )
 
 

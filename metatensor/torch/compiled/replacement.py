@@ -48,7 +48,7 @@ class _Backward:
 def finish(capture: Capture) -> None:
     """Replace a region's calls with their schedule. If there is none, leave them and say why."""
     forward = capture.tape[capture.start :]
-    if all(node.call.operator.returns in (Returns.VIEW, Returns.NUMBER) for node in forward):
+    if all(node.call.operator.returns is Returns.VIEW for node in _for_inductor(forward)):
         return
     try:
         _replace(capture, forward)
@@ -74,7 +74,7 @@ def _replace(capture: Capture, forward: list[Node]) -> None:
     roots = list({id(root): root for _, root in differentiable}.values())
     backward = _backward_of(capture, roots)
     roots = roots if backward.receivers else []
-    outputs = [*map(handle_within, roots), *_other_outputs(alive, roots, forward)]
+    outputs = [*map(handle_within, roots), *_other_outputs(alive, roots, _for_inductor(forward))]
     region, inputs = _scheduled(capture, forward, backward, outputs)
 
     recorder = capture.recorder
@@ -92,6 +92,15 @@ def _replace(capture: Capture, forward: list[Node]) -> None:
         fresh = [wrap_like(root)(handle_within(root)) for root in roots]
         results = CompiledFunction.apply(region, fresh, saved, *backward.receivers)  # type: ignore[no-untyped-call]
         _take_over_histories(differentiable, dict(zip(map(id, roots), results)))
+
+
+def _for_inductor(nodes: Sequence[Node]) -> list[Node]:
+    """Without the calls that read a number, and those on the meta device, by which DTensor finds shapes."""
+    return [
+        node
+        for node in nodes
+        if node.call.operator.returns is not Returns.NUMBER and all(value.device != "meta" for value in node.outputs)
+    ]
 
 
 def _root_of(tensor: Tensor) -> Tensor:
@@ -155,10 +164,7 @@ def _scheduled(
 ) -> tuple[CompiledRegion, list[Handle]]:
     """Ask Inductor. Return its answer, and the tensors that the region finds."""
     numbering = Numbering(capture.storages)
-    first, second = (
-        [node for node in nodes if node.call.operator.returns is not Returns.NUMBER]
-        for nodes in (forward, backward.nodes)
-    )
+    first, second = _for_inductor(forward), _for_inductor(backward.nodes)
     device, overwritten = _device_of(first), _written_by(second)
     calls = [numbering.operation(node, capture.checkpoints) for node in first]
     results = [numbering.of(handle.value) for handle in outputs]
