@@ -31,7 +31,7 @@ class NumpyLoops(MetaLoops):
             return Join(lambda first, axis=0, *_, **__: axis)
         return _ROWS if name in ("array", "asarray") else JOINS.get(name)
 
-    def splitter_for(self, callee: Any) -> Callable[..., Any] | None:
+    def shim_for(self, callee: Any) -> Callable[..., Any] | None:
         return None
 
     def stretched(self, tensor: Any, axis: int, extra: Size) -> Any:

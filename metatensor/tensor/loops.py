@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from ..core.checks import branch
+from ..core.checks import branch, known
 from ..core.memory_annotations import NO_MEMORY
 from ..symbolic import Expr, Size, ceildiv, minimum
 from ..tracing.dispatch import current
@@ -50,7 +50,7 @@ class MetaLoops(LoopSupport):
     def join_for(self, callee: Any) -> Join | None:
         return JOINS.get(self.name_of(callee) or "")
 
-    def splitter_for(self, callee: Any) -> Callable[..., Any] | None:
+    def shim_for(self, callee: Any) -> Callable[..., Any] | None:
         name = self.name_of(callee)
         if name not in ("unbind", "split", "chunk"):
             return None
@@ -72,7 +72,8 @@ class MetaLoops(LoopSupport):
         size, count = self._symbolic_size(input, dim), self.term_of(chunks)
         if size is None or type(count) is int or not is_free_size(count) or not branch(count > 0, prefer=True):
             return NotImplemented
-        return self.parts(input, dim % input.ndim, ceildiv(size, count))
+        length = size // count if known(size % count == 0) else ceildiv(size, count)
+        return self.parts(input, dim % input.ndim, length)
 
     def _symbolic_size(self, input: Any, dim: Any) -> Size | None:
         """The size of an axis, if it is a formula and the axis is not empty."""

@@ -137,7 +137,7 @@ def generate(seed):
     torch.manual_seed(seed)
     empty = Program(seed, draw.choice(INPUTS), ())
     pilots = [_variables(empty, sizes) for sizes in PILOTS]
-    statements, length = [], draw.randint(3, 9)
+    statements, length = [], draw.randint(3, 9) if seed < FIRST_SEED_WITH_LOOPS else draw.randint(2, 5)
     if draw.random() < WITH_GRADIENTS:
         statements.append(Statement("x = x * self.scale", setup=(STATE["weight"].format("scale"),)))
         pilots = [_after(statements[0], each) for each in pilots]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import BuiltinFunctionType
 from typing import Any
@@ -22,6 +22,7 @@ from ...tracing.dispatch import current
 from ...tracing.loops.assumptions import TRACED_ROUNDS
 from ...tracing.loops.induction import running_induction
 from ...tracing.loops.lists import Run, list_of
+from ...tracing.loops.sequences import Progression
 from ..engine.fake_tensor import FakeTensor
 from ..engine.indexing import without_pins
 from ..engine.symbols import term_of, to_torch
@@ -61,6 +62,15 @@ class _Parts(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         return _padded(context.join(gradients, context.axis), context.axis, context.extra), None, None, None
+
+
+def _tensor_of_range(data: object, *, dtype: Any = None, device: Any = None) -> Any:
+    if type(data) is not Progression:
+        return NotImplemented
+    if not branch(data.length > 0, prefer=True):
+        return torch.tensor([], dtype=dtype, device=device)
+    steps = torch.arange(to_torch(data.length), device=device)
+    return (steps * to_torch(data.spacing) + to_torch(data.first)).to(dtype or torch.int64)
 
 
 class _RealTensor:
@@ -108,6 +118,9 @@ class TorchLoops(MetaLoops):
             return super().name_of(callee)
         is_ours = isinstance(callee.__self__, FakeTensor) or callee.__module__ == "torch"
         return callee.__name__ if is_ours else None
+
+    def shim_for(self, callee: Any) -> Callable[..., Any] | None:
+        return _tensor_of_range if self.name_of(callee) in ("tensor", "as_tensor") else super().shim_for(callee)
 
     def parts(self, tensor: Any, axis: int, length: Size | None) -> Any:
         """Parts with a gradient come from one call, since eager joins their gradients in one too."""

@@ -16,7 +16,7 @@ from ...symbolic import Expr, Size, minimum, total
 from .induction import Induction, running_induction
 from .lists import RepeatedList, counted_items, entries_of, list_of, tracked
 from .rounds import Driven, rounds
-from .sequences import Symbolic, SymbolicSequence, is_free_size, symbolic_range
+from .sequences import Progression, Symbolic, SymbolicSequence, is_free_size, symbolic_range
 from .support import Join
 
 # Tells `runtime.patching` that the caller of a patched function is the model, and not this module.
@@ -48,7 +48,8 @@ def _iterable(items: Any) -> Any:
     if induction is None:
         return items
     if type(items) is GeneratorType:
-        return Driven(items)
+        # Some releases of Python ask for the iterator of a generator expression twice.
+        return items if items.gi_code is rounds.__code__ else Driven(items)
     sequence = _sequence_of(induction, items)
     return items if sequence is None else rounds(sequence)
 
@@ -108,7 +109,7 @@ def _reversed(induction: Induction, items: Any) -> Any:
         items = _sequence_of(induction, items)
     if not issubclass(type(items), Symbolic):
         return NotImplemented
-    return SymbolicSequence(induction, items.length, items.fixed().item).backwards(is_iterator=True)
+    return SymbolicSequence(induction, items.length, items.fixed().backwards().item, is_iterator=True)
 
 
 def _sum(induction: Induction, items: Any, /, start: Any = 0) -> Any:
@@ -123,8 +124,14 @@ def _sum(induction: Induction, items: Any, /, start: Any = 0) -> Any:
 def _list(induction: Induction, items: Any = (), /) -> Any:
     if issubclass(type(items), TrackedList):
         return list_of(induction, entries_of(items))
+    if type(items) is Progression:
+        return items
     if type(items) is not GeneratorType and not _is_symbolic(induction, items):
         return tracked(induction, ()) if type(items) is tuple and not items else NotImplemented
+    return _collected(induction, items)
+
+
+def _collected(induction: Induction, items: Any) -> TrackedList:
     made = tracked(induction, ())
     for item in _iterable(items):
         made.append(item)
@@ -135,7 +142,7 @@ def _tuple(induction: Induction, items: Any, /) -> Any:
     if type(items) is not GeneratorType and not _is_symbolic(induction, items):
         return NotImplemented
     made = _list(induction, items)
-    return made if type(made) is RepeatedList else tuple(made)
+    return made if issubclass(type(made), Symbolic) else tuple(made)
 
 
 def _joined(induction: Induction, join: Join, callee: Any, items: Any, /, *args: Any, **options: Any) -> Any:
@@ -144,7 +151,7 @@ def _joined(induction: Induction, join: Join, callee: Any, items: Any, /, *args:
         return NotImplemented
     if type(items) is not RepeatedList:
         # An iterator has no length, and cannot be joined.
-        items = _list(induction, items[:])
+        items = _collected(induction, items[:])
     counted = list(counted_items(induction, entries_of(items)))
     result = callee([item for item, _ in counted], *args, **options)
     if type(items) is not RepeatedList:
@@ -184,8 +191,8 @@ def _callee(callee: Any) -> Any:
         return partial(_call, partial(shim, induction), callee)
     if (join := induction.support.join_for(callee)) is not None:
         return partial(_call, partial(_joined, induction, join, callee), callee)
-    splitter = induction.support.splitter_for(callee)
-    return callee if splitter is None else partial(_call, splitter, callee)
+    shim = induction.support.shim_for(callee)
+    return callee if shim is None else partial(_call, shim, callee)
 
 
 def _call(shim: Callable[..., Any], callee: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

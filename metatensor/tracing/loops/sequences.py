@@ -42,9 +42,9 @@ class Symbolic:
         return branch(self.length > 0, prefer=True)
 
     def __getitem__(self, key: Any) -> Any:
+        position, length = self.induction.support.term_of(key), self.length
         if isinstance(key, slice):
             return self.fixed().sliced(key)
-        position, length = self.induction.support.term_of(key), self.length
         if not is_free_size(position):
             self.refuse()
         if branch(position < 0, prefer=False):
@@ -83,7 +83,24 @@ class SymbolicSequence(Symbolic):
             self.refuse()
         raise AttributeError(name)
 
-    __next__ = __add__ = __radd__ = __setitem__ = __delitem__ = Symbolic.refuse
+    def __add__(self, other: object) -> SymbolicSequence:
+        return _chained(self[:], self._of_other(other))
+
+    def __radd__(self, other: object) -> SymbolicSequence:
+        return _chained(self._of_other(other), self[:])
+
+    __next__ = __setitem__ = __delitem__ = Symbolic.refuse
+
+    def _of_other(self, other: Any) -> SymbolicSequence:
+        """A list or a tuple that is added to this one."""
+        if issubclass(type(other), Symbolic):
+            return other[:]  # type: ignore[no-any-return]
+        items = tuple(other) if isinstance(other, list | tuple) else self.refuse()
+        return SymbolicSequence(self.induction, len(items), items.__getitem__)
+
+    def part(self, length: Size, first: Size, step: int) -> SymbolicSequence:
+        """So many of the items, from the position `first` on in steps."""
+        return SymbolicSequence(self.induction, length, lambda position: self.item(first + position * step))
 
     def sliced(self, key: slice) -> SymbolicSequence:
         """Return `self[key]`."""
@@ -96,15 +113,14 @@ class SymbolicSequence(Symbolic):
         first = 0 if start is None else self._slice_end(start)
         last = self.length if stop is None else self._slice_end(stop)
         length = self.induction.assumptions.simplify(ceildiv(maximum(last - first, 0), step))
-        return SymbolicSequence(self.induction, length, lambda position: self.item(first + position * step))
+        return self.part(length, first, step)
 
     def _slice_end(self, end: Size) -> Size:
         return maximum(end + self.length, 0) if branch(end < 0, prefer=False) else minimum(end, self.length)
 
-    def backwards(self, is_iterator: bool = False) -> SymbolicSequence:
+    def backwards(self) -> SymbolicSequence:
         """The items from the last to the first."""
-        length = self.length
-        return SymbolicSequence(self.induction, length, lambda position: self.item(length - 1 - position), is_iterator)
+        return self.part(self.length, self.length - 1, -1)
 
     def one_by_one(self) -> Iterator[Any]:
         """Yield every item, with a branch before each. That is for a loop that something else keeps short."""
@@ -112,6 +128,28 @@ class SymbolicSequence(Symbolic):
         while branch(self.length > position, prefer=True):
             yield self.item(position)
             position += 1
+
+
+class Progression(SymbolicSequence):
+    """A `range`, or a list of one, as long as nothing changes that."""
+
+    def __init__(self, induction: Induction, length: Size, first: Size, spacing: Size) -> None:
+        super().__init__(induction, length, lambda position: induction.number(first + position * spacing))
+        self.first, self.spacing = first, spacing
+
+    def fixed(self) -> SymbolicSequence:
+        return self
+
+    def part(self, length: Size, first: Size, step: int) -> SymbolicSequence:
+        return Progression(self.induction, length, self.first + first * self.spacing, self.spacing * step)
+
+
+def _chained(first: SymbolicSequence, second: SymbolicSequence) -> SymbolicSequence:
+    def item(position: Size) -> Any:
+        is_in_first = branch(position < first.length, prefer=isinstance(first.length, Expr))
+        return first.item(position) if is_in_first else second.item(position - first.length)
+
+    return SymbolicSequence(first.induction, first.length + second.length, item)
 
 
 def is_free_size(item: object) -> bool:
@@ -127,4 +165,4 @@ def symbolic_range(induction: Induction, start: Size, stop: Size, step: Size) ->
     if not branch(sign * (stop - start) > 0, prefer=True):
         return range(0)
     length = induction.assumptions.simplify(ceildiv(sign * (stop - start), sign * step))
-    return SymbolicSequence(induction, length, lambda position: induction.number(start + position * step))
+    return Progression(induction, length, start, step)

@@ -46,8 +46,8 @@ class LoopSupport:
         """How a function joins tensors, if it does."""
         return None
 
-    def splitter_for(self, callee: Any) -> Callable[..., Any] | None:
-        """For a function that cuts a tensor up: its form that gives a symbolic sequence, or else `NotImplemented`."""
+    def shim_for(self, callee: Any) -> Callable[..., Any] | None:
+        """The form of a function that gives or takes a symbolic sequence. It may answer `NotImplemented`."""
         return None
 
     def stretched(self, tensor: Any, axis: int, extra: Size) -> Any:

@@ -69,6 +69,18 @@ def begins_with_the_short_end(x):
 
 
 @proved
+def one_chunk_for_each_step(x):
+    return (torch.cat([part * 2 for part in x.chunk(x.size(1), dim=1)], 1),)
+
+
+@proved
+def lists_of_positions(x):
+    positions = list(range(x.shape[1]))
+    pooled = [-1] + positions[1::2]  # noqa: RUF005
+    return TABLE[torch.tensor(positions[::-1][1:], dtype=torch.long) - 1], x.new_zeros(len(pooled), pooled[-1] + 1)
+
+
+@proved
 def counts_down_in_steps(x):
     return (torch.stack([x[:, step] for step in range(x.shape[1] - 1, -1, -3)]),)
 
