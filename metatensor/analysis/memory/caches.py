@@ -34,7 +34,9 @@ def token_bytes(graph: Graph, buffers: Iterable[Buffer], at_sizes: Substitution)
     length = max([_prompt_length(graph, at_sizes), *(int(layout.shape[-2]) for layout in attended)])
     # Sparse attention keeps one entry for each group of positions.
     compressed = [layout for name, layout in layouts.items() if name.startswith("compressed")]
-    in_groups = sum(int(layout.nbytes) // (int(layout.shape[0]) * length) for layout in compressed)
+    # A server rounds keys and values up to pages, and these entries are not among them.
+    tokens = length if graph.memory.server is None else _prompt_length(graph, at_sizes)
+    in_groups = sum(int(layout.nbytes) // (int(layout.shape[0]) * tokens) for layout in compressed)
     return TokenBytes(added + in_groups, held // length + in_groups)
 
 

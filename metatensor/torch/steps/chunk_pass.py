@@ -31,7 +31,7 @@ _SAMPLING_BYTES = 2 + 3 * 4
 class Experts(NamedTuple):
     """A layer's experts as vLLM holds them: all of them on each rank, with its share of their `inner` width."""
 
-    count: int
+    total: int
     active: int
     hidden: int
     inner: int

@@ -68,6 +68,13 @@ def test_the_pool_grows_as_the_models_own_cache(name):
         assert at.by_kind["kv cache"] == real_cache_bytes(model, 3, 32) * 2
 
 
+def test_the_index_of_sparse_attention_counts_for_each_token():
+    config = hf.DeepseekV32Config(**SMALL, **LATENT, num_key_value_heads=4, index_n_heads=2, index_head_dim=8)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    at = mt.estimate_memory(serve_step(model, chunk=16), TOKENS).at(batch=2, seq=5)
+    assert at.cache_bytes_per_token == real_cache_bytes(model, 1, 6) - real_cache_bytes(model, 1, 5)
+
+
 def test_a_window_holds_the_pages_that_it_can_touch():
     memory = served("windows")
     # One layer has every position, and the other a window of 65, which can lie in two pages.
