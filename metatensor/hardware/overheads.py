@@ -78,7 +78,7 @@ def card_capacity(graph: Graph) -> int:
         return card.usable_bytes
     outside_share = bytes_beside_allocator(graph) - server.graph_bytes
     share = int(server.settings.card_share * card.usable_bytes)
-    return max(min(share + outside_share, card.usable_bytes - margin_bytes(server)), 1)
+    return max(min(share + outside_share, card.usable_bytes - margin_bytes(server, card)), 1)
 
 
 def allocator_room(graph: Graph) -> int:

@@ -45,9 +45,10 @@ def served_dtype(checkpoint_dtype: str, card: Card) -> str:
     return "float16" if checkpoint_dtype == "float16" else preferred
 
 
-def margin_bytes(server: Server) -> int:
+def margin_bytes(server: Server, card: Card) -> int:
     """What stays free on the card, whatever the server's share."""
-    return max(_LEAST_MARGIN, int(server.transient_bytes * _MARGIN_SHARE))
+    # Work whose margin is over half of the card does not fit in the other half, so the verdict is the same.
+    return max(_LEAST_MARGIN, min(int(server.transient_bytes * _MARGIN_SHARE), card.usable_bytes // 2))
 
 
 def largest_graph(card: Card, settings: ServerSettings) -> int:

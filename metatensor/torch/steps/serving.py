@@ -112,7 +112,7 @@ def _state(server: Server, pool: CachePool, model: Any, on_gpu: bool) -> None:
     if on_gpu:
         memory.assume(
             f"It may take {card_share * 100:g}% of the card (--card-share), and leaves at least "
-            f"{servers.margin_bytes(server) / MIB:,.0f} MiB free."
+            f"{servers.margin_bytes(server, current_card()) / MIB:,.0f} MiB free."
         )
     if model.config.get_text_config(decoder=True) is not model.config:
         memory.assume("The work on images or audio is not counted. vLLM keeps room for it, often 1 to 2 GiB.")

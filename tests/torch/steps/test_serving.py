@@ -115,6 +115,8 @@ def test_latent_attention_has_room_to_expand_its_cache_and_the_margin_follows():
     at = on_card("h200", config).at(batch=1, seq=64)
     assert named_bytes(at, "expanded latents") == 4 * 2**30
     assert at.capacity < find_card("h200").usable_bytes - 3 * 2**30
+    huge = on_card("h200", config, chunk=10**7).at(batch=1, seq=64)
+    assert find_card("h200").usable_bytes // 2 <= huge.capacity < huge.total()
 
 
 def test_a_scan_keeps_its_intermediate_results_to_itself():
