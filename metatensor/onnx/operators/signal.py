@@ -44,7 +44,8 @@ def stft(
 ) -> Tensor:
     require_argument(window is not None or length is not None, "a window or a frame length is needed")
     # Exporters leave out the last axis of a real signal, and runtimes take that.
-    samples = widened(signal) if signal.ndim == 2 else _numbers_in(signal)
+    # In float32 a faint bin can cancel to exactly 0, and exported models divide its parts to get the phase.
+    samples = signal.double() if signal.ndim == 2 else _numbers_in(signal.double())
     frames = samples.unfold(1, window.shape[0] if length is None and window is not None else length, step)
     if window is not None:
         require(window.ndim == 1 and window.shape[0] == frames.shape[-1], "the window is not as long as a frame")
