@@ -105,6 +105,10 @@ class TraceAssumptions(Assumptions):
         for test in (*within_ranges(self.symbols, self.value_ranges), *[known.test for known in self.conditions]):
             self.facts.add(test)
 
+    def allow_seconds(self, seconds: float) -> None:
+        """Keep time that was not spent on tracing from counting toward the limit."""
+        self._deadline += seconds
+
     def require_time(self) -> None:
         """Stop a trace that has used up the `seconds` of the limits."""
         if time.monotonic() > self._deadline:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import inspect
 import re
 import sys
 import threading
@@ -46,6 +47,8 @@ _BREAKS = frozenset(
 _IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in ("iadd", "isub", "imul", "itruediv", "setitem"))
 # The start of a module's path, up to its position in the outermost list.
 _BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
+# A method of the class, in Python or in C as the release has it.
+_APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
 # Takes the place of Dynamo's callback, so that the wrapper goes through all its steps.
 _NO_CALLBACK = object()
 # An attribute of an error from code that was told that it is being compiled, and so may have counted on Dynamo.
@@ -309,12 +312,16 @@ def _is_compiling(original: Callable[[], bool]) -> bool:
     return True
 
 
-def _custom_function(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A custom function may make a subclass, as `DTensor.from_local` does, and no mode sees that."""
-    result = original(*args, **kwargs)
-    if (regions := open_regions()) is not None and regions.capture is not None:
-        regions.capture.note_subclasses(args, result)
-    return result
+def _noting_subclasses(_: object) -> Any:
+    """Make the `apply` of custom functions. One may make a subclass, as `DTensor.from_local` does, unseen by modes."""
+
+    def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        result = _APPLY.__get__(None, kind)(*args, **kwargs)
+        if (regions := open_regions()) is not None and regions.capture is not None:
+            regions.capture.note_subclasses(args, result)
+        return result
+
+    return classmethod(apply)
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Any:
@@ -339,7 +346,7 @@ def act_as_dynamo(undo: ExitStack, add: Callable[[list[Patch]], None]) -> None:
     """Make the changes that code in a region would notice under Dynamo. `add` applies patches."""
     add([Patch(torch.compiler, name, _is_compiling) for name in ("is_compiling", "is_dynamo_compiling")])
     add([Patch(builtins, "print", _as_break), Patch(*torch_private.graph_break_location(), _as_break)])
-    add([Patch(torch.autograd.Function, "apply", _custom_function)])
+    add([Patch.made_by(torch.autograd.Function, "apply", _noting_subclasses)])
     undo.callback(register_optimizer_step_pre_hook(lambda optimizer, *_: _before_step(optimizer, add)).remove)
     library = torch.library.Library("aten", "IMPL")
     undo.callback(torch_private.destroy_library, library)

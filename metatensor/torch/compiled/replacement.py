@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,10 @@ from ...core.layout import contiguous
 from ...core.memory_annotations import EAGER_CHECKPOINTS, Transfer
 from ...core.operators import Family, Returns
 from ...core.tape import Handle, Node, Storage, Value
+from ...core.trace_assumptions import TraceAssumptions
 from ...hardware.cards import current_card
 from ...inductor.client import NoScheduleError, schedule_of
-from ...inductor.messages import Region
+from ...inductor.messages import Region, Schedule
 from ...runtime import log
 from ...symbolic.limits import LimitError
 from .capture import Capture
@@ -191,12 +193,21 @@ def _scheduled(
         card=None if device == CPU else properties_of(capture.recorder.memory.card or current_card()),
         settings=capture.settings.by_module(),
     )
-    schedule, static = schedule_of(region), None
+    schedule, static = _waited_for(region, capture.recorder.decider), None
     capture.settings.state(capture.recorder.memory, on_card=device != CPU)
     if device != CPU and capture.settings.has_cuda_graphs:
         written = _written_by(first)
         static = frozenset(weights).union(index for index, given in enumerate(inputs) if given.value.storage in written)
     return CompiledRegion(schedule, device, [*first, *second], static, backward.wraps, backward.transfers), inputs
+
+
+def _waited_for(region: Region, decider: object) -> Schedule:
+    started = time.monotonic()
+    try:
+        return schedule_of(region)
+    finally:
+        if isinstance(decider, TraceAssumptions):
+            decider.allow_seconds(time.monotonic() - started)
 
 
 def _inputs_of(capture: Capture, values: Sequence[Value]) -> tuple[list[Handle], list[int]]:
