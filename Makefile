@@ -14,7 +14,7 @@ export ONEDNN_MAX_CPU_ISA = AVX2
 
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy compiled measuring bench pretrained
 .PHONY: inferred npbench array-api published independence chunks timings dry-runs zero compat
-.PHONY: serving serving-kernels
+.PHONY: cuda serving serving-kernels
 
 $(DEMO_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
@@ -84,6 +84,9 @@ accuracy: $(VENV)/installed
 
 compiled: $(VENV)/installed
 	$(RUN) -m benchmarks.compiled $(ARGS)
+
+cuda: $(VENV)/installed
+	$(RUN) -m benchmarks.cuda $(ARGS)
 
 measuring: $(VENV)/installed
 	env -u ONEDNN_MAX_CPU_ISA $(RUN) -m benchmarks.measuring $(ARGS)

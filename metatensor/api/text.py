@@ -11,6 +11,7 @@ from ..analysis.check.loop_sampling import Sample
 from ..analysis.check.verdict import Finding, Verdict
 from ..analysis.memory.breakdown import MemoryAtSizes
 from ..analysis.memory.budgets import show_bytes
+from ..analysis.memory.remedies import CAUSES, Remedy
 from ..analysis.memory.summary import summarize
 from ..analysis.rows.independence import Independence
 from ..core.memory_annotations import KV_CACHE
@@ -260,3 +261,16 @@ def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
         ]
         lines += ["on the card:", *table(rows), textwrap.fill(MODELLED, _WIDTH, break_on_hyphens=False)]
     return "\n".join(lines)
+
+
+def largest_part(at: MemoryAtSizes) -> str:
+    """Say which kind of memory takes the most at the peak, and where that is."""
+    kind, nbytes = max(at.by_kind.items(), key=lambda entry: entry[1])
+    where = f", at {at.place.position}," if at.place.file else ""
+    return f"the largest part of the peak{where} is {show_bytes(nbytes)} of {kind}"
+
+
+def held_by(remedy: Remedy) -> str:
+    """Say how much of the peak a remedy's cause holds, and which line made the most of that."""
+    made = f", most from {remedy.place.position}" if remedy.place.file else ""
+    return f"{show_bytes(remedy.held)} of {CAUSES[remedy.cause][0]}{made}"

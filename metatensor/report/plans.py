@@ -25,6 +25,7 @@ def plan_data(plan: Plan) -> Data:
         "asked": _option_data(plan.asked),
         "options": list(map(_option_data, plan.options)),
         "least": plan.least and _option_data(plan.least),
+        "holders": plan.holders,
         "assumptions": plan.assumptions,
     }
 

@@ -95,3 +95,34 @@ def test_the_page_has_a_point_for_each_row_and_escapes_the_target(cli):
 def test_a_wrong_option_is_named():
     with pytest.raises(mt.SpecError, match="no option 'trian'"):
         plan(torch.nn.Linear(2, 2), "float32[batch, 2]", trian=True)
+
+
+def test_a_fused_loss_and_offloaded_activations_make_a_long_sequence_fit(cli):
+    Path("net.py").write_text(DEEP)
+    words = "--input", "int64[1,seq]", "--train", "--dtype", "bfloat16", "--optimizer", "sgd", "--gpu", "t4"
+    _, found = planned(cli, "net.py:Deep", *words, "--set", "seq=524288")
+    changes = [option["changes"] for option in found["options"] if not option["alters"]]
+    assert changes and all({"fused loss", "offloaded activations"} <= set(row) for row in changes)
+    assert found["options"][0]["host"] > 8 << 30
+    assert_reproduced(cli, "net.py:Deep", found["options"][:1])
+
+
+DEEP = """
+from torch import nn
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(8192, 1024), nn.Linear(1024, 8192)
+        self.blocks = nn.Sequential(*[nn.LayerNorm(1024) for _ in range(32)])
+
+    def forward(self, tokens):
+        return nn.functional.cross_entropy(self.head(self.blocks(self.embed(tokens))).flatten(0, 1), tokens.flatten())
+"""
+
+
+def test_logits_that_cannot_be_fused_are_named_as_what_holds_the_peak(cli):
+    Path("net.py").write_text(DEEP.replace(".flatten(0, 1)", ".flatten(0, 1).relu()").replace("range(32)", "range(1)"))
+    words = "--input", "int64[1,seq]", "--train", "--dtype", "bfloat16", "--optimizer", "sgd", "--gpu", "t4"
+    status, found = planned(cli, "net.py:Deep", *words, "--set", "seq=1048576")
+    assert status == 1 and "of logits" in found["holders"][1] and "needs them for relu" in str(found["assumptions"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...analysis.memory.budgets import show_bytes
 from ...api.text import caveat_lines, show_seconds, table
@@ -53,6 +53,8 @@ class Plan:
     # Whether the user named no card, so that the options are cards.
     compares_cards: bool
     assumptions: list[str]
+    # What holds the peak of `least`, in a sentence for each part.
+    holders: list[str] = field(default_factory=list)
 
     @property
     def fits(self) -> bool:
@@ -85,6 +87,7 @@ class Plan:
         if self.least is not None:
             changes = ", ".join(self.least.changes) or "no change"
             lines.append(f"nothing fits there; the least is {show_bytes(self.least.total)}, with {changes}")
+            lines += [f"  {sentence}" for sentence in self.holders]
             if self.options:
                 lines.append(f"the fewest cards that do: {min(option.cards for option in self.options)}")
         return lines

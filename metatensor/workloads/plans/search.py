@@ -72,10 +72,12 @@ def plan(
     else:
         options_found = _on_one_card(asked, first, memory, trials)
     is_stuck = not any(option.cards <= first.cards for option in options_found)
+    least, holders = trials.least(first.cards) if is_stuck else (None, [])
     return Plan(
         options=sorted(options_found, key=lambda each: (bool(each.alters), each.seconds or math.inf)),
         asked=first,
-        least=trials.least(first.cards) if is_stuck else None,
+        least=least,
+        holders=holders,
         compares_cards=gpu is None,
         assumptions=_assumptions([*at.warnings, *graph_of(memory.program).memory.assumptions], trials),
     )
@@ -112,7 +114,7 @@ def _on_card(variant: Variant, traced: Variant, card: Card, trials: Trials) -> O
 
 def _assumptions(of_the_step: Sequence[str], trials: Trials) -> list[str]:
     return [
-        "Times are modelled for eager code, and are for the whole batch. Totals are those of the fullest card.",
+        "Times are modelled, and are for the whole batch. Totals are those of the fullest card.",
         *[f"As it is: {sentence}" for sentence in of_the_step],
         *[f"Left out: {changes}. {reason}" for changes, reason in trials.failures.items()],
     ]

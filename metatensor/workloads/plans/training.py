@@ -3,7 +3,8 @@
 A recipe says what is kept on the card between steps: the precision, the optimizer, adapters and sharding. Within each,
 smaller batches and checkpointing shrink the activations. A trace takes seconds for a large model, so a recipe whose
 weights and state alone exceed the card is never traced, and one that has no room for the activations of a single row
-is traced only with checkpointing.
+is traced only with checkpointing. Compiling and offloading the activations come last, and only where the step misses
+the card by less than they could save.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ...api.memory import Memory
+from ...api.memory import Breakdown, Memory
 from ...api.program import graph_of
 from ...core.cards import Card
-from ...core.memory_annotations import ACTIVATIONS
+from ...core.memory_annotations import ACTIVATIONS, TEMPORARIES
+from ...core.operators import Family
 from ...symbolic import MetaTensorError
 from .results import Option
 from .trials import Trials, Variant
@@ -30,6 +32,12 @@ _DOUBLINGS = 3
 _KEPT_ACTIVATIONS = 0.75
 # A batch of one needs fewer copies than each row of a larger one, by up to this share.
 _SPARED_BY_ONE_ROW = 0.1
+# A fused loss is tried if the log-probabilities of the whole batch take more than this share of the card.
+_LARGE_LOGITS = 0.01
+# Compiling saves at most about this share of the activations and temporaries.
+_SAVED_BY_COMPILING = 0.5
+# A model with more operators in its steps is compiled block by block, which is scheduled in a fraction of the time.
+_MOST_COMPILED_AT_ONCE = 2000
 _FUSED = ("adam", "adamw", "sgd")
 
 
@@ -41,14 +49,28 @@ class TrainingSearch:
         self._weights, self._half = weights_of(memory), half_dtype(card)
         self._batch = batch_size_name(memory)
         rows = asked.sizes[self._batch] if self._batch else 1
-        self._activations_of_a_row = memory.at(**asked.sizes).by_kind[ACTIVATIONS] / rows
-        self._has_batch_norm = any("batch_norm" in node.operator for node in graph_of(memory.program).nodes)
+        at, nodes = memory.at(**asked.sizes), graph_of(memory.program).nodes
+        self._activations_of_a_row = at.by_kind[ACTIVATIONS] / rows
+        self._logits_of_a_row = _logit_bytes(at) / rows
+        self._has_batch_norm = any("batch_norm" in node.operator for node in nodes)
+        self._compiler_option = "compile_blocks" if len(nodes) > _MOST_COMPILED_AT_ONCE else "compile"
+        self._may_compile = not (asked.request.compile or asked.request.compile_blocks or asked.request.compile_mode)
+        self._fuses_loss = self._logits_of_a_row * rows > _LARGE_LOGITS * card.usable_bytes
 
     def options(self, asked_fits: bool) -> list[Option]:
         """Find the options that fit, apart from the step as it was asked."""
+        self._fuses_loss &= not asked_fits
+        found = self._search(asked_fits)
+        if self._fuses_loss and not self._trials.has_sized("fused_loss"):
+            # This model's loss cannot be fused.
+            self._fuses_loss = False
+            found = self._search(asked_fits)
+        return found
+
+    def _search(self, asked_fits: bool) -> list[Option]:
         asked = self._asked
-        found = [] if asked_fits else self._within(asked, tries_all=True)
         tuned = self._tuned(asked)
+        found = [] if asked_fits else self._within(asked, tries_all=True)
         if tuned != asked:
             found += self._within(tuned, tries_all=not asked_fits)
         if asked_fits:
@@ -56,11 +78,13 @@ class TrainingSearch:
         for recipe in self._sharded(tuned):
             found += self._within(recipe)
         if not found:
+            found += self._squeezed(tuned)
+        if not found:
             found += self._within(self._offloaded(asked)) + self._on_more_cards(tuned)
         for recipe in self._altered(asked):
             found += self._within(recipe)
         if not any(option.cards <= asked.cards for option in found):
-            self._trace_the_least()
+            found += self._with_the_lightest()
         return found
 
     def _tuned(self, variant: Variant) -> Variant:
@@ -72,6 +96,8 @@ class TrainingSearch:
         has_form = request.optimizer_form or (request.is_from_hub and optimizer == "adamw")
         if not has_form and not request.offload and optimizer in _FUSED:
             variant = variant.changed("fused optimizer", optimizer_form="fused")
+        if self._fuses_loss and not request.fused_loss:
+            variant = variant.changed("fused loss", fused_loss=True)
         return variant
 
     def _sharded(self, variant: Variant) -> Iterator[Variant]:
@@ -92,6 +118,9 @@ class TrainingSearch:
         for recipe in [recipe for recipe in recipes if self._could_fit(recipe)][:_DOUBLINGS]:
             if found := self._within(recipe):
                 return found
+            # More cards shrink only what is sharded, and the optimizer's temporaries with it.
+            if self._trials.least_peak_on(recipe.cards) - 2 * self._least_bytes(recipe) > self._card.usable_bytes:
+                break
         return []
 
     def _spread(self, variant: Variant, cards: int) -> Variant:
@@ -127,11 +156,36 @@ class TrainingSearch:
             rank = request.lora or _LORA_RANK
             yield self._tuned(adapted.changed(f"QLoRA {rank}", alters=True, lora=rank, quantize="nf4"))
 
-    def _trace_the_least(self) -> None:
-        """Trace the lightest recipe, so that the plan can name it even if arithmetic ruled every recipe out."""
+    def _with_the_lightest(self) -> list[Option]:
+        """Try all that is left on the lightest recipe. The plan can then name it, even if arithmetic ruled it out."""
         recipes = [self._tuned(self._asked), *self._altered(self._asked)]
         lightest = min(reversed(recipes), key=self._least_bytes)
-        self._trials.fitting(self._in_batches(self._checkpointed(lightest), self._batch_sizes(lightest)[-1]))
+        self._trials.fitting(self._smallest(lightest))
+        return self._squeezed(lightest)
+
+    def _smallest(self, recipe: Variant) -> Variant:
+        return self._in_batches(self._checkpointed(recipe), self._batch_sizes(recipe)[-1])
+
+    def _squeezed(self, recipe: Variant) -> list[Option]:
+        """For a recipe whose smallest batch does not fit even with checkpointing: compiling, and the host's memory."""
+        if not self._could_fit(recipe):
+            return []
+        smallest = self._smallest(recipe)
+        # One row takes a trace of its own, so two stand for it.
+        rows = 2 if self._batch is not None and self._rows(recipe) > 1 else 1
+        sizes = smallest.sizes if rows == 1 else {**smallest.sizes, str(self._batch): rows}
+        try:
+            at = self._trials.memory(smallest).at(**sizes)
+        except MetaTensorError:
+            return []
+        growing = at.by_kind[ACTIVATIONS] + at.by_kind[TEMPORARIES]
+        excess = at.peak - growing + growing / rows - self._card.usable_bytes
+        variants = []
+        if self._may_compile and excess < _SAVED_BY_COMPILING * growing / rows:
+            variants.append(smallest.changed("compile", **{self._compiler_option: True}))
+        if not recipe.request.offload_activations and excess < growing / rows:
+            variants.append(smallest.changed("offloaded activations", offload_activations=True))
+        return [option for option in map(self._trials.fitting, variants) if option is not None]
 
     def _within(self, recipe: Variant, tries_all: bool = False) -> list[Option]:
         """The largest batch that fits without checkpointing; and with it, if there is none or `tries_all` is set."""
@@ -200,12 +254,16 @@ class TrainingSearch:
         return replace(smaller, sizes={**variant.sizes, self._batch: size})
 
     def _could_fit(self, variant: Variant) -> bool:
-        return self._least_bytes(variant) < self._card.usable_bytes
+        """Whether the weights and the state might fit, and whether the loss of a single row might."""
+        # Its backward pass holds the log-probabilities and two gradients, which may have half the bytes that were seen.
+        logits = 0 if variant.request.fused_loss else 1.5 * self._logits_of_a_row
+        return max(self._least_bytes(variant), logits) < self._card.usable_bytes
 
     def _could_keep_activations(self, variant: Variant) -> bool:
         """Whether the activations of a single row might fit beside the weights and the optimizer's state."""
         request, asked = variant.request, self._asked.request
-        activations = _KEPT_ACTIVATIONS * self._activations_of_a_row
+        spared = self._logits_of_a_row if request.fused_loss else 0
+        activations = _KEPT_ACTIVATIONS * max(self._activations_of_a_row - 2 * spared, 0)
         if (request.dtype, request.autocast) != (asked.dtype, asked.autocast):
             activations /= 2
         return self._least_bytes(variant) + activations < self._card.usable_bytes
@@ -228,6 +286,12 @@ class TrainingSearch:
         # Stage 1 shards the first of these, stage 2 the first two, and stage 3 all.
         shards = [variant.cards if stage <= _stage_of(variant) else split for stage in (1, 2, 3)]
         return self._weights.parameters * sum(part / count for part, count in zip(parts, shards))
+
+
+def _logit_bytes(at: Breakdown) -> int:
+    """The bytes of the largest result of a log-softmax, which a cross-entropy saves."""
+    softmaxes = {node.call for node in at.graph.nodes if node.call.operator.family is Family.LOG_SOFTMAX}
+    return max((at.evaluate(call.layouts[0].nbytes) for call in softmaxes), default=0)
 
 
 def _stage_of(variant: Variant) -> int:

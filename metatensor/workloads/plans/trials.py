@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from ...analysis.memory.remedies import remedies
 from ...api.memory import Breakdown, Memory, seconds_with_passes
+from ...api.text import held_by, largest_part
 from ...core.cards import Card
 from ...hardware.cards import find_card
 from ...symbolic import MetaTensorError
@@ -90,13 +92,25 @@ class Trials:
             total=at.total(variant.expandable_segments),
             capacity=at.capacity,
             seconds=seconds_with_passes(at, request.accumulation),
-            host=at.by_device.get("cpu", 0) if request.offload else 0,
+            host=at.by_device.get("cpu", 0) if request.offload or request.offload_activations else 0,
         )
 
-    def least(self, cards: int) -> Option:
-        """Of the variants that were sized on up to that many cards, the one that takes the least."""
+    def least(self, cards: int) -> tuple[Option, list[str]]:
+        """Of the variants that were sized on up to that many cards, the smallest one, and what holds its peak."""
         _, variant = min((peak for peak in self._peaks if peak[1].cards <= cards), key=lambda each: each[0])
-        return self.option(variant)
+        at = self.memory(variant).at(**variant.sizes)
+        # The batch is as small as it can be, and would only count the other causes again.
+        causes = [remedy for remedy in remedies(at) if remedy.held and remedy.cause != "batch"]
+        causes.sort(key=lambda remedy: -remedy.held)
+        return self.option(variant, at), [largest_part(at), *[f"it has {held_by(cause)}" for cause in causes]]
+
+    def least_peak_on(self, cards: int) -> int:
+        """The least live bytes of the variants that were sized on exactly that many cards, or 0."""
+        return min((peak for peak, variant in self._peaks if variant.cards == cards), default=0)
+
+    def has_sized(self, option: str) -> bool:
+        """Whether some variant with this option of the request could be traced."""
+        return any(getattr(variant.request, option) for _, variant in self._peaks)
 
     def fitting(self, variant: Variant) -> Option | None:
         """The option if it fits, with expandable segments if only fragmentation is in its way."""
