@@ -19,6 +19,7 @@ from ...api.program import graph_of
 from ...core.cards import Card
 from ...core.memory_annotations import ACTIVATIONS, TEMPORARIES
 from ...core.operators import Family
+from ...hardware.overheads import bytes_beside_allocator
 from ...symbolic import MetaTensorError
 from .results import Option
 from .trials import Trials, Variant
@@ -45,11 +46,13 @@ class TrainingSearch:
     """Used once."""
 
     def __init__(self, asked: Variant, memory: Memory, card: Card, trials: Trials) -> None:
-        self._asked, self._card, self._trials = asked, card, trials
+        self._asked, self._trials = asked, trials
         self._weights, self._half = weights_of(memory), half_dtype(card)
         self._batch = batch_size_name(memory)
         rows = asked.sizes[self._batch] if self._batch else 1
         at, nodes = memory.at(**asked.sizes), graph_of(memory.program).nodes
+        # What the card has for tensors.
+        self._room = card.usable_bytes - bytes_beside_allocator(at.graph)
         self._activations_of_a_row = at.by_kind[ACTIVATIONS] / rows
         self._logits_of_a_row = _logit_bytes(at) / rows
         self._has_batch_norm = any("batch_norm" in node.operator for node in nodes)
@@ -119,7 +122,7 @@ class TrainingSearch:
             if found := self._within(recipe):
                 return found
             # More cards shrink only what is sharded, and the optimizer's temporaries with it.
-            if self._trials.least_peak_on(recipe.cards) - 2 * self._least_bytes(recipe) > self._card.usable_bytes:
+            if self._trials.least_peak_on(recipe.cards) - 2 * self._least_bytes(recipe) > self._room:
                 break
         return []
 
@@ -179,7 +182,7 @@ class TrainingSearch:
         except MetaTensorError:
             return []
         growing = at.by_kind[ACTIVATIONS] + at.by_kind[TEMPORARIES]
-        excess = at.peak - growing + growing / rows - self._card.usable_bytes
+        excess = at.peak - growing + growing / rows - self._room
         variants = []
         if self._may_compile and excess < _SAVED_BY_COMPILING * growing / rows:
             variants.append(smallest.changed("compile", **{self._compiler_option: True}))
@@ -221,7 +224,7 @@ class TrainingSearch:
             with suppress(MetaTensorError):
                 memory = self._trials.memory(variant)
                 two, three = (memory.at(**{**variant.sizes, self._batch: rows}).peak for rows in (2, 3))
-                if two - (1 + _SPARED_BY_ONE_ROW) * (three - two) > self._card.usable_bytes:
+                if two - (1 + _SPARED_BY_ONE_ROW) * (three - two) > self._room:
                     return None
         return self._trials.fitting(variant)
 
@@ -231,7 +234,7 @@ class TrainingSearch:
             at = self._trials.memory(self._in_batches(variant, self._batch_sizes(variant)[-1])).at(**variant.sizes)
         except MetaTensorError:
             return False
-        return at.peak - at.by_kind["gradients"] < self._card.usable_bytes
+        return at.peak - at.by_kind["gradients"] < self._room
 
     def _rows(self, variant: Variant) -> int:
         """The samples of one card's step."""
@@ -257,7 +260,7 @@ class TrainingSearch:
         """Whether the weights and the state might fit, and whether the loss of a single row might."""
         # Its backward pass holds the log-probabilities and two gradients, which may have half the bytes that were seen.
         logits = 0 if variant.request.fused_loss else 1.5 * self._logits_of_a_row
-        return max(self._least_bytes(variant), logits) < self._card.usable_bytes
+        return max(self._least_bytes(variant), logits) < self._room
 
     def _could_keep_activations(self, variant: Variant) -> bool:
         """Whether the activations of a single row might fit beside the weights and the optimizer's state."""
@@ -266,7 +269,7 @@ class TrainingSearch:
         activations = _KEPT_ACTIVATIONS * max(self._activations_of_a_row - 2 * spared, 0)
         if (request.dtype, request.autocast) != (asked.dtype, asked.autocast):
             activations /= 2
-        return self._least_bytes(variant) + activations < self._card.usable_bytes
+        return self._least_bytes(variant) + activations < self._room
 
     def _least_bytes(self, variant: Variant) -> float:
         """A lower bound: the weights, their gradients and the optimizer's state on one card."""
