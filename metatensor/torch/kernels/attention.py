@@ -104,9 +104,9 @@ def packed_lengths(query: Tensor, key: Tensor, offsets: Sequence[Tensor], longes
     if any(offset.dtype != torch.int32 for offset in offsets):
         raise ArgumentError("FlashAttention takes the offsets of packed sequences as int32")
     lengths = [
-        torch.sym_min(most, rows.shape[0])  # type: ignore[no-untyped-call]
+        torch.sym_min(most, rows.shape[0])
         if type(most) is int
-        else rows.shape[0] // torch.sym_max(offset.shape[0] - 1, 1)  # type: ignore[no-untyped-call]
+        else rows.shape[0] // torch.sym_max(offset.shape[0] - 1, 1)
         for rows, offset, most in zip((query, key), offsets, longest)
     ]
     return lengths[0], lengths[1]
@@ -114,12 +114,11 @@ def packed_lengths(query: Tensor, key: Tensor, offsets: Sequence[Tensor], longes
 
 def _reach(call: FlashCall, query: Tensor, key: Tensor) -> tuple[Any, ...]:
     """The last arguments of `FLASH`. A window in a tensor is not read, and counts as none."""
-    least: Callable[[Any, Any], Any] = torch.sym_min
     queries, keys = call.lengths or (query.shape[1], key.shape[1])
     left, right = (side if type(side) is int else -1 for side in call.window)
     right = 0 if call.causal else right
-    seen = keys if min(left, right) < 0 else least(keys, left + right + 1)
-    return seen, least(seen, queries) if right == 0 else 0, keys, call.version
+    seen = keys if min(left, right) < 0 else torch.sym_min(keys, left + right + 1)
+    return seen, torch.sym_min(seen, queries) if right == 0 else 0, keys, call.version
 
 
 class _Flash(torch.autograd.Function):

@@ -37,7 +37,7 @@ class _HeadMode(TorchFunctionMode):
     """Sees each product of a forward pass with a matrix of plain sizes."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._seen: Counter[tuple[int, int]] = Counter()
 
     def head_of(self, function: object, args: Any, kwargs: Any) -> Head | None:

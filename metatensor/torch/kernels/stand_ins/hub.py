@@ -33,7 +33,7 @@ def _activation(out: Tensor, x: Tensor, *_: object) -> Tensor:
 
 def _exports(repository: str) -> Mapping[str, Any]:
     if version := flash_version(repository):
-        return (flash_attn if version == 2 else flash_attn_3).EXPORTS
+        return flash_attn.EXPORTS if version == 2 else flash_attn_3.EXPORTS
     return dict.fromkeys(_ACTIVATIONS.split(), _activation) if repository.endswith("/activation") else {}
 
 

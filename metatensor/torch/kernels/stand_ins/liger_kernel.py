@@ -218,8 +218,9 @@ def _apply(model_type: str, model: nn.Module | None = None, **asked: Any) -> Non
         home.apply_rotary_pos_emb = interceptor(lambda _, *args, **kw: rotary_pos_emb(*args, **kw), rotate, _is_traced)
     if model is not None:
         for module in model.modules():
-            if (patch := _patch_for(type(module), kernels)) and not is_interceptor(type(module).forward):
-                module.__class__ = _subclass(type(module), patch)
+            kind: Any = type(module)
+            if (patch := _patch_for(kind, kernels)) and not is_interceptor(kind.forward):
+                module.__class__ = _subclass(kind, patch)
         return
     for kind in vars(home).values():
         is_layer = isinstance(kind, type) and issubclass(kind, nn.Module) and kind.__module__ == home.__name__

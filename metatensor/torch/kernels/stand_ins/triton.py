@@ -36,7 +36,8 @@ def record_launch(*args: Any, **kwargs: Any) -> None:
     given = [leaf if isinstance(leaf, torch.Tensor) else getattr(leaf, "base", None) for leaf in leaves((args, kwargs))]
     tensors = [tensor for tensor in given if isinstance(tensor, FakeTensor)]
     if tensors:
-        launch(list(filter(_may_be_written, tensors)), [tensor for tensor in tensors if not _may_be_written(tensor)])
+        written = [tensor for tensor in tensors if _may_be_written(tensor)]
+        launch(written, [tensor for tensor in tensors if not _may_be_written(tensor)])
 
 
 def _may_be_written(tensor: FakeTensor) -> bool:
@@ -52,7 +53,7 @@ def next_power_of_2(n: Any) -> Any:
     """The least power of two that is at least `n`. For a free size it is a formula, so that no size is pinned."""
     if not isinstance(n, torch.SymInt):
         return 1 << (int(n) - 1).bit_length() if n > 0 else 0
-    return 1 + sum(torch.sym_min((n - 1) // 2**power, 1) * 2**power for power in range(40))  # type: ignore[no-untyped-call]
+    return 1 + sum(torch.sym_min((n - 1) // 2**power, 1) * 2**power for power in range(40))
 
 
 class _Driver:
