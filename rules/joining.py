@@ -132,7 +132,7 @@ def repeat(input: Layout, repeats: Sequence[Size]) -> Layout:
     return fresh(input, [size * times for size, times in zip((1,) * added + input.shape, valid_shape(repeats))])
 
 
-@rule("flip", axes=lambda input, dims: across(input.ndim, dims), values=transfers.rearranged)
+@rule("flip", axes=lambda input, dims: across(input.ndim, dims), values=transfers.flipped)
 def flip(input: Layout, dims: Sequence[int]) -> Layout:
     axes_of(dims, input.ndim)
     return like(input)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ..analysis.check.constraints import Constraint
 from ..analysis.check.judging import judge
 from ..analysis.check.loop_sampling import Sample
+from ..analysis.check.usual_sizes import batch_names
 from ..analysis.check.verdict import Finding, Verdict
 from ..analysis.paths.explorer import PathExplorer
-from ..analysis.paths.search import Gap, Progress
+from ..analysis.paths.search import Gap, Progress, explore_all
 from ..analysis.rows.independence import Independence, independence_of
 from ..graph.graph import Graph
 from ..runtime.interrupts import interruptible
@@ -137,7 +138,13 @@ class Report:
 
     def all_paths(self) -> Program:
         """One program with every path that works."""
-        return Program(self._found.program_paths, self._target)
+        paths = self._found.program_paths
+        if any(path.arrivals for path in self._found.paths):
+            # A program cannot join paths, so it needs the combinations of their sides.
+            explorer = PathExplorer(self._target)
+            explorer.may_join = False
+            paths = [*paths, *[path for path in explore_all(explorer).paths if path.error is None]]
+        return Program(paths, self._target)
 
     def summary(self, depth: int | None = None) -> str:
         """The module tree down to `depth`, with output shapes, bytes, parameters and FLOPs."""
@@ -145,15 +152,24 @@ class Report:
 
         return summary_text(self._found, depth)
 
-    def __repr__(self) -> str:
+    def text(self, verbose: bool = False) -> str:
+        """The report as it prints. With `verbose`, it says of every size whether its rows are independent."""
         from .text import verdict_text
 
-        return verdict_text(self._found, self.independence)
+        return verdict_text(self._found, self.independence if verbose else self._mixing_over_batch())
+
+    def _mixing_over_batch(self) -> dict[str, Independence]:
+        with internal_errors_as_ours():
+            found = independence_of(self._found, batch_names(self._found.main.graph))
+        return {name: finding for name, finding in found.items() if finding.verdict == "mixed"}
+
+    def __repr__(self) -> str:
+        return self.text()
 
     def _repr_html_(self) -> str:
         from .notebook import verdict_tables
 
-        return verdict_tables(self._found, self.independence)
+        return verdict_tables(self._found, self._mixing_over_batch())
 
 
 @interruptible

@@ -183,8 +183,13 @@ def _independence_phrases(found: Independence) -> tuple[str, str]:
 
 def _requirement_lines(needed: Constraint, with_error: bool) -> list[str]:
     lines = [f"needs {needed.text}"]
+    if needed.examples:
+        lines = [f"needs sizes such as {needed.examples}; --json has the formula"]
     if needed.place is not None and (where := needed.place.with_source()):
         lines.append(f"  {where}")
+    if needed.is_corner_case and needed.counterexample is not None:
+        cause = "" if needed.error is None else ": " + str(needed.error).partition("\n")[0]
+        return [*lines, textwrap.indent(f"fails at {show_sizes(needed.counterexample)}{cause}", "  ")]
     if needed.counterexample is not None:
         lines.append(f"  fails at {show_sizes(needed.counterexample)}")
         if needed.error is not None and with_error:

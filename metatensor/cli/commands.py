@@ -90,8 +90,9 @@ def _write_files(
 @request_options
 @click.option("--summary", is_flag=True, help="Also print the module tree with shapes, parameters and FLOPs.")
 @click.option("--depth", type=click.IntRange(0), help="Print the summary, down to this level of modules.")
+@click.option("--verbose", is_flag=True, help="Also say of each size whether its rows are independent.")
 @_strict
-def check(summary: bool, depth: int | None, strict: bool, **request: Any) -> Outcome:
+def check(summary: bool, depth: int | None, verbose: bool, strict: bool, **request: Any) -> Outcome:
     """Say for which sizes a model works, and why it fails for the others.
 
     Without a target, check each [[tool.metatensor.check]] of pyproject.toml.
@@ -100,7 +101,7 @@ def check(summary: bool, depth: int | None, strict: bool, **request: Any) -> Out
 
     report, summary = _checked(request), summary or depth is not None
     return Outcome(
-        lambda: text.check_text(report, summary, depth),
+        lambda: text.check_text(report, summary, depth, verbose),
         lambda: data.check_data(report, summary, depth),
         _status_of(report, strict),
         diagnostics=lambda: diagnostics.check_diagnostics(report, strict),

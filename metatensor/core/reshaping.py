@@ -80,8 +80,9 @@ def _view_strides(layout: Layout, shape: Shape, holds: Callable[[Truth], bool]) 
             return None
         if not remaining and not known(covered == count) and not holds(covered == count):
             return dense_strides(shape) if is_contiguous(layout) else None
-    if remaining:
+    if not all(holds(size == 1) for size in remaining):
         return None
+    strides += [covered * step for _ in remaining]
     # Sizes that may be 0 count as 1 in the strides of a contiguous tensor.
     packed = dense_strides(shape)
     is_packed = all(strides_equal(a, b) is True for a, b in zip(reversed(strides), packed))

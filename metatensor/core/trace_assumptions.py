@@ -92,9 +92,11 @@ class TraceAssumptions(Assumptions):
         self.caught_at: Collection[str] = ()
         # In a trace for one run's inputs: the true outputs of the last call on the tape, if they can be had.
         self.real_results: Callable[[], list[Any] | None] = lambda: None
+        # Is given each branch's condition and the frame that asks, before the side is taken.
+        self.on_branch: Callable[[Cond, FrameType], None] | None = None
         self._place, self._tape = locate, tape
         self._seconds = current_limits().seconds
-        self._deadline = time.monotonic() + self._seconds
+        self._deadline = time.thread_time() + self._seconds
 
     def adopt(self, outer: TraceAssumptions) -> None:
         """Start from all that another trace has assumed."""
@@ -110,8 +112,8 @@ class TraceAssumptions(Assumptions):
         self._deadline += seconds
 
     def require_time(self) -> None:
-        """Stop a trace that has used up the `seconds` of the limits."""
-        if time.monotonic() > self._deadline:
+        """Stop a trace that has used up the `seconds` of the limits. Only the time in which it computes counts."""
+        if time.thread_time() > self._deadline:
             raise LimitError.of(f"one trace took more than {self._seconds:g} seconds", "seconds")
 
     def require(self, condition: Truth, reason: str) -> bool:
@@ -124,6 +126,8 @@ class TraceAssumptions(Assumptions):
         return super().require(condition, reason)
 
     def branch(self, condition: Truth, prefer: bool | None = None) -> bool:
+        if self.on_branch is not None and isinstance(condition, Cond):
+            self.on_branch(condition, sys._getframe(1))
         return self._branch(condition, prefer, is_refusal=False)
 
     def _branch(self, condition: Truth, prefer: bool | None, is_refusal: bool) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..analysis.check.constraints import Constraint, Failure, SizeSpace, joined, simplified
+from ..analysis.check.constraints import Constraint, Failure, joined, simplified
 from ..analysis.memory.estimate import PathMemory
 from ..analysis.paths.index_checks import size_guards
 from ..api.memory import devices_text, formula_of
 from ..graph.graph import Graph
 from ..symbolic import Substitution
 from ..symbolic.sizes import terms_of
+from ..symbolic.space import SizeSpace
 from ..symbolic.substitution import symbols_of
 
 _MAX_FORMULA = 240

@@ -27,8 +27,9 @@ _TIME_ERRORS = (
 )
 
 
-def check_text(report: Report, with_summary: bool, depth: int | None) -> str:
-    return f"{report.summary(depth)}\n\n{report}" if with_summary else str(report)
+def check_text(report: Report, with_summary: bool, depth: int | None, verbose: bool = False) -> str:
+    text = report.text(verbose)
+    return f"{report.summary(depth)}\n\n{text}" if with_summary else text
 
 
 def saved_text(report: Report, saved: Program | None, path: str) -> str:

@@ -9,6 +9,7 @@ from enum import Enum
 from itertools import count
 from typing import Any
 
+from .bounds import bounds
 from .conditions import Cond, Truth, negate
 from .division import minimum
 from .errors import UndecidedError
@@ -64,6 +65,8 @@ class Steering:
     values: Mapping[str, float] = field(default_factory=dict)
     # The answer to give at some branches on values, each time that they are met, by the tracer's key for the branch.
     sides: Mapping[Hashable, bool] = field(default_factory=dict)
+    # Whether every branch follows the witness, and the trace notes its states there so that paths can be joined.
+    notes_states: bool = False
 
 
 class Assumptions(Decider):
@@ -80,8 +83,8 @@ class Assumptions(Decider):
         self.layout_choices: dict[Cond, None] = {}
         self.symbols: dict[str, Symbol] = {}
         self.value_ranges: dict[str, tuple[Size | None, Size | None]] = {}
-        self.facts = Facts()
         self.steering = steering or Steering()
+        self.facts = Facts(rounds_up=self.steering.notes_states)
         self.witness: Witness = {}
         # Symbols whose value was given or computed. Only a requirement may move them.
         self.anchored: set[str] = set()
@@ -145,6 +148,9 @@ class Assumptions(Decider):
                 self.assume(Kind.BRANCH, negate(test), reason)
                 return False
         self.assume(Kind.REQUIREMENT, condition, reason)
+        if self.steering.notes_states and test.kind == "or":
+            # Each case of `min(h, w) == 7` makes the window a plain number, and what follows periodic.
+            any(self.branch(case) for case in test.args if case.kind == "and")
         return True
 
     def branch(self, condition: Truth, prefer: bool | None = None) -> bool:
@@ -164,7 +170,7 @@ class Assumptions(Decider):
             if steered != taken:
                 self._move(test if steered else negate(test), (), None)
             taken = steered
-        else:
+        elif not self.steering.notes_states:
             # An equality that holds at the witness is a coincidence more often than the general case.
             wanted = {"eq": False, "ne": True}.get(test.kind, taken) if prefer is None else prefer
             if wanted != taken:
@@ -241,6 +247,22 @@ class Assumptions(Decider):
             on_values = kind is not Kind.REQUIREMENT and any(unknown.from_data for unknown in test.symbols)
             self.conditions.append(Condition(Kind.VALUE if on_values else kind, test, place or self._locate(), reason))
             self.facts.add(condition)
+
+    def lasting_limits(self) -> list[Truth]:
+        """The range of each symbol, if the trace has put an upper limit on one. Formulas collapse in such ranges."""
+        ranges = {declared: bounds(self.facts.narrowed(declared)) for declared in self.symbols.values()}
+        if all(high == declared.high for declared, (_, high) in ranges.items()):
+            return []
+        limits = [of_atom(declared) >= int(low) for declared, (low, _) in ranges.items() if low > declared.low]
+        return limits + [
+            of_atom(declared) <= int(high) for declared, (_, high) in ranges.items() if high < declared.high
+        ]
+
+    def forget_facts(self, kept: Iterable[Truth]) -> None:
+        """Deduce nothing more from the conditions so far, apart from these. They stay recorded."""
+        self.facts = Facts(rounds_up=True)
+        for fact in kept:
+            self.facts.add(fact)
 
     def _meet(self, term: object) -> None:
         """Declare the symbols that no input has, such as a size that the function closes over."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import sys
+from bisect import bisect_left
 from collections.abc import Iterable
 from functools import lru_cache
 
 from . import division, scope
-from .bounds import atom_bounds, bounds, common_divisor, extremum_parts, linear_in
-from .sizes import Size, atoms_of, of_atom, polynomial, product, split_constant, terms_of
+from .bounds import atom_bounds, bounds, common_divisor, extremum_parts, linear_in, shifted_terms
+from .sizes import Dim, Size, as_atom, atoms_of, of_atom, polynomial, product, split_constant, terms_of
 from .term import MEMO_SIZE, Atom, Term, make
 
 
@@ -142,7 +144,7 @@ def is_nonnegative(size: Size) -> Truth:
             kind, cases = extremum
             join = all_of if (kind == "min") == (slope > 0) else any_of
             return join(is_nonnegative(slope * case + rest) for case in cases)
-    return make(Cond, "ge", (size,))
+    return _comparison("ge", size)
 
 
 @lru_cache(MEMO_SIZE)
@@ -161,12 +163,71 @@ def is_zero(size: Size) -> Truth:
     if len(atoms) > 1:
         if len(terms) == 1 and constant == 0:
             return any_of(is_zero(of_atom(atom)) for atom in atoms)
-        if low == 0 and all(factor > 0 for _, factor in terms) and all(atom_bounds(a)[0] >= 1 for a in atoms):
-            return all_of(is_zero(of_atom(atom) - int(atom_bounds(atom)[0])) for atom in atoms)
-    for rewrite in (_as_divisibility, _as_extremum_case):
+        if low == 0 and (least := _at_lower_bounds(size)) is not None:
+            return least
+    elif atoms[0].kind == "floordiv" and as_atom(size) is not None:
+        top, bottom = atoms[0].args
+        if not isinstance(bottom, int) and bounds(bottom)[0] >= 1 and bounds(top)[0] >= 0:
+            return is_nonnegative(bottom - top - 1)
+    for rewrite in (_as_divisibility, _as_equal_factors, _as_extremum_case):
         if (simpler := rewrite(size)) is not None:
             return simpler
-    return make(Cond, "eq", (size,))
+    return _comparison("eq", size)
+
+
+def _comparison(kind: str, size: Size) -> Truth:
+    """Compare a size with 0. If it divides one symbol in ways that bounds cannot follow, its period decides."""
+    if (on_base := _on_base_of_powers(kind, size)) is not None:
+        return on_base
+    made = make(Cond, kind, (size,))
+    if len(made.symbols) > 1 or _is_plain(kind, size):
+        return made
+    from .periodic import simplest_form
+
+    return simplest_form(made)
+
+
+def _on_base_of_powers(kind: str, size: Size) -> Truth | None:
+    """`n**2 == 49` as `n == 7`, if the size is a polynomial in one atom that only rises or only falls."""
+    (atom, *others), (terms, constant) = atoms_of(size), split_constant(size)
+    signs = {1 if factor > 0 else -1 for _, factor in terms}
+    if others or len(terms[0][0]) < 2 or len(signs) > 1 or atom_bounds(atom)[0] < 0 or abs(constant) > sys.maxsize // 2:
+        return None
+    (sign,) = signs
+
+    def rising(base: int) -> int:
+        return sign * (constant + sum(factor * base ** len(powers) for powers, factor in terms))
+
+    root = bisect_left(range(abs(constant) + 2), 0, key=rising)
+    is_exact = rising(root) == 0
+    if kind == "eq":
+        return is_exact and is_zero(of_atom(atom) - root)
+    return is_nonnegative(of_atom(atom) - root if sign > 0 else root - (not is_exact) - of_atom(atom))
+
+
+def _is_plain(kind: str, size: Size) -> bool:
+    """Whether a comparison has no simpler form: it has no compound atom, or is like `n % 4 == 1` or `n // 4 == 1`."""
+    (atom, *others), terms = atoms_of(size), split_constant(size)[0]
+    if others or not atom.args:
+        return not others
+    top = atom.args[0]
+    if atom.kind == "mod":
+        return kind == "eq" and isinstance(top, Dim) and terms == (((atom,), 1),)
+    return top.depth == 0 if isinstance(top, Term) else False
+
+
+def _at_lower_bounds(size: Size) -> Truth | None:
+    """`b*(n + 1) == 1` says that each atom is as small as it can be, if the size is 0 then and grows with each."""
+    shifted = shifted_terms(terms_of(size))
+    atoms = atoms_of(size)
+    if (
+        shifted is None
+        or shifted.get((), 0)
+        or min(shifted.values()) < 0
+        or not all(shifted.get((atom,)) for atom in atoms)
+    ):
+        return None
+    return all_of(is_zero(of_atom(atom) - int(atom_bounds(atom)[0])) for atom in atoms)
 
 
 def _as_divisibility(size: Size) -> Truth | None:
@@ -191,6 +252,31 @@ def _as_divisibility(size: Size) -> Truth | None:
     return None
 
 
+def _as_equal_factors(size: Size) -> Truth | None:
+    """`h*w == 49*ceildiv(h, 7)*ceildiv(w, 7)` says that nothing is padded, since no factor can make up for another."""
+    terms = terms_of(size)
+    if len(terms) != 2 or len(terms[0][0]) != len(terms[1][0]) or len(terms[0][0]) < 2:
+        return None
+    (lefts, left_factor), (rights, right_factor) = terms
+    by_symbols = {atom.symbols: atom for atom in rights}
+    if len(by_symbols) < len(rights) or by_symbols.keys() != {atom.symbols for atom in lefts}:
+        return None
+    gaps = []
+    for left in lefts:
+        right = by_symbols[left.symbols]
+        if min(atom_bounds(left)[0], atom_bounds(right)[0]) < 1:
+            return None
+        left_scale, right_scale = _constant_divisor(left), _constant_divisor(right)
+        gaps.append(left_scale * of_atom(left) - right_scale * of_atom(right))
+        left_factor, right_factor = left_factor * right_scale, right_factor * left_scale
+    lean_alike = any(all(is_nonnegative(sign * gap) is True for gap in gaps) for sign in (1, -1))
+    return all_of(map(is_zero, gaps)) if lean_alike and left_factor == -right_factor else None
+
+
+def _constant_divisor(atom: Atom) -> int:
+    return atom.args[1] if atom.kind == "floordiv" and isinstance(atom.args[1], int) else 1
+
+
 def _as_extremum_case(size: Size) -> Truth | None:
     """`min(n, 5) == n` says `n <= 5`."""
     extrema = [(atom, parts) for atom in atoms_of(size) if (parts := extremum_parts(atom)) is not None]
@@ -204,5 +290,11 @@ def _as_extremum_case(size: Size) -> Truth | None:
     for won, fit in zip(wins, fits):
         if fit is True:
             return won
+    if isinstance(rest, int) and slope in (1, -1):
+        # A case that fits is this number, so the others are compared with that and not with each other.
+        wins = [
+            all_of(is_nonnegative(sign * (-rest * slope - other)) for other in cases if other is not case)
+            for case in cases
+        ]
     # Beside other compound terms, the cases are longer than what they replace.
     return any_of(all_of(pair) for pair in zip(wins, fits)) if _lone_compound(size) else None

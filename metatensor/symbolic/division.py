@@ -1,4 +1,8 @@
-"""Floor division, modulo, minimum and maximum of sizes, simplified as they are built."""
+"""Floor division, modulo, minimum and maximum of sizes, simplified as they are built.
+
+`x % c` stands for `x - c*(x // c)`, and gives way to that wherever terms then cancel. A quotient by a constant has a
+numerator that starts with a positive term. So every way of padding `h` to a multiple of 7 gives `7*((h + 6) // 7)`.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,9 @@ from .term import MEMO_SIZE, Atom, Formula, Term, make
 
 if TYPE_CHECKING:
     from .conditions import Truth
+
+# Longer sums count bytes, and are not compared with a `view`'s sizes.
+_MOST_TERMS_TO_CANCEL = 16
 
 
 def compound(kind: str, *args: Formula) -> Size:
@@ -80,6 +87,9 @@ def floordiv(top: Size, bottom: Size) -> Size:
     quotient, remainder = _divide(top, bottom)
     if _is_zero(remainder) or _is_below(remainder, bottom):
         return quotient
+    is_negated = not isinstance(remainder, int) and terms_of(remainder)[0][1] < 0 and bounds(remainder)[1] <= 0
+    if is_negated and bounds(bottom)[0] >= 1:
+        return quotient - 1 - floordiv(-remainder - 1, bottom)
     top, bottom, factor = _cancel(top, bottom)
     return compound("floordiv", top, bottom) if _is_one(factor) else floordiv(top, bottom)
 
@@ -91,6 +101,8 @@ def _floordiv_by_constant(top: Size, bottom: int) -> Size:
     terms = tuple(term for term in terms if term[1] % bottom)
     if not terms:
         return whole
+    if terms[0][1] < 0:
+        return whole - floordiv(bottom - 1 - constant - polynomial(terms), bottom)
     shared = math.gcd(bottom, *[factor for _, factor in terms])
     top = polynomial((monomial, factor // shared) for monomial, factor in terms)
     bottom, constant = bottom // shared, constant // shared
@@ -115,6 +127,8 @@ def mod(top: Size, bottom: Size) -> Size:
     _, remainder = _divide(top, bottom)
     if _is_zero(remainder) or _is_below(remainder, bottom):
         return remainder
+    if (unwrapped := _without_inner_remainder(top, bottom)) is not None:
+        return mod(unwrapped, bottom)
     top, bottom, factor = _cancel(top, bottom)
     return compound("mod", top, bottom) if _is_one(factor) else factor * mod(top, bottom)
 
@@ -127,15 +141,49 @@ def _mod_by_constant(top: Size, bottom: int) -> Size:
     top = polynomial(terms) + constant
     if isinstance(quotient := floordiv(top, bottom), int):
         return top - quotient * bottom
-    for atom in atoms_of(top):
-        if atom.kind == "mod" and isinstance(inner := atom.args[1], int) and inner % bottom == 0:
-            parts = linear_in(top, atom)
-            if parts is not None:
-                return mod(parts[0] * atom.args[0] + parts[1], bottom)
+    if (unwrapped := _without_inner_remainder(top, bottom)) is not None:
+        return mod(unwrapped, bottom)
     shared = math.gcd(bottom, *[factor for _, factor in terms])
     if shared > 1:
         return shared * mod(floordiv(top, shared), bottom // shared) + constant % shared
     return compound("mod", top, bottom)
+
+
+def _without_inner_remainder(top: Size, bottom: Size) -> Size | None:
+    """`top` with `x` in place of an `x % c` in it, if that is the same modulo `bottom`."""
+    for atom in atoms_of(top):
+        if atom.kind == "mod" and _is_zero(_divide(atom.args[1], bottom)[1]) and (parts := linear_in(top, atom)):
+            return parts[0] * atom.args[0] + parts[1]
+    return None
+
+
+def without_needless_remainders(size: Size) -> Size:
+    """A sum with `x - c*(x // c)` in place of each `x % c` for which terms then cancel."""
+    terms, _ = split_constant(size)
+    if not 1 < len(terms) <= _MOST_TERMS_TO_CANCEL:
+        return size
+    for monomial, _ in terms:
+        for atom in monomial:
+            if atom.kind == "mod" and (shorter := _with_quotient(size, atom)) is not None:
+                return without_needless_remainders(shorter)
+    return size
+
+
+def _with_quotient(size: Size, remainder: Atom) -> Size | None:
+    """The size with a quotient in place of this remainder, if that is shorter or a multiple, and hides no bound."""
+    parts = linear_in(size, remainder)
+    if parts is None:
+        return None
+    (slope, rest), (top, bottom) = parts, remainder.args
+    # `x % 2` is also `-x % 2`, which is the padding that makes x even.
+    for numerator in (top, -top) if isinstance(bottom, int) and bottom == 2 else (top,):
+        multiple = slope * bottom * floordiv(numerator, bottom)
+        written_out = polynomial(terms_of(rest) + terms_of(slope * numerator) + terms_of(-multiple))
+        more_terms = len(split_constant(written_out)[0]) - len(split_constant(size)[0])
+        is_better = more_terms < 0 or (more_terms == 0 and _is_zero(_divide(written_out, bottom)[1]))
+        if is_better and remainder not in atoms_of(written_out) and bounds(written_out)[0] >= bounds(size)[0]:
+            return written_out
+    return None
 
 
 def _digest(size: Size) -> tuple[bool, int]:

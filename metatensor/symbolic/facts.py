@@ -8,6 +8,7 @@ from typing import Any
 
 from .bounds import Range, bounds, linear_in
 from .conditions import Cond, Truth, all_of, any_of, negate
+from .division import ceildiv
 from .errors import SpecError
 from .sizes import Dim, Size, as_atom, atoms_of, declare, of_atom, polynomial, split_constant
 from .substitution import Substitution, symbols_of
@@ -17,7 +18,13 @@ from .term import MEMO_SIZE, Bound, Symbol, Term
 class Facts:
     """Cheap deduction: it narrows symbols' ranges and replaces symbols that equal something else."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_up: bool = False) -> None:
+        """With `rounds_up`, `x // c` becomes `ceildiv(x, c) - 1` once `x % c` is known not to be 0.
+
+        Code that pads only if it must then gives formulas that are right for the other sizes too.
+        """
+        self._rounds_up = rounds_up
+        self._rounded_up: dict[Term, Size] = {}
         self._truths: dict[Cond, bool] = {}
         self._open: set[Cond] = set()
         self._ranges: dict[Size, Range] = {}
@@ -27,10 +34,11 @@ class Facts:
 
     @property
     def rewrites_sizes(self) -> bool:
-        return bool(self._narrowed)
+        return bool(self._narrowed or self._rounded_up)
 
     def _refresh(self) -> None:
         self._narrow, self._widen = Substitution(self._narrowed), Substitution(self._declared)
+        self._round_up = Substitution({}, self._rounded_up)
 
     def narrowed(self, declared: Symbol) -> Size:
         """The symbol with all that is known of its range, or what it equals."""
@@ -38,9 +46,11 @@ class Facts:
 
     def simplify(self, term: Any) -> Any:
         """An equal term, as far as the facts go, in the symbols as they were declared."""
-        if not self._narrowed or not isinstance(term, Term):
+        if not isinstance(term, Term):
             return term
-        return self._widen(self._narrow(term))
+        if self._narrowed:
+            term = self._widen(self._narrow(term))
+        return self._round_up(term) if self._rounded_up else term
 
     def decide(self, condition: Truth) -> bool | None:
         """The condition's value if the facts settle it, else None."""
@@ -132,6 +142,15 @@ class Facts:
                 self._restrict(top.symbol, -math.inf, math.inf, bottom)
             elif atom.kind == "floordiv" and sign > 0:
                 self._narrow_atom(top, low * bottom - constant, high * bottom + bottom - 1 - constant)
+            elif atom.kind == "mod" and low >= 1 and self._rounds_up:
+                self._round_up_quotient(sign * atom.args[0], bottom)
+
+    def _round_up_quotient(self, top: Size, bottom: int) -> None:
+        """`top` is no multiple of `bottom`."""
+        terms, whole = split_constant(top // bottom)
+        if (quotient := as_atom(polynomial(terms))) is not None:
+            self._rounded_up[quotient] = ceildiv(top, bottom) - 1 - whole
+            self._refresh()
 
     def _restrict(self, declared: Symbol, low: Bound, high: Bound, multiple: int) -> None:
         now = self.narrowed(declared)

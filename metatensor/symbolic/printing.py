@@ -10,6 +10,7 @@ from .term import Atom, Formula, Symbol, Term
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "pow": "**", "floordiv": "//"}
 _RELATIONS = {"eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}
+_HUGE = 2**28
 
 
 def show(term: Formula) -> str:
@@ -90,6 +91,13 @@ def sides(condition: Cond) -> tuple[Size, str, Size]:
     return left, sign, left - size
 
 
+def _power_of_two(size: Size) -> Size | None:
+    """The `n` of `2**32 % n`, which is 0 just if `n` is a power of two, for any length that a tensor has."""
+    atom = as_atom(size)
+    top, bottom = atom.args if atom is not None and atom.kind == "mod" else (None, None)
+    return bottom if isinstance(top, int) and top >= _HUGE and top.bit_count() == 1 else None
+
+
 def _show_condition(condition: Cond) -> str:
     kind, args = condition.kind, condition.args
     if kind in ("and", "or"):
@@ -99,6 +107,8 @@ def _show_condition(condition: Cond) -> str:
         return f"not ({show(args[0])})"
     if kind.startswith("real_"):
         return f"{show(args[0])} {_RELATIONS[kind.removeprefix('real_')]} {show(args[1])}"
+    if kind in ("eq", "ne") and (length := _power_of_two(args[0])) is not None:
+        return f"{_show_operand(length)} is {'a' if kind == 'eq' else 'no'} power of two"
     for size, sign in (args[0], _RELATIONS[kind]), (-args[0], _RELATIONS[kind].replace(">", "<")):
         if (found := _as_product(size)) is not None:
             return f"{found[0]} {sign} {-found[1]}"

@@ -344,7 +344,7 @@ def _build(terms: Terms) -> Expr:
 
 @lru_cache(MEMO_SIZE)
 def add(left: Size, right: Size) -> Size:
-    return polynomial(terms_of(left) + terms_of(right))
+    return division.without_needless_remainders(polynomial(terms_of(left) + terms_of(right)))
 
 
 @lru_cache(MEMO_SIZE)
@@ -360,7 +360,7 @@ def multiply(left: Size, right: Size) -> Size:
 
 def total(sizes: Iterable[Size]) -> Size:
     """The sum of the sizes. Unlike `sum`, it normalises once, so it stays fast for thousands of them."""
-    return polynomial(term for size in sizes for term in terms_of(size))
+    return division.without_needless_remainders(polynomial(term for size in sizes for term in terms_of(size)))
 
 
 def product(sizes: Iterable[Size]) -> Size:

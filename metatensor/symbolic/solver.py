@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -13,35 +12,54 @@ import z3
 
 from .bounds import atom_bounds, bounds
 from .conditions import Cond, Truth
+from .limits import current_limits
 from .reals import ROUNDINGS, as_multiple, as_ratio, radicand
 from .sizes import Expr
 from .substitution import Substitution, satisfies
 from .term import Atom, Symbol, Term
-from .witness import NoWitness, Witness
+from .witness import Budget, NoWitness, Witness
 
 # Small models are asked for first: they read better and keep values on demand cheap.
 _CEILINGS = (64, 4096, 1 << 20)
 # A product of floats is off by less than one part in this many.
 _PRECISION = 1 << 52
+# z3 counts its steps, and takes about this many in a second. Setting a question up costs the same as some more.
+_STEPS_IN_A_SECOND = 2_000_000
+_STEPS_TO_SET_UP = 10_000
+_MOST_STEPS = 2**32 - 1
 _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {"eq": operator.eq, "ne": operator.ne, "ge": operator.ge}
 
 
 def solve(
-    conditions: Sequence[Truth], movable: Mapping[str, Symbol], start: Witness, seconds: float
+    conditions: Sequence[Truth],
+    movable: Mapping[str, Symbol],
+    start: Witness,
+    seconds: float,
+    budget: Budget | None = None,
 ) -> Witness | NoWitness:
-    """Values that satisfy the conditions, small ones if possible. Only the `movable` symbols differ from `start`."""
-    deadline = time.monotonic() + seconds
+    """Values that satisfy the conditions, small ones if possible. Only the `movable` symbols differ from `start`.
+
+    `seconds` stands for a number of z3's steps, so a busy machine gets the same answer. They are taken off `budget`.
+    """
+    allowed, taken = seconds * _STEPS_IN_A_SECOND, 0
     translate = _Translation(movable, start)
     formulas = [translate(condition) for condition in conditions]
     variables = translate.variables
 
     def model_within(extra: list[Any], share: float) -> Any:
-        solver = z3.Solver(ctx=translate.context)
-        solver.set("timeout", max(1, int(1000 * share * (deadline - time.monotonic()))))
+        nonlocal taken
+        solver = z3.SimpleSolver(ctx=translate.context)
+        solver.set("rlimit", int(min(max(1, share * (allowed - taken)), _MOST_STEPS)))
+        # The last stop, for work on huge numbers that z3 does not count.
+        solver.set("timeout", int(min(1000 * max(seconds, current_limits().seconds / 4), _MOST_STEPS)))
         # Z3 would take Ctrl-C for itself, and only give up on this one question.
         solver.set("ctrl_c", False)
         solver.add(*formulas, *translate.declarations, *extra)
         answer = solver.check()
+        # The count is the context's, so it includes the earlier solvers.
+        before, taken = taken, solver.statistics().get_key_value("rlimit count")
+        if budget is not None:
+            budget.seconds -= (taken - before + _STEPS_TO_SET_UP) / _STEPS_IN_A_SECOND
         return solver.model() if answer == z3.sat else answer == z3.unsat
 
     def witness_of(model: Any) -> Witness | NoWitness:

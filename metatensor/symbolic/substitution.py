@@ -21,9 +21,10 @@ class Substitution:
     than `substitute` does.
     """
 
-    def __init__(self, values: Mapping[str, Formula]) -> None:
+    def __init__(self, values: Mapping[str, Formula], atoms: Mapping[Term, Formula] | None = None) -> None:
+        """`atoms` has what to put in for some compound atoms."""
         self.values: Mapping[str, Any] = values
-        self._done: dict[Term, Any] = {}
+        self._done: dict[Term, Any] = dict(atoms) if atoms else {}
 
     def __call__(self, term: object) -> Any:
         if not isinstance(term, Term):

@@ -1,4 +1,4 @@
-"""Finding sizes that satisfy conditions: by a short search near given ones, and then with z3."""
+"""Finding sizes that satisfy conditions: by a short search near given ones, then by their periods, and last with z3."""
 
 from __future__ import annotations
 
@@ -23,7 +23,14 @@ class NoWitness(Enum):
     """Why a search found no sizes."""
 
     IMPOSSIBLE = "no sizes satisfy the conditions"
-    UNKNOWN = "the solver could not settle the conditions in time"
+    UNKNOWN = "the solver could not settle the conditions within its limit"
+
+
+class Budget:
+    """The work that z3 may still do for some questions, in seconds of a typical core. It is counted, not timed."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
 
 
 def default_value(declared: Symbol, taken: Collection[object]) -> int:
@@ -42,8 +49,13 @@ def find_witness(
     near: Mapping[str, Any],
     fixed: Collection[str] = (),
     seconds: float | None = None,
+    budget: Budget | None = None,
 ) -> Witness | NoWitness:
-    """Values for `symbols` under which every condition holds. With 0 `seconds`, z3 is not asked."""
+    """Values for `symbols` under which every condition holds.
+
+    `seconds` limits z3's work on this question, and `budget` that on several. With 0 `seconds`, only sizes close to
+    `near` are tried.
+    """
     parts = conjuncts(all_of(conditions))
     if any(part is False for part in parts):
         return NoWitness.IMPOSSIBLE
@@ -58,9 +70,15 @@ def find_witness(
         return shared
     if seconds == 0:
         return NoWitness.UNKNOWN
+    from .grid import search_grid
+
+    found = search_grid(parts, movable, witness)
+    if found is not NoWitness.UNKNOWN or (budget is not None and budget.seconds <= 0):
+        return found
     from .solver import solve
 
-    return solve(parts, movable, witness, seconds or current_limits().solver_seconds)
+    seconds = min(seconds or current_limits().solver_seconds, math.inf if budget is None else budget.seconds)
+    return solve(parts, movable, witness, seconds, budget)
 
 
 def nearest_admitted(declared: Symbol, goal: int) -> int:

@@ -38,6 +38,7 @@ from .loops.induction import Induction
 from .loops.support import LoopSupport
 from .model_warnings import ModelWarning, hearing_warnings
 from .snapshot import Snapshot, clear_caches_named_by
+from .states import State, StateReader
 
 # Tells `runtime.locations` that frames above this module are not the model's.
 _IS_TRACE_BOUNDARY = True
@@ -61,6 +62,8 @@ class TraceResult:
     # Lines of installed code that made text or a key of a formula, where eager has a number.
     unpinned_at: Sequence[SourceLocation]
     general_rounds: GeneralRounds | None = None
+    # Those at its branches, if the steering asked for them.
+    states: Sequence[State] = ()
 
 
 @dataclass(frozen=True)
@@ -128,13 +131,16 @@ class GraphBuilder:
         check_result: ResultCheck | None = None,
     ) -> TraceResult:
         """Run the function. What it raises is kept in the result."""
-        result, error = None, None
+        result, error, states = None, None, list[State]()
         with collector_paused(), self.snapshot, self.recorder.activated(), self.entered(), self._watching() as refused:
             self._declare_sizes((tuple(args), dict(kwargs)))
             specialized_conditions = len(self.assumptions.conditions)
             names = argument_names(self.signature_of(function), len(args))
             callee = self.prepare(function, dict(zip(names, args)) | dict(kwargs))
             self.keep_state(callee, [*args, *kwargs.values()])
+            if self.assumptions.steering.notes_states:
+                reader = StateReader(self.recorder, self.adapter, self.snapshot, self.wanted_hooks)
+                self.assumptions.on_branch, states = reader.note_branch, reader.states
             own_args = [self.rebuild(arg, name) for name, arg in zip(names, args)]
             own_kwargs = {name: self.rebuild(arg, name) for name, arg in kwargs.items()}
             looping = ExitStack()
@@ -164,10 +170,13 @@ class GraphBuilder:
             if codes := list(self.assumptions.pinning_code.values()):
                 self.wanted_hooks[LOOP_HOOKS] = codes
         self.recorder.calls.clear()
+        self.assumptions.on_branch = None
         graph = self._graph(getattr(function, "__name__", type(function).__name__), result if error is None else None)
         computed, branches = frozenset(self.assumptions.computed), self.assumptions.value_branches
         unpinned = list(self.assumptions.unpinned_at)
-        return TraceResult(graph, error, computed, specialized_conditions, branches, self.warnings, unpinned, rounds)
+        return TraceResult(
+            graph, error, computed, specialized_conditions, branches, self.warnings, unpinned, rounds, states
+        )
 
     @contextmanager
     def _watching(self) -> Iterator[list[Exception]]:

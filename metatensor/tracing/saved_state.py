@@ -27,6 +27,10 @@ class Saved(ABC):
     def changes(self) -> list[object] | None:
         """List what the object has gained since, or None if it is as it was."""
 
+    def difference(self) -> object:
+        """Return enough of the present contents to tell them from any others that the object may come to have."""
+        return self.changes()
+
     @abstractmethod
     def restore(self) -> None:
         """Put everything back."""
@@ -43,6 +47,11 @@ def _are_same(now: Iterable[object], before: Iterable[object]) -> bool:
 def _gained(now: Iterable[object], before: Iterable[object]) -> list[object]:
     known = set(map(id, before))
     return [item for item in now if id(item) not in known]
+
+
+def _differing_items(now: Mapping[Any, object], before: Mapping[Any, object]) -> list[tuple[object, ...]]:
+    lost = [(key,) for key in before if key not in now]
+    return [*lost, *[(key, value) for key, value in now.items() if before.get(key, ABSENT) is not value]]
 
 
 class SavedDict(Saved):
@@ -62,6 +71,9 @@ class SavedDict(Saved):
         if len(now) == len(before) and _are_same(now.values(), before.values()) and _are_same(now, before):
             return None
         return _gained([*now, *now.values()], [*before, *before.values()])
+
+    def difference(self) -> object:
+        return _differing_items(self._now(self.table), self.contents)
 
     def restore(self) -> None:
         self.base.clear(self.table)
@@ -94,6 +106,9 @@ class SavedAttributes(Saved):
         if len(now) == len(before) and _are_same(now.values(), before.values()) and _are_same(now, before):
             return None
         return _gained(now.values(), before.values())
+
+    def difference(self) -> object:
+        return _differing_items(self.read(self.owner), self.contents)
 
     def restore(self) -> None:
         owner, now = self.owner, self.read(self.owner)
@@ -134,6 +149,9 @@ class SavedCollection(Saved):
     def changes(self) -> list[object] | None:
         now = self._now()
         return None if len(now) == len(self.contents) and _are_same(now, self.contents) else _gained(now, self.contents)
+
+    def difference(self) -> object:
+        return self._now()
 
     def restore(self) -> None:
         self._fill(self.contents)

@@ -19,7 +19,7 @@ import threading
 import types
 import weakref
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from enum import Enum
 from itertools import compress
 from typing import Any
@@ -84,6 +84,7 @@ class Snapshot:
         self._saved: list[tuple[Saved, object]] = []
         # By `id`: each object that was met, and then those that hold it.
         self._met: dict[int, list[object]] = {}
+        self.disposable: Sequence[object] = ()
         self._disposable: set[int] = set()
         self._shared: set[int] = set()
         self._variables: dict[tuple[int, str], SavedVariable] = {}
@@ -103,7 +104,8 @@ class Snapshot:
         gets the copy until the block ends, so that a hook which names the model sees the one that is running.
         """
         self._copies = copies
-        self._disposable = set(map(id, disposable))
+        self.disposable = list(disposable)
+        self._disposable = set(map(id, self.disposable))
         self.follow(roots)
 
     def follow(self, roots: Iterable[object]) -> None:
@@ -113,6 +115,21 @@ class Snapshot:
             self._look_into(*self._pending.popleft())
         if self._pending:
             log.debug(__name__, "only the first %d objects that the function reaches are restored", _MAX_OBJECTS)
+
+    @property
+    def objects(self) -> list[object]:
+        """All that was reached, in the order of the search."""
+        return [holders[0] for holders in self._met.values()]
+
+    def differences(self) -> list[tuple[int, object]]:
+        """What has changed so far, apart from logs and caches: the number of each record, and its present contents."""
+        found: list[tuple[int, object]] = []
+        for index, (saved, owner) in enumerate(self._saved):
+            if isinstance(saved, SavedValue):
+                found.append((index, (present := saved_value(owner)) and pickle.dumps(present.value)))
+            elif not isinstance(saved, SavedCache) and saved.changes() is not None and self._is_reached(owner, _is_log):
+                found.append((index, saved.difference()))
+        return found
 
     def moved_generators(self) -> list[Callable[[], None]]:
         """For each random generator that was drawn from, return a function that gives it its present state again."""

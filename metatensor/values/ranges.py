@@ -166,9 +166,11 @@ def viewed(found: ValueRange, whole: Layout, view: Layout) -> ValueRange:
 
 
 def _indices_in(whole: Layout, view: Layout) -> dict[int, Size] | None:
-    """Where a view's element lies in the whole. The view may cut and split only the axis that has stride 1."""
+    """Where a view's element lies in the whole. A view of several may cut and split only the axis of stride 1."""
     indices: dict[int, Size] = dict.fromkeys(range(-whole.ndim, 0), 0)
     outer, own = spread_axes(whole), spread_axes(view)
+    if len(outer) > 1 and not own and not whole.symbols:
+        return indices | {axis: view.offset // whole.strides[axis] % whole.shape[axis] for axis in outer}
     inner = next((axis for axis in reversed(outer) if known(whole.strides[axis] == 1)), None)
     if inner is None:
         return None if outer else indices

@@ -82,6 +82,13 @@ def rearranged(input: ValueRange, src: ValueRange | None = None) -> ValueRange:
     return replace(src or input, formula=None)
 
 
+def flipped(input: ValueRange, dims: Sequence[int]) -> ValueRange:
+    """The same elements, with the positions along some axes counted from the other end."""
+    axes = [dim % len(input.shape) - len(input.shape) for dim in dims if input.shape]
+    mirrored = {axis: input.shape[axis] - 1 - position(axis) for axis in axes}
+    return replace(input, formula=None if input.formula is None else at_positions(input.formula, mirrored))
+
+
 def selected(input: ValueRange) -> ValueRange:
     """Some of the elements."""
     return ValueRange(input.low, input.high)

@@ -107,8 +107,10 @@ def unknown(x):
 def test_check_says_which_sizes_are_independent(cli, name, lines, independent):
     Path("nets.py").write_text(LEAKY)
     arguments = "check", f"nets.py:{name}", "--input", "float32[batch, seq, 4]", "--frontend", "torch"
-    result = cli(*arguments)
+    result = cli(*arguments, "--verbose")
     assert result.exit_code == 0 and lines in result.stdout
+    brief = cli(*arguments).stdout
+    assert ("rows " in brief) == ("rows mix over batch:" in brief) == ("mix over batch" in lines)
     data = json.loads(cli(*arguments, "--json").stdout)
     assert data["independent"] == independent
     if name == "leaky":

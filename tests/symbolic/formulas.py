@@ -54,3 +54,21 @@ def term_of(formula):
 
 def solutions(conditions):
     return [sizes for sizes in GRID if all(evaluate(condition, sizes) for condition in conditions)]
+
+
+def periodic_formulas(names):
+    """Formulas that add, take extremes, and multiply and divide by constants."""
+    return st.recursive(
+        st.sampled_from(names) | st.integers(-9, 30),
+        lambda inner: (
+            st.tuples(st.sampled_from(["add", "sub", "min", "max"]), inner, inner)
+            | st.tuples(st.sampled_from(["floordiv", "mod", "mul"]), inner, st.sampled_from([2, 3, 4, 7, -2, -3]))
+        ),
+        max_leaves=5,
+    )
+
+
+def joined(comparisons):
+    return st.recursive(
+        comparisons, lambda inner: st.tuples(st.sampled_from(["and", "or"]), inner, inner), max_leaves=4
+    )

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import metatensor as mt
 from metatensor.symbolic import substitute
 from metatensor.symbolic.solver import solve
-from metatensor.symbolic.witness import NoWitness, find_witness, valid_values, witness_near
+from metatensor.symbolic.witness import Budget, NoWitness, find_witness, valid_values, witness_near
 
 from .formulas import CONDITIONS, DIMS, GRID, SYMBOLS, solutions, term_of
 
@@ -40,3 +41,15 @@ def test_a_goal_moves_into_the_declared_range_and_other_sizes_follow(goal, reach
     condition = 2 * DIMS["b"] == DIMS["c"]
     found = witness_near([condition], SYMBOLS, GRID[0] | {"a": 6}, {"c": goal}, fixed=["c"])
     assert found["c"] == reached and substitute(condition, found) is True
+
+
+def test_the_solver_counts_its_work_and_reads_no_clock():
+    x, y, z = mt.dims("x y z")
+    symbols = {size.name: size.symbol for size in (x, y, z)}
+    spent = []
+    for _ in range(2):
+        budget = Budget(0.02)
+        found = find_witness([x**3 + y**3 == z**3], symbols, {}, budget=budget)
+        assert found is NoWitness.UNKNOWN and budget.seconds <= 0
+        spent.append(budget.seconds)
+    assert spent[0] == spent[1]

@@ -8,10 +8,11 @@ from itertools import zip_longest
 from ...graph.graph import Graph
 from ...symbolic import Kind, Size, Substitution, Truth, all_of, any_of, negate, symbols_of
 from ...symbolic.conditions import tightest
+from ...symbolic.space import SizeSpace
 from ...symbolic.substitution import satisfies
 from ..paths.explorer import Path
 from ..paths.search import Gap
-from .constraints import SizeSpace, describe
+from .constraints import describe
 
 
 def most_general(paths: Sequence[Path]) -> Path:
@@ -39,7 +40,7 @@ def outputs_condition(main: Path, paths: Sequence[Path], gaps: Sequence[Gap], sp
     if not main.graph.output_values:
         return None
     others = [path for path in paths if path.error is None and path is not main]
-    differing = {path: all_of([path.region, _outputs_differ(main, path)]) for path in others}
+    differing = {path: all_of([path.joined_region, _outputs_differ(main, path)]) for path in others}
     differing = {path: sizes for path, sizes in differing.items() if not space.is_impossible(sizes)}
     unknown = [gap.sizes for gap in gaps if not gap.depends_on_values]
     elsewhere = any_of([*unknown, *differing.values()])

@@ -26,6 +26,7 @@ from ...symbolic import (
 )
 from ...symbolic.limits import current_limits
 from ...symbolic.sizes import of_atom
+from ...symbolic.space import SizeSpace
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, default_value
 from ...tracing.blame import is_operators_refusal
@@ -35,14 +36,14 @@ from ..paths.index_checks import index_checks, is_limited, size_guards
 from ..paths.induction import InductiveExplorer
 from ..paths.search import Exploration, Gap, Progress, explore_all
 from ..paths.size_sampling import find_divergence, unproved_lines
-from .constraints import Constraint, Failure, SizeSpace, describe, simplified
+from .constraints import LONGEST_LINE, Constraint, Failure, describe, simplified
 from .general_path import most_general
 from .inner_annotations import annotation_warnings
 from .loop_proofs import by_induction, require_no_pin_left
 from .loop_sampling import Sample, is_sure_to_work, sample_sizes
 from .suspicions import suspicions
 from .unlikely_sides import failures_on_unlikely_paths, gaps_at_other_counts, is_reached, refusal_on_unlikely_paths
-from .usual_sizes import Squares
+from .usual_sizes import Squares, listed_examples, usual_sides
 from .value_room import require_room
 from .value_sampling import unfit_masked_write, unlikely_requirement, value_requirements
 from .verdict import Finding, Verdict
@@ -102,11 +103,11 @@ class _Judge:
         verdict = self._verdict
         verdict.undecided = self._open_gaps()
         # Unproved simplifications are left undone, so these queries may be cut short.
-        hurried = SizeSpace(verdict.symbols, self._space.near, current_limits().seconds / 8)
+        budgeted = SizeSpace(verdict.symbols, self._space.near, current_limits().seconds / 8)
         failures = self._failures()
         on_unlikely_paths, gaps = failures_on_unlikely_paths(self._explorer, verdict.paths, failures)
         verdict.undecided += gaps
-        verdict.requirements = simplified([*failures, *on_unlikely_paths], hurried)
+        verdict.requirements = simplified([*failures, *on_unlikely_paths], budgeted)
         self._works = all_of(constraint.test for constraint in verdict.requirements)
         failing = [path for path in verdict.paths if path.error is not None and not path.is_undecided]
         if self._works is False or self._space.is_impossible(self._works):
@@ -138,10 +139,10 @@ class _Judge:
         decided = [path for path in self._verdict.paths if not path.is_undecided and not path.is_unlikely]
         uncovered = [negate(all_of(path.turns)) for path in decided if not self._may_be_passed(path)]
         merged: dict[Hashable, Gap] = {}
-        # A gap that there is no time to close stays open.
-        hurried = SizeSpace(self._verdict.symbols, self._space.near, current_limits().seconds / 4)
+        # A gap that the budget does not close stays open.
+        budgeted = SizeSpace(self._verdict.symbols, self._space.near, current_limits().seconds / 4)
         for gap in self._gaps:
-            if not hurried.is_impossible(gap.sizes, *([] if gap.depends_on_values else uncovered)):
+            if not budgeted.is_impossible(gap.sizes, *([] if gap.depends_on_values else uncovered)):
                 key = gap.reason, gap.place and gap.place.position
                 old = merged.get(key, gap)
                 merged[key] = replace(gap, sizes=any_of([old.sizes, gap.sizes]), pinned=old.pinned | gap.pinned)
@@ -153,7 +154,10 @@ class _Judge:
             if path.is_unlikely:
                 continue
             turns: list[Truth] = []
-            for condition in size_guards(path.graph) if path.error is None else path.graph.size_conditions:
+            conditions = size_guards(path.graph) if path.error is None else path.graph.size_conditions
+            for index, condition in enumerate(conditions):
+                if index in path.arrivals:
+                    turns = [path.arrivals[index]]
                 if condition.kind is Kind.REQUIREMENT:
                     failures.append(Failure(list(turns), Constraint(condition.test, condition.place, condition.reason)))
                 else:
@@ -190,7 +194,21 @@ class _Judge:
         verdict = self._verdict
         first, rest = verdict.requirements[:_MAX_COUNTEREXAMPLES], verdict.requirements[_MAX_COUNTEREXAMPLES:]
         illustrated = [*map(self._illustrated, first), *rest]
-        verdict.requirements = [constraint for constraint in illustrated if constraint.test not in verdict.doubted]
+        kept = [self._classified(constraint) for constraint in illustrated if constraint.test not in verdict.doubted]
+        verdict.requirements = sorted(kept, key=lambda constraint: constraint.is_corner_case)
+
+    def _classified(self, constraint: Constraint) -> Constraint:
+        """Note whether only a size of 1 breaks a constraint, and list sizes for one that is too long to read."""
+        symbols, space = symbols_of(constraint.test), self._space
+        above_one = [of_atom(symbol) >= 2 for symbol in symbols]
+        others = [other.test for other in self._verdict.requirements if other.test is not constraint.test]
+        if space.is_impossible(negate(constraint.test), *above_one, *others):
+            return replace(constraint, is_corner_case=True)
+        if len(constraint.text) <= LONGEST_LINE:
+            return constraint
+        near = {**space.near, **next(iter(constraint.nearest), {})}
+        names = [symbol.name for symbol in symbols]
+        return replace(constraint, examples=listed_examples(self._works, names, self._verdict.main.graph, near))
 
     def _fail_for_declared_sizes(self) -> None:
         for needed in self._verdict.requirements:
@@ -346,13 +364,8 @@ class _Judge:
         if isinstance(sizes, NoWitness):
             return constraint
         names = {symbol.name for symbol in symbols_of(constraint.test)}
-        # Far from the sizes that work, some other line may fail first.
         works = self._works_where_decided()
-        working = space.find(works, near=sizes)
-        if not isinstance(working, NoWitness):
-            closest = (space.nearest(works, sizes, names) or [working])[0]
-            candidates = space.nearest(all_of([negate(constraint.test), *others]), closest, names) or [sizes]
-            sizes = min(candidates, key=lambda each: _distance(each, closest))
+        sizes = self._usual_failure(all_of([negate(constraint.test), *others]), works, names, sizes)
         nearest = space.nearest(works, sizes, names)
         if (squares := self._square_examples(constraint, others)) and self._is_seen_to_work(squares[0]):
             nearest, sizes = [squares[0]], squares[1]
@@ -364,6 +377,16 @@ class _Judge:
             self._doubt(constraint, sizes)
         place = error_location(error) if error else constraint.place
         return replace(constraint, counterexample=sizes, error=error, nearest=nearest, place=place)
+
+    def _usual_failure(self, fails: Truth, works: Truth, names: set[str], known: dict[str, int]) -> dict[str, int]:
+        """Failing sizes next to usual ones that work, above them if possible. Far off, another line may fail first."""
+        space, sides = self._space, usual_sides(self._verdict.main.graph)
+        working = space.closest(works, {**known, **sides}, [*sides, *names])
+        if isinstance(working, NoWitness):
+            return known
+        candidates = space.nearest(fails, working, names) or [known]
+        above = [sizes for sizes in candidates if all(sizes[name] >= working[name] for name in names)]
+        return min(above or candidates, key=lambda sizes: _distance(sizes, working))
 
     def _works_where_decided(self) -> Truth:
         """The sizes that are known to work. If there are none, those that are not known to fail."""

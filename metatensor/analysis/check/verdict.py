@@ -14,6 +14,7 @@ from ...symbolic import Condition, Kind, MetaTensorError, Substitution, Symbol, 
 from ...symbolic.conditions import tightest
 from ...symbolic.limits import current_limits
 from ...symbolic.sizes import admits
+from ...symbolic.space import SizeSpace
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
 from ...tracing.blame import is_operators_refusal
@@ -24,7 +25,7 @@ from ..paths.index_checks import all_guards, index_checks
 from ..paths.search import Gap
 from ..paths.value_checks import refused_values
 from ..paths.value_sides import other_combinations, spare_traces
-from .constraints import Constraint, SizeSpace, describe
+from .constraints import Constraint, describe
 from .general_path import outputs_condition
 from .loop_sampling import Sample
 from .value_sampling import is_taken, no_draw_passes, value_requirements

@@ -38,15 +38,15 @@ from ...symbolic.witness import NoWitness, find_witness
 from ...tracing.blame import is_operators_refusal
 from ...tracing.builder import TraceResult
 from ...tracing.model_warnings import ModelWarning
+from ...tracing.states import State
 from ...tracing.target import TraceTarget
-from .guards import broken_guard
+from .guards import MOST_ELEMENTS_LOG2, broken_guard, has_huge_inputs
 from .index_checks import index_checks
 from .value_checks import refused_values
 
 # The traces that are spent on finding a path that works, after a first one that fails.
 _MAX_RETRIES = 8
 _KEPT_VARIANTS = 32
-_MOST_ELEMENTS_LOG2 = 48
 # A number with no more values than this, such as the index of an expert, counts as a branch with that many sides.
 _FEW_VALUES = 1024
 
@@ -84,6 +84,9 @@ class Path:
     special_view: Condition | None = None
     # If the graph is abridged: traces the path with all its rounds, at plain sizes.
     in_full: Callable[[Mapping[str, int]], Path] | None = None
+    states: Sequence[State] = ()
+    # Where paths were joined: by the index of a condition, all the sizes that go on from there as this path does.
+    arrivals: dict[int, Truth] = field(default_factory=dict)
 
     def assume(self, condition: Condition, position: int) -> None:
         """Move on to a graph that has one more condition."""
@@ -109,6 +112,13 @@ class Path:
     def region(self) -> Truth:
         """The condition under which sizes come to its end."""
         return all_of(condition.test for condition in self.graph.size_conditions)
+
+    @property
+    def joined_region(self) -> Truth:
+        """`region`, with the sizes that join the path on its way, and without those that leave it for another."""
+        last = max(self.arrivals, default=0)
+        rest = [condition.test for condition in self.graph.conditions[last:] if not condition.reads_values]
+        return all_of([self.arrivals.get(last, True), *rest])
 
     @property
     def sides_taken(self) -> dict[Hashable, bool]:
@@ -166,11 +176,10 @@ def steer_to_other_side(graph: Graph, index: int) -> Steering | NoWitness:
 
 def _limits_broken_by(witness: Mapping[str, int], graph: Graph) -> list[Truth]:
     """If the witness makes an input impossibly large, a limit for each of its large sizes."""
-    at_witness = Substitution(witness)
-    if all(at_witness(given.value.layout.numel) <= 2**_MOST_ELEMENTS_LOG2 for given in graph.user_inputs):
+    if not has_huge_inputs(graph, witness):
         return []
     large = [name for name in graph.size_names if witness[name] > 2**12]
-    return [of_atom(graph.symbols[name]) <= 2 ** (_MOST_ELEMENTS_LOG2 // len(large)) for name in large]
+    return [of_atom(graph.symbols[name]) <= 2 ** (MOST_ELEMENTS_LOG2 // len(large)) for name in large]
 
 
 # Given a path and the first of its conditions that is new, picks the positions of those to break.
@@ -184,6 +193,8 @@ class PathExplorer:
         self.target, self.known = target, known
         self.can_trace = target is not None
         self.traces_python = target is not None and not target.frontend.walks_file
+        # Whether a trace's conditions are all that it needs, so that paths can be joined by their states.
+        self.may_join = self.traces_python
         self._variants: dict[tuple[Path, Hashable], Path] = {}
 
     def trace(
@@ -209,6 +220,7 @@ class PathExplorer:
             sides=steering.sides,
             warnings=traced.warnings,
             unpinned_at=traced.unpinned_at,
+            states=traced.states,
         )
 
     def finished(self, traced: TraceResult) -> TraceResult:

@@ -18,6 +18,7 @@ from ...values.on_demand import only_mask
 
 Number = int | float
 _MOST_BYTES_FOR_A_SIZE = 8 << 20
+MOST_ELEMENTS_LOG2 = 48
 
 
 def broken_guard(graph: Graph, sizes: Mapping[str, int], most_bytes: int | None = None) -> Condition | Symbol | None:
@@ -30,6 +31,12 @@ def broken_guard(graph: Graph, sizes: Mapping[str, int], most_bytes: int | None 
         if not admits(graph.symbols[name], size):
             return graph.symbols[name]
     return first_broken(graph, graph.conditions, sizes, most_bytes)
+
+
+def has_huge_inputs(graph: Graph, sizes: Mapping[str, int]) -> bool:
+    """Whether an input has more elements at these sizes than any machine holds."""
+    at_sizes = Substitution(sizes)
+    return any(at_sizes(given.value.layout.numel) > 2**MOST_ELEMENTS_LOG2 for given in graph.user_inputs)
 
 
 def first_broken(

@@ -38,6 +38,7 @@ class InductiveExplorer(PathExplorer):
         assert ordinary.target is not None
         super().__init__(ordinary.target.with_general_rounds())
         self.ordinary, self._size_names = ordinary, set(size_names)
+        self.may_join = False
 
     def trace(
         self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None, compiled: bool = False

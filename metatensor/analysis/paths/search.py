@@ -23,6 +23,7 @@ from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
 from ...tracing.blame import is_operators_refusal
 from .explorer import Path, PathExplorer, UnlikelySides, error_location, steer_to_other_side
+from .joining import is_worth_joining, joined_paths
 from .value_loops import loops_whose_rounds_matter
 from .value_sides import changes_operands, spare_traces
 
@@ -37,6 +38,8 @@ _SIZE_ONE_PRIORITY = 1500
 # Each side that a path has taken already subtracts 1, so that all the unlikely sides are soon taken together.
 _COMBINATION_PRIORITY = 10_000
 _LEAST_SPARE_COMBINATIONS = 4
+# Joined paths grow with the number of branches and not with their combinations, so they get this many times the limit.
+_JOINED_PATHS_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -115,21 +118,21 @@ class _Scheduler:
         self._explorer, self._found = explorer, Exploration()
         self._waiting: list[_Waiting] = []
         self._arrivals = count()
-        self._traced = 0
+        self._traced, self._started = 0, time.thread_time()
         self._times_met: Counter[Hashable] = Counter()
         self._pins_tried: Counter[str] = Counter()
         self._spare_combinations = 0
 
     def run(self, progress: Progress | None) -> Exploration:
-        limits, started = current_limits(), time.monotonic()
         self._add(self._trace(None, {}), 0, is_unlikely=False)
+        may_join = self._explorer.may_join
         while self._waiting:
+            if may_join and is_worth_joining(self._found.paths):
+                may_join = False
+                self._try_joining(progress)
+                continue
             task = heapq.heappop(self._waiting).task
-            is_late, spent = time.monotonic() - started > limits.seconds, None
-            if self._traced >= limits.paths:
-                spent = f"{limits.paths} paths"
-            elif is_late:
-                spent = f"{limits.seconds:g} seconds"
+            is_late, spent = self._is_late(), self._spent_limit()
             if progress is not None:
                 progress(self._traced, len(self._waiting) + 1)
             if isinstance(task, _Flip) and task.is_combination and not self._combines(task.path, spent):
@@ -144,6 +147,38 @@ class _Scheduler:
             elif spent is None and isinstance(task, _SpecialView):
                 self._try_special_view(task.path, task.test)
         return self._found
+
+    def _is_late(self) -> bool:
+        return time.thread_time() - self._started > current_limits().seconds
+
+    def _spent_limit(self) -> str | None:
+        """The limit that was reached, if one was."""
+        limits = current_limits()
+        if self._traced >= limits.paths:
+            return f"{limits.paths} paths"
+        return f"{limits.seconds:g} seconds" if self._is_late() else None
+
+    def _try_joining(self, progress: Progress | None) -> None:
+        """Put joined paths in place of all that was found and that waits. If there are none, start again."""
+        self._traced = 0
+
+        def trace(steering: Steering) -> Path | None:
+            if progress is not None:
+                progress(self._traced, 1)
+            if self._is_late() or self._traced >= _JOINED_PATHS_FACTOR * current_limits().paths:
+                return None
+            return self._confirmed(self._trace(steering, {}))
+
+        joined = joined_paths(self._found.paths, trace)
+        self._found, self._waiting, self._traced = Exploration(joined or []), [], 0
+        if joined is None:
+            # The function has other hooks by now, so the earlier paths may not repeat.
+            self._times_met.clear()
+            self._add(self._trace(None, {}), 0, is_unlikely=False)
+            return
+        working = [path for path in joined if path.error is None]
+        for path in working[: 1 + spare_traces(joined[0].graph) // 4]:
+            self._queue_other_layouts(path)
 
     def _combines(self, path: Path, spent: str | None) -> bool:
         """Whether to go on from the path to another unlikely side.
@@ -199,13 +234,17 @@ class _Scheduler:
             elif unlikely_sides.number and site not in own_sites and _is_worth_flipping(path, condition, 0):
                 self._queue(_COMBINATION_PRIORITY - unlikely_sides.number, _Flip(path, index, is_combination=True))
             own_sites.add(site)
-        if path.error is None and not is_unlikely and not path.layouts_at and self._explorer.traces_python:
+        self._queue_other_layouts(path)
+        return path
+
+    def _queue_other_layouts(self, path: Path) -> None:
+        """Queue the sizes at which eager makes views where the path makes copies."""
+        if path.error is None and not path.is_unlikely and not path.layouts_at and self._explorer.traces_python:
             names = {symbol.name for choice in path.graph.layout_choices for symbol in choice.symbols}
             for name in sorted(names.intersection(path.graph.size_names)):
                 self._queue(_SIZE_ONE_PRIORITY, _SizeOne(path, name))
             for test in special_view_conditions(path.graph):
                 self._queue(_SIZE_ONE_PRIORITY + 1, _SpecialView(path, test))
-        return path
 
     def _confirmed(self, path: Path) -> Path:
         """An error counts only if plain numbers give it too. Some code cannot take symbolic sizes."""

@@ -18,7 +18,7 @@ from ...symbolic.substitution import satisfies
 from ...symbolic.witness import nearest_admitted, witness_near
 from ...values import transfers
 from ...values.on_demand import only_mask
-from .guards import broken_guard, recipe_for
+from .guards import broken_guard, has_huge_inputs, recipe_for
 from .index_checks import index_checks, size_guards
 from .index_ranges import IndexRanges
 from .value_checks import refused_values, unproved_checks
@@ -170,6 +170,8 @@ def sizes_near(graph: Graph, goal: Mapping[str, int]) -> dict[str, int] | None:
     # Values give way before sizes do, or `count == n` would pull n down to the count that the trace had guessed.
     search = partial(witness_near, wanted, graph.symbols, graph.witness, goal)
     found = search(fixed=graph.size_names) or search() or graph.witness
+    if has_huge_inputs(graph, found):
+        found = graph.witness
     sizes = {name: found[name] for name in graph.size_names}
     at_sizes = Substitution(sizes)
     is_on_path = all(satisfies(at_sizes, test) for test in tests) and broken_guard(graph, sizes, _MAX_BYTES) is None

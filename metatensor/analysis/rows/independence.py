@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ...runtime.locations import SourceLocation
@@ -28,11 +29,12 @@ class Independence:
     branches: list[SourceLocation] = field(default_factory=list)
 
 
-def independence_of(verdict: Verdict) -> dict[str, Independence]:
-    """For each size that is free on some path. A model with a fault has none."""
+def independence_of(verdict: Verdict, only: Collection[str] | None = None) -> dict[str, Independence]:
+    """For each size that is free on some path, or `only` for some. A model with a fault has none."""
     if verdict.errors:
         return {}
-    found = {name: _along(verdict, name) for name in verdict.symbols if not verdict.symbols[name].from_data}
+    names = [name for name in verdict.symbols if only is None or name in only]
+    found = {name: _along(verdict, name) for name in names if not verdict.symbols[name].from_data}
     return {name: each for name, each in found.items() if each is not None}
 
 

@@ -1,0 +1,116 @@
+"""Deciding conditions by their periods, against trying the sizes with Python's integers."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import metatensor as mt
+from metatensor.symbolic import Cond, Substitution, all_of, negate
+from metatensor.symbolic.arrays import ArraySubstitution
+from metatensor.symbolic.grid import search_grid
+from metatensor.symbolic.periodic import cycle_of
+from metatensor.symbolic.plain_forms import plain_form
+from metatensor.symbolic.sizes import admits, declare, of_atom
+from metatensor.symbolic.space import SizeSpace
+from metatensor.symbolic.witness import NoWitness
+
+from .formulas import CONDITIONS, GRID, RELATIONS, SYMBOLIC, SYMBOLS, evaluate, joined, periodic_formulas, solutions
+from .formulas import term_of as small_term_of
+
+h, w = mt.dims("h w")
+DECLARED = st.builds(
+    declare,
+    st.just("n"),
+    st.sampled_from([-20, 0, 1, 5]),
+    st.sampled_from([math.inf, 23]),
+    st.sampled_from([1, 1, 2, 3]),
+)
+
+
+def comparisons(name):
+    return st.tuples(RELATIONS, periodic_formulas([name]), periodic_formulas([name]))
+
+
+def values_of(declared):
+    return [n for n in [*range(-20, 100), *range(10**6, 10**6 + 30)] if admits(declared, n)]
+
+
+@settings(max_examples=300)
+@given(comparisons("n"), DECLARED)
+def test_a_comparison_on_one_size_keeps_its_meaning_and_repeats(comparison, declared):
+    term = evaluate(comparison, {"n": of_atom(declared)}, SYMBOLIC)
+    assert negate(negate(term)) is term
+    cycle = cycle_of(term) if isinstance(term, Cond) else None
+    for n in values_of(declared):
+        assert Substitution({"n": n})(term) is evaluate(comparison, {"n": n})
+        if cycle is not None and n >= cycle.start:
+            assert Substitution({"n": n + cycle.period})(term) is evaluate(comparison, {"n": n})
+
+
+@settings(max_examples=200)
+@given(joined(comparisons("n")), DECLARED)
+def test_the_plain_form_of_a_condition_holds_at_the_same_sizes(condition, declared):
+    term = evaluate(condition, {"n": of_atom(declared)}, SYMBOLIC)
+    plain = plain_form(term, SizeSpace({"n": declared}, {"n": values_of(declared)[0]}))
+    for n in values_of(declared):
+        assert Substitution({"n": n})(plain) is evaluate(condition, {"n": n})
+
+
+@settings(max_examples=150)
+@given(st.lists(joined(comparisons("h") | comparisons("w")), min_size=1, max_size=3))
+def test_conditions_that_join_comparisons_on_single_sizes_are_decided(conditions):
+    terms = [evaluate(condition, {"h": h, "w": w}, SYMBOLIC) for condition in conditions]
+    found = search_grid(terms, {"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3})
+    if found is NoWitness.IMPOSSIBLE:
+        some = [*range(1, 16), 29, 31, 100, 1001]
+        assert not any(all(evaluate(test, {"h": x, "w": y}) for test in conditions) for x in some for y in some)
+    else:
+        assert all(evaluate(condition, found) for condition in conditions)
+
+
+@settings(max_examples=200)
+@given(st.lists(CONDITIONS, min_size=1, max_size=3), st.sampled_from(GRID), st.sampled_from(["", "a", "ab"]))
+def test_sizes_with_few_values_are_decided_whatever_joins_them(conditions, start, fixed):
+    expected = [sizes for sizes in solutions(conditions) if all(sizes[name] == start[name] for name in fixed)]
+    movable = {name: symbol for name, symbol in SYMBOLS.items() if name not in fixed}
+    assert search_grid(list(map(small_term_of, conditions)), movable, start) in (expected or [NoWitness.IMPOSSIBLE])
+
+
+def test_sizes_that_lie_beyond_the_grid_are_not_called_impossible():
+    assert search_grid([h * w == 1009 * 1013, h >= 2, w >= 2], {"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3}) is (
+        NoWitness.UNKNOWN
+    )
+
+
+@pytest.mark.parametrize(
+    ("condition", "text"),
+    [
+        (h - h // 2 == (h + 1) // 2, "True"),
+        (h // 3 + (h + 1) // 3 + (h + 2) // 3 == h, "True"),
+        (-h % 7 > 0, "h % 7 != 0"),
+        (h // 2 + h // 4 >= 5, "h >= 8"),
+        (all_of([h // 2 == 2 * (h // 4), h % 2 == 0, h // 8 >= 4]), "h % 4 == 0 and h >= 32"),
+        (((h % 2 == 0) & (w >= 9)) | ((h % 2 == 1) & (w // 3 >= 3)), "w >= 9"),
+    ],
+)
+def test_conditions_come_out_as_ranges_and_remainders(condition, text):
+    assert str(plain_form(condition, SizeSpace({"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3}))) == text
+
+
+@given(st.sampled_from([0.1, 0.7, 1 / 3, 2.5, -1.5]), st.sampled_from([math.floor, math.ceil, math.trunc, round]))
+def test_arrays_round_floats_as_python_does(factor, rounding):
+    def formula(height, width):
+        return rounding(height * factor + height / width) + rounding(abs(width * factor - 2))
+
+    heights, widths = np.ix_(np.arange(1, 60), np.arange(1, 12))
+    found = ArraySubstitution({"h": heights, "w": widths})(formula(h, w))
+    assert found.tolist() == [[formula(height, width) for width in range(1, 12)] for height in range(1, 60)]
+
+
+@pytest.mark.parametrize("term", [h**4, w // (h - 2), (h - 3) ** 0.3])
+def test_arrays_refuse_what_they_may_get_wrong(term):
+    with pytest.raises(ArithmeticError):
+        ArraySubstitution({"h": np.array([2, 2**20]), "w": np.array([1, 2])})(term)
