@@ -112,6 +112,9 @@ published: $(VENV)/installed
 independence: $(VENV)/installed
 	$(RUN) -m benchmarks.independence $(ARGS)
 
+image-sizes: $(VENV)/installed
+	$(RUN) -m benchmarks.image_sizes $(ARGS)
+
 chunks: $(VENV)/installed
 	$(RUN) -m benchmarks.chunks $(ARGS)
 
