@@ -48,7 +48,7 @@ class Progress:
         self._counts: WeakKeyDictionary[Optimizer, _Count] = WeakKeyDictionary()
         # The class of the last optimizer that was made.
         self._newest: str | None = None
-        self._is_done = False
+        self._is_done, self._counts_steps = False, True
         # These hear of a backward pass that begins, of one that ends, and of each step with whether it is a new one.
         self.on_backward: Callable[[], None] = lambda: None
         self.on_accumulation: Callable[[], None] = lambda: None
@@ -139,6 +139,15 @@ class Progress:
                 del self._counts[optimizer]
 
     @contextmanager
+    def without_steps(self) -> Iterator[None]:
+        """A block in which a call of `step` only makes an optimizer's state, and is no step of training."""
+        self._counts_steps = False
+        try:
+            yield
+        finally:
+            self._counts_steps = True
+
+    @contextmanager
     def one_step(self, optimizer: Optimizer) -> Iterator[None]:
         """A block that counts as one step of an optimizer, however often it calls that one's `step`."""
         self._before_step(optimizer)
@@ -146,6 +155,8 @@ class Progress:
         self._after_step(optimizer)
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._counts_steps:
+            return
         count = self._counts.setdefault(optimizer, _Count())
         if not count.depth and not self.steps:
             self._models.name_all()
@@ -154,6 +165,8 @@ class Progress:
         self._mode.is_optimizing = True
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._counts_steps:
+            return
         count = self._counts[optimizer]
         count.depth -= 1
         if count.depth:

@@ -71,6 +71,12 @@ def test_a_pretrained_model_is_never_whole_on_the_card(dry_run):
     assert (answer["status"], answer.get("error")) == (0, None)
 
 
+def test_the_step_that_makes_the_optimizers_state_is_not_counted(dry_run):
+    source = 'deepspeed.initialize(model=torch.nn.Linear(4, 4), config=config | {"fp16": {"enabled": True}})'
+    answer = dry_run(START + source, "--world-size", "1")
+    assert (answer["status"], answer["steps"]) == (0, 0)
+
+
 def test_a_checkpoint_of_rank_0_alone_hangs(dry_run):
     answer = dry_run(TRAINED + 'engine.global_rank or engine.save_checkpoint("out")', "--world-size", "2")
     assert answer["status"] == 1

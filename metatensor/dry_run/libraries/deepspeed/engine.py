@@ -22,7 +22,8 @@ _Function = Callable[..., Any]
 # The attributes under which DeepSpeed's optimizers keep their buffers. One that a release lacks only loses its name.
 _BUFFERS = {
     (PARAMETERS, "flat weights"): (
-        *("bit16_groups_flat", "bf16_groups_flat", "fp16_groups_flat", "fp16_partitioned_groups_flat"),
+        *("bit16_groups_flat", "bf16_groups_flat"),
+        *("fp16_groups_flat", "fp16_partitioned_groups_flat"),
     ),
     (PARAMETERS, "master weights"): (
         *("single_partition_of_fp32_groups", "fp32_groups_flat_partition"),
@@ -38,6 +39,8 @@ class StepCounter(Protocol):
     """What follows the optimizers of a run."""
 
     def one_step(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]: ...
+
+    def without_steps(self) -> AbstractContextManager[None]: ...
 
     def forget_optimizers_of(self, model: torch.nn.Module, but: object) -> None: ...
 
@@ -62,9 +65,7 @@ class Engines:
         gradients.install(lambda: self._is_in_step)
         when_imported("deepspeed.runtime.utils", _broadcast_weights_as_they_are)
         when_imported("deepspeed.runtime.engine", self._patch)
-        when_imported(
-            "deepspeed.runtime.pipe.module", lambda module: replace(module.PipelineModule, "__init__", _refuse)
-        )
+        when_imported("deepspeed.runtime.pipe.module", _refuse_pipelines)
 
     def _patch(self, module: Any) -> None:
         replace(module.DeepSpeedEngine, "__init__", self._start)
@@ -79,7 +80,7 @@ class Engines:
         if isinstance(model := options.get("model"), torch.nn.Module):
             # For offloading, accelerate puts DeepSpeed's optimizer in the place of the script's.
             self._steps.forget_optimizers_of(model, but=options.get("optimizer"))
-        with self._mode.handling_weights():
+        with self._mode.handling_weights(), self._steps.without_steps():
             original(engine, *args, **options)
         self._label_buffers(engine)
         _state_assumptions(engine)
@@ -122,9 +123,8 @@ def _state_assumptions(engine: Any) -> None:
         return
     if engine.zero_optimization_stage() == 3 or engine.zero_overlap_comm():
         assume("DeepSpeed's collectives finish at once. On a card, buffers that they still use are freed later.")
-    if any(
-        getattr(part, "pin_memory", False) for part in (engine.zero_offload_optimizer(), engine.zero_offload_param())
-    ):
+    offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()
+    if any(offload and offload.device == "cpu" and offload.pin_memory for offload in offloads):
         assume("Pinned memory counts at its size, though PyTorch may round each block up to a power of two.")
 
 
@@ -134,5 +134,8 @@ def _broadcast_weights_as_they_are(module: Any) -> None:
         replace(module, "view_as_uint8", lambda original, tensor: tensor)
 
 
-def _refuse(*_: object, **__: object) -> None:
-    raise UndecidedError("DeepSpeed's pipeline engine is not modelled, but its ZeRO and PyTorch's pipelines are")
+def _refuse_pipelines(module: Any) -> None:
+    def refuse(*_: object, **__: object) -> None:
+        raise UndecidedError("DeepSpeed's pipeline engine is not modelled, but its ZeRO and PyTorch's pipelines are")
+
+    replace(module.PipelineModule, "__init__", refuse)
