@@ -127,3 +127,8 @@ def test_a_moving_average_takes_memory_and_adds_no_parameters(dry_run):
     alone = dry_run(loop(model=layers, steps=3))
     both = dry_run(loop(model=layers, steps=3, before="ema = torch.optim.swa_utils.AveragedModel(model)"))
     assert both["parameters"] == alone["parameters"] == 2 * 17 * 16 + 17 * 4 and both["peak"] > alone["peak"]
+
+
+def test_saving_copies_one_storage_at_a_time_to_the_host(dry_run):
+    answer = dry_run("import torch; torch.save([torch.ones(1 << 22, device='cuda')[:9999] for _ in 'abc'], 'out.pt')")
+    assert answer["by_device"]["cpu"] == pytest.approx(4 << 22, rel=0.01)

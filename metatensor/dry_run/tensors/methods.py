@@ -106,6 +106,9 @@ class TensorMethods:
 
     def _pickled(self, original: _Method, tensor: FakeTensor, protocol: int) -> tuple[Any, ...]:
         keeps_values = tensor.numel() <= _MOST_PICKLED and not tensor.is_meta
+        if tensor.is_cuda and not keeps_values:
+            # PyTorch writes one storage at a time, from a copy on the host.
+            blank_tensor((tensor.untyped_storage().nbytes(),), torch.uint8, "cpu")
         data = self._host.real(tensor) if keeps_values else tuple(tensor.shape)
         return _unpickled, (data, tensor.dtype, str(tensor.device), isinstance(tensor, torch.nn.Parameter))
 
