@@ -31,7 +31,20 @@ def test_zero_3_holds_what_it_does_in_a_real_run(dry_run, tmp_path, monkeypatch)
 
 
 def test_an_offloaded_run_in_float16_goes_to_its_end(dry_run):
-    arguments = ["--offload", "all", "--dtype", "fp16", "--width", "256", "--steps", "1000", "--accumulate", "1"]
+    arguments = [
+        "--offload",
+        "all",
+        "--dtype",
+        "fp16",
+        "--width",
+        "256",
+        "--bucket",
+        "200000",
+        "--steps",
+        "1000",
+        "--accumulate",
+        "1",
+    ]
     answer = dry_run(ZERO, arguments=arguments, command=["deepspeed", "--num_gpus", "2", "train.py"])
     assert (answer["status"], answer["not_seen"], answer["steps_of_run"]) == (0, [], 1000)
     assert "steps 1000 skipped 0" in answer["printed"]
