@@ -29,6 +29,8 @@ from . import probes
 _RUNS_LOOPS = re.compile(
     rb"global_step|\.backward\(|\bmax_epochs|\bbatch_idx|[sS]topping_?[cC]riteria|cumulative_length\b"
 )
+# A loop that counts up to a bound.
+_COUNTING_WHILE = re.compile(rb"\n +while [\w.]+ <=? [^\n]*:\r?\n")
 _NEVER_PROBED = ("torch.", "metatensor.", "transformers.models.", "deepspeed.")
 # Of DeepSpeed's large modules, only this one decides when a step is taken.
 _ALWAYS_PROBED = ("deepspeed.runtime.engine",)
@@ -81,8 +83,13 @@ def _code_of_module(original: Callable[..., CodeType], loader: SourceFileLoader,
     if f"{name}.".startswith(_NEVER_PROBED) and name not in _ALWAYS_PROBED:
         return original(loader, name)
     source = loader.get_data(loader.path)
-    is_probed = is_own_file(loader.path) or (_follows_loops and _RUNS_LOOPS.search(source))
+    is_probed = is_own_file(loader.path) or (_follows_loops and _runs_loops(source))
     return compile_with_probes(source, loader.path) if is_probed else original(loader, name)
+
+
+def _runs_loops(source: bytes) -> bool:
+    feeds_a_model = b"import torch" in source and (b"no_grad" in source or b" yield " in source)
+    return bool(_RUNS_LOOPS.search(source) or (feeds_a_model and _COUNTING_WHILE.search(source)))
 
 
 def compile_with_probes(source: bytes, file: str) -> CodeType:

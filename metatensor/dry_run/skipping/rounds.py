@@ -56,6 +56,8 @@ class Rounds:
     def __init__(self) -> None:
         self._values: dict[Path, int] = {}
         self._runs: dict[Path, int | None] = {}
+        # What rounds have added in which no iterator started again.
+        self._between_restarts: dict[Path, int] = {}
         self._silent_restarts: Counter[Path] = Counter()
         # What the last round added, unless it followed a skip, and what two rounds in a row have added.
         self._last_steps: dict[Path, int] = {}
@@ -153,13 +155,16 @@ class Rounds:
 
     def _note_restarts(self, now: Mapping[Path, Quantity], moved: Mapping[Path, int], restarted: set[Path]) -> None:
         """Steps may draw from a loader that is read again and again. Its end is no event if nothing depends on it."""
-        known = self._known_steps
+        if not restarted:
+            self._between_restarts |= moved
+            return
+        usual = self._between_restarts
         # What moves only at its end: an outer loop, a condition on the epoch, or a list of the epochs' results.
-        others = [path for path in moved.keys() - known.keys() if path not in restarted]
+        others = moved.keys() - usual.keys() - restarted
         if any(path[0] == _OPERAND or now[path].drives_loop or isinstance(now[path], Items) for path in others):
             self._silent_restarts -= Counter(restarted)
-        elif restarted:
-            reset = {path for path, step in moved.items() if step * known.get(path, 0) < 0}
+        else:
+            reset = {path for path, step in moved.items() if step * usual.get(path, 0) < 0}
             self._silent_restarts.update(restarted | {path for path in reset if isinstance(now[path], Count)})
 
     def _match_followers(self, now: Mapping[Path, Quantity], steps: Mapping[Path, int]) -> None:

@@ -352,15 +352,16 @@ def test_a_slice_of_batches_is_skipped_to_its_own_end(dry_run, source):
     assert answer["steps"] < 10
 
 
-def test_steps_that_draw_from_a_loader_without_end_are_skipped_across_its_ends(dry_run):
-    source = """
+@pytest.mark.parametrize("rows", [19, 67])
+def test_steps_that_draw_from_a_loader_without_end_are_skipped_across_its_ends(dry_run, rows):
+    source = f"""
         import torch
         def cycle(loader):
             passes = 0
             while True:
                 yield from loader
                 passes += 1
-        model, batches = torch.nn.Linear(4, 4).cuda(), cycle(torch.utils.data.DataLoader(torch.ones(67, 4), 4))
+        model, batches = torch.nn.Linear(4, 4).cuda(), cycle(torch.utils.data.DataLoader(torch.ones({rows}, 4), 4))
         optimizer = torch.optim.SGD(model.parameters())
         for step in range(700_000):
             for _ in range(3):
@@ -380,3 +381,14 @@ def test_each_use_of_a_helper_for_periods_is_an_event_of_its_own(dry_run):
         after="step and divides(step, 4000) and print('>', step)",
     )
     assert "4000" in printed_lines(dry_run(source))
+
+
+def test_a_while_loop_of_an_installed_package_is_followed(dry_run, tmp_path):
+    (site := tmp_path / "site" / "buffers-1.dist-info").mkdir(parents=True)
+    (site / "RECORD").write_text("buffers.py,,\n")
+    (site.parent / "buffers.py").write_text(
+        "import torch\ndef batches(count):\n  done = 0\n  while done < count:\n    yield done\n    done += 1"
+    )
+    source = loop(before=f"sys.path.append({str(site.parent)!r}); import buffers")
+    answer = dry_run(source.replace("range(100)", "buffers.batches(5000)"))
+    assert (answer["steps_of_run"], answer["not_seen"]) == (5000, []) and answer["steps"] < 10
