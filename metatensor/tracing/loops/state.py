@@ -28,6 +28,7 @@ from ...symbolic import Term
 from ..snapshot import parts_of_wrapper, saved_value
 from .induction import Induction
 from .lists import Run, entries_of
+from .sequences import SymbolicSequence
 
 _PLAIN = frozenset([int, bool, str, bytes, type(None), range, type(Ellipsis)])
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set, frozenset, tuple)
@@ -113,6 +114,10 @@ class State:
             # Its items stand for many, so it says nothing which of them a variable holds.
             for name, part in vars(item).items():
                 self.entries |= State(self._induction).add({f"{path}.{name}": part}).release()
+        elif issubclass(kind, SymbolicSequence):
+            # Its items follow from what the function that makes them closes over.
+            cells = [cell for part in vars(item).values() for cell in getattr(part, "__closure__", None) or ()]
+            self._queue_items(path, [*vars(item).values(), *[held for cell in cells for held in _contents(cell)]])
         elif kind is slice:
             self._queue_items(path, (item.start, item.stop, item.step))
         elif issubclass(kind, type):
@@ -132,7 +137,7 @@ class State:
         elif (wrapped := parts_of_wrapper(item)) is not None:
             self._queue_items(path, wrapped)
         elif origin_of(kind.__module__) is Origin.TRACER:
-            return self._describe_tensor(path, item) if has_handle(item) else kind
+            return self._describe_tensor(path, item) if has_handle(item) else id(item)
         elif not _is_stateless(item):
             return self._describe_instance(path, item)
         else:

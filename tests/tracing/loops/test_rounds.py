@@ -114,6 +114,15 @@ def nested(x):
 
 
 @proved
+def names_the_inner_sequence(x):
+    total = 0
+    for row in x[0]:
+        parts = (x[1] * row).split(2)
+        total = total + sum(part.sum(0) for part in parts)
+    return (total,)
+
+
+@proved
 def growing_cache(x):
     cache = x[:, :0]
     for step in range(x.shape[1]):
@@ -280,6 +289,14 @@ def breaks_before_the_table_ends(x):
         if step == x.shape[1] - 97:
             break
     return (row,)
+
+
+@trap
+def uses_up_a_sequence(x):
+    rest = range(x.shape[1] + 100)
+    for _ in x[0]:
+        rest = rest[2:]
+    return (x if rest else x[0],)
 
 
 @trap
