@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from types import FrameType, ModuleType
 from typing import Any, Protocol
 
+from ..torch_messages import Message
 from .call_sites import is_in_try
 from .locations import frames_outward, is_own_file, package_of
 from .patching import Patch, Patcher
@@ -28,6 +29,8 @@ _ALWAYS_REPLACED = ("xformers", "apex", "cut_cross_entropy", "kernels")
 PACKAGES = frozenset([*_USED_IF_INSTALLED, *_ALWAYS_REPLACED])
 # Many projects have a module `kernels` of their own. These names tell that Hugging Face's is meant.
 _OF_THE_HUB = frozenset(["get_kernel", "get_locked_kernel", "has_kernel", "kernelize", "use_kernel_forward_from_hub"])
+# An installed module may ask about the card as it is imported.
+_ASK_FOR_GPU = Message.NEEDS_GPU, Message.NEEDS_DRIVER
 # Names the packages that the real machine has, for code that would do without them.
 VARIABLE = "METATENSOR_INSTALLED"
 
@@ -60,7 +63,7 @@ def standing_in(stand_ins: Callable[[], StandIns], note: Callable[[str], None]) 
                 if not importer.avoids_installed():
                     try:
                         module = original(name, globals, locals, fromlist, level)
-                    except (ImportError, OSError) as error:
+                    except Exception as error:
                         if not importer.needs_stand_in(error, note):
                             raise
                     else:
@@ -110,6 +113,8 @@ class _Importer:
 
     def needs_stand_in(self, error: Exception, note: Callable[[str], None]) -> bool:
         """Whether the import gets a stand-in after this error. Code that does without the package keeps the error."""
+        if not (isinstance(error, ImportError | OSError) or any(message.search(error) for message in _ASK_FOR_GPU)):
+            return False
         if self.package == "torch":
             # Only code that has made a kernel calls this one. The rest of PyTorch sees the machine as it is.
             return self._frame.f_code.co_name == "wrap_triton"

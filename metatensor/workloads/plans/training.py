@@ -171,7 +171,7 @@ class TrainingSearch:
 
     def _squeezed(self, recipe: Variant) -> list[Option]:
         """For a recipe whose smallest batch does not fit even with checkpointing: compiling, and the host's memory."""
-        if not self._could_fit(recipe):
+        if self._least_bytes(recipe) >= self._room:
             return []
         smallest = self._smallest(recipe)
         # One row takes a trace of its own, so two stand for it.
@@ -258,18 +258,20 @@ class TrainingSearch:
 
     def _could_fit(self, variant: Variant) -> bool:
         """Whether the weights and the state might fit, and whether the loss of a single row might."""
-        # Its backward pass holds the log-probabilities and two gradients, which may have half the bytes that were seen.
-        logits = 0 if variant.request.fused_loss else 1.5 * self._logits_of_a_row
+        # Its backward pass holds the log-probabilities and two gradients of their size.
+        logits = 0 if variant.request.fused_loss else 3 * self._logits_of_a_row * self._width_of(variant)
         return max(self._least_bytes(variant), logits) < self._room
+
+    def _width_of(self, variant: Variant) -> float:
+        """The least share of their bytes that the activations keep in the variant's precision."""
+        request, asked = variant.request, self._asked.request
+        return 1 if (request.dtype, request.autocast) == (asked.dtype, asked.autocast) else 0.5
 
     def _could_keep_activations(self, variant: Variant) -> bool:
         """Whether the activations of a single row might fit beside the weights and the optimizer's state."""
-        request, asked = variant.request, self._asked.request
-        spared = self._logits_of_a_row if request.fused_loss else 0
+        spared = self._logits_of_a_row if variant.request.fused_loss else 0
         activations = _KEPT_ACTIVATIONS * max(self._activations_of_a_row - 2 * spared, 0)
-        if (request.dtype, request.autocast) != (asked.dtype, asked.autocast):
-            activations /= 2
-        return self._least_bytes(variant) + activations < self._room
+        return self._least_bytes(variant) + activations * self._width_of(variant) < self._room
 
     def _least_bytes(self, variant: Variant) -> float:
         """A lower bound: the weights, their gradients and the optimizer's state on one card."""

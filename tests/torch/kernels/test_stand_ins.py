@@ -246,10 +246,11 @@ def test_other_code_does_not_see_a_stand_in(cli):
     assert builtins.__import__ is original and not MISSING & sys.modules.keys()
 
 
-def test_a_package_without_its_extension_keeps_its_other_code(cli):
+@pytest.mark.parametrize("failure", ["import flash_attn_2_cuda", "raise RuntimeError('Found no NVIDIA driver')"])
+def test_a_package_without_its_extension_keeps_its_other_code(cli, failure):
     Path("flash_attn").mkdir()
     Path("flash_attn/__init__.py").write_text("from flash_attn.flash_attn_interface import flash_attn_func\nOWN = 2\n")
-    Path("flash_attn/flash_attn_interface.py").write_text("import flash_attn_2_cuda\n")
+    Path("flash_attn/flash_attn_interface.py").write_text(failure)
     source = "import torch\nfrom flash_attn import OWN, flash_attn_func\nnet = lambda x: flash_attn_func(x, x, x) * OWN"
     try:
         status, found = answer(cli, source)
