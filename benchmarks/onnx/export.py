@@ -25,7 +25,7 @@ TIMM = {
     "tf_mobilenetv3_small_minimal_100": ({}, 64),
     "densenet121": ({"block_config": (1, 1, 1), "growth_rate": 8}, 64),
     "lcnet_035": ({}, 64),
-    "mobilevit_xxs": ({}, 64),
+    "test_efficientnet_evos": ({}, 64),
     "swin_tiny_patch4_window7_224": ({"img_size": 56, "depths": (2, 1), "num_heads": (1, 2), "embed_dim": 16}, 56),
     "pvt_v2_b0": ({"depths": (1, 1, 1, 1)}, 64),
 }

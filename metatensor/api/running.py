@@ -12,7 +12,7 @@ from typing import Any
 from ..analysis.paths.explorer import Path, PathExplorer
 from ..analysis.paths.guards import broken_guard
 from ..analysis.paths.index_checks import index_checks, is_limited
-from ..core.tape import Value, has_handle
+from ..core.tape import Value
 from ..core.trees import map_leaves
 from ..executors.binding import arrays_in, bind_sizes, match_inputs
 from ..executors.lockstep import Lockstep
@@ -23,7 +23,8 @@ from ..runtime.errors import RunError
 from ..runtime.locations import warn_caller
 from ..symbolic import Dim, Kind, Steering, Substitution, Symbol
 from ..symbolic.limits import current_limits
-from ..tensor.creation import empty
+from ..tensor.specs import declared
+from ..tensor.tensor import MetaTensor
 
 
 def run_paths(
@@ -66,7 +67,7 @@ def run_paths(
     can_follow = graph.binders and options["executor"].name == "numpy" and options.get("weights") is None
     supplied = match_inputs(graph, arrays, by_name)
     # Nor would the trace see a write to one input in another that shares its memory.
-    if can_follow and not sharing_groups(supplied, written_in(graph)):
+    if explorer.target is not None and can_follow and not sharing_groups(supplied, written_in(graph)):
         named = {given.name: array for given, array in supplied.items()}
         target = replace(explorer.target, lockstep=lambda inputs, tape: Lockstep(named, inputs, tape).latest_results)
         explorer = PathExplorer(target, explorer.known)
@@ -82,7 +83,7 @@ def _allowing_empty(explorer: PathExplorer) -> PathExplorer:
     )
 
     def relaxed(given: Any) -> Any:
-        return empty(map_leaves(from_zero, given.shape), dtype=given.dtype) if has_handle(given) else given
+        return declared(given._layout.map_sizes(from_zero)) if isinstance(given, MetaTensor) else given
 
     target = replace(explorer.target, kwargs=map_leaves(relaxed, explorer.target.kwargs))
     return PathExplorer(target, [PathExplorer(target).first_working_or_first()])

@@ -18,7 +18,7 @@ from ..core.dtypes import BOOLS, FULL_FLOATS, INTS, DType, float16, int64
 from ..core.layout import Shape
 from ..executors.arrays import numpy_dtype
 from ..runtime.errors import ArgumentTypeError
-from ..symbolic import Cond, Size, Term, where
+from ..symbolic import Cond, Size, Term, product, where
 from ..symbolic.scope import current as current_decider
 from ..tensor.adapter import ADAPTER, constant
 from ..tensor.creation import full
@@ -84,7 +84,7 @@ class Elements:
     def reshape(self, shape: Sequence[Size]) -> Shaped:
         if all(type(size) is int and size >= -1 for size in shape):
             try:
-                return Elements(self.array.reshape(shape), self.dtype)  # type: ignore[arg-type]
+                return Elements(self.array.reshape(shape), self.dtype)
             except ValueError:
                 pass  # The rule says why.
         return self.tensor().reshape(shape)
@@ -106,7 +106,7 @@ Shaped: TypeAlias = MetaTensor | Elements
 
 def is_small(shape: Sequence[Size], most: int = MOST_ELEMENTS) -> bool:
     """Whether the sizes are plain numbers, and make few elements."""
-    return all(type(size) is int and 0 <= size <= most for size in shape) and math.prod(shape) <= most  # type: ignore[operator]
+    return all(type(size) is int and 0 <= size <= most for size in shape) and int(product(shape)) <= most
 
 
 def as_shaped(value: object) -> Shaped:

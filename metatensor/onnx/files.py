@@ -27,7 +27,7 @@ def read_model(path: str) -> ir.Model:
             raise FormatError(f"{path} is a Git LFS pointer, and not the model; fetch it with `git lfs pull`")
         try:
             with memoryview(data) as view:
-                proto.ParseFromString(view)  # type: ignore[arg-type]
+                proto.ParseFromString(view)
         except Exception as error:
             raise FormatError(f"{path} is no ONNX model, or is damaged or nested too deeply: {error}") from None
     if not proto.graph.output or not proto.opset_import:

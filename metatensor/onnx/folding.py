@@ -56,7 +56,7 @@ def _stored(item: Any, dtype: DType) -> Any:
             wide = int(item) % 2**64 if dtype.is_integer else item
             return np.array(wide).astype(numpy_dtype(dtype)).item()
     if dtype.category == BOOL:
-        return item if isinstance(item, Cond) else item != 0
+        return item if isinstance(item, Cond) else reals.compare("ne", item, 0)
     if isinstance(item, Cond):
         return where(item, 1, 0)
     if dtype.itemsize < 4:

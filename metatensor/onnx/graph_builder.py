@@ -67,7 +67,7 @@ def onnx_target(model: Model, given: Mapping[str, Any], size_named: Callable[[st
     inputs = {}
     for value in model.main.inputs:
         if value.name in given:
-            inputs[value.name] = given[value.name]
+            inputs[str(value.name)] = given[str(value.name)]
         elif value not in model.weights and (layout := input_layout(value, size_named)) is not None:
             inputs[str(value.name)] = declared(layout)
     return TraceTarget(OnnxFunction(model), (), inputs, FRONTEND, FRONTEND.capture_modes())

@@ -35,18 +35,24 @@ def input_names(schema: OpSchema | None, count: int) -> list[str]:
     return [formal[position] if position < len(formal) else f"input {position}" for position in range(count)]
 
 
+def require_valid(schema: OpSchema, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+    """Refuse a node that runtimes refuse to load."""
+    kinds: Any = tuple([getattr(item, "dtype", None) for item in inputs])
+    types: Any = tuple([(name, type(item)) for name, item in attributes.items()])
+    _require_types(schema, kinds, types)
+
+
 @cache
-def require_valid(
-    schema: OpSchema, kinds: tuple[DType | type[Any], ...], attributes: tuple[tuple[str, type[Any]], ...]
+def _require_types(
+    schema: OpSchema, kinds: tuple[DType | None, ...], attributes: tuple[tuple[str, type[Any]], ...]
 ) -> None:
-    """Refuse a node that runtimes refuse to load. `kinds` has each input's dtype, or the type of what is no tensor."""
     if not schema.min_input <= len(kinds) <= schema.max_input:
         raise ArgumentTypeError(f"{len(kinds)} inputs are too {'few' if len(kinds) < schema.min_input else 'many'}")
     bound: dict[str, DType] = {}
     formal = schema.inputs
     for position, kind in enumerate(kinds):
         parameter = formal[min(position, len(formal) - 1)]
-        if not isinstance(kind, DType):
+        if kind is None:
             continue
         if f"tensor({code_of(kind).name.lower()})" not in parameter.types:
             raise DTypeError(f"{parameter.name} cannot be a tensor of {kind}")
@@ -56,7 +62,7 @@ def require_valid(
     for name, attribute in schema.attributes.items():
         if attribute.required and name not in given:
             raise ArgumentError(f"the attribute {name} is missing")
-        kind_name = attribute.type.name
+        kind_name = str(attribute.type).rpartition(".")[2]
         expected = _ATTRIBUTE_TYPES.get(kind_name, (list, tuple) if kind_name[:-1] in _ATTRIBUTE_TYPES else object)
         if name in given and not issubclass(given[name], expected):
             raise ArgumentError(f"the attribute {name} must be of the type {kind_name}")
@@ -102,4 +108,4 @@ def type_of(value: object) -> bytes:
     if not isinstance(value, MetaTensor | Elements):
         return b""
     shape = [size if isinstance(size, int) else None for size in value.shape]
-    return onnx.helper.make_tensor_type_proto(code_of(value.dtype), shape).SerializeToString()
+    return bytes(onnx.helper.make_tensor_type_proto(code_of(value.dtype), shape).SerializeToString())

@@ -80,7 +80,7 @@ class Walk:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The model's outputs by name. Those that depend on what could not be followed are left out."""
         main = self._model.main
-        given = {value: inputs[value.name] for value in main.inputs if value.name in inputs}
+        given = {value: inputs[str(value.name)] for value in main.inputs if value.name in inputs}
         self._declared = DeclaredShapes(given, self._builder.assumptions)
         for value in main.inputs:
             if value not in given and value not in self._model.weights:
@@ -140,6 +140,9 @@ class Walk:
         if weight not in self._stored:
             role = Role.PARAMETER if weight.is_learned else Role.CONSTANT
             self._stored[weight] = wrap(self._builder.add(weight.name, role, weight.layout, weight))
+            # An exporter renames the weights that it transposes, so the node that reads one tells whose it is.
+            if (module := current().scope) is not None and module.path and "." not in weight.name:
+                self._builder.inputs[-1].names.append(f"{module.path}.{weight.name}")
         return weight.unpacked(self._stored[weight])
 
     def _step(self, step: Step, frame: Frame) -> None:
@@ -182,13 +185,13 @@ class Walk:
             return self._call(step.function, inputs, attributes, frame.within)
         schema = schema_of(step.domain, step.name, step.opset)
         if schema is not None and frame.within is None:
-            kinds = tuple([getattr(item, "dtype", type(item)) for item in inputs])
-            require_valid(schema, kinds, tuple([(name, type(item)) for name, item in attributes.items()]))
+            require_valid(schema, inputs, attributes)
         wanted = [bool(value.name) for value in step.outputs]
         if step.operator is None:
-            definition = schema and self._model.definition(schema, step.opset, inputs, wanted, attributes)
-            if definition is None:
-                raise UnsupportedOpError("this operator is not supported" if schema else "this operator is unknown")
+            if schema is None:
+                raise UnsupportedOpError("this operator is unknown")
+            if (definition := self._model.definition(schema, step.opset, inputs, wanted, attributes)) is None:
+                raise UnsupportedOpError("this operator is not supported")
             return self._call(definition, inputs, attributes, frame.within or step)
         if step.feeds_sizes:
             inputs = [as_elements(item) if _is_worth_reading(item) else item for item in inputs]

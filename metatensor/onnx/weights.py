@@ -17,7 +17,7 @@ from ..symbolic import Size, product
 from ..tensor.creation import arange
 from ..tensor.tensor import MetaTensor
 from .dtypes import dtype_of
-from .elements import KEPT_DTYPES, MOST_ELEMENTS, Elements, is_small
+from .elements import KEPT_DTYPES, MOST_ELEMENTS, Elements, as_tensor, is_small
 from .files import ExternalData
 from .places import printable
 
@@ -88,4 +88,4 @@ class Weight(Source):
 def unpack_bits(packed: MetaTensor, bits: int, count: Size) -> MetaTensor:
     """The first `count` codes of `bits` bits along the last axis of bytes, the lowest bits first."""
     codes = packed.unsqueeze(-1).bitwise_right_shift(arange(0, 8, bits, dtype=uint8)) & (2**bits - 1)
-    return codes.flatten(-2).narrow(-1, 0, count)
+    return as_tensor(codes.flatten(-2).narrow(-1, 0, count))

@@ -10,6 +10,7 @@ from ...symbolic import maximum, product
 from ...tensor.adapter import tensor_from
 from ...tensor.creation import arange
 from ...tensor.shaping import stack
+from ..elements import as_tensor
 from .registry import Ints, Numbers, Tensor, op, supported
 from .shaping import padded
 from .windows import Window, shared_out, windows_over
@@ -90,7 +91,7 @@ def col2im(columns: Tensor, image_shape: Numbers, block_shape: Numbers, **window
     # What falls on the padding is added up in a first column, which is then dropped.
     image = columns.new_zeros(batch, rows // block, product(image_shape) + 1)
     image = image.index_add(2, places.flatten() + 1, columns.reshape(batch, rows // block, block * count))
-    return image[..., 1:].reshape(batch, rows // block, *image_shape)
+    return as_tensor(image[..., 1:].reshape(batch, rows // block, *image_shape))
 
 
 @op("DeformConv")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ...core.checks import known, require
 from ...core.dtypes import DType, float32, float64, int64
 from ...core.operands import require_argument, valid_shape
-from ...symbolic import Size, ceildiv, maximum, reals
+from ...symbolic import ceildiv, maximum, reals
 from ...tensor.adapter import tensor_from
 from ...tensor.creation import arange, full, rand, randn
 from ..dtypes import dtype_of
-from ..elements import Elements, is_small
+from ..elements import Elements, as_tensor, is_small
 from .casts import widened
 from .indexing import positions_along
 from .registry import Ints, Item, Number, Numbers, Shaped, Tensor, only_element, op, supported
@@ -46,8 +45,8 @@ def constant_of_shape(shape: Numbers, *, value: Item = None) -> Shaped:
     return fill.expand(sizes)
 
 
-def _whole(number: Any) -> Size | None:
-    """The size that a number is, if it is a whole one."""
+def _whole(number: Number) -> Number:
+    """The size that a number is, or None if it is no whole one."""
     top, bottom = reals.as_ratio(number) or (None, None)
     return top if bottom is not None and known(bottom == 1) else None
 
@@ -59,7 +58,7 @@ def range_(start: Shaped, limit: Shaped, delta: Shaped, *, stash_type: int = 1) 
     require_argument(step != 0, "the step cannot be 0")
     if any(_whole(number) is None for number in numbers):
         count = maximum(math.ceil((end - first) / step), 0)
-        return (arange(count, dtype=float64) * step + first).to(dtype)
+        return as_tensor((arange(count, dtype=float64) * step + first).to(dtype))
     first, end, step = map(_whole, numbers)
     count = maximum(ceildiv(end - first, step) if step > 0 else ceildiv(first - end, -step), 0)
     if is_small([count]) and dtype.is_integer:
@@ -74,7 +73,7 @@ def _dtype_or(code: int | None, like: Shaped) -> DType:
 @op("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     require(x.ndim == 2, "the input must be 2-D, but has shape {}", list(x.shape))
-    return (positions_along(x, 0) + k == positions_along(x, 1)).to(_dtype_or(dtype, x))
+    return as_tensor((positions_along(x, 0) + k == positions_along(x, 1)).to(_dtype_or(dtype, x)))
 
 
 # A node's own `seed` is passed over: no two runtimes draw the same numbers from it. `run` takes a seed for all.

@@ -23,8 +23,7 @@ def positions_along(x: Tensor, axis: int, ndim: int | None = None) -> Tensor:
 
 def _from_front(indices: Tensor, size: Size) -> Tensor:
     indices = indices.to(int64)
-    result: Tensor = where(indices < 0, indices + size, indices)
-    return result
+    return as_tensor(where(indices < 0, indices + size, indices))
 
 
 @op("Gather")
@@ -47,7 +46,7 @@ def gather(data: Shaped, indices: Shaped, *, axis: int = 0) -> Shaped:
 
 @op("GatherElements")
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return data.gather(axis, _from_front(indices, data.shape[axis_of(axis, data.ndim)]))
+    return as_tensor(data.gather(axis, _from_front(indices, data.shape[axis_of(axis, data.ndim)])))
 
 
 def _coordinates(indices: Tensor, most: int) -> list[Tensor]:
@@ -133,7 +132,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
         x, axis = x.reshape(x.numel()), 0
     size = x.shape[axis_of(axis, x.ndim)]
     kept = condition if known(condition.shape[0] <= size) else condition[:size]
-    return x.index_select(axis, nonzero(kept.to(bool_)).select(1, 0))
+    return as_tensor(x.index_select(axis, nonzero(kept.to(bool_)).select(1, 0)))
 
 
 @op("OneHot")
@@ -143,12 +142,11 @@ def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1) -
     require_shape(values._layout, [2], "the values")
     axis = axis_of(axis, indices.ndim + 1)
     classes = arange(count).reshape(with_size([1] * (indices.ndim + 1), axis, count))
-    result: Tensor = where(_from_front(indices, count).unsqueeze(axis) == classes, values[1], values[0])
-    return result
+    return as_tensor(where(_from_front(indices, count).unsqueeze(axis) == classes, values[1], values[0]))
 
 
 @op("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     require_shape(lengths._layout, [x.shape[batch_axis]], "the lengths")
     steps, ends = positions_along(x, time_axis), lengths.reshape(with_size([1] * x.ndim, batch_axis, -1))
-    return x.gather(time_axis, where(steps < ends, ends - 1 - steps, steps).expand(x.shape))
+    return as_tensor(x.gather(time_axis, where(steps < ends, ends - 1 - steps, steps).expand(x.shape)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ...core.checks import known, require
@@ -165,7 +166,7 @@ def multi_head_attention(
     ]
     require(len(parts) == 3, "a query, a key and a value are needed")
     widths = [part.shape[2] if part.ndim == 3 else num_heads * part.shape[3] for part in parts]
-    biases = [0] * 3 if bias is None else bias.split(widths)
+    biases: Sequence[Any] = [0] * 3 if bias is None else bias.split(widths)
     # Keys and values that come as heads have their bias already.
     heads = [part if part.ndim == 4 else _heads(part + own, num_heads) for part, own in zip(parts, biases)]
     past = [] if past_key is None else [past_key, as_tensor(past_value)]

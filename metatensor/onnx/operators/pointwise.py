@@ -49,8 +49,7 @@ def _folded(name: str, *operands: Shaped) -> Elements | None:
 
 
 def _ufunc(name: str, *operands: Shaped, dtype: str | None = None) -> Tensor:
-    result: Tensor = call("_numpy_ufunc", name, list(map(as_tensor, operands)), [dtype or operands[0].dtype])[0]
-    return result
+    return as_tensor(call("_numpy_ufunc", name, list(map(as_tensor, operands)), [dtype or operands[0].dtype])[0])
 
 
 def _scalar(operand: Shaped | None) -> Any:
@@ -151,7 +150,7 @@ def clip(x: Shaped, min: Shaped | None = None, max: Shaped | None = None) -> Sha
 
 @op("Clip")
 def clip_by_attributes(x: Tensor, *, min: float = -3.4028235e38, max: float = 3.4028235e38) -> Tensor:
-    return widened(x).clamp(min, max).to(x.dtype)
+    return as_tensor(widened(x).clamp(min, max).to(x.dtype))
 
 
 @op("Elu")
@@ -177,13 +176,12 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 @op("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     require_expandable(slope.shape, x.shape, "the slope")
-    result: Tensor = select(x < 0, x * slope, x)
-    return result
+    return as_tensor(select(x < 0, x * slope, x))
 
 
 @op("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return (x * alpha + beta).clamp(0, 1)
+    return as_tensor((x * alpha + beta).clamp(0, 1))
 
 
 @op("Gelu")

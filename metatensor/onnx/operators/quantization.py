@@ -14,6 +14,7 @@ from ...symbolic import ceildiv
 from ...tensor.arithmetic import where
 from ...tensor.creation import arange
 from ..dtypes import dtype_of
+from ..elements import as_tensor
 from .casts import converted, widened
 from .convolution import conv
 from .registry import MICROSOFT, Tensor, op
@@ -29,12 +30,12 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
         return parameter.reshape(with_size([1] * x.ndim, axis, x.shape[axis]))
     blocks = with_size(x.shape, axis, ceildiv(x.shape[axis], block_size))
     require_shape(parameter._layout, blocks, "a scale or zero point")
-    return parameter.index_select(axis, arange(x.shape[axis]) // block_size)
+    return as_tensor(parameter.index_select(axis, arange(x.shape[axis]) // block_size))
 
 
 def _saturated(x: Tensor, dtype: DType) -> Tensor:
     limits = ml_dtypes.iinfo(numpy_dtype(dtype))
-    return x.clamp(int(limits.min), int(limits.max)).to(dtype)
+    return as_tensor(x.clamp(int(limits.min), int(limits.max)).to(dtype))
 
 
 @op("QuantizeLinear")

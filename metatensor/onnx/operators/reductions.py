@@ -119,7 +119,7 @@ def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    return (positions_along(x, axis_of(axis, x.ndim)) == x.argmax(axis, True)).to(x.dtype)
+    return as_tensor((positions_along(x, axis_of(axis, x.ndim)) == x.argmax(axis, True)).to(x.dtype))
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -127,7 +127,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = widened(x) - _extremum("amax", x, [axis_of(axis, x.ndim)], True)
     is_largest = shifted == 0
     others = shifted.exp().masked_fill(is_largest, 0).sum(axis, True) + (is_largest.sum(axis, True) - 1)
-    return (shifted - others.log1p()).to(x.dtype)
+    return as_tensor((shifted - others.log1p()).to(x.dtype))
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = -1) -> Tensor:

@@ -10,11 +10,12 @@ from typing import Any
 from ...core.checks import known, require
 from ...core.dtypes import float32, float64, int64
 from ...core.operands import axes_of, require_argument, valid_shape, with_size
-from ...symbolic import Size, maximum, reals
+from ...symbolic import Size, ceildiv, maximum, reals
 from ...symbolic import where as either
 from ...tensor.adapter import tensor_from
 from ...tensor.arithmetic import where
 from ...tensor.creation import arange, full
+from ..elements import as_tensor
 from ..folding import simple_fraction
 from .casts import widened
 from .registry import Ints, Number, Numbers, Tensor, only_element, op, supported
@@ -40,7 +41,7 @@ class _Axis:
     start: Number = 0.0
     end: Number = 1.0
 
-    def coordinates(self, mode: str) -> Tensor:
+    def coordinates(self, mode: str) -> Any:
         """Where each position of the result lies in the input. Runtimes compute this in float32."""
         x, last, steps = arange(self.length, dtype=float32), self.size - 1, maximum(self.length - 1, 1)
         if mode == "asymmetric":
@@ -62,7 +63,7 @@ class _Axis:
 
     def inside(self, positions: Tensor) -> Tensor:
         """The nearest indices that the axis has."""
-        return positions.to(int64).clamp(0, self.size - 1)
+        return as_tensor(positions.to(int64).clamp(0, self.size - 1))
 
 
 def _scaled_size(size: Size, scale: Number) -> Size:
@@ -87,14 +88,13 @@ def _resized_axes(x: Tensor, axes: Ints, roi: Numbers, scales: Numbers, sizes: N
             common = reduce(lambda a, b: reals.apply("min" if policy == "not_larger" else "max", a, b), scales)
             scales, sizes = [common] * len(axes), [math.floor(common * size + 0.5) for size in own]
     crops = zip(roi, roi[len(axes) :]) if roi else [()] * len(axes)
-    return [_Axis(*parts, *crop) for *parts, crop in zip(axes, own, sizes, scales, crops)]
+    return [_Axis(*parts, *crop) for parts, crop in zip(zip(axes, own, sizes, scales), crops)]
 
 
 def _cubic_weights(distance: Tensor, a: float) -> Tensor:
     near = ((a + 2) * distance - (a + 3)) * distance.square() + 1
     far = ((distance - 5) * distance + 8) * distance * a - 4 * a
-    weights: Tensor = where(distance <= 1, near, where(distance < 2, far, 0))
-    return weights
+    return as_tensor(where(distance <= 1, near, where(distance < 2, far, 0)))
 
 
 def _interpolated(
@@ -102,7 +102,10 @@ def _interpolated(
 ) -> Tensor:
     """The weighted sum of the elements around each coordinate. To shrink without aliasing, more of them count."""
     squeeze = reals.apply("min", along.scale, 1.0) if antialias else 1.0
-    reach = math.ceil((1 if cubic_a is None else 2) / squeeze)
+    reach: Size = 1 if cubic_a is None else 2
+    if antialias:
+        # At least `reach / squeeze`. Neighbours beyond that get a weight of 0.
+        reach = maximum(ceildiv(reach * along.size, maximum(along.length - 1, 1)), reach)
     neighbours = coordinates.floor().unsqueeze(1) + arange(1 - reach, reach + 1)
     distance = (neighbours - coordinates.unsqueeze(1)).abs() * squeeze
     weights = (1 - distance).clamp_min(0) if cubic_a is None else _cubic_weights(distance, cubic_a)
@@ -111,7 +114,10 @@ def _interpolated(
     if antialias or exclude_outside:
         weights = weights / weights.sum(1, True)
     picked = x.index_select(along.axis, along.inside(neighbours).flatten()).unflatten(along.axis, neighbours.shape)
-    return (picked * weights.reshape(*neighbours.shape, *[1] * (x.ndim - 1 - along.axis))).sum(along.axis + 1)
+    weights = weights.reshape(*neighbours.shape, *[1] * (x.ndim - 1 - along.axis))
+    return as_tensor(
+        (picked * weights.reshape(*neighbours.shape, *[1] * (x.ndim - 1 - along.axis))).sum(along.axis + 1)
+    )
 
 
 @op("Resize", since=11)

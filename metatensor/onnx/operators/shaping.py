@@ -208,7 +208,7 @@ def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Ten
             [narrow(x, axis, 1, before).flip(axis), x, narrow(x, axis, size - 1 - after, after).flip(axis)], axis
         )
     positions = arange(-before, size + after)
-    return x.index_select(axis, positions % size if mode == "wrap" else positions.clamp(0, size - 1))
+    return as_tensor(x.index_select(axis, positions % size if mode == "wrap" else positions.clamp(0, size - 1)))
 
 
 @op("DepthToSpace")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ...core.checks import require
 from ...core.operands import require_argument
 from ...symbolic import Size, ceildiv, maximum, minimum
+from ..elements import as_tensor
 from .registry import Ints, Number, Numbers, Tensor, supported
 from .shaping import padded
 
@@ -38,7 +39,7 @@ class Window:
         count = self.count(ceil_mode)
         after = (count - 1) * self.stride + self.reach - self.size - self.before if ceil_mode else self.after
         windows = padded(x, {axis: (self.before, after)}, fill).unfold(axis, self.reach, self.stride)
-        return windows if self.dilation == 1 else windows[..., :: self.dilation]
+        return as_tensor(windows if self.dilation == 1 else windows[..., :: self.dilation])
 
 
 def windows_over(
@@ -62,7 +63,7 @@ def windows_over(
     ):
         if auto_pad.startswith("SAME"):
             missing = maximum((ceildiv(size, stride) - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
-            before, after = shared_out(missing, auto_pad)  # type: ignore[assignment]
+            before, after = shared_out(missing, auto_pad)
         windows.append(Window(size, kernel, stride, dilation, *((0, 0) if auto_pad == "VALID" else (before, after))))
     return windows
 
