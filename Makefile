@@ -14,6 +14,7 @@ export ONEDNN_MAX_CPU_ISA = AVX2
 
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy compiled measuring bench pretrained
 .PHONY: inferred npbench array-api published independence chunks timings dry-runs zero compat
+.PHONY: onnx onnx-models onnx-published
 .PHONY: cuda serving serving-kernels
 
 $(DEMO_VENV)/installed: pyproject.toml
@@ -132,3 +133,16 @@ dry-runs: $(VENV)/installed
 
 zero: $(VENV)/installed
 	$(RUN) -m benchmarks.zero $(ARGS)
+
+onnx: $(VENV)/installed
+	$(RUN) -m benchmarks.onnx.cases $(ARGS)
+
+# The export needs timm and onnxscript as well.
+ONNX_EXPORTS ?= build/onnx
+onnx-models: $(VENV)/installed
+	$(RUN) -m benchmarks.onnx.export $(ONNX_EXPORTS)
+	$(RUN) -m benchmarks.onnx.models $(ONNX_EXPORTS) $(ARGS)
+
+onnx-published: $(VENV)/installed
+	$(RUN) -m benchmarks.onnx.published $(ARGS)
+	$(RUN) -m benchmarks.onnx.speed $(ARGS)

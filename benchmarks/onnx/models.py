@@ -16,6 +16,8 @@ from metatensor.symbolic import Substitution
 # The batch, and then the other free axes in order.
 IMAGE_SIZES = [(2, 64, 64), (1, 64, 64), (3, 56, 56), (1, 96, 64), (1, 65, 71), (1, 33, 32), (2, 16, 16), (1, 7, 9)]
 TEXT_SIZES = [(2, 12), (1, 1), (3, 7), (1, 38), (1, 39), (2, 40), (1, 41), (1, 43), (1, 100)]
+# Masks for tokens of shape (2, 12), where the exporter gave the mask sizes of its own.
+OTHER_MASKS = [(1, 12), (3, 12), (2, 1), (2, 11), (2, 13)]
 AUDIO_SIZES = [(2, 4000), (1, 400), (1, 399), (3, 1234), (1, 9)]
 
 
@@ -32,9 +34,11 @@ def trials(program):
     first = program.inputs[0].declared
     table = IMAGE_SIZES if first.ndim == 4 else AUDIO_SIZES if first.dtype.is_inexact else TEXT_SIZES
     found = []
-    for row in table:
-        shape = (row[0], 3, *row[1:]) if first.ndim == 4 else row
-        axes = [pair for given in program.inputs for pair in zip(given.declared.shape, shape)]
+    rows = [[(row[0], 3, *row[1:]) if first.ndim == 4 else row] * len(program.inputs) for row in table]
+    if len(program.inputs) == 2 and len(program.size_names) > 2:
+        rows += [[(2, 12), mask] for mask in OTHER_MASKS]
+    for shapes in rows:
+        axes = [pair for given, shape in zip(program.inputs, shapes) for pair in zip(given.declared.shape, shape)]
         sizes = {size.name: actual for size, actual in axes if isinstance(size, mt.Dim)}
         if sizes not in found:
             found.append(sizes)
@@ -84,7 +88,10 @@ def main(folder, pattern=""):
         agreeing += not others
         needs = "; ".join(needed.text for needed in report.requirements)
         counts = f"works at {outcomes.count('works')}, fails at {outcomes.count('fails')}"
-        print(f"{path.stem:46} {report.verdict:9} {counts} {others or ''} {needs:.150}", flush=True)
+        print(
+            f"{path.stem:46} {report.verdict:9} {counts} {others or ''} {needs:.150} {report.warnings[:1] or ''}",
+            flush=True,
+        )
     print(f"{agreeing} of {len(paths)} files agree with onnxruntime {onnxruntime.__version__} at all the sizes")
     return agreeing < len(paths)
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..core.dtypes import BOOLS, FULL_FLOATS, INTS, DType, float16, int64
 from ..core.layout import Shape
 from ..executors.arrays import numpy_dtype
-from ..runtime.errors import ArgumentTypeError
+from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from ..symbolic import Cond, Size, Term, product, where
 from ..symbolic.scope import current as current_decider
 from ..tensor.adapter import ADAPTER, constant
@@ -27,6 +27,7 @@ from ..tensor.tensor import MetaTensor
 from ..values.on_demand import constant_array
 
 MOST_ELEMENTS = 64
+_MOST_READ = 1 << 14
 KEPT_DTYPES = INTS | BOOLS | FULL_FLOATS | {float16}
 
 
@@ -128,6 +129,8 @@ def as_elements(value: object) -> Elements:
     if isinstance(tensor, Elements):
         return tensor
     shape = [int(size) for size in tensor.shape]
+    if math.prod(shape) > _MOST_READ:
+        raise UnsupportedOpError(f"{math.prod(shape):,} numbers are too many to read as sizes")
     known = constant_array(tensor._handle.value, current_decider(), ADAPTER.folder)
     if known is not None:
         return Elements.of(known.ravel().tolist(), shape, tensor.dtype)

@@ -115,9 +115,7 @@ def _interpolated(
         weights = weights / weights.sum(1, True)
     picked = x.index_select(along.axis, along.inside(neighbours).flatten()).unflatten(along.axis, neighbours.shape)
     weights = weights.reshape(*neighbours.shape, *[1] * (x.ndim - 1 - along.axis))
-    return as_tensor(
-        (picked * weights.reshape(*neighbours.shape, *[1] * (x.ndim - 1 - along.axis))).sum(along.axis + 1)
-    )
+    return as_tensor((picked * weights).sum(along.axis + 1))
 
 
 @op("Resize", since=11)
