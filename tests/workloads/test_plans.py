@@ -67,7 +67,7 @@ def test_without_a_card_it_lists_the_cards_that_do(cli):
 
 def test_where_nothing_fits_it_says_the_least(cli):
     target = llama(1024)
-    Path("tiny.toml").write_text('like = "rtx4090"\nusable_gib = 0.75\n')
+    Path("tiny.toml").write_text('like = "rtx4090"\nusable_gib = 0.7\n')
     status, found = planned(cli, target, *STEP, "--gpu", "tiny.toml")
     assert (status, found["fits"]) == (1, False)
     assert found["least"]["capacity"] < found["least"]["total"] < found["asked"]["total"] / 8
@@ -126,3 +126,16 @@ def test_logits_that_cannot_be_fused_are_named_as_what_holds_the_peak(cli):
     words = "--input", "int64[1,seq]", "--train", "--dtype", "bfloat16", "--optimizer", "sgd", "--gpu", "t4"
     status, found = planned(cli, "net.py:Deep", *words, "--set", "seq=1048576")
     assert status == 1 and "of logits" in found["holders"][1] and "needs them for relu" in str(found["assumptions"])
+
+
+class Pointwise(torch.nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        for _ in range(8):
+            x = x.sin()
+        return x
+
+
+def test_compiling_is_tried_where_the_step_nearly_fits():
+    found = plan(Pointwise(8, 1024), "float32[1, n, 8]", sizes={"n": 2**19 + 2**18}, gpu="t4", train=True)
+    assert any("compile" in option.changes and "--compile" in option.flags for option in found.options)
