@@ -18,6 +18,7 @@ from ...core.layout import Layout
 from ...core.tape import Node, has_handle
 from ...runtime.locations import USER, classify, is_own_file
 from ...tracing.dispatch import current
+from ...tracing.loops.sequences import Symbolic
 from ..paths.explorer import Path, PathExplorer
 from ..paths.watching import CallWatcher, Watcher, watch
 from .verdict import Verdict
@@ -135,7 +136,7 @@ class _Call:
     def _layouts_in(self, item: Any, nesting: int = 0) -> list[Layout]:
         if isinstance(item, self._tensor_type):
             return [item._handle.value.layout] if has_handle(item) else []
-        if nesting == _MAX_NESTING:
+        if nesting == _MAX_NESTING or issubclass(type(item), Symbolic):
             return []
         if isinstance(item, Mapping):
             item = list(item.values())

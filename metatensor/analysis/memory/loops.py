@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import accumulate
 
-from ...core.repeats import calls_run
 from ...graph.graph import Graph
 from ...runtime import log
 from ...runtime.errors import SizeError, UnsupportedOpError
 from ...symbolic import Substitution, UndecidedError
-from ...symbolic.limits import current_limits
 from ...symbolic.witness import NoWitness, find_witness
 from ...tracing.loops.assumptions import NotProvedError
 from ..paths.audit import audit
 from ..paths.explorer import Path
 from ..paths.index_checks import size_guards
-from ..paths.induction import InductiveExplorer, pins_a_size
+from ..paths.induction import InductiveExplorer, is_long, pins_a_size
 from .estimate import MemoryModel, Peak
 
-# A breakdown comes from a trace with all its rounds if that takes no more than this share of the limit on operators.
-_SHARE_OF_OPERATORS = 1 / 100
-# The numbers of skipped rounds at which the formula is compared with such a trace.
+# The numbers of skipped rounds at which the formula is compared with a trace of all the rounds.
 _AUDITED_ROUNDS = (2, 5)
 _MOST_RESTARTS = 4
 
@@ -45,9 +41,8 @@ class LoopMemoryModel(MemoryModel):
         graph = peak.path.graph
         if not graph.repeats:
             return peak
-        operators = calls_run(graph.nodes, graph.repeats, peak.sizes)
-        is_long = operators > current_limits().operators * _SHARE_OF_OPERATORS
-        return peak if is_long and all(repeat.is_uniform for repeat in graph.repeats) else self.in_full.peak_at(sizes)
+        are_alike = all(repeat.is_uniform for repeat in graph.repeats)
+        return peak if are_alike and is_long(graph, peak.sizes) else self.in_full.peak_at(sizes)
 
 
 def with_loops_proved(model: MemoryModel) -> MemoryModel:

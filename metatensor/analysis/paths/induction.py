@@ -9,21 +9,35 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from ...core.dataflow import read_storages, written_storages
 from ...core.layout import Layout
 from ...core.operators import Returns
-from ...core.repeats import Repeat
+from ...core.repeats import Repeat, calls_run
 from ...core.tape import Node, Storage
 from ...core.trees import leaves, map_leaves
 from ...graph.graph import Graph
-from ...symbolic import Cond, Kind, Steering, Substitution, Term, symbols_of
+from ...runtime.errors import OutOfRangeError
+from ...runtime.locations import SourceLocation
+from ...symbolic import Cond, Kind, Steering, Substitution, Term, Truth, symbols_of
+from ...symbolic.limits import current_limits
+from ...symbolic.sizes import of_atom
+from ...symbolic.substitution import satisfies
 from ...tracing.builder import TraceResult
 from ...tracing.loops.assumptions import NotProvedError, holds_in_every_round
 from ...tracing.loops.finishing import GeneralRounds
 from .explorer import Path, PathExplorer, error_of
-from .index_checks import IndexChecks, size_guards
+from .index_checks import IndexChecks, index_checks, size_guards
 from .value_checks import may_refuse, unproved_checks
+
+# Of the limit on one trace.
+_SHARE_OF_OPERATORS = 1 / 100
+
+
+def is_long(graph: Graph, sizes: Mapping[str, int]) -> bool:
+    """Whether a trace with all the rounds of an abridged graph would take more than a second or two."""
+    return calls_run(graph.nodes, graph.repeats, sizes) > current_limits().operators * _SHARE_OF_OPERATORS
 
 
 def pins_a_size(path: Path) -> bool:
@@ -32,22 +46,38 @@ def pins_a_size(path: Path) -> bool:
 
 
 class InductiveExplorer(PathExplorer):
-    """Raises `NotProvedError` from any trace in which an induction fails. Traces at plain sizes are ordinary ones."""
+    """Raises `NotProvedError` from any trace in which an induction fails. Short traces at plain sizes are ordinary."""
 
     def __init__(self, ordinary: PathExplorer, size_names: Sequence[str]) -> None:
         assert ordinary.target is not None
         super().__init__(ordinary.target.with_general_rounds())
         self.ordinary, self._size_names = ordinary, set(size_names)
         self.may_join = False
+        # The first graph with general rounds, which tells how long a trace with all of them would be.
+        self._abridged: Graph | None = None
 
     def trace(
         self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None, compiled: bool = False
     ) -> Path:
-        if self._size_names.issubset(specialized or ()):
+        if specialized and self._size_names.issubset(specialized):
+            if steering is None and self._abridged is not None and is_long(self._abridged, specialized):
+                return self._abridged_at(specialized)
             return self.ordinary.trace(steering, specialized, compiled)
         path = super().trace(steering, specialized)
         if path.graph.repeats:
+            self._abridged = self._abridged or path.graph
             path.in_full = lambda sizes: self.ordinary.with_plain_sizes(replace(path, in_full=None), sizes)
+        return path
+
+    def _abridged_at(self, sizes: Mapping[str, int]) -> Path:
+        """A trace with general rounds that can take no other sizes. It fails if its indices do not fit them."""
+        assert self._abridged is not None
+        tests: list[Any] = [of_atom(self._abridged.symbols[name]) == size for name, size in sizes.items()]
+        path = self.trace(Steering(sizes, [test for test in tests if test is not True]))
+        for needed in index_checks(path.graph).requirements:
+            if path.error is None and not satisfies(Substitution(sizes), needed.test):
+                path.error = error = OutOfRangeError(needed.reason)
+                error.place = needed.place
         return path
 
     def finished(self, traced: TraceResult) -> TraceResult:
@@ -133,11 +163,11 @@ def _uses_stale_contents(node: Node, stale: Mapping[Storage, bool]) -> bool:
     return any((indices if position is None else indices[position]).storage in stale for indices, position in uses)
 
 
-def _needs_of_general_rounds(graph: Graph, rounds: GeneralRounds) -> Iterator[tuple[Cond, object]]:
+def _needs_of_general_rounds(graph: Graph, rounds: GeneralRounds) -> Iterator[tuple[Cond, SourceLocation]]:
     """Yield what lookups require for every index of a round, and refuse those for which that is no formula."""
     names = rounds.final_values.keys()
     checks = IndexChecks(graph)
-    tests = [(needed.test, needed.place) for needed in checks.requirements]
+    tests: list[tuple[Truth, SourceLocation]] = [(needed.test, needed.place) for needed in checks.requirements]
     tests += [(lookup.fits, lookup.place) for lookup in (*checks.caught, *checks.guessed)]
     tests += [(needed.test, needed.place) for needed in checks.on_values]
     tests += [

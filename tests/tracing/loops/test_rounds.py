@@ -417,6 +417,21 @@ def test_a_table_limits_the_length():
     assert mt.check(function(writes_into_a_slice), mt.empty((2, mt.Dim("t", max=1000), 4))).verdict == "fault"
 
 
+@pytest.mark.parametrize("index", [lambda step: step, lambda step: torch.arange(step, step + 1)])
+def test_a_far_limit_is_illustrated_without_tracing_every_round(index):
+    def with_long_table(x):
+        table = torch.zeros(10**6, 4)
+        return sum(table[index(step)] for step in range(x.shape[1]))
+
+    (needed,) = mt.check(function(with_long_table), SPEC).requirements
+    assert (needed.counterexample, needed.nearest) == ({"t": 10**6 + 1}, [{"t": 10**6}])
+    assert isinstance(needed.error, IndexError)
+
+
+def test_each_line_has_its_shapes_for_all_lengths():
+    assert "float32[2, t, 4]" in mt.shapes(function(carried_state), SPEC).lines[-1].shapes
+
+
 def test_numpy_loops_are_proved():
     def recurrent(x):
         state, states = np.zeros(4, np.float32), []
