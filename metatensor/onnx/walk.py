@@ -13,7 +13,7 @@ from ..core.dataflow import written_storages
 from ..core.memory_annotations import NO_MEMORY, Label, Unfollowed
 from ..core.tape import ModuleCall, Node
 from ..graph.graph import Role
-from ..runtime.errors import Operand, OperatorError, UnsupportedOpError
+from ..runtime.errors import DTypeError, NotSupportedError, Operand, OperatorError, UnsupportedOpError
 from ..runtime.locations import ERROR_SCOPE, SourceLocation
 from ..symbolic import MetaTensorError, UndecidedError, scope
 from ..symbolic.limits import LimitError, current_limits
@@ -200,7 +200,14 @@ class Walk:
                 attributes[name] = partial(self._subgraph, item, frame)
             elif type(item) is Weight:
                 attributes[name] = self._weight(item, feeds_sizes=True)
-        results = step.operator.apply(inputs, attributes, len(wanted))
+        try:
+            results = step.operator.apply(inputs, attributes, len(wanted))
+        except (DTypeError, NotSupportedError) as error:
+            # Our rules refuse what PyTorch does, which is more than the specification does.
+            is_ours = schema is not None or isinstance(error, NotImplementedError)
+            if is_ours and not hasattr(error, ERROR_SCOPE):
+                raise UnsupportedOpError(error.reason) from None
+            raise
         if any(wanted[len(results) :]):
             raise UnsupportedOpError(f"more than {len(results)} outputs are not supported")
         return results

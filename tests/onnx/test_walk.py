@@ -97,6 +97,11 @@ def test_a_declared_shape_stands_for_an_unknown_operators_result(onnx_file):
     assert mt.estimate_memory(program).at(b=1, n=9).peak == 4 * (18 + 9 + 9 + 2)
 
 
+def test_a_dtype_that_only_our_kernels_lack_is_no_fault(onnx_file):
+    (gap,) = mt.check(mt.load(onnx_file("g (uint32[n, n] x) => (y) { y = MatMul(x, x) }"))).undecided
+    assert "uint32" in gap.reason
+
+
 def test_an_unknown_attribute_is_not_passed_over(onnx_file):
     for node in "Relu<leak = 1>(x)", "MaxPool<kernel_shape = [1], leak = 1>(x)":
         (gap,) = mt.check(mt.load(onnx_file(f"g (float[1, 1, n] x) => (y) {{ y = {node} }}"))).undecided

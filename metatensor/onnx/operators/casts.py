@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ml_dtypes
 
-from ...core.checks import require
 from ...core.dtypes import FLOAT8, SUB_BYTE, DType, float32, float64, int32
+from ...core.operands import require_argument
 from ...executors.arrays import numpy_dtype
-from ...runtime.errors import DTypeError
 from ...tensor.adapter import call
 from ...tensor.arithmetic import where
 from .. import folding
@@ -73,5 +72,5 @@ def cast_like(x: Shaped, like: Shaped, *, saturate: int = 1, round_mode: str = "
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = dtype_of(to)
     is_as_wide = code_of(dtype).bitwidth == code_of(x.dtype).bitwidth
-    require(is_as_wide, "{} and {} differ in width", x.dtype, dtype, error=DTypeError)
+    require_argument(is_as_wide, "{} and {} differ in width", x.dtype, dtype)
     return x.view(dtype)

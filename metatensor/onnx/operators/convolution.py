@@ -53,6 +53,10 @@ def conv_transpose(
     windows = windows_over(x.shape[2:], w.shape[2:], **window)
     extra = list(output_padding) or [0] * len(windows)
     is_explicit = not output_shape and not auto_pad.startswith("SAME")
+    full = [(along.size - 1) * along.stride + along.reach + more for along, more in zip(windows, extra)]
+    if is_explicit:
+        for size, along in zip(full, windows):
+            require(size > along.before + along.after, "the padding leaves nothing of an output of {}", size)
     if is_explicit and all(window.before == window.after for window in windows):
         return _convolve(x, w, bias, windows, [window.before for window in windows], group, extra)
     cuts = {}
@@ -60,7 +64,9 @@ def conv_transpose(
         before, after = along.before, along.after
         if not is_explicit:
             wanted = output_shape[axis - len(windows)] if output_shape else along.size * along.stride
-            surplus = (along.size - 1) * along.stride + along.reach + more - wanted
+            surplus = full[axis] - wanted
+            is_disputed = not output_shape and not known(surplus >= 0)
+            supported(not is_disputed, "SAME with a stride beyond the kernel, on which runtimes and ONNX differ,")
             before, _ = shared_out(maximum(surplus, 0), auto_pad)
             after = surplus - before
         cuts[axis + 2] = -before, more - after

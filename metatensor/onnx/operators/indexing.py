@@ -21,8 +21,10 @@ def positions_along(x: Tensor, axis: int, ndim: int | None = None) -> Tensor:
     return arange(x.shape[axis]).reshape(with_size([1] * (ndim or x.ndim), axis, x.shape[axis]))
 
 
-def _from_front(indices: Tensor, size: Size) -> Tensor:
-    indices = indices.to(int64)
+def _from_front(given: Shaped, size: Size) -> Tensor:
+    if isinstance(given, Elements) and all(type(index) is int for index in given.items):
+        return Elements.of([index + size if index < 0 else index for index in given.items], given.shape).tensor()
+    indices = as_tensor(given).to(int64)
     return as_tensor(where(indices < 0, indices + size, indices))
 
 
@@ -45,7 +47,7 @@ def gather(data: Shaped, indices: Shaped, *, axis: int = 0) -> Shaped:
 
 
 @op("GatherElements")
-def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather_elements(data: Tensor, indices: Shaped, *, axis: int = 0) -> Tensor:
     return as_tensor(data.gather(axis, _from_front(indices, data.shape[axis_of(axis, data.ndim)])))
 
 

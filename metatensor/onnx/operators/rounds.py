@@ -120,9 +120,15 @@ def _by_induction(
         raise _NotProved from None
     memory, place = current().memory, current().place().with_preposition()
     memory.lacks_values = memory.lacks_values or f"the loop {place} goes round `{count}` times; give plain sizes"
+    memory.assume(f"The loop {place} goes round `{count}` times, and its first and last round stand for all.")
     last = one_round(count - 1, state_at(count - 1))
     columns = [list(map(as_tensor, column)) for column in zip(first.rows, last.rows)]
-    return last.state, [tensor_from("_opaque", rows, [count, *rows[0].shape], rows[0].dtype) for rows in columns]
+    return last.state, [_many(rows, count) for rows in columns]
+
+
+def _many(rows: list[MetaTensor], count: Size) -> MetaTensor:
+    """What stands for `count` tensors like these, stacked."""
+    return tensor_from("_opaque", rows, [count, *rows[0].shape], rows[0].dtype)
 
 
 def _count_of_rounds(one_round: Round, state_at: Callable[[Size], list[Any]], most: Size | None) -> Size:
@@ -179,7 +185,7 @@ def _grown(before: Any, after: Any, index: Size) -> Any:
         return before
     is_longer = isinstance(before, list) and isinstance(after, list) and len(after) == len(before) + 1
     if is_longer and all(old is new for old, new in zip(before, after)):
-        return [*before, Run(as_tensor(after[-1]), index)]
+        return [*before, Run(_many([as_tensor(after[-1])], index))]
     if not isinstance(before, MetaTensor | Elements) or not isinstance(after, MetaTensor | Elements):
         raise _NotProved
     if before.ndim != after.ndim:
@@ -201,7 +207,8 @@ def _is_alike(actual: Any, expected: Any) -> bool:
             return False
         # The round must have appended one more tensor to the run.
         has_grown = len(actual) == len(expected) + 1 and type(actual[-2]) is Run
-        return has_grown and all(a is b for a, b in zip(actual, expected[:-1])) and _is_alike(actual[-1], run.item)
+        item = run.stacked.new_empty(run.stacked.shape[1:])
+        return has_grown and all(a is b for a, b in zip(actual, expected[:-1])) and _is_alike(actual[-1], item)
     if not isinstance(actual, MetaTensor | Elements) or actual.dtype is not expected.dtype:
         return False
     if actual.ndim != expected.ndim or not all(known(a == b) for a, b in zip(actual.shape, expected.shape)):

@@ -6,20 +6,18 @@ from typing import Any, NamedTuple
 
 from ...core.checks import require
 from ...core.dtypes import bool_
-from ...core.operands import axis_of, with_size
+from ...core.operands import axis_of
 from ...runtime.errors import ArgumentTypeError, OutOfRangeError
-from ...symbolic import Size, ceildiv, total
-from ...tensor.adapter import tensor_from
-from ..elements import Elements, as_elements, as_shaped, as_tensor
+from ...symbolic import ceildiv, total
+from ..elements import Elements, as_elements, as_shaped
 from .registry import Int, Item, Shaped, Subgraph, Tensor, op, supported
 from .shaping import concat, parts_of, squeeze, unsqueeze
 
 
 class Run(NamedTuple):
-    """In a sequence, the `length` tensors like `item` that the rounds of a loop append."""
+    """In a sequence, the tensors that the rounds of a loop append, stacked along a first axis."""
 
-    item: Tensor
-    length: Size
+    stacked: Tensor
 
 
 def _as_list(sequence: object) -> list[Any]:
@@ -52,7 +50,7 @@ def sequence_construct(*tensors: Shaped) -> list[Any]:
 
 @op("SequenceLength")
 def sequence_length(sequence: Item) -> Elements:
-    return Elements.of([total(item.length if type(item) is Run else 1 for item in _as_list(sequence))], ())
+    return Elements.of([total(item.stacked.shape[0] if type(item) is Run else 1 for item in _as_list(sequence))], ())
 
 
 @op("SequenceAt")
@@ -93,13 +91,13 @@ def split_to_sequence(x: Shaped, split: Shaped | None = None, *, axis: int = 0, 
 def concat_from_sequence(sequence: Item, *, axis: int, new_axis: int = 0) -> Shaped:
     parts = []
     for item in _as_list(sequence):
-        part = item.item if type(item) is Run else item
-        part = unsqueeze(part, [axis]) if new_axis else part
-        if type(item) is Run:
-            along = axis_of(axis, part.ndim)
-            shape = with_size(part.shape, along, part.shape[along] * item.length)
-            part = tensor_from("_opaque", [as_tensor(part)], list(shape), part.dtype)
-        parts.append(part)
+        if type(item) is not Run:
+            parts.append(unsqueeze(item, [axis]) if new_axis else item)
+        elif new_axis:
+            parts.append(item.stacked.movedim(0, axis))
+        else:
+            along = axis_of(axis, item.stacked.ndim - 1)
+            parts.append(item.stacked.movedim(0, along).flatten(along, along + 1))
     require(bool(parts), "the sequence is empty")
     return concat(*parts, axis=axis)
 

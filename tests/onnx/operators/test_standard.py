@@ -33,6 +33,7 @@ WEIGHTS = {
     "pads": np.array([0, 0, 2, -1, 0, 0, 1, 3]),
     "scales": np.array([1, 1, 1.5, 0.6], np.float32),
     "sizes": np.array([1, 2, 5, 1]),
+    "ends": np.array([[[[0], [-3]]]]),
     "k": np.array([3]),
     "last": np.array(-1),
 }
@@ -61,6 +62,8 @@ WEIGHTS = {
         "y = CumSum<exclusive = 1, reverse = 1>(x, last)",
         "y = LogSoftmax<axis = 2>(x)",
         "y = Softsign(x)",
+        "y = ConvTranspose<pads = [2, 1, 2, 1]>(x, w)",
+        "y = GatherElements<axis = 2>(x, ends)",
     ],
 )
 def test_an_operator_at_free_sizes(onnx_file, node):
