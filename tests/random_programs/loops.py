@@ -71,7 +71,7 @@ CHOICES = dict(
     # Most lie past the sizes at which a trace is audited, so that only the proof can notice them.
     far=["2", "3", "7", "60", "60", "61", "66"],
     # What a trap does once it springs.
-    spring=["raise ValueError", "break", "return [x]", "{new} = {new}.unsqueeze(0)[:, None]"],
+    spring=["raise ValueError", "break", "return [x]", "{new} = {t}[None]"],
 )
 
 LOOPS = blocks("""
@@ -84,6 +84,11 @@ LOOPS = blocks("""
 {chunks}
     {items}.append({made})
 {new} = torch.cat({items}, {along})
+
+{items} = []
+{chunks}
+    {items}.insert(0, {made})
+{new} = torch.cat({items}, {along}) + {items}[{index}].sum()
 
 {items} = []
 {chunks}
@@ -183,7 +188,7 @@ assert {count} < 2**{far}
 {new} = {t}
 {header}
     if {i} % {far} == 1:
-        {new} = {new}.sum(0, keepdim=True)[None]
+        {new} = {t}[None]
 
 {new} = {t}
 {header}
@@ -250,6 +255,11 @@ def {helper}(count=0):
     if len({items}) > {far}:
         {items}.pop(0)
 {new} = torch.stack({items})
+
+{items} = range({dim} + {far})
+{header}
+    {items} = {items}[2:]
+{new} = {t} if {items} else {t}[None]
 
 {items} = ()
 {header}

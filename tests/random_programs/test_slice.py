@@ -6,7 +6,7 @@ import metatensor as mt
 
 from .generator import INPUTS, generate
 from .oracle import Grade, grade
-from .program import Program, Statement
+from .program import FIRST_SEED_WITH_LOOPS, Program, Statement
 from .shrinking import shrink
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -18,6 +18,12 @@ def test_a_slice_of_the_sweep(tmp_path):
     for program, outcome in graded:
         assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}\n{program.source}"
     assert sum(outcome.grade is Grade.UNDECIDED for _, outcome in graded) <= len(graded) // 10
+
+
+def test_a_slice_of_the_programs_with_loops(tmp_path):
+    for program in map(generate, range(FIRST_SEED_WITH_LOOPS, FIRST_SEED_WITH_LOOPS + 8)):
+        outcome = grade(program, tmp_path)
+        assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}\n{program.source}"
 
 
 # Each stands for a kind of wrong answer that the slice does not reach.

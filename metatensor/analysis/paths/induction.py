@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 from ...core.dataflow import read_storages, written_storages
+from ...core.dtypes import DType
 from ...core.layout import Layout
 from ...core.operators import Returns
 from ...core.repeats import Repeat, calls_run
@@ -27,6 +28,7 @@ from ...symbolic.substitution import satisfies
 from ...tracing.builder import TraceResult
 from ...tracing.loops.assumptions import NotProvedError, holds_in_every_round
 from ...tracing.loops.finishing import GeneralRounds
+from ...values import transfers
 from .explorer import Path, PathExplorer, error_of
 from .index_checks import IndexChecks, index_checks, size_guards
 from .value_checks import may_refuse, unproved_checks
@@ -148,8 +150,15 @@ def _require_real_contents(graph: Graph, rounds: GeneralRounds) -> None:
         if _uses_stale_contents(node, stale):
             raise NotProvedError("this needs the values of a tensor that change from round to round", place=node.place)
         for storage in written_storages(node):
-            if node in storage.history or node.call.operator.values is not None:
+            if node in storage.history or _has_range_from_operands(node, dtypes[storage]):
                 stale[storage] = stale.get(storage, False) or (any(sources) and is_bounded(storage, node))
+
+
+def _has_range_from_operands(node: Node, dtype: DType) -> bool:
+    """Whether the range of a result may follow from those of the operands. That of an `argmax` does not."""
+    transfer = node.call.operator.values
+    are_positions = dtype.is_integer and all(value.dtype.is_inexact for value in node.inputs)
+    return transfer is transfers.same or (transfer is not None and not are_positions)
 
 
 def _uses_stale_contents(node: Node, stale: Mapping[Storage, bool]) -> bool:

@@ -34,7 +34,7 @@ class Run:
 
 
 class RepeatedList(Symbolic, TrackedList):  # type: ignore[misc]
-    """A list with a `Run` in it. It can be appended to, indexed, iterated over and joined."""
+    """A list with a `Run` in it. It can be added to at its ends, indexed, iterated over and joined."""
 
     # Its items and runs. What is appended to the list itself comes after them.
     entries: list[Any]
@@ -60,6 +60,12 @@ class RepeatedList(Symbolic, TrackedList):  # type: ignore[misc]
     def append(self, item: Any) -> None:
         self._require_no_reader()
         super().append(item)
+
+    def insert(self, position: Any, item: Any) -> None:
+        self._require_no_reader()
+        if type(position) is not int or position != 0:
+            self.refuse()
+        set_entries(self, [item, *entries_of(self)])
 
     def extend(self, items: Iterable[Any]) -> None:
         self._require_no_reader()
@@ -93,7 +99,7 @@ class RepeatedList(Symbolic, TrackedList):  # type: ignore[misc]
     def __repr__(self) -> str:
         self.refuse()
 
-    __setitem__ = __delitem__ = __imul__ = insert = pop = remove = clear = sort = index = count = Symbolic.refuse
+    __setitem__ = __delitem__ = __imul__ = pop = remove = clear = sort = index = count = Symbolic.refuse
 
 
 def tracked(induction: Induction, items: Sequence[Any]) -> TrackedList:

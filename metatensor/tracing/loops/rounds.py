@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.checks import branch
 from ...core.layout import Layout, dense_strides
@@ -68,15 +68,27 @@ def rounds(sequence: SymbolicSequence) -> Iterator[Any]:
     yield sequence.item(count - 1)
 
 
+class _Growth(NamedTuple):
+    """What the first general round added to a list that had `old` entries, and the state of that."""
+
+    run: Run
+    state: _Entries
+    old: int
+    is_at_front: bool
+
+    def around(self, entries: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+        """The old ones among the entries, with others in place of the rest."""
+        return [*new, *entries[len(entries) - self.old :]] if self.is_at_front else [*entries[: self.old], *new]
+
+
 class _InductiveStep:
     """The two general rounds of one loop. Each method gets the frame of the `for`."""
 
     def __init__(self, induction: Induction, count: Size, frame: FrameType) -> None:
         self._induction, self._assumptions = induction, induction.assumptions
-        # How many entries each tracked list had before the round that is running.
-        self._lengths = {key: len(entries_of(items)) for key, items in induction.lists.items()}
-        # What the first general round appended to some of them, and the state of that.
-        self._appended: dict[int, tuple[list[Any], _Entries]] = {}
+        # The `id`s of each tracked list's entries before the general rounds, and how some of the lists grow.
+        self._lists = {key: list(map(id, entries_of(items))) for key, items in induction.lists.items()}
+        self._growths: dict[int, _Growth] = {}
         # The paths of the tensors and the variables that are taken to grow.
         self._grown: set[str] = set()
         self._state = self._capture(frame, {}).release()
@@ -96,12 +108,18 @@ class _InductiveStep:
         for depth, running in enumerate(self._frames_of_loop(frame)):
             self._extrapolate_counters(running, _CALLERS * depth)
         self._state = self._capture(frame, {}).release()
-        for key, length in self._lengths.items():
+        for key, before in self._lists.items():
             entries = self._entries_of(key)
-            if added := entries[length:]:
-                self._appended[key] = added, (described := self._state_of(added))
+            count = len(entries) - len(before)
+            if count > 0:
+                is_at_front = bool(before) and list(map(id, entries[count:])) == before != list(
+                    map(id, entries[:-count])
+                )
+                added = entries[:count] if is_at_front else entries[-count:]
+                described = self._state_of(added)
                 run = Run(added, added, self.index.position - 1, self._is_uniform(described))
-                set_entries(self._induction.lists[key], [*entries[:length], run])
+                self._growths[key] = growth = _Growth(run, described, len(before), is_at_front)
+                set_entries(self._induction.lists[key], growth.around(entries, [run]))
         self.index.is_guessing = False
         if self.index.was_special:
             self._induction.recorder.forget_answers()
@@ -109,20 +127,21 @@ class _InductiveStep:
     def verify_state(self, frame: FrameType) -> None:
         """Require that round j left the state that was guessed for round j + 1."""
         self._note_boundary()
-        shown = {}
-        for key, (added, described) in self._appended.items():
-            entries, length = self._entries_of(key), self._lengths[key]
-            if len(entries) <= length or type(entries[length]) is not Run or entries[length].latest is not added:
-                self._give_up("a list is changed in other ways than by appending")
-            self._require_same(described, self._state_of(added), Substitution({}))
-            shown[key] = [*entries[:length], *entries[length + 1 :]]
+        shown, proved = {}, {}
+        for key, growth in self._growths.items():
+            entries, run = self._entries_of(key), growth.run
+            # From the old entries outward, the run must come first.
+            outer = entries[: len(entries) - growth.old] if growth.is_at_front else entries[growth.old :]
+            if not outer or outer.pop(-1 if growth.is_at_front else 0) is not run:
+                self._give_up("a list is changed in other ways than by adding at one end")
+            self._require_same(growth.state, self._state_of(run.latest), Substitution({}))
+            ends = (outer, run.latest) if growth.is_at_front else (run.latest, outer)
+            shown[key] = growth.around(entries, outer)
+            proved[key] = growth.around(entries, [Run(*ends, self.index.position, run.is_uniform)])
         following = Substitution({self.index.symbol.name: of_atom(self.index.symbol) + 1})
         self._require_same(self._state, self._capture(frame, shown).release(), following)
-        for key, entries in shown.items():
-            items, length = self._induction.lists[key], self._lengths[key]
-            guessed = entries_of(items)[length]
-            run = Run(guessed.earlier, entries[length:], self.index.position, guessed.is_uniform)
-            set_entries(items, [*entries[:length], run])
+        for key, entries in proved.items():
+            set_entries(self._induction.lists[key], entries)
         self._assumptions.require_of_all_rounds(self.index)
         start, middle, stop = self._serials
         repeat = Repeat(start, middle, stop, self.index.last, self.index.place)
@@ -131,7 +150,7 @@ class _InductiveStep:
 
     def close(self) -> None:
         """End the general rounds. A loop that was left in one of them has really run as far as round 1 or 2."""
-        self._appended.clear()
+        self._growths.clear()
         self._assumptions.close_index(self.index, self._is_verified)
 
     def _note_boundary(self) -> None:
@@ -153,7 +172,7 @@ class _InductiveStep:
         for depth, running in enumerate(self._frames_of_loop(frame)):
             state.add_frame(running, variables_of(running), _CALLERS * depth)
         # A comprehension's list lies on the interpreter's stack, where no variable leads.
-        return state.add({f"a list ({number})": lists.get(key) for number, key in enumerate(self._lengths)})
+        return state.add({f"a list ({number})": lists.get(key) for number, key in enumerate(self._lists)})
 
     def _frames_of_loop(self, frame: Any) -> Iterator[FrameType]:
         """Yield the frame of the `for`, and if that is a generator's, those of the loops that consume its items."""

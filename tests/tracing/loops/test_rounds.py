@@ -123,6 +123,15 @@ def names_the_inner_sequence(x):
 
 
 @proved
+def decodes_backwards(x):
+    state, tokens = torch.zeros(2, 4), [torch.zeros(2, 1)]
+    for row in reversed(x.unbind(1)):
+        state = state + row + TABLE[state.argmax(-1)]
+        tokens.insert(0, state)
+    return torch.cat(tokens, 1), tokens[0], tokens[-1]
+
+
+@proved
 def growing_cache(x):
     cache = x[:, :0]
     for step in range(x.shape[1]):
