@@ -622,8 +622,7 @@ base_of: Callable[[torch.Tensor], torch.Tensor | None] = _find("torch.Tensor._ba
 no_autocast: Callable[[], AbstractContextManager[None]] = _find("torch._C._DisableAutocast")
 # False inside the `forward` of a custom function, and in inference mode.
 has_forward_gradients: Callable[[], bool] = _find("torch._C._is_fwd_grad_enabled")
-# Autograd numbers its nodes as it makes them.
-next_sequence_number: Callable[[], int] = _find("torch._C._autograd._get_sequence_nr")
+# Where a node stands in the order in which autograd made them.
 sequence_number: Callable[[Any], int] = methodcaller(_declare("torch._C._FunctionBase._sequence_nr"))
 # The `shape` and `dtype` of each gradient that a node takes.
 gradient_layouts: Callable[[Any], Any] = attrgetter(_declare("torch.autograd.graph.Node._input_metadata"))

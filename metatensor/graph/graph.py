@@ -52,7 +52,7 @@ class GraphInput:
 class Graph:
     """One path through a function: its operators, every tensor's layout, and what the path assumes.
 
-    A graph never changes. `dataclasses.replace` makes one with other fields, and `rewritten` one with other nodes.
+    A graph never changes. `dataclasses.replace` makes one with other fields.
     """
 
     name: str

@@ -149,6 +149,8 @@ def _kept_between_loops(parts: Sequence[Any]) -> Iterator[str]:
 class _Scheduling(TritonScheduling):
     """Fuses as Triton's backend does. In place of a kernel, it writes a call that says which bytes that would move."""
 
+    scheduler: Any
+
     def codegen_node(self, node: Any) -> None:
         parts = [part for part in node.get_nodes() if part.get_name() not in self.scheduler.removed_ops]
         kernel: Any = common.Kernel(increase_kernel_count=False)
@@ -170,7 +172,7 @@ class _Scheduling(TritonScheduling):
         V.graph.wrapper_code.writeline(f"fused_kernel({', '.join(operands)})")
         self.scheduler.free_buffers()
 
-    codegen_combo_kernel = codegen_mix_order_reduction = codegen_nested_reduction = codegen_node  # type: ignore[assignment]
+    codegen_combo_kernel = codegen_mix_order_reduction = codegen_nested_reduction = codegen_node
 
     def _traffic(self, parts: Sequence[Any], kernel: Any) -> list[tuple[str, int]]:
         """The bytes that the parts of a kernel read from each buffer, and then those that they write to each."""

@@ -21,11 +21,11 @@ from ..runtime import log
 from ..runtime.children import python_command
 from ..runtime.disk_cache import digest
 from ..runtime.progress import report
-from .messages import SCHEDULES, Event, Region, Schedule
+from .messages import NUMBER, SCHEDULES, Event, Region, Schedule
 
 _KEPT_IN_MEMORY = 256
 # Halves and whole numbers may simplify a kernel, as an exponent does. Other floats, such as a learning rate, do not.
-_INCIDENTAL_FLOAT = re.compile(r"-?\b\d+(?:\.(?![05]\b)\d+(?:e[-+]\d+)?|e-\d+)")
+_INCIDENTAL = re.compile(rf'"{NUMBER}": [^}}]+|-?\b\d+(?:\.(?![05]\b)\d+(?:e[-+]\d+)?|e-\d+)')
 # These would have Inductor write logs and graphs into the user's folders.
 _DEBUG_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS", "TORCH_LOGS_OUT")
 
@@ -76,7 +76,7 @@ _answers: dict[bytes, Schedule | str] = {}
 def schedule_of(region: Region) -> Schedule:
     """What Inductor's code for the region does. Raises `NoScheduleError` if Inductor fails."""
     request = json.dumps(region)
-    key = digest(_versions() + _INCIDENTAL_FLOAT.sub("float", request))
+    key = digest(_versions() + _INCIDENTAL.sub("?", request))
     with _lock:
         if key not in _answers:
             if len(_answers) >= _KEPT_IN_MEMORY:

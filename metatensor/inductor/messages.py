@@ -11,6 +11,8 @@ from ..runtime.disk_cache import DiskCache
 SCHEDULES = DiskCache("schedules", most_bytes=32 << 20)
 # An argument that JSON lacks is a dict with one of these keys. TORCH names a dtype, a layout or a memory format.
 TENSOR, TORCH, DEVICE, COMPLEX = "tensor", "torch", "device", "complex"
+# An operand whose value decides nothing of the schedule, such as the count that a loss is divided by.
+NUMBER = "number"
 # What checkpointing says of a call's results.
 RECOMPUTE, SAVE = "PREFER_RECOMPUTE", "MUST_SAVE"
 # The kinds of events.

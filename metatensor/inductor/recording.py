@@ -104,7 +104,7 @@ class Recording(TorchDispatchMode):
             "inf": math.inf,
             "nan": math.nan,
             "device": lambda *_, **__: _META,
-            "reinterpret_tensor": torch._C._dynamo.guards._reinterpret_tensor,
+            "reinterpret_tensor": torch._C._dynamo.guards._reinterpret_tensor,  # type: ignore[attr-defined]
             "fused_kernel": self._fused_kernel,
             "set_origin": partial(setattr, self, "origin"),
             **{f"empty_strided_{kind}": _empty_strided for kind in ("cpu", "cpu_pinned", "cuda")},

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..core.trees import leaves
 from ..executors.aten import find_overload
-from .messages import COMPLEX, DEVICE, TENSOR, TORCH, Operation, Region, Tensor
+from .messages import COMPLEX, DEVICE, NUMBER, TENSOR, TORCH, Operation, Region, Tensor
 
 NAMESPACE = "metatensor_opaque"
 ORIGIN = "metatensor_origin"
@@ -106,6 +106,8 @@ def _decoded(arg: Any, tensors: dict[int, torch.Tensor]) -> Any:
         return arg
     if DEVICE in arg:
         return torch.device("cpu")
+    if NUMBER in arg:
+        return arg[NUMBER]
     if COMPLEX in arg:
         return complex(*arg[COMPLEX])
     return tensors[arg[TENSOR]] if TENSOR in arg else getattr(torch, arg[TORCH])

@@ -12,6 +12,7 @@ import torch
 from torch._inductor import compile_fx, config, cpu_vec_isa
 from torch._inductor.codecache import CacheBase
 from torch._inductor.debug import DebugContext
+from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
@@ -83,7 +84,7 @@ def _generated(graph: torch.fx.GraphModule, mode: Any, options: dict[str, Any]) 
     """The source of the Python module for one pass, and its constants."""
     is_backward, is_inference = options.get("is_backward", False), options.get("is_inference", False)
     examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    compile_fx.view_to_reshape(graph)
+    view_to_reshape(graph)  # type: ignore[no-untyped-call]
     with V.set_fake_mode(mode):
         with torch.no_grad():
             compile_fx.fake_tensor_prop(graph, examples)

@@ -26,7 +26,7 @@ from ..torch_private import (
     plain_call_of,
 )
 from ..tracing.dispatch import Recorder
-from .compiled.boundaries import compiled_call
+from .compiled.dynamo import compiled_call
 from .engine.fake_tensor import FakeTensor
 from .torchscript.modules import NativeTable, as_ordinary_module
 

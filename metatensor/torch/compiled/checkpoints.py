@@ -36,7 +36,7 @@ class _Policy(torch_private.DispatchMode):
         start, kwargs = len(self._tape), kwargs or {}
         result = overload(*args, **kwargs)
         if len(self._tape) > start and not overload.is_view:
-            context = SelectiveCheckpointContext(is_recompute=False, op_output=result)  # type: ignore[no-untyped-call]
+            context = SelectiveCheckpointContext(is_recompute=False, op_output=result)
             if self._policy(context, overload, *args, **kwargs) in _SAVING:
                 self._saved.update(self._tape[start:])
         return result

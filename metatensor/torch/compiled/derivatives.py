@@ -68,8 +68,8 @@ def _applied(node: Any, given: list[Tensor | None]) -> Sequence[Tensor | None]:
         torch.zeros(expected.shape, dtype=expected.dtype, device=device) if gradient is None else gradient
         for gradient, expected in zip(given, torch_private.gradient_layouts(node))
     ]
-    found = node.apply(*filled)  # type: ignore[no-untyped-call]
+    found = node.apply(*filled)
     # A custom function answers for each argument, and has edges only for those that are tensors.
-    answers = zip(found if isinstance(found, tuple) else [found], node.needs_input_grad)  # type: ignore[attr-defined]
+    answers = zip(found if isinstance(found, tuple) else [found], node.needs_input_grad)
     wanted = iter([gradient for gradient, is_needed in answers if is_needed])
     return [None if target is None else next(wanted) for target, _ in node.next_functions]

@@ -208,7 +208,7 @@ class CompiledFunction(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(context: Any, tangents: list[Tensor]) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, tangents: list[Tensor]) -> tuple[Tensor | None, ...]:
         recorder, region = current(), context.region
         if not recorder.in_backward:
             cross_backward(recorder)

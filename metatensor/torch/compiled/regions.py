@@ -14,12 +14,14 @@ from ...core.operators import Returns
 from ...core.tape import Node, Storage, Value
 from ...executors.aten import find_overload
 from ...inductor.client import NoScheduleError
-from ...inductor.messages import COMPLEX, DEVICE, TENSOR, TORCH, Operation, Tensor
+from ...inductor.messages import COMPLEX, DEVICE, NUMBER, TENSOR, TORCH, Operation, Tensor
 from ...symbolic import Term
 from ...torch_private import schema_of
 
 # Which checkpoint a call lies in, and what that says of its results.
 Checkpoints = Mapping[Node, tuple[int, str]]
+# Inductor turns a power up to this into products.
+_LARGEST_EXPONENT = 32
 _FROM_VALUES = "values decide the size of a tensor in a compiled region"
 
 
@@ -71,8 +73,12 @@ class Numbering:
             ]
             return Operation(None, args, {}, list(map(self.define, results)), checkpoints.get(node))
         parameters = schema_of(overload).arguments
-        types = {parameter.name: str(parameter.real_type) for parameter in parameters}  # type: ignore[attr-defined]
+        types = {parameter.name: str(parameter.real_type) for parameter in parameters}
         args = [self._encoded(arg, types[parameter.name]) for arg, parameter in zip(node.args, parameters)]
+        if operator.promotion is not None and all(value.dtype.is_floating_point for value in node.outputs):
+            args = [
+                {NUMBER: arg} if isinstance(arg, int | float) and abs(arg) > _LARGEST_EXPONENT else arg for arg in args
+            ]
         kwargs = {name: self._encoded(arg, types.get(name, "")) for name, arg in node.kwargs.items()}
         outs = [parameter.name for parameter in parameters if parameter.is_out]
         if outs and outs != ["out"]:

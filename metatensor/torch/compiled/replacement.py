@@ -182,8 +182,14 @@ def _scheduled(
         (numbering.of(value), message_of(contiguous(value.shape, value.dtype, device))) for value in backward.gradients
     ]
     inputs, weights = _inputs_of(capture, [value for _, value in numbering.inputs])
+    # Each batch may be another slice of one tensor, and that is no new region.
+    needs_offsets = any(node.call.operator.unchecked_layout for node in (*first, *second))
+    layouts = [
+        (number, value.layout if needs_offsets else value.layout.replace(offset=0))
+        for number, value in numbering.inputs
+    ]
     region = Region(
-        inputs=[(number, message_of(value.layout)) for number, value in numbering.inputs],
+        inputs=[(number, message_of(layout)) for number, layout in layouts],
         weights=weights,
         forward=calls,
         outputs=results,

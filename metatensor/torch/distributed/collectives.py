@@ -126,7 +126,7 @@ def _in_place(overload: OpOverload, *args: Any, **_: object) -> object:
     outputs, group = args[0], torch.distributed.ProcessGroup.unbox(boxed)
     _announce_in_place(overload, args, group)
     for tensor in torch_private.tree_leaves(outputs):
-        _received(tensor, group, [leaf for leaf in torch_private.tree_leaves(args[1]) if has_handle(leaf)])
+        _received(tensor, group, [leaf for leaf in torch_private.tree_leaves(args[1]) if isinstance(leaf, Tensor)])
     # The whole of what is dealt out is the second argument.
     whole = args[1] if "scatter" in overload.name() else outputs
     if "barrier" not in overload.name():

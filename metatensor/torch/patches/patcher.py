@@ -20,7 +20,7 @@ from ... import torch_private
 from ...runtime.missing_packages import standing_in
 from ...runtime.patching import Patch, Patcher, Setup, interceptor, is_interceptor, replacements_by_id, unpatched
 from ...tracing.dispatch import current
-from ..compiled import boundaries, checkpoints
+from ..compiled import checkpoints, dynamo
 from ..composites import packing
 from ..cuda import attention as cuda_attention
 from ..cuda import card_memory, runtime, streams
@@ -65,15 +65,15 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _run_compiled_code_eagerly(undo: ExitStack) -> None:
     """Keep Dynamo from compiling. Under a dispatch mode, it would give up on a function for good."""
     undo.enter_context(torch.compiler.set_stance("force_eager"))
-    PATCHER.add(boundaries.boundary_patches())
+    PATCHER.add(dynamo.boundary_patches())
 
 
 def _prepare_for_regions(undo: ExitStack) -> None:
-    boundaries.act_as_dynamo(undo, PATCHER.add)
+    dynamo.act_as_dynamo(undo, PATCHER.add)
     PATCHER.add(checkpoints.patches())
 
 
-boundaries.BEFORE_REGIONS.append(lambda: PATCHER.add_setup(_prepare_for_regions))
+dynamo.BEFORE_REGIONS.append(lambda: PATCHER.add_setup(_prepare_for_regions))
 
 
 def _names_for_script(original: Callable[..., Any], function: Any) -> Any:
@@ -201,7 +201,7 @@ def _set_up_symbolic(undo: ExitStack) -> None:
     PATCHER.add(shims.PATCHES)
 
 
-PATCHER = Patcher(_PATCHES, _set_up, _while_faking)
+PATCHER: Patcher = Patcher(_PATCHES, _set_up, _while_faking)
 
 
 def override_symbolic() -> None:

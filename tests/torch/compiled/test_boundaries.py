@@ -1,6 +1,7 @@
 """Where regions begin and end, and what is said of code that stays eager."""
 
 import builtins
+import logging
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ def widened(between):
 BREAKS = {
     "item": lambda x: x[0, 0].item(),
     "print": lambda x: print(end=""),
+    "logger": lambda x: logging.getLogger("model").debug("unseen"),
     "disable": torch.compiler.disable(lambda x: None),
     "graph_break": lambda x: torch._dynamo.graph_break(),
 }

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import metatensor as mt
 from benchmarks.compiled.steps import STEPS
 from metatensor import torch_private
+from metatensor.runtime.progress import reporting_to
 from metatensor.torch import fake_mode, function, train_step
 
 pytestmark = pytest.mark.skipif(not torch_private.CAN_SCHEDULE, reason="this release is sized as eager")
@@ -78,3 +79,10 @@ def test_flex_attention_skips_the_blocks_that_its_mask_leaves_out():
     at = mt.estimate_memory(function(step), mt.spec("bfloat16[1, 4, 1024, 64]@cuda")).at()
     # Of 8 by 8 blocks, 36 lie on the diagonal or below it.
     assert at.flops == 4 * 36 * 2 * 2 * 128 * 128 * 64
+
+
+def test_another_slice_or_another_count_is_no_new_schedule():
+    compiled, heard = torch.compile(lambda x, count: x.expm1() / count), []
+    with reporting_to(heard.append):
+        mt.estimate_memory(function(lambda x: [compiled(x[row], 100 + row) for row in range(3)]), ROWS).at()
+    assert len(heard) == 1
