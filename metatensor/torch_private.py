@@ -618,12 +618,9 @@ START_CALLBACK, SET_CALLBACK = _declare(f"{_WRAPPERS}._maybe_set_eval_frame"), "
 # The modules of settings that decide a schedule. The first takes the `options` of `torch.compile`.
 COMPILER_SETTINGS = "torch._inductor.config", "torch._functorch.config"
 MAKE_OPTIMIZER_STATE = _declare("torch.optim.Adam._init_group")
-base_of: Callable[[torch.Tensor], torch.Tensor | None] = _find("torch.Tensor._base.__get__")
 no_autocast: Callable[[], AbstractContextManager[None]] = _find("torch._C._DisableAutocast")
 # False inside the `forward` of a custom function, and in inference mode.
 has_forward_gradients: Callable[[], bool] = _find("torch._C._is_fwd_grad_enabled")
-# Where a node stands in the order in which autograd made them.
-sequence_number: Callable[[Any], int] = methodcaller(_declare("torch._C._FunctionBase._sequence_nr"))
 # The `shape` and `dtype` of each gradient that a node takes.
 gradient_layouts: Callable[[Any], Any] = attrgetter(_declare("torch.autograd.graph.Node._input_metadata"))
 # Called with a view and a tensor like its base, this gives the same view of that tensor.

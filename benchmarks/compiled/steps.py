@@ -227,7 +227,7 @@ TUNING = {
     "dit": Step(dit, noised, with_classes),
     "autoencoder-inference": Step(autoencoder, partial(images, 48), mean_square, trains=False),
 }
-# These were chosen before any estimate was made, and no error of theirs has led to a change.
+# These were chosen before any estimate was made, and only the error of gpt2 has led to a change.
 HELD_OUT = {
     "gpt-capped-attention": Step(partial(Gpt, writes_out_attention=True), tokens, next_token, "loss"),
     "gpt-disabled-accumulation": Step(

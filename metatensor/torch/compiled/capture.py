@@ -55,7 +55,7 @@ class Capture:
         self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.unpack(saved.packed))
         self._hooks.__enter__()
         recorder.has_draft = True
-        self._dispatch = recorder.dispatch
+        self._unwatched = recorder.dispatch
         vars(recorder)["dispatch"] = self._watched
 
     def stop(self) -> None:
@@ -95,7 +95,7 @@ class Capture:
 
     def _watched(self, operator: Operator, args: Sequence[Any], kwargs: Any, adapter: TensorAdapter) -> Any:
         self._note_operands(leaf for leaf in leaves((tuple(args), kwargs)) if isinstance(leaf, FakeTensor))
-        result = self._dispatch(operator, args, kwargs, adapter)
+        result = self._unwatched(operator, args, kwargs, adapter)
         made = [leaf for leaf in leaves(result) if isinstance(leaf, FakeTensor)]
         self._note_results(made)
         if operator.returns is Returns.NEW:

@@ -36,12 +36,12 @@ def gradients_of(outputs: Sequence[Tensor], tangents: Sequence[Tensor], first_no
         if list(gradient.shape) != list(expected.shape):
             gradient = gradient.sum_to_size(expected.shape)
         gradient = gradient.to(expected.dtype)
-        is_inside = not hasattr(node, "variable") and torch_private.sequence_number(node) >= first_node
+        is_inside = not hasattr(node, "variable") and torch_private.sequence_number_of(node) >= first_node
         sums = arrived if is_inside else leaving
         sums[edge] = sums[edge] + gradient if edge in sums else gradient
         if is_inside and node not in seen:
             seen.add(node)
-            heapq.heappush(waiting, (-torch_private.sequence_number(node), node))
+            heapq.heappush(waiting, (-torch_private.sequence_number_of(node), node))
 
     with torch.no_grad(), torch_private.no_autocast():
         for output, tangent in zip(outputs, tangents):

@@ -65,7 +65,7 @@ def finish(capture: Capture) -> None:
 def _replace(capture: Capture, forward: list[Node]) -> None:
     def has_history_here(tensor: Tensor) -> bool:
         node = tensor.grad_fn
-        return node is not None and torch_private.sequence_number(node) >= capture.first_autograd_node
+        return node is not None and torch_private.sequence_number_of(node) >= capture.first_autograd_node
 
     if capture.has_unknown_subclass:
         raise NoScheduleError(_SUBCLASSES)
@@ -107,7 +107,7 @@ def _for_inductor(nodes: Sequence[Node]) -> list[Node]:
 
 def _root_of(tensor: Tensor) -> Tensor:
     """The tensor of which autograd takes this one for a view, or else itself."""
-    base = torch_private.base_of(tensor)
+    base = torch_private.view_base(tensor)
     return base if base is not None and base.requires_grad else tensor
 
 
