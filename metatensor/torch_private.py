@@ -149,6 +149,8 @@ kernels_of: Callable[[OpOverload], Callable[..., Any]] = attrgetter(
 )
 # Whether the overload of this qualified name has a kernel of its own for a key.
 has_kernel: Callable[[str, Enum], bool] = _find("torch._C._dispatch_has_kernel_for_dispatch_key")
+# Whether an overload of this qualified name goes through the dispatcher, as TorchScript's own operators do not.
+is_dispatched: Callable[[str], bool] = _find("torch._C._dispatch_has_kernel")
 # The key of operators that are written in terms of others, and are taken apart before autograd.
 COMPOSITE_KEY: Enum = _find("torch._C.DispatchKey.CompositeImplicitAutograd")
 # The keys of an operator's derivative, of its CPU kernel, and of its kernel without data.

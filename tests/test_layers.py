@@ -39,6 +39,7 @@ LAYERS = {
     "metatensor.torch": [
         *[
             "*",
+            "exported",
             "steps",
             "trace",
             "patches",
@@ -62,6 +63,7 @@ LAYERS = {
         "losses",
         "preparation",
         "targets",
+        "exported_target",
         "hub",
         "adapters",
         "quantization",

@@ -16,7 +16,7 @@ from ..analysis.paths.search import Gap, Progress, explore_all
 from ..analysis.rows.independence import Independence, independence_of
 from ..graph.graph import Graph
 from ..runtime.interrupts import interruptible
-from ..symbolic import Condition
+from ..symbolic import Condition, SpecError
 from ..symbolic.conditions import conjuncts
 from ..tracing.blame import internal_errors_as_ours
 from ..tracing.target import TraceTarget
@@ -145,6 +145,16 @@ class Report:
             explorer.may_join = False
             paths = [*paths, *[path for path in explore_all(explorer).paths if path.error is None]]
         return Program(paths, self._target)
+
+    def dynamic_shapes(self) -> dict[str, Any]:
+        """What `torch.export.export` takes as `dynamic_shapes` for the same arguments."""
+        from ..torch.exported.dynamic_shapes import dynamic_shapes
+
+        if self.errors:
+            raise SpecError(f"a model with a fault has no sizes to export: {self.errors[0]}")
+        if self._target is None:
+            raise SpecError("a saved program cannot be exported; check its model")
+        return dynamic_shapes(self._target, graph_of(self.program), [needed.test for needed in self.requirements])
 
     def summary(self, depth: int | None = None) -> str:
         """The module tree down to `depth`, with output shapes, bytes, parameters and FLOPs."""

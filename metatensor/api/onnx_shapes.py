@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..analysis.paths.search import Progress
 from ..onnx.annotating import results_on, write_annotated
-from ..onnx.places import printable
+from ..runtime.foreign_text import printable
 from ..runtime.interrupts import interruptible
 from ..tracing.blame import internal_errors_as_ours
 from ..tracing.target import TraceTarget

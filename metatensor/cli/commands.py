@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 def main() -> None:
     """Check, size and run models on tensors that hold no data.
 
-    TARGET is file.py:name, 'file.py:Net(64, heads=4).method', package.module:name, hf:ID_OR_FOLDER, model.onnx or
-    a saved program.
+    TARGET is file.py:name, 'file.py:Net(64, heads=4).method', package.module:name, hf:ID_OR_FOLDER, model.onnx,
+    model.pt2 or a saved program.
     """
 
 

@@ -11,12 +11,12 @@ import onnx_ir as ir
 from ..core.devices import CPU
 from ..core.layout import Layout, contiguous
 from ..runtime.errors import UnsupportedOpError
+from ..runtime.foreign_text import printable
 from ..symbolic import Assumptions, Dim, Size, SpecError, symbols_of
 from ..symbolic.parsing import Reader
 from ..tensor.tensor import MetaTensor
 from .dtypes import code_of, dtype_of
 from .elements import Elements
-from .places import printable
 
 _NAME = re.compile(r"[^\W\d]\w*")
 _NOT_IN_NAME = re.compile(r"\W+")

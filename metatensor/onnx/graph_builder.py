@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..runtime.foreign_text import printable
 from ..symbolic import Dim, Size, SpecError
 from ..tensor.graph_builder import MetaGraphBuilder
 from ..tensor.specs import declared
@@ -14,7 +15,6 @@ from ..tracing.frontend import Frontend
 from ..tracing.target import TraceTarget
 from .declarations import input_layout
 from .model import Model
-from .places import printable
 from .walk import Observer, Walk
 
 _IS_TRACE_BOUNDARY = True

@@ -14,12 +14,13 @@ from onnx.defs import OpSchema
 
 from ..runtime.collector import collector_paused
 from ..runtime.errors import FormatError
+from ..runtime.foreign_text import printable
 from ..runtime.locations import SourceLocation
 from ..symbolic.limits import require_at_most
 from .files import ExternalData, read_model
 from .operators import find_operator
 from .operators.registry import OnnxOperator
-from .places import Places, printable
+from .places import Places
 from .specification import definition_of, type_of
 from .weights import Weight
 

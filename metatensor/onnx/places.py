@@ -7,20 +7,10 @@ from functools import cache
 
 import onnx_ir as ir
 
+from ..runtime.foreign_text import noted_line, printable
 from ..runtime.locations import Scope, SourceLocation
 
-# The frames that PyTorch's exporter notes, from the outermost, and those of its TorchScript one, from the innermost.
-_FRAME = re.compile(r'^ *File "([^"\n]{1,500})", line (\d{1,9}).*\n? *(.*)', re.MULTILINE)
-_TORCHSCRIPT_FRAME = re.compile(r"^(\S[^\n]{0,500}\.py)\((\d{1,9})\): ()", re.MULTILINE)
-_IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 _QUOTED = re.compile(r"'([^']*)'")
-_LONGEST_TEXT = 200
-
-
-def printable(text: object) -> str:
-    """A name from a file, made safe and short enough for a terminal."""
-    text = str(text)[:_LONGEST_TEXT]
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 class Places:
@@ -28,7 +18,7 @@ class Places:
 
     def __init__(self) -> None:
         self._scopes: dict[str, Scope] = {}
-        self._line_in = cache(_line_in)
+        self._line_in = cache(noted_line)
 
     def scope_of(self, path: str, type_name: str = "") -> Scope:
         """The module with this path. Its class is "" if the file does not tell."""
@@ -60,12 +50,3 @@ def _module_in(name: str) -> str:
             parts.pop()
         parts.append(part)
     return ".".join(parts)
-
-
-def _line_in(stack: object) -> tuple[str | None, int | None, str]:
-    """The innermost frame that is not PyTorch's own: its file, its line and that line's text."""
-    frames = _FRAME.findall(str(stack))[::-1] or _TORCHSCRIPT_FRAME.findall(str(stack))
-    for file, line, text in frames:
-        if not _IN_TORCH.search(file):
-            return printable(file), int(line), "" if text.startswith("File ") else printable(text)
-    return None, None, ""

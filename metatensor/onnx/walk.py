@@ -14,6 +14,7 @@ from ..core.memory_annotations import NO_MEMORY, Label, Unfollowed
 from ..core.tape import ModuleCall, Node
 from ..graph.graph import Role
 from ..runtime.errors import DTypeError, NotSupportedError, Operand, OperatorError, UnsupportedOpError
+from ..runtime.foreign_text import printable
 from ..runtime.locations import ERROR_SCOPE, SourceLocation
 from ..symbolic import MetaTensorError, UndecidedError, scope
 from ..symbolic.limits import LimitError, current_limits
@@ -26,7 +27,6 @@ from .declarations import DeclaredShapes
 from .dtypes import dtype_of
 from .elements import Elements, as_elements, is_small
 from .model import Body, Model, Reference, Step
-from .places import printable
 from .specification import input_names, require_valid, schema_of
 from .weights import Weight
 

@@ -13,13 +13,13 @@ from ..core.dtypes import SUB_BYTE, uint8
 from ..core.layout import Layout, contiguous
 from ..core.tape import Source
 from ..runtime.errors import FormatError, UnsupportedOpError
+from ..runtime.foreign_text import printable
 from ..symbolic import Size, product
 from ..tensor.creation import arange
 from ..tensor.tensor import MetaTensor
 from .dtypes import dtype_of
 from .elements import KEPT_DTYPES, MOST_ELEMENTS, Elements, as_tensor, is_small
 from .files import ExternalData
-from .places import printable
 
 _MOST_BYTES = 2**62
 _INDICES_AND_MASKS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)

@@ -165,6 +165,10 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     """
     if text.startswith("hf:"):
         return hub_target(text.removeprefix("hf:"), replace(hub, has_inputs=has_inputs))
+    if text.lower().endswith(".pt2"):
+        from .exported_target import exported_target
+
+        return exported_target(text)
     reference = read_reference(text)
     fallbacks: list[str] = []
     with _without_our_arguments(reference.source), standing_in(_stand_ins, fallbacks.append):
