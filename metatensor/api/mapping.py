@@ -183,7 +183,8 @@ class _PathRun:
         self._path, self._graph, self._request, self._sizes = path, path.graph, request, sizes
         self._waives_count = waives_count
         if self._graph.memory.lacks_values:
-            raise RunError(f"this program cannot be run: {self._graph.memory.lacks_values}")
+            # A trace with the other sizes as plain numbers may have them, as where an ONNX model loops over one.
+            raise OffPathError(f"this program cannot be run: {self._graph.memory.lacks_values}")
         if self._graph.memory.holds_one_draw:
             raise RunError("cannot map: the trace holds one draw from Python's or NumPy's generator; seed it first")
 

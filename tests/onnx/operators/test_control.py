@@ -116,6 +116,13 @@ def test_a_program_with_a_proved_loop_is_not_saved(onnx_file, tmp_path):
         program.save(tmp_path / "model.mtp")
 
 
+def test_rows_are_mapped_through_a_loop_over_another_size(onnx_file):
+    path = onnx_file("""g (float[batch, n] x, float[batch] start) => (y) {
+        y = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1], body = b (h, r) => (o) { o = Add(h, r) }> }""")
+    x, start = normal(6, 4), normal(6)
+    np.testing.assert_allclose(mt.load(path).map(x, start)["y"].compute(), start + x.sum(1), atol=1e-5)
+
+
 def test_functions_take_their_calls_attributes(onnx_file):
     path = onnx_file(
         """g (float[n, 2] x) => (y) { a = own.Twice<slope = 0.5>(x) y = own.Twice(a) }

@@ -6,9 +6,9 @@ import pytest
 import metatensor as mt
 from benchmarks.onnx import cases
 
-from ..oracle import assert_agrees, assert_runs_alike, normal
+from ..oracle import assert_agrees, assert_runs_alike, normal, session_of
 
-NOT_SUPPORTED = {"TfIdfVectorizer", "DequantizePacked"}
+WITHOUT_VALUES = {"TfIdfVectorizer", "DequantizePacked"}
 
 
 def test_a_node_case_of_each_operator(tmp_path):
@@ -24,8 +24,8 @@ def test_a_node_case_of_each_operator(tmp_path):
         ):
             sample[first.op_type] = case
     outcomes = {name: cases.judge(case, tmp_path) for name, case in sample.items()}
-    assert len(outcomes) > 180 and not any(outcome.is_wrong for outcome in outcomes.values())
-    assert {name for name, outcome in outcomes.items() if not outcome.has_values} == NOT_SUPPORTED
+    assert len(outcomes) > 180 and all(outcome.has_shapes and not outcome.is_wrong for outcome in outcomes.values())
+    assert {name for name, outcome in outcomes.items() if not outcome.has_values} == WITHOUT_VALUES
 
 
 WEIGHTS = {
@@ -95,3 +95,9 @@ def test_random_operators_draw_what_their_attributes_say(onnx_file):
         b = RandomUniformLike<low = 1.0, high = 3.0>(x) c = Bernoulli(x) }""")
     a, b, c = mt.load(path).run(np.full(20_000, 0.25, np.float32), seed=0).values()
     np.testing.assert_allclose([a.mean(), a.std(), b.min(), b.max(), c.mean()], [5, 2, 1, 3, 0.25], atol=0.05)
+
+
+def test_regions_are_pooled_to_onnxruntimes_shape(onnx_file):
+    path = onnx_file("g (float[1, 2, h, h] x, float[n, 5] r) => (y) { y = MaxRoiPool<pooled_shape = [2, 3]>(x, r) }")
+    (expected,) = session_of(path).run(None, {"x": normal(1, 2, 4, 4), "r": np.zeros((7, 5), np.float32)})
+    assert mt.load(path, {"r": mt.empty(7, 5)}).outputs["y"].shape == expected.shape
