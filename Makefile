@@ -13,7 +13,7 @@ export OMP_NUM_THREADS = 1
 export ONEDNN_MAX_CPU_ISA = AVX2
 
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy compiled measuring bench pretrained
-.PHONY: inferred npbench array-api published independence chunks timings dry-runs zero compat
+.PHONY: inferred npbench array-api published independence image-sizes chunks timings dry-runs zero compat
 .PHONY: onnx onnx-models onnx-published
 .PHONY: cuda serving serving-kernels
 

@@ -14,7 +14,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -36,8 +36,9 @@ LONGEST_TEXT = 200
 LONGEST_SECONDS = 10
 # Of CPU time, after which a model is given up.
 MAX_SECONDS = 30
+FRESH_BYTES = 1 << 20
 # Eager runs at the first two of these that the verdict accepts, and at the first two that it refuses.
-SIDES = [(65, 97), (64, 96), (40, 33), (7, 9), (128, 128), (224, 224), (256, 256), (224, 225), (2, 1), (384, 384)]
+SIDES = [(7, 9), (40, 33), (32, 64), (65, 97), (64, 96), (128, 128), (224, 224), (256, 256), (224, 225), (2, 1)]
 
 
 @dataclass
@@ -46,7 +47,6 @@ class Case:
 
     builders: dict[str, Callable[[], torch.nn.Module]]
     inputs: tuple[str, ...] = IMAGE
-    keywords: dict[str, str] = field(default_factory=dict)
 
 
 def timm_cases():
@@ -68,8 +68,8 @@ def torchvision_cases():
 
 
 def diffusers_cases():
-    def case(name, inputs, keywords=None, **config):
-        return f"diffusers.{name}", Case({name: partial(getattr(diffusers, name), **config)}, inputs, keywords or {})
+    def case(name, inputs, **config):
+        return f"diffusers.{name}", Case({name: lambda: getattr(diffusers, name)(**config)}, inputs)
 
     def blocks(down, up=None, count=3):
         kinds = {"down_block_types": (down,) * count} | ({"up_block_types": (up,) * count} if up else {})
@@ -186,11 +186,13 @@ def smallest(builders):
 
 
 class WithoutRandomWeights(TorchFunctionMode):
-    """Zeros in place of random draws, which take most of a build's time and change no shape."""
+    """Skips the random draws of weights, which take most of a build's time and change no shape."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if re.search("(uniform|normal|erfinv)_$", getattr(function, "__name__", "")):
-            return (args[0] if args else kwargs["tensor"]).detach().zero_()
+            weight = args[0] if args else kwargs["tensor"]
+            # A large tensor gets fresh pages, which read as zeros and cost nothing until they are written.
+            return weight if weight.nbytes > FRESH_BYTES else weight.detach().zero_()
         return function(*args, **(kwargs or {}))
 
 
@@ -214,8 +216,8 @@ def eager_shapes(model, case, sizes):
 def compare_with_eager(report, model, case, eager):
     """Return what is wrong, and how many sizes the constraints accept and refuse. `eager` keeps eager's answers."""
     default = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))[1:]
-    trials = [{"b": 1, "h": height, "w": width} for height, width in [*SIDES, default]]
-    trials += [{"b": 1, **sizes} for needed in report.requirements for sizes in needed.nearest]
+    nearest = [(sizes["h"], sizes["w"]) for needed in report.requirements for sizes in needed.nearest]
+    trials = [{"b": 1, "h": height, "w": width} for height, width in dict.fromkeys([*SIDES, default, *nearest])]
     tried, wrong = {True: 0, False: 0}, []
     for sizes in trials:
         accepts = all(substitute(needed.test, sizes) is True for needed in report.requirements)
@@ -290,12 +292,17 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     signal.signal(signal.SIGPROF, out_of_time)
     options.rows.parent.mkdir(parents=True, exist_ok=True)
     rows = json.loads(options.rows.read_text()) if options.rows.exists() else {}
     for family, case in [*timm_cases(), *torchvision_cases(), *diffusers_cases()]:
         if re.search(options.pattern, family) and (options.again or family not in rows or misses_a_goal(rows[family])):
-            row = rows[family] = measure(case, rows.get(family, {}))
+            try:
+                row = rows[family] = measure(case, rows.get(family, {}))
+            except Exception as error:
+                print(f"{family}: no row: {error!r}"[:LONGEST_TEXT], flush=True)
+                continue
             options.rows.write_text(json.dumps(rows))
             outcome = f"{row['verdict']} in {row['seconds']:.1f} s; {row['constraints'][:LONGEST_TEXT]}"
             print(f"{family} ({row['model']}): {outcome}", *[f"WRONG: {text}" for text in row["wrong"]], flush=True)

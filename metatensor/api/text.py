@@ -181,10 +181,17 @@ def _independence_phrases(found: Independence) -> tuple[str, str]:
     return "rows are independent over", after
 
 
+def requirement_text(needed: Constraint) -> str:
+    """A constraint in one line."""
+    if needed.may_always_hold:
+        return "needs a condition that held at all sizes tried, but is not proved; --json has the formula"
+    return (
+        f"needs sizes such as {needed.examples}; --json has the formula" if needed.examples else f"needs {needed.text}"
+    )
+
+
 def _requirement_lines(needed: Constraint, with_error: bool) -> list[str]:
-    lines = [f"needs {needed.text}"]
-    if needed.examples:
-        lines = [f"needs sizes such as {needed.examples}; --json has the formula"]
+    lines = [requirement_text(needed)]
     if needed.place is not None and (where := needed.place.with_source()):
         lines.append(f"  {where}")
     if needed.is_corner_case and needed.counterexample is not None:

@@ -40,7 +40,7 @@ def diagnostic_of(severity: Severity, text: str, place: SourceLocation | None = 
 
 def check_diagnostics(report: Report, strict: bool) -> list[Diagnostic]:
     """The faults, warnings, constraints and gaps of a report. Without a fault, the verdict comes last."""
-    from ..api.text import headline
+    from ..api.text import headline, requirement_text
 
     found = []
     for finding in report.errors:
@@ -50,7 +50,7 @@ def check_diagnostics(report: Report, strict: bool) -> list[Diagnostic]:
         found.append(Diagnostic("error" if strict else "warning", summary, place, detail))
     for constraint in report.requirements:
         if constraint.test is not False:
-            found.append(Diagnostic("note", f"needs {constraint.text}", constraint.place))
+            found.append(Diagnostic("note", requirement_text(constraint), constraint.place))
     found += [diagnostic_of("warning", f"undecided for {gap}", gap.place) for gap in report.undecided]
     return found if report.errors else [*found, Diagnostic("note", headline(report._found))]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import dis
+import inspect
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -37,6 +39,19 @@ def is_at_branch(frame: FrameType) -> bool:
     return "JUMP" in name or name == "TO_BOOL"
 
 
+def feeds_an_iterator(frame: FrameType) -> bool:
+    """Whether the frame is a generator, or works out what a `for` goes over. No variable shows an iterator's state."""
+    if frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_code.co_name != "<genexpr>":
+        return True
+    return any(isinstance(outer, ast.For) and inner is outer.iter for outer, inner in pairwise(syntax_at(frame)))
+
+
+def _names_in(nodes: Iterable[ast.AST], use: type[ast.expr_context] = ast.expr_context) -> set[str]:
+    return {
+        part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, use)
+    }
+
+
 def _names_behind_operands(path: list[ast.AST]) -> set[str] | None:
     """The names in the loops around an instruction, and in what its statement has evaluated before it."""
     if not path:
@@ -48,13 +63,15 @@ def _names_behind_operands(path: list[ast.AST]) -> set[str] | None:
         if isinstance(outer, _COMPREHENSIONS):
             return None
         if isinstance(outer, ast.For):
+            if _names_in([outer.iter]) & _names_in([outer], ast.Store):
+                return None
             held += outer.target, outer.iter
         elif isinstance(inner, ast.expr) and not isinstance(outer, ast.BoolOp | ast.IfExp | ast.Lambda):
             earlier = [node for node in ast.iter_child_nodes(outer) if _is_evaluated_before(node, inner, outer)]
             if any(isinstance(part, ast.Call | ast.IfExp | ast.BoolOp) for node in earlier for part in ast.walk(node)):
                 return None
             held += earlier
-    return {part.id for node in held for part in ast.walk(node) if isinstance(part, ast.Name)}
+    return _names_in(held)
 
 
 def _is_evaluated_before(node: ast.AST, inner: ast.expr, outer: ast.AST) -> bool:

@@ -24,7 +24,8 @@ class Facts:
         Code that pads only if it must then gives formulas that are right for the other sizes too.
         """
         self._rounds_up = rounds_up
-        self._rounded_up: dict[Term, Size] = {}
+        # What some compound atoms equal.
+        self._atoms: dict[Term, Size] = {}
         self._truths: dict[Cond, bool] = {}
         self._open: set[Cond] = set()
         self._ranges: dict[Size, Range] = {}
@@ -34,11 +35,11 @@ class Facts:
 
     @property
     def rewrites_sizes(self) -> bool:
-        return bool(self._narrowed or self._rounded_up)
+        return bool(self._narrowed or self._atoms)
 
     def _refresh(self) -> None:
         self._narrow, self._widen = Substitution(self._narrowed), Substitution(self._declared)
-        self._round_up = Substitution({}, self._rounded_up)
+        self._rewrite_atoms = Substitution({}, self._atoms)
 
     def narrowed(self, declared: Symbol) -> Size:
         """The symbol with all that is known of its range, or what it equals."""
@@ -50,7 +51,7 @@ class Facts:
             return term
         if self._narrowed:
             term = self._widen(self._narrow(term))
-        return self._round_up(term) if self._rounded_up else term
+        return self._rewrite_atoms(term) if self._atoms else term
 
     def decide(self, condition: Truth) -> bool | None:
         """The condition's value if the facts settle it, else None."""
@@ -143,13 +144,20 @@ class Facts:
             elif atom.kind == "floordiv" and sign > 0:
                 self._narrow_atom(top, low * bottom - constant, high * bottom + bottom - 1 - constant)
             elif atom.kind == "mod" and low >= 1 and self._rounds_up:
-                self._round_up_quotient(sign * atom.args[0], bottom)
+                dividend = sign * atom.args[0]
+                self._rewrite_atom(dividend // bottom, ceildiv(dividend, bottom) - 1)
+            elif atom.kind == "mod" and high == 0 and not self._rounds_up:
+                # As for a symbol that is a multiple, so that windows of a downsampled side divide it exactly.
+                dividend = sign * atom.args[0]
+                self._rewrite_atom(dividend, bottom * (dividend // bottom))
 
-    def _round_up_quotient(self, top: Size, bottom: int) -> None:
-        """`top` is no multiple of `bottom`."""
-        terms, whole = split_constant(top // bottom)
-        if (quotient := as_atom(polynomial(terms))) is not None:
-            self._rounded_up[quotient] = ceildiv(top, bottom) - 1 - whole
+    def _rewrite_atom(self, size: Size, equal: Size) -> None:
+        """Put `equal` in place of a size from now on, if that is a quotient plus a number and `equal` has merged it."""
+        terms, constant = split_constant(size)
+        atom = as_atom(polynomial(terms))
+        if atom is not None and atom.kind == "floordiv" and getattr(equal, "depth", 0) <= atom.depth:
+            rewrite = Substitution({}, {atom: equal - constant})
+            self._atoms = {old: rewrite(new) for old, new in self._atoms.items()} | {atom: equal - constant}
             self._refresh()
 
     def _restrict(self, declared: Symbol, low: Bound, high: Bound, multiple: int) -> None:

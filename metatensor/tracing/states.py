@@ -17,7 +17,7 @@ from ..graph.structure import state_of
 from ..runtime.bytecode_hooks import Hooks
 from ..runtime.call_sites import instruction_key
 from ..runtime.extrema import EXTREMA, is_in_builtin_extremum
-from ..runtime.liveness import is_at_branch, live_variables
+from ..runtime.liveness import feeds_an_iterator, is_at_branch, live_variables
 from ..runtime.locations import BOUNDARY, Origin, classify, frames_outward, origin_of, user_frame
 from ..symbolic import Assumptions, Cond, Expr, Size, Term, Truth
 from .adapter import TensorAdapter
@@ -66,6 +66,8 @@ class StateReader:
         self._asked: set[Cond] = set()
         self._visits: Counter[Hashable] = Counter()
         self._last_step = -1
+        # Whether the side of a branch may have left a mark where it cannot be read.
+        self._is_hidden = False
         # The snapshot leaves out the trace's own copies of modules.
         attributes = [vars(copy) for copy in snapshot.disposable]
         tables = [table for own in attributes for table in own.values() if isinstance(table, dict)]
@@ -76,13 +78,14 @@ class StateReader:
     def note_branch(self, condition: Cond, frame: types.FrameType) -> None:
         """Note the state if this branch is a new one, with an operator since the last state."""
         asking, step = user_frame(frame), len(self._recorder.tape or ())
-        if asking is None:
+        frames = list(takewhile(lambda outer: classify(outer) != BOUNDARY, frames_outward(asking)))
+        self._is_hidden = self._is_hidden or any(map(feeds_an_iterator, frames))
+        if asking is None or self._is_hidden:
             return
         if not is_at_branch(asking):
             if is_in_builtin_extremum(asking):
                 self._wanted_hooks.setdefault(EXTREMA, []).append(asking.f_code)
             return
-        frames = list(takewhile(lambda outer: classify(outer) != BOUNDARY, frames_outward(asking)))
         position = tuple(instruction_key(outer.f_code, outer.f_lasti) for outer in frames)
         self._visits[position] += 1
         is_new = condition not in self._asked and step > self._last_step

@@ -31,6 +31,8 @@ class Constraint:
     examples: str = ""
     # Whether only a size of 1 can break it.
     is_corner_case: bool = False
+    # Whether no sizes were found that break it, although that there are none is not proved.
+    may_always_hold: bool = False
 
     @property
     def text(self) -> str:

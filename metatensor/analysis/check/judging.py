@@ -195,11 +195,13 @@ class _Judge:
         first, rest = verdict.requirements[:_MAX_COUNTEREXAMPLES], verdict.requirements[_MAX_COUNTEREXAMPLES:]
         illustrated = [*map(self._illustrated, first), *rest]
         kept = [self._classified(constraint) for constraint in illustrated if constraint.test not in verdict.doubted]
-        verdict.requirements = sorted(kept, key=lambda constraint: constraint.is_corner_case)
+        verdict.requirements = sorted(kept, key=lambda needed: (needed.may_always_hold, needed.is_corner_case))
 
     def _classified(self, constraint: Constraint) -> Constraint:
-        """Note whether only a size of 1 breaks a constraint, and list sizes for one that is too long to read."""
+        """Note if no sizes or only a size of 1 were found to break a constraint, or else if it is too long to read."""
         symbols, space = symbols_of(constraint.test), self._space
+        if constraint.counterexample is None and space.find(negate(constraint.test)) is NoWitness.UNKNOWN:
+            return replace(constraint, may_always_hold=True)
         above_one = [of_atom(symbol) >= 2 for symbol in symbols]
         others = [other.test for other in self._verdict.requirements if other.test is not constraint.test]
         if space.is_impossible(negate(constraint.test), *above_one, *others):
@@ -381,7 +383,7 @@ class _Judge:
     def _usual_failure(self, fails: Truth, works: Truth, names: set[str], known: dict[str, int]) -> dict[str, int]:
         """Failing sizes next to usual ones that work, above them if possible. Far off, another line may fail first."""
         space, sides = self._space, usual_sides(self._verdict.main.graph)
-        working = space.closest(works, {**known, **sides}, [*sides, *names])
+        working = space.closest(works, {**known, **sides}, [*sides, *sorted(names)])
         if isinstance(working, NoWitness):
             return known
         candidates = space.nearest(fails, working, names) or [known]

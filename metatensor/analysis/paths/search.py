@@ -40,6 +40,7 @@ _COMBINATION_PRIORITY = 10_000
 _LEAST_SPARE_COMBINATIONS = 4
 # Joined paths grow with the number of branches and not with their combinations, so they get this many times the limit.
 _JOINED_PATHS_FACTOR = 3
+_FORKS_BEFORE_JOINING = 2
 
 
 @dataclass(frozen=True)
@@ -122,12 +123,14 @@ class _Scheduler:
         self._times_met: Counter[Hashable] = Counter()
         self._pins_tried: Counter[str] = Counter()
         self._spare_combinations = 0
+        # The other sides that led to more branches. That of an assertion leads to none.
+        self._forks = 0
 
     def run(self, progress: Progress | None) -> Exploration:
         self._add(self._trace(None, {}), 0, is_unlikely=False)
         may_join = self._explorer.may_join
         while self._waiting:
-            if may_join and is_worth_joining(self._found.paths):
+            if may_join and self._forks >= _FORKS_BEFORE_JOINING and is_worth_joining(self._found.paths):
                 may_join = False
                 self._try_joining(progress)
                 continue
@@ -215,6 +218,7 @@ class _Scheduler:
         for place in loops_whose_rounds_matter(path, self._found.paths):
             reason = "later code depends on how often values let this loop go round, and only a few rounds were traced"
             self._found.gaps.append(Gap(path.region, reason, place, depends_on_values=True))
+        self._forks += first_new > 0 and any(new.kind is Kind.BRANCH for new in path.graph.conditions[first_new:])
         visits: Counter[SourceLocation] = Counter()
         unlikely_sides, own_sites = path.unlikely_sides, set[Hashable]()
         for index, condition in enumerate(path.graph.conditions):

@@ -85,6 +85,20 @@ def counts_in_an_expression(x):
     return halve(halve(x))
 
 
+def counts_in_a_generator(x):
+    def checks(length):
+        count = 0
+        for _ in range(STAGES):
+            count += is_even(length)
+            length = (length + 1) // 2
+            yield
+        assert count != 2
+
+    for _ in checks(x.shape[-1]):
+        x = halve(x)
+    return x
+
+
 def asks_again_later(x):
     length = x.shape[-1]
     for _ in range(STAGES):
@@ -129,7 +143,7 @@ def works_in_eager(model, length):
     [
         *[pads_as_tensorflow_does, needs_something_at_the_end, needs_something_on_one_side, clamps_a_window],
         *[counts_in_a_variable, counts_in_a_global, counts_in_an_expression, asks_again_later, changes_a_dtype],
-        CountsInAnAttribute(),
+        *[counts_in_a_generator, CountsInAnAttribute()],
     ],
 )
 def test_the_constraints_are_eagers(model):
