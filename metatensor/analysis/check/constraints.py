@@ -78,7 +78,11 @@ def simplified(failures: Sequence[Failure], space: SizeSpace) -> list[Constraint
         for part in conjuncts(_with_fewest_turns(failure, works, space).avoided):
             found.setdefault(part, replace(failure.constraint, test=part))
     kept = _independent(list(found.values()), space)
-    kept = [replace(constraint, test=_fewest_cases(constraint.test, space)) for constraint in kept]
+    tests = [constraint.test for constraint in kept]
+    for index, test in enumerate(tests):
+        tests[index] = _fewest_cases(test, [*tests[:index], *tests[index + 1 :]], space)
+    if any(test is not constraint.test for test, constraint in zip(tests, kept)):
+        kept = _independent([replace(constraint, test=test) for test, constraint in zip(tests, kept)], space)
     shortened = _in_plain_words_by_sizes(kept, space)
     if len(shortened) > 1 and length_of(all_of(constraint.test for constraint in shortened)) > LONGEST_LINE:
         return _in_plain_words(shortened, space)
@@ -106,12 +110,12 @@ def _independent(constraints: list[Constraint], space: SizeSpace) -> list[Constr
     return constraints
 
 
-def _fewest_cases(test: Truth, space: SizeSpace) -> Truth:
-    """Drop the sides of an `or` that the other sides cover."""
+def _fewest_cases(test: Truth, given: Sequence[Truth], space: SizeSpace) -> Truth:
+    """Drop the sides of an `or` that the other sides cover, or that the `given` conditions rule out."""
     cases = list(test.args) if isinstance(test, Cond) and test.kind == "or" else [test]
     for case in sorted(cases, key=lambda case: -length_of(case)):
         others = [other for other in cases if other is not case]
-        if others and space.is_impossible(case, *map(negate, others)):
+        if others and space.is_impossible(case, *map(negate, others), *given):
             cases = others
     return any_of(cases)
 

@@ -123,7 +123,7 @@ class _Scheduler:
         self._times_met: Counter[Hashable] = Counter()
         self._pins_tried: Counter[str] = Counter()
         self._spare_combinations = 0
-        # The other sides that led to more branches. That of an assertion leads to none.
+        # The branches of which both sides go on. One side of an assertion does not.
         self._forks = 0
 
     def run(self, progress: Progress | None) -> Exploration:
@@ -218,7 +218,6 @@ class _Scheduler:
         for place in loops_whose_rounds_matter(path, self._found.paths):
             reason = "later code depends on how often values let this loop go round, and only a few rounds were traced"
             self._found.gaps.append(Gap(path.region, reason, place, depends_on_values=True))
-        self._forks += first_new > 0 and any(new.kind is Kind.BRANCH for new in path.graph.conditions[first_new:])
         visits: Counter[SourceLocation] = Counter()
         unlikely_sides, own_sites = path.unlikely_sides, set[Hashable]()
         for index, condition in enumerate(path.graph.conditions):
@@ -359,6 +358,7 @@ class _Scheduler:
         if has_turned and condition.kind is Kind.PIN and other.graph.conditions[index].kind is Kind.PIN:
             self._queue_next_value(self._add(other, index + 1, is_unlikely), index, steering)
         elif has_turned and taken[index] is negate(condition.test):
+            self._forks += all(_goes_on(side, index) for side in (path, other))
             self._add(other, index + 1, is_unlikely)
         else:
             if all(taken != path.tests for path in self._found.paths):
@@ -403,6 +403,11 @@ def _where_they_part(general: Path, special: Path, case: Truth, sizes: Mapping[s
         if condition.kind is Kind.REQUIREMENT
     )
     return special.graph.conditions[-1].place if needs_more else None
+
+
+def _goes_on(path: Path, index: int) -> bool:
+    """Whether a path comes to its end or to another branch after its condition at `index`."""
+    return path.error is None or any(later.kind is Kind.BRANCH for later in path.graph.conditions[index + 1 :])
 
 
 def _site_of(condition: Condition, path: Path, visit: int) -> Hashable:
