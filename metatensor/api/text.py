@@ -250,6 +250,12 @@ def first_line(answer: str, at: MemoryAtSizes) -> str:
 
 
 def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
+    """What the peak consists of, with its largest tensors and what else the card holds."""
+    return "\n".join([*kind_lines(at), *_detail_lines(at, expandable_segments)])
+
+
+def kind_lines(at: MemoryAtSizes) -> list[str]:
+    """The peak by kind of memory and by device."""
     lines = ["at the peak:"]
     lines += table([(kind, show_bytes(nbytes)) for kind, nbytes in at.by_kind.items() if nbytes])
     if (mean := at.mean_cache_bytes_per_token) and (added := at.cache_bytes_per_token) and at.by_kind[KV_CACHE]:
@@ -259,7 +265,11 @@ def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
     if len(devices) > 1:
         lines.append("peak of each device:")
         lines += table(devices)
-    lines.append("largest tensors:")
+    return lines
+
+
+def _detail_lines(at: MemoryAtSizes, expandable_segments: bool) -> list[str]:
+    lines = ["largest tensors:"]
     lines += table([(show_bytes(tensor.nbytes), tensor.description, tensor.place) for tensor in at.largest_tensors(5)])
     if at.overheads:
         usage, total = at.allocator(expandable_segments), at.total(expandable_segments)
@@ -272,7 +282,7 @@ def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
             ("total", show_bytes(total), "reserved and the lines below it, as nvidia-smi would show"),
         ]
         lines += ["on the card:", *table(rows), textwrap.fill(MODELLED, _WIDTH, break_on_hyphens=False)]
-    return "\n".join(lines)
+    return lines
 
 
 def largest_part(at: MemoryAtSizes) -> str:

@@ -15,7 +15,7 @@ from ..symbolic import SpecError
 from .dry_run import dry_run
 from .entries import prints_outcomes
 from .measuring import cap_option, measure_option, measuring
-from .options import named_numbers, no_cache_option, request_options, snapshot_option, target_argument
+from .options import named_numbers, no_cache_option, request_options, snapshot_option, target_argument, verbose_option
 from .outcomes import (
     FAULT,
     FINE,
@@ -146,6 +146,7 @@ def shapes(strict: bool, output: str | None, **request: Any) -> Outcome:
 @click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a self-contained report.")
 @snapshot_option
+@verbose_option
 @measure_option
 @cap_option
 @no_cache_option
@@ -158,6 +159,7 @@ def memory(
     expandable_segments: bool,
     page: str | None,
     snapshot: str | None,
+    verbose: bool,
     measure: bool | None,
     measure_cap: str | None,
     no_cache: bool,
@@ -175,14 +177,15 @@ def memory(
     from ..report.advice import advice_data
     from ..workloads.request import Request
 
-    gpu, varied = request["gpu"], fit or None
+    gpu, varied, view = request["gpu"], fit or None, text.View(expandable_segments, verbose)
     if budget is not None and gpu is not None:
         raise SpecError("choose either --budget or --gpu")
     has_limit = budget is not None or gpu is not None
     if varied and not has_limit:
         raise SpecError("--fit needs --budget or --gpu")
     # A typing mistake shows at once, not after a long trace.
-    capacity = capacity_of(budget, gpu) if has_limit else None
+    if has_limit:
+        capacity_of(budget, gpu)
     sizes = named_numbers(settings, "--set")
     with progress_line() as say:
         measured = measuring(measure, measure_cap, say)
@@ -192,10 +195,14 @@ def memory(
             result = found.fit(sizes, budget=budget, gpu=gpu, vary=varied, expandable_segments=expandable_segments)
             if measured is not None:
                 result = measured_fit(found, result, varied, measured, expandable_segments)
-            _write_files(page, snapshot, found, result.at, expandable_segments, varied=varied, budget=capacity)
             advice = None if result.fits else remedies(result.at, (), gpu is not None and not expandable_segments)
+            room = result.capacity - (result.at.total(expandable_segments) - result.at.peak if gpu else 0)
+            answer = text.fit_lines(found, result, varied, view, advice)
+            _write_files(
+                page, snapshot, found, result.at, expandable_segments, varied=varied, budget=room, answer=answer
+            )
             return Outcome(
-                lambda: text.fit_text(found, result, varied, expandable_segments, advice),
+                lambda: text.fit_text(found, result, varied, view, advice),
                 lambda: (
                     data.memory_data(found, result.at, expandable_segments)
                     | data.fit_data(result, varied)
@@ -207,9 +214,9 @@ def memory(
         at = found.at(**sizes) if page or snapshot or measure else breakdown_if_settled(found, sizes)
         if at is not None:
             at = at if measured is None else measured(at)
-            _write_files(page, snapshot, found, at, expandable_segments)
+            _write_files(page, snapshot, found, at, expandable_segments, answer=text.peak_lines(found, at, view))
     return Outcome(
-        lambda: text.memory_text(found, at, sizes, expandable_segments),
+        lambda: text.memory_text(found, at, sizes, view),
         lambda: data.memory_data(found, at, expandable_segments),
         written=snapshot if is_standard_output(snapshot) else page,
     )

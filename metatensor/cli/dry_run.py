@@ -14,7 +14,7 @@ from ..dry_run.request import Answer, ScriptRequest, Search
 from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, FileFormat, replacing, require_not_output
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import current_limits
-from .options import complete_card, named_numbers, snapshot_option
+from .options import complete_card, named_numbers, snapshot_option, verbose_option
 from .outcomes import FAULT, FINE, UNDECIDED, WRONG_CALL, Outcome, outcome_of, prints_outcome, writes
 from .streams import is_standard_output, tell
 
@@ -34,6 +34,7 @@ class Forms(NamedTuple):
     as_json: bool
     page: bool = False
     snapshot: bool = False
+    verbose: bool = False
 
 
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
@@ -53,6 +54,7 @@ class Forms(NamedTuple):
 @click.option("--unguarded", is_flag=True, help="Run without the system's guard of files and the network.")
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a self-contained report.")
 @snapshot_option
+@verbose_option
 @click.option("-m", "is_module", is_flag=True, help="COMMAND begins with the name of a module.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @writes("page", HTML_PAGE)
@@ -63,6 +65,7 @@ def dry_run(
     budget: str | None,
     page: str | None,
     snapshot: str | None,
+    verbose: bool,
     command: Sequence[str],
     **options: Any,
 ) -> Outcome:
@@ -102,7 +105,7 @@ def dry_run(
     for word in command:
         for path in filter(os.path.isfile, {word, word.partition("=")[2]}):
             require_not_output(path)
-    forms = Forms(common["as_json"], page is not None, snapshot is not None)
+    forms = Forms(common["as_json"], page is not None, snapshot is not None, verbose)
     if len(cards) > 1:
         return _compare(request, cards, forms)
     answer, _ = _run(request, forms)
@@ -189,7 +192,7 @@ def render(forms: Forms, result: ScriptResult | Exception) -> Answer:
                 return _of_error(as_json, result)
             if isinstance(result, Exception):
                 raise result
-            return _with_files(_of_result(as_json, result), result, forms)
+            return _with_files(_of_result(as_json, result, forms.verbose), result, forms)
     except Exception as error:
         return _of_error(as_json, error)
 
@@ -202,7 +205,7 @@ def _with_files(answer: Answer, result: ScriptResult, forms: Forms) -> Answer:
         return answer
     at = result.measured.at
     if forms.page:
-        report = _of_result(False, result) if forms.as_json else answer
+        report = _of_result(False, result, verbose=True)
         answer = replace(answer, page=script_page(result, str(report.shown)))
     if forms.snapshot and at.overheads:
         answer = replace(answer, snapshot=snapshot_of(at, result.expandable_segments))
@@ -214,7 +217,7 @@ def _of_error(as_json: bool, error: Exception) -> Answer:
     return Answer(outcome.data() if as_json else outcome.text(), outcome.status, is_error=True)
 
 
-def _of_result(as_json: bool, result: ScriptResult) -> Answer:
+def _of_result(as_json: bool, result: ScriptResult, verbose: bool) -> Answer:
     from ..dry_run.findings.faults import ScriptExitError
     from ..dry_run.findings.result import Ending
     from ..report import scripts
@@ -231,7 +234,7 @@ def _of_result(as_json: bool, result: ScriptResult) -> Answer:
         is_wrong_call |= isinstance(result.error, ImportError) and result.error.name is None
         shown = (scripts.failure_data if as_json else scripts.failure_text)(result, shown)
         return replace(failed, shown=shown, status=WRONG_CALL if is_wrong_call else failed.status)
-    shown = (scripts.script_data if as_json else scripts.script_text)(result)
+    shown = scripts.script_data(result) if as_json else scripts.script_text(result, verbose)
     if demand is not None and not demand.fits:
         return Answer(shown, FAULT, demand=demand)
     return (

@@ -119,3 +119,6 @@ def request_options(function: Command) -> Command:
 snapshot_option = click.option(
     "--snapshot", type=click.Path(dir_okay=False), help="Write a .pickle file for PyTorch's memory viewer."
 )
+verbose_option = click.option(
+    "--verbose", is_flag=True, help="Also show the largest tensors, the card's overheads, the costliest modules."
+)

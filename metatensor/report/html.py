@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
-from itertools import cycle, starmap
+from itertools import cycle, groupby, starmap
 
 from ..analysis.memory.budgets import show_bytes
 from ..api.memory import Breakdown, Memory, formula_of, path_at
@@ -16,6 +17,7 @@ from ..core.memory_annotations import ACTIVATIONS, BUFFERS, GRADIENTS, INPUTS, K
 from ..graph.graph import show_sizes
 from ..runtime.errors import SizeError
 from .pages import Chart, page
+from .text import View, peak_lines, time_lines
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Listed from the bottom of the stack.
 _COLOURS = {
@@ -29,7 +31,8 @@ _COLOURS = {
     TEMPORARIES: "#cc79a7",
 }
 _COLOURS_OF_PHASES = ("#bbbbbb", "#332288", "#882255", "#44aa99", "#999933", "#1b1b1b")
-_MAX_POINTS, _MAX_MODULES = 800, 60
+_MAX_POINTS, _MAX_MODULES = 800, 20
+_LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?![^.])")
 
 
 def _timeline(at: Breakdown, phases: Sequence[tuple[str, range]] = (), capacity: int | None = None) -> str:
@@ -53,14 +56,24 @@ def _timeline(at: Breakdown, phases: Sequence[tuple[str, range]] = (), capacity:
             chart.parts.append(f'<polygon points="{shape}" fill="{colour}"><title>{kind}</title></polygon>')
             keys.append(_key(f"{kind} {show_bytes(at.by_kind[kind])}", colour))
             floor = ceiling
-    chart.level(at.peak, "#1b1b1b", f"peak {show_bytes(at.peak)}")
-    if capacity is not None and capacity < at.peak:
-        chart.level(capacity, "#d55e00", f"capacity {show_bytes(capacity)}")
+    chart.level(at.peak, "#1b1b1b", f"peak of live tensors {show_bytes(at.peak)}")
+    chart.dot(at.step + 0.5, at.peak, "#1b1b1b")
+    if capacity is not None and 0 < capacity < at.peak:
+        chart.level(capacity, "#d55e00", f"capacity {show_bytes(capacity)}", is_below=True)
     colours = dict(zip(dict.fromkeys(name for name, _ in phases), cycle(_COLOURS_OF_PHASES)))
     for name, span in phases:
         chart.band(span.start, min(span.stop, count), colours[name], name)
     legend = f"<p>Phases, along the top: {''.join(starmap(_key, colours.items()))}</p>" if phases else ""
-    return chart.svg("timeline", "Live bytes during each operator") + f"{legend}<p>At the peak: {''.join(keys)}</p>"
+    svg = chart.svg("timeline", "Live bytes during each operator")
+    return f"{svg}{legend}{_peak_place(at, phases)}<p>At the peak: {''.join(keys)}</p>"
+
+
+def _peak_place(at: Breakdown, phases: Sequence[tuple[str, range]]) -> str:
+    """The peak's phase and line. A backward pass may have no line, and then that of the largest tensor is given."""
+    during = next((f", in {escape(name)}" for name, span in phases if at.step in span), "")
+    places = [("", at.place), *[(", with a large tensor made", tensor.place) for tensor in at.largest_tensors()]]
+    lines = [f"{words} <code>{escape(place.with_source())}</code>" for words, place in places if place.file]
+    return f"<p>The dot marks the peak{during}{''.join(lines[:1])}</p>"
 
 
 def _key(text: str, colour: str) -> str:
@@ -78,20 +91,34 @@ def _growth(memory: Memory, at: Breakdown, name: str, budget: int | None) -> str
             curve.append((size, memory.at(**sizes | {name: size}).peak))
     chart = Chart(end, max(budget or 0, at.peak, *[peak for _, peak in curve]), name)
     chart.parts.append(f'<polyline points="{chart.points(curve)}" fill="none" stroke="#0072b2" stroke-width="2.5"/>')
-    chart.parts.append(f'<circle cx="{chart.x(sizes[name]):.1f}" cy="{chart.y(at.peak):.1f}" r="5" fill="#0072b2"/>')
-    if budget is not None:
-        chart.level(budget, "#d55e00", f"budget {show_bytes(budget)}")
+    chart.dot(sizes[name], at.peak, "#0072b2")
+    if budget is not None and budget > 0:
+        chart.level(budget, "#d55e00", f"budget for live tensors {show_bytes(budget)}")
     note = "" if at.measured_on is None else "<p>The dot is measured. The line and the formula are modelled.</p>"
     return f"<h2>Peak against {escape(name)}</h2>" + chart.svg("growth", f"Peak against {name}") + note
 
 
-def _holders(at: Breakdown) -> list[str]:
-    modules = sorted(at.by_module.items(), key=lambda each: -each[1])[:_MAX_MODULES]
+def _module_rows(at: Breakdown) -> list[tuple[str, str, str]]:
+    """The modules that hold the most, with repeated layers as one."""
+    alike: dict[str, list[int]] = {}
+    for path, nbytes in at.by_module.items():
+        alike.setdefault(_LAYER_NUMBER.sub("*", path), []).append(nbytes)
+    # A list of layers holds what its layers do.
+    alike = {path: parts for path, parts in alike.items() if sum(alike.get(f"{path}.*", ())) != sum(parts)}
+    largest = sorted(alike.items(), key=lambda entry: -sum(entry[1]))[:_MAX_MODULES]
     return [
-        "<h2>Modules at the peak</h2>"
-        + table(
-            ("module", "bytes", "share"), [(path, show_bytes(n), f"{n / max(at.peak, 1):.1%}") for path, n in modules]
-        ),
+        (
+            f"{path} ({len(parts)})" if len(parts) > 1 else path,
+            show_bytes(sum(parts)),
+            f"{sum(parts) / (at.peak or 1):.1%}",
+        )
+        for path, parts in largest
+    ]
+
+
+def _holders(at: Breakdown) -> list[str]:
+    return [
+        "<h2>Modules at the peak</h2>" + table(("module", "bytes", "share"), _module_rows(at)),
         "<h2>Largest tensors</h2>"
         + table(
             ("tensor", "bytes", "made at"),
@@ -100,22 +127,52 @@ def _holders(at: Breakdown) -> list[str]:
     ]
 
 
-def memory_page(memory: Memory, at: Breakdown, varied: str | None = None, budget: int | None = None) -> str:
-    """The timeline at the sizes of `at`, the peak against the size `varied`, and what holds the memory."""
-    names = memory.program.size_names
+def memory_page(
+    memory: Memory, at: Breakdown, varied: str | None = None, budget: int | None = None, answer: Sequence[str] = ()
+) -> str:
+    """The lines of the `answer`, the timeline at the sizes of `at`, the peak against `varied`, and what holds it.
+
+    `budget` is the room for live tensors.
+    """
+    names, graph = memory.program.size_names, graph_of(memory.program)
     varied = varied or ("batch" if "batch" in names else next(iter(names), None))
-    title = f"{memory.program.name}: {show_bytes(at.peak)} on {at.device}"
-    call = signature(graph_of(memory.program))
+    verdict, *rest = answer or peak_lines(memory, at, View())
+    title = f"{memory.program.name}: {verdict}"
     body = [
-        f"<h1>{escape(title)}</h1><p><code>{escape(call)}</code> {escape(show_sizes(at.sizes))}</p>",
-        bullets([*at.warnings, *at.assumptions]),
-        f"<h2>Timeline</h2>{_timeline(at)}",
+        f"<h1>{escape(verdict)}</h1>{_figures(at, rest)}",
+        f"<p><code>{escape(signature(graph))}</code> {escape(show_sizes(at.sizes))}</p>",
+        bullets(at.warnings),
+        f"<h2>Timeline</h2>{_timeline(at, _passes(at), budget)}",
         _growth(memory, at, varied, budget) if varied else "",
         *_holders(at),
         f"<h2>Formula</h2><p><code>{escape(formula_of(path_at(memory, at.sizes), {}))}</code></p>",
+        f"<h2>Assumptions</h2>{bullets(at.assumptions)}" if at.assumptions else "",
         f"<p>{escape(MODELLED)}</p>" if at.overheads else "",
     ]
     return page(title, body)
+
+
+def _figures(at: Breakdown, lines: Sequence[str]) -> str:
+    """The step's time, and the rest of the answer as the terminal shows it."""
+    shown = "\n".join([*time_lines(at), *lines])
+    return f'<pre class="answer">{escape(shown)}</pre>'
+
+
+def _passes(at: Breakdown) -> list[tuple[str, range]]:
+    """The stretches of a step that has a backward pass: forward, backward, and what runs outside the model."""
+    names, name = [], "forward"
+    for node in at._graph.nodes:
+        if node.context.in_backward:
+            name = "backward"
+        elif node.scope is not None:
+            name = "forward"
+        elif name == "backward":
+            name = "optimizer"
+        names.append(name)
+    spans, start = [], 0
+    for name, members in groupby(names):
+        spans.append((name, range(start, start := start + len(list(members)))))
+    return spans if len(spans) > 1 else []
 
 
 def run_figures(
@@ -129,6 +186,7 @@ def run_figures(
 def run_page(name: str, report: str, before: str, after: str) -> str:
     """The page of a dry run: its answer, and the rest of its report between the two parts of `run_figures`."""
     answer, _, rest = report.partition("\n")
-    heading = f"<h1>{escape(name)}</h1><p><strong>{escape(answer)}</strong></p>"
+    times = "\n".join(line for line in rest.splitlines() if line.startswith("time "))
+    heading = f'<h1>{escape(answer)}</h1><pre class="answer">{escape(times)}</pre><p><code>{escape(name)}</code></p>'
     body = [heading, before, f"<h2>Report</h2><pre>{escape(rest)}</pre>", after]
     return page(f"{name}: {answer}", body)

@@ -14,7 +14,7 @@ from ..runtime.locations import SourceLocation, short_path
 from .advice import advice_data, advice_lines
 from .data import Data, fit_data, memory_data, place_data
 from .html import run_figures
-from .text import fit_text, memory_text
+from .text import View, fit_text, memory_text
 
 if TYPE_CHECKING:
     from ..dry_run.findings.models import Batch
@@ -168,13 +168,13 @@ def _duration(seconds: float) -> str:
     return f"{seconds / length:.3g} {unit}"
 
 
-def script_text(result: ScriptResult) -> str:
-    measured = result.measured
+def script_text(result: ScriptResult, verbose: bool) -> str:
+    measured, view = result.measured, View(result.expandable_segments, verbose)
     assert measured is not None
     if measured.fit is None:
-        text = memory_text(measured.memory, measured.at, {}, result.expandable_segments)
+        text = memory_text(measured.memory, measured.at, {}, view)
     else:
-        text = fit_text(measured.memory, measured.fit, None, result.expandable_segments)
+        text = fit_text(measured.memory, measured.fit, None, view)
     lines = text.splitlines()
     if _is_cut_off(result):
         lines[0] = f"undecided: the run was cut off; {_so_far(measured)}"

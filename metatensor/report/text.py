@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.memory.remedies import Remedy
 from ..api.check import Report
 from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, general_assumptions, path_at
 from ..api.program import Program, graph_of
-from ..api.text import breakdown_text, caveat_lines, first_line, peak_line, show_seconds, signature, table
+from ..api.text import breakdown_text, caveat_lines, first_line, kind_lines, peak_line, show_seconds, signature, table
 from ..hardware import evidence
 from ..hardware.cards import card_of
 from ..hardware.overheads import card_capacity
@@ -39,14 +40,18 @@ def saved_text(report: Report, saved: Program | None, path: str) -> str:
     return f"{report}\n\nsaved {paths} to {path}"
 
 
-def memory_text(memory: Memory, at: Breakdown | None, sizes: Mapping[str, int], expandable_segments: bool) -> str:
+class View(NamedTuple):
+    """How the user wants an estimate shown."""
+
+    expandable_segments: bool = False
+    # Whether the long tables and the evidence follow the answer.
+    verbose: bool = False
+
+
+def memory_text(memory: Memory, at: Breakdown | None, sizes: Mapping[str, int], view: View) -> str:
     """The peak, what was assumed for it, and what it consists of. With no breakdown, the formula is the answer."""
     if at is not None:
-        answer = [peak_line(at)]
-        if at.overheads:
-            card = card_of(graph_of(memory.program))
-            answer.append(_share(at.total(expandable_segments), card.usable_bytes, card.name))
-        return _with_detail(answer, memory, at, expandable_segments)
+        return _with_detail(peak_lines(memory, at, view), memory, at, view)
     path = path_at(memory, sizes)
     lines = [EAGER_FORMULA] * path.has_compiled_code + formula_lines(path, sizes)
     if sizes:
@@ -54,16 +59,25 @@ def memory_text(memory: Memory, at: Breakdown | None, sizes: Mapping[str, int], 
     return "\n".join([*lines, *caveat_lines((), general_assumptions(memory)), "", *_model_lines(memory)])
 
 
-def _share(total: int, capacity: int, card: str) -> str:
-    return f"that takes {show_bytes(total)} on the card, {total / capacity:.0%} of {card}'s {show_bytes(capacity)}"
+def peak_lines(memory: Memory, at: Breakdown, view: View) -> list[str]:
+    """The answer where nothing has to fit: the peak, and its share of the card."""
+    lines = [first_line(peak_line(at), at)]
+    if at.overheads:
+        card, total = card_of(graph_of(memory.program)), at.total(view.expandable_segments)
+        share = f"{total / card.usable_bytes:.0%} of {card.name}'s {show_bytes(card.usable_bytes)}"
+        lines.append(f"that takes {show_bytes(total)} on the card, {share}")
+    return lines
 
 
-def fit_text(
-    memory: Memory, fit: Fit, varied: str | None, expandable_segments: bool, advice: Sequence[Remedy] | None = None
-) -> str:
-    """Format whether the model fits and how much it takes, followed by the detail of `memory_text`."""
+def fit_text(memory: Memory, fit: Fit, varied: str | None, view: View, advice: Sequence[Remedy] | None = None) -> str:
+    """`fit_lines`, followed by the detail of `memory_text`."""
+    return _with_detail(fit_lines(memory, fit, varied, view, advice), memory, fit.at, view)
+
+
+def fit_lines(memory: Memory, fit: Fit, varied: str | None, view: View, advice: Sequence[Remedy] | None) -> list[str]:
+    """Whether the model fits, how much it takes, and what would change that."""
     capacity = show_bytes(fit.capacity) + (f" ({fit.gpu})" if fit.gpu else "")
-    total = fit.at.total(expandable_segments)
+    total = fit.at.total(view.expandable_segments)
     needed = total if fit.gpu else fit.at.peak
     whole = "budget"
     if fit.gpu:
@@ -84,7 +98,7 @@ def fit_text(
         answer.append("`metatensor plan`, with the same target and options, lists ways to make it fit.")
     if fit.limit != fit.largest:
         answer.append(f"Not every {varied} up to {fit.limit} was tried, and the allocator may just fit some of those.")
-    return _with_detail(answer, memory, fit.at, expandable_segments)
+    return [first_line(answer[0], fit.at), *answer[1:]]
 
 
 def can_be_planned(memory: Memory) -> bool:
@@ -92,18 +106,20 @@ def can_be_planned(memory: Memory) -> bool:
     return memory._model.explorer.can_trace and bool(graph_of(memory.program).module_calls)
 
 
-def _with_detail(answer: list[str], memory: Memory, at: Breakdown, expandable_segments: bool) -> str:
-    lines = [
-        first_line(answer[0], at),
-        *answer[1:],
-        *caveat_lines(at.warnings, at.assumptions),
-        "",
-        *_model_lines(memory),
-    ]
+def _with_detail(answer: list[str], memory: Memory, at: Breakdown, view: View) -> str:
+    lines = [*answer, *caveat_lines(at.warnings, at.assumptions), "", *_model_lines(memory)]
     if at.sizes and not at.is_compiled:
         formula, *conditions = formula_lines(path_at(memory, at.sizes), at.sizes)
         lines += [formula if at.measured_on is None else f"modelled {formula}", *conditions]
-    return "\n".join([*lines, *cost_lines(at), breakdown_text(at, expandable_segments)])
+    if view.verbose:
+        return "\n".join([*lines, *cost_lines(at), breakdown_text(at, view.expandable_segments)])
+    more = "CUDA figures are modelled, not measured. " * bool(at.overheads) + "--verbose shows more."
+    return "\n".join([*lines, *time_lines(at), *kind_lines(at), more])
+
+
+def time_lines(at: Breakdown) -> list[str]:
+    """`cost_lines` without the tables and remarks that are indented below them."""
+    return [line for line in cost_lines(at) if not line.startswith(" ")]
 
 
 def cost_lines(at: Breakdown) -> list[str]:

@@ -48,3 +48,15 @@ def test_names_stay_text_in_the_page_and_in_notebook_tables(memory):
     for markup in memory_page(memory, memory.at(batch=2)), report._repr_html_(), report.program._repr_html_():
         assert MARKUP not in markup and html.escape(MARKUP) in markup
     assert all("<table>" in each._repr_html_() for each in (memory, memory.at(batch=2)))
+
+
+def test_the_page_leads_with_the_answer_and_the_terminal_keeps_tables_for_verbose(cli, tmp_path):
+    blocks = "nn.Sequential(nn.Sequential(*[nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(12)]))"
+    (tmp_path / "deep.py").write_text(f"from torch import nn\ndef net(): return {blocks}")
+    command = "memory", "deep.py:net", "--input", "f32[4096, 512]", "--train", "--gpu", "t4"
+    short, long = cli(*command, "--html", "page.html").stdout, cli(*command, "--verbose").stdout
+    page = html.unescape((tmp_path / "page.html").read_text())
+    lead = page[page.index("<h1>") : page.index("<svg")]
+    assert lead.startswith(f"<h1>{short.splitlines()[0]}</h1>") and "time of a step" in lead
+    assert all(words in page for words in ("0.* (12)", "<title>backward</title>", "<title>optimizer</title>"))
+    assert len(short.splitlines()) <= 24 and "largest tensors" not in short and "largest tensors" in long

@@ -180,7 +180,7 @@ def test_the_8_bit_optimizer_goes_over_its_moments():
 def test_the_output_has_the_time_its_rates_its_error_and_five_modules(cli):
     LlamaConfig(hidden_size=256, intermediate_size=512, num_hidden_layers=1, num_attention_heads=4).save_pretrained(".")
     command = "memory", "hf:.", "--gpu", "h100", "--set", "batch=4,seq=128"
-    data, lines = json.loads(cli(*command, "--json").stdout), cli(*command).stdout.splitlines()
+    data, lines = json.loads(cli(*command, "--json").stdout), cli(*command, "--verbose").stdout.splitlines()
     assert data["throughput"] == pytest.approx({"samples": 4 / data["seconds"], "tokens": 512 / data["seconds"]})
     start = next(index for index, line in enumerate(lines) if line.startswith("time of a step, modelled for eager"))
     assert f"{data['throughput']['tokens']:,.0f} tokens/s" in lines[start]
