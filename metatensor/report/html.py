@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
 from itertools import cycle, groupby, starmap
 
 from ..analysis.memory.budgets import show_bytes
+from ..analysis.memory.cost import LAYER_INDEX
 from ..api.memory import Breakdown, Memory, formula_of, path_at
 from ..api.notebook import bullets, table
 from ..api.program import graph_of
@@ -32,7 +32,6 @@ _COLOURS = {
 }
 _COLOURS_OF_PHASES = ("#bbbbbb", "#332288", "#882255", "#44aa99", "#999933", "#1b1b1b")
 _MAX_POINTS, _MAX_MODULES = 800, 20
-_LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?![^.])")
 
 
 def _timeline(at: Breakdown, phases: Sequence[tuple[str, range]] = (), capacity: int | None = None) -> str:
@@ -101,8 +100,11 @@ def _growth(memory: Memory, at: Breakdown, name: str, budget: int | None) -> str
 def _module_rows(at: Breakdown) -> list[tuple[str, str, str]]:
     """The modules that hold the most, with repeated layers as one."""
     alike: dict[str, list[int]] = {}
+    parents = {path.rpartition(".")[0] for path in at.by_module}
     for path, nbytes in at.by_module.items():
-        alike.setdefault(_LAYER_NUMBER.sub("*", path), []).append(nbytes)
+        # The numbered leaves of a `Sequential` are different layers.
+        folded = LAYER_INDEX.sub("*", f"{path}." if path in parents else path).removesuffix(".")
+        alike.setdefault(folded, []).append(nbytes)
     # A list of layers holds what its layers do.
     alike = {path: parts for path, parts in alike.items() if sum(alike.get(f"{path}.*", ())) != sum(parts)}
     largest = sorted(alike.items(), key=lambda entry: -sum(entry[1]))[:_MAX_MODULES]

@@ -25,7 +25,7 @@ from .packed_times import packed_times
 
 OUTSIDE_MODULES = "(optimizer and other code)"
 COLLECTIVES = "(waiting for other ranks)"
-_INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.)")
+LAYER_INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class SteadyStep:
     @cached_property
     def _module_names(self) -> list[str]:
         modules = modules_of(self._graph, self._nodes)
-        return [OUTSIDE_MODULES if each is None else _INDEX.sub("*", each) or self._graph.name for each in modules]
+        return [OUTSIDE_MODULES if each is None else LAYER_INDEX.sub("*", each) or self._graph.name for each in modules]
 
     def _transfer_times(self) -> tuple[dict[int, float], dict[tuple[int, int], float]]:
         """The seconds of the collectives that block, by the position of the call that they follow.
