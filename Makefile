@@ -15,7 +15,7 @@ export ONEDNN_MAX_CPU_ISA = AVX2
 .PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy compiled measuring bench pretrained
 .PHONY: inferred npbench array-api published independence image-sizes chunks timings dry-runs zero compat
 .PHONY: onnx onnx-models onnx-published
-.PHONY: cuda serving serving-kernels
+.PHONY: compiled-runs cuda serving serving-kernels
 
 $(DEMO_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
@@ -109,6 +109,9 @@ array-api: $(VENV)/installed
 
 published: $(VENV)/installed
 	$(RUN) -m benchmarks.published $(ARGS)
+
+compiled-runs: $(VENV)/installed
+	$(RUN) -m benchmarks.compiled_runs $(ARGS)
 
 independence: $(VENV)/installed
 	$(RUN) -m benchmarks.independence $(ARGS)

@@ -48,8 +48,12 @@ class Figure:
     @property
     def group(self) -> str:
         """By the workload's name alone, so that all its sizes, variants and cards fall on one side."""
-        digest = int(hashlib.sha256(self.workload.encode()).hexdigest(), 16)
-        return "held-out" if digest % 3 == 0 and self.workload not in SEEN_BEFORE_THE_SPLIT else "tuning"
+        return "tuning" if self.workload in SEEN_BEFORE_THE_SPLIT else group_of(self.workload)
+
+
+def group_of(name: str) -> str:
+    """A third of all names is held out."""
+    return "tuning" if int(hashlib.sha256(name.encode()).hexdigest(), 16) % 3 else "held-out"
 
 
 def load_figures() -> list[Figure]:

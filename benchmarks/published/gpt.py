@@ -59,18 +59,18 @@ class _Residual(nn.Sequential):
 
 
 class _GPT(nn.Module):
-    def __init__(self, seq, builtin_layers, fused_attention):
+    def __init__(self, seq, vocabulary, builtin_layers, fused_attention):
         super().__init__()
         norm = nn.LayerNorm if builtin_layers else _WrittenOutNorm
         activation = nn.GELU("tanh") if builtin_layers else _WrittenOutGELU()
         attention = _FusedAttention if fused_attention else _WrittenOutAttention
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(seq, WIDTH)
+        self.tokens, self.positions = nn.Embedding(vocabulary, WIDTH), nn.Embedding(seq, WIDTH)
         self.layers = nn.Sequential(nn.Dropout(DROPOUT))
         for _ in range(LAYERS):
             mlp = nn.Linear(WIDTH, 4 * WIDTH), activation, nn.Linear(4 * WIDTH, WIDTH)
             self.layers.append(_Residual(norm(WIDTH), attention(), nn.Dropout(DROPOUT)))
             self.layers.append(_Residual(norm(WIDTH), *mlp, nn.Dropout(DROPOUT)))
-        self.layers.extend([norm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)])
+        self.layers.extend([norm(WIDTH), nn.Linear(WIDTH, vocabulary, bias=False)])
 
     def forward(self, ids):
         tokens, positions = self.tokens(ids), self.positions(torch.arange(ids.shape[1], device=ids.device))
@@ -78,13 +78,15 @@ class _GPT(nn.Module):
 
 
 @script
-def training(batch, seq, dtype, builtin_layers=False, fused_attention=False):
+def training(batch, seq, dtype, builtin_layers=False, fused_attention=False, compiled=False, vocabulary=VOCABULARY):
     """The source's later steps keep the earlier ones: with bfloat16 come fused AdamW and masks that are not stored."""
     is_baseline = dtype == "float32"
-    model = _GPT(seq, builtin_layers, fused_attention).cuda()
+    model = _GPT(seq, vocabulary, builtin_layers, fused_attention).cuda()
     _stored_masks = [torch.empty(seq, seq, device="cuda") for _ in range(LAYERS if is_baseline else 0)]
     # The float32 weights were on the card first, and the allocator keeps their segments.
     model.to(getattr(torch, dtype))
+    if compiled:
+        model.compile()
     optimizer = torch.optim.AdamW(model.parameters(), fused=None if is_baseline else True)
 
     def loss():

@@ -84,8 +84,12 @@ def _loss(model, ids):
         return F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
 
 
-def llama_3_8b(batch, seq, ranks):
+def llama_3_8b(batch, seq, ranks, compiled=False):
     with fake_mode():
         model = _Llama(seq).cuda()
+    if compiled:
+        # The source compiles each block around its checkpoint, and neither the head nor the loss.
+        for block in model.blocks:
+            block.forward = torch.compile(block.forward)
     step = train_step(model, "adamw", loss=_loss, autocast="bfloat16", world_size=ranks)
     return mt.estimate_memory(step, mt.spec(f"int64[{batch}, {seq}]@cuda")).at()

@@ -9,7 +9,8 @@ import argparse
 import statistics
 import sys
 
-from .timings import GROUPS, load_timings
+from ..published.figures import GROUPS
+from .timings import load_timings
 
 MEDIAN, FAR, SHARE = 0.12, 0.3, 0.9
 _ROW = "{:<84} {:<11} {:>12} {:>9} {:>7}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -13,8 +12,9 @@ from typing import Any
 import metatensor as mt
 from metatensor.api.memory import Breakdown
 
+from ..published.figures import group_of
+
 FOLDER = Path(__file__).parent
-GROUPS = ("tuning", "held-out")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Timing:
     @property
     def group(self) -> str:
         """By the workload's name alone, so that all its sizes, variants and cards fall on one side."""
-        return "tuning" if int(hashlib.sha256(self.workload.encode()).hexdigest(), 16) % 3 else "held-out"
+        return group_of(self.workload)
 
     @property
     def is_whole_model(self) -> bool:
