@@ -143,7 +143,13 @@ class Regions:
     def leave(self, frame: object) -> None:
         """A function ends, if it is the innermost one that made a difference."""
         if self.scopes and self.scopes[-1].frame is frame:
-            self.scopes.pop().undo.close()
+            try:
+                self.scopes.pop().undo.close()
+            except BaseException as error:
+                # A checkpoint ends its second pass by raising. ExitStack's frame and that error would hold each
+                # other, and with them all that the region has saved.
+                traceback.clear_frames(error.__traceback__)
+                raise
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -102,6 +102,22 @@ def test_a_checkpoint_in_compiled_code_computes_its_product_again(between):
     assert at.left_eager is None and at.flops == 4 * 2 * 1024 * 1024 * 256
 
 
+def test_a_checkpoint_around_compiled_blocks_frees_what_each_computes_again():
+    block = torch.compile(lambda x: (x @ x.T).sin() @ x)
+
+    def peak_with(blocks):
+        def code(x):
+            y = x.requires_grad_()
+            for _ in range(blocks):
+                y = checkpoint(block, y, use_reentrant=False)
+            return torch.autograd.grad(y.sum(), x)
+
+        return peak_of(code).peak
+
+    # Each further block adds its input, and not its product of 4 MiB.
+    assert peak_with(5) - peak_with(3) == 2 * MIB
+
+
 def test_equal_blocks_are_scheduled_once_and_work_under_fsdp(monkeypatch):
     from metatensor.torch.compiled import replacement
 
