@@ -205,6 +205,7 @@ fake_context: Callable[[Callable[[], object]], AbstractContextManager[None]] = _
     "torch._library.fake_impl.set_ctx_getter"
 )
 _find_registration = _lazy("torch._library.simple_registry.singleton.find")
+_find_definition = _lazy("torch._library.custom_ops.OPDEFS.get")
 _a_holder = _lazy("torch._library.fake_impl.FakeImplHolder")
 _attribute("torch._library.fake_impl.FakeImplHolder.kernel", lambda: _a_holder("any::name"), is_essential=False)
 
@@ -213,6 +214,11 @@ def registered_fake(overload: OpOverload) -> Callable[..., Any] | None:
     """The function that was given to `register_fake` for a custom operator."""
     fake: Callable[..., Any] | None = _find_registration(overload.name()).fake_impl.kernel
     return fake
+
+
+def python_body(overload: OpOverload) -> Callable[..., Any] | None:
+    """The function that `torch.library.custom_op` has made an operator of, if it has."""
+    return getattr(_find_definition(overload.name()), "_init_fn", None)
 
 
 # ---- Dispatch modes

@@ -71,6 +71,20 @@ def test_a_custom_operator_uses_its_registered_fake():
         program.run(x)
 
 
+def test_a_fake_that_mixes_dtypes_is_a_fault_only_if_the_operator_does():
+    @torch.library.custom_op("tests::product", mutates_args=())
+    def product(x: torch.Tensor, weight: torch.Tensor, casts: bool) -> torch.Tensor:
+        return x @ (weight.to(x.dtype) if casts else weight)
+
+    product.register_fake(lambda x, weight, casts: x @ weight)
+    operands = mt.spec("bfloat16[n, 3]"), mt.spec("float32[3, 5]")
+    result = mt.trace(function(lambda x, weight: product(x, weight, True)), *operands).outputs
+    real = product(torch.ones(2, 3).bfloat16(), torch.ones(3, 5), True)
+    assert (str(result.shape), f"torch.{result.dtype}") == ("(n, 5)", str(real.dtype))
+    with pytest.raises(mt.DTypeError):
+        mt.trace(function(lambda x, weight: product(x, weight, False)), *operands)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 def test_a_custom_operator_uses_its_meta_kernel(device):
     library, name = torch.library.Library("tests", "FRAGMENT"), f"widen_on_{device[:3]}"

@@ -17,8 +17,18 @@ from ...core.layout import Layout
 from ...core.operators import Operator
 from ...core.tape import allocate, has_handle
 from ...core.trees import leaves, map_leaves
+from ...runtime.errors import DTypeError
 from ...symbolic import Size
-from ...torch_private import META_KEY, OpOverload, fake_context, has_kernel, kernels_of, registered_fake, schema_of
+from ...torch_private import (
+    META_KEY,
+    OpOverload,
+    fake_context,
+    has_kernel,
+    kernels_of,
+    python_body,
+    registered_fake,
+    schema_of,
+)
 from ...tracing.adapter import TensorAdapter
 from ...tracing.dispatch import Recorder, current
 from .conversion import TORCH_DTYPES
@@ -41,13 +51,29 @@ def custom_operator(
         # Off the tape: what the fake calls only describes the result.
         with Recorder(None, current().decider).activated(), intercepting(), fake_context(lambda: context):
             own_args, own_kwargs = map_leaves(partial(_for_fake, adapter), (args, kwargs))
-            return map_leaves(_from_fake, fake(*own_args, **own_kwargs))
+            return map_leaves(_from_fake, _results_of(fake, python_body(overload), own_args, own_kwargs))
 
     arguments = schema_of(overload).arguments
     parameters = [inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in arguments]
     rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
     return Operator(name, rule, mutates=written, flops=_registered_flops(overload, parameters))
+
+
+def _results_of(fake: Callable[..., Any], body: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+    """Call the fake, or else the operator's own Python code.
+
+    A fake only ever meets PyTorch's fake tensors, which let some faults pass, such as a product of two dtypes.
+    """
+    try:
+        return fake(*args, **kwargs)
+    except DTypeError as refusal:
+        if body is None:
+            raise
+        try:
+            return body(*args, **kwargs)
+        except Exception:
+            raise refusal from None
 
 
 def _meta_kernel(overload: OpOverload) -> Callable[..., Any] | None:
