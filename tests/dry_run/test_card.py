@@ -5,8 +5,9 @@ import pytest
 from tests.dry_run.loops import loop
 
 SIGHTS = """\
-import numpy as np, torch
+import subprocess, numpy as np, torch
 from torch import cuda, nn
+assert "T4" in subprocess.check_output(["nvidia-smi"], text=True) and "T4" in subprocess.getoutput("nvidia-smi")
 assert cuda.is_available() and cuda.device_count() == torch.accelerator.device_count() == 1
 assert cuda.get_device_capability() == (7, 5) and "T4" in cuda.get_device_properties(0).name
 assert torch.accelerator.current_accelerator().type == torch.Generator("cuda").device.type == "cuda"
@@ -16,6 +17,7 @@ assert cuda.memory_allocated() == 1 << 30 and cuda.mem_get_info() == (free - (1 
 del large
 assert (cuda.memory_allocated(), cuda.max_memory_allocated()) == (0, 1 << 30)
 
+assert bytes(torch.from_file(__file__, False, 6, dtype=torch.uint8).tolist()) == b"import"
 pinned = torch.ones(3, pin_memory=True)
 with cuda.stream(cuda.Stream()):
     assert pinned.is_pinned() and pinned.cuda(non_blocking=True).sum().item() == 3

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+import subprocess
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +13,7 @@ from torch.backends import cudnn
 from torch.nn.parallel import comm
 
 from ... import torch_private
+from ...hardware.cards import current_card
 from ...runtime.patching import answer_with, replace
 from ...symbolic import UndecidedError
 from ...tracing.dispatch import current
@@ -68,7 +71,16 @@ def show_card(usage: Usage) -> None:
     torch.Generator = Generator  # type: ignore[misc,assignment]
     device_numbers.install()
     when_imported("bitsandbytes.functional", _without_paging)
+    replace(subprocess.Popen, "__init__", _start_program)
     _show_accelerator()
+
+
+def _start_program(original: Callable[..., None], process: object, /, args: Any, *rest: Any, **options: Any) -> None:
+    """Scripts put the table of a bare `nvidia-smi` in their logs. One that asks it for figures still finds none."""
+    if args in ("nvidia-smi", ["nvidia-smi"], ("nvidia-smi",)):
+        words = ["echo", f"{torch.cuda.device_count()} x {current_card().product}, modelled in a dry run"]
+        args = shlex.join(words) if options.get("shell") else words
+    original(process, args, *rest, **options)
 
 
 def _without_paging(module: object) -> None:

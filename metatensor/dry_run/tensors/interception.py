@@ -47,9 +47,11 @@ class _Signature:
 def _signature_of(overload: OpOverload) -> _Signature:
     arguments = torch_private.schema_of(overload).arguments
     names = [argument.name for argument in arguments]
+    # That of `from_file` is one number, and what it maps takes no memory.
+    has_shape = any(arg.name == "size" and isinstance(arg.type, torch.ListType) for arg in arguments)
     return _Signature(
         tuple((at, arg.name) for at, arg in enumerate(arguments) if arg.alias_info and arg.alias_info.is_write),
-        names.index("size") if "size" in names and not overload.is_view else None,
+        names.index("size") if has_shape and not overload.is_view else None,
         overload.is_view or torch.Tag.inplace_view in overload.tags,
         "generator" in names,
     )
