@@ -91,8 +91,8 @@ class _Block(nn.Module):
         keys, values = (part.repeat_interleave(group, 1) for part in (keys, values.transpose(1, 2)))
         return self.output(flex_attention(queries, keys, values, block_mask=mask).transpose(1, 2).flatten(2))
 
-    def forward(self, x, table, positions, mask):
-        x = x + self._attend(self.attention_norm(x), table, positions, mask)
+    def forward(self, x, context):
+        x = x + self._attend(self.attention_norm(x), *context)
         normed = self.mlp_norm(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
 
@@ -110,7 +110,7 @@ class _Llama(nn.Module):
     def forward(self, ids, *context):
         x = self.embedding(ids)
         for block in self.blocks:
-            x = checkpoint(block, x, *context, use_reentrant=False) if self.checkpointing else block(x, *context)
+            x = checkpoint(block, x, context, use_reentrant=False) if self.checkpointing else block(x, context)
         x = self.norm(x)
         if self.chunks == 1:
             return [F.linear(x, self.head).float()]

@@ -15,7 +15,8 @@ from .runs import Estimate
 _MAGIC, _VERSION, _HEADER = 20240520, 1, 256
 # Enough for one validation. FineWeb's documents have about 700 tokens on average.
 _TOKENS, _DOCUMENT, _END_OF_TEXT = 12_000_000, 700, 50256
-_TRAINING_FILES = 8
+# The longest run reads 4 billion tokens. These files are all links to one.
+_TRAINING_FILES = 400
 _MOST_SECONDS = 1500
 
 
