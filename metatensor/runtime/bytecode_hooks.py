@@ -92,8 +92,8 @@ def _rewritten(code: CodeType, file: str, hooks: Hooks) -> CodeType:
     own_hooks = hooks
     if hooks.callee:
         own_hooks = replace(hooks, callee=None if earlier else _CalleeHook(hooks.callee.__getitem__))
-        for item in earlier:
-            item.arg = _one_after_the_other(item.arg, hooks.callee)
+        for load in earlier:
+            load.arg = _one_after_the_other(load.arg, hooks.callee)
     callee_ends = _callee_ends(list(original)) if own_hooks.callee else set()
     items: list[Any] = []
     for place, (item, following) in enumerate(pairwise([*original, None])):

@@ -51,10 +51,9 @@ class MetaLoops(LoopSupport):
         return JOINS.get(self.name_of(callee) or "")
 
     def shim_for(self, callee: Any) -> Callable[..., Any] | None:
-        name = self.name_of(callee)
-        if name not in ("unbind", "split", "chunk"):
+        splitters: dict[str, Callable[..., Any]] = {"unbind": self._unbind, "split": self._split, "chunk": self._chunk}
+        if (splitter := splitters.get(self.name_of(callee) or "")) is None:
             return None
-        splitter = {"unbind": self._unbind, "split": self._split, "chunk": self._chunk}[name]
         owner = getattr(callee, "__self__", None)
         return partial(splitter, owner) if isinstance(owner, self.adapter.tensor_type) else splitter
 

@@ -190,15 +190,15 @@ class InductiveAssumptions(TraceAssumptions):
             for case in cases:
                 if all(self._is_proved(case <= other if kind == "min" else case >= other) for other in cases):
                     return case
-        parts = [self._without_settled_cases(arg) if isinstance(arg, Expr) else arg for arg in atom.args]
+        parts: list[Any] = [self._without_settled_cases(arg) if isinstance(arg, Expr) else arg for arg in atom.args]
         if atom.kind == "where":
             parts[0] = self._reduced(parts[0])
         size: Size = rebuild("atom", atom.kind, parts)
         return size
 
-    def _reduced(self, test: Truth) -> Truth:
+    def _reduced(self, condition: Truth) -> Truth:
         """What is left of a condition once the parts are taken out that come out alike in every round."""
-        test = self._settled(test)
+        test: Truth = self._settled(condition)
         if not isinstance(test, Cond) or not self.varies(test):
             return test
         if test.kind in ("and", "or"):

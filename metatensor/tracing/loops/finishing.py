@@ -14,7 +14,7 @@ from ...graph.structure import KEEP, Rebuilder
 from ...symbolic import Size
 from .assumptions import NotProvedError, RoundIndex
 from .induction import Induction, active_induction
-from .lists import set_entries
+from .lists import RepeatedList, set_entries
 from .sequences import Symbolic
 
 
@@ -41,7 +41,7 @@ def inducting(induction: Induction) -> Iterator[None]:
     finally:
         active_induction.reset(token)
         for items in list(induction.lists.values()):
-            if isinstance(items, Symbolic):
+            if isinstance(items, RepeatedList):
                 set_entries(items, ())
             vars(items).clear()
 

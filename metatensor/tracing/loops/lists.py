@@ -71,7 +71,7 @@ class RepeatedList(Symbolic, TrackedList):  # type: ignore[misc]
         self._require_no_reader()
         super().extend(items)
 
-    def __iadd__(self, items: Iterable[Any]) -> Any:
+    def __iadd__(self, items: Any) -> Any:
         self.extend(items)
         return self
 

@@ -135,9 +135,9 @@ class _InductiveStep:
             if not outer or outer.pop(-1 if growth.is_at_front else 0) is not run:
                 self._give_up("a list is changed in other ways than by adding at one end")
             self._require_same(growth.state, self._state_of(run.latest), Substitution({}))
-            ends = (outer, run.latest) if growth.is_at_front else (run.latest, outer)
+            earlier, latest = (outer, run.latest) if growth.is_at_front else (run.latest, outer)
             shown[key] = growth.around(entries, outer)
-            proved[key] = growth.around(entries, [Run(*ends, self.index.position, run.is_uniform)])
+            proved[key] = growth.around(entries, [Run(earlier, latest, self.index.position, run.is_uniform)])
         following = Substitution({self.index.symbol.name: of_atom(self.index.symbol) + 1})
         self._require_same(self._state, self._capture(frame, shown).release(), following)
         for key, entries in proved.items():
@@ -202,12 +202,13 @@ class _InductiveStep:
 
     def _on_line(self, old: Size, new: Size) -> Size:
         """Guess what a size that round 1 changed is before round j. One with the index in it is that already."""
-        old, new = self._assumptions.simplify(old), self._assumptions.simplify(new)
-        return new if self.index.symbol in symbols_of(new) else new + (new - old) * (self.index.position - 2)
+        before: Size = self._assumptions.simplify(old)
+        now: Size = self._assumptions.simplify(new)
+        return now if self.index.symbol in symbols_of(now) else now + (now - before) * (self.index.position - 2)
 
     def _extrapolate_counters(self, frame: FrameType, prefix: str) -> None:
         for name, value in variables_of(frame).items():
-            old, new = self._state.get(prefix + name), self._induction.support.term_of(value)
+            old, new = self._state.get(prefix + name, NotImplemented), self._induction.support.term_of(value)
             if is_free_size(old) and is_free_size(new) and self.index.symbol not in symbols_of(new):
                 general = self._on_line(old, new)
                 if self.index.symbol in symbols_of(general) and self._may_grow(prefix + name):

@@ -150,7 +150,7 @@ class State:
         return TensorEntry(layout, self._storages.setdefault(value.storage, len(self._storages)))
 
     def _describe_instance(self, path: str, item: Any) -> object:
-        kind = type(item)
+        kind: Any = type(item)
         if not _shows_all_state(kind):
             return kind, self._opaque_state(path, item)
         if kind not in _TRANSPARENT or kind is types.SimpleNamespace:
@@ -166,7 +166,7 @@ class State:
 
     def _opaque_state(self, path: str, item: Any) -> object:
         """Return what changes if an object of a compiled class does."""
-        kind = type(item)
+        kind: Any = type(item)
         if kind is types.GeneratorType and item.gi_running:
             # Nothing can advance it. If it drives the loop, its frame is added too.
             return None
