@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import accumulate
 
-from ...graph.graph import Graph
 from ...runtime import log
 from ...runtime.errors import SizeError, UnsupportedOpError
 from ...symbolic import Substitution, UndecidedError
@@ -15,7 +14,7 @@ from ..paths.audit import audit
 from ..paths.explorer import Path
 from ..paths.index_checks import size_guards
 from ..paths.induction import InductiveExplorer, is_long, pins_a_size
-from .estimate import MemoryModel, Peak
+from .estimate import MemoryModel, PathMemory, Peak
 
 # The numbers of skipped rounds at which the formula is compared with a trace of all the rounds.
 _AUDITED_ROUNDS = (2, 5)
@@ -53,8 +52,7 @@ def with_loops_proved(model: MemoryModel) -> MemoryModel:
     try:
         general = LoopMemoryModel(explorer, _general_path(explorer), model)
         general.take_worst_case()
-        general.on(general.main)
-        for sizes in _audited_sizes(general.main.graph):
+        for sizes in _audited_sizes(general.on(general.main)):
             _require_same_timeline(general.peak_at(sizes), model.peak_at(sizes))
     except (UndecidedError, UnsupportedOpError, SizeError) as error:
         log.debug(__name__, "no formula in the length of the loop: %s", error)
@@ -73,11 +71,16 @@ def _general_path(explorer: InductiveExplorer) -> Path:
     raise NotProvedError("no path with general rounds works for all lengths")
 
 
-def _audited_sizes(graph: Graph) -> Iterator[dict[str, int]]:
+def _audited_sizes(memory: PathMemory) -> Iterator[dict[str, int]]:
+    """Yield sizes with several skipped rounds, and if possible with the copies and kernels of the formula."""
+    graph = memory.graph
+    choices = [choice for choice in memory.layout_choices if not any(symbol.from_data for symbol in choice.symbols)]
     guards = [guard.test for guard in size_guards(graph)]
     for rounds in _AUDITED_ROUNDS:
         wanted = [repeat.skipped >= rounds for repeat in graph.repeats]
-        found = find_witness([*guards, *wanted], graph.symbols, graph.witness)
+        found = find_witness([*guards, *wanted, *choices], graph.symbols, graph.witness)
+        if isinstance(found, NoWitness) or is_long(graph, found):
+            found = find_witness([*guards, *wanted], graph.symbols, graph.witness)
         if not isinstance(found, NoWitness):
             yield {name: found[name] for name in graph.size_names}
         elif rounds == _AUDITED_ROUNDS[0]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from ...core.dataflow import read_storages, written_storages
@@ -21,7 +22,8 @@ from ...core.trees import leaves, map_leaves
 from ...graph.graph import Graph
 from ...runtime.errors import OutOfRangeError
 from ...runtime.locations import SourceLocation
-from ...symbolic import Cond, Kind, Steering, Substitution, Term, Truth, symbols_of
+from ...symbolic import Cond, Condition, Kind, Steering, Substitution, Term, Truth, symbols_of
+from ...symbolic.conditions import tightest
 from ...symbolic.limits import current_limits
 from ...symbolic.sizes import of_atom
 from ...symbolic.substitution import satisfies
@@ -62,8 +64,10 @@ class InductiveExplorer(PathExplorer):
         self, steering: Steering | None = None, specialized: Mapping[str, int] | None = None, compiled: bool = False
     ) -> Path:
         if specialized and self._size_names.issubset(specialized):
-            if steering is None and self._abridged is not None and is_long(self._abridged, specialized):
-                return self._abridged_at(specialized)
+            # An audit comes with the witness of the path that it is for, and needs every round.
+            is_free = steering is None or not steering.witness
+            if is_free and self._abridged is not None and is_long(self._abridged, specialized):
+                return self._abridged_at(specialized, steering or Steering())
             return self.ordinary.trace(steering, specialized, compiled)
         path = super().trace(steering, specialized)
         if path.graph.repeats:
@@ -71,11 +75,11 @@ class InductiveExplorer(PathExplorer):
             path.in_full = lambda sizes: self.ordinary.with_plain_sizes(replace(path, in_full=None), sizes)
         return path
 
-    def _abridged_at(self, sizes: Mapping[str, int]) -> Path:
+    def _abridged_at(self, sizes: Mapping[str, int], steering: Steering) -> Path:
         """A trace with general rounds that can take no other sizes. It fails if its indices do not fit them."""
         assert self._abridged is not None
         tests: list[Any] = [of_atom(self._abridged.symbols[name]) == size for name, size in sizes.items()]
-        path = self.trace(Steering(sizes, [test for test in tests if test is not True]))
+        path = self.trace(replace(steering, witness=sizes, conditions=[test for test in tests if test is not True]))
         for needed in index_checks(path.graph).requirements:
             if path.error is None and not satisfies(Substitution(sizes), needed.test):
                 path.error = error = OutOfRangeError(needed.reason)
@@ -92,7 +96,7 @@ class InductiveExplorer(PathExplorer):
         needed = list(_needs_of_general_rounds(traced.graph, rounds))
         repeats = [_judged(repeat, traced.graph, rounds) for repeat in (*rounds.forward.values(), *rounds.backward)]
         _replace_indices(traced.graph, Substitution(rounds.final_values))
-        graph = replace(traced.graph, repeats=repeats)
+        graph = replace(traced.graph, repeats=repeats, conditions=_without_looser_limits(traced.graph.conditions))
         guards = [guard.test for guard in size_guards(graph)]
         for test, place in needed if traced.error is None else ():
             if not holds_in_every_round(test, list(rounds.forward), guards, graph.witness):
@@ -110,6 +114,18 @@ def longer_working_path(explorer: PathExplorer, failing: Sequence[Path]) -> Path
         return None
     path = explorer.trace(Steering(general.graph.witness, sides=general.sides_taken))
     return path if error_of(path) is None else None
+
+
+def _without_looser_limits(conditions: Sequence[Condition]) -> list[Condition]:
+    """Drop what a round needs if a later one needs more at the same line, before any branch."""
+    kept: list[Condition] = []
+    for condition in conditions:
+        needs = list(takewhile(lambda earlier: earlier.kind is Kind.REQUIREMENT, reversed(kept)))
+        for earlier in needs if condition.kind is Kind.REQUIREMENT else ():
+            if earlier.place == condition.place and tightest([earlier.test, condition.test]) is condition.test:
+                kept.remove(earlier)
+        kept.append(condition)
+    return kept
 
 
 def _require_real_contents(graph: Graph, rounds: GeneralRounds) -> None:

@@ -80,6 +80,17 @@ def test_a_loop_that_is_not_proved_is_traced_at_each_length():
     assert memory.at(t=30).peak == (30 + 10 + 10) * 16
 
 
+def test_a_table_ends_the_search_for_a_length():
+    def with_table(x):
+        table = torch.zeros(10**6, 4)
+        return torch.stack([x[step] + table[step] for step in range(len(x))])
+
+    memory = mt.estimate_memory(function(with_table), mt.spec("float32[t, 4]"))
+    assert memory.largest("t", "1GiB") == 10**6
+    with pytest.raises(mt.SizeError, match="t <= 1000000"):
+        memory.at(t=2 * 10**6)
+
+
 def test_a_loop_that_fails_at_short_lengths_has_a_peak():
     memory = mt.estimate_memory(function(lambda x: [row * 2 for row in x][7]), mt.spec("float32[t, 4]"))
     assert memory.at(t=30).peak == (30 + 30) * 16
