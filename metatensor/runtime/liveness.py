@@ -33,6 +33,15 @@ def live_variables(frame: FrameType) -> dict[str, object] | None:
     return {name: value for name, value in variables.items() if name in live}
 
 
+def dead_variables(frame: FrameType) -> dict[str, object]:
+    """Return the variables that the frame's code will not read again."""
+    code = frame.f_code
+    if _READERS_OF_ALL.intersection(code.co_names):
+        return {}
+    dead = set(code.co_varnames).difference(_read_later(code)[frame.f_lasti], code.co_cellvars)
+    return {name: value for name, value in variables_of(frame).items() if name in dead}
+
+
 def is_at_branch(frame: FrameType) -> bool:
     """Whether the frame is asking for the truth of a value, as in an `if`, and is not inside a call."""
     name = dis.opname[frame.f_code.co_code[frame.f_lasti]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -187,7 +188,7 @@ class CompiledCall(_ScopedCall):
     callback: object
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with compiled_call(self.callback):
+        with compiled_call(sys._getframe(), self.callback):
             return super().__call__(*args, **kwargs)
 
 

@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from ... import torch_private
 from ...core.trees import leaves
 from ...runtime import log
+from ...runtime.frames import set_variable
+from ...runtime.liveness import dead_variables
 from ...runtime.locations import Origin, origin_of_frame
 from ...tracing.dispatch import Recorder
 from ..engine.fake_tensor import FakeTensor
@@ -37,6 +39,7 @@ _BREAKS = frozenset(
     ]
 )
 _IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in ("iadd", "isub", "imul", "itruediv", "setitem"))
+_MODELS_CODE = (Origin.USER, Origin.INSTALLED)
 # The start of a module's path, up to its position in the outermost list.
 _BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 # An attribute of an error from code that was told that it is being compiled, and so may have counted on Dynamo.
@@ -126,6 +129,8 @@ class Regions:
         if settings is None and self.open_checkpoints:
             raise BreakInCheckpoint
         scope, resumed = _Scope(frame, settings), self.scopes[-1].settings if self.capture else None
+        if self.capture is not None:
+            _drop_dead_tensors(self.capture, outermost=self.scopes[-1].frame)
         self.scopes.append(scope)
         if resumed is not None:
             log.debug(__name__, "a graph break %s", self._recorder.place().with_preposition())
@@ -206,9 +211,19 @@ class Regions:
             self.is_in_call = False
 
 
+def _drop_dead_tensors(capture: Capture, outermost: object) -> None:
+    """At a break, Dynamo keeps only the variables that are read again. The others would become outputs."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame is outermost:
+            return
+        if origin_of_frame(frame) in _MODELS_CODE:
+            for name in [name for name, value in dead_variables(frame).items() if capture.has_made(value)]:
+                set_variable(frame, name, None)
+
+
 def _running_frames() -> set[tuple[int, CodeType]]:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    return {(id(frame), frame.f_code) for frame in frames if origin_of_frame(frame) in (Origin.USER, Origin.INSTALLED)}
+    return {(id(frame), frame.f_code) for frame in frames if origin_of_frame(frame) in _MODELS_CODE}
 
 
 def open_regions() -> Regions | None:

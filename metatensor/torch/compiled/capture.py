@@ -82,6 +82,11 @@ class Capture:
         tensors = [tensor for reference in self._made.values() if (tensor := reference()) is not None]
         return [tensor for tensor in tensors if handle_within(tensor).value.storage in self.storages]
 
+    def has_made(self, item: object) -> bool:
+        """Whether this is one of the region's own tensors, or a container that holds one."""
+        parts = list(item.values()) if isinstance(item, dict) else item if isinstance(item, list | tuple) else [item]
+        return any(isinstance(part, FakeTensor) and part._handle.value.storage in self.storages for part in parts)
+
     def is_from_outside(self, item: object) -> bool:
         """Whether this is a tensor that needs a gradient, over a storage from before the region."""
         return isinstance(item, FakeTensor) and item.requires_grad and item._handle.value.storage not in self.storages

@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -61,15 +62,14 @@ def _end_compiled(frame: object) -> None:
 
 
 @contextmanager
-def compiled_call(callback: object) -> Iterator[None]:
-    """A block that Dynamo would compile with this callback, though its wrapper does not run."""
-    key = object()
+def compiled_call(frame: FrameType, callback: object) -> Iterator[None]:
+    """A block of a frame's that Dynamo would compile with this callback, though its wrapper does not run."""
     if callback:
-        _begin_compiled(key, callback)
+        _begin_compiled(frame, callback)
     try:
         yield
     finally:
-        _end_compiled(key)
+        _end_compiled(frame)
 
 
 def _callback(original: Function, callback: object) -> object:

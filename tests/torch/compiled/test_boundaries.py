@@ -46,6 +46,16 @@ def test_a_break_makes_the_tensors_that_are_alive_real(cause):
     assert at.is_compiled and at.left_eager is None and at.peak == 10 * MIB
 
 
+def test_a_tensor_that_is_not_read_after_a_break_stays_fused():
+    def code(x):
+        wide = x.expand(8, -1, -1).sin()
+        largest = wide.amax(0)
+        print(end="")
+        return largest
+
+    assert peak_of(torch.compile(code)).peak == 2 * MIB
+
+
 def test_a_compiled_function_inside_another_is_part_of_its_region():
     assert peak_of(torch.compile(widened(torch.compile(torch.cos)))).peak == 2 * MIB
 
