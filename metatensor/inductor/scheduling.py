@@ -84,7 +84,7 @@ def _generated(graph: torch.fx.GraphModule, mode: Any, options: dict[str, Any]) 
     """The source of the Python module for one pass, and its constants."""
     is_backward, is_inference = options.get("is_backward", False), options.get("is_inference", False)
     examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    view_to_reshape(graph)  # type: ignore[no-untyped-call]
+    view_to_reshape(graph)
     with V.set_fake_mode(mode):
         with torch.no_grad():
             compile_fx.fake_tensor_prop(graph, examples)
