@@ -157,7 +157,7 @@ class TraceTarget:
                 # Only within this block do the functions have the code that the trace saw.
                 hooks_more = self._hooks_more(builder)
             if self._redirects_more(builder) or hooks_more:
-                cause = "need hooks for real arrays" if hooks_more else "convert a size or test a type"
+                cause = "need hooks for real arrays or loops" if hooks_more else "convert a size or test a type"
                 names = ", ".join(function.__qualname__ for function in self.hints.redirected)
                 log.debug(__name__, "restart: more functions %s, so these are redirected: %s", cause, names)
                 continue
