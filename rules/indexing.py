@@ -140,7 +140,9 @@ def _indexed(input: Layout, indices: Indices, masked: Collection[int]) -> Layout
     except ShapeError as error:
         raise OutOfRangeError(f"the indices do not broadcast: {error.reason}") from None
     for axis in [axis for axis in used if axis not in masked]:
-        has_room = any_of([input.shape[axis] > 0, product(picked) == 0])
+        # As many indices as the axis has positions are none if it is empty.
+        is_as_long = any(size is input.shape[axis] for size in picked)
+        has_room = is_as_long or any_of([input.shape[axis] > 0, product(picked) == 0])
         require(has_room, "axis {} is empty and cannot be indexed", axis, error=OutOfRangeError)
     kept = [axis for axis in range(input.ndim) if axis not in used]
     # Indices that stand apart put their axes first.

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..analysis.paths.explorer import Path, PathExplorer
 from ..core.dtypes import DType
-from ..graph.io.outputs import ONNX_MODEL, FileError, replacing
+from ..graph.io.outputs import FileError
 from ..runtime.locations import SourceLocation
 from ..symbolic import Assumptions, Size, Steering, scope
 from ..symbolic.facts import Facts
@@ -19,6 +19,7 @@ from ..tensor.tensor import MetaTensor
 from ..tracing.target import TraceTarget
 from .dtypes import code_of
 from .elements import Elements
+from .files import write_model
 from .graph_builder import OnnxFunction
 from .model import Model, Step
 from .walk import describe
@@ -84,9 +85,7 @@ def write_annotated(target: TraceTarget, main: Path, others: Sequence[Path], out
     for value, found in results.items():
         if found.dtype is not None:
             _declare(value, found.dtype, shapes[value])
-    data = ir.serde.serialize_model(model.file).SerializeToString()
-    with replacing(output, ONNX_MODEL) as file:
-        file.write(data)
+    write_model(model.file, output)
 
 
 def _shared(shape: Sequence[Size | None] | None, other: Result | None, facts: Facts) -> list[Size | None] | None:

@@ -1,4 +1,4 @@
-"""Reading an ONNX file, and the files beside it that hold its weights."""
+"""Reading and writing an ONNX file, and the files beside it that hold its weights."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..graph.io.outputs import FileError, require_not_output
+from ..graph.io.outputs import ONNX_MODEL, FileError, replacing, require_not_output
 from ..runtime.errors import FormatError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -38,10 +38,23 @@ def read_model(path: str) -> ir.Model:
     try:
         return ir.serde.deserialize_model(proto)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise FormatError(f"{path} is damaged: {str(cause)[:300]}") from None
+        raise FormatError(f"{path} is damaged: {_first_cause(error)}") from None
+
+
+def write_model(model: ir.Model, path: str) -> None:
+    """Write a model. Its weights in other files stay where they are."""
+    try:
+        data = ir.serde.serialize_model(model).SerializeToString()
+    except Exception as error:
+        raise FormatError(f"cannot write {path}, since the model is damaged: {_first_cause(error)}") from None
+    with replacing(path, ONNX_MODEL) as file:
+        file.write(data)
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error)[:300]
 
 
 def _mapped(path: str) -> mmap.mmap:

@@ -163,8 +163,9 @@ def test_a_damaged_file_raises_only_our_errors(tmp_path_factory, data):
     damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))
     path.write_bytes(damaged)
     try:
-        verdict = mt.check(mt.load(path)).verdict
+        found = mt.shapes(mt.load(path))
+        found.save(str(path.with_name("annotated.onnx")))
     except mt.MetaTensorError as error:
         assert "metatensor itself failed" not in str(error)
     else:
-        assert verdict in ("ok", "fault", "undecided")
+        assert found.report.verdict in ("ok", "fault", "undecided")

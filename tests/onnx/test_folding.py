@@ -65,6 +65,13 @@ def test_a_size_that_values_decide_is_one_symbol(onnx_file):
     assert_runs_alike(path, lengths=np.array([3, 7, 2]))
 
 
+def test_a_range_takes_its_step_from_an_input(onnx_file):
+    path = onnx_file("g (int64 start, int64 step) => (y) <int64 end = {4}> { y = Range(start, end, step) }")
+    assert mt.estimate_memory(mt.load(path)).parameter_count == 0 and mt.check(mt.load(path)).verdict != "fault"
+    for start, step in (-3, 2), (11, -3), (9, 1):
+        assert_runs_alike(path, start=np.array(start), step=np.array(step))
+
+
 def test_the_same_mask_has_one_count(onnx_file):
     path = onnx_file("""g (float[n] x) => (y) <float zero = {0}> {
         mask = Greater(x, zero) a = NonZero(mask) s = Shape(x) same = Expand(mask, s)

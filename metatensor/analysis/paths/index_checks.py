@@ -14,7 +14,6 @@ from ...graph.graph import Graph, cached_per_graph
 from ...runtime.errors import Operand, OutOfRangeError
 from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Condition, Kind, Substitution, Symbol, Truth, all_of, any_of, symbols_of
-from ...symbolic.facts import Facts
 from ...symbolic.substitution import satisfies
 from ...values.ranges import ValueRange
 from .guards import first_broken
@@ -204,9 +203,7 @@ def _fits_range(check: IndexCheck, lookup: Lookup, found: ValueRange) -> Truth:
     if found.low is None or found.high is None:
         return False
     fits = all_of([found.low >= (-lookup.size if lookup.counts_from_end else 0), found.high < lookup.size])
-    unless_empty = Facts()
-    unless_empty.add(check.indices.layout.numel != 0)
-    return unless_empty.decide(fits) or any_of([fits, lookup.is_void, check.indices.layout.numel == 0])
+    return any_of([fits, lookup.is_void, check.indices.layout.numel == 0])
 
 
 def _fits(check: IndexCheck, indices: NDArray[Any], at_sizes: Substitution) -> bool | None:

@@ -60,9 +60,13 @@ def range_(start: Shaped, limit: Shaped, delta: Shaped, *, stash_type: int = 1) 
         count = maximum(math.ceil((end - first) / step), 0)
         return as_tensor((arange(count, dtype=float64) * step + first).to(dtype))
     first, end, step = map(_whole, numbers)
-    count = maximum(ceildiv(end - first, step) if step > 0 else ceildiv(first - end, -step), 0)
+    # The formula must have a value for every step, since analyses try those that are refused too.
+    distance, stride = (end - first, step) if step > 0 else (first - end, -step)
+    count = maximum(ceildiv(distance, maximum(stride, 1)), 0)
     if is_small([count]) and dtype.is_integer:
         return Elements.of([first + position * step for position in range(count)], None, dtype)
+    if not isinstance(step, int):
+        return as_tensor((arange(count) * step + first).to(dtype))
     return arange(first, first + count * step, step, dtype=int64).to(dtype)
 
 
