@@ -74,14 +74,14 @@ SELECTING = """
 import torch
 
 @torch.library.custom_op("{name}", mutates_args=())
-def select(boxes: torch.Tensor) -> torch.Tensor:
+def select(boxes: torch.Tensor, scores: torch.Tensor, overlap: float) -> torch.Tensor:
     raise NotImplementedError
 
 @select.register_fake
-def _(boxes):
+def _(boxes, scores, overlap):
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size({bound}), dtype=torch.long)
 
-kept = select(torch.nn.Linear(4, 4).cuda()(torch.ones(50, 4).cuda()).detach())
+kept = select(torch.nn.Linear(4, 4).cuda()(torch.ones(50, 4).cuda()).detach(), torch.ones(50).cuda(), 0.5)
 print("kept", len(kept), "distinct", len(set(kept.tolist())))
 """
 

@@ -37,8 +37,8 @@ _SEARCHES = (transfers.selected_with_index, transfers.ordered)
 _VALIDATIONS = ("_is_all_true", "_is_any_true")
 # It only sets its flag where a gradient has overflowed, and made-up ones never do.
 _OVERFLOW_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
-# They give the positions of the rows that they keep of their first operand, and have no kernel here.
-SELECTIONS = ("torchvision::nms",)
+# They give the positions of the rows that they keep. A trained model's boxes may all be kept, so all are.
+_SELECTIONS = ("torchvision::nms",)
 _THRESHOLDS = ("gt.Scalar", "ge.Scalar")
 
 
@@ -186,6 +186,8 @@ class Contents:
 
 def _replayed(node: Node, operands: dict[Storage, Bytes]) -> Replay | None:
     """Carry out one call, with zeros in the tensors that `operands` lacks. None if its kernel fails."""
+    if node.operator in _SELECTIONS:
+        return None
     replay = Replay({})
     others = {value.storage for value in (*node.inputs, *node.outputs)} - operands.keys()
     replay.owned = {storage for storage in others if isinstance(storage.nbytes, int)}
@@ -274,7 +276,7 @@ def _made_up(version: _Version) -> Bytes:
         numbers = np.full(count, MADE_UP_NUMBER)
     elif dtype.kind == "b":
         numbers = np.full(count, node is not None and "all" in node.operator)
-    elif node is not None and node.operator in SELECTIONS:
+    elif node is not None and node.operator in _SELECTIONS:
         numbers = np.arange(count)
     else:
         numbers = np.full(count, int(count == 1))

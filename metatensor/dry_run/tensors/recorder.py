@@ -24,7 +24,7 @@ from ...symbolic import Assumptions, Substitution, UndecidedError
 from ...tracing.adapter import TensorAdapter
 from ...tracing.dispatch import Recorder
 from .assertions import passing_answer
-from .contents import MADE_UP_NUMBER, SELECTIONS, Contents
+from .contents import MADE_UP_NUMBER, Contents
 
 
 class MadeUpReading(NamedTuple):
@@ -136,7 +136,7 @@ class ScriptRecorder(Recorder):
         sizes = self.contents.decided_sizes(Node(call, inputs, outputs, next_serial(), None, 0, None))
         deciding = [each for each in inputs if not each.dtype.is_inexact] or inputs
         if sizes is None or any(each.name not in sizes for each in call.binds):
-            sizes = _largest_sizes(call, inputs)
+            sizes = _largest_sizes(call)
             self._note_place(self.largest_sizes)
         elif not all(map(self.contents.is_exact, deciding)):
             self._note_place(self.made_up_sizes)
@@ -197,12 +197,11 @@ def _at_node(error: OperatorError, node: Node, parameter: str, wrong: Value) -> 
     return error
 
 
-def _largest_sizes(call: Call, inputs: list[Value]) -> dict[str, int]:
+def _largest_sizes(call: Call) -> dict[str, int]:
     """Give each size that values decide the most that it can be."""
     sizes = {}
     for symbol in call.binds:
-        most = int(inputs[0].shape[0]) if call.operator.name in SELECTIONS else symbol.high
-        if most == math.inf:
+        if symbol.high == math.inf:
             raise UndecidedError(f"values decide the size of {call.operator.stem}'s result, which has no known bound")
-        sizes[symbol.name] = int(most)
+        sizes[symbol.name] = int(symbol.high)
     return sizes

@@ -16,23 +16,29 @@ def suppress_overlaps(
 ) -> Array:
     # A box may be given by either of its diagonals.
     low, high = np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])
-    areas, kept = (high - low).prod(-1), []
+    kept = []
     for image, kind in np.ndindex(scores.shape[:2]):
-        left = np.argsort(-scores[image, kind], kind="stable")
+        order = np.argsort(-scores[image, kind], kind="stable")
         if score_threshold is not None:
-            left = left[scores[image, kind, left] > score_threshold]
-        for _ in range(min(most, len(left))):
-            if not len(left):
-                break
-            best, left = left[0], left[1:]
-            kept.append((image, kind, best))
-            sides = np.minimum(high[image, left], high[image, best]) - np.maximum(low[image, left], low[image, best])
-            shared = np.maximum(sides, 0).prod(-1)
-            left = left[~(shared / (areas[image, left] + areas[image, best] - shared) > iou_threshold)]
+            order = order[scores[image, kind, order] > score_threshold]
+        kept += [(image, kind, box) for box in best_boxes(low[image], high[image], order, iou_threshold, most)]
     return np.array(kept, np.int64).reshape(-1, 3)
 
 
-def _neighbours(start: float, end: float, bins: int, samples: int, size: int) -> tuple[Array, Array]:
+def best_boxes(low: Array, high: Array, order: Array, iou_threshold: float, most: int) -> list[int]:
+    """Go through the boxes with these corners in `order`, and keep each that overlaps no kept one too much."""
+    areas = (high - low).prod(-1)
+    kept: list[int] = []
+    while len(order) and len(kept) < most:
+        best, order = order[0], order[1:]
+        kept.append(best)
+        sides = np.minimum(high[order], high[best]) - np.maximum(low[order], low[best])
+        shared = np.maximum(sides, 0).prod(-1)
+        order = order[~(shared / (areas[order] + areas[best] - shared) > iou_threshold)]
+    return kept
+
+
+def neighbours(start: float, end: float, bins: int, samples: int, size: int) -> tuple[Array, Array]:
     """The two pixels around each sample of each bin along one axis, and their weights, as `[bins, samples, 2]`."""
     step = (end - start) / np.float32(bins)
     samples = samples or max(math.ceil(step), 0)
@@ -49,8 +55,8 @@ def pool_regions(
 ) -> None:
     require_values((images >= 0) & (images < len(x)), "an image's index is out of range")
     for pooled, (left, top, right, bottom), image in zip(out, regions, images):
-        rows, down = _neighbours(top, bottom, size[0], samples, x.shape[2])
-        columns, across = _neighbours(left, right, size[1], samples, x.shape[3])
+        rows, down = neighbours(top, bottom, size[0], samples, x.shape[2])
+        columns, across = neighbours(left, right, size[1], samples, x.shape[3])
         terms = widened(x[image])[:, rows][..., columns] * down[..., None, None, None] * across
         count, within = down.shape[1] * across.shape[1], (2, 3, 5, 6)
         pooled[...] = 0 if not count else terms.max(within) if takes_largest else terms.sum(within) / count
