@@ -29,6 +29,7 @@ from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow, Combine
 from metatensor.runtime.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from metatensor.symbolic import maximum, minimum
 from metatensor.values import transfers
 
 from .pointwise import pointwise
@@ -63,7 +64,7 @@ def _summed_dtype(input: Layout, dtype: DType | None) -> DType:
 
 
 @rule("sum", "sum.dim_IntList", out=True, casts=True, axes=reducing(Combine.SUM), values=transfers.summed)
-@rule("prod", "prod.dim_int", out=True, casts=True, axes=reducing(Combine.PRODUCT))
+@rule("prod", "prod.dim_int", out=True, casts=True, axes=reducing(Combine.PRODUCT), values=transfers.multiplied_along)
 def sum_(input: Layout, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Layout:
     return reduced(input, dim, keepdim, require_dtype(_summed_dtype(input, dtype), STANDARD))
 
@@ -88,14 +89,14 @@ def all_(input: Layout, dim: Dims = None, keepdim: bool = False) -> Layout:
     return like(input, dtype) if dim in ([], ()) else reduced(input, dim, keepdim, dtype)
 
 
-@rule("max", axes=reducing(Combine.MAX), values=transfers.selected)
-@rule("min", axes=reducing(Combine.MIN), values=transfers.selected)
+@rule("max", axes=reducing(Combine.MAX), values=transfers.Extremum(maximum))
+@rule("min", axes=reducing(Combine.MIN), values=transfers.Extremum(minimum))
 def overall_extremum(input: Layout) -> Layout:
     return extremum(input)
 
 
-@rule("amax", out=True, axes=reducing(Combine.MAX), values=transfers.selected)
-@rule("amin", out=True, axes=reducing(Combine.MIN), values=transfers.selected)
+@rule("amax", out=True, axes=reducing(Combine.MAX), values=transfers.Extremum(maximum))
+@rule("amin", out=True, axes=reducing(Combine.MIN), values=transfers.Extremum(minimum))
 def extremum(input: Layout, dim: Dims = None, keepdim: bool = False) -> Layout:
     require_elements(input, dim)
     return reduced(input, dim, keepdim, require_dtype(input.dtype, ORDERED))

@@ -15,6 +15,7 @@ from metatensor.core.operands import axes, require_argument, require_dtype, requ
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, packed, suggest_format
 from metatensor.symbolic import Size, all_of
+from metatensor.values import transfers
 
 _UPSAMPLERS = {
     1: "upsample_nearest1d _upsample_nearest_exact1d upsample_linear1d",
@@ -28,7 +29,7 @@ def _register(name: str, count: int) -> None:
     supported = FULL_FLOATS if name.endswith("_aa") else FLOATS
     takes_bytes = "nearest" in name or count == 2
 
-    @rule(name, out=True, axes=all_but_last(count))
+    @rule(name, out=True, axes=all_but_last(count), values=transfers.selected if "nearest" in name else None)
     def upsample(input: Layout, output_size: Sequence[Size], *_: Any) -> Layout:
         batch, channels, *sizes = axes(input, count + 2, "the input")
         require_argument(len(output_size) == count, "output_size needs {} numbers, not {}", count, len(output_size))

@@ -166,6 +166,8 @@ def _rising_range(atom: Atom, slope: Size, rest: Size) -> Range:
         pick = min if kind == "min" else max
         cases = [bounds(slope * case + rest) for case in operands]
         return pick(low for low, _ in cases), pick(high for _, high in cases)
+    if atom.kind in reals.ROUNDINGS and (ends := roundings.enclosure(atom)) is not None:
+        return bounds(slope * ends[0] + rest)[0], bounds(slope * ends[1] + rest)[1]
     if atom.kind not in ("floordiv", "mod") or bounds(atom.args[1])[0] < 1:
         return ANY
     top, bottom = atom.args
@@ -188,7 +190,7 @@ def _compound_range(atom: Atom) -> Range:
         cases = [bounds(case) for case in atom.args[1:]]
         return min(low for low, _ in cases), max(high for _, high in cases)
     if atom.kind not in ("floordiv", "mod"):
-        return (0, math.inf) if atom.args[0].is_nonnegative() else ANY
+        return roundings.rounded_range(atom)
     (top_low, top_high), (low, high) = bounds(atom.args[0]), bounds(atom.args[1])
     if low < 0:
         return ANY
@@ -197,3 +199,7 @@ def _compound_range(atom: Atom) -> Range:
         return 0, min(_plus(high, -1), top_high if top_low >= 0 else math.inf)
     corners = [_floor_ratio(top, bottom) for top in (top_low, top_high) for bottom in (low, high)]
     return min(corners), max(corners)
+
+
+# These modules build on bounds, and know those of rounded floats.
+from . import reals, roundings  # noqa: E402

@@ -37,6 +37,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "neg": lambda value: -value,
     "abs": sympy.Abs,
     "log2": lambda value: sympy.log(value, 2),
+    "log10": lambda value: sympy.log(value, 10),
     "and": sympy.And,
     "or": sympy.Or,
     "not": sympy.Not,

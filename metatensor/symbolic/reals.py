@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from . import conditions, division, scope
+from . import conditions, division, roundings, scope
 from .bounds import bounds
 from .sizes import Expr, Size
 from .term import Formula, Symbol, Term, make
@@ -25,7 +25,7 @@ def _power(base: float, exponent: float) -> float:
     return result
 
 
-_MATH = "sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"
+_MATH = "sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "float": float,
     "add": operator.add,
@@ -64,7 +64,7 @@ class Real(Term):
         signs = [_is_nonnegative(arg) for arg in self.args]
         if self.kind in ("float", "add", "mul", "div", "min"):
             return all(signs)
-        if self.kind in ("log", "log2"):
+        if self.kind in roundings.LOGARITHMS:
             return isinstance(self.args[0], Expr) and bounds(self.args[0])[0] >= 1
         return self.kind in ("sqrt", "exp", "abs") or (self.kind in ("pow", "max") and signs[0])
 
@@ -221,7 +221,7 @@ def _require_sign(value: Any, relation: Callable[[Any, int], Any], error: Except
         return
     while isinstance(value, Real) and _is_root(value):
         value = value.args[0]
-    if isinstance(value, Real) and value.kind in ("log", "log2"):
+    if isinstance(value, Real) and value.kind in roundings.LOGARITHMS:
         value = value.args[0] - 1
     numerator, _ = as_ratio(value) or (value, 1)
     if isinstance(numerator, Real) and any(unknown.from_data for unknown in numerator.symbols):
@@ -230,60 +230,54 @@ def _require_sign(value: Any, relation: Callable[[Any, int], Any], error: Except
         raise error
 
 
-def _exact_ratio(value: object) -> tuple[Size, int] | None:
+def exact_ratio(value: object) -> tuple[Size, int] | None:
     """A size and a power of two whose ratio is exactly `value`."""
     if isinstance(value, int | Expr):
         return value, 1
     if isinstance(value, float) and math.isfinite(value):
         ratio = value.as_integer_ratio()
         return ratio if ratio[1] == 1 or max(map(abs, ratio)) <= _EXACT_RATIO_LIMIT else None
-    if not isinstance(value, Real) or value.kind not in ("float", "add", "sub", "mul"):
+    if not isinstance(value, Real) or value.kind not in ("float", "add", "sub", "mul", "div"):
         return None
-    first, second = _exact_ratio(value.args[0]), _exact_ratio(value.args[-1])
+    first, second = exact_ratio(value.args[0]), exact_ratio(value.args[-1])
     if first is None or second is None:
         return None
     if value.kind == "float":
         return first
     (a, b), (c, d) = first, second
+    if value.kind == "div":
+        return (a * d, b * c) if isinstance(c, int) and c > 0 and c.bit_count() == 1 else None
     return (a * c if value.kind == "mul" else FUNCTIONS[value.kind](a * d, c * b)), b * d
 
 
 def as_ratio(value: object) -> tuple[Size, Size] | None:
-    """As `_exact_ratio`, with one last division: its rounding cannot cross an integer."""
+    """As `exact_ratio`, with one last division: its rounding cannot cross an integer."""
     if isinstance(value, Real) and value.kind == "div":
-        first, second = map(_exact_ratio, value.args)
+        first, second = map(exact_ratio, value.args)
         if first is None or second is None or bounds(second[0])[0] < 1:
             return None
         return first[0] * second[1], first[1] * second[0]
-    return _exact_ratio(value)
+    return exact_ratio(value)
 
 
 def _shifted_ratio(value: Real) -> tuple[Size, Size] | None:
     """A quotient plus an integer, as in `(n - 3) / 2 + 1`. The sum's rounding cannot cross an integer either."""
     for quotient, shift in (value.args, value.args[::-1]) if value.kind == "add" else ():
-        ratio, whole = as_ratio(quotient), _as_size(shift)
+        ratio, whole = as_ratio(quotient), as_size(shift)
         if ratio is not None and whole is not None:
             return ratio[0] + whole * ratio[1], ratio[1]
     return None
 
 
-def _as_size(value: object) -> Size | None:
-    top, bottom = _exact_ratio(value) or (None, 1)
+def as_size(value: object) -> Size | None:
+    """The size that a float equals exactly, if there is one."""
+    top, bottom = exact_ratio(value) or (None, 1)
     return top if bottom == 1 else None
 
 
 def radicand(value: Real) -> Size | None:
     """The size whose square root `value` is, if there is one."""
-    return _as_size(value.args[0]) if _is_root(value) and _is_nonnegative(value.args[0]) else None
-
-
-def as_multiple(value: Real) -> tuple[Size, float] | None:
-    """A size and a positive constant whose product `value` is, as in `n * 0.7`. The size is never negative."""
-    for first, factor in (value.args, value.args[::-1]) if value.kind == "mul" else ():
-        size = _as_size(first)
-        if size is not None and _is_nonnegative(size) and isinstance(factor, float) and 0 < factor < math.inf:
-            return size, factor
-    return None
+    return as_size(value.args[0]) if _is_root(value) and _is_nonnegative(value.args[0]) else None
 
 
 def rounded(kind: str, value: Number) -> Size:
@@ -316,4 +310,30 @@ def compare(kind: str, this: object, other: object) -> conditions.Truth:
         return conditions.compare(kind, first[0] * second[1], second[0] * first[1])
     if kind == "ge" and _is_nonnegative(left) and isinstance(right, int | float) and right <= 0:
         return True
+    if kind != "eq" and (limit := _as_limit(kind, left, right)) is not None:
+        return limit
     return make(conditions.Cond, "real_" + kind, (left, right))
+
+
+def _as_limit(kind: str, left: Number, right: Number) -> conditions.Truth | None:
+    """`0.1 * n > 2.5` as `n >= 26`: compare a constant with a float that rises with one size, by bisection."""
+    if isinstance(left, Term) == isinstance(right, Term):
+        return None
+    if isinstance(right, Term):
+        opposite = None if math.isnan(left) else _as_limit("gt" if kind == "ge" else "ge", right, left)
+        return None if opposite is None else conditions.negate(opposite)
+    rising = roundings.as_rising(left)
+    if rising is None or (low := bounds(rising.size)[0]) == -math.inf:
+        return None
+
+    def passes(number: float) -> bool:
+        return bool(getattr(operator, kind)(number, right))
+
+    try:
+        first = rising.first_where(passes, int(low), int(low) + 2**62)
+        if first is None:
+            # A logarithm may never get there, as far as floats go.
+            return None if passes(rising.function(2**1000)) else False
+    except (ArithmeticError, ValueError):
+        return None
+    return rising.size >= first

@@ -100,8 +100,29 @@ class Expr(Term):
 
     def __rpow__(self, other: Size | float) -> Any:
         if isinstance(other, int) and self >= 0:
-            return other ** int(self)
+            return math_functions.power(other, self)
         return reals.binary("pow", other, self)
+
+    def __lshift__(self, other: Size) -> Size:
+        return NotImplemented if (size := _as_size(other)) is None else math_functions.shifted(self, size, left=True)
+
+    def __rlshift__(self, other: Size) -> Size:
+        return NotImplemented if (size := _as_size(other)) is None else math_functions.shifted(size, self, left=True)
+
+    def __rshift__(self, other: Size) -> Size:
+        return NotImplemented if (size := _as_size(other)) is None else math_functions.shifted(self, size, left=False)
+
+    def __and__(self, other: Size) -> Size:
+        return NotImplemented if (size := _as_size(other)) is None else math_functions.bitwise("and", self, size)
+
+    __rand__ = __and__
+
+    def __invert__(self) -> Size:
+        return -1 - self
+
+    def bit_length(self) -> Size:
+        """As `int.bit_length`."""
+        return math_functions.bit_length(self)
 
     def __eq__(self, other: object) -> Truth:  # type: ignore[override]
         return True if other is self else _compare("eq", self, other)
@@ -372,4 +393,4 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 # These modules build on `Expr`, and its operators call them.
-from . import conditions, division, from_sympy, reals, scope, substitution  # noqa: E402
+from . import conditions, division, from_sympy, math_functions, reals, scope, substitution  # noqa: E402

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import z3
@@ -13,7 +14,8 @@ import z3
 from .bounds import atom_bounds, bounds
 from .conditions import Cond, Truth
 from .limits import current_limits
-from .reals import ROUNDINGS, as_multiple, as_ratio, radicand
+from .reals import ROUNDINGS, as_ratio, radicand
+from .roundings import exponent_of_two, near_ratio, steps_of
 from .sizes import Expr
 from .substitution import Substitution, satisfies
 from .term import Atom, Symbol, Term
@@ -21,8 +23,8 @@ from .witness import Budget, NoWitness, Witness
 
 # Small models are asked for first: they read better and keep values on demand cheap.
 _CEILINGS = (64, 4096, 1 << 20)
-# A product of floats is off by less than one part in this many.
-_PRECISION = 1 << 52
+# Logarithms and powers of 2 are tabulated up to so many bits, for sizes up to the second number.
+_MOST_BITS, _LARGEST_SIZE = 96, 1 << 40
 # z3 counts its steps, and takes about this many in a second. Setting a question up costs the same as some more.
 _STEPS_IN_A_SECOND = 2_000_000
 _STEPS_TO_SET_UP = 10_000
@@ -160,13 +162,33 @@ class _Translation:
         elif (square := radicand(value)) is not None and atom.kind == "ceil":
             below = result - 1
             self.declarations += [result * result >= self(square), z3.Or(result == 0, below * below < self(square))]
-        elif (scaled := as_multiple(value)) is not None and rounds_down:
-            # The product may have been rounded to the next integer, from either side.
-            size, factor = scaled
-            top, bottom = factor.as_integer_ratio()
-            exact, slack = self(size) * top, self(size) * (top // _PRECISION + 1)
-            self.declarations += [result * bottom <= exact + slack, exact - slack < (result + 1) * bottom]
+        elif (exponent := exponent_of_two(atom)) is not None:
+            self._declare_power(result, self(exponent))
+        elif (near := near_ratio(value)) is not None:
+            # The float may have been rounded to the next integer, from either side.
+            least, most, bottom = map(self, near)
+            below, above = {"ceil": (2, 0), "round": (1, 1)}.get(atom.kind, (0, 2))
+            ends = (2 * result - below) * bottom <= 2 * most, 2 * least <= (2 * result + above) * bottom
+            self.declarations.append(z3.Or(bottom == 0, z3.And(*ends)))
+        else:
+            self._declare_steps(result, atom)
         return result
+
+    def _declare_power(self, power: Any, exponent: Any) -> None:
+        self.declarations += [(exponent >= bits) == (power >= 1 << bits) for bits in range(_MOST_BITS)]
+        self.declarations += [z3.Implies(exponent <= bits, power <= 1 << bits) for bits in range(_MOST_BITS)]
+
+    def _declare_steps(self, result: Any, atom: Atom) -> None:
+        """Tabulate a rounded logarithm. The table ends, so its sizes are kept to those that a machine may hold."""
+        if (found := steps_of(atom, 1 << _MOST_BITS)) is None:
+            return
+        size, steps = self(found[0]), found[1]
+        table = [(size >= start) == (result >= value) for start, value in steps]
+        table += [z3.Implies(size < start, result <= value) for (_, value), (start, _) in pairwise(steps)]
+        self.declarations.append(z3.Implies(size >= 1, z3.And(*table)))
+        free = [symbol for symbol in atom.symbols if not symbol.from_data and symbol.name in self._movable]
+        for symbol in sorted(free, key=operator.attrgetter("name")):
+            self.declarations.append(self(symbol) <= max(_LARGEST_SIZE, 2 * self._movable[symbol.name].low))
 
     def _condition(self, condition: Cond) -> Any:
         kind, args = condition.kind, condition.args

@@ -17,6 +17,7 @@ from ..symbolic.scope import Decider
 from ..symbolic.sizes import of_atom
 from . import transfers
 from .analysis import RangeAnalysis
+from .float_formulas import RangesWithLiterals, float_formula
 from .ranges import UNKNOWN
 
 if TYPE_CHECKING:
@@ -129,6 +130,9 @@ def read_number(node: Node, decider: Decider, folder: ConstantFolder) -> complex
     # Sizes that pass through a tensor, as in `torch.tensor([height - 4]) // 2`, come out as formulas again.
     if result.dtype is int64 and result.storage.known and (formula := analysis.results(node)[0].formula) is not None:
         return formula
+    is_followed = is_element and result.storage.known and result.storage.tape is not None
+    if is_followed and isinstance(formula := float_formula(analysis, analysis.use(node.inputs[0], node)), Term):
+        return formula
     contents = contents_of([result], decider, folder)
     number = None if contents is None else contents.arrays[0].item()
     category = result.layout.dtype.category
@@ -165,7 +169,7 @@ def _analysis_for(node: Node, decider: Decider) -> RangeAnalysis:
     tape = node.outputs[0].storage.tape
     if tape is None:
         return RangeAnalysis([])
-    analysis: RangeAnalysis = decider.memo.setdefault(RangeAnalysis, RangeAnalysis(tape))
+    analysis: RangeAnalysis = decider.memo.setdefault(RangeAnalysis, RangesWithLiterals(tape))
     return analysis
 
 

@@ -19,6 +19,8 @@ from ..symbolic.term import symbol
 
 # A loop could make formulas grow without end. One with a longer text gives way to plain numbers.
 _LONGEST_FORMULA = 400
+# Up to so many elements, as in a tensor of sizes, a formula may spell each one out.
+FEW_ELEMENTS = 16
 # By a float's bytes, the power of two up to which it holds every integer.
 _EXACT_BITS = {1: 0, 2: 8, 4: 24, 8: 53}
 
@@ -170,7 +172,7 @@ def _indices_in(whole: Layout, view: Layout) -> dict[int, Size] | None:
     indices: dict[int, Size] = dict.fromkeys(range(-whole.ndim, 0), 0)
     outer, own = spread_axes(whole), spread_axes(view)
     if len(outer) > 1 and not own and not whole.symbols:
-        return indices | {axis: view.offset // whole.strides[axis] % whole.shape[axis] for axis in outer}
+        return _indices_by_address(whole, view)
     inner = next((axis for axis in reversed(outer) if known(whole.strides[axis] == 1)), None)
     if inner is None:
         return None if outer else indices
@@ -183,4 +185,13 @@ def _indices_in(whole: Layout, view: Layout) -> dict[int, Size] | None:
                 break
     indices[inner] = view.offset + total(position(axis) * view.strides[axis] for axis in own)
     last = view.offset + total((view.shape[axis] - 1) * view.strides[axis] for axis in own)
-    return indices if not outer or known(last < whole.shape[inner]) else None
+    return indices if not outer or known(last < whole.shape[inner]) else _indices_by_address(whole, view)
+
+
+def _indices_by_address(whole: Layout, view: Layout) -> dict[int, Size] | None:
+    """The same for one element, or any view of a few. The whole fills its storage, so an address tells each index."""
+    if whole.symbols or (spread_axes(view) and (view.symbols or whole.numel > FEW_ELEMENTS)):
+        return None
+    address = view.offset + total(position(axis) * view.strides[axis] for axis in spread_axes(view))
+    indices: dict[int, Size] = dict.fromkeys(range(-whole.ndim, 0), 0)
+    return indices | {axis: address // whole.strides[axis] % whole.shape[axis] for axis in spread_axes(whole)}

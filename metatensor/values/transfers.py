@@ -5,15 +5,17 @@ Each names the parameters of its rule that it reads. A tensor comes as a `ValueR
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from ..core.checks import known
 from ..core.layout import Layout
-from ..symbolic import Size, maximum, minimum, product, where
-from .ranges import EITHER, UNKNOWN, ValueRange, at_positions, hull, position, range_of, tightened, truth
+from ..symbolic import Size, maximum, minimum, product, total, where
+from .ranges import EITHER, FEW_ELEMENTS, UNKNOWN, ValueRange, at_positions, hull, position, range_of, tightened, truth
 
 Binary = Callable[[Size, Size], Size]
 
@@ -84,9 +86,43 @@ def rearranged(input: ValueRange, src: ValueRange | None = None) -> ValueRange:
 
 def flipped(input: ValueRange, dims: Sequence[int]) -> ValueRange:
     """The same elements, with the positions along some axes counted from the other end."""
-    axes = [dim % len(input.shape) - len(input.shape) for dim in dims if input.shape]
+    axes = [_from_end(dim, input) for dim in dims if input.shape]
     mirrored = {axis: input.shape[axis] - 1 - position(axis) for axis in axes}
     return replace(input, formula=None if input.formula is None else at_positions(input.formula, mirrored))
+
+
+def _from_end(dim: int, input: ValueRange) -> int:
+    return dim % len(input.shape) - len(input.shape)
+
+
+def _folded(function: Binary, input: ValueRange, dim: int | Sequence[int] | None, result: Layout) -> Size | None:
+    """The formula of a reduction over a few elements, such as those of `torch.tensor(x.shape)`."""
+    if input.formula is None or not input.shape:
+        return input.formula
+    listed = [dim] if isinstance(dim, int) else dim or range(len(input.shape))
+    gone = sorted(_from_end(axis, input) for axis in listed)
+    count = product(input.shape[axis] for axis in gone)
+    if not isinstance(count, int) or not 0 < count <= FEW_ELEMENTS:
+        return None
+    kept = [axis for axis in range(-len(input.shape), 0) if result.ndim == len(input.shape) or axis not in gone]
+    moved = {axis: position(place) for place, axis in enumerate(kept, -len(kept))}
+    points = itertools.product(*[range(int(input.shape[axis])) for axis in gone])
+    return reduce(function, [at_positions(input.formula, moved | dict(zip(gone, point))) for point in points])
+
+
+def multiplied_along(input: ValueRange, dim: int | None, result: Layout) -> ValueRange:
+    """A product over `dim`, which is followed only for a few integers."""
+    return UNKNOWN if result.dtype != "int64" else ValueRange(formula=_folded(operator.mul, input, dim, result))
+
+
+@dataclass(frozen=True)
+class Extremum:
+    """The transfer function of `amax` or `amin`, with `maximum` or `minimum`."""
+
+    function: Binary
+
+    def __call__(self, input: ValueRange, result: Layout, dim: Sequence[int] | None = None) -> ValueRange:
+        return replace(selected(input), formula=_folded(self.function, input, dim, result))
 
 
 def selected(input: ValueRange) -> ValueRange:
@@ -240,16 +276,26 @@ def clamped(input: ValueRange, min: object, max: object) -> ValueRange:
     return raised if max is None else lesser(raised, max)
 
 
-def summed(input: ValueRange, dim: int | Sequence[int] | None) -> ValueRange:
+def summed(input: ValueRange, dim: int | Sequence[int] | None, result: Layout | None = None) -> ValueRange:
     """A sum over `dim`: the ends times the number of elements that are added."""
-    return multiplied(selected(input), _length(input, dim))
+    found = multiplied(selected(input), _length(input, dim))
+    if result is None or result.dtype != "int64":
+        return found
+    return replace(found, formula=_folded(operator.add, input, dim, result))
 
 
-def running_sum(input: ValueRange, dim: int) -> ValueRange:
-    """`cumsum`, which has a formula if all elements are the same number."""
-    if input.constant is None or not input.shape:
-        return hull([input, summed(input, dim)])
-    return ValueRange(formula=input.constant * (position(dim % len(input.shape) - len(input.shape)) + 1))
+def running_sum(input: ValueRange, dim: int, result: Layout) -> ValueRange:
+    """`cumsum`, which has a formula if all elements are the same number, or if there are few."""
+    found = hull([input, summed(input, dim)])
+    if input.formula is None or not input.shape:
+        return found
+    axis = _from_end(dim, input)
+    if input.constant is not None:
+        return ValueRange(formula=input.constant * (position(axis) + 1))
+    if result.dtype != "int64" or not isinstance(length := input.shape[axis], int) or length > FEW_ELEMENTS:
+        return found
+    parts = [where(position(axis) >= index, at_positions(input.formula, {axis: index}), 0) for index in range(length)]
+    return replace(found, formula=total(parts))
 
 
 def both(input: object, other: object) -> ValueRange:
@@ -340,11 +386,16 @@ def concatenated(tensors: Sequence[ValueRange], dim: int, result: Layout) -> Val
     return replace(hull(parts), attained=attained, formula=_joined_formula(parts, dim % result.ndim - result.ndim))
 
 
-def stacked(tensors: Sequence[ValueRange], result: Layout) -> ValueRange:
-    """`stack`: the hull of the parts. Single numbers keep their formulas."""
-    if result.ndim == 1:
-        return concatenated([replace(part, shape=(1,)) for part in tensors], 0, result)
-    return replace(hull(tensors), attained=all(part.attained for part in tensors))
+def stacked(tensors: Sequence[ValueRange], dim: int, result: Layout) -> ValueRange:
+    """`stack`: the hull of the parts. Those of few elements keep their formulas."""
+    found = replace(hull(tensors), attained=all(part.attained for part in tensors))
+    if result.ndim > 1 and not (isinstance(result.numel, int) and result.numel <= FEW_ELEMENTS):
+        return found
+    new = dim % result.ndim - result.ndim
+    moved = {axis: position(axis - 1) for axis in range(1 - result.ndim, new + 1)}
+    shape = tuple(1 if axis == new else result.shape[axis] for axis in range(-result.ndim, 0))
+    formulas = [None if part.formula is None else at_positions(part.formula, moved) for part in tensors]
+    return replace(found, formula=_joined_formula([ValueRange(formula=own, shape=shape) for own in formulas], new))
 
 
 def _joined_formula(parts: Sequence[ValueRange], axis: int, most_pieces: int = 16) -> Size | None:

@@ -21,7 +21,7 @@ from ...values.ranges import UNKNOWN, ValueRange, position, range_of, truth, vie
 # Larger constants of floats are weights, which give no indices.
 _MOST_FLOAT_BYTES = 1 << 16
 # A mask is still one after these.
-_KEEP_MASKS = (transfers.same, transfers.rearranged, transfers.concatenated)
+_KEEP_MASKS = (transfers.same, transfers.rearranged, transfers.flipped, transfers.concatenated)
 _PERIODS = range(2, 65)
 _APPLY_MASKS = (transfers.multiplied, transfers.masked, transfers.chosen)
 
