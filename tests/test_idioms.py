@@ -395,15 +395,10 @@ LOOPS_ON_VALUES = {mean_of_each_label, greedy_suppression}
 # Those that `check` cannot decide for all sizes at once. The others must stay decided.
 UNDECIDED = {
     # Python needs a size as a plain number.
-    pad_to_power_of_two,
-    pad_by_bit_length,
-    groups_by_gcd,
     dispatch_by_match,
     GridsByShape,
-    # A bound is computed in a tensor or by a ufunc, so it has no formula.
-    moving_average,
+    # A bound is read from a buffer, so it has no formula.
     Queue,
-    hold_out_a_share,
     *LOOPS_ON_VALUES,
 }
 each_idiom = pytest.mark.parametrize("idiom", IDIOMS, ids=lambda idiom: idiom.__name__)

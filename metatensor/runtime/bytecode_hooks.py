@@ -49,6 +49,8 @@ class Hooks:
 
     # What is about to be indexed, to be read or written.
     container: Hook | None = None
+    # What `in` is about to look into.
+    searched: Hook | None = None
     # A name or an attribute that is about to be called.
     callee: Hook | None = None
     # What a call or an arithmetic operator gave.
@@ -59,6 +61,8 @@ class Hooks:
     new_list: Hook | None = None
     # Names of globals, each with the function to call in its place.
     shims: tuple[tuple[str, Callable[..., object]], ...] = ()
+    # Whether all of the user's functions get these hooks once one does, since they may share what a hook has changed.
+    is_for_all_own_code: bool = False
 
     def added_to(self, code: CodeType) -> CodeType:
         """Return the same code, and that of the functions inside it, with the hooks. Lines and columns stay right."""
@@ -146,6 +150,8 @@ def _steps_for(item: Instr, following: object, hooks: Hooks, ends_callee: bool) 
         key: list[Step] = [("BUILD_SLICE", 2)] if name.endswith("SLICE") else []
         own = _subscript() if reads_item else ("STORE_SUBSCR",)
         return [*key, ("SWAP", 2), *_applying(hooks.container), ("SWAP", 2)], [own], []
+    if hooks.searched and name == "CONTAINS_OP":
+        return _applying(hooks.searched), None, []
     if hooks.iterable and name == "GET_ITER":
         return _applying(hooks.iterable), None, []
     if hooks.new_list and name == "BUILD_LIST" and (not item.arg or getattr(following, "name", "")[:5] == "STORE"):

@@ -32,7 +32,15 @@ IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= sys.version_i
 
 
 class Shims:
-    """What the builtins should say about one front end's tensors and numbers. Each gives None for any other value."""
+    """What the builtins should say about one front end's tensors and numbers. None stands for any other value."""
+
+    def to_term(self, item: object) -> object:
+        """Return the formula of a symbolic number, and any other value as it is."""
+        return item
+
+    def from_term(self, term: object) -> object:
+        """Return a formula or a plain number as the model should see it."""
+        return term
 
     def length(self, item: object) -> object | None:
         """Return `len(item)`, perhaps symbolic."""

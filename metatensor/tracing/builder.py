@@ -21,6 +21,7 @@ from ..runtime.bytecode_hooks import Hooks
 from ..runtime.collector import collector_paused
 from ..runtime.interrupts import interruptible
 from ..runtime.locations import SourceLocation
+from ..runtime.math_calls import MATH_CALLS, may_call_math
 from ..runtime.redirection import Shims, active_shims
 from ..symbolic import Kind, Size, SpecError, Steering, Substitution, Term
 from ..symbolic.errors import refusals
@@ -162,6 +163,8 @@ class GraphBuilder:
             finally:
                 looping.close()
         clear_caches_named_by(self.assumptions.pinning_globals)
+        if codes := [code for code, names in self.assumptions.pinning_globals.items() if may_call_math(code, names)]:
+            self.wanted_hooks[MATH_CALLS] = codes
         error = blamed(error, refused, not self.is_default)
         rounds = None
         if (induction := self._induction) is not None:

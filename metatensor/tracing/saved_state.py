@@ -64,7 +64,13 @@ class SavedDict(Saved):
         self.table, self.contents = table, self._now(table)
 
     def _now(self, table: dict[Any, Any]) -> dict[Any, Any]:
-        return table.copy() if type(table) is dict else dict(self.base.items(table))
+        if type(table) is dict:
+            return table.copy()
+        try:
+            return dict(self.base.items(table))
+        except TypeError:
+            # A key has a pinned size, which only the model can hash. This differs from all earlier contents too.
+            return {object(): None}
 
     def changes(self) -> list[object] | None:
         now, before = self._now(self.table), self.contents

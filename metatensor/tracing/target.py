@@ -157,7 +157,7 @@ class TraceTarget:
                 # Only within this block do the functions have the code that the trace saw.
                 hooks_more = self._hooks_more(builder)
             if self._redirects_more(builder) or hooks_more:
-                cause = "need hooks for real arrays or loops" if hooks_more else "convert a size or test a type"
+                cause = "need hooks" if hooks_more else "convert a size or test a type"
                 names = ", ".join(function.__qualname__ for function in self.hints.redirected)
                 log.debug(__name__, "restart: more functions %s, so these are redirected: %s", cause, names)
                 continue
@@ -195,7 +195,9 @@ class TraceTarget:
             new = [code for place, code in places.items() if place not in self.hints.offered_hooks]
             self.hints.offered_hooks.update(places)
             files = {code.co_filename for code in codes}
-            own = [function for function in self.own_functions() if function.__code__.co_filename in files]
+            own = self.own_functions()
+            if not hooks.is_for_all_own_code:
+                own = [function for function in own if function.__code__.co_filename in files]
             others = [code for code in new if all(code is not function.__code__ for function in own)]
             is_new |= self.hints.add_hooks([*own, *functions_running(others)], hooks)
         return is_new

@@ -73,6 +73,8 @@ def assert_is_eager(report, model, make=torch.tensor):
         lambda x: torch.zeros(len(x), dtype=int) + int.from_bytes(*[b"a", "big"]),
         either(lambda x: x.view(3, -1), lambda x: x.view(5, -1)),
         logs,
+        lambda x: x * 2 if x.shape[0] in {4, 8} else x,
+        lambda x: x * x.shape[0].bit_length(),
     ],
 )
 def test_these_are_decided_for_all_sizes(model):
@@ -89,8 +91,6 @@ def test_these_are_decided_for_all_sizes(model):
         lambda x: x * 2 if (x.shape[0] > 3) is True else x,
         lambda x: x * {"4": 2.0}.get(str(x.shape[0]), 1.0),
         lambda x: x * {"n7": 2.0}[f"n{x.shape[0]}"],
-        lambda x: x * 2 if x.shape[0] in {4, 8} else x,
-        lambda x: x * x.shape[0].bit_length(),
         lambda x: x + functools.cache(torch.arange)(x.shape[0])[:, None],
         either(lambda x: x[torch.arange(6)], lambda x: x, IndexError),
     ],

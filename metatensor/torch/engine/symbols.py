@@ -18,6 +18,7 @@ from ...core.checks import require
 from ...core.tape import next_serial
 from ...runtime.errors import NeedsNumbersError
 from ...symbolic import Assumptions, Cond, Expr, Real, Term, all_of, any_of, maximum, minimum, negate, reals, where
+from ...symbolic.math_functions import bitwise, shifted
 from ...symbolic.scope import current
 from ...symbolic.term import MEMO_SIZE
 from ...torch_private import ShapeEnvBase, SymNodeBase, is_python_operator
@@ -224,19 +225,19 @@ class TermNode(SymNodeBase):
     float_pow = pow_by_natural = pow
 
     def lshift(self, other: TermNode) -> TermNode:
-        return node_of(self.term * 2 ** int(other.term))
+        return node_of(shifted(self.term, other.term, left=True))
 
     def rshift(self, other: TermNode) -> TermNode:
-        return node_of(self.term // 2 ** int(other.term))
+        return node_of(shifted(self.term, other.term, left=False))
 
     def bitwise_and(self, other: TermNode) -> TermNode:
-        return node_of(int(self.term) & int(other.term))
+        return node_of(bitwise("and", self.term, other.term))
 
     def bitwise_or(self, other: TermNode) -> TermNode:
-        return node_of(int(self.term) | int(other.term))
+        return node_of(bitwise("or", self.term, other.term))
 
     def bitwise_xor(self, other: TermNode) -> TermNode:
-        return node_of(int(self.term) ^ int(other.term))
+        return node_of(bitwise("xor", self.term, other.term))
 
     def sym_min(self, other: TermNode) -> TermNode:
         return node_of(

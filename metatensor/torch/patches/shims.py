@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import BuiltinMethodType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...core.tape import has_handle
+from ...core.trees import leaves, map_leaves
 from ...runtime.bytecode_hooks import Hook, Hooks
+from ...runtime.locations import USER, classify
 from ...runtime.patching import Patch
 from ...runtime.redirection import Shims
 from ...symbolic import Term
@@ -20,11 +23,20 @@ from ...symbolic.scope import current
 from ..engine.fake_tensor import FakeTensor
 from ..engine.symbols import SYMBOLIC_TYPES, TermNode, TorchNumber, term_of, to_torch
 from ..sparse.tensor import SparseTensor
+from .size_keys import StoredSize, keyed_state
 
 _EAGER_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class TorchShims(Shims):
+    def to_term(self, item: object) -> object:
+        term: object = term_of(item)
+        return term
+
+    def from_term(self, term: object) -> object:
+        number: object = to_torch(term)
+        return number
+
     def length(self, item: object) -> object | None:
         if isinstance(item, FakeTensor | SparseTensor):
             return item.shape[0] if item.ndim else None
@@ -43,7 +55,11 @@ class TorchShims(Shims):
     def eager_type(self, item: object) -> type | None:
         if isinstance(item, FakeTensor | SparseTensor):
             return torch.nn.Parameter if isinstance(item, torch.nn.Parameter) else torch.Tensor
-        return _numpy_shims().eager_type(item) if has_handle(item) else _EAGER_TYPES.get(type(item))
+        return _numpy_shims().eager_type(item) if has_handle(item) else _EAGER_TYPES.get(_number_type(item))
+
+
+def _number_type(item: object) -> type:
+    return torch.SymInt if type(item) is StoredSize else type(item)
 
 
 def _numpy_shims() -> Shims:
@@ -67,6 +83,34 @@ def _with_symbolic_numel(callee: object) -> object:
 SHAPE_METHODS = Hooks(callee=Hook(_with_symbolic_numel))
 
 
+def _with_look_alikes(callee: Any) -> object:
+    """Let `np.arange(n)` and its kin make the NumPy front end's arrays, where they are given a symbolic size."""
+    name = getattr(callee, "__name__", None) if type(callee) in (BuiltinMethodType, FunctionType) else None
+    if name not in NUMPY_CREATORS or callee is not getattr(np, name):
+        return callee
+
+    def create(*args: Any, **kwargs: Any) -> object:
+        from ...numpy.array import FUNCTIONS
+
+        if not any(isinstance(leaf, torch.SymInt) for leaf in leaves((args, kwargs))):
+            return callee(*args, **kwargs)
+        args, kwargs = map_leaves(
+            term_of, (tuple(tuple(arg) if type(arg) is torch.Size else arg for arg in args), kwargs)
+        )
+        return FUNCTIONS[name](*args, **kwargs)
+
+    return create
+
+
+def may_create_arrays(code: CodeType, namespace: Mapping[str, object]) -> bool:
+    """Whether the code names NumPy, and a function of it that makes an array. `namespace` holds its globals."""
+    return not NUMPY_CREATORS.isdisjoint(code.co_names) and any(namespace.get(name) is np for name in code.co_names)
+
+
+NUMPY_CREATORS = frozenset(["arange", "linspace", "zeros", "ones", "full", "eye", "tri", "hanning", "hamming"])
+NUMPY_CALLS = Hooks(callee=Hook(_with_look_alikes))
+
+
 def _revealed(number: TorchNumber, caller: FrameType) -> int | float | None:
     """Return the plain number, if the model's own code goes on to compute with its text or its hash."""
     term = term_of(number)
@@ -87,7 +131,12 @@ def _formatting(original: object) -> Callable[..., str]:
 
 def _hashing(original: Callable[[Any], int]) -> Callable[[TorchNumber], int]:
     def hashed(number: TorchNumber) -> int:
-        plain = _revealed(number, sys._getframe(1)) if isinstance(number.node, TermNode) else None  # type: ignore[union-attr]
+        if not isinstance(number.node, TermNode) or not current().records:  # type: ignore[union-attr]
+            return original(number)
+        caller, state = sys._getframe(1), keyed_state()
+        plain = _revealed(number, caller)
+        if classify(caller) == USER:
+            (state.refused_code if plain is None else state.pinning_code)[id(caller.f_code)] = caller.f_code
         return original(number) if plain is None else hash(plain)
 
     return hashed

@@ -4,38 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
 
 from ...core.checks import branch
 from ...runtime.patching import Patch
-from ...symbolic import reals
+from ...symbolic.math_functions import MATH_FUNCTIONS
 from ..engine.fake_tensor import FakeTensor
-from ..engine.symbols import SYMBOLIC_TYPES, TorchNumber, term_of, to_torch
+from ..engine.symbols import TorchNumber, term_of, to_torch
 from . import jagged
 
 
-def _square_root(original: Callable[[TorchNumber], TorchNumber], number: TorchNumber) -> TorchNumber:
-    if not isinstance(number, SYMBOLIC_TYPES):
-        return original(number)
-    root: TorchNumber = to_torch(reals.square_root(number.node.term))
-    return root
-
-
-def _logarithm(original: Callable[..., TorchNumber], number: TorchNumber, *base: float) -> TorchNumber:
-    if not isinstance(number, torch.SymInt | torch.SymFloat):
-        return original(number, *base)
-    natural: float = to_torch(reals.logarithm(number.node.term))
-    return natural / math.log(*base) if base else natural
-
-
-def _binary_logarithm(original: Callable[..., TorchNumber], number: TorchNumber) -> TorchNumber:
-    if not isinstance(number, torch.SymInt | torch.SymFloat):
-        return original(number)
-    binary: TorchNumber = to_torch(reals.logarithm(number.node.term, "log2"))
-    return binary
+def _with_formula(name: str, original: Callable[..., TorchNumber], /, *args: Any) -> Any:
+    """Call a function of `math`. A patch spares the trace that `runtime.math_calls` takes to find the call."""
+    if not args or not isinstance(args[0], torch.SymInt | torch.SymFloat):
+        return original(*args)
+    return to_torch(MATH_FUNCTIONS[name](*map(term_of, args)))
 
 
 def _attention(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -60,11 +46,11 @@ def _from_math(number: TorchNumber, name: str) -> Any:
 
 
 PATCHES = [
-    Patch(math, "sqrt", _square_root),
-    Patch(math, "log", _logarithm),
-    Patch(math, "log2", _binary_logarithm),
+    *[Patch(math, name, partial(_with_formula, name)) for name in ("sqrt", "log", "log2", "log10")],
     Patch(torch.nn.functional, "scaled_dot_product_attention", _attention),
     Patch.fixed(torch.SymInt, "__divmod__", _divmod),
+    Patch.fixed(torch.SymInt, "__invert__", lambda number: -1 - number),
+    Patch.fixed(torch.SymInt, "bit_length", lambda number: to_torch(term_of(number).bit_length())),
     # NumPy's functions call a method of their own name on an object that they do not know.
     *[
         Patch.fixed(owner, name, partialmethod(_from_math, name))

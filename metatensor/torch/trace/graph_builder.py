@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +46,8 @@ from ..module_copies import ModuleCopier, path_of, weight_tables
 from ..patches.jagged import jagged_tensor
 from ..patches.new_parameters import NewParameters
 from ..patches.patcher import libraries_to_patch, override_symbolic, replacement_for
-from ..patches.shims import SHAPE_METHODS, TorchShims
+from ..patches.shims import NUMPY_CALLS, SHAPE_METHODS, TorchShims, may_create_arrays
+from ..patches.size_keys import SIZE_KEYS, has_symbolic_keys, keyed_state
 from ..sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 from ..torchscript.modules import interpreted_function
 from .loops import TorchLoops
@@ -168,7 +169,8 @@ class TorchGraphBuilder(MetaGraphBuilder):
 
     def call(self, callee: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         self._state.has_gpu = any(given.value.layout.device != CPU for given in self.inputs)
-        patched = libraries_to_patch()
+        patched, keyed = libraries_to_patch(), keyed_state()
+        self._undo.callback(keyed.clear)
         try:
             # TorchScript's optimizer would specialize a function to the sizes that it first meets.
             with intercepted(is_static=not self.assumptions.symbols), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
@@ -176,6 +178,8 @@ class TorchGraphBuilder(MetaGraphBuilder):
         except Exception as error:
             # A library that the model imported only just now was not patched for this trace.
             self.wants_another_trace = libraries_to_patch() != patched
+            # einops, for one, catches the refusal of a hash, and needs no hooks.
+            keyed.pinning_code |= keyed.refused_code if isinstance(error, TypeError) else {}
             if Message.PRINTS_SIZES.search(error):
                 self._forget_pins_of(error)
                 if (fault := spoiling_write(error, self.tape, Substitution(self.assumptions.witness))) is not None:
@@ -185,8 +189,9 @@ class TorchGraphBuilder(MetaGraphBuilder):
                 raise
             raise refusal from error
         finally:
-            if codes := [code for code in self.assumptions.pinning_code.values() if "numel" in code.co_names]:
-                self.wanted_hooks[SHAPE_METHODS] = codes
+            self._ask_for_hooks(keyed.pinning_code)
+        if keyed.tables and has_symbolic_keys(result):
+            raise self._request_for_numbers()
         if self.recorder.in_backward:
             cross_backward(self.recorder)
         if self._state.shared:
@@ -199,6 +204,16 @@ class TorchGraphBuilder(MetaGraphBuilder):
                 for key, tensor in state.items():
                     self._label(tensor, STATE, f"{self._name_of(parameter)}:{key}")
         return result
+
+    def _ask_for_hooks(self, hashing: Mapping[int, CodeType]) -> None:
+        """Request the hooks with which the code that pinned or hashed a size may keep it a formula."""
+        pinning = self.assumptions.pinning_globals
+        wanted = {
+            SHAPE_METHODS: [code for code in pinning if "numel" in code.co_names],
+            NUMPY_CALLS: [code for code, names in pinning.items() if may_create_arrays(code, names)],
+            SIZE_KEYS: list(hashing.values()),
+        }
+        self.wanted_hooks |= {hooks: codes for hooks, codes in wanted.items() if codes}
 
     def _forget_pins_of(self, error: Exception) -> None:
         """Drop the sizes that were pinned only because PyTorch printed them in the error's message."""

@@ -1,0 +1,44 @@
+"""Calls of `math` on sizes, under any name and in each front end."""
+
+import math
+from math import exp, gcd, log2
+from math import sqrt as root
+
+import numpy as np
+import pytest
+import torch
+
+import metatensor as mt
+import metatensor.numpy
+import metatensor.torch
+
+FRONT_ENDS = {
+    "meta": (lambda function: function, np.asarray),
+    "numpy": (metatensor.numpy.function, np.asarray),
+    "torch": (metatensor.torch.function, torch.from_numpy),
+}
+
+
+def scaled(x):
+    return x / root(x.shape[0]) * log2(x.shape[0] - 2) + math.lcm(x.shape[0], 4)
+
+
+@pytest.mark.parametrize("name", FRONT_ENDS)
+def test_a_function_imported_by_name_pins_nothing_and_raises_where_python_does(name):
+    mark, convert = FRONT_ENDS[name]
+    report = mt.check(mark(scaled), mt.spec("float64[n]"))
+    assert report.verdict == "ok"
+    assert [report.holds(n=n) for n in range(1, 9)] == [n >= 3 for n in range(1, 9)]
+    for x in map(np.ones, (3, 6, 100)):
+        np.testing.assert_allclose(report.program.run(x), scaled(convert(x)))
+
+
+def test_a_divisor_that_fails_is_found():
+    report = mt.check(lambda x: x[: gcd(x.shape[0], 12)] + mt.ones(min(4, gcd(12, x.shape[0]))), mt.spec("float32[n]"))
+    assert report.verdict == "ok"
+    assert [report.holds(n=n) for n in range(1, 26)] == [n % 6 != 0 for n in range(1, 26)]
+
+
+def test_the_overflow_of_an_exponential_is_a_constraint():
+    report = mt.check(lambda x: x / exp(x.shape[0]), mt.spec("float64[n]"))
+    assert [needed.text for needed in report.requirements] == ["n <= 709"]
