@@ -87,6 +87,44 @@ class Keys(Quantity):
                 self._entries[key + step * number] = item
 
 
+class Names(Quantity):
+    """A dictionary that gets new names in each round, as that of each file's embedding does."""
+
+    def __init__(self, entries: dict[Any, Any], store: Setter) -> None:
+        self.value, self._entries, self._store = len(entries) + getattr(entries, "skipped", 0), entries, store
+
+    def advance(self, step: int, rounds: int) -> None:
+        if step < 0:
+            return
+        entries = self._entries if isinstance(self._entries, WithSkippedNames) else WithSkippedNames(self._entries)
+        entries.skipped += step * rounds
+        self._store(entries)
+
+
+class WithSkippedNames(dict[Any, Any]):
+    """Its newest entry stands for those of skipped rounds, whose names are only known once they are asked for."""
+
+    def __init__(self, original: dict[Any, Any]) -> None:
+        super().__init__(original)
+        self._original, self.skipped = original, 0
+
+    def __missing__(self, name: object) -> Any:
+        if name in self._original:
+            return self._original[name]
+        if not (self.skipped and self and isinstance(name, str)):
+            raise KeyError(name)
+        self.skipped -= 1
+        return self.setdefault(name, next(reversed(self.values())))
+
+    def __setitem__(self, name: object, item: object) -> None:
+        # The script may hold the original under another name too.
+        self._original[name] = item
+        super().__setitem__(name, item)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class Length(Quantity):
     """The length of a tensor or an array along one axis, as that of gathered predictions or of a KV cache."""
 

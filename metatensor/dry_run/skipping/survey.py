@@ -21,7 +21,7 @@ from ...runtime.frames import variables_of
 from ...runtime.locations import is_own_file, package_of
 from . import probes
 from .epochs import Epoch
-from .quantities import Count, Items, Keys, Length, Position, Quantity, Setter
+from .quantities import Count, Items, Keys, Length, Names, Position, Quantity, Setter, WithSkippedNames
 
 # The names that lead to a quantity, by which it is known again in the next round.
 Path = tuple[object, ...]
@@ -132,7 +132,7 @@ class _Walk:
             for index, source in enumerate(_sources_of(item)):
                 self.add((*path, index), source, _discard)
         elif issubclass(kind, dict):
-            self._add_entries(path, item)
+            self._add_entries(path, item, store)
         elif issubclass(kind, list | deque) or kind is tuple:
             self._found[(*path, "items")] = Items(item, store)
             if len(item) <= _MOST_ENTRIES and kind is not deque:
@@ -140,9 +140,11 @@ class _Walk:
         elif kind.__dictoffset__ and kind.__module__.partition(".")[0] not in ("metatensor", "threading"):
             self._add_attributes(path, item)
 
-    def _add_entries(self, path: Path, entries: dict[Any, Any]) -> None:
+    def _add_entries(self, path: Path, entries: dict[Any, Any], store: Setter) -> None:
         if type(newest := next(reversed(dict.keys(entries)), None)) is int:
             self._found[(*path, "keys")] = Keys(entries, newest)
+        elif isinstance(newest, str | None) and type(entries) in (dict, WithSkippedNames):
+            self._found[(*path, "names")] = Names(entries, store)
         for key, item in itertools.islice(list(dict.items(entries)), _MOST_ENTRIES):
             if type(key) in (str, int) and key != "__builtins__":
                 self.add((*path, key), item, partial(dict.__setitem__, entries, key))

@@ -392,3 +392,18 @@ def test_a_while_loop_of_an_installed_package_is_followed(dry_run, tmp_path):
     source = loop(before=f"sys.path.append({str(site.parent)!r}); import buffers")
     answer = dry_run(source.replace("range(100)", "buffers.batches(5000)"))
     assert (answer["steps_of_run"], answer["not_seen"]) == (5000, []) and answer["steps"] < 10
+
+
+def test_results_by_name_can_be_looked_up_after_a_skip(dry_run):
+    source = """
+        import pickle, torch
+        model, names, features = torch.nn.Linear(4, 3).cuda().eval(), [f"{number}.wav" for number in range(300)], {}
+        with torch.no_grad():
+            for name in names:
+                features[name] = model(torch.ones(4).cuda()).cpu()
+        print(">", *{features[name].shape for name in names}, len(features), type(pickle.loads(pickle.dumps(features))))
+        features["absent.wav"]
+    """
+    answer = dry_run(source)
+    assert printed_lines(answer) == ["torch.Size([3]) 300 <class 'dict'>"]
+    assert answer["status"] != 0 and answer["line"] == 7 and sum(batch["calls"] for batch in answer["batches"]) < 10
