@@ -18,15 +18,15 @@ class Run:
     """One published run, and how to reproduce it."""
 
     name: str
-    # Our workload as module.function, or None where `file` is a log that holds the script.
+    # Our workload as module.function, or else the option that names the folder with the source's own code.
     function: str | None
+    needs: str | None
     arguments: Mapping[str, Any]
     card: str
     counter: str
     # None if the source gives no peak.
     nbytes: int | None
     seconds: float
-    repository: str
     file: str
     source: str
 
@@ -59,12 +59,12 @@ def _run(series: Mapping[str, Any], own: Mapping[str, Any]) -> Run:
     return Run(
         name=row["name"],
         function=row.get("function"),
+        needs=row.get("needs"),
         arguments=arguments,
         card=row["card"],
         counter=row["counter"],
         nbytes=round(row["peak"] * UNITS[row["unit"]]) if "peak" in row else None,
         seconds=seconds,
-        repository=row["repository"],
         file=row["file"],
         source=f"https://github.com/{row['repository']}/blob/{row['commit']}/{row['file']}",
     )

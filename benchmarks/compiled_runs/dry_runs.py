@@ -1,4 +1,4 @@
-"""Dry runs of the scripts in modded-nanogpt's logs, on made-up tokens."""
+"""Dry runs of the scripts in modded-nanogpt's logs and of nanochat's model, on made-up tokens."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .runs import Estimate
+from .runs import FOLDER, Estimate
 
 # The scripts' format for tokens: a header of 256 numbers, which begins with these two and the count.
 _MAGIC, _VERSION, _HEADER = 20240520, 1, 256
@@ -38,23 +38,33 @@ def write_tokens(folder):
         (folder / f"fineweb_train_{number:06}.bin").symlink_to(validation)
 
 
-def dry_run(run, records):
-    """Run the first of eight ranks, whose peak the log has. `records` is the repository's folder of that name."""
+def record(run, records):
+    """`records` is modded-nanogpt's folder of that name."""
     log = records / Path(run.file).relative_to("records")
     with tempfile.TemporaryDirectory() as folder:
         write_tokens(Path(folder, "data", "fineweb10B"))
         Path(folder, "train_gpt.py").write_text(script_of(log.read_text("utf-8")), "utf-8")
-        options = ["--json", "--gpu", run.card_name, "--limit", f"seconds={_MOST_SECONDS}"]
-        command = ["RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=8", "python", "train_gpt.py"]
-        ended = subprocess.run(
-            [sys.executable, "-m", "metatensor", "dry-run", *options, *command],
-            cwd=folder,
-            capture_output=True,
-            text=True,
-        )
+        return _first_rank(run, folder, "train_gpt.py")
+
+
+def nanochat(run, checkout):
+    return _first_rank(run, FOLDER, "nanochat_steps.py", str(checkout.resolve()))
+
+
+def _first_rank(run, folder, *script):
+    """Run the first of eight ranks, whose figures the sources give."""
+    options = ["--json", "--gpu", run.card_name, "--limit", f"seconds={_MOST_SECONDS}"]
+    command = ["RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=8", "METATENSOR_INSTALLED=kernels", "python", *script]
+    ended = subprocess.run(
+        [sys.executable, "-m", "metatensor", "dry-run", *options, *command], cwd=folder, capture_output=True, text=True
+    )
     if not ended.stdout:
         return Estimate(remark=ended.stderr.strip()[-200:])
     answer = json.loads(ended.stdout)
     if answer.get("error") or answer["ending"] == "limit":
         return Estimate(remark=str(answer.get("error") or "cut off"))
     return Estimate(answer["cuda"]["allocated"], answer["seconds"], answer.get("left_eager") or "")
+
+
+# By the option that names the folder which each needs.
+DRY_RUNS = {"records": record, "nanochat": nanochat}
