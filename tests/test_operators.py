@@ -71,6 +71,16 @@ def test_a_custom_operator_uses_its_registered_fake():
         program.run(x)
 
 
+def test_a_custom_operator_has_the_flops_of_its_python_code():
+    @torch.library.custom_op("tests::cubed", mutates_args=())
+    def cubed(x: torch.Tensor) -> torch.Tensor:
+        return x @ x @ x
+
+    cubed.register_fake(lambda x: torch.empty_like(x))
+    at = mt.estimate_memory(function(lambda x: cubed(x)), mt.spec("float32[64, 64]@cuda")).at()
+    assert at.flops == 2 * 2 * 64**3
+
+
 def test_a_fake_that_mixes_dtypes_is_a_fault_only_if_the_operator_does():
     @torch.library.custom_op("tests::product", mutates_args=())
     def product(x: torch.Tensor, weight: torch.Tensor, casts: bool) -> torch.Tensor:

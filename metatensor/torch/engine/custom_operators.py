@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,9 +15,10 @@ from ...core.checks import value_dependent_size
 from ...core.dtypes import DType
 from ...core.layout import Layout
 from ...core.operators import Operator
-from ...core.tape import allocate, has_handle
-from ...core.trees import leaves, map_leaves
+from ...core.tape import Node, allocate, has_handle
+from ...core.trees import layouts_in, leaves, map_leaves
 from ...runtime.errors import DTypeError
+from ...runtime.locations import is_own_file
 from ...symbolic import Size
 from ...torch_private import (
     META_KEY,
@@ -45,19 +46,43 @@ def custom_operator(
     fake = registered_fake(overload) or _meta_kernel(overload)
     if fake is None:
         return None
+    body = python_body(overload)
+    # A library's body may hand its pointers to compiled code.
+    counts_body = is_own_file(getattr(getattr(body, "__code__", None), "co_filename", None))
+    # The FLOPs of the body, by its operands.
+    counted: dict[tuple[Layout, ...], int] = {}
 
     def rule(*args: Any, **kwargs: Any) -> Any:
         context = SimpleNamespace(new_dynamic_size=_new_dynamic_size, create_unbacked_symint=_new_dynamic_size)
         # Off the tape: what the fake calls only describes the result.
         with Recorder(None, current().decider).activated(), intercepting(), fake_context(lambda: context):
             own_args, own_kwargs = map_leaves(partial(_for_fake, adapter), (args, kwargs))
-            return map_leaves(_from_fake, _results_of(fake, python_body(overload), own_args, own_kwargs))
+            results = map_leaves(_from_fake, _results_of(fake, body, own_args, own_kwargs))
+        operands = tuple(layouts_in((args, kwargs)))
+        if body is not None and counts_body and not any(layout.symbols for layout in operands):
+            with intercepting():
+                counted[operands] = _flops_of_body(body, args, kwargs, adapter)
+        return results
+
+    def flops_of_body(*args: Any, **kwargs: Any) -> int:
+        return counted.get(tuple(layouts_in((args, kwargs))), 0)
 
     arguments = schema_of(overload).arguments
     parameters = [inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in arguments]
-    rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    rule.__signature__ = flops_of_body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
-    return Operator(name, rule, mutates=written, flops=_registered_flops(overload, parameters))
+    flops = _registered_flops(overload, parameters) or (flops_of_body if counts_body else None)
+    return Operator(name, rule, mutates=written, flops=flops)
+
+
+def _flops_of_body(body: Callable[..., Any], args: Any, kwargs: Any, adapter: TensorAdapter) -> int:
+    """Trace an operator's Python code on a tape of its own. One that needs values counts as far as it gets."""
+    tape: list[Node] = []
+    with suppress(Exception), Recorder.with_assumptions(tape, None, adapter.folder).activated():
+        own_args, own_kwargs = map_leaves(partial(_for_fake, adapter), (args, kwargs))
+        body(*own_args, **own_kwargs)
+    counts = [node.call.evaluate(count) for node in tape if (count := node.call.operator.flops)]
+    return sum(count for count in counts if isinstance(count, int))
 
 
 def _results_of(fake: Callable[..., Any], body: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
