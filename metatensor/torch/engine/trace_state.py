@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ...core.devices import Device
+from ...core.layout import Layout
 from ...core.tape import Call, Handle, Storage
 from ...hardware.allocator import Allocator
 from ...tracing.dispatch import Recorder, current
@@ -103,6 +104,8 @@ class TraceState:
     # The distinct calls of Inductor's schedules, and the storages that CUDA graphs have allocated.
     compiled_calls: dict[object, Call] = field(default_factory=dict)
     graph_pool: set[Storage] = field(default_factory=set)
+    # The means of the tables in block masks of `flex_attention`, or None where data decides them.
+    mask_means: dict[tuple[Storage, Layout], float | None] = field(default_factory=dict)
 
 
 def trace_state(recorder: Recorder | None = None) -> TraceState:

@@ -30,6 +30,7 @@ from ..compiled.boundaries import is_capturing
 from ..engine.conversion import traced_layout
 from ..engine.fake_tensor import ADAPTER
 from ..engine.symbols import term_of
+from ..engine.trace_state import trace_state
 from ..module_copies import CompiledCall
 from .captures import Captures
 
@@ -145,8 +146,13 @@ def _share_of_blocks(query: Tensor, key: Tensor, mask_mod: Modification, block_m
 
 
 def _exact_mean(tensor: Tensor) -> float | None:
-    array = current().exact_array(current().own(ADAPTER.lift(tensor)._handle).value)
-    return None if array is None else float(array.mean())
+    """Kept for the trace, since all layers ask about one mask and computing it may take a second."""
+    value, means = current().own(ADAPTER.lift(tensor)._handle).value, trace_state().mask_means
+    key = value.storage, value.layout
+    if key not in means:
+        array = current().exact_array(value)
+        means[key] = None if array is None else float(array.mean())
+    return means[key]
 
 
 class _Kernel(torch.autograd.Function):
