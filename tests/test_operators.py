@@ -58,6 +58,15 @@ def test_operators_are_chosen_by_name_and_arguments():
         mt.ops.no_such_operator(x)
 
 
+@pytest.mark.parametrize("number", [3, 2.5, True])
+def test_copy_takes_a_number(number):
+    def code(x):
+        return x.clone().copy_(number)
+
+    x = torch.zeros(2, 3, dtype=torch.int32)
+    assert mt.trace(function(code), mt.spec("int32[n, 3]")).run(x).tolist() == code(x).tolist()
+
+
 def test_a_custom_operator_uses_its_registered_fake():
     @torch.library.custom_op("tests::double_rows", mutates_args=())
     def double_rows(x: torch.Tensor) -> torch.Tensor:

@@ -90,6 +90,9 @@ def _call_with_options(route: Route, recorder: Recorder, args: Any, kwargs: Any)
         # The tangent of a Python number, as in `dual * 2`. PyTorch goes on to read it from memory.
         with torch_private.no_python_dispatch():
             return torch.zeros((), dtype=kwargs["dtype"], device="cpu")
+    elif route.operator.name == "copy_" and not isinstance(args[1], torch.Tensor):
+        # `copy_` takes a Python number too.
+        return recorder.dispatch(operator_named("fill_.Scalar"), args[:2], None, ADAPTER)
     elif route.is_autocast and torch.is_autocast_enabled("cuda") and torch.is_inference_mode_enabled():
         # Inference mode skips the autograd keys, at which casts are otherwise made.
         return call_with_autocast(route.operator.name, overload, args, kwargs or {})

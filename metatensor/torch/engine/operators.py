@@ -18,7 +18,7 @@ from .overrides import computed_into, decomposition, is_composite
 from .queries import QUERIES
 
 # Dispatch has a case of its own for each of these.
-_SPECIAL = ("lift_fresh", "_efficientzerotensor")
+_SPECIAL = ("copy_", "lift_fresh", "_efficientzerotensor")
 # Makes an operator for an overload of `torch.library`, given our name for it, if that is possible.
 CustomOperators = Callable[[str, OpOverload], Operator | None]
 
