@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import metatensor as mt
+from metatensor.analysis.check.constraints import joined
 from metatensor.symbolic import substitute
 
 IMAGE = ("float32[b, 3, h, w]",)
@@ -37,7 +38,9 @@ LONGEST_SECONDS = 10
 # Of CPU time, after which a model is given up.
 MAX_SECONDS = 30
 FRESH_BYTES = 1 << 20
-# Eager runs at the first two of these that the verdict accepts, and at the first two that it refuses.
+# Eager runs at the first two of these that the verdict accepts, and at the first two that it refuses. A
+# model with more parameters than LARGE_MODEL gets one of each.
+LARGE_MODEL = 20_000_000
 SIDES = [(7, 9), (40, 33), (32, 64), (65, 97), (64, 96), (128, 128), (224, 224), (256, 256), (224, 225), (2, 1)]
 
 
@@ -218,10 +221,11 @@ def compare_with_eager(report, model, case, eager):
     default = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))[1:]
     nearest = [(sizes["h"], sizes["w"]) for needed in report.requirements for sizes in needed.nearest]
     trials = [{"b": 1, "h": height, "w": width} for height, width in dict.fromkeys([*SIDES, default, *nearest])]
+    most = 1 if sum(weight.numel() for weight in model.parameters()) > LARGE_MODEL else 2
     tried, wrong = {True: 0, False: 0}, []
     for sizes in trials:
         accepts = all(substitute(needed.test, sizes) is True for needed in report.requirements)
-        if tried[accepts] >= 2 or sizes["h"] * sizes["w"] > 1024**2:
+        if tried[accepts] >= most or sizes["h"] * sizes["w"] > 1024**2:
             continue
         tried[accepts] += 1
         key = "{b} {h} {w}".format(**sizes)
@@ -236,8 +240,12 @@ def compare_with_eager(report, model, case, eager):
     return wrong, tried[True], tried[False]
 
 
+class OutOfTime(BaseException):
+    """No `except Exception` of a model's catches it."""
+
+
 def out_of_time(*_):
-    raise KeyboardInterrupt
+    raise OutOfTime
 
 
 @torch.no_grad()
@@ -252,14 +260,12 @@ def measure(case, earlier):
     try:
         report = mt.check(model, *map(mt.spec, case.inputs))
         text = str(report)
-    except KeyboardInterrupt:
-        if time.process_time() - started < MAX_SECONDS - 1:
-            raise
+    except OutOfTime:
         return row | {"verdict": "not finished", "seconds": MAX_SECONDS}
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
     row |= {"verdict": report.verdict, "seconds": time.process_time() - started, "paths": report.path_count}
-    row |= {"constraints": " and ".join(needed.text for needed in report.requirements), "text": text[:3000]}
+    row |= {"constraints": joined([needed.text for needed in report.requirements] or [""]), "text": text[:3000]}
     if report.verdict != "undecided":
         row["wrong"], row["accepted"], row["refused"] = compare_with_eager(report, model, case, row["eager"])
     return row
@@ -296,7 +302,8 @@ def main():
     signal.signal(signal.SIGPROF, out_of_time)
     options.rows.parent.mkdir(parents=True, exist_ok=True)
     rows = json.loads(options.rows.read_text()) if options.rows.exists() else {}
-    for family, case in [*timm_cases(), *torchvision_cases(), *diffusers_cases()]:
+    cases = [*torchvision_cases(), *timm_cases(), *diffusers_cases()]
+    for family, case in sorted(cases, key=lambda named: named[0] in rows):
         if re.search(options.pattern, family) and (options.again or family not in rows or misses_a_goal(rows[family])):
             try:
                 row = rows[family] = measure(case, rows.get(family, {}))

@@ -10,9 +10,9 @@ from .bounds import Range, bounds, linear_in
 from .conditions import Cond, Truth, all_of, any_of, negate
 from .division import ceildiv
 from .errors import SpecError
-from .sizes import Dim, Size, as_atom, atoms_of, declare, of_atom, polynomial, split_constant
+from .sizes import Dim, Size, as_atom, atoms_of, declare, of_atom, polynomial, split_constant, terms_of
 from .substitution import Substitution, symbols_of
-from .term import MEMO_SIZE, Bound, Symbol, Term
+from .term import MEMO_SIZE, Atom, Bound, Symbol, Term
 
 
 class Facts:
@@ -132,6 +132,16 @@ class Facts:
                 high = min(high, edge)
         self._ranges[body] = low, high
         self._narrow_atom(body, low, high)
+        if kind == "eq" and not self._rounds_up and len(atoms := atoms_of(size)) == 2:
+            self._learn_multiple(size, atoms)
+
+    def _learn_multiple(self, size: Size, atoms: list[Atom]) -> None:
+        """`x == 8*(x // 8)` says that `x % 8 == 0`. A skip connection's factor of 2 reads better as it is."""
+        for dividend in map(of_atom, atoms):
+            for window in [abs(factor) for monomial, factor in terms_of(size) if monomial and abs(factor) > 2]:
+                multiple = window * (dividend // window)
+                if size is dividend - multiple or size is multiple - dividend:
+                    self._rewrite_atom(dividend, multiple)
 
     def _narrow_atom(self, body: Size, low: Bound, high: Bound) -> None:
         atom = as_atom(body)

@@ -84,10 +84,16 @@ def test_a_power_of_two_is_said_in_words():
     assert str(64 % h == 0) == "64 % h == 0"
 
 
-@given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from([2, 4]), st.sampled_from([2, 3])), max_size=3), RELATIONS)
-def test_quotients_that_are_multiples_are_rewritten_to_the_same_numbers(stages, relation):
+@given(
+    st.lists(st.tuples(st.integers(0, 5), st.sampled_from([2, 4]), st.sampled_from([2, 3])), max_size=3),
+    RELATIONS,
+    st.booleans(),
+)
+def test_quotients_that_are_multiples_are_rewritten_to_the_same_numbers(stages, relation, as_product):
     facts, sides = Facts(), [("floordiv", ("add", "h", up), by) for up, by, _ in stages]
     needs = [("eq", ("mod", side, window), 0) for side, (_, _, window) in zip(sides, stages)]
+    if as_product:
+        needs = [("eq", ("mul", ("floordiv", side, window), window), side) for _, (_, side, window), _ in needs]
     for need in needs:
         facts.add(evaluate(need, {"h": h}, SYMBOLIC))
     formulas = [*sides, *[(relation, ("floordiv", ("add", side, 1), 2), 3) for side in sides]]
