@@ -37,7 +37,6 @@ LONGEST_TEXT = 200
 LONGEST_SECONDS = 10
 # Of CPU time, after which a model is given up.
 MAX_SECONDS = 30
-FRESH_BYTES = 1 << 20
 # Eager runs at the first two of these that the verdict accepts, and at the first two that it refuses. A
 # model with more parameters than LARGE_MODEL gets one of each.
 LARGE_MODEL = 20_000_000
@@ -189,13 +188,11 @@ def smallest(builders):
 
 
 class WithoutRandomWeights(TorchFunctionMode):
-    """Skips the random draws of weights, which take most of a build's time and change no shape."""
+    """Zeros in place of random draws, which take most of a build's time and change no shape."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if re.search("(uniform|normal|erfinv)_$", getattr(function, "__name__", "")):
-            weight = args[0] if args else kwargs["tensor"]
-            # A large tensor gets fresh pages, which read as zeros and cost nothing until they are written.
-            return weight if weight.nbytes > FRESH_BYTES else weight.detach().zero_()
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
         return function(*args, **(kwargs or {}))
 
 

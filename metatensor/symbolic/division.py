@@ -153,7 +153,8 @@ def _without_inner_remainder(top: Size, bottom: Size) -> Size | None:
     """`top` with `x` in place of an `x % c` in it, if that is the same modulo `bottom`."""
     for atom in atoms_of(top):
         if atom.kind == "mod" and _is_zero(_divide(atom.args[1], bottom)[1]) and (parts := linear_in(top, atom)):
-            return parts[0] * atom.args[0] + parts[1]
+            unwrapped: Size = parts[0] * atom.args[0] + parts[1]
+            return unwrapped
     return None
 
 

@@ -34,7 +34,7 @@ class State(NamedTuple):
     """A trace at a branch on sizes. From two states that are equal at some sizes, it goes on alike at those sizes."""
 
     # The number of conditions that the trace had assumed by then.
-    index: int
+    assumed: int
     # Where the code stands, and all that it can read apart from the numbers.
     structure: tuple[Hashable, ...]
     # The integers and bools, among them the sizes and strides of tensors.
@@ -129,7 +129,7 @@ class _Walk:
     def _add(self, item: Any) -> None:
         if (convert := self._adapter.converters.get(type(item))) is not None:
             item = convert(item)
-        kind = type(item)
+        kind: Any = type(item)
         if kind is int or kind is bool or isinstance(item, Expr | Cond):
             self.structure.append(bool if isinstance(item, bool | Cond) else int)
             self.numbers.append(item)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from ..analysis.check.constraints import SizeSpace
 from ..analysis.paths.explorer import Path, PathExplorer, error_of
 from ..analysis.paths.index_checks import size_guards
 from ..analysis.rows.following import follow_rows
@@ -15,6 +14,7 @@ from ..analysis.rows.placement import RowCount
 from ..graph.graph import Graph
 from ..symbolic import Cond, Kind
 from ..symbolic.sizes import of_atom
+from ..symbolic.space import SizeSpace
 from ..tracing.target import TraceTarget
 
 # The traces that are spent on telling an `assert` from a branch whose other side works too.

@@ -232,14 +232,14 @@ class _Joiner:
                 # Other paths speak for the rest of this one.
                 path.arrivals[start] = False
                 return
-            own = conditions[start : None if state is None else state.index]
+            own = conditions[start : None if state is None else state.assumed]
             if not all(satisfies(at_sizes, condition.test) for condition in own):
                 # A requirement moved the witness.
                 at_sizes = Substitution(path.graph.witness)
             stop = (
                 self._segment(stop, _Segment(path, start, own, state and self._stop_for(state, at_sizes))).next or stop
             )
-            start = len(conditions) if state is None else state.index
+            start = len(conditions) if state is None else state.assumed
         if self._root.works_at(Substitution(sizes)) is None:
             raise _CannotJoin("a trace did not follow its sizes")
 
