@@ -169,6 +169,8 @@ class TooLarge(Exception):
 def smallest(builders):
     """The name of the model with the fewest parameters. A build ends as soon as it has passed the best so far."""
     best, fewest, count = next(iter(builders)), float("inf"), 0
+    if len(builders) == 1:
+        return best
 
     def note(module, name, parameter):
         nonlocal count
@@ -179,11 +181,14 @@ def smallest(builders):
     with torch.nn.modules.module.register_module_parameter_registration_hook(note):
         # Names with these words come first, so that most other builds end early.
         for name in sorted(builders, key=lambda name: not re.search("atto|nano|tiny|xs|small|_t|0|18", name)):
-            count = 0
-            with suppress(TooLarge, RuntimeError), torch.device("meta"), WithoutRandomWeights():
-                if len(builders) > 1:
+            # Some constructors read values, which the meta device lacks.
+            for device in "meta", "cpu":
+                count = 0
+                with suppress(RuntimeError, TooLarge), torch.device(device), WithoutRandomWeights():
                     builders[name]()
-                best, fewest = name, count
+                    best, fewest = name, count
+                if count >= fewest:
+                    break
     return best
 
 
@@ -261,8 +266,9 @@ def measure(case, earlier):
         return row | {"verdict": "not finished", "seconds": MAX_SECONDS}
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+    needs = [needed.text for needed in report.requirements]
     row |= {"verdict": report.verdict, "seconds": time.process_time() - started, "paths": report.path_count}
-    row |= {"constraints": joined([needed.text for needed in report.requirements] or [""]), "text": text[:3000]}
+    row |= {"constraints": joined(needs) if needs else "", "text": text[:3000]}
     if report.verdict != "undecided":
         row["wrong"], row["accepted"], row["refused"] = compare_with_eager(report, model, case, row["eager"])
     return row
