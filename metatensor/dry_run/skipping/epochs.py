@@ -154,11 +154,18 @@ class Epoch:
         is_plain = type(sampler) is BatchSampler and isinstance(sampler.sampler, Sized)
         if is_plain and not (sizes and sizes.differ):
             # Listing the batches of a large data set would take seconds.
-            rest = len(sampler.sampler) % len(first)  # type: ignore[attr-defined]
-            return special, first if sampler.drop_last else first[: rest or None]  # type: ignore[attr-defined]
+            return special, _last_batch(sampler, first)  # type: ignore[arg-type]
         batches = [list(batch) for batch in itertools.islice(sampler, _MOST_SAMPLES_LISTED // len(first) + 1)]
         largest = _largest_batch(sampler, batches, {} if sizes is None else sizes.by_index)
         return [*special, largest], batches[-1]
+
+
+def _last_batch(sampler: BatchSampler, first: Indices) -> Indices:
+    """The true one of a loader that does not shuffle, and else as many samples of the first."""
+    count = len(sampler.sampler)  # type: ignore[arg-type]
+    start = (len(sampler) - 1) * len(first)
+    indices = range(start, min(start + len(first), count))
+    return list(indices) if type(sampler.sampler) is SequentialSampler else first[: len(indices)]
 
 
 def _largest_batch(sampler: object, batches: list[Indices], sizes: dict[int, int]) -> Indices:

@@ -118,7 +118,7 @@ class Rounds:
         steps |= {path: step for path, step in moved.items() if path in self._new_operands and step in usual}
         self._new_operands = {path for path in now.keys() - before.keys() if path[0] == _OPERAND}
         irregular = {path: step for path, step in moved.items() if now[path].drives_loop and path not in steps}
-        is_usual = bool(steps) and not irregular
+        is_usual = bool(steps) and not irregular and not any(map(self._has_started_over, moved.items()))
         if irregular and self._last_steps:
             log.debug(__name__, "a round is unlike the last, as these iterators moved by: %s", irregular)
         if is_usual:
@@ -140,6 +140,13 @@ class Rounds:
         others = [path for path, step in moved.items() if step > 0 and path not in steps]
         self.unsettled = {path for path in others if isinstance(now[path], Length | Items)}
         return is_usual
+
+    def _has_started_over(self, move: tuple[Path, int]) -> bool:
+        """Whether a count that is compared with a bound has jumped back, as it does when a `while` loop runs again."""
+        path, step = move
+        usual = self._known_steps.get(path, 0)
+        is_bounded = path[0] == _OPERAND and path[1][1] in "<>"  # type: ignore[index]
+        return is_bounded and step * usual < 0 and abs(step) > abs(usual)
 
     def _moved(self, now: Mapping[Path, Quantity]) -> dict[Path, int]:
         """What the round has added to each quantity that is followed."""

@@ -169,8 +169,7 @@ class Skipper:
 
     def _observe(self, point: Point, now: dict[Path, Quantity]) -> bool:
         """Take in a round. Return whether it can stand for those to come."""
-        is_usual = point.rounds.observe(now)
-        self._count.end_round(point.steps, is_usual)
+        is_usual = self._count.end_round(point.steps, point.rounds.observe(now))
         is_unsettled = point.follow_growth(self._growth.census(), len(self._recorder.tape))
         is_warming_up = _STEPS in point.rounds.steps and not self._progress.is_steady
         return is_usual and not is_warming_up and point.has_seen_enough(now, is_unsettled)

@@ -22,6 +22,7 @@ class StepsOfLoop:
     """What the rounds of one loop have added to the counts."""
 
     marks: deque[_Mark] = field(default_factory=lambda: deque([_Mark(0, 0, 0)], maxlen=2))
+    steps_of_last_round: int = 0
     usual_rounds: int = 0
     usual_steps: int = 0
     # Whether its rounds end at different points of an accumulation.
@@ -52,13 +53,18 @@ class StepCount:
             self._passes_of_a_step = self._pending
         self._pending, self._is_pending_exact = 0, True
 
-    def end_round(self, loop: StepsOfLoop, is_usual: bool) -> None:
+    def end_round(self, loop: StepsOfLoop, is_usual: bool) -> bool:
+        """Return whether the round is usual by its steps too. One that a whole stage of training fell into is not."""
         last = loop.marks[-1]
+        steps = self.steps - last.steps
+        is_usual = is_usual and abs(steps - loop.steps_of_last_round) <= max(1, steps // 2)
+        loop.steps_of_last_round = steps
         if is_usual:
             loop.usual_rounds += 1
-            loop.usual_steps += self.steps - last.steps
+            loop.usual_steps += steps
             loop.cuts_steps |= self._pending != last.pending
         loop.marks.append(_Mark(self.steps, self._passes, self._pending))
+        return is_usual
 
     def skip(self, loop: StepsOfLoop, rounds: int, is_within_step: bool) -> None:
         """Count the rounds that have just been skipped. Steps that are the same in each have been moved on already."""

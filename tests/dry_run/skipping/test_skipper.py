@@ -397,9 +397,9 @@ def test_a_while_loop_of_an_installed_package_is_followed(dry_run, tmp_path):
 def test_results_by_name_can_be_looked_up_after_a_skip(dry_run):
     source = """
         import pickle, torch
-        model, names, features = torch.nn.Linear(4, 3).cuda().eval(), [f"{number}.wav" for number in range(300)], {}
+        model, names, features = torch.nn.Linear(4, 3).cuda().eval(), [f"{number:03}.wav" for number in range(300)], {}
         with torch.no_grad():
-            for name in names:
+            for (name,) in torch.utils.data.DataLoader(names):
                 features[name] = model(torch.ones(4).cuda()).cpu()
         print(">", *{features[name].shape for name in names}, len(features), type(pickle.loads(pickle.dumps(features))))
         features["absent.wav"]
@@ -407,3 +407,26 @@ def test_results_by_name_can_be_looked_up_after_a_skip(dry_run):
     answer = dry_run(source)
     assert printed_lines(answer) == ["torch.Size([3]) 300 <class 'dict'>"]
     assert answer["status"] != 0 and answer["line"] == 7 and sum(batch["calls"] for batch in answer["batches"]) < 10
+
+
+def test_a_round_across_two_runs_of_a_while_loop_stands_for_no_other(dry_run):
+    source = """
+        import torch
+        model, seen, updates = torch.nn.Linear(4, 4).cuda(), 0, 0
+        optimizer = torch.optim.SGD(model.parameters())
+        while seen < 10_000:
+            collected = 0
+            while collected < 2048:
+                with torch.no_grad():
+                    model(torch.ones(4).cuda())
+                seen, collected = seen + 1, collected + 1
+                for _ in range(1): pass
+            for _ in range(8):
+                for _ in range(1):
+                    model(torch.ones(4).cuda()).sum().backward()
+                    optimizer.step()
+                updates += 1
+        print(">", seen, updates)
+    """
+    answer = dry_run(source)
+    assert (printed_lines(answer), answer["steps_of_run"]) == (["10240 40"], 40)
