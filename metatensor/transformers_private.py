@@ -62,6 +62,8 @@ STRICT_FLOAT32_MODULES = _declare("modeling_utils", "_keep_in_fp32_modules_stric
 # How a model is split over ranks.
 TENSOR_PLAN = _declare("modeling_utils", "_tp_plan")
 EXPERT_PLAN = _declare("distributed.mixin", "_ep_plan", since=(5, 27))
+# Marks a layer of experts of which a rank holds whole ones.
+IS_EXPERT_PARALLEL = _declare("integrations.moe", "_is_expert_parallel", since=(5, 27))
 
 # ---- The steps of `from_pretrained`
 

@@ -85,5 +85,5 @@ def _flat_name(source: ast.expr) -> str:
         case ast.Subscript(ast.Name("L"), ast.Constant(value=key)):
             return str(key).lower()
         case ast.Subscript(holder, ast.Constant(value=key)) | ast.Attribute(holder, key):
-            return f"{_flat_name(holder)}_{key}".lower()
+            return f"{_flat_name(holder)}_{key!s}".lower()
     return ""

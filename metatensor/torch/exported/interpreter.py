@@ -28,6 +28,7 @@ _MEMORY_FORMATS = {
     4: torch.preserve_format,
 }
 _PLAIN = ("as_int", "as_ints", "as_string", "as_strings", "as_bool", "as_bools", "as_int_lists")
+_ATEN = "torch.ops.aten"
 _ARITHMETIC = "add sub mul floordiv truediv mod neg pos eq ne lt le gt ge and_ or_"
 
 
@@ -63,12 +64,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in ("int", "float", "min", "max", "not", "ite")},
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
-    "torch.ops.aten.sym_size.int": lambda tensor, dim: tensor.size(dim),
-    "torch.ops.aten.sym_stride.int": lambda tensor, dim: tensor.stride(dim),
-    "torch.ops.aten.sym_numel.default": lambda tensor: tensor.numel(),
-    "torch.ops.aten._assert_scalar.default": lambda test, text: require(term_of(test), "{}", printable(text)),
-    "torch.ops.aten._assert_tensor_metadata.default": lambda *_, **__: None,
-    "torch.ops.aten.sym_constrain_range_for_size.default": lambda *_, **__: None,
+    f"{_ATEN}.sym_size.int": lambda tensor, dim: tensor.size(dim),
+    f"{_ATEN}.sym_stride.int": lambda tensor, dim: tensor.stride(dim),
+    f"{_ATEN}.sym_numel.default": lambda tensor: tensor.numel(),
+    f"{_ATEN}._assert_scalar.default": lambda test, text: require(term_of(test), "{}", printable(text)),
+    f"{_ATEN}._assert_tensor_metadata.default": lambda *_, **__: None,
+    f"{_ATEN}.sym_constrain_range_for_size.default": lambda *_, **__: None,
     "torch.ops.higher_order.wrap_with_set_grad_enabled": _with_gradients,
     "torch.ops.higher_order.wrap_with_autocast": _with_autocast,
     "torch.ops.higher_order.cond": lambda test, then, other, operands: (then if test else other).run(operands),

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ... import torch_private
 from ...core.checks import require
 from ...core.layout import Layout
 from ...runtime.errors import OperatorError
@@ -98,8 +99,8 @@ class ExportedModule(nn.Module):
         *path, last = name.split(".")
         owner: nn.Module = self
         for part in path:
-            owner = owner._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
-        (owner._parameters if is_parameter else owner._buffers)[last] = tensor  # type: ignore[assignment]
+            owner = getattr(owner, torch_private.CHILD_TABLE).setdefault(part, nn.Module())
+        getattr(owner, torch_private.PARAMETER_TABLE if is_parameter else torch_private.BUFFER_TABLE)[last] = tensor
         self._sources.append(("state", name))
 
     def _add_input(self, name: str, meta: Document) -> None:

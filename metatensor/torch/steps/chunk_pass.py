@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ... import transformers_private
 from ...core.memory_annotations import KV_CACHE, NO_MEMORY, TEMPORARIES, Label
 from ...core.operators import Returns
 from ...core.servers import AllReduce, Attention, Kernel, Pointwise, Product
@@ -51,13 +52,13 @@ class ChunkPass:
 
     def __init__(self, model: Any, mixers: set[str], tokens: int, ranks: int) -> None:
         self._config = model.config.get_text_config(decoder=True)
-        self._modules: dict[str, Module] = dict(model.named_modules())
+        self._by_path: dict[str, Module] = dict(model.named_modules())
         self._mixers, self._tokens, self._ranks = mixers, tokens, ranks
         self._dtype: torch.dtype = model.dtype
         head = model.get_output_embeddings()
-        self._head = next((path for path, module in self._modules.items() if module is head), None)
+        self._head = next((path for path, module in self._by_path.items() if module is head), None)
         self.experts = {
-            path: self._experts(module) for path, module in self._modules.items() if _holds_experts(module, path)
+            path: self._experts(module) for path, module in self._by_path.items() if _holds_experts(module, path)
         }
         self._nodes: list[Node] = []
         # The storages that the pass makes, each with the last call that reads it, or else the one that made it.
@@ -92,7 +93,7 @@ class ChunkPass:
     @property
     def launches(self) -> int:
         """The kernels of the model's own code. One layer's scan counts as one, since decoding does without its loop."""
-        scans = {node.module for node in self._nodes if node.module and node.module not in self._modules}
+        scans = {node.module for node in self._nodes if node.module and node.module not in self._by_path}
         return len(scans) + sum(_launches(node) and node.module not in scans for node in self._nodes)
 
     def peak_bytes(self) -> int:
@@ -150,7 +151,7 @@ class ChunkPass:
     def _product(self, node: Node) -> tuple[Value, Product] | None:
         """The input and the kernel, if the node multiplies tokens by its module's weight."""
         path = self._path_of(node)
-        module = self._modules[path]
+        module = self._by_path[path]
         if not node.call.operator.is_product or len(node.inputs) < 2 or path in self._mixers:
             return None
         source, output = node.inputs[-2], node.outputs[0]
@@ -212,7 +213,7 @@ class ChunkPass:
         matrices = [shape for shape in shapes if len(shape) == (2 if is_list else 3)]
         on_rank = len(list(module.children())) if is_list else matrices[0][0]
         # transformers deals whole experts out to the ranks, which takes the same memory.
-        count = on_rank * (self._ranks if getattr(module, "_is_expert_parallel", False) else 1)
+        count = on_rank * (self._ranks if getattr(module, transformers_private.IS_EXPERT_PARALLEL, False) else 1)
         weights, hidden = sum(map(prod, matrices)), getattr(config, "hidden_size", 1)
         active = next((size for name in _ACTIVE_EXPERTS if type(size := getattr(config, name, None)) is int), 1)
         nbytes, dtype = sum(weight.nbytes for weight in parameters), self._product_dtype(module)
@@ -226,13 +227,13 @@ class ChunkPass:
     def _path_of(self, node: Node) -> str:
         """The node's innermost module in the model. transformers runs a scan in one that it keeps out of the tree."""
         path = node.module or ""
-        while path not in self._modules:
+        while path not in self._by_path:
             path = path.rpartition(".")[0]
         return path
 
     def _kernel_around(self, path: str) -> str | None:
         """The module that a server runs as one kernel: the experts, or one without submodules, such as a norm."""
-        is_leaf = next(self._modules[path].children(), None) is None
+        is_leaf = next(self._by_path[path].children(), None) is None
         return self._experts_around(path) or (path if is_leaf else None)
 
     def _experts_around(self, path: str) -> str | None:
