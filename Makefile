@@ -12,7 +12,7 @@ RUN = $(VENV)/bin/python
 export OMP_NUM_THREADS = 1
 export ONEDNN_MAX_CPU_ISA = AVX2
 
-.PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy compiled measuring bench pretrained
+.PHONY: demo test lint conformance sparse programs mutation zoo parity accuracy compiled measuring bench running pretrained
 .PHONY: inferred npbench array-api published independence image-sizes chunks timings dry-runs zero compat
 .PHONY: onnx onnx-models onnx-published
 .PHONY: compiled-runs cuda serving serving-kernels
@@ -95,8 +95,11 @@ measuring: $(VENV)/installed
 bench: $(VENV)/installed
 	$(RUN) -m benchmarks.tracing $(ARGS)
 	$(RUN) -m benchmarks.core
-	env -u OMP_NUM_THREADS -u ONEDNN_MAX_CPU_ISA $(RUN) -m benchmarks.running
+	$(RUN) -m benchmarks.running
 	$(RUN) -m benchmarks.waiting
+
+running: $(VENV)/installed
+	$(RUN) -m benchmarks.running $(ARGS)
 
 pretrained: $(VENV)/installed $(DEMO_VENV)/installed
 	$(RUN) -m benchmarks.pretrained $(DEMO_VENV)/bin/python

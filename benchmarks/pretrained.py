@@ -25,8 +25,9 @@ MODELS = {
 GREEDY = """
 import sys, numpy as np, metatensor as mt
 program, tokens = mt.load(sys.argv[1]), np.array([[464, 1266, 835, 284]])
+run = program.bind(sys.argv[2])
 for _ in range(20):
-    logits = program.run(input_ids=tokens, attention_mask=np.ones_like(tokens), weights=sys.argv[2]).logits
+    logits = run(input_ids=tokens, attention_mask=np.ones_like(tokens)).logits
     tokens = np.append(tokens, logits[:, -1:].argmax(-1), 1)
 print(*tokens[0])
 """

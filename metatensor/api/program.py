@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,13 @@ from ..analysis.paths.explorer import Path, PathExplorer
 from ..analysis.paths.guards import broken_guard
 from ..analysis.paths.index_checks import index_checks, size_guards
 from ..core.tape import Handle, Node, Value
-from ..executors.discovery import find_executor
+from ..executors.discovery import find_executor, numpy_executor_class
 from ..executors.protocol import Executor
 from ..executors.repeats import Repeats, shapes_of_arrays
 from ..graph.graph import Graph, GraphInput
 from ..graph.recipes import CheckpointFormat
 from ..graph.structure import map_instances
+from ..runtime.errors import RunError
 from ..runtime.interrupts import interruptible
 from ..symbolic import Cond, Dim, SpecError
 from ..symbolic.conditions import conjuncts
@@ -27,6 +28,10 @@ from .saved_paths import decode_paths, encode_paths, read_paths
 
 if TYPE_CHECKING:
     import sympy
+
+    from ..executors.bound_weights import BoundWeights
+    from ..executors.file_state import FileState
+    from ..executors.weights import Checkpoint
 
 
 class Program:
@@ -41,6 +46,8 @@ class Program:
         # The function and its arguments, while they are still at hand.
         self._target = target
         self._repeats = Repeats()
+        # The checkpoint that `run` read last, and the state that its files had then.
+        self._last_checkpoint: tuple[FileState, BoundWeights] | None = None
 
     @cached_property
     def outputs(self) -> Any:
@@ -107,18 +114,80 @@ class Program:
             return repeat((*arrays, *arrays_by_name.values()))
 
         from ..executors.binding import options_that_are_inputs
-        from ..executors.weights import Checkpoint
-        from .running import run_paths
 
         options: dict[str, Any] = {"weights": weights, "executor": executor, "seed": seed, "checking": checking}
         inputs = options_that_are_inputs(self._graph, arrays, options)
         options = {name: value for name, value in options.items() if name not in inputs}
         options["executor"] = find_executor(options.get("executor", "numpy"))
         if options.get("weights") is not None:
-            options["weights"] = Checkpoint(options["weights"], self._checkpoint_formats)
+            options["weights"] = self._current_weights(options["weights"], options["executor"])
+        return self._run(arrays, arrays_by_name | inputs, self._repeats, shapes, options)
+
+    def bind(
+        self, weights: Mapping[str, Any] | str | os.PathLike[str] | None = None, executor: str | Executor = "numpy"
+    ) -> BoundProgram:
+        """Read, fold and lay out the weights once, and return a function that takes inputs as `run` does.
+
+        It has a copy of the weights, so later changes to the file or the arrays do not show in it.
+
+        Args:
+            weights: A mapping from names to arrays, or the path of a checkpoint. By default, the program's own.
+            executor: An `Executor`, or the name of one, such as "numpy" or "torch".
+        """
+        from ..executors.bound_weights import BoundWeights, own_weights
+        from ..executors.weights import Checkpoint
+
+        found = find_executor(executor)
+        if weights is None:
+            checkpoint = Checkpoint(own_weights([path.graph for path in self._paths]), ())
+        else:
+            checkpoint = Checkpoint(weights, self._checkpoint_formats)
+        checkpoint.detach()
+        bound = BoundWeights(checkpoint, found, self._has_fixed_constants)
+        if self._paths[0].error is None and not self._graph.memory.lacks_values:
+            bound.prepare(self._graph)
+        return BoundProgram(self, bound)
+
+    def _current_weights(self, source: object, executor: Executor) -> Checkpoint | BoundWeights:
+        """A run's weights. Those of a file are bound once, for as long as the file is as it was."""
+        from ..executors.bound_weights import BoundWeights
+        from ..executors.file_state import FileState
+        from ..executors.weights import Checkpoint
+
+        # To see that an array is unchanged takes as long as to lay it out again, so a mapping is read in each run.
+        if not isinstance(source, str | os.PathLike):
+            return Checkpoint(source, self._checkpoint_formats)
+        last = self._last_checkpoint
+        if last is not None and last[1].serves(executor) and last[0].is_current(source):
+            return last[1]
+        self._last_checkpoint = last = None
+        state = FileState(source)
+        checkpoint = Checkpoint(source, self._checkpoint_formats)
+        if not state.shows_writes:
+            return checkpoint
+        bound = BoundWeights(checkpoint, executor, self._has_fixed_constants)
+        self._last_checkpoint = state, bound
+        return bound
+
+    @property
+    def _has_fixed_constants(self) -> bool:
+        """Whether the constants came from a file. Those of a live function are its owner's, who may change them."""
+        return self._target is None or self._target.frontend.walks_file
+
+    def _run(
+        self,
+        arrays: Sequence[Any],
+        by_name: Mapping[str, Any],
+        repeats: Repeats,
+        shapes: Hashable | None,
+        options: Mapping[str, Any],
+    ) -> Any:
+        """Run the long way, and keep the run among `repeats` if it has a key of `shapes`."""
+        from .running import run_paths
+
         if shapes is not None and not any(path.graph.binders for path in self._paths):
-            options["on_success"] = partial(self._repeats.keep, shapes, list(arrays_by_name))
-        return run_paths(self._explorer(), arrays, arrays_by_name | inputs, **options)
+            options = {**options, "on_success": partial(repeats.keep, shapes, list(by_name))}
+        return run_paths(self._explorer(), arrays, by_name, **options)
 
     def map(
         self,
@@ -228,6 +297,35 @@ class Program:
 
     def _explorer(self) -> PathExplorer:
         return PathExplorer(self._target, self._paths)
+
+
+class BoundProgram:
+    """A program with its weights, as `Program.bind` returns it. Several threads may call it at once."""
+
+    def __init__(self, program: Program, weights: BoundWeights) -> None:
+        self._program, self._weights, self._repeats = program, weights, Repeats()
+        self._uses_numpy = type(weights.executor) is numpy_executor_class()
+
+    def __call__(self, /, *arrays: Any, seed: int | None = None, checking: bool = False, **arrays_by_name: Any) -> Any:
+        """Compute the function's result. The inputs, `seed` and `checking` are those of `Program.run`."""
+        is_plain = self._uses_numpy and checking is False and seed is None
+        shapes = shapes_of_arrays(arrays, arrays_by_name) if is_plain else None
+        if (repeat := self._repeats.find(shapes)) is not None:
+            return repeat((*arrays, *arrays_by_name.values()))
+
+        from ..executors.binding import options_that_are_inputs
+
+        options: dict[str, Any] = {"seed": seed, "checking": checking}
+        inputs = options_that_are_inputs(self._program._graph, arrays, options)
+        options = {name: value for name, value in options.items() if name not in inputs}
+        options |= {"weights": self._weights, "executor": self._weights.executor}
+        names = {given.name.partition(".")[0] for given in self._program.inputs}
+        if fixed := sorted({"weights", "executor"} & arrays_by_name.keys() - names):
+            raise RunError(f"`{fixed[0]}` was given to bind; bind again to change it")
+        return self._program._run(arrays, arrays_by_name | inputs, self._repeats, shapes, options)
+
+    def __repr__(self) -> str:
+        return f"<{self._program!r} bound for the {self._weights.executor.name} executor>"
 
 
 @interruptible

@@ -38,6 +38,19 @@ def numpy_dtype(dtype: DType) -> numpy.dtype[Any]:
     return numpy.dtype(dtype.name)
 
 
+def dtype_of(array: Any) -> DType:
+    """The dtype of an array of any library."""
+    return (
+        _numpy_dtype_as_ours(array.dtype) if is_ndarray(array) else as_dtype(getattr(array.dtype, "name", array.dtype))
+    )
+
+
+@cache
+def _numpy_dtype_as_ours(dtype: numpy.dtype[Any]) -> DType:
+    # NumPy works a dtype's name out in Python, each time.
+    return as_dtype(dtype.name)
+
+
 def to_numpy(data: object) -> NDArray[Any]:
     """Any real array as a NumPy one, without a copy where its memory allows."""
     import numpy

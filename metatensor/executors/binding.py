@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..core.dtypes import as_dtype
 from ..graph.aliasing import stride_dependent_inputs
 from ..graph.graph import Graph, GraphInput, Role
 from ..graph.sparse import SHAPE_PARTS
-from ..graph.structure import join
+from ..graph.structure import ATOMS, is_loaded_instance, join
 from ..runtime.errors import RunError
 from ..symbolic import Dim, Substitution, Truth, symbols_of
+from ..symbolic.sizes import admits
 from ..symbolic.witness import NoWitness, find_witness
-from .arrays import is_ndarray, is_torch_tensor
+from .arrays import dtype_of, is_ndarray, is_torch_tensor, numpy_dtype
 from .sparse import as_jagged_array, as_sparse_array
 
 # Among a graph's assumptions, it says that the values depend on the inputs' strides.
@@ -36,9 +36,30 @@ def match_inputs(graph: Graph, arrays: Sequence[Any], by_name: Mapping[str, Any]
         if inputs[name] in matched:
             raise RunError(f"the input {name} is given twice")
         matched[inputs[name]] = array
+    if len(matched) < len(inputs):
+        empty = tuple(f"{name}." for name, tree in by_name.items() if not arrays_in(tree))
+        matched |= _empty_arrays([given for name, given in inputs.items() if name.startswith(empty)], matched)
     if missing := [name for name, given in inputs.items() if given not in matched]:
         raise RunError(f"no array for {', '.join(missing)}; {expected}")
     return matched
+
+
+def _empty_arrays(wanted: Sequence[GraphInput], matched: Mapping[GraphInput, Any]) -> dict[GraphInput, Any]:
+    """Arrays without elements for the tensors of an argument that holds none, as a decoder's first cache does.
+
+    A tensor gets one if it has a size that may be 0, and the other inputs show the rest of its sizes.
+    """
+    import numpy
+
+    axes = [pair for given, array in matched.items() for pair in zip(given.value.shape, array.shape)]
+    at_sizes = Substitution({size.name: int(actual) for size, actual in axes if isinstance(size, Dim)})
+    arrays = {}
+    for given in wanted:
+        shape = [at_sizes(size) for size in given.value.shape]
+        shape = [0 if isinstance(size, Dim) and admits(size.symbol, 0) else size for size in shape]
+        if given not in matched and all(isinstance(size, int) for size in shape) and 0 in shape:
+            arrays[given] = numpy.empty(shape, numpy_dtype(given.value.dtype))
+    return arrays
 
 
 def _require_same_layout(traced: str, given: str) -> None:
@@ -73,6 +94,10 @@ def arrays_in(tree: Any) -> list[Any]:
 def _flattened(path: str, tree: Any) -> list[tuple[str, Any]]:
     """List the arrays in a tree with their paths. They may come nested as the traced arguments were."""
     items: list[tuple[Any, Any]]
+    if is_ndarray(tree):
+        return [(path, tree)]
+    if type(tree) in ATOMS:
+        return []
     if (sparse := as_sparse_array(tree)) is not None:
         import numpy
 
@@ -85,6 +110,8 @@ def _flattened(path: str, tree: Any) -> list[tuple[str, Any]]:
         items = list(zip(getattr(tree, "_fields", range(len(tree))), tree))
     elif hasattr(tree, "__dataclass_fields__") and not hasattr(tree, "__array__"):
         items = [(name, getattr(tree, name)) for name in tree.__dataclass_fields__]
+    elif any(is_loaded_instance(tree, "transformers.cache_utils", name) for name in ("Cache", "CacheLayerMixin")):
+        items = list(vars(tree).items())
     else:
         return [(path, tree)] if hasattr(tree, "shape") and hasattr(tree, "dtype") else []
     return [found for name, item in items for found in _flattened(join(path, name), item)]
@@ -92,9 +119,8 @@ def _flattened(path: str, tree: Any) -> list[tuple[str, Any]]:
 
 def require_dtype_and_rank(given: GraphInput, array: Any) -> None:
     layout = given.value.layout
-    dtype = getattr(array.dtype, "name", array.dtype)
-    if len(array.shape) != layout.ndim or as_dtype(dtype) is not layout.dtype:
-        raise RunError(f"{given.name} must be {layout}, but is {as_dtype(dtype)}{list(array.shape)}")
+    if len(array.shape) != layout.ndim or dtype_of(array) is not layout.dtype:
+        raise RunError(f"{given.name} must be {layout}, but is {dtype_of(array)}{list(array.shape)}")
 
 
 def require_traced_order(graph: Graph, arrays: Mapping[GraphInput, Any], sizes: Mapping[str, int]) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 
 from ..core.tape import Node, Value
 from ..core.trees import map_leaves
-from .chains import Chain, is_batch_norm_in_evaluation
+from .chains import Chain
+from .fusion import is_batch_norm_in_evaluation
 from .interpreter import KERNEL_ERRORS, Interpreter, Template, failure, kernel_for
 from .numpy.normalization import channel_affine, scale_and_shift
 from .numpy.registry import Array, numpy_dtype
@@ -20,6 +21,7 @@ from .protocol import Kernel
 
 Block = tuple[slice, ...]
 _WHOLE = slice(None)
+_AFFINE_TEMPLATE = Template([None] * 3, range(3), {})
 # NumPy copies operands that broadcast into a buffer of this length, to make its inner loop longer. With its default of
 # 8192, that halves the speed for rows that are long enough as they are.
 _BUFFER_ELEMENTS = 512
@@ -31,20 +33,17 @@ class _Link:
 
     node: Node
     kernel: Kernel
-    template: Template
     operands: Sequence[int]
     target: int
 
 
 class BlockRunner:
-    """One chain at given sizes. It can be called for any number of runs."""
+    """One chain. It can be called for any number of runs, at any sizes."""
 
     def __init__(self, chain: Chain, interpreter: Interpreter) -> None:
         self._chain = chain
-        shape = [int(size) for size in chain.layout.shape]
         # All arrays are transposed so that the results' axes go from the outermost in memory to the innermost.
-        self._order = sorted(range(len(shape)), key=lambda axis: -int(chain.layout.strides[axis]))
-        self._blocks = row_blocks([shape[axis] for axis in self._order], len(shape))
+        self._order = chain.order
         self._executor = interpreter.executor
         dtypes = {
             chain.registers[node.outputs[0].storage]: numpy_dtype(node.outputs[0].dtype)
@@ -60,10 +59,10 @@ class BlockRunner:
         target = self._position(node.outputs[0])
         if is_batch_norm_in_evaluation(node):
             operands = [self._position(source) for source in (node.inputs[0], (node, 0), (node, 1))]
-            return _Link(node, channel_affine, Template([None] * 3, range(3), {}), operands, target)
+            return _Link(node, channel_affine, operands, target)
         kernel = kernel_for(interpreter.executor, node.call.operator)
         assert kernel is not None
-        return _Link(node, kernel, interpreter.template(node.call), list(map(self._position, node.inputs)), target)
+        return _Link(node, kernel, list(map(self._position, node.inputs)), target)
 
     def _position(self, source: Value | tuple[Node, int]) -> int:
         if isinstance(source, Value) and source.storage in self._chain.registers:
@@ -77,7 +76,11 @@ class BlockRunner:
             interpreter.raw(each) if isinstance(each, Value) else norms[each[0]][each[1]] for each in self._sources
         ]
         aligned = list(map(self._aligned, arrays))
-        share(self._blocks, lambda blocks: self._work(aligned, blocks))
+        templates = [
+            _AFFINE_TEMPLATE if link.node in norms else interpreter.template(link.node.call) for link in self._links
+        ]
+        shape = [interpreter.evaluate(self._chain.layout.shape[axis]) for axis in self._order]
+        share(row_blocks(shape, len(shape)), lambda blocks: self._work(aligned, templates, blocks))
 
     def _aligned(self, array: Array) -> Array:
         """View an array in the block's order of axes. A 0-d one stays 0-d, since that has less say in promotion."""
@@ -85,7 +88,7 @@ class BlockRunner:
             return array
         return array[(None,) * (len(self._order) - array.ndim)].transpose(self._order)
 
-    def _work(self, arrays: Sequence[Array], blocks: Iterator[Block]) -> None:
+    def _work(self, arrays: Sequence[Array], templates: Sequence[Template], blocks: Iterator[Block]) -> None:
         scratch = [np.empty(BLOCK_ELEMENTS, dtype) for dtype in self._register_dtypes]
         with np.errstate():
             np.setbufsize(_BUFFER_ELEMENTS)
@@ -93,12 +96,12 @@ class BlockRunner:
                 shape = [cut.stop - cut.start for cut in block]
                 count = math.prod(shape)
                 parts = [block[:count].reshape(shape) for block in scratch] + [_part(array, block) for array in arrays]
-                for link in self._links:
-                    self._compute(link, parts)
+                for link, template in zip(self._links, templates):
+                    self._compute(link, template, parts)
 
-    def _compute(self, link: _Link, parts: Sequence[Array]) -> None:
+    def _compute(self, link: _Link, template: Template, parts: Sequence[Array]) -> None:
         out = parts[link.target]
-        args, kwargs = link.template.filled([parts[position] for position in link.operands])
+        args, kwargs = template.filled([parts[position] for position in link.operands])
         try:
             returned = link.kernel(out, *args, **kwargs)
         except KERNEL_ERRORS as error:

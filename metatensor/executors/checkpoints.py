@@ -31,6 +31,7 @@ _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 # transformers puts a variant's name before the last suffix, and the number of a shard after it.
 _VARIANT = re.compile(r"(?:\w*model(?:-\d+-of-\d+)?|.*\.index)\.(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|bin|json)")
 _PICKLED_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+SUFFIXES_IN_FOLDER = (".safetensors", ".json", *_PICKLED_SUFFIXES)
 # Where training scripts keep the model's weights, beside the optimizer's state and the like.
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 
@@ -47,7 +48,7 @@ def read_weights(source: Any) -> Mapping[str, Any]:
         if path.is_dir():
             return _merged(_files_of_folder(path))
         if path.suffix == ".json":
-            return _merged(_shards(path))
+            return _merged(shards_of(path))
         return _npz(path) if path.suffix == ".npz" else _arrays_in(path)
     except FormatError:
         raise
@@ -82,7 +83,7 @@ def _arrays_in(file: Path) -> dict[str, Any]:
     return _unpickled(file) if file.suffix in _PICKLED_SUFFIXES and not is_safetensors else _mapped(file)
 
 
-def _shards(index: Path) -> list[Path]:
+def shards_of(index: Path) -> list[Path]:
     names = set(json.loads(index.read_text("utf-8-sig"))["weight_map"].values())
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
         raise FormatError(f"{index} names a shard outside its folder")
@@ -102,7 +103,7 @@ def _files_of_folder(folder: Path) -> list[Path]:
             raise FormatError(f"name the file in {folder} that has the weights: {some(file.name for file in files)}")
     if not indices:
         return files
-    shards = list(dict.fromkeys(shard for index in indices for shard in _shards(index)))
+    shards = list(dict.fromkeys(shard for index in indices for shard in shards_of(index)))
     if others := [file.name for file in files if file not in shards]:
         warn_caller(f"the weights are those that {indices[0]} lists; not read: {some(others)}")
     return shards

@@ -15,7 +15,7 @@ from ..core.operators import Operator, Returns
 from ..core.tape import Call, Node, Storage, Value
 from ..core.trees import layouts_in, leaves, map_layouts, map_leaves, with_tensors
 from ..runtime.errors import RunError
-from ..symbolic import Dim, Substitution
+from ..symbolic import Dim, Substitution, Term
 from .protocol import Executor, Kernel
 
 KERNEL_ERRORS = (ArithmeticError, LookupError, ValueError, TypeError, AttributeError, MemoryError)
@@ -53,6 +53,13 @@ def needs_kernel(operator: Operator) -> bool:
         return needs_kernel(operator.base)
     only_relays = operator.returns in (Returns.SELF, Returns.REBOUND) and not operator.mutates
     return not (operator.returns is Returns.VIEW or only_relays or operator.uninitialized)
+
+
+def depends_on_data(node: Node) -> bool:
+    """Whether values decide any size or number of a call."""
+    buffers = [value.storage.nbytes for value in (*node.inputs, *node.outputs)]
+    parts = leaves((node.call.args, node.call.kwargs, node.call.result, buffers))
+    return any(symbol.from_data for part in parts if isinstance(part, Layout | Term) for symbol in part.symbols)
 
 
 def kernel_for(executor: Executor, operator: Operator) -> Kernel | None:

@@ -1,24 +1,26 @@
-"""What a run does at given sizes: which calls matter, and which buffer each result goes into."""
+"""What a run does: which calls matter, and which buffer each result goes into. One plan serves all sizes."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ..core.dataflow import read_storages, written_storages
 from ..core.devices import Device
-from ..core.operators import Returns
+from ..core.operators import Operator, Returns
 from ..core.tape import Node, Storage
 from ..graph.graph import Graph, cached_per_graph
-from ..symbolic import Size, Substitution
+from ..symbolic import Size, Substitution, symbols_of
 
 if TYPE_CHECKING:
     from .chains import Chain
+    from .fusion import Fusion
 
-_KEPT_PLANS = 8
+_KEPT_SIZES = 8
 # A spare buffer waits this many calls at most for a result of its size, so that waiting adds little to the peak.
 _PATIENCE = 12
 
@@ -28,19 +30,44 @@ class ExecutionPlan:
     """The calls that a run carries out, and the storages that they read and write."""
 
     nodes: list[Node]
-    # The same calls. For the NumPy executor, pointwise ones are joined in chains.
-    steps: Sequence[Node | Chain]
+    # The same calls. For the NumPy executor, pointwise ones are joined in chains, and some others are fused.
+    steps: Sequence[Node | Chain | Fusion]
     is_for_numpy: bool
     read: set[Storage]
     written: set[Storage]
     # For each step, the storages that it uses last, and the storage that inherits each one's buffer, if any.
     releases: list[list[tuple[Storage, Storage | None]]]
-    # The most bytes held at once, inputs and weights aside.
-    peak: int
-    # Layouts and arguments with the sizes put in, shared by the runs of this plan.
-    concrete: dict[Any, Any] = field(default_factory=dict)
+    lives: list[_Life]
     # The steps as functions of an interpreter, once a run has made them.
     functions: list[Callable[[Any], None]] | None = None
+    _memos: dict[Hashable, dict[Any, Any]] = field(default_factory=dict)
+
+    @cached_property
+    def operators(self) -> set[Operator]:
+        return {node.call.operator for node in self.nodes}
+
+    def memo_at(self, sizes: Mapping[str, int]) -> dict[Any, Any]:
+        """Where runs at these sizes keep the layouts and arguments that they have put the sizes in."""
+        key = frozenset(sizes.items())
+        if key not in self._memos and len(self._memos) >= _KEPT_SIZES:
+            self._memos.clear()
+        return self._memos.setdefault(key, {})
+
+    def peak(self, sizes: Mapping[str, int]) -> int:
+        """The most bytes held at once, inputs and weights aside."""
+        from .chains import Chain
+
+        at_sizes = Substitution(dict(sizes))
+        changes = [0] * (len(self.steps) + 1)
+        for position, step in enumerate(self.steps):
+            if isinstance(step, Chain):
+                changes[position] += step.register_bytes(at_sizes)
+                changes[position + 1] -= step.register_bytes(at_sizes)
+        for life in self.lives:
+            if isinstance(nbytes := at_sizes(life.nbytes), int):
+                changes[life.born] += nbytes
+                changes[life.freed] -= nbytes
+        return max(accumulate(changes))
 
 
 @dataclass(slots=True)
@@ -86,31 +113,31 @@ def _needed_by(graph: Graph, kept: set[Node]) -> list[Node]:
 
 
 @cached_per_graph
-def _kept_plans(graph: Graph) -> dict[Hashable, ExecutionPlan]:
+def _kept_plans(graph: Graph) -> dict[bool, ExecutionPlan]:
     return {}
 
 
-def plan_for(graph: Graph, sizes: Mapping[str, int], for_numpy: bool = True) -> ExecutionPlan:
-    """The plan at these sizes. The last few are kept, since a program is often run at the same sizes again."""
+def plan_for(graph: Graph, for_numpy: bool = True) -> ExecutionPlan:
+    """The graph's plan for weights that may be others in each run."""
     plans = _kept_plans(graph)
-    key = frozenset(sizes.items()), for_numpy
-    found = plans.get(key)
-    if found is None:
-        if len(plans) >= _KEPT_PLANS:
-            plans.clear()
-        found = plans[key] = _plan(graph, Substitution(dict(sizes)), for_numpy)
-    return found
+    if for_numpy not in plans:
+        plans[for_numpy] = make_plan(graph, live_nodes(graph), for_numpy, {})
+    return plans[for_numpy]
 
 
-def _plan(graph: Graph, at_sizes: Substitution, for_numpy: bool) -> ExecutionPlan:
-    nodes = live_nodes(graph)
+def make_plan(graph: Graph, nodes: list[Node], for_numpy: bool, fixed: Mapping[Storage, Any]) -> ExecutionPlan:
+    """Plan some of a graph's calls. `fixed` has the buffers that are the same in every run, which steps may absorb."""
     results = {value.storage for value in graph.output_values.values()}
-    given = {given.value.storage for given in graph.inputs}
-    steps: Sequence[Node | Chain] = nodes
+    given = {given.value.storage for given in graph.inputs} | fixed.keys()
+    steps: Sequence[Node | Chain | Fusion] = nodes
+    read = results.union(*map(read_storages, nodes))
     if for_numpy:
         from .chains import with_chains
+        from .fusion import with_fusions
 
-        steps = with_chains(nodes, at_sizes, given, results)
+        fused = with_fusions(nodes, fixed, given, results)
+        steps = with_chains(fused, given, results)
+        read &= results | {value.storage for step in fused for value in step.inputs}
     last_use = {value.storage: step for step, node in enumerate(steps) for value in (*node.inputs, *node.outputs)}
     lives: dict[Storage, _Life] = {}
     # By size and device, the storages whose last use is past, latest last.
@@ -121,31 +148,23 @@ def _plan(graph: Graph, at_sizes: Substitution, for_numpy: bool) -> ExecutionPla
             storage = value.storage
             if storage in lives or storage in given:
                 continue
-            life = lives[storage] = _Life(at_sizes(storage.nbytes), value.layout.device, step, len(steps))
+            life = lives[storage] = _Life(storage.nbytes, value.layout.device, step, len(steps))
             if storage not in results:
                 life.freed = last_use[storage] + 1
                 ending[last_use[storage]].append(storage)
             waiting = spare[life.nbytes, life.device]
-            if isinstance(life.nbytes, int) and waiting and step - last_use[waiting[-1]] <= _PATIENCE:
+            is_settled = not any(symbol.from_data for symbol in symbols_of(life.nbytes))
+            if is_settled and waiting and step - last_use[waiting[-1]] <= _PATIENCE:
                 earlier = lives[waiting.pop()]
                 earlier.heir, earlier.freed = storage, step
         for storage in ending[step]:
             spare[lives[storage].nbytes, lives[storage].device].append(storage)
-    changes = [0] * (len(steps) + 1)
-    for step, chain in enumerate(steps):
-        if not isinstance(chain, Node):
-            changes[step] += chain.register_bytes
-            changes[step + 1] -= chain.register_bytes
-    for life in lives.values():
-        if isinstance(life.nbytes, int):
-            changes[life.born] += life.nbytes
-            changes[life.freed] -= life.nbytes
     return ExecutionPlan(
         nodes,
         steps,
         for_numpy,
-        read=results.union(*map(read_storages, nodes)),
+        read=read,
         written={storage for node in nodes for storage in written_storages(node)},
         releases=[[(storage, lives[storage].heir) for storage in ended] for ended in ending],
-        peak=max(accumulate(changes)),
+        lives=list(lives.values()),
     )

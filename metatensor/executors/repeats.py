@@ -45,9 +45,8 @@ class Repeats:
 
         if prepared.graph.memory.holds_one_draw:
             return
-        operators = {node.call.operator for node in prepared.plan.nodes}
         # Making a generator takes as long as all of a small run, so a run that needs one goes the long way.
-        if prepared.graph.binders or any(op.random or op.sets_random_state for op in operators):
+        if prepared.graph.binders or any(op.random or op.sets_random_state for op in prepared.plan.operators):
             return
         by_name = {given.name: given for given in prepared.graph.user_inputs}
         inputs = [given for name, given in by_name.items() if name not in names] + [by_name[name] for name in names]

@@ -17,6 +17,7 @@ from ..symbolic import Condition, Substitution, Term
 from ..symbolic.sizes import admits
 from ..symbolic.substitution import satisfies
 from .binding import bind_sizes, match_inputs, require_traced_order
+from .bound_weights import BoundWeights
 from .discovery import numpy_executor_class
 from .interpreter import Interpreter, can_run
 from .planning import ExecutionPlan, plan_for
@@ -45,8 +46,9 @@ class PreparedRun:
         supplied: Mapping[GraphInput, Any],
         executor: Executor,
         checking: bool,
+        weights: BoundWeights | None = None,
     ) -> None:
-        """Bind the sizes and plan the run. Raises `OffPathError` if the shapes do not take this path."""
+        """Bind the sizes and find the plan. Raises `OffPathError` if the shapes do not take this path."""
         try:
             sizes = bind_sizes(graph, supplied)
         except RunError as error:
@@ -60,19 +62,20 @@ class PreparedRun:
         _require_traced_copies(graph, interpreter)
         _require_defined_writes(graph, interpreter)
         # A subclass may have kernels that cannot be given blocks, and checking is for whole results.
-        self.plan = plan_for(graph, sizes, for_numpy=type(executor) is numpy_executor_class() and not checking)
+        for_numpy = type(executor) is numpy_executor_class() and not checking
+        self._bound = None if weights is None else weights.bound_to(graph, for_numpy)
+        self.plan = plan_for(graph, for_numpy) if self._bound is None else self._bound.plan
         self._shares_memo = not any(symbol.from_data for symbol in graph.symbols.values())
-        operators = {node.call.operator for node in self.plan.nodes}
+        self._memo = self.plan.memo_at(sizes)
+        operators = self.plan.operators
         if missing := sorted(op.name for op in operators if not op.checks_values and not can_run(executor, op)):
             raise RunError(f"the {executor.name} executor has no kernel for: {', '.join(missing)}")
-        functions = steps_of(self.plan, self._interpreter())
-        binds = [isinstance(step, Node) and bool(step.call.binds) for step in self.plan.steps]
-        self._steps = list(zip(self.plan.steps, functions, binds, self.plan.releases))
+        self._functions = steps_of(self.plan, self._interpreter())
 
     def _interpreter(self) -> Interpreter:
         interpreter = Interpreter(self._executor, self._sizes, self._checking)
         if self._shares_memo:
-            interpreter.memo = self.plan.concrete
+            interpreter.memo = self._memo
         return interpreter
 
     def run(self, supplied: Mapping[GraphInput, Any]) -> Any:
@@ -83,14 +86,16 @@ class PreparedRun:
         # While an assumption may still break, writes go to copies, so that a refused run changes nothing.
         may_refuse = bool(pending) or (not self._shares_memo and writes_to_copies(graph))
         written_back, shared = self._store(interpreter, supplied, may_refuse)
+        if self._bound is not None:
+            self._bound.load(interpreter)
         load_constants(graph, interpreter, plan)
-        for step, function, binds, releases in self._steps:
+        for step, function, releases in zip(plan.steps, self._functions, plan.releases):
             function(interpreter)
             # No chain writes to an input.
             if shared and isinstance(step, Node):
                 for group in shared:
                     group.pass_on(step, interpreter)
-            if binds:
+            if type(step) is Node and step.call.binds:
                 pending = check_conditions(pending, interpreter)
                 _require_traced_copies(graph, interpreter)
                 _require_defined_writes(graph, interpreter)
@@ -149,7 +154,7 @@ def run(
     by_name: Mapping[str, Any],
     *,
     executor: Executor,
-    weights: Checkpoint | None = None,
+    weights: Checkpoint | BoundWeights | None = None,
     seed: int | None = None,
     checking: bool = False,
     on_success: Callable[[PreparedRun], None] = lambda prepared: None,
@@ -161,8 +166,9 @@ def run(
             raise RunError(f"this program cannot be run: {graph.memory.lacks_values}")
         try:
             supplied = match_inputs(graph, arrays, by_name)
-            prepared = PreparedRun(graph, index_conditions, supplied, executor, checking)
-            if weights is not None:
+            bound = weights if isinstance(weights, BoundWeights) else None
+            prepared = PreparedRun(graph, index_conditions, supplied, executor, checking, bound)
+            if isinstance(weights, Checkpoint):
                 supplied |= weights.match(graph, prepared.plan.read | prepared.plan.written)
             with executor.running(seed):
                 result = prepared.run(supplied)

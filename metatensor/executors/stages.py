@@ -62,9 +62,9 @@ class Stage:
         }
         unrounded: dict[Value, Array] = {}
         interpreter = Interpreter(_EXECUTOR, sizes)
-        plan = plan_for(graph, sizes)
+        plan = plan_for(graph)
         if not any(node.call.binds for node in plan.nodes):
-            interpreter.memo = plan.concrete
+            interpreter.memo = plan.memo_at(sizes)
         with _EXECUTOR.running(seed):
             for given in graph.inputs:
                 if given.value in arrays:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..core.layout import Layout, lies_within
+from ..core.layout import Layout
 from ..core.operators import Returns
-from ..core.tape import Node, Value
+from ..core.tape import Node
 from ..core.trees import leaves
-from ..symbolic import Term
-from .interpreter import KERNEL_ERRORS, Interpreter, can_run, failure
+from ..symbolic import Substitution, Term
+from .arrays import numpy_dtype
+from .interpreter import KERNEL_ERRORS, Interpreter, can_run, depends_on_data, failure
 from .planning import ExecutionPlan
+
+if TYPE_CHECKING:
+    from .chains import Chain
 
 Step = Callable[[Interpreter], None]
 
@@ -22,14 +26,15 @@ def steps_of(plan: ExecutionPlan, interpreter: Interpreter) -> list[Step]:
     if not plan.is_for_numpy:
         return [_general(step, interpreter) for step in plan.steps if isinstance(step, Node)]
     if plan.functions is None:
-        from .blocks import BlockRunner
+        from .chains import Chain
 
-        plan.functions = [
-            _direct(step, interpreter) or _general(step, interpreter)
-            if isinstance(step, Node)
-            else BlockRunner(step, interpreter)
-            for step in plan.steps
-        ]
+        functions: list[Step] = []
+        for step in plan.steps:
+            if isinstance(step, Node):
+                functions.append(_direct(step, interpreter))
+            else:
+                functions.append(_chained(step, interpreter) if isinstance(step, Chain) else step.run)
+        plan.functions = functions
     return plan.functions
 
 
@@ -40,50 +45,87 @@ def _general(node: Node, interpreter: Interpreter) -> Step:
     return partial(Interpreter.step, node=node)
 
 
-def _direct(node: Node, interpreter: Interpreter) -> Step | None:
-    """Make a fast step for the usual call, which has a kernel of its own and one new tensor. None for others."""
-    import numpy as np
+def _chained(chain: Chain, interpreter: Interpreter) -> Step:
+    """Make a step that goes through a large chain in blocks, and through a small one call by call."""
+    from .blocks import BlockRunner
+    from .numpy.threads import BLOCK_ELEMENTS
 
-    from .numpy.executor import view_arguments
-
-    call, executor = node.call, interpreter.executor
-    kernel = executor.kernel(call.operator.name)
-    is_usual = call.operator.returns is Returns.NEW and type(call.result) is Layout and not call.written
-    if kernel is None or not is_usual or call.binds:
-        return None
-    values = [*node.inputs, *node.outputs]
-    parts = leaves((call.args, call.kwargs, call.result, [value.storage.nbytes for value in values]))
-    if any(symbol.from_data for part in parts if isinstance(part, Layout | Term) for symbol in part.symbols):
-        return None
-    if not all(_is_plain(value, interpreter) for value in values):
-        return None
-    *operands, target = [
-        (value.storage, interpreter.evaluate(value.storage.nbytes), *view_arguments(interpreter.concrete(value.layout)))
-        for value in values
+    in_blocks, count = BlockRunner(chain, interpreter), chain.layout.numel
+    last_users = {value.storage: node for node in chain.nodes for value in (*node.outputs, *node.inputs)}
+    calls = [
+        (_direct(node, interpreter), [storage for storage in chain.registers if last_users[storage] is node])
+        for node in chain.nodes
     ]
-    template, tensors = interpreter.template(call), [target, *operands]
 
     def step(interpreter: Interpreter) -> None:
-        buffers = interpreter.buffers
+        if interpreter.evaluate(count) > BLOCK_ELEMENTS:
+            in_blocks(interpreter)
+            return
+        for call, ended in calls:
+            call(interpreter)
+            for storage in ended:
+                interpreter.buffers.pop(storage, None)
+
+    return step
+
+
+def _direct(node: Node, interpreter: Interpreter) -> Step:
+    """Make a fast step for the usual call, which has a kernel of its own and new tensors, and else a general one."""
+    import numpy as np
+
+    call, executor, general = node.call, interpreter.executor, _general(node, interpreter)
+    kernel = executor.kernel(call.operator.name)
+    is_single = type(call.result) is Layout
+    is_flat = is_single or (type(call.result) in (list, tuple) and {*map(type, call.result)} == {Layout})
+    is_usual = call.operator.returns is Returns.NEW and is_flat and not call.written and not call.binds
+    values = [*node.outputs, *node.inputs]
+    if kernel is None or not is_usual or depends_on_data(node) or any(v.layout.conj or v.layout.neg for v in values):
+        return general
+    tensors, results = [(value.storage, value.layout, (value.layout,)) for value in values], len(node.outputs)
+    has_sizes = any(isinstance(leaf, Term) for leaf in leaves((call.args, call.kwargs)))
+    fixed_template = None if has_sizes else interpreter.template(call)
+
+    def step(interpreter: Interpreter) -> None:
+        buffers, memo = interpreter.buffers, interpreter.memo
         arrays: list[Any] = []
         try:
-            for storage, nbytes, shape, dtype, offset, strides in tensors:
+            for storage, layout, key in tensors:
+                view = memo.get(key)
+                if view is None:
+                    view = memo[key] = _view_at(layout, interpreter.evaluate)
                 buffer = buffers.get(storage)
                 if buffer is None:
-                    buffer = buffers[storage] = np.empty(nbytes, np.uint8)
+                    buffer = buffers[storage] = np.empty(interpreter.evaluate(storage.nbytes), np.uint8)
+                # NumPy refuses a view that reaches outside its buffer, unless the buffer is empty.
+                if not view or not len(buffer):
+                    break
+                shape, dtype, offset, strides = view
                 arrays.append(np.ndarray(shape, dtype, buffer, offset, strides))
-            out = arrays[0]
-            args, kwargs = template.filled(arrays[1:])
-            returned = kernel(out, *args, **kwargs)
-            if returned is not out and returned is not None:
-                executor.copy(out, returned)
+        except KERNEL_ERRORS:
+            arrays.clear()
+        if len(arrays) < len(tensors):
+            # It skips empty results, and words the errors.
+            return general(interpreter)
+        try:
+            args, kwargs = (fixed_template or interpreter.template(call)).filled(arrays[results:])
+            if is_single:
+                returned = kernel(arrays[0], *args, **kwargs)
+                if returned is not arrays[0] and returned is not None:
+                    executor.copy(arrays[0], returned)
+            elif (returned := kernel(type(call.result)(arrays[:results]), *args, **kwargs)) is not None:
+                for out, result in zip(arrays[:results], returned, strict=True):
+                    if result is not out:
+                        executor.copy(out, result)
         except KERNEL_ERRORS as error:
             raise failure(node, error) from error
 
     return step
 
 
-def _is_plain(value: Value, interpreter: Interpreter) -> bool:
-    layout = interpreter.concrete(value.layout)
-    is_inside = lies_within(layout, interpreter.evaluate(value.storage.nbytes))
-    return is_inside and 0 not in layout.shape and not layout.conj and not layout.neg
+def _view_at(layout: Layout, at_sizes: Substitution) -> tuple[Any, ...]:
+    """A layout at some sizes, as `np.ndarray` takes it. For an empty one it is the empty tuple."""
+    dtype, shape = numpy_dtype(layout.dtype), tuple(map(at_sizes, layout.shape))
+    if min(shape, default=1) <= 0:
+        return ()
+    strides = tuple([at_sizes(stride) * dtype.itemsize for stride in layout.strides])
+    return shape, dtype, at_sizes(layout.offset) * dtype.itemsize, strides

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from ..core.dtypes import as_dtype
 from ..core.tape import Storage
 from ..graph.graph import Graph, GraphInput, Role
 from ..graph.recipes import CheckpointFormat, Operation, Recipe, RecipeStep, sources_of
 from ..runtime.errors import RunError
 from ..runtime.locations import warn_caller
-from .arrays import to_numpy
+from .arrays import dtype_of, to_numpy
 from .checkpoints import has_config_beside, read_weights, some
 
 # TensorFlow's names for a normalisation's parameters, and those of PyTorch's first `weight_norm`.
@@ -31,6 +31,17 @@ class Checkpoint:
         # The first wins where the names fit several, as when a format only reorders a weight's rows.
         self._formats = [*formats, {}] if has_config_beside(source) else [{}, *formats]
 
+    def detach(self) -> None:
+        """Copy the arrays, so that nothing that happens to their file or their owner shows in them."""
+        copies: dict[int, tuple[Any, Any]] = {}
+        arrays = {}
+        for name, array in self._arrays.items():
+            # The original is kept beside its copy so that its `id` is not reused.
+            if id(array) not in copies:
+                copies[id(array)] = array, to_numpy(array).copy("K") if hasattr(array, "shape") else array
+            arrays[name] = copies[id(array)][1]
+        self._arrays = arrays
+
     def match(self, graph: Graph, needed: Collection[Storage]) -> dict[GraphInput, Any]:
         """The array for each needed weight. It warns of arrays that the model has no place for."""
         weights = [given for given in graph.inputs if given.role is not Role.INPUT]
@@ -48,7 +59,7 @@ class Checkpoint:
                     missing += reading.lacking(given.name)
                 continue
             matched[given] = array
-            if scales and (dtype := _dtype_name(array)).startswith("float8"):
+            if scales and (dtype := dtype_of(array).name).startswith("float8"):
                 raise RunError(
                     f"the weight {given.name} is quantised to {dtype}, and the model has no place for the "
                     f"checkpoint's scales ({some(scales)}); multiply them in first"
@@ -65,7 +76,8 @@ class _Reading:
 
     def __init__(self, arrays: Mapping[str, Any], recipes: CheckpointFormat, names: Sequence[str]) -> None:
         self._arrays, self._recipes = arrays, recipes
-        self._keys = _renamed({source for name in names for source in sources_of(recipes.get(name, name))}, arrays)
+        ours = frozenset(source for name in names for source in sources_of(recipes.get(name, name)))
+        self._keys = _renamed(ours, tuple(arrays))
         chosen = [recipe for name in names if (recipe := next(self._possible(name), None))]
         self.used = {self._keys[source] for recipe in chosen for source in sources_of(recipe)}
 
@@ -84,7 +96,7 @@ class _Reading:
                 continue
             if not hasattr(array, "shape"):
                 raise RunError(f"the weight {keys} is a {type(array).__name__}, not an array")
-            dtype = as_dtype(_dtype_name(array))
+            dtype = dtype_of(array)
             # Floats of another precision are cast, as `load_state_dict` does.
             if tuple(array.shape) == layout.shape and dtype.category == layout.dtype.category:
                 return array
@@ -125,17 +137,14 @@ def _carried_out(step: RecipeStep, operands: Sequence[Any]) -> Any:
             return numpy.split(operands[0], [start, end], axis)[1]
 
 
-def _dtype_name(array: Any) -> str:
-    return as_dtype(getattr(array.dtype, "name", array.dtype)).name
-
-
-def _renamed(ours: set[str], arrays: Mapping[str, Any]) -> dict[str, str]:
+@lru_cache(8)
+def _renamed(ours: frozenset[str], keys: tuple[str, ...]) -> Mapping[str, str]:
     """The checkpoint's name for each of ours. A model with a head and its bare body differ by one leading name."""
     modern = {}
-    for key in arrays:
+    for key in keys:
         stem, dot, last = key.rpartition(".")
         modern[stem + _OLD_SUFFIXES.get(dot + last, dot + last)] = key
-    modern |= {key: key for key in arrays}
+    modern |= {key: key for key in keys}
     readings = [modern]
     readings += [
         {f"{head}.{name}": key for name, key in modern.items()}

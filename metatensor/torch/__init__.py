@@ -19,6 +19,7 @@ from ..core.registry import all_operators
 from ..executors.numpy.executor import NumpyExecutor
 from . import composites as _composites  # noqa: F401
 from .distributed import collectives as _collectives  # noqa: F401
+from .steps.cache_input import kv_cache
 from .steps.serving import serve_step
 from .steps.steps import decode_step, train_step
 from .trace.graph_builder import function
@@ -28,4 +29,4 @@ from .trace.mode import fake_mode
 all_operators(installed=False)
 NumpyExecutor().kernel("clone")
 
-__all__ = ["decode_step", "fake_mode", "function", "serve_step", "train_step"]
+__all__ = ["decode_step", "fake_mode", "function", "kv_cache", "serve_step", "train_step"]

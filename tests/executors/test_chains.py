@@ -64,7 +64,7 @@ def test_random_chains_give_eagers_values(steps):
 def test_a_chain_stores_only_its_result():
     program = mt.trace(function(lambda x: ((x * 2 + 1).abs().sqrt() - x).tanh()), mt.spec("float32[n]"))
     x = np.linspace(-1, 1, 16_000_000, dtype="float32")
-    plan = plan_for(graph_of(program), {"n": len(x)})
+    plan = plan_for(graph_of(program))
     assert [type(each) for each in plan.steps] == [Chain]
     program.run(x)
     tracemalloc.start()
@@ -72,7 +72,7 @@ def test_a_chain_stores_only_its_result():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     np.testing.assert_array_equal(result, np.tanh(np.sqrt(np.abs(x * 2 + 1)) - x))
-    assert x.nbytes < plan.peak <= peak < 1.1 * x.nbytes
+    assert x.nbytes < plan.peak({"n": len(x)}) <= peak < 1.1 * x.nbytes
 
 
 @pytest.mark.parametrize(

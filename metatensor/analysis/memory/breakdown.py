@@ -190,7 +190,7 @@ class MemoryAtSizes:
 
         if self._graph.repeats:
             return None
-        return int(plan_for(self._graph, self._at_sizes.values).peak)
+        return plan_for(self._graph).peak(self._at_sizes.values)
 
     @cached_property
     def _at_peak(self) -> list[_Sized]:

@@ -37,7 +37,7 @@ class Split:
         graph = self.chunk.graph
         sizes = with_longest(graph, self.selections, sizes)
         at_sizes = Substitution(sizes)
-        return plan_for(graph, sizes).peak + int(sum(at_sizes(each.value.storage.nbytes) for each in graph.user_inputs))
+        return plan_for(graph).peak(sizes) + int(sum(at_sizes(each.value.storage.nbytes) for each in graph.user_inputs))
 
 
 def with_longest(graph: Graph, selections: Iterable[str], sizes: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,22 @@ def _max_pool(
     for_each(row_blocks((*x.shape[:leading], positions.size), leading, _PIECE_ELEMENTS) if leading else [()], pool)
 
 
+def max_pool_values(out: Array, x: Array, *options: Sequence[int]) -> None:
+    """A 2-D max-pool of floats without its indices, one axis at a time. The options are those of `Windows`."""
+    windows = Windows(x.shape[-2:], out.shape[-2:], *options).clipped()
+    lower = np.empty_like(x, shape=(*x.shape[:-2], out.shape[-2], x.shape[-1]))
+    for axis, source, target in (0, x.mT, lower.mT), (1, lower, out):
+        stride, size = windows.stride[axis], windows.sizes[axis]
+        target[...] = -np.inf
+        for tap in range(windows.kernel[axis]):
+            shift = tap * windows.dilation[axis] - windows.padding[axis]
+            # The windows in which this position is no padding.
+            first, end = max(-(shift // stride), 0), min((size - 1 - shift) // stride + 1, target.shape[-1])
+            if first < end:
+                part = target[..., first:end]
+                np.maximum(part, source[..., first * stride + shift :: stride][..., : end - first], out=part)
+
+
 def _averaging(
     count: int,
     x: Array,

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from ...core.devices import CPU
-from ...core.dtypes import DType, as_dtype
 from ...core.layout import contiguous
 from ...core.promotion import result_type
 from ...runtime.errors import RefusedValuesError
+from ..arrays import dtype_of as dtype_of
 from ..arrays import numpy_dtype as numpy_dtype
 
 # NumPy's stubs type most operations on arrays of unknown dtype as Any, so nothing is lost.
@@ -55,10 +55,6 @@ def float_info(dtype: np.dtype[Any]) -> Any:
     """`np.finfo`, for the narrow floats that NumPy does not know itself too."""
     is_numpys = dtype.isbuiltin == 1
     return (np if is_numpys else importlib.import_module("ml_dtypes")).finfo(dtype)
-
-
-def dtype_of(array: Array) -> DType:
-    return as_dtype(array.dtype.name)
 
 
 @cache
