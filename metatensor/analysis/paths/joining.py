@@ -55,6 +55,10 @@ _LONGEST_ARRIVALS = 20_000
 def is_worth_joining(paths: Sequence[Path]) -> bool:
     """Whether the paths so far have so many branches that the combinations of their sides may be too many."""
     branches = [condition for path in paths for condition in path.graph.conditions if condition.kind is Kind.BRANCH]
+    # The sides of an assertion do not combine with any.
+    ends = [condition for path in paths if path.error is not None for condition in path.graph.conditions[-1:]]
+    asserting = {condition.place.position for condition in ends if condition.kind is Kind.BRANCH}
+    branches = [branch for branch in branches if branch.place.position not in asserting]
     distinct = {frozenset([branch.test, negate(branch.test)]): branch for branch in branches}.values()
     on_remainders = [branch for branch in distinct if any(map(_is_on_remainder, comparisons_in([branch.test])))]
     # The rounds of a `while` are many branches at one line, and do not combine.
