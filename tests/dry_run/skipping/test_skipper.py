@@ -420,7 +420,10 @@ def test_a_round_across_two_runs_of_a_while_loop_stands_for_no_other(dry_run):
                 with torch.no_grad():
                     model(torch.ones(4).cuda())
                 seen, collected = seen + 1, collected + 1
-                for _ in range(1): pass
+                for _ in range(1):
+                    if collected == 2048:
+                        with torch.no_grad():
+                            model(torch.ones(4).cuda())
             for _ in range(8):
                 for _ in range(1):
                     model(torch.ones(4).cuda()).sum().backward()
