@@ -45,7 +45,7 @@ from .suspicions import suspicions
 from .unlikely_sides import failures_on_unlikely_paths, gaps_at_other_counts, is_reached, refusal_on_unlikely_paths
 from .usual_sizes import Squares, listed_examples, usual_sides
 from .value_room import require_room
-from .value_sampling import unfit_masked_write, unlikely_requirement, value_requirements
+from .value_sampling import is_implied, unfit_masked_write, unlikely_requirement, value_requirements
 from .verdict import Finding, Verdict
 
 _MAX_COUNTEREXAMPLES = 8
@@ -177,10 +177,15 @@ class _Judge:
         ) or self._may_be_passed(path)
 
     def _may_be_passed(self, path: Path) -> bool:
-        """Whether the model raised on a guess at its data, and another guess led where the trace could not follow."""
-        if path.error is None or path.is_undecided or is_operators_refusal(path.error) or not path.value_branches:
+        """Whether the path failed on a guess at its data, and another guess led where the trace could not follow.
+
+        If an operator refused, the other guess must have got further.
+        """
+        if path.error is None or path.is_undecided or not path.value_branches:
             return False
         unknown = [other for other in self._verdict.paths if other.is_undecided and other.value_branches]
+        if is_operators_refusal(path.error):
+            unknown = [other for other in unknown if len(other.graph.nodes) > len(path.graph.nodes)]
         return any(not self._space.is_impossible(other.region, path.region) for other in unknown)
 
     def _fail_everywhere(self, failing: list[Path]) -> None:
@@ -230,6 +235,9 @@ class _Judge:
         unreached: dict[str, tuple[Truth, Finding]] = {}
         for path in filter(self._is_a_wrong_guess, failing):
             if not is_operators_refusal(path.error):
+                self._verdict.paths.remove(path)
+            elif path.guessed_numbers and self._may_be_passed(path):
+                # The guess is undecided already, and says nothing of the values that the model is meant for.
                 self._verdict.paths.remove(path)
             elif not is_reached(path):
                 finding = _finding_on(path)
@@ -331,7 +339,7 @@ class _Judge:
                 error.place = needed.place
             remark = f"fails for nearly all values, as it did for random ones at {show_sizes(found.sizes)}"
             verdict.errors.append(Finding(error, found.sizes, remark.removesuffix(" at "), is_for_most_values=True))
-        verdict.value_requirements = list(listed.values())
+        verdict.value_requirements = [need for need in listed.values() if not is_implied(need, verdict.paths)]
         if verdict.main.error is None and (write := unfit_masked_write(verdict.main)) is not None:
             reason = "this works only if the mask selects as many elements as there are values, as few masks do"
             verdict.undecided.append(Gap(verdict.main.region, reason, write.place, depends_on_values=True))

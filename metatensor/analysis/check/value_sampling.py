@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from functools import partial
+from itertools import product, takewhile
+from operator import is_not
 from random import Random
 from typing import Any
 
@@ -20,8 +22,9 @@ from ...core.tape import Node, Storage
 from ...executors.replay import Replay, least_bytes
 from ...graph.graph import Graph
 from ...runtime.errors import RunError
-from ...symbolic import Condition, Kind, Substitution
+from ...symbolic import Condition, Kind, Substitution, negate
 from ...symbolic.assumptions import PINNED
+from ...symbolic.space import SizeSpace
 from ...symbolic.substitution import satisfies
 from ...values import transfers
 from ..paths.explorer import Path
@@ -32,6 +35,7 @@ from .random_data import COMMON, COMMON_NOT_FINITE, NOT_FINITE, STANDARD, UNUSUA
 _DRAWS, _DRAWS_OF_A_KIND = 8, 3
 # The share of draws that must fail for a requirement to count as one that nearly no values meet.
 _NEARLY_ALL = 0.75
+_SECONDS_FOR_IMPLIED = 0.1
 _MAX_BYTES = 128 << 20
 # For a question about given sizes, which should be answered at once.
 _CHEAP_BYTES, _CHEAP_DRAWS = 1 << 16, 32
@@ -68,6 +72,18 @@ def value_requirements(path: Path) -> list[Condition]:
         if condition.kind is Kind.REQUIREMENT and condition.reads_values
     ]
     return [condition for condition in needed if not path.reads_computed_value(condition)]
+
+
+def is_implied(need: Condition, paths: Sequence[Path]) -> bool:
+    """Whether all that its line needs of values follows from what came before, as an index from `topk` fits."""
+    for path in [path for path in paths if path.error is None]:
+        graph, guards = path.graph, all_guards(path.graph)
+        space = SizeSpace(graph.symbols, graph.witness, _SECONDS_FOR_IMPLIED)
+        for own in [own for own in value_requirements(path) if own.place.position == need.place.position]:
+            earlier = [guard.test for guard in takewhile(partial(is_not, own), guards)]
+            if not space.is_impossible(*earlier, *graph.value_limits, negate(own.test)):
+                return False
+    return True
 
 
 def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:

@@ -282,3 +282,13 @@ def test_a_few_rounds_do_not_vouch_for_code_that_counts_them(use):
 
     report = mt.check(function(model), VECTOR)
     assert report.verdict == "undecided" and "let this loop go round" in str(report)
+
+
+def test_an_operator_that_fails_on_one_guess_is_no_fault_at_every_size_if_another_guess_gets_further():
+    def model(x, lengths):
+        parts = x.split(lengths[lengths > 0].tolist())
+        rows = torch.cat([part.view(len(part), -1) for part in parts])
+        return rows * {3: 1.0}[int(lengths[0].float().exp())]
+
+    report = mt.check(function(model), mt.spec("float32[n, 4]"), mt.spec("int64[k]"))
+    assert report.verdict == "undecided", str(report)
