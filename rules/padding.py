@@ -39,7 +39,7 @@ def _padded_axes(input: Layout, pad: Sequence[Size]) -> AxisFlow:
     return across(input.ndim, sorted({-1 - at // 2 for at, amount in enumerate(pad) if (amount == 0) is not True}))
 
 
-@rule("constant_pad_nd", axes=_padded_axes, values=transfers.padded)
+@rule("constant_pad_nd", axes=_padded_axes, values=transfers.padded_at_ends)
 def constant_pad(input: Layout, pad: Sequence[Size], value: Scalar = 0) -> Layout:
     shape = _padded_shape(input, pad)
     for size, before, after in zip(reversed(input.shape), pad[::2], pad[1::2]):

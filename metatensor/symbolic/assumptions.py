@@ -230,6 +230,13 @@ class Assumptions(Decider):
         self.witness[made.name] = min(self.witness[made.name], self.evaluate(most))
         self._at_witness = Substitution(self.witness)
 
+    def equate(self, made: Symbol, size: Size) -> None:
+        """Note that a symbol that `new_symbol` has just made equals a size in earlier symbols."""
+        self.value_ranges[made.name] = size, size
+        self.facts.add(of_atom(made) == size)
+        self.witness[made.name] = self.evaluate(size)
+        self._at_witness = Substitution(self.witness)
+
     def observe(self, name: str, value: float, computed: bool) -> None:
         """Set a new symbol's value at the witness: what was computed, or else a guess."""
         self.witness[name] = value

@@ -119,8 +119,12 @@ def _exp(number: Any) -> Any:
 
 
 def _pow(base: Any, exponent: Any) -> Any:
-    is_root_or_square = not isinstance(exponent, Term) and abs(exponent) <= 4
-    if roundings.interval(base)[0] > 0 and (is_root_or_square or _is_logarithmic(exponent)):
+    """Only powers that grow no faster than a low power of a size get a formula, since others overflow."""
+    if isinstance(exponent, Term):
+        is_modest = not isinstance(base, Term) and _is_logarithmic(exponent)
+    else:
+        is_modest = abs(exponent) <= 4
+    if is_modest and roundings.interval(base)[0] > 0:
         return reals.apply("pow", reals.apply("float", base), exponent)
     return math.pow(base, exponent)
 

@@ -107,7 +107,8 @@ class RangeAnalysis:
         # An in-place or `out=` form computes in one dtype, and may store in another.
         for answer, computed, output in zip(answers, layouts_in(call.computed) or call.layouts, node.outputs):
             stored = stored_as(stored_as(shortened(tightened(answer, computed.shape)), computed.dtype), output.dtype)
-            results.append(replace(stored, assumptions=assumed | answer.assumptions, longest=answer.longest))
+            stored = replace(stored, longest=answer.longest, is_longest=answer.is_longest)
+            results.append(replace(stored, assumptions=assumed | answer.assumptions))
         return results
 
     def _by_cases(self, choice: Use, operands: Sequence[Use]) -> ValueRange | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core.dataflow import Slice, slice_of
-from ..core.dtypes import BOOL, COMPLEX, FLOAT, int64
+from ..core.dtypes import BOOL, COMPLEX, FLOAT, int32, int64
 from ..core.layout import Layout
 from ..core.tape import Node, Source, Storage, Value, next_serial
 from ..core.trace_assumptions import TraceAssumptions
@@ -128,7 +128,8 @@ def read_number(node: Node, decider: Decider, folder: ConstantFolder) -> complex
     if is_element and (kept := _kept_number(node.inputs[0], decider)) is not None:
         return kept
     # Sizes that pass through a tensor, as in `torch.tensor([height - 4]) // 2`, come out as formulas again.
-    if result.dtype is int64 and result.storage.known and (formula := analysis.results(node)[0].formula) is not None:
+    is_wide = result.dtype in (int32, int64)
+    if is_wide and result.storage.known and (formula := analysis.results(node)[0].formula) is not None:
         return formula
     is_followed = is_element and result.storage.known and result.storage.tape is not None
     if is_followed and isinstance(formula := float_formula(analysis, analysis.use(node.inputs[0], node)), Term):
@@ -186,8 +187,15 @@ def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
     """Limit the sizes that values decide, and give them to the witness where the values can be computed."""
     if not isinstance(decider, Assumptions):
         return
-    if (most := _analysis_for(node, decider).results(node)[0].longest) is not None:
-        decider.limit(node.call.binds[0], most)
+    found = _analysis_for(node, decider).results(node)[0]
+    if found.longest is not None:
+        (decider.equate if found.is_longest else decider.limit)(node.call.binds[0], found.longest)
+    mask = node.inputs[0] if node.call.operator.values is transfers.coordinates else only_mask(node)
+    if mask is not None:
+        # A mask that is used again, with no write in between, selects as many elements.
+        count, key = node.call.binds[0], ("count", _analysis_for(node, decider).use(mask, node))
+        if (earlier := decider.memo.setdefault(key, count)) is not count:
+            decider.equate(count, of_atom(earlier))
     real = decider.real_results() if isinstance(decider, TraceAssumptions) else None
     contents = contents_of(node.outputs, decider, folder) if real is None else WitnessArrays(real, is_constant=False)
     if contents is None:

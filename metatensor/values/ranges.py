@@ -40,8 +40,9 @@ class ValueRange:
     formula: Size | None = None
     # Sentences that say what was taken for granted to get here.
     assumptions: frozenset[str] = frozenset()
-    # For a result whose length the values decide, the most that it can be.
+    # For a result whose length the values decide, the most that it can be, and whether it is just that.
     longest: Size | None = None
+    is_longest: bool = False
     # The analysis fills these in: an operand's shape, and the axes and assumptions that its elements vary with.
     shape: Shape = ()
     varies_with: frozenset[Hashable] = frozenset()

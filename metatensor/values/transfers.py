@@ -95,7 +95,7 @@ def _from_end(dim: int, input: ValueRange) -> int:
     return dim % len(input.shape) - len(input.shape)
 
 
-def _folded(function: Binary, input: ValueRange, dim: int | Sequence[int] | None, result: Layout) -> Size | None:
+def _folded(function: Binary, input: ValueRange, dim: int | Sequence[int] | None, keeps_axes: bool) -> Size | None:
     """The formula of a reduction over a few elements, such as those of `torch.tensor(x.shape)`."""
     if input.formula is None or not input.shape:
         return input.formula
@@ -104,7 +104,7 @@ def _folded(function: Binary, input: ValueRange, dim: int | Sequence[int] | None
     count = product(input.shape[axis] for axis in gone)
     if not isinstance(count, int) or not 0 < count <= FEW_ELEMENTS:
         return None
-    kept = [axis for axis in range(-len(input.shape), 0) if result.ndim == len(input.shape) or axis not in gone]
+    kept = [axis for axis in range(-len(input.shape), 0) if keeps_axes or axis not in gone]
     moved = {axis: position(place) for place, axis in enumerate(kept, -len(kept))}
     points = itertools.product(*[range(int(input.shape[axis])) for axis in gone])
     return reduce(function, [at_positions(input.formula, moved | dict(zip(gone, point))) for point in points])
@@ -112,7 +112,11 @@ def _folded(function: Binary, input: ValueRange, dim: int | Sequence[int] | None
 
 def multiplied_along(input: ValueRange, dim: int | None, result: Layout) -> ValueRange:
     """A product over `dim`, which is followed only for a few integers."""
-    return UNKNOWN if result.dtype != "int64" else ValueRange(formula=_folded(operator.mul, input, dim, result))
+    return (
+        UNKNOWN
+        if result.dtype != "int64"
+        else ValueRange(formula=_folded(operator.mul, input, dim, result.ndim == len(input.shape)))
+    )
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,18 @@ class Extremum:
     function: Binary
 
     def __call__(self, input: ValueRange, result: Layout, dim: Sequence[int] | None = None) -> ValueRange:
-        return replace(selected(input), formula=_folded(self.function, input, dim, result))
+        return replace(selected(input), formula=_folded(self.function, input, dim, result.ndim == len(input.shape)))
+
+
+def padded_at_ends(input: ValueRange, pad: Sequence[Size], value: object = 0) -> ValueRange:
+    """`constant_pad_nd`. A few integers, such as the ends of sequences with a 0 in front, keep their formula."""
+    found, filling = padded(input, value), range_of(value).formula
+    is_short = len(input.shape) == 1 and len(pad) == 2 and known(input.shape[0] <= FEW_ELEMENTS)
+    if input.formula is None or filling is None or not is_short:
+        return found
+    index = position(-1) - pad[0]
+    is_inside = (index >= 0) & (index < input.shape[0])
+    return replace(found, formula=where(is_inside, at_positions(input.formula, {-1: index}), filling))
 
 
 def selected(input: ValueRange) -> ValueRange:
@@ -162,8 +177,9 @@ def coordinates(input: ValueRange) -> ValueRange:
 
 
 def repeated_positions(repeats: ValueRange) -> ValueRange:
-    """The positions of the counts, which `repeat_interleave` repeats."""
-    return index_along(repeats)
+    """The positions of the counts, which `repeat_interleave` repeats. Counts that follow from sizes give the length."""
+    length = _folded(operator.add, repeats, None, keeps_axes=False) if repeats.is_at_least(0) else None
+    return replace(index_along(repeats), longest=length, is_longest=length is not None)
 
 
 def insertion_points(boundaries: ValueRange | None = None, sorted_sequence: ValueRange = UNKNOWN) -> ValueRange:
@@ -281,7 +297,7 @@ def summed(input: ValueRange, dim: int | Sequence[int] | None, result: Layout | 
     found = multiplied(selected(input), _length(input, dim))
     if result is None or result.dtype != "int64":
         return found
-    return replace(found, formula=_folded(operator.add, input, dim, result))
+    return replace(found, formula=_folded(operator.add, input, dim, result.ndim == len(input.shape)))
 
 
 def running_sum(input: ValueRange, dim: int, result: Layout) -> ValueRange:

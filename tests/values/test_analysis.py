@@ -162,3 +162,25 @@ def test_a_plug_in_declares_the_range_of_its_result():
         return mt.zeros(8)[getattr(mt.ops, "tests::next_position")(mt.arange(x.shape[0]))]
 
     assert [needed.text for needed in mt.check(model, mt.spec("float32[n]")).requirements] == ["n <= 7"]
+
+
+def test_selections_by_one_mask_have_one_length():
+    def model(boxes, scores):
+        keep = scores > 0.5
+        best = scores[keep].topk(min(3, len(torch.where(keep)[0]))).indices
+        return boxes[keep][best]
+
+    report = mt.check(function(model), mt.spec("float32[n, 4]"), mt.spec("float32[n]"))
+    assert report.verdict == "ok" and "needs values" not in str(report), str(report)
+
+
+def test_a_mask_that_was_written_to_selects_another_length():
+    def model(x):
+        keep = x > 0
+        first = x[keep]
+        keep[0] = False
+        return first, x[keep]
+
+    program = mt.trace(function(model), mt.spec("float32[n]"))
+    assert [len(part) for part in program.run(torch.ones(5).numpy())] == [5, 4]
+    assert program.outputs[0].shape[0] is not program.outputs[1].shape[0]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import metatensor as mt
 import metatensor.numpy
@@ -22,6 +23,7 @@ THROUGH_TENSORS = [
     lambda h, w: table(h, w)[0].cumsum(0).tolist(),
     lambda h, w: table(h, w).flatten()[1::2].min().item(),
     lambda h, w: torch.stack([torch.tensor([h, 1]), torch.tensor([w, h])], 1).flip(0).tolist(),
+    lambda h, w: F.pad(torch.tensor([h * w]).repeat_interleave(torch.tensor([2])).cumsum(0).int(), (1, 0)).tolist(),
 ]
 THROUGH_NUMPY = [
     lambda h, w: int(np.ceil(0.3 * h)),
