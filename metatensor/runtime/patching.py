@@ -91,7 +91,11 @@ def caller_of_patch() -> FrameType:
     frame: Any = sys._getframe(1)
     while frame.f_code is not _INTERCEPTOR_CODE:
         frame = frame.f_back
-    caller: FrameType = frame.f_back or frame
+    return true_caller(frame.f_back or frame)
+
+
+def true_caller(caller: FrameType) -> FrameType:
+    """Skip the frames of modules that only pass a model's calls on."""
     while caller.f_globals.get("_PASSES_CALLS_ON") and caller.f_back is not None:
         caller = caller.f_back
     return caller

@@ -34,6 +34,7 @@ from ..sparse import construction as sparse_construction
 from ..torchscript import interpreter
 from ..torchscript import modules as script_modules
 from . import (
+    einx_functions,
     encoder,
     factories,
     flex_attention,
@@ -170,9 +171,12 @@ def _adding(patches: Callable[[], list[Patch]]) -> Setup:
 # What a trace needs of other libraries, by the module that it waits for.
 LIBRARY_SETUPS = [
     (adapter.LIBRARY, _adding(adapter.patches))
-    for adapter in (caches, experts, flash_attention, flex_attention, liger, triton_kernels)
+    for adapter in (caches, einx_functions, experts, flash_attention, flex_attention, liger, triton_kernels)
 ]
-LIBRARY_SETUPS.append((torchvision_operators.LIBRARY, torchvision_operators.set_up))
+LIBRARY_SETUPS += [
+    (torchvision_operators.LIBRARY, setup)
+    for setup in (torchvision_operators.set_up, _adding(torchvision_operators.patches))
+]
 
 
 def libraries_to_patch() -> list[str]:

@@ -16,7 +16,7 @@ from ...core.tape import has_handle
 from ...core.trees import leaves, map_leaves
 from ...runtime.bytecode_hooks import Hook, Hooks
 from ...runtime.locations import USER, classify
-from ...runtime.patching import Patch
+from ...runtime.patching import Patch, true_caller
 from ...runtime.redirection import Shims
 from ...symbolic import Term
 from ...symbolic.scope import current
@@ -133,7 +133,7 @@ def _hashing(original: Callable[[Any], int]) -> Callable[[TorchNumber], int]:
     def hashed(number: TorchNumber) -> int:
         if not isinstance(number.node, TermNode) or not current().records:  # type: ignore[union-attr]
             return original(number)
-        caller, state = sys._getframe(1), keyed_state()
+        caller, state = true_caller(sys._getframe(1)), keyed_state()
         plain = _revealed(number, caller)
         if classify(caller) == USER:
             (state.refused_code if plain is None else state.pinning_code)[id(caller.f_code)] = caller.f_code

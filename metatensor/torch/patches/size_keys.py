@@ -25,7 +25,7 @@ from ..engine.symbols import TermNode, term_of
 # Tells `runtime.patching` that the caller of a patched function is the model, and not this module.
 _PASSES_CALLS_ON = True
 _DICTS = (dict, OrderedDict, defaultdict)
-_SEARCHED = (*_DICTS, set, frozenset, type({}.keys()), type(OrderedDict().keys()))
+_SEARCHED: tuple[type, ...] = (*_DICTS, set, frozenset, type({}.keys()), type(OrderedDict().keys()))
 _METHODS_WITH_A_KEY = ("get", "setdefault", "pop", "move_to_end")
 _CACHE = type(functools.cache(int))
 # A longer table would have too many paths, so a key for it is pinned.

@@ -57,6 +57,10 @@ def counts_in_a_loop(x):
     return x.view(5, -1) if 8 in seen else x
 
 
+def is_in_a_long_table(x):
+    return x.view(dict.fromkeys(range(7, 50), 2).get(x.shape[0], 1), -1)
+
+
 def works(model, n):
     try:
         model(torch.ones(n))
@@ -76,12 +80,13 @@ def works(model, n):
         is_in_a_set,
         fills_a_global_table,
         counts_in_a_loop,
+        is_in_a_long_table,
     ],
 )
 def test_look_ups_follow_eager(model, monkeypatch):
     monkeypatch.setitem(globals(), "SHARED", OrderedDict({7: 2}))
     report = mt.check(function(model), mt.spec("float32[n]"))
-    assert (report.verdict == "ok") is (model is not counts_in_a_loop), str(report)
+    assert (report.verdict == "ok") is (model not in (counts_in_a_loop, is_in_a_long_table)), str(report)
     assert list(SHARED) == [7]
     assert [report.holds(n=n) for n in range(1, 14)] == [works(model, n) for n in range(1, 14)]
 
