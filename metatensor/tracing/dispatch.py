@@ -147,6 +147,10 @@ class Recorder:
         """A tensor's values, if they follow from constants and real data alone."""
         return None if self._folder is None else on_demand.constant_array(value, self.decider, self._folder)
 
+    def likely_array(self, value: Value) -> NDArray[Any] | None:
+        """A tensor's values, for a cost that depends on them. A recorder that makes values up may give those."""
+        return self.exact_array(value)
+
     def once(self, question: Callable[..., bool], *arguments: Layout | Size | str | None) -> bool:
         """`question(*arguments)`, whose answer is kept as a rule's is."""
         answer = self._answers.get(key := (question, *arguments))

@@ -20,6 +20,8 @@ _Function = Callable[..., Any]
 
 def install(recorder: ScriptRecorder) -> None:
     recorder.memory.schedules_regions = True
+    # It imports what only a build for CUDA has.
+    answer_with(torch.compiler, "cudagraph_mark_step_begin", None)
     for name in "script", "trace", "trace_module":
         replace(torch.jit, name, partial(_script, recorder))
     for name in "freeze", "optimize_for_inference":

@@ -101,6 +101,11 @@ class ScriptRecorder(Recorder):
         # Computing it may have turned out to cost too much.
         return array if self.contents.is_exact(value) else None
 
+    def likely_array(self, value: Value) -> NDArray[Any] | None:
+        array = self.contents.array(value)
+        # Integers that could not be computed are zeros.
+        return array if self.contents.is_exact(value) or array.any() else None
+
     def read(self, value: Value) -> NDArray[Any]:
         """A tensor's values, for the script."""
         array = self.contents.array(value)

@@ -133,24 +133,24 @@ def _share_of_blocks(query: Tensor, key: Tensor, mask_mod: Modification, block_m
     """How many of the blocks of scores the kernel computes: by the mask's own counts, or else by a sample of rows."""
     _, _, partial_counts, _, full_counts, *_, _, block_size, _ = block_mask
     blocks = -(-key.shape[2] // block_size)
-    counts = [_exact_mean(tensor) for tensor in (partial_counts, full_counts) if tensor is not None]
-    if None not in counts:
+    counts = [_mean_of(tensor) for tensor in (partial_counts, full_counts) if tensor is not None]
+    if any(count is not None for count in counts):
         return min(sum(filter(None, counts)) / blocks, 1.0)
     first, step = torch.arange(1, device=query.device), max(query.shape[2] // _SAMPLED_ROWS, 1)
     rows = torch.arange(step // 2, query.shape[2], step, device=query.device)
     with torch.no_grad(), _IndexingByPositions():
         columns = torch.arange(blocks, device=query.device) * block_size
-        share = _exact_mean(_at_every_position(mask_mod, has_score=False)(first, first, rows, columns))
+        share = _mean_of(_at_every_position(mask_mod, has_score=False)(first, first, rows, columns))
     # A row's first or last block is met only in part.
     return None if share is None else min(share + 0.5 / blocks, 1.0)
 
 
-def _exact_mean(tensor: Tensor) -> float | None:
+def _mean_of(tensor: Tensor) -> float | None:
     """Kept for the trace, since all layers ask about one mask and computing it may take a second."""
     value, means = current().own(ADAPTER.lift(tensor)._handle).value, trace_state().mask_means
     key = value.storage, value.layout
     if key not in means:
-        array = current().exact_array(value)
+        array = current().likely_array(value)
         means[key] = None if array is None else float(array.mean())
     return means[key]
 
