@@ -14,4 +14,6 @@ def python_command(program: str) -> list[str]:
     torch = importlib.util.find_spec("torch")
     assert torch is not None and torch.origin is not None
     roots = Path(__file__).parents[2], Path(torch.origin).parents[1]
-    return [sys.executable, "-P", "-c", f"{_SET_PATH}; {program}", *map(str, roots)]
+    # In a dry run, a child's bytecode would be listed among the files that the script changes.
+    flags = ["-P", "-B"] if sys.dont_write_bytecode else ["-P"]
+    return [sys.executable, *flags, "-c", f"{_SET_PATH}; {program}", *map(str, roots)]

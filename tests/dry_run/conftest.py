@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import struct
+import sys
 import tempfile
 import textwrap
 from pathlib import Path
@@ -55,6 +56,8 @@ def be_the_supervisor(scratch, environment, folder, system):
     os.setsid()
     os.chdir(folder)
     os.environ.update(environment)
+    # The command starts its supervisor with -B.
+    sys.dont_write_bytecode = True
     # A new process would have none of these from its parent.
     tempfile.tempdir = None
     multiprocessing.current_process()._config.pop("tempdir", None)
