@@ -29,7 +29,7 @@ from .saved_paths import decode_paths, encode_paths, read_paths
 if TYPE_CHECKING:
     import sympy
 
-    from ..executors.bound_weights import BoundWeights
+    from ..executors.bound_weights import BoundWeights, OwnWeights
     from ..executors.file_state import FileState
     from ..executors.weights import Checkpoint
 
@@ -134,23 +134,22 @@ class Program:
             weights: A mapping from names to arrays, or the path of a checkpoint. By default, the program's own.
             executor: An `Executor`, or the name of one, such as "numpy" or "torch".
         """
-        from ..executors.bound_weights import BoundWeights, own_weights
+        from ..executors.bound_weights import OwnWeights
         from ..executors.weights import Checkpoint
 
         found = find_executor(executor)
         if weights is None:
-            checkpoint = Checkpoint(own_weights([path.graph for path in self._paths]), ())
+            bound = self._bound(OwnWeights(path.graph for path in self._paths), found)
         else:
             checkpoint = Checkpoint(weights, self._checkpoint_formats)
-        checkpoint.detach()
-        bound = BoundWeights(checkpoint, found, self._has_fixed_constants)
+            checkpoint.detach()
+            bound = self._bound(checkpoint, found)
         if self._paths[0].error is None and not self._graph.memory.lacks_values:
             bound.prepare(self._graph)
         return BoundProgram(self, bound)
 
     def _current_weights(self, source: object, executor: Executor) -> Checkpoint | BoundWeights:
         """A run's weights. Those of a file are bound once, for as long as the file is as it was."""
-        from ..executors.bound_weights import BoundWeights
         from ..executors.file_state import FileState
         from ..executors.weights import Checkpoint
 
@@ -165,14 +164,16 @@ class Program:
         checkpoint = Checkpoint(source, self._checkpoint_formats)
         if not state.shows_writes:
             return checkpoint
-        bound = BoundWeights(checkpoint, executor, self._has_fixed_constants)
+        bound = self._bound(checkpoint, executor)
         self._last_checkpoint = state, bound
         return bound
 
-    @property
-    def _has_fixed_constants(self) -> bool:
-        """Whether the constants came from a file. Those of a live function are its owner's, who may change them."""
-        return self._target is None or self._target.frontend.walks_file
+    def _bound(self, checkpoint: Checkpoint | OwnWeights, executor: Executor) -> BoundWeights:
+        from ..executors.bound_weights import BoundWeights
+
+        # The constants of a live function are its owner's, who may change them.
+        is_from_file = self._target is None or self._target.frontend.walks_file
+        return BoundWeights(checkpoint, executor, {path.graph for path in self._paths}, is_from_file)
 
     def _run(
         self,
@@ -325,7 +326,7 @@ class BoundProgram:
         return self._program._run(arrays, arrays_by_name | inputs, self._repeats, shapes, options)
 
     def __repr__(self) -> str:
-        return f"<{self._program!r} bound for the {self._weights.executor.name} executor>"
+        return f"<BoundProgram {self._program.name}, for the {self._weights.executor.name} executor>"
 
 
 @interruptible

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,18 @@ from ..core.operators import Returns
 from ..core.tape import Node, Storage, Value
 from ..graph.graph import Graph, GraphInput, Role
 from ..runtime.errors import RunError
+from .checkpoints import some
 from .discovery import numpy_executor_class
 from .interpreter import Interpreter
 from .planning import ExecutionPlan, live_nodes, make_plan
 from .protocol import Executor
 from .weights import Checkpoint
 
-# A function that is traced again for its inputs has a new graph each time.
-_KEPT_GRAPHS = 32
 # A folded result is held for good, so it may only be this much larger than twice its operands.
 _SPARE_BYTES = 1 << 20
+# What tells a weight in every path of a program: its name, how many before it have that name, and its layout. Modules
+# in a dict whose keys are no strings give their weights the same names.
+WeightKey = tuple[str, int, Layout]
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,43 @@ class BoundGraph:
             interpreter.store(value, array, private=True)
 
 
+class OwnWeights:
+    """A copy of the parameters and buffers that a program holds itself. It stands where a `Checkpoint` would."""
+
+    def __init__(self, graphs: Iterable[Graph]) -> None:
+        executor = numpy_executor_class()()
+        self._arrays: dict[WeightKey, Any] = {}
+        for given, key in [pair for graph in graphs for pair in _keys_of(graph).items()]:
+            source, layout = given.value.storage.source, given.value.layout
+            if given.role in (Role.PARAMETER, Role.BUFFER) and source is not None and key not in self._arrays:
+                array = executor.flipped(executor.view(source.read(), layout), layout.conj, layout.neg)
+                self._arrays[key] = array.copy("K")
+
+    def match(self, graph: Graph, needed: Collection[Storage]) -> dict[GraphInput, Any]:
+        """The array for each needed parameter and buffer."""
+        keys = {given: key for given, key in _keys_of(graph).items() if given.value.storage in needed}
+        empty = [given for given in keys if given.role is Role.PARAMETER and given.value.storage.source is None]
+        if empty:
+            raise RunError(f"the program has no data for {some(given.name for given in empty)}; give bind the weights")
+        return {given: self._arrays[key] for given, key in keys.items() if key in self._arrays}
+
+
 class BoundWeights:
     """A checkpoint whose arrays do not change, for one executor and any path of a program."""
 
-    def __init__(self, checkpoint: Checkpoint, executor: Executor, has_fixed_constants: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint | OwnWeights,
+        executor: Executor,
+        paths: Collection[Graph],
+        has_fixed_constants: bool,
+    ) -> None:
         """With `has_fixed_constants`, the data that the graphs hold themselves does not change either."""
         self.executor, self._checkpoint, self._has_fixed_constants = executor, checkpoint, has_fixed_constants
+        self._paths = paths
         self._graphs: dict[tuple[Graph, bool], BoundGraph] = {}
         # The paths of a program share the buffer of a weight.
-        self._buffers: dict[tuple[str, Layout], Any] = {}
+        self._buffers: dict[WeightKey, Any] = {}
         self._lock = threading.RLock()
 
     def serves(self, executor: Executor) -> bool:
@@ -62,11 +92,12 @@ class BoundWeights:
         self.bound_to(graph, type(self.executor) is numpy_executor_class())
 
     def bound_to(self, graph: Graph, for_numpy: bool) -> BoundGraph:
+        """A graph's plan and buffers. Only a plan `for_numpy` has calls folded and fused."""
         with self._lock:
-            found = self._graphs.pop((graph, for_numpy), None) or self._bind(graph, for_numpy)
-            self._graphs[graph, for_numpy] = found
-            if len(self._graphs) > _KEPT_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
+            found = self._graphs.get((graph, for_numpy)) or self._bind(graph, for_numpy)
+            # Any other graph was traced for the inputs of one run.
+            if graph in self._paths:
+                self._graphs[graph, for_numpy] = found
             return found
 
     def _bind(self, graph: Graph, for_numpy: bool) -> BoundGraph:
@@ -74,13 +105,13 @@ class BoundWeights:
         results = {value.storage for value in graph.output_values.values()}
         writes = Counter(storage for node in nodes for storage in written_storages(node))
         read = results.union(*map(read_storages, nodes))
-        interpreter, written = Interpreter(self.executor, {}), {}
+        interpreter, keys, written = Interpreter(self.executor, {}), _keys_of(graph), {}
         with self.executor.running(0):
             for given, array in self._checkpoint.match(graph, read | writes.keys()).items():
                 if given.value.storage in writes:
                     written[given.value] = self.executor.as_array(array)
                 else:
-                    self._lay_out(given, array, interpreter)
+                    self._lay_out(given.value, keys[given], array, interpreter)
             if for_numpy:
                 self._load_fixed_constants(graph, read - writes.keys(), interpreter)
                 nodes = [node for node in nodes if not _fold(node, interpreter, writes, results)]
@@ -88,8 +119,7 @@ class BoundWeights:
         buffers = {storage: buffer for storage, buffer in interpreter.buffers.items() if storage in plan.read}
         return BoundGraph(plan, buffers, written)
 
-    def _lay_out(self, given: GraphInput, array: Any, interpreter: Interpreter) -> None:
-        value, key = given.value, (given.name, given.value.layout)
+    def _lay_out(self, value: Value, key: WeightKey, array: Any, interpreter: Interpreter) -> None:
         is_whole = (value.layout.nbytes == value.storage.nbytes) is True and value.storage not in interpreter.buffers
         if is_whole and key in self._buffers:
             interpreter.buffers[value.storage] = self._buffers[key]
@@ -130,11 +160,10 @@ def _fold(node: Node, interpreter: Interpreter, writes: Counter[Storage], result
     return True
 
 
-def own_weights(graphs: Sequence[Graph]) -> dict[str, Any]:
-    """The parameters and buffers that a program holds itself, by name."""
-    executor, arrays = numpy_executor_class()(), {}
-    for given in [given for graph in graphs for given in graph.inputs if given.role in (Role.PARAMETER, Role.BUFFER)]:
-        source, layout = given.value.storage.source, given.value.layout
-        if source is not None and given.name not in arrays:
-            arrays[given.name] = executor.flipped(executor.view(source.read(), layout), layout.conj, layout.neg)
-    return arrays
+def _keys_of(graph: Graph) -> dict[GraphInput, WeightKey]:
+    counts: Counter[str] = Counter()
+    keys = {}
+    for given in graph.inputs:
+        keys[given] = given.name, counts[given.name], given.value.layout
+        counts[given.name] += 1
+    return keys

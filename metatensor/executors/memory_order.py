@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from ..core.layout import Layout, extent
+from ..core.layout import Layout
 from ..core.tape import Value
 from ..symbolic import Size
+from ..symbolic.division import extent
 
 
 def is_same(first: Size, second: Size) -> bool:

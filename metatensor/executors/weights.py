@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -33,13 +33,16 @@ class Checkpoint:
 
     def detach(self) -> None:
         """Copy the arrays, so that nothing that happens to their file or their owner shows in them."""
-        copies: dict[int, tuple[Any, Any]] = {}
-        arrays = {}
-        for name, array in self._arrays.items():
-            # The original is kept beside its copy so that its `id` is not reused.
-            if id(array) not in copies:
-                copies[id(array)] = array, to_numpy(array).copy("K") if hasattr(array, "shape") else array
-            arrays[name] = copies[id(array)][1]
+        copies: dict[Hashable, tuple[Any, Any]] = {}
+        arrays = dict(self._arrays)
+        for name, given in arrays.items():
+            if hasattr(given, "shape"):
+                # Tied weights share one copy. The original is kept beside it so that its address is not reused.
+                array = to_numpy(given)
+                place = array.ctypes.data, array.shape, array.strides, array.dtype
+                if place not in copies:
+                    copies[place] = array, array.copy("K")
+                arrays[name] = copies[place][1]
         self._arrays = arrays
 
     def match(self, graph: Graph, needed: Collection[Storage]) -> dict[GraphInput, Any]:

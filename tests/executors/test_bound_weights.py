@@ -76,7 +76,7 @@ def test_bind_keeps_the_weights_that_it_was_given(program, file):
 
 
 def test_bind_refuses_wrong_weights_at_once(program, file):
-    with pytest.raises(mt.RunError, match=r"lack 0\.weight"):
+    with pytest.raises(mt.RunError, match=r"no data for 0\.weight"):
         program.bind()
     with pytest.raises(mt.RunError, match=r"3\.bias must be float32\[2\]"):
         program.bind(net().state_dict() | {"3.bias": torch.ones(5)})
@@ -175,6 +175,19 @@ def test_a_live_modules_constants_are_not_folded(tmp_path):
     for _ in range(2):
         model.scale *= 2
         agrees(program.run(torch.ones(3), weights=file)[0], model.weight.exp() * model.scale)
+
+
+def test_weights_of_one_name_stay_apart():
+    class Grid(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cells = {(0, column): nn.Linear(2, 2).requires_grad_(False) for column in range(2)}
+
+        def forward(self, x):
+            return self.cells[0, 0](self.cells[0, 1](x))
+
+    model = Grid()
+    agrees(mt.trace(model, mt.spec("f32[2]")).bind()(torch.ones(2)), model(torch.ones(2)))
 
 
 def test_threads_share_a_bound_program(program, file):

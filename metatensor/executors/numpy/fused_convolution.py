@@ -8,7 +8,7 @@ needs 16 products for four outputs in place of 36, and each output still depends
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from .accumulation import matmul
 from .convolution import convolution
 from .registry import Array, along
-from .threads import BLOCK_ELEMENTS, for_each, row_blocks
+from .threads import BLOCK_ELEMENTS, for_each, row_blocks, share
 from .windows import Windows
 
 # The transforms along one axis. Their Kronecker squares do both axes in one product.
@@ -26,6 +26,8 @@ _OF_PRODUCT = np.array([[1, 1, 1, 0], [0, 1, -1, -1]], np.float32)
 _TILE_TRANSFORM, _FILTER_TRANSFORM, _PRODUCT_TRANSFORM = (np.kron(m, m) for m in (_OF_TILE, _OF_FILTER, _OF_PRODUCT))
 # The one of the 16 products that goes into all four outputs as it is, and so can carry the bias.
 _IN_EVERY_OUTPUT = 5
+# Where all tiles make one block, threads share the 16 products.
+_QUARTERS = [slice(start, start + 4) for start in range(0, 16, 4)]
 # With fewer channels or tiles, the transforms cost more than they save.
 _LEAST_CHANNELS, _LEAST_TILES = 32, 12
 # BLAS rearranges all the filters for each product, which pays only if it has enough pixels.
@@ -108,7 +110,7 @@ class FusedConvolution:
         order = sorted(range(out.ndim), key=lambda axis: -out.strides[axis])
         bias = None if self._bias is None else np.broadcast_to(along(1, out.ndim, self._bias), out.shape)
         images = [image if image is None else image.transpose(order) for image in (out, total, bias, residual)]
-        blocks = row_blocks(images[0].shape, out.ndim)
+        blocks = row_blocks([out.shape[axis] for axis in order], out.ndim)
         for_each(blocks, lambda block: self._finish(*[image if image is None else image[block] for image in images]))
 
     def _by_patches(self, out: Array, patches: Array, residual: Array | None) -> None:
@@ -119,35 +121,23 @@ class FusedConvolution:
 
     def _by_tiles(self, out: Array, x: Array, residual: Array | None, tiles: Windows, windows: Windows) -> None:
         patches, filters = _patches(x, tiles), self._tile_filters
-        inputs, outputs, panel = x.shape[1], out.shape[3], filters.shape[3]
-        blocks = row_blocks(patches.shape[:3], 2, max(_SMALL_PRODUCT // (inputs * panel), 4 * _LEAST_TILES))
-        most = max(math.prod(patches[block].shape[:3]) for block in blocks)
-        # Each stage reads one half and writes the other, which keeps them in the cache.
-        scratch = np.empty((2, most * 16 * max(inputs, outputs)), np.float32)
+        blocks = row_blocks(patches.shape[:3], 2, max(_SMALL_PRODUCT // filters[0, 0].size, 4 * _LEAST_TILES))
+        most_tiles = max(math.prod(patches[block].shape[:3]) for block in blocks)
 
-        def half(which: int, *shape: int) -> Array:
-            return scratch[which, : math.prod(shape)].reshape(shape)
+        def work(waiting: Iterator[tuple[slice, ...]]) -> None:
+            scratch = np.empty((2, most_tiles * 16 * max(x.shape[1], out.shape[3])), np.float32)
+            for samples, rows in waiting:
+                total = _winograd(patches[samples, rows], filters, self._bias, scratch)
+                block = samples, slice(2 * rows.start, 2 * rows.stop)
+                target, added = out[block], None if residual is None else residual[block]
+                if np.isfinite(np.vdot(total, total)):
+                    self._finish(target, total[:, : target.shape[1], : target.shape[2]], None, added)
+                else:
+                    # The transforms turn an infinity into NaN, and spread that over its tile.
+                    self._by_patches(target, _patches(x, windows)[block], added)
 
-        for samples, rows in blocks:
-            part = patches[samples, rows]
-            grid, count = part.shape[:3], math.prod(part.shape[:3])
-            half(0, *part.shape)[...] = part
-            transformed, products = half(1, 16, count, inputs), half(0, 16, count, outputs)
-            np.matmul(_TILE_TRANSFORM, half(0, count, 16, inputs), out=transformed.swapaxes(0, 1))
-            matmul(transformed[:, None], filters, out=products.reshape(16, count, -1, panel).swapaxes(1, 2))
-            if self._bias is not None:
-                products[_IN_EVERY_OUTPUT] += self._bias
-            corners = np.matmul(_PRODUCT_TRANSFORM, products.reshape(16, -1), out=half(1, 4, count * outputs))
-            block = samples, slice(2 * rows.start, 2 * rows.stop)
-            target, added = out[block], None if residual is None else residual[block]
-            if not np.isfinite(np.vdot(corners, corners)):
-                # The transforms turn an infinity into NaN, and spread that over its tile.
-                self._by_patches(target, _patches(x, windows)[block], added)
-                continue
-            total = half(0, grid[0], grid[1], 2, grid[2], 2, outputs)
-            total[...] = corners.reshape(2, 2, *grid, outputs).transpose(2, 3, 0, 4, 1, 5)
-            total = total.reshape(grid[0], 2 * grid[1], 2 * grid[2], outputs)
-            self._finish(target, total[:, : target.shape[1], : target.shape[2]], None, added)
+        # BLAS does such small products on the calling thread.
+        share(blocks, work)
 
     def _finish(self, out: Array, total: Array, bias: Array | None, residual: Array | None) -> None:
         """Write `total` to `out`, with the bias and the residual added and within the limits."""
@@ -160,6 +150,30 @@ class FusedConvolution:
             total.clip(*self._limits, out=out)
         elif total is not out:
             out[...] = total
+
+
+def _winograd(tiles: Array, filters: Array, bias: Array | None, scratch: Array) -> Array:
+    """Convolve 4x4 tiles, as `_patches` gives them, into images with their channels last.
+
+    Each stage reads one half of `scratch` and writes the other, so that both stay in the cache. The result lies there.
+    """
+
+    def half(which: int, *shape: int) -> Array:
+        return scratch[which, : math.prod(shape)].reshape(shape)
+
+    (samples, rows, columns), count = tiles.shape[:3], math.prod(tiles.shape[:3])
+    _, panels, inputs, width = filters.shape
+    half(0, *tiles.shape)[...] = tiles
+    transformed, products = half(1, 16, 1, count, inputs), half(0, 16, count, panels * width)
+    np.matmul(_TILE_TRANSFORM, half(0, count, 16, inputs), out=transformed[:, 0].swapaxes(0, 1))
+    by_panel = products.reshape(16, count, panels, width).swapaxes(1, 2)
+    for_each(_QUARTERS, lambda part: matmul(transformed[part], filters[part], out=by_panel[part]))
+    if bias is not None:
+        products[_IN_EVERY_OUTPUT] += bias
+    corners = np.matmul(_PRODUCT_TRANSFORM, products.reshape(16, -1), out=half(1, 4, products[0].size))
+    images = half(0, samples, rows, 2, columns, 2, panels * width)
+    images[...] = corners.reshape(2, 2, samples, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
+    return images.reshape(samples, 2 * rows, 2 * columns, -1)
 
 
 def _patches(x: Array, windows: Windows) -> Array:
