@@ -53,6 +53,10 @@ class Reading:
     has_batch: bool
     # How many sizes can be chosen, in spite of the equations that they must meet.
     freedom: int
+    # Whether all inputs have that batch, on the same axis. Those that work only as they happen to broadcast do not.
+    shares_batch: bool
+    # Whether all results are single numbers, as a loss is, so that no rows can be followed.
+    is_reduced: bool
 
 
 def reading_of(
@@ -71,7 +75,10 @@ def reading_of(
     }
     freedom = len(graph.size_names) - len(equations)
     texts = [slot.text for slot in _renamed(slots, _usual_names(slots, batch))]
-    return Reading(texts, batch is not None, freedom)
+    batch_axes = {slot.sizes.index(batch) if batch in slot.sizes else None for slot in slots if slot.sizes}
+    shares_batch = batch is not None and len(batch_axes) == 1
+    is_reduced = not any(value.layout.shape for value in graph.output_values.values())
+    return Reading(texts, batch is not None, freedom, shares_batch, is_reduced)
 
 
 def _is_equation(test: object) -> bool:

@@ -25,6 +25,8 @@ from .input_readings import Reading, Slot, reading_of
 _MOST_TRIALS = 200
 # With more free sizes than this, broadcasting and reshaping give the solver much work.
 _MOST_SIZES = 12
+# The trials that are spent on finding a batch for all inputs, once some inputs work.
+_MOST_TRIALS_FOR_BATCH = 32
 _USUAL_RANKS = (4, 2, 3, 1, 5)
 # Hardly a layer is made for this rank, so a model that takes it takes any number of leading axes.
 _ANY_RANK = 6
@@ -132,7 +134,23 @@ class _Search:
 
     def best_and_others(self) -> tuple[list[str], list[str]]:
         """The most general inputs that work, and in words the others, which differ in their number of axes."""
-        found = self._with_floats(self._first_working())
+        best, others = self._best_shift(self._with_floats(self._first_working()))
+        if not (self._reading(best).shares_batch or self._reading(best).is_reduced) and len(best.forms) > 1:
+            working = filter(self._works, itertools.islice(self._other_ranks(best), _MOST_TRIALS_FOR_BATCH))
+            if (aligned := next((trial for trial in working if self._reading(trial).shares_batch), None)) is not None:
+                best, others = self._best_shift(self._with_floats(aligned))
+        return self._loosened(best).texts, others
+
+    def _other_ranks(self, trial: _Trial) -> Iterator[_Trial]:
+        """The trials in which the other inputs have no more axes than the first, as an image's time step does."""
+        first, *others = trial.forms
+        for rank in 4, 3, 2, 5:
+            for ranks in itertools.product(range(1, rank + 1), repeat=len(others)):
+                forms = [form._replace(rank=own) for form, own in zip(others, ranks)]
+                yield _Trial((first._replace(rank=rank), *forms))
+
+    def _best_shift(self, found: _Trial) -> tuple[_Trial, list[str]]:
+        """The best of the trials with more or fewer axes in all tensors, and in words the others that work."""
         ranks = [form.rank for form in found.forms if form.rank] or [_ANY_RANK]
         *shifted, highest = [found.shifted(by) for by in range(min(0, 1 - min(ranks)), _ANY_RANK - max(ranks) + 1)]
         working = filter(self._works, shifted or [found])
@@ -140,17 +158,18 @@ class _Search:
             # More axes are no more general here, so the fewest that include a batch will do.
             with_batch = (trial for trial in working if self._reading(trial).has_batch)
             best = next(with_batch, None) or next(filter(self._works, [*shifted[1:], found]))
-            return self._loosened(best).texts, ["the same with more leading axes"]
+            return best, ["the same with more leading axes"]
         best, *others = sorted(working, key=self._generality, reverse=True)
-        return self._loosened(best).texts, [_flags(self._reading(other).texts) for other in others]
+        return best, [_flags(self._reading(other).texts) for other in others]
 
     def _reading(self, trial: _Trial) -> Reading:
         if trial not in self._readings:
             self._readings[trial] = reading_of(self._slots(trial), *self._tried[trial], self._build)
         return self._readings[trial]
 
-    def _generality(self, trial: _Trial) -> tuple[bool, int]:
-        return self._reading(trial).has_batch, self._reading(trial).freedom
+    def _generality(self, trial: _Trial) -> tuple[bool, bool, int]:
+        reading = self._reading(trial)
+        return reading.shares_batch, reading.has_batch, reading.freedom
 
     def _loosened(self, trial: _Trial) -> Reading:
         """The reading in which the tensors share only the sizes that they must, as keys and queries do."""

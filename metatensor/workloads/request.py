@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -207,7 +208,7 @@ class Request:
         if not self.is_from_hub and (stray := [name for name in given if name in _HUB_OPTIONS]):
             raise SpecError(f"--{_flag(stray[0])} goes with an hf: target")
         target = self._target()
-        if not (self.inputs or target.default_inputs or self.loss):
+        if not (self.inputs or target.default_inputs):
             return self._with_inferred_inputs(target)
         return self._with_inputs(target)
 
@@ -228,6 +229,12 @@ class Request:
         weight = next((weight for weight in weights if weight.is_floating_point() and not weight.is_meta), None)
         floats = "float32" if weight is None else str(weight.dtype).removeprefix("torch.")
         found = infer_inputs(parameters, build, floats, "cpu" if weight is None else str(weight.device))
+        if self.loss is not None:
+            own = shlex.join(word for text in found.inputs for word in ("--input", text))
+            raise SpecError(
+                f"the inputs of a loss are not inferred. The model works with {own}; give that, and then the labels "
+                "that --loss needs, such as --input 'labels=int64[batch]'"
+            )
         stated = replace(self, inputs=found.inputs, args=[*self.args, *found.args])
         return stated._with_inputs(replace(target, assumptions=[*found.sentences, *target.assumptions]))
 

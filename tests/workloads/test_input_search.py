@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from metatensor.symbolic import UndecidedError
+from metatensor.symbolic import SpecError, UndecidedError
 from metatensor.workloads.request import Request
 
 
@@ -23,6 +23,11 @@ class Guarded(nn.Module):
         if image.ndim != 4 or image.shape[1] != 5:
             raise ValueError("five channels")
         return F.avg_pool2d(image, 1) + F.embedding(steps, torch.ones(9, 5)).t().t()[:, :, None, None] * scale
+
+
+class Conditioned(nn.Module):
+    def forward(self, image, step):
+        return F.conv2d(image, torch.ones(8, 3, 1, 1)) + F.embedding(step, torch.ones(9, 8))[:, :, None, None]
 
 
 class EarlyReturn(nn.Module):
@@ -54,6 +59,7 @@ class Optional(nn.Module):
             ["q=float32[batch,seq,features]", "k=float32[batch,k_seq,features]", "v=float32[batch,k_seq,v_features]"],
         ),
         (Guarded(), ["image=float32[batch,5,height,width]", "steps=int64[batch]", "scale=1.0"]),
+        (Conditioned(), ["image=float32[batch,3,height,width]", "step=int64[batch]"]),
         (EarlyReturn(), ["scores=float32[batch,features]", "labels=int64[batch]"]),
         (Levels(), [f"levels.{item}=float32[batch,7]" for item in range(3)]),
         (Optional(), ["ids=int64[batch,seq]"]),
@@ -71,6 +77,11 @@ def test_the_most_general_input_is_found(model, expected):
 def test_a_fault_at_every_input_is_undecided_and_shown():
     with pytest.raises(UndecidedError, match=r"(?s)furthest with --input 'input=float32\[.*ShapeError: addmm"):
         Request(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(9, 2))).check()
+
+
+def test_a_loss_without_inputs_is_told_those_of_the_model():
+    with pytest.raises(SpecError, match=r"works with --input 'input=float32\[batch,4\]'; give that, and then the labels"):
+        Request(nn.Linear(4, 2), train=True, loss="cross_entropy").check()
 
 
 def test_the_commands_use_the_inferred_names(cli):
