@@ -17,8 +17,9 @@ from ..executors.repeats import Repeats, shapes_of_arrays
 from ..graph.graph import Graph, GraphInput
 from ..graph.recipes import CheckpointFormat
 from ..graph.structure import map_instances
-from ..runtime.errors import RunError
+from ..runtime.errors import FormatError, RunError
 from ..runtime.interrupts import interruptible
+from ..runtime.locations import SourceLocation
 from ..symbolic import Cond, Dim, SpecError
 from ..symbolic.conditions import conjuncts
 from ..tensor.adapter import wrap
@@ -353,6 +354,12 @@ def first_program(source: TraceTarget | Program) -> Program:
     return source if isinstance(source, Program) else Program([PathExplorer(source).first_working()], source)
 
 
+def loops_on_values(program: Program) -> list[SourceLocation]:
+    """The tests of the loops that only values end. A program holds a few rounds of each."""
+    branches = [branch for path in program._paths for branch in path.value_branches.values()]
+    return list(dict.fromkeys(branch.place for branch in branches if branch.span is not None))
+
+
 def is_onnx(path: object) -> bool:
     """Whether a path names an ONNX model."""
     return isinstance(path, str | os.PathLike) and str(os.fspath(path)).lower().endswith(".onnx")
@@ -371,6 +378,11 @@ def load(path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) 
 
         target = onnx_target(Model(path), inputs or {})
         return Program([PathExplorer(target).first_working_or_first()], target)
+    if os.fspath(path).lower().endswith(".pt2"):
+        raise FormatError(
+            f"{path} is a program of torch.export; `metatensor trace {path} -o model.mtp` makes one that can be "
+            "loaded, and run with the model's state dict as its weights"
+        )
     if inputs:
         raise SpecError("a saved program cannot be traced again, so it takes no inputs")
     return Program(read_paths(path), None)

@@ -118,9 +118,11 @@ def _sample_lines(verdict: Verdict) -> list[str]:
     if len(others) == 1 and others_matter and (shared := others.pop()):
         lines.append(f"  all with {shared}")
     few = current_limits().paths // 2
+    is_onnx = verdict.main.graph.memory.library == "ONNX"
+    rewrite = "" if is_onnx else "put operations on whole tensors in place of the Python code above, or "
     advice = (
-        "For a proof, put operations on whole tensors in place of the Python code above, or declare a range of a few "
-        f"dozen values, as in --dim '{verdict.pinned[0]}<={few}': then each is traced."
+        f"For a proof, {rewrite}declare a range of a few dozen values, as in --dim '{verdict.pinned[0]}<={few}': then "
+        "each is traced."
     )
     return ["", "tried with plain sizes:", *lines, textwrap.fill(advice, _WIDTH)]
 

@@ -186,6 +186,9 @@ def memory(
     # A typing mistake shows at once, not after a long trace.
     if has_limit:
         capacity_of(budget, gpu)
+    if gpu is not None and is_onnx(request["target"]):
+        # PyTorch's allocator and overheads are not those of an ONNX runtime, so only the card's capacity counts.
+        budget, gpu, request = str(capacity_of(None, gpu)), None, request | {"gpu": None}
     sizes = named_numbers(settings, "--set")
     with progress_line() as say:
         measured = measuring(measure, measure_cap, say)

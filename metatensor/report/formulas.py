@@ -48,8 +48,8 @@ def conditions_of(graph: Graph) -> list[str]:
     """The simplified conditions under which sizes take the graph's path, as text."""
     tests = dict.fromkeys(guard.test for guard in size_guards(graph))
     constraints = [Constraint(test, None, "") for test in tests]
-    # Two read well as they are, which spares the solver.
-    if len(constraints) > 2:
+    # Two without cases read well as they are, which spares the solver.
+    if len(constraints) > 2 or (len(constraints) == 2 and any(" or " in needed.text for needed in constraints)):
         space = SizeSpace(graph.symbols, graph.witness, _SECONDS_TO_SIMPLIFY)
         constraints = simplified([Failure((), constraint) for constraint in constraints], space)
     return [constraint.text for constraint in constraints]

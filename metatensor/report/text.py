@@ -9,7 +9,7 @@ from ..analysis.memory.budgets import show_bytes
 from ..analysis.memory.remedies import Remedy
 from ..api.check import Report
 from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, general_assumptions, path_at
-from ..api.program import Program, graph_of
+from ..api.program import Program, graph_of, loops_on_values
 from ..api.text import breakdown_text, caveat_lines, first_line, kind_lines, peak_line, show_seconds, signature, table
 from ..hardware import evidence
 from ..hardware.cards import card_of
@@ -37,7 +37,12 @@ def saved_text(report: Report, saved: Program | None, path: str) -> str:
     if saved is None:
         return f"{report}\n\nnothing was saved"
     paths = "1 path" if len(saved.paths) == 1 else f"{len(saved.paths)} paths"
-    return f"{report}\n\nsaved {paths} to {path}"
+    loops = [
+        f"values decide how often the loop at {place.position} goes round; the file refuses data that need more rounds "
+        "than were traced"
+        for place in loops_on_values(saved)
+    ]
+    return "\n".join([f"{report}\n", f"saved {paths} to {path}", *loops])
 
 
 class View(NamedTuple):

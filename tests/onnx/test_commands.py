@@ -11,6 +11,7 @@ import pytest
 import zarr
 
 import metatensor as mt
+from metatensor.hardware.cards import find_card
 
 from .oracle import assert_runs_alike, normal, session_of, write_model
 
@@ -130,3 +131,22 @@ def test_without_the_extra_the_error_names_it():
         "import sys; sys.modules['onnx_ir'] = None; from metatensor.cli import main; main(['check', 'm.onnx'])"
     )
     assert done.returncode == 2 and "metatensor-shapes[onnx]" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_formula_has_no_case_that_another_condition_covers(cli, model):
+    assert "\n  where n <= 32\n" in cli("memory", model).stdout
+
+
+def test_a_card_is_a_budget_of_its_capacity(cli, model):
+    fit = ["memory", model, "--set", "n=32", "--fit", "batch", "--json"]
+    on_card = json.loads(cli(*fit, "--gpu", "t4").stdout)
+    assert on_card == json.loads(cli(*fit, "--budget", str(find_card("t4").usable_bytes)).stdout)
+    assert "--gpu and --fit" in cli("plan", model).stderr
+
+
+def test_a_saved_loop_on_values_is_said_to_lack_rounds(cli, tmp_path):
+    doubling = """g (float[n] x) => (y) <float limit = {100}, bool go = {1}> {
+        y = Loop("", go, x) <body = b (int64 i, bool c, float[n] p) => (bool again, float[n] q) {
+            q = Add(p, p) most = ReduceMax<keepdims = 0>(q) again = Less(most, limit) }> }"""
+    write_model(tmp_path / "loop.onnx", doubling)
+    assert "refuses data that need more rounds" in cli("trace", "loop.onnx", "-o", "loop.mtp").stdout

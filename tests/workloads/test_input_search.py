@@ -80,7 +80,9 @@ def test_a_fault_at_every_input_is_undecided_and_shown():
 
 
 def test_a_loss_without_inputs_is_told_those_of_the_model():
-    with pytest.raises(SpecError, match=r"works with --input 'input=float32\[batch,4\]'; give that, and then the labels"):
+    with pytest.raises(
+        SpecError, match=r"works with --input 'input=float32\[batch,4\]'; give that, and then the labels"
+    ):
         Request(nn.Linear(4, 2), train=True, loss="cross_entropy").check()
 
 

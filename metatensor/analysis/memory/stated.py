@@ -20,7 +20,7 @@ from .estimate import Peak
 _NAMED_SHARE = 0.01
 _ONNX_LIFETIMES = (
     "Each tensor is freed after its last use, and transposes, slices and broadcasts are views. A runtime's own arena, "
-    "fusions and scratch are not modelled."
+    "fusions, scratch and GPU context are not modelled."
 )
 
 

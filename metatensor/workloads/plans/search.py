@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from ...api.memory import Memory, with_card
-from ...api.program import graph_of
+from ...api.program import graph_of, is_onnx
 from ...core.cards import Card
 from ...core.memory_annotations import PARAMETERS, STATE
 from ...hardware.cards import CardName, find_card, known_cards
@@ -58,6 +58,8 @@ def plan(
     request = Request(target, inputs, gpu=str(gpu or _USUAL_CARD), **options)
     if request.is_saved:
         raise SpecError("a saved program cannot be traced again, so it has no other ways to run; name its model")
+    if is_onnx(target):
+        raise SpecError("an ONNX model has no other ways to run; `memory` with --gpu and --fit says what fits")
     asked = Variant(request, dict(sizes or {}), expandable_segments)
     trials = Trials(progress or (lambda text: None), cache)
     memory = trials.memory(asked)
