@@ -34,6 +34,12 @@ def dynamic_shapes(target: TraceTarget, graph: Graph, requirements: Sequence[Tru
             warn_caller(f"torch.export takes no such limit as `{needed.test}`, and does not find it by itself")
     function = unmarked(target.function)
     call = inspect.signature(getattr(function, "forward", function)).bind(*target.args, **target.kwargs)
+    gathered = [name for name in target.kwargs if name not in call.signature.parameters]
+    if gathered and torch_private.RELEASE < (2, 14):
+        warn_caller(
+            f"{gathered[0]} goes to the ** parameter of the model, and then torch.export fails on any dynamic_shapes "
+            "before PyTorch 2.14; leave it out, or pass it in a module that wraps the model"
+        )
     return {name: torch_private.tree_map(axes.of_argument, value) for name, value in call.arguments.items()}
 
 

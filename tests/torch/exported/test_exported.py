@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import metatensor as mt
+from metatensor import torch_private
 
 
 class Positions(nn.Module):
@@ -32,6 +33,11 @@ class Halving(nn.Module):
     def forward(self, x, rows):
         pooled = nn.functional.max_pool2d(x, 4)
         return x + nn.functional.interpolate(pooled, scale_factor=4), torch.stack([row.sin() for row in rows])
+
+
+class Options(nn.Module):
+    def forward(self, x, **options):
+        return x.sin()
 
 
 def inputs(batch, seq):
@@ -57,6 +63,13 @@ def test_multiples_are_named_and_a_loop_is_fixed():
         program(torch.randn(5, 3, 18, 40), torch.randn(3, 2))
 
 
+@pytest.mark.skipif(torch_private.RELEASE >= (2, 14), reason="export takes such arguments")
+def test_an_argument_that_export_cannot_take_is_named():
+    report = mt.check(Options(), mt.spec("f32[batch, 2]"), use_cache=False)
+    with pytest.warns(UserWarning, match="use_cache goes to the"):
+        report.dynamic_shapes()
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     model, path = Positions(), tmp_path_factory.mktemp("exported") / "model.pt2"
@@ -80,6 +93,7 @@ def test_a_file_is_checked_with_its_own_limits_and_the_models(cli, saved):
 
 def test_a_file_runs_with_its_weights(cli, saved):
     model, (x, extras) = saved[0], inputs(3, 10)
+    assert "`metatensor trace " in cli("run", saved[1]).stderr
     assert cli("trace", saved[1], "-o", "model.mtp").exit_code == 0
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     results = mt.load("model.mtp").run(x.numpy(), extras["mask"].numpy(), weights=weights)
