@@ -9,6 +9,7 @@ from ...core.dtypes import HALVES
 from ...core.operators import Family
 from ...core.tape import Call
 from ...core.trees import layouts_in
+from ..fusion import FUSED_KERNEL
 from .registry import MODELS
 
 # Common operators that have no model because they hold nothing. Any other without a model may hold something.
@@ -31,6 +32,8 @@ def most_scratch(call: Call, modelled: int, threads: int) -> int:
     operator = call.operator.member or call.operator.root
     operands = layouts_in((call.args, call.kwargs))
     nbytes = sum(int(layout.nbytes) for layout in (*operands, *call.layouts))
+    if operator is FUSED_KERNEL:
+        return 0
     if operator.family is Family.CONVOLUTION:
         return 2 * modelled + _convolution_margin(call, nbytes, threads)
     if operator.family is Family.RECURRENT:

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import metatensor as mt
 from benchmarks.compiled.steps import STEPS
 from metatensor import torch_private
+from metatensor.api.memory import measured_where_in_doubt
 from metatensor.runtime.progress import reporting_to
 from metatensor.torch import fake_mode, function, train_step
 
@@ -38,6 +39,11 @@ def test_a_fused_kernel_holds_and_moves_only_its_operand_and_its_result():
     compiled, once = (mt.estimate_memory(function(code), large).at() for code in (torch.compile(chain), torch.sin))
     assert compiled.peak == once.peak == 512 * MIB
     assert compiled.seconds == pytest.approx(once.seconds, rel=0.02)
+
+
+def test_a_fused_kernel_on_the_cpu_puts_the_peak_in_no_doubt():
+    at = mt.estimate_memory(function(torch.compile(chain)), mt.spec("float32[64, 64]")).at()
+    assert at.is_compiled and not measured_where_in_doubt(at, MIB, lambda done, total: None).warnings
 
 
 def test_a_cuda_graph_copies_its_input_to_a_pool_that_eager_code_cannot_use():
