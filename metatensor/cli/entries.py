@@ -31,6 +31,7 @@ from .outcomes import (
 )
 
 _WORST_FIRST = (WRONG_CALL, FAULT, UNDECIDED, FINE)
+_LIMITS = {"gpu", "budget"}
 
 
 def prints_outcomes(function: Callable[..., Outcome]) -> Command:
@@ -87,7 +88,7 @@ def _run_entries(function: Callable[..., Outcome], form: str, options: Mapping[s
         return answer.status
     answers, modules = [], _ModulesByFolder()
     for entry in entries:
-        target, chosen = entry["target"], {name: (options if name in given else entry)[name] for name in options}
+        target, chosen = entry["target"], _with_flags(entry, options, given)
         with chdir(project.parent), modules.of(Path(target.partition(":")[0]).parent):
             answer = _answer(function, form, chosen, project)
         _reset_torch_defaults()
@@ -105,6 +106,16 @@ def _run_entries(function: Callable[..., Outcome], form: str, options: Mapping[s
         passed = sum(answer.status == FINE for answer in answers)
         print_answer(Answer(f"\n{passed} of {len(answers)} entries passed", status), form)
     return status
+
+
+def _with_flags(entry: Mapping[str, Any], options: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
+    """An entry's options, with the `given` flags in their place. A card and a budget replace each other."""
+    replaced = given | _LIMITS if given & _LIMITS else given
+    chosen = {name: (options if name in replaced else entry)[name] for name in options}
+    if "settings" in given:
+        # Of two values for one size, the later counts.
+        chosen["settings"] = [*entry["settings"], *options["settings"]]
+    return chosen
 
 
 class _ModulesByFolder:

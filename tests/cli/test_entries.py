@@ -54,6 +54,13 @@ def test_a_flag_replaces_the_key_and_paths_start_at_the_project(cli, monkeypatch
     assert cli("check", "--format", "line").stdout.startswith("../net.py:5: note: ok")
 
 
+def test_a_budget_replaces_the_card_and_a_size_keeps_the_others(cli):
+    entries = Path("pyproject.toml").read_text().replace("512, 512", "h, h").replace("batch = 16", "batch = 16, h = 64")
+    Path("pyproject.toml").write_text(entries)
+    (entry,) = json.loads(cli("memory", "--json", "--budget", "1TiB", "--set", "batch=2", "--no-measure").stdout)
+    assert (entry["sizes"], entry["fits"]) == ({"batch": 2, "h": 64}, True)
+
+
 def test_entries_do_not_see_each_others_modules_or_defaults(cli):
     entries = ""
     for width, start in (3, "torch.set_default_dtype(torch.float64)"), (5, ""):
