@@ -54,7 +54,7 @@ def sample_sizes(
             break
         error = error_of(path)
         if error is None:
-            costs.append(_Cost(size, len(path.graph.nodes), time.thread_time() - started))
+            costs.append(_Cost(size, _operators_in(path), time.thread_time() - started))
         if error is None and not is_sure_to_work(path):
             continue
         # The model's own exception behind a guess at values says nothing of the sizes.
@@ -100,3 +100,8 @@ def _extrapolated(first_size: int, first: float, last_size: int, last: float, si
     if last_size <= first_size or not 0 < first < last:
         return last
     return last * math.pow(size / last_size, math.log(last / first) / math.log(last_size / first_size))
+
+
+def _operators_in(path: Path) -> int:
+    """Count a call once for each of its results, since a loop over rows gets them all from one."""
+    return sum(len(node.outputs) or 1 for node in path.graph.nodes)
