@@ -64,6 +64,8 @@ TENSOR_PLAN = _declare("modeling_utils", "_tp_plan")
 EXPERT_PLAN = _declare("distributed.mixin", "_ep_plan", since=(5, 27))
 # Marks a layer of experts of which a rank holds whole ones.
 IS_EXPERT_PARALLEL = _declare("integrations.moe", "_is_expert_parallel", since=(5, 27))
+# What Trainer asks of Liger for `use_liger_kernel`.
+APPLY_LIGER = _declare("integrations.liger", "_apply_liger_kernel_to_instance", since=(5, 27))
 
 # ---- The steps of `from_pretrained`
 

@@ -163,7 +163,8 @@ def test_unpacking_a_weight_takes_time_in_both_passes(method):
                 inner = nn.Sequential(model[1])
                 quantize(inner, config_named(method, inner), on_gpu=True, keep_dtype=True)
         step = train_step(model.cuda(), "sgd")
-        return mt.estimate_memory(step, mt.spec("f16[n, 8192]@cuda")).at(n=64).seconds
+        # With fewer rows, bitsandbytes has a kernel that needs no unpacking.
+        return mt.estimate_memory(step, mt.spec("f16[n, 8192]@cuda")).at(n=65).seconds
 
     # Each pass reads half a byte for a weight and writes two, at no more than 2,039 GB/s.
     assert 1 < (seconds(True) - seconds(False)) / (2 * 2.5 * 8192**2 / 2039e9) < 1.6

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .... import transformers_private
 from ....runtime.patching import interceptor, is_interceptor
 from ....tracing.dispatch import current
 from ..chunked_loss import LossOptions, chunked_cross_entropy, soft_cap
@@ -263,7 +264,7 @@ EXPORTS = {
     "liger_fused_linear_cross_entropy": fused_linear_cross_entropy,
     **{f"apply_liger_kernel_to_{model_type}": partial(_apply, model_type) for model_type in _MODELS},
     "_apply_liger_kernel": _apply,
-    "_apply_liger_kernel_to_instance": _apply_to_instance,
+    transformers_private.APPLY_LIGER: _apply_to_instance,
     "AutoLigerKernelForCausalLM": SimpleNamespace(
         from_pretrained=partial(_built_by, "from_pretrained"), from_config=partial(_built_by, "from_config")
     ),
