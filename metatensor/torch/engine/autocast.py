@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from ...torch_private import is_view, tree_leaves, tree_map
+from ...torch_private import RELEASE, is_view, tree_leaves, tree_map
 from .conversion import is_on_modelled_gpu
 from .trace_state import CachedCast, trace_state
 
@@ -43,7 +43,7 @@ _LOWER = (
 )
 _FLOAT32 = (
     "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar "
-    "pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim "
+    "pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm group_norm frobenius_norm.dim "
     "nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d "
     "hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss "
     "multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits "
@@ -61,6 +61,7 @@ _TORCHVISION = "roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d"
 POLICIES: dict[str, Policy] = {
     **dict.fromkeys(_LOWER.split(), Policy.LOWER),
     **dict.fromkeys(_FLOAT32.split(), Policy.FLOAT32),
+    **({"rms_norm": Policy.FLOAT32} if RELEASE >= (2, 12) else {}),
     **dict.fromkeys(_FLOAT32_RESULT.split(), Policy.FLOAT32_RESULT),
     **dict.fromkeys(_WIDEST.split(), Policy.WIDEST),
     **{f"torchvision::{stem}": Policy.FLOAT32_INSIDE for stem in _TORCHVISION.split()},
