@@ -80,14 +80,15 @@ def test_a_custom_operator_uses_its_registered_fake():
         program.run(x)
 
 
-def test_a_custom_operator_has_the_flops_of_its_python_code():
+def test_a_custom_operator_has_the_flops_and_the_scratch_of_its_python_code():
     @torch.library.custom_op("tests::cubed", mutates_args=())
     def cubed(x: torch.Tensor) -> torch.Tensor:
         return x @ x @ x
 
     cubed.register_fake(lambda x: torch.empty_like(x))
     at = mt.estimate_memory(function(lambda x: cubed(x)), mt.spec("float32[64, 64]@cuda")).at()
-    assert at.flops == 2 * 2 * 64**3
+    # The input, the first product and the result.
+    assert (at.flops, at.peak) == (2 * 2 * 64**3, 3 * 4 * 64**2)
 
 
 def test_a_fake_that_mixes_dtypes_is_a_fault_only_if_the_operator_does():

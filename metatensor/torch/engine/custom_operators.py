@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.utils.flop_counter import flop_registry
 
-from ...core.checks import value_dependent_size
+from ...core.checks import scratch, value_dependent_size
 from ...core.dtypes import DType
 from ...core.layout import Layout
 from ...core.operators import Operator
-from ...core.tape import Node, allocate, has_handle
+from ...core.tape import Node, Storage, allocate, has_handle
 from ...core.trees import layouts_in, leaves, map_leaves
 from ...runtime.errors import DTypeError
 from ...runtime.locations import is_own_file
@@ -61,7 +61,9 @@ def custom_operator(
         operands = tuple(layouts_in((args, kwargs)))
         if body is not None and counts_body and not any(layout.symbols for layout in operands):
             with intercepting():
-                counted[operands] = _flops_of_body(body, args, kwargs, adapter)
+                counted[operands], peak = _cost_of_body(body, args, kwargs, adapter)
+            made = [layout.nbytes for layout in layouts_in(results)]
+            scratch(max(peak - sum(nbytes for nbytes in made if isinstance(nbytes, int)), 0))
         return results
 
     def flops_of_body(*args: Any, **kwargs: Any) -> int:
@@ -75,14 +77,32 @@ def custom_operator(
     return Operator(name, rule, mutates=written, flops=flops)
 
 
-def _flops_of_body(body: Callable[..., Any], args: Any, kwargs: Any, adapter: TensorAdapter) -> int:
-    """Trace an operator's Python code on a tape of its own. One that needs values counts as far as it gets."""
+def _cost_of_body(body: Callable[..., Any], args: Any, kwargs: Any, adapter: TensorAdapter) -> tuple[int, int]:
+    """The FLOPs of an operator's Python code, and the most bytes that it holds, its results included.
+
+    It is traced on a tape of its own. Code that needs values counts as far as it gets.
+    """
     tape: list[Node] = []
-    with suppress(Exception), Recorder.with_assumptions(tape, None, adapter.folder).activated():
+    recorder, outer = Recorder.with_assumptions(tape, None, adapter.folder), current().memory
+    recorder.memory.card, recorder.memory.schedules_regions = outer.card, outer.schedules_regions
+    with suppress(Exception), recorder.activated():
         own_args, own_kwargs = map_leaves(partial(_for_fake, adapter), (args, kwargs))
         body(*own_args, **own_kwargs)
     counts = [node.call.evaluate(count) for node in tape if (count := node.call.operator.flops)]
-    return sum(count for count in counts if isinstance(count, int))
+    return sum(count for count in counts if isinstance(count, int)), _peak_of(tape)
+
+
+def _peak_of(tape: list[Node]) -> int:
+    """The most bytes of the storages that the calls make."""
+    live: dict[Storage, int] = {}
+    peak = 0
+    for node in tape:
+        made = {value.storage for value in node.outputs} - {value.storage for value in node.inputs}
+        live |= {storage: storage.nbytes for storage in made if isinstance(storage.nbytes, int)}
+        peak = max(peak, sum(live.values()))
+        for storage in node.frees:
+            live.pop(storage, None)
+    return peak
 
 
 def _results_of(fake: Callable[..., Any], body: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
