@@ -30,6 +30,8 @@ _MEMORY_FORMATS = {
 _PLAIN = ("as_int", "as_ints", "as_string", "as_strings", "as_bool", "as_bools", "as_int_lists")
 _ATEN = "torch.ops.aten"
 _ARITHMETIC = "add sub mul floordiv truediv mod neg pos eq ne lt le gt ge and_ or_"
+# A damaged file could ask for a number that takes hours to compute.
+_HIGHEST_POWER = 64
 
 
 class _Name(str):
@@ -60,10 +62,18 @@ def _while_loop(test: Program, body: Program, carried: Sequence[Any], others: Se
     return carried
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int) and exponent > _HIGHEST_POWER:
+        raise UnsupportedOpError(f"the program raises a size to a power above {_HIGHEST_POWER}")
+    return base**exponent
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in ("int", "float", "min", "max", "not", "ite")},
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
+    "_operator.pow": _power,
+    "torch._sym_sqrt": lambda number: number**0.5,
     f"{_ATEN}.sym_size.int": lambda tensor, dim: tensor.size(dim),
     f"{_ATEN}.sym_stride.int": lambda tensor, dim: tensor.stride(dim),
     f"{_ATEN}.sym_numel.default": lambda tensor: tensor.numel(),
@@ -127,6 +137,11 @@ class Program:
 
     def __init__(self, graph: Document) -> None:
         self._inputs, self._outputs = (list(map(_argument, graph[part])) for part in ("inputs", "outputs"))
+        self._devices = {
+            name: device_of(graph["tensor_values"][name]["device"])
+            for name in _names_in(self._inputs)
+            if name in graph["tensor_values"]
+        }
         self._scopes: dict[str, Scope] = {}
         self._steps = list(map(self._step, graph["nodes"]))
         last_use = dict.fromkeys(_names_in(self._inputs), -1)
@@ -159,11 +174,18 @@ class Program:
     def run(self, operands: Sequence[Any]) -> list[Any]:
         """The graph's outputs for its inputs."""
         recorder, values = current(), dict[str, Any]()
+        _bind(self._inputs, operands, values)
+        # Export writes `x.device` as a constant, which must follow where `--gpu` or `--device` moves the inputs.
+        moved = {device: values[name].device for name, device in self._devices.items()}
+
+        def value_of(leaf: Any) -> Any:
+            if isinstance(leaf, torch.device):
+                return moved.get(leaf, leaf)
+            return values[leaf] if isinstance(leaf, _Name) else leaf
 
         def filled(item: Any) -> Any:
-            return torch_private.tree_map(lambda leaf: values[leaf] if isinstance(leaf, _Name) else leaf, item)
+            return torch_private.tree_map(value_of, item)
 
-        _bind(self._inputs, operands, values)
         for number, step in enumerate(self._steps):
             recorder.location = step.place
             _bind_results(step.results, step.function(*filled(step.args), **filled(step.kwargs)), values)

@@ -91,6 +91,23 @@ def test_a_file_is_checked_with_its_own_limits_and_the_models(cli, saved):
     assert cli("memory", saved[1], "--json").exit_code == 0
 
 
+def test_a_file_moves_to_a_card_with_the_tensors_that_it_makes(cli, saved):
+    sized = cli("memory", saved[1], *NAMED, "--set", "batch=2,seq=4", "--gpu", "t4")
+    assert sized.exit_code == 0 and sized.stdout.startswith("fits"), sized.output
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return x * x.shape[0] ** -0.5 + x.shape[0] ** 2 + torch.sym_sqrt(x.shape[0])
+
+
+def test_powers_of_a_size_are_computed(cli):
+    torch.export.save(export(Scaled(), (torch.ones(3),), dynamic_shapes=({0: Dim("n")},)), "scaled.pt2")
+    assert cli("trace", "scaled.pt2", "-o", "scaled.mtp").exit_code == 0
+    x = torch.randn(7)
+    np.testing.assert_allclose(mt.load("scaled.mtp").run(x.numpy()), Scaled()(x).numpy(), rtol=1e-5)
+
+
 def test_a_file_runs_with_its_weights(cli, saved):
     model, (x, extras) = saved[0], inputs(3, 10)
     assert "`metatensor trace " in cli("run", saved[1]).stderr
