@@ -11,6 +11,7 @@ import torch
 from ...graph.structure import instances
 from ...symbolic import SpecError
 from ...torch_private import uncompiled
+from ...tracing.dispatch import current
 
 
 def default_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +45,7 @@ def _loss_in(output: object) -> torch.Tensor:
         path: tensor for path, tensor in trainable.items() if all(type(n) is int and n == 1 for n in tensor.shape)
     }
     if not scalars:
+        current().memory.assume("The model returns no loss, so the mean square of its output stands in; see --loss.")
         return next(iter(trainable.values())).square().mean()
     # Detection models return a dict of losses, which their training loops add up.
     first, *others = [tensor for path, tensor in scalars.items() if "loss" in path.lower()] or [

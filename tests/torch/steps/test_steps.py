@@ -51,6 +51,12 @@ def test_the_loss_that_the_model_returns_is_used(pack, expected):
     torch.testing.assert_close(loss, expected(model(x)))
 
 
+def test_a_loss_that_stands_in_is_listed():
+    for model, is_listed in (net(), True), (WithLoss(lambda logits, loss, top: loss), False):
+        assumptions = mt.estimate_memory(train_step(model), ROWS).at(n=2).assumptions
+        assert any("mean square of its output" in sentence for sentence in assumptions) == is_listed
+
+
 def test_a_model_with_the_eager_backend_is_sized_as_the_model_itself():
     model = net()
     plain, compiled = (
