@@ -73,7 +73,8 @@ class _Watcher:
                 time.sleep(_POLL_SECONDS)
             if sys.stdout.isatty():
                 click.clear()
-            tell(f"== {short_path(changed)} changed")
+            is_folder = changed.endswith(os.sep)
+            tell("== a Python file was added or removed" if is_folder else f"== {short_path(changed)} changed")
             if changed in self._library_files:
                 self._restart()
 

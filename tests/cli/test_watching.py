@@ -64,7 +64,8 @@ def test_every_edit_is_seen_and_none_ends_it(watcher):
     Path("parts.py").write_text("print('looping', flush=True)\nwhile True: pass")
     read_until(watcher, "looping")
     assert "No module named 'later'" in answer_after(watcher, "parts.py", "from later import ROWS")
-    assert "float32[6, 5, 1]" in answer_after(watcher, "later.py", "ROWS = 6")
+    added = answer_after(watcher, "later.py", "ROWS = 6")
+    assert "float32[6, 5, 1]" in added and "a Python file was added" in added
     assert "float32[6, 5, 77]" in answer_after(watcher, "site/library.py", "DEPTH = 77")
     watcher.send_signal(signal.SIGINT)
     assert watcher.wait() == 0 and "Traceback" not in watcher.stdout.read()
