@@ -6,8 +6,7 @@ from functools import lru_cache
 
 from ..core.layout import Layout
 from ..core.tape import Value
-from ..symbolic import Size
-from ..symbolic.division import extent
+from ..symbolic import Size, extent
 
 
 def is_same(first: Size, second: Size) -> bool:
