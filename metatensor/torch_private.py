@@ -456,6 +456,10 @@ def is_python_operator(frame: FrameType) -> bool:
     return frame.f_code.co_name == "binary_magic_impl"
 
 
+# What turns the node that an operator of `SymInt` gave into its result. Earlier releases fail on our constant ones.
+NODE_WRAPPERS = [_location("torch.fx.experimental.sym_node.wrap_node")] if RELEASE < (2, 13) else []
+
+
 class SymNodeBase:
     """The private part of what PyTorch asks of the node inside a `SymInt`."""
 

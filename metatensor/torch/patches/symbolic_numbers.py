@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from ... import torch_private
 from ...core.checks import branch
 from ...runtime.patching import Patch
 from ...symbolic.math_functions import MATH_FUNCTIONS
 from ..engine.fake_tensor import FakeTensor
-from ..engine.symbols import TorchNumber, term_of, to_torch
+from ..engine.symbols import TermNode, TorchNumber, term_of, to_torch
 from . import jagged
 
 
@@ -37,6 +38,11 @@ def _attention(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any)
     return original(*args, **kwargs)
 
 
+def _unwrapping_constants(original: Callable[[Any], object]) -> Callable[[Any], object]:
+    """Give a plain number where sizes cancel, as in `(n + 5) - n`."""
+    return lambda node: node.term if type(node) is TermNode and node.is_constant() else original(node)
+
+
 def _divmod(number: int, divisor: int) -> tuple[int, int]:
     return number // divisor, number % divisor
 
@@ -48,6 +54,7 @@ def _from_math(number: TorchNumber, name: str) -> Any:
 PATCHES = [
     *[Patch(math, name, partial(_with_formula, name)) for name in ("sqrt", "log", "log2", "log10")],
     Patch(torch.nn.functional, "scaled_dot_product_attention", _attention),
+    *[Patch.made_by(*location, _unwrapping_constants) for location in torch_private.NODE_WRAPPERS],
     Patch.fixed(torch.SymInt, "__divmod__", _divmod),
     Patch.fixed(torch.SymInt, "__invert__", lambda number: -1 - number),
     Patch.fixed(torch.SymInt, "bit_length", lambda number: to_torch(term_of(number).bit_length())),
