@@ -75,6 +75,13 @@ def flex_attention(
     mask_mod_other_buffers: Sequence[Any] = (),
 ) -> tuple[Tensor, ...]:
     """Run the operator behind the public function, which has checked the arguments."""
+    device = query.device.type
+    if torch_private.RELEASE >= (2, 11) and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        query, key, value = (part if part.dtype == torch.float64 else part.to(dtype) for part in (query, key, value))
+        rest = score_mod, block_mask, scale, kernel_options, score_mod_other_buffers, mask_mod_other_buffers
+        with torch.autocast(device, enabled=False):
+            return flex_attention(query, key, value, *rest)
     batch, own_batch = term_of(query.shape[0]), term_of(key.shape[0])
     require((own_batch == batch) | (own_batch == 1), "a batch of {} keys does not go with {} queries", own_batch, batch)
 

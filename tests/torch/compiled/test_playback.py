@@ -77,6 +77,18 @@ def test_a_custom_operator_stays_one_call_with_its_own_result():
     assert at.left_eager is None and at.peak == 10 * MIB
 
 
+def test_flex_attention_follows_autocast():
+    def code(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return flex_attention(x, x, x)
+
+    assert code(torch.ones(1, 1, 128, 16)).dtype == torch.bfloat16
+    compiled = function(torch.compile(code))
+    wide, narrow = (mt.spec(f"{dtype}[1, 1, 8192, 64]@cuda") for dtype in ("float32", "bfloat16"))
+    # The casts take little beside the scores, which would take ten times as long in float32.
+    assert mt.estimate_memory(compiled, wide).at().seconds < 1.5 * mt.estimate_memory(compiled, narrow).at().seconds
+
+
 def test_flex_attention_skips_the_blocks_that_its_mask_leaves_out():
     def step(x):
         mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 1024, 1024, device="cuda")
