@@ -61,7 +61,12 @@ class Recording(TorchDispatchMode):
             )
         if overload is run_with_rng_state:
             return self.__torch_dispatch__(args[1], types, args[2:], kwargs)
-        result = overload(*args, **(kwargs or {}))
+        try:
+            result = overload(*args, **(kwargs or {}))
+        except NotImplementedError:
+            # Some `out=` forms have no kernel for the meta device, such as that of the float8 product.
+            if (result := (kwargs or {}).get("out")) is None:
+                raise
         if overload.is_view:
             return result
         if overload in _CONVOLUTIONS:

@@ -77,6 +77,16 @@ def test_a_custom_operator_stays_one_call_with_its_own_result():
     assert at.left_eager is None and at.peak == 10 * MIB
 
 
+def test_a_float8_product_is_scheduled():
+    def code(x):
+        narrow, scale = (2 * x).to(torch.float8_e4m3fn), x.new_ones((), dtype=torch.float32)
+        return torch._scaled_mm(narrow, narrow.T, scale, scale, out_dtype=torch.bfloat16)
+
+    with mt.gpu("h100"):
+        at = mt.estimate_memory(function(torch.compile(code)), mt.spec("bfloat16[256, 1024]@cuda")).at()
+    assert at.left_eager is None and at.flops == 2 * 256 * 256 * 1024
+
+
 def test_flex_attention_follows_autocast():
     def code(x):
         with torch.autocast(x.device.type, torch.bfloat16):
