@@ -43,6 +43,7 @@ def record(run, records):
     log = records / Path(run.file).relative_to("records")
     with tempfile.TemporaryDirectory() as folder:
         write_tokens(Path(folder, "data", "fineweb10B"))
+        Path(folder, "logs").mkdir()
         Path(folder, "train_gpt.py").write_text(script_of(log.read_text("utf-8")), "utf-8")
         return _first_rank(run, folder, "train_gpt.py")
 

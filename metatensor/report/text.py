@@ -22,6 +22,9 @@ _SERVER_TIMES = (
     "  Both are modelled for fused kernels and CUDA graphs. Against vLLM's measured kernels, the median error is "
     f"{evidence.TIME_ERROR_OF_SERVER_KERNELS:.0%}."
 )
+_COMPILED_TIME_ERROR = (
+    f"  Against published times of compiled language models, the median error is {evidence.TIME_ERROR_OF_COMPILED:.0%}."
+)
 _TIME_ERRORS = (
     f"  Against published times, the median error is {evidence.TIME_ERROR_OF_MODELS:.0%} for whole models and "
     f"{evidence.TIME_ERROR_OF_LAYERS:.0%} for single layers; 1 in 20 is over 30%."
@@ -146,7 +149,8 @@ def cost_lines(at: Breakdown) -> list[str]:
     modelled = f"modelled for {'compiled' if at.is_compiled else 'eager'} code"
     source = modelled if at.measured_on is None else "from its measured calls"
     lines = [f"time of a step, {source}: {', '.join(parts)}", *table(rows if len(rows) > 1 else [])]
-    return [*lines, _TIME_ERRORS] if at.measured_on is None and not at.is_compiled else lines
+    errors = _COMPILED_TIME_ERROR if at.is_compiled else _TIME_ERRORS
+    return [*lines, errors] if at.measured_on is None else lines
 
 
 def _model_lines(memory: Memory) -> list[str]:
