@@ -26,6 +26,8 @@ _SCHEMA = """
 """
 _SURPLUS = "SELECT key FROM (SELECT key, sum(size) OVER (ORDER BY used DESC, key) AS total FROM uses) WHERE total > ?"
 _LOCK_SECONDS = 5
+# A dry run replaces it for the script's databases.
+_connect = sqlite3.connect
 
 
 def digest(text: str | bytes) -> bytes:
@@ -93,7 +95,7 @@ class DiskCache:
         file = self.file
         file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         try:
-            with closing(sqlite3.connect(file, timeout=_LOCK_SECONDS)) as database, database:
+            with closing(_connect(file, timeout=_LOCK_SECONDS)) as database, database:
                 database.executescript(_SCHEMA)
                 yield database
         except sqlite3.DatabaseError as error:

@@ -119,5 +119,5 @@ def test_check_says_which_sizes_are_independent(cli, name, lines, independent):
 
 
 def test_the_report_claims_nothing_for_sizes_that_were_not_covered():
-    report = mt.check(lambda x: sum(x * step for step in range(x.shape[1])), mt.spec("float32[batch, seq]"))
+    report = mt.check(lambda x: sum(x * step for step in range(x.shape[1]) if step % 7), mt.spec("float32[batch, seq]"))
     assert (report.verdict, report.independent, report.independence["batch"].verdict) == ("undecided", [], "undecided")

@@ -18,6 +18,11 @@ def net(x):
 """
 
 
+def hear_ctrl_c():
+    # A shell makes what it starts in the background ignore the signal.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def watcher(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -29,7 +34,7 @@ def watcher(tmp_path, monkeypatch):
     command = [sys.executable, "-m", "metatensor", "check", "net.py:net", "--input", "f32[99,99,99]", "--watch"]
     environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path / 'site'}"}
     with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, preexec_fn=hear_ctrl_c
     ) as child:
         last_stop = threading.Timer(120, child.kill)
         last_stop.start()

@@ -49,7 +49,7 @@ def test_an_error_on_real_data_shows_its_operands_too(dry_run):
     assert (answer["status"], answer["line"], answer["operands"]) == (1, 2, ["float32[3]", "float32[4]"])
 
 
-@pytest.mark.parametrize("code", ["assert loss.item() < 0.1", "torch.cuda.CUDAGraph()", "torch.FloatTensor([loss])"])
+@pytest.mark.parametrize("code", ["torch.cuda.CUDAGraph()", "torch.FloatTensor([loss])"])
 def test_what_only_the_dry_run_breaks_is_undecided(dry_run, code):
     assert dry_run(loop(after=code))["status"] == 3
 

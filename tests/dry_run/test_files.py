@@ -60,7 +60,7 @@ def files_of_earlier_runs(ending):
 def test_files_survive(dry_run, cli, ending, status):
     before = files_of_earlier_runs(ending)
     result = cli("dry-run", "train.py")
-    assert result.exit_code == status and contents() == before
+    assert result.exit_code == status and contents() == before, result.output
     assert status == 3 or "overwrite  out/best.pt" in result.output
 
 
@@ -203,7 +203,7 @@ def test_data_that_is_only_read_is_not_copied(dry_run, monkeypatch):
     sizes, remove, before = [], Scratch.remove, large_data()
 
     def measure_and_remove(scratch):
-        sizes.extend(path.lstat().st_size for path in scratch.root.rglob("*"))
+        sizes.extend(path.lstat().st_size for path in scratch.root.rglob("*") if path.parent != scratch.cache)
         remove(scratch)
 
     monkeypatch.setattr(Scratch, "remove", measure_and_remove)

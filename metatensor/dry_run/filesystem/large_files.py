@@ -11,6 +11,7 @@ import io
 import mmap
 import os
 import re
+import sqlite3
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class LargeFiles:
     def install(self) -> None:
         replace_builtins([(io.open, self._open), (os.open, self._open_descriptor)])
         mmap.mmap = _mapping_what_is_open(self._is_read_only)  # type: ignore[misc]
-        when_imported("sqlite3.dbapi2", lambda module: replace(module, "connect", self._connect))
+        replace_sqlite_connect(self._connect)
         when_imported("h5py", lambda module: replace(module.File, "__init__", self._open_hdf5))
         when_imported("lmdb", self._in_lmdb)
 
@@ -109,3 +110,9 @@ def _mapping_what_is_open(is_read_only: Callable[[int], bool]) -> type[mmap.mmap
             return super().__new__(cls, fileno, length, *args, **options)
 
     return Mapping
+
+
+def replace_sqlite_connect(replacement: Callable[..., Any]) -> None:
+    """Replace `connect` under both of its names. The package may be imported already, with a copy of the name."""
+    for module in sqlite3, sqlite3.dbapi2:
+        replace(module, "connect", replacement)

@@ -16,6 +16,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 from ...runtime.patching import replace
 from ..hooks import replace_builtins, when_imported
 from ..scratch import Scratch
+from .large_files import replace_sqlite_connect
 from .overlay import Overlay
 from .view import FileChange
 
@@ -307,7 +308,7 @@ class RedirectedFiles:
             replace(module.Tokenizer, "from_file", reading)
 
         when_imported("tokenizers", tokenizers)
-        when_imported("sqlite3.dbapi2", lambda module: replace(module, "connect", connect))
+        replace_sqlite_connect(connect)
         when_imported("pyarrow", lambda module: replace(module, "memory_map", by_mode))
         when_imported("h5py", lambda module: replace(module.File, "__init__", method(by_mode)))
         when_imported("cv2", lambda module: replace(module, "imwrite", writing))
