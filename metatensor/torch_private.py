@@ -151,6 +151,8 @@ kernels_of: Callable[[OpOverload], Callable[..., Any]] = attrgetter(
 has_kernel: Callable[[str, Enum], bool] = _find("torch._C._dispatch_has_kernel_for_dispatch_key")
 # Whether an overload of this qualified name goes through the dispatcher, as TorchScript's own operators do not.
 is_dispatched: Callable[[str], bool] = _find("torch._C._dispatch_has_kernel")
+# How an exported program names the square root of a size.
+EXPORTED_SQUARE_ROOT = "torch._sym_sqrt"
 # The key of operators that are written in terms of others, and are taken apart before autograd.
 COMPOSITE_KEY: Enum = _find("torch._C.DispatchKey.CompositeImplicitAutograd")
 # The keys of an operator's derivative, of its CPU kernel, and of its kernel without data.

@@ -73,7 +73,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in ("int", "float", "min", "max", "not", "ite")},
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
     "_operator.pow": _power,
-    "torch._sym_sqrt": lambda number: number**0.5,
+    torch_private.EXPORTED_SQUARE_ROOT: lambda number: number**0.5,
     f"{_ATEN}.sym_size.int": lambda tensor, dim: tensor.size(dim),
     f"{_ATEN}.sym_stride.int": lambda tensor, dim: tensor.stride(dim),
     f"{_ATEN}.sym_numel.default": lambda tensor: tensor.numel(),
