@@ -144,7 +144,7 @@ def cost_lines(at: Breakdown) -> list[str]:
             f"time between tokens, with a full cache: {parts[0]}, {', '.join(parts[-2:])}",
             *table(rows),
             _SERVER_TIMES,
-            f"  Between tokens without those, in eager code: {show_seconds(at.least_eager_seconds)} or more.",
+            f"time between tokens without fused kernels, in eager code: {show_seconds(at.least_eager_seconds)} or more",
         ]
     modelled = f"modelled for {'compiled' if at.is_compiled else 'eager'} code"
     source = modelled if at.measured_on is None else "from its measured calls"
