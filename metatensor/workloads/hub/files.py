@@ -83,6 +83,9 @@ class Repository:
         except Exception as error:
             if type(error).__name__ in ("RemoteEntryNotFoundError", "EntryNotFoundError"):
                 return None
+            # A mirror answers 404 without the header by which the Hub says what is missing.
+            if type(error.__cause__) is errors.HfHubHTTPError and _statuses(error) == {404}:
+                return None
             is_offline = isinstance(error, errors.LocalEntryNotFoundError) and not _statuses(error)
             # Offline, the copy in the cache is the repository, as it is for `from_pretrained`.
             if is_offline and any(map(self._in_hub_cache, ("config.json", PIPELINE_INDEX, ADAPTER_CONFIG))):

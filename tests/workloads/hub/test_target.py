@@ -344,3 +344,19 @@ def test_experts_have_a_range_where_the_routing_matters(settings, has_range, tmp
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | settings | sizes))
     least, most = Request(f"hf:{tmp_path}", gpu="h100").estimate_memory().at(batch=2, seq=512).peak_range
     assert (least < most) == has_range
+
+
+def test_a_mirrors_plain_404_means_that_an_optional_file_is_absent(cli, monkeypatch, tmp_path):
+    from unittest.mock import Mock
+
+    from huggingface_hub import errors
+
+    def download(repository, name, **_):
+        if name == "config.json":
+            return tmp_path / name
+        refusal = errors.HfHubHTTPError("404", response=Mock(status_code=404, headers={}))
+        raise errors.LocalEntryNotFoundError("neither there nor in the cache") from refusal
+
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1, "dtype": "float32"}')
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert "needs seq <= 1024" in cli("check", "hf:owner/mirrored").stdout
