@@ -1,4 +1,4 @@
-"""The commands. Exit status: 0 fine, 1 a fault or no fit, 2 a wrong call or file, 3 undecided."""
+"""The group of all commands, and those that have no file of their own."""
 
 from __future__ import annotations
 
@@ -10,31 +10,20 @@ import click
 from .. import __version__
 from ..api.program import is_onnx, load
 from ..graph.io.container import PROGRAM_FILE
-from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, ONNX_MODEL, replacing, reserving
+from ..graph.io.outputs import ONNX_MODEL, reserving
 from ..symbolic import SpecError
 from .dry_run import dry_run
 from .entries import prints_outcomes
-from .measuring import cap_option, measure_option, measuring
-from .options import named_numbers, no_cache_option, request_options, snapshot_option, target_argument, verbose_option
-from .outcomes import (
-    FAULT,
-    FINE,
-    STATUS_OF_VERDICT,
-    Commands,
-    Outcome,
-    prints_outcome,
-    progress_line,
-    watchable,
-    writes,
-)
+from .memory import memory
+from .options import request_options, target_argument
+from .outcomes import FAULT, STATUS_OF_VERDICT, Commands, Outcome, prints_outcome, progress_line, watchable, writes
 from .plan import plan
-from .streams import is_standard_output, plain_warnings
+from .streams import plain_warnings
 
 # Each command imports what it needs, so that `--help` answers at once.
 if TYPE_CHECKING:
     from ..analysis.paths.search import Progress
     from ..api.check import Report
-    from ..api.memory import Breakdown, Memory
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -47,6 +36,7 @@ def main() -> None:
     """
 
 
+main.add_command(memory)
 main.add_command(plan)
 main.add_command(dry_run)
 
@@ -67,20 +57,6 @@ def _status_of(report: Report, strict: bool) -> int:
 
 
 _strict = click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
-
-
-def _write_files(
-    page: str | None, snapshot: str | None, memory: Memory, at: Breakdown, expandable_segments: bool, **chart: Any
-) -> None:
-    from ..analysis.memory.snapshots import snapshot_of
-    from ..report import html
-
-    if snapshot is not None:
-        with replacing(snapshot, MEMORY_SNAPSHOT) as file:
-            file.write(snapshot_of(at, expandable_segments))
-    if page is not None:
-        with replacing(page, HTML_PAGE) as file:
-            file.write(html.memory_page(memory, at, **chart).encode())
 
 
 @main.command
@@ -132,96 +108,6 @@ def shapes(strict: bool, output: str | None, **request: Any) -> Outcome:
         lambda: data.shapes_data(found),
         _status_of(found.report, strict),
         written=output,
-    )
-
-
-@main.command
-@watchable
-@prints_outcomes
-@target_argument(required=False)
-@request_options
-@click.option("--set", "settings", multiple=True, metavar="NAME=N", help="The value of a size, such as batch=8.")
-@click.option("--fit", metavar="NAME", help="Find the largest value of this size that fits.")
-@click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
-@click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
-@click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a self-contained report.")
-@snapshot_option
-@verbose_option
-@measure_option
-@cap_option
-@no_cache_option
-@writes("page", HTML_PAGE)
-@writes("snapshot", MEMORY_SNAPSHOT)
-def memory(
-    settings: Sequence[str],
-    fit: str | None,
-    budget: str | None,
-    expandable_segments: bool,
-    page: str | None,
-    snapshot: str | None,
-    verbose: bool,
-    measure: bool | None,
-    measure_cap: str | None,
-    no_cache: bool,
-    **request: Any,
-) -> Outcome:
-    """Give the peak memory as a formula, at given sizes, or the largest size that fits.
-
-    With --gpu, the card must hold the allocator's segments and the overheads too. Without a target, size each
-    [[tool.metatensor.memory]] of pyproject.toml.
-    """
-    from ..analysis.memory.remedies import remedies
-    from ..api.measuring import measured_fit
-    from ..api.memory import breakdown_if_settled, capacity_of
-    from ..report import data, text
-    from ..report.advice import advice_data
-    from ..workloads.request import Request
-
-    gpu, varied, view = request["gpu"], fit or None, text.View(expandable_segments, verbose)
-    if budget is not None and gpu is not None:
-        raise SpecError("choose either --budget or --gpu")
-    has_limit = budget is not None or gpu is not None
-    if varied and not has_limit:
-        raise SpecError("--fit needs --budget or --gpu")
-    # A typing mistake shows at once, not after a long trace.
-    if has_limit:
-        capacity_of(budget, gpu)
-    if gpu is not None and is_onnx(request["target"]):
-        # PyTorch's allocator and overheads are not those of an ONNX runtime, so only the card's capacity counts.
-        budget, gpu, request = str(capacity_of(None, gpu)), None, request | {"gpu": None}
-    sizes = named_numbers(settings, "--set")
-    with progress_line() as say:
-        measured = measuring(measure, measure_cap, say)
-        found = Request(**request).estimate_memory(say, use_cache=not no_cache)
-        say(f"looking for the largest {varied}" if varied else "adding up")
-        if has_limit:
-            result = found.fit(sizes, budget=budget, gpu=gpu, vary=varied, expandable_segments=expandable_segments)
-            if measured is not None:
-                result = measured_fit(found, result, varied, measured, expandable_segments)
-            advice = None if result.fits else remedies(result.at, (), gpu is not None and not expandable_segments)
-            room = result.capacity - (result.at.total(expandable_segments) - result.at.peak if gpu else 0)
-            answer = text.fit_lines(found, result, varied, view, advice)
-            _write_files(
-                page, snapshot, found, result.at, expandable_segments, varied=varied, budget=room, answer=answer
-            )
-            return Outcome(
-                lambda: text.fit_text(found, result, varied, view, advice),
-                lambda: (
-                    data.memory_data(found, result.at, expandable_segments)
-                    | data.fit_data(result, varied)
-                    | advice_data(advice)
-                ),
-                FINE if result.fits else FAULT,
-                written=snapshot if is_standard_output(snapshot) else page,
-            )
-        at = found.at(**sizes) if page or snapshot or measure else breakdown_if_settled(found, sizes)
-        if at is not None:
-            at = at if measured is None else measured(at)
-            _write_files(page, snapshot, found, at, expandable_segments, answer=text.peak_lines(found, at, view))
-    return Outcome(
-        lambda: text.memory_text(found, at, sizes, view),
-        lambda: data.memory_data(found, at, expandable_segments),
-        written=snapshot if is_standard_output(snapshot) else page,
     )
 
 

@@ -6,35 +6,25 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..dry_run.request import Answer, ScriptRequest, Search
+from ..dry_run.answers import ScriptAnswer, Search
+from ..dry_run.request import ScriptRequest
 from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, FileFormat, replacing, require_not_output
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import current_limits
-from .options import complete_card, named_numbers, snapshot_option, verbose_option
-from .outcomes import FAULT, FINE, UNDECIDED, WRONG_CALL, Outcome, outcome_of, prints_outcome, writes
-from .streams import is_standard_output, tell
+from .options import complete_card, expandable_segments_option, named_numbers, snapshot_option, verbose_option
+from .outcomes import Outcome, prints_outcome, worst_status, writes
+from .script_answers import Forms, answer_of_error, render
+from .streams import standard_output_among, tell
 
 if TYPE_CHECKING:
     from ..core.cards import Card
-    from ..dry_run.findings.result import ScriptResult
 
 # A script also imports libraries and prepares its data, which a trace does not.
 _SECONDS = 300.0
-# The status with which argparse, click and the like refuse a script's arguments.
-_USAGE_ERROR = 2
-
-
-class Forms(NamedTuple):
-    """The forms in which the user wants the answer."""
-
-    as_json: bool
-    page: bool = False
-    snapshot: bool = False
-    verbose: bool = False
 
 
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
@@ -50,7 +40,7 @@ class Forms(NamedTuple):
 @click.option("--fit", is_flag=True, help="Find the largest value for the script's argument that is written as {}.")
 @click.option("--steps", type=click.IntRange(1), help="Run this many optimizer steps, skip none, and stop.")
 @click.option("--world-size", type=click.IntRange(1), help="Run this many ranks, as torchrun would.")
-@click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
+@expandable_segments_option
 @click.option("--unguarded", is_flag=True, help="Run without the system's guard of files and the network.")
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a self-contained report.")
 @snapshot_option
@@ -84,10 +74,7 @@ def dry_run(
         raise SpecError("--gpu runs the script on cuda, so it does not go with --device cpu")
     if snapshot is not None and device == "cpu":
         raise SpecError("--snapshot shows CUDA's allocator, so it does not go with --device cpu")
-    given, cards = (
-        current_limits(),
-        [current_card()] if gpu is None else [find_card(name.strip()) for name in gpu.split(",")],
-    )
+    cards = [current_card()] if gpu is None else [find_card(name.strip()) for name in gpu.split(",")]
     if len(cards) > 1 and (page is not None or snapshot is not None):
         raise SpecError("--html and --snapshot are for one card")
     common = click.get_current_context().params
@@ -98,7 +85,7 @@ def dry_run(
         card=cards[0] if device == "cuda" else None,
         must_fit_card=gpu is not None,
         budget=None if budget is None else parse_budget(budget),
-        limits=given if has_own_seconds else given._replace(seconds=_SECONDS),
+        limits=current_limits() if has_own_seconds else current_limits()._replace(seconds=_SECONDS),
         **options,
     )
     request = with_python_arguments(request, ["-m", *command]) if request.is_module else with_command(request, command)
@@ -111,10 +98,10 @@ def dry_run(
     answer, _ = _run(request, forms)
     _write(page, HTML_PAGE, _html_of(answer), "the run ended before there were figures")
     _write(snapshot, MEMORY_SNAPSHOT, answer.snapshot, "the run put nothing on the GPU")
-    return _outcome(answer, written=snapshot if is_standard_output(snapshot) else page)
+    return _outcome(answer, written=standard_output_among([page, snapshot]))
 
 
-def _html_of(answer: Answer) -> bytes | None:
+def _html_of(answer: ScriptAnswer) -> bytes | None:
     if answer.page is None:
         return None
     from ..report.html import run_page
@@ -122,11 +109,11 @@ def _html_of(answer: Answer) -> bytes | None:
     return run_page(*answer.page).encode(errors="replace")
 
 
-def _outcome(answer: Answer, written: str | None = None) -> Outcome:
+def _outcome(answer: ScriptAnswer, written: str | None = None) -> Outcome:
     return Outcome(lambda: str(answer.shown), lambda: answer.shown, answer.status, written, answer.is_error)
 
 
-def _run(request: ScriptRequest, forms: Forms) -> tuple[Answer, int | None]:
+def _run(request: ScriptRequest, forms: Forms) -> tuple[ScriptAnswer, int | None]:
     """Return the answer, and with `--fit` the largest value that fits."""
     from ..dry_run.process import launch
 
@@ -137,15 +124,17 @@ def _run(request: ScriptRequest, forms: Forms) -> tuple[Answer, int | None]:
 
 
 def _write(path: str | None, file_format: FileFormat, contents: bytes | None, why_not: str) -> None:
-    if path is not None and contents is None:
+    if path is None:
+        return
+    if contents is None:
         tell(f"{path} was not written: {why_not}")
-    if path is not None and contents is not None:
+    else:
         with replacing(path, file_format) as file:
             file.write(contents)
 
 
 def _compare(request: ScriptRequest, cards: Sequence[Card], forms: Forms) -> Outcome:
-    """The script runs once for each card, since it may choose its dtype, kernels or batch by what it sees."""
+    """Run the script once for each card, since it may choose its dtype, kernels or batch by what it sees."""
     from ..report.cards import CardRun, cards_data, cards_text
 
     runs: dict[str, CardRun] = {}
@@ -154,13 +143,12 @@ def _compare(request: ScriptRequest, cards: Sequence[Card], forms: Forms) -> Out
         try:
             runs[name] = CardRun(*_run(replace(request, card=card), forms))
         except UndecidedError as error:
-            runs[name] = CardRun(_of_error(forms.as_json, error), None)
-    statuses = {run.answer.status for run in runs.values()}
-    status = next(status for status in (WRONG_CALL, FAULT, UNDECIDED, FINE) if status in statuses)
+            runs[name] = CardRun(answer_of_error(forms.as_json, error), None)
+    status = worst_status(run.answer.status for run in runs.values())
     return Outcome(lambda: cards_text(runs), lambda: cards_data(runs), status)
 
 
-def _with_ranks(answer: Answer, as_json: bool) -> Answer:
+def _with_ranks(answer: ScriptAnswer, as_json: bool) -> ScriptAnswer:
     if answer.ranks is None:
         return answer
     from ..report import scripts
@@ -173,72 +161,9 @@ def _with_ranks(answer: Answer, as_json: bool) -> Answer:
     return replace(answer, shown=shown, page=page)
 
 
-def _of_search(search: Search, as_json: bool) -> Answer:
+def _of_search(search: Search, as_json: bool) -> ScriptAnswer:
     from ..report import scripts
 
     answer = _with_ranks(search.answers[search.shown], as_json)
     shown: Any = answer.shown
     return replace(answer, shown=(scripts.search_data if as_json else scripts.search_text)(search, shown))
-
-
-def render(forms: Forms, result: ScriptResult | Exception) -> Answer:
-    """A run's report and exit status. This is called in the script's process."""
-    from ..tracing.blame import internal_errors_as_ours
-
-    as_json = forms.as_json
-    try:
-        with internal_errors_as_ours():
-            if isinstance(result, ModuleNotFoundError):
-                return _of_error(as_json, result)
-            if isinstance(result, Exception):
-                raise result
-            return _with_files(_of_result(as_json, result, forms.verbose), result, forms)
-    except Exception as error:
-        return _of_error(as_json, error)
-
-
-def _with_files(answer: Answer, result: ScriptResult, forms: Forms) -> Answer:
-    from ..analysis.memory.snapshots import snapshot_of
-    from ..report.scripts import script_page
-
-    if result.measured is None:
-        return answer
-    at = result.measured.at
-    if forms.page:
-        report = _of_result(False, result, verbose=True)
-        answer = replace(answer, page=script_page(result, str(report.shown)))
-    if forms.snapshot and at.overheads:
-        answer = replace(answer, snapshot=snapshot_of(at, result.expandable_segments))
-    return replace(answer, seconds=at.seconds if result.steps and result.error is None else None)
-
-
-def _of_error(as_json: bool, error: Exception) -> Answer:
-    outcome = outcome_of(error)
-    return Answer(outcome.data() if as_json else outcome.text(), outcome.status, is_error=True)
-
-
-def _of_result(as_json: bool, result: ScriptResult, verbose: bool) -> Answer:
-    from ..dry_run.findings.faults import ScriptExitError
-    from ..dry_run.findings.result import Ending
-    from ..report import scripts
-
-    demand = None if result.measured is None else result.measured.demand
-    if isinstance(result.error, UndecidedError) and demand is not None and not demand.fits:
-        # A real run would not have got that far.
-        result = replace(result, error=None, warnings=[f"What follows is undecided: {result.error}", *result.warnings])
-    if result.error is not None:
-        failed = _of_error(as_json, result.error)
-        shown: Any = failed.shown
-        is_wrong_call = isinstance(result.error, ScriptExitError) and result.error.code == _USAGE_ERROR
-        # Libraries raise it for a package that this machine lacks, which is no fault of the script.
-        is_wrong_call |= isinstance(result.error, ImportError) and result.error.name is None
-        shown = (scripts.failure_data if as_json else scripts.failure_text)(result, shown)
-        return replace(failed, shown=shown, status=WRONG_CALL if is_wrong_call else failed.status)
-    shown = scripts.script_data(result) if as_json else scripts.script_text(result, verbose)
-    if demand is not None and not demand.fits:
-        return Answer(shown, FAULT, demand=demand)
-    return (
-        Answer(shown, UNDECIDED, is_cut_off=True)
-        if result.ending is Ending.LIMIT
-        else Answer(shown, FINE, demand=demand)
-    )

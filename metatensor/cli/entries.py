@@ -13,14 +13,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ..runtime.locations import SourceLocation, is_own_file
+from ..runtime.locations import Origin, SourceLocation, origin_of
 from ..symbolic import SpecError
 from .options import Command
 from .outcomes import (
-    FAULT,
     FINE,
-    UNDECIDED,
-    WRONG_CALL,
     Answer,
     Outcome,
     answer_of,
@@ -28,9 +25,9 @@ from .outcomes import (
     limit_option,
     outcome_of,
     print_answer,
+    worst_status,
 )
 
-_WORST_FIRST = (WRONG_CALL, FAULT, UNDECIDED, FINE)
 _LIMITS = {"gpu", "budget"}
 
 
@@ -98,7 +95,7 @@ def _run_entries(function: Callable[..., Outcome], form: str, options: Mapping[s
             answer = answer._replace(shown=f"{gap}== {context.command.name} {target}\n{answer.shown}")
         if form != "json":
             print_answer(answer, form, target)
-    status = min((answer.status for answer in answers), key=_WORST_FIRST.index)
+    status = worst_status(answer.status for answer in answers)
     if form == "json":
         rows = [{"target": entry["target"], **answer.shown} for entry, answer in zip(entries, answers)]
         print_answer(Answer(rows, status), form)
@@ -131,16 +128,16 @@ class _ModulesByFolder:
         try:
             yield
         finally:
-            added = [name for name in list(sys.modules) if name not in before]
-            self._kept[folder] = {name: sys.modules.pop(name) for name in list(filter(_is_users, added))}
+            # Another folder's module may have had the same name, and another origin.
+            origin_of.cache_clear()
+            added = [name for name in list(sys.modules) if name not in before and _is_users(name)]
+            self._kept[folder] = {name: sys.modules.pop(name) for name in added}
             sys.path[:] = path
 
 
 def _is_users(name: str) -> bool:
-    """Whether a module is of a package of the user's. One without `__init__.py` has only a path."""
-    top = name.partition(".")[0]
-    package = getattr(sys.modules.get(top), "__dict__", {})
-    return is_own_file(package.get("__file__") or next(iter(package.get("__path__", ())), None))
+    """Whether a module was imported from the user's files. One that compiled code has made has no spec."""
+    return origin_of(name) is Origin.USER and getattr(sys.modules[name], "__spec__", None) is not None
 
 
 def _reset_torch_defaults() -> None:

@@ -122,3 +122,9 @@ snapshot_option = click.option(
 verbose_option = click.option(
     "--verbose", is_flag=True, help="Also show the largest tensors, the card's overheads, the costliest modules."
 )
+set_option = click.option(
+    "--set", "settings", multiple=True, metavar="NAME=N", help="The value of a size, such as batch=8."
+)
+expandable_segments_option = click.option(
+    "--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator."
+)

@@ -6,7 +6,7 @@ import atexit
 import gc
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ..report.diagnostics import Diagnostic, Severity
 
 FINE, FAULT, WRONG_CALL, UNDECIDED = range(4)
+_WORST_FIRST = (WRONG_CALL, FAULT, UNDECIDED, FINE)
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 STATUS_OF_VERDICT = {"ok": FINE, "fault": FAULT, "undecided": UNDECIDED}
 _SEVERITIES: dict[int, Severity] = {FINE: "note", FAULT: "error", WRONG_CALL: "error", UNDECIDED: "warning"}
@@ -77,6 +78,11 @@ class Commands(click.Group):
             abandon(sys.stdout)
             tell(f"error: cannot write the output: {error.strerror or error}")
             sys.exit(WRONG_CALL)
+
+
+def worst_status(statuses: Iterable[int]) -> int:
+    """Return the exit status of a command that has given several answers."""
+    return min(statuses, key=_WORST_FIRST.index)
 
 
 def outcome_of(error: Exception) -> Outcome:

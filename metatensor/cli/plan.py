@@ -8,7 +8,14 @@ from typing import Any
 import click
 
 from ..graph.io.outputs import HTML_PAGE, replacing
-from .options import named_numbers, no_cache_option, request_options, target_argument
+from .options import (
+    expandable_segments_option,
+    named_numbers,
+    no_cache_option,
+    request_options,
+    set_option,
+    target_argument,
+)
 from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line, writes
 
 
@@ -16,8 +23,8 @@ from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line, write
 @prints_outcome
 @target_argument()
 @request_options
-@click.option("--set", "settings", multiple=True, metavar="NAME=N", help="The value of a size, such as batch=8.")
-@click.option("--expandable-segments", is_flag=True, help="Model that setting of the CUDA allocator.")
+@set_option
+@expandable_segments_option
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a page with memory against time.")
 @no_cache_option
 @writes("page", HTML_PAGE)

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
@@ -27,6 +27,11 @@ def is_standard_output(path: str | None) -> bool:
         return os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
     except (OSError, ValueError):
         return False
+
+
+def standard_output_among(paths: Iterable[str | None]) -> str | None:
+    """Return the one of a command's files that is written to standard output, if any is."""
+    return next(filter(is_standard_output, paths), None)
 
 
 def abandon(stream: TextIO) -> None:

@@ -15,13 +15,14 @@ from ..runtime.locations import is_own_file
 from ..symbolic import MetaTensorError, UndecidedError
 from ..torch.cuda.runtime import allowed_tf32
 from ..tracing.blame import undecided_because
+from .answers import Demand, Ending
 from .findings.faults import judged, operands_of, own_lines
 from .findings.leaks import Leak
 from .findings.missing_data import missing_data
-from .findings.result import Ending, Measured, ScriptMemory, ScriptResult
+from .findings.result import Measured, ScriptMemory, ScriptResult
 from .libraries.checkpoints import AbsentWeights
 from .ranks.verdict import judge_rank
-from .request import Demand, ScriptRequest
+from .request import ScriptRequest
 from .tensors.arrays import BlankArray
 from .tensors.usage import graph_so_far
 from .world import World
@@ -136,8 +137,9 @@ def _measured(world: World, has_ended: bool) -> Measured:
     at = memory.at() if fit is None else fit.at
     if fit is not None:
         needed = at.total(request.expandable_segments) if fit.gpu else at.peak
-        starts = [min(each, len(at.timeline) - 1) for each in graph.backward_boundaries[::2]]
-        demand = Demand(needed, fit.capacity, max([at.timeline[each] for each in starts], default=at.peak))
+        starts = [min(start, len(at.timeline) - 1) for start in graph.backward_boundaries[::2]]
+        before_backward = max([at.timeline[start] for start in starts], default=at.peak)
+        demand = Demand(needed, fit.capacity, before_backward, fit.fits)
     leak = world.leaks.found()
     phases = world.phases.peaks(at, graph.nodes)
     advice = None if fit is None or fit.fits else _advice(world, at, has_ended)

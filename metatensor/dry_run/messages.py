@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..symbolic import UndecidedError
-from .request import Answer, ScriptRequest, Search
+from .answers import ScriptAnswer, Search
+from .request import ScriptRequest
 from .scratch import Scratch
 
 if TYPE_CHECKING:
     from .findings.result import ScriptResult
 
 # Turns a result into its report. It is called in the script's process, so it must be picklable.
-Render = Callable[["ScriptResult | Exception"], Answer]
+Render = Callable[["ScriptResult | Exception"], ScriptAnswer]
 # The statuses with which the script's process asks for another try.
 NO_GUARD, NEEDS_COPIES = 201, 202
 # A write to memory that is mapped read-only ends it so.
@@ -27,17 +28,17 @@ BAD_WRITES = (-signal.SIGSEGV, -signal.SIGBUS) if os.name == "posix" else ()
 CLOCK = struct.Struct("?q")
 
 
-def write_answer(file: Path, answer: Answer | Search) -> None:
+def write_answer(file: Path, answer: ScriptAnswer | Search) -> None:
     """Write it whole or not at all, as the disk may be full."""
     unfinished = file.with_suffix(".unfinished")
     unfinished.write_bytes(pickle.dumps(answer))
     os.replace(unfinished, file)
 
 
-def read_answer(request: ScriptRequest, scratch: Scratch, file: Path, status: int) -> Answer | Search:
+def read_answer(request: ScriptRequest, scratch: Scratch, file: Path, status: int) -> ScriptAnswer | Search:
     """What a process of ours left in `file` before it ended with `status`."""
     if file.exists():
-        answer: Answer | Search = pickle.loads(file.read_bytes())
+        answer: ScriptAnswer | Search = pickle.loads(file.read_bytes())
         return answer
     if scratch.killed.entries():
         raise UndecidedError(

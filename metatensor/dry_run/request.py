@@ -1,4 +1,4 @@
-"""What the command asks of the script's process, and what it gets back."""
+"""What the command asks of the script's process."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ScriptRequest:
     must_fit_card: bool
     budget: int | None
     expandable_segments: bool
-    # None stops in steady state.
+    # None runs the whole script, and skips the rounds of loops that repeat.
     steps: int | None
     world_size: int | None
     fit: bool
@@ -71,70 +71,3 @@ class Handover(NamedTuple):
     ranks_of_node: int | None
     nodes: int
     gpus: int
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What one run needed, in bytes. `--fit` chooses the next value by these."""
-
-    # What counts against `capacity`: the total on a card, or the live tensors for a budget.
-    needed: int
-    capacity: int
-    # The most live bytes at the start of a backward pass. It grows with the batch even where the peak does not yet.
-    before_backward: int
-
-    @property
-    def fits(self) -> bool:
-        return self.needed <= self.capacity
-
-
-@dataclass(frozen=True)
-class RanksRun:
-    """Which ranks of a distributed script were run."""
-
-    count: int
-    numbers: list[int]
-    # The one whose report is shown: that with an error, or else the fullest.
-    shown: int
-    # What was not seen of the later ones.
-    open_questions: list[str]
-    # By rank: the most live bytes on each of its devices.
-    peaks: dict[int, dict[str, int]]
-
-
-class Page(NamedTuple):
-    """The parts of what `--html` writes. The report is still text, since later ranks add to it."""
-
-    name: str
-    report: str
-    # The HTML that stands before the report, and that after it.
-    before: str
-    after: str
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A run's report as text or as JSON data. Graphs stay in the process that made them."""
-
-    shown: object
-    status: int
-    is_error: bool = False
-    demand: Demand | None = None
-    is_cut_off: bool = False
-    ranks: RanksRun | None = None
-    # The modelled time of a step.
-    seconds: float | None = None
-    # What `--html` and `--snapshot` write. The script's process can change no file, so the command does that.
-    page: Page | None = None
-    snapshot: bytes | None = None
-
-
-@dataclass(frozen=True)
-class Search:
-    """The runs of `--fit`, by value. No value above `limit` fits, and None says that no such value was found."""
-
-    answers: dict[int, Answer]
-    largest: int
-    limit: int | None
-    # The value whose report is shown.
-    shown: int

@@ -14,9 +14,10 @@ from .. import torch_private
 from ..symbolic.limits import LimitError
 from ..workloads.model import TargetError
 from .adding_up import result_of
+from .answers import Ending
 from .commands.starting import start
 from .findings.faults import error_behind, own_lines
-from .findings.result import Ending, ScriptResult
+from .findings.result import ScriptResult
 from .isolation import Isolation
 from .messages import NEEDS_COPIES
 from .ranks.history import Turn

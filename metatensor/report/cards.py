@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from ..analysis.memory.budgets import show_bytes
 from ..api.text import show_seconds, table
-from ..dry_run.request import PLACEHOLDER, Answer
+from ..dry_run.answers import ScriptAnswer
+from ..dry_run.request import PLACEHOLDER
 from .data import Data
 
 
 class CardRun(NamedTuple):
-    answer: Answer
+    answer: ScriptAnswer
     # With `--fit`, the largest value that fits.
     largest: int | None
 
@@ -39,7 +40,7 @@ def cards_text(runs: Mapping[str, CardRun]) -> str:
     return "\n".join([*table(rows, ""), "", f"on {shown}:", str(runs[shown].answer.shown)])
 
 
-def _verdict(answer: Answer, answer_line: int) -> str:
+def _verdict(answer: ScriptAnswer, answer_line: int) -> str:
     """What was not seen stays beside the verdict, as in the report's first line."""
     lines = str(answer.shown).splitlines()
     if answer.demand is None:

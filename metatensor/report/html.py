@@ -17,7 +17,7 @@ from ..core.memory_annotations import ACTIVATIONS, BUFFERS, GRADIENTS, INPUTS, K
 from ..graph.graph import show_sizes
 from ..runtime.errors import SizeError
 from .pages import Chart, page
-from .text import View, peak_lines, time_lines
+from .text import View, cost_lines, peak_lines
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Listed from the bottom of the stack.
 _COLOURS = {
@@ -156,7 +156,7 @@ def memory_page(
 
 def _figures(at: Breakdown, lines: Sequence[str]) -> str:
     """The step's time, and the rest of the answer as the terminal shows it."""
-    shown = "\n".join([*time_lines(at), *lines])
+    shown = "\n".join([*cost_lines(at), *lines])
     return f'<pre class="answer">{escape(shown)}</pre>'
 
 

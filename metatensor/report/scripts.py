@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.paths.explorer import error_location
 from ..api.text import caveat_lines, table
-from ..dry_run.request import PLACEHOLDER, Page, RanksRun, Search
+from ..dry_run.answers import Ending, Page, RanksRun, Search
+from ..dry_run.request import PLACEHOLDER
 from ..runtime.errors import OperatorError
 from ..runtime.locations import SourceLocation, short_path
 from .advice import advice_data, advice_lines
@@ -25,11 +27,11 @@ if TYPE_CHECKING:
 _MOST_BATCHES, _MOST_EFFECTS, _MOST_CALLERS = 6, 6, 3
 _UNITS_OF_TIME = (("days", 86400), ("h", 3600), ("min", 60))
 _ENDINGS = {
-    "steady state": "stopped in steady state",
-    "steps": "stopped as --steps says",
-    "script ended": "the script ended",
-    "limit": "stopped at a limit",
-    "error": "failed",
+    Ending.STEADY: "stopped in steady state",
+    Ending.STEPS: "stopped as --steps says",
+    Ending.FINISHED: "the script ended",
+    Ending.LIMIT: "stopped at a limit",
+    Ending.ERROR: "failed",
 }
 
 
@@ -42,9 +44,9 @@ def _progress_line(result: ScriptResult) -> str:
     if result.steps_of_run > result.steps:
         done = f"{_counted(result.steps_of_run, 'optimizer step')}, of which {result.steps:,} were run"
     trained = f"after {done}" if result.steps or result.backward_passes else "before any training"
-    if result.ending.value == "script ended" and not result.backward_passes:
+    if result.ending is Ending.FINISHED and not result.backward_passes:
         trained = "without training"
-    return f"{_ENDINGS[result.ending.value]} {trained}"
+    return f"{_ENDINGS[result.ending]} {trained}"
 
 
 def _leak_warning(measured: Measured) -> list[str]:
@@ -103,7 +105,7 @@ def _effect_lines(effects: Effects) -> list[str]:
     """What a real run would have done. Only a guard that was proved allows the claim that this one did not."""
     # Those in the working folder come first.
     files = sorted(((action, short_path(path)) for action, path in effects.files), key=lambda row: row[1][0] == "/")
-    requests = [(handling, request) for handling, request in dict.fromkeys(effects.requests)]
+    requests = list(dict.fromkeys(effects.requests))
     if effects.enforced is None:
         return _listing("Python's writes went to a private copy:", files) + _listing("Python did not send:", requests)
     return [
@@ -112,7 +114,7 @@ def _effect_lines(effects: Effects) -> list[str]:
     ]
 
 
-def _listing(heading: str, rows: list[tuple[str, str]]) -> list[str]:
+def _listing(heading: str, rows: Sequence[tuple[str, str]]) -> list[str]:
     if not rows:
         return []
     rest = Counter(kind for kind, _ in rows[_MOST_EFFECTS:])
@@ -123,7 +125,7 @@ def _listing(heading: str, rows: list[tuple[str, str]]) -> list[str]:
 def _is_cut_off(result: ScriptResult) -> bool:
     """Whether a limit leaves the answer open. What did not fit until then does not fit later either."""
     demand = None if result.measured is None else result.measured.demand
-    return result.ending.value == "limit" and (demand is None or demand.fits)
+    return result.ending is Ending.LIMIT and (demand is None or demand.fits)
 
 
 def _so_far(measured: Measured) -> str:
@@ -152,7 +154,7 @@ def _phase_rows(measured: Measured) -> list[tuple[str, ...]]:
 def _training_seconds(result: ScriptResult) -> dict[str, float | None]:
     """The modelled time of an epoch's steps and of the run's. Each step counts as the first in steady state."""
     step = result.measured.at.seconds if result.measured and result.steps else None
-    is_whole = result.ending.value == "script ended"
+    is_whole = result.ending is Ending.FINISHED
     counts = {"epoch": result.steps_per_epoch, "run": result.steps_of_run if is_whole else None}
     return {name: step * count if step and count else None for name, count in counts.items()}
 

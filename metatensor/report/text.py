@@ -54,6 +54,8 @@ class View(NamedTuple):
     expandable_segments: bool = False
     # Whether the long tables and the evidence follow the answer.
     verbose: bool = False
+    # What needs room too and is not in the figures. It stands beside a verdict of "fits".
+    not_counted: str = ""
 
 
 def memory_text(memory: Memory, at: Breakdown | None, sizes: Mapping[str, int], view: View) -> str:
@@ -97,19 +99,21 @@ def fit_lines(memory: Memory, fit: Fit, varied: str | None, view: View, advice: 
     answer = [f"fits in {capacity}: takes {amount}" if fit.fits else f"does not fit in {capacity}: needs {amount}"]
     if varied is not None:
         answer.insert(0, f"largest {varied} that fits in {capacity}: {fit.largest or 'none'}")
+    if view.not_counted and fit.fits:
+        answer[0] += f"; not counted: {view.not_counted}"
     answer.append(peak_line(fit.at))
     if fit.fits and fit.gpu is None and total > fit.capacity:
         answer.append("That counts live tensors only. The total on the card is more; --gpu limits that.")
     if advice is not None:
         answer += advice_lines(fit.at, advice)
-    if not fit.fits and fit.gpu is not None and can_be_planned(memory):
+    if not fit.fits and fit.gpu is not None and _can_be_planned(memory):
         answer.append("`metatensor plan`, with the same target and options, lists ways to make it fit.")
     if fit.limit != fit.largest:
         answer.append(f"Not every {varied} up to {fit.limit} was tried, and the allocator may just fit some of those.")
     return [first_line(answer[0], fit.at), *answer[1:]]
 
 
-def can_be_planned(memory: Memory) -> bool:
+def _can_be_planned(memory: Memory) -> bool:
     """Whether `plan` can work on this estimate's target, which it must trace again as a module."""
     return memory._model.explorer.can_trace and bool(graph_of(memory.program).module_calls)
 
@@ -120,18 +124,13 @@ def _with_detail(answer: list[str], memory: Memory, at: Breakdown, view: View) -
         formula, *conditions = formula_lines(path_at(memory, at.sizes), at.sizes)
         lines += [formula if at.measured_on is None else f"modelled {formula}", *conditions]
     if view.verbose:
-        return "\n".join([*lines, *cost_lines(at), breakdown_text(at, view.expandable_segments)])
+        return "\n".join([*lines, *cost_lines(at, verbose=True), breakdown_text(at, view.expandable_segments)])
     more = "CUDA figures are modelled, not measured. " * bool(at.overheads) + "--verbose shows more."
-    return "\n".join([*lines, *time_lines(at), *kind_lines(at), more])
+    return "\n".join([*lines, *cost_lines(at), *kind_lines(at), more])
 
 
-def time_lines(at: Breakdown) -> list[str]:
-    """`cost_lines` without the tables and remarks that are indented below them."""
-    return [line for line in cost_lines(at) if not line.startswith(" ")]
-
-
-def cost_lines(at: Breakdown) -> list[str]:
-    """The step's FLOPs and time, and the modules that take the most of it."""
+def cost_lines(at: Breakdown, verbose: bool = False) -> list[str]:
+    """Format the step's FLOPs and time. `verbose` adds the costliest modules, and how exact such times are."""
     if at.seconds is None:
         return [f"FLOPs of a step: {at.flops:.3g}"] if at.flops else []
     rates = [f"{rate:,.{0 if rate >= 100 else 2}f} {name}/s" for name, rate in at.throughput.items()]
@@ -142,15 +141,17 @@ def cost_lines(at: Breakdown) -> list[str]:
         return [
             f"time to the first token, for one prompt on an idle server: {show_seconds(at.seconds_to_first_token)}",
             f"time between tokens, with a full cache: {parts[0]}, {', '.join(parts[-2:])}",
-            *table(rows),
-            _SERVER_TIMES,
+            *([*table(rows), _SERVER_TIMES] if verbose else []),
             f"time between tokens without fused kernels, in eager code: {show_seconds(at.least_eager_seconds)} or more",
         ]
     modelled = f"modelled for {'compiled' if at.is_compiled else 'eager'} code"
     source = modelled if at.measured_on is None else "from its measured calls"
-    lines = [f"time of a step, {source}: {', '.join(parts)}", *table(rows if len(rows) > 1 else [])]
-    errors = _COMPILED_TIME_ERROR if at.is_compiled else _TIME_ERRORS
-    return [*lines, errors] if at.measured_on is None else lines
+    lines = [f"time of a step, {source}: {', '.join(parts)}"]
+    if verbose and len(rows) > 1:
+        lines += table(rows)
+    if verbose and at.measured_on is None:
+        lines.append(_COMPILED_TIME_ERROR if at.is_compiled else _TIME_ERRORS)
+    return lines
 
 
 def _model_lines(memory: Memory) -> list[str]:

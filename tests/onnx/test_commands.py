@@ -137,9 +137,12 @@ def test_the_formula_has_no_case_that_another_condition_covers(cli, model):
     assert "\n  where n <= 32\n" in cli("memory", model).stdout
 
 
-def test_a_card_is_a_budget_of_its_capacity(cli, model):
+def test_a_card_is_a_budget_of_its_capacity_and_the_verdict_says_what_is_left_out(cli, model):
     fit = ["memory", model, "--set", "n=32", "--fit", "batch", "--json"]
     on_card = json.loads(cli(*fit, "--gpu", "t4").stdout)
+    left_out = on_card.pop("not_counted")
+    assert "GPU context" in left_out
+    assert cli(*fit[:-1], "--gpu", "t4").stdout.splitlines()[0].endswith(f"; not counted: {left_out}")
     assert on_card == json.loads(cli(*fit, "--budget", str(find_card("t4").usable_bytes)).stdout)
     assert "--gpu and --fit" in cli("plan", model).stderr
 

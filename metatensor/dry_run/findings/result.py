@@ -3,31 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
 
 from ...analysis.memory.remedies import Remedy
 from ...api.memory import Breakdown, Fit, Memory
 from ...api.program import Program
 from ...runtime.errors import Operand
 from ...runtime.locations import SourceLocation
+from ..answers import Demand, Ending
 from ..isolation import Effects
 from ..libraries.loaders import ShortBatch
 from ..ranks.history import History
-from ..request import Demand
 from ..unseen import Unseen
 from .leaks import Leak
 from .models import Batch
 from .phases import Phase
-
-
-class Ending(Enum):
-    """Why a run stopped."""
-
-    STEADY = "steady state"
-    STEPS = "steps"
-    FINISHED = "script ended"
-    LIMIT = "limit"
-    ERROR = "error"
 
 
 class ScriptMemory(Memory):

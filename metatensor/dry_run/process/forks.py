@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ...symbolic import UndecidedError
+from ..answers import RanksRun, ScriptAnswer, Search
 from ..isolation import Isolation
 from ..messages import BAD_WRITES, NEEDS_COPIES, Render, read_answer, write_answer
 from ..ranks.history import History, Objects, Turn
-from ..request import PLACEHOLDER, Answer, RanksRun, ScriptRequest, Search
+from ..request import PLACEHOLDER, ScriptRequest
 
 if TYPE_CHECKING:
     from ..findings.result import ScriptResult
@@ -28,12 +29,12 @@ _MOST_LAPS = 8
 
 class _RankRun(NamedTuple):
     rank: int
-    answer: Answer
+    answer: ScriptAnswer
     # None if its process ended without an answer.
     history: History | None
 
 
-def leave(file: Path, answer: Answer | Search) -> NoReturn:
+def leave(file: Path, answer: ScriptAnswer | Search) -> NoReturn:
     """End the process at once. Its `atexit` functions could save, upload or wait."""
     with suppress(OSError):
         write_answer(file, answer)
@@ -50,13 +51,13 @@ class Forks:
         self._run, self._request, self._isolation, self._render = run, request, isolation, render
         self._count = 0
 
-    def try_value(self, value: int) -> Answer:
+    def try_value(self, value: int) -> ScriptAnswer:
         """One try of `--fit`."""
         print(f"dry-run: trying {value}", file=sys.stderr)
         self._isolation.scratch.withheld.clear()
         return self.run_ranks([argument.replace(PLACEHOLDER, str(value)) for argument in self._request.arguments])
 
-    def run_ranks(self, arguments: Sequence[str]) -> Answer:
+    def run_ranks(self, arguments: Sequence[str]) -> ScriptAnswer:
         """Run the first, second and last rank, and each stage. The answer is an error, or else the fullest rank's.
 
         A rank with several stages of a pipeline guesses what later ranks send it. All run again if a guess was wrong.
@@ -109,7 +110,7 @@ class Forks:
             answer = read_answer(self._request, scratch, file, status)
         except UndecidedError as error:
             return _RankRun(turn.rank, self._render(error), None)
-        assert isinstance(answer, Answer)
+        assert isinstance(answer, ScriptAnswer)
         return _RankRun(turn.rank, answer, pickle.loads(history_file.read_bytes()) if history_file.exists() else None)
 
     def _deliver(self, file: Path, history_file: Path, result: ScriptResult | Exception) -> NoReturn:
@@ -130,7 +131,7 @@ def _must_run_again(run: _RankRun, sent: Objects) -> bool:
     return run.history.has_guessed and run.answer.is_error and is_all_known
 
 
-def _answer_of(runs: list[_RankRun]) -> Answer:
+def _answer_of(runs: list[_RankRun]) -> ScriptAnswer:
     first = runs[0].history
     if first is None or first.processes == 1 or (first.rank_in_group is None and not first.spawns):
         return runs[0].answer

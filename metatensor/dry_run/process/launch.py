@@ -15,9 +15,10 @@ from ...inductor.messages import SCHEDULES
 from ...runtime import log
 from ...symbolic import SpecError, UndecidedError
 from ...workloads.model import TargetError
+from ..answers import ScriptAnswer, Search
 from ..commands.parsing import is_launcher, with_command
 from ..messages import NO_GUARD, Render, read_answer
-from ..request import PLACEHOLDER, Answer, Handover, ScriptRequest, Search
+from ..request import PLACEHOLDER, Handover, ScriptRequest
 from ..scratch import Scratch
 from .environment import environment_for
 
@@ -25,7 +26,7 @@ _STANDARD_ERROR = 2
 _MOST_HANDOVERS = 6
 
 
-def dry_run(request: ScriptRequest, render: Render) -> Answer | Search:
+def dry_run(request: ScriptRequest, render: Render) -> ScriptAnswer | Search:
     """Run the script, or with `fit` run it for several values. What it prints goes to standard error."""
     for _ in range(_MOST_HANDOVERS):
         _require_valid(request)
@@ -60,7 +61,7 @@ def _taken_over(request: ScriptRequest, handover: Handover) -> ScriptRequest:
     return with_command(following, words)
 
 
-def _run_program(request: ScriptRequest, render: Render) -> Answer | Search | Handover:
+def _run_program(request: ScriptRequest, render: Render) -> ScriptAnswer | Search | Handover:
     scratch = Scratch(Path(tempfile.mkdtemp(prefix="dry-run-")).resolve())
     try:
         scratch.create()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ..request import Answer, Demand, Search
+from ..answers import Demand, ScriptAnswer, Search
 
 # A batch of 1 is a special case for many scripts, as for batch norm.
 _FIRST_VALUES = (2, 8)
@@ -17,9 +17,9 @@ _MOST_RUNS = 10
 _LONGEST_JUMP = 32
 
 
-def largest_that_fits(run: Callable[[int], Answer]) -> Search:
+def largest_that_fits(run: Callable[[int], ScriptAnswer]) -> Search:
     """A run that fails ends the search, and is the one that is shown."""
-    answers: dict[int, Answer] = {}
+    answers: dict[int, ScriptAnswer] = {}
     demands: dict[int, Demand] = {}
     value: int | None = _FIRST_VALUES[0]
     while value is not None and len(answers) < _MOST_RUNS:
