@@ -16,7 +16,7 @@ from ..symbolic import MetaTensorError, UndecidedError
 from ..torch.cuda.runtime import allowed_tf32
 from ..tracing.blame import undecided_because
 from .answers import Demand, Ending
-from .findings.faults import judged, operands_of, own_lines
+from .findings.faults import judge_error, operands_of, own_lines
 from .findings.leaks import Leak
 from .findings.missing_data import missing_data
 from .findings.result import Measured, ScriptMemory, ScriptResult
@@ -38,7 +38,7 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
         # However the script has ended, the cause is that it does not fit.
         world.out_of_memory.count_last_failure()
         ending, raised = Ending.FINISHED if raised else ending, None
-    error = judged(raised, world.refusals, world.recorder, partial(_our_part_in, world))
+    error = judge_error(raised, world.refusals, world.recorder, partial(_our_part_in, world))
     if error is not None and not isinstance(error, UndecidedError) and (reason := world.skipper.part_in(error)):
         error = undecided_because(reason, error)
     history = world.ranks.exchange.history
@@ -58,8 +58,10 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
         history.fullness = measured.at.peak if measured.demand is None else measured.demand.needed
         history.peaks = {str(device): nbytes for device, nbytes in measured.at.by_device.items()}
     # What a later rank leaves out, such as saving, is the first one's work.
-    earlier = world.ranks.exchange.earlier
-    history.unseen = earlier[0].unseen if earlier else world.unseen + world.skipper.unseen() if is_whole else []
+    if earlier := world.ranks.exchange.earlier:
+        history.unseen = earlier[0].unseen
+    elif is_whole:
+        history.unseen = world.unseen + world.skipper.unseen()
     return ScriptResult(
         ending=ending if error is None else Ending.ERROR,
         error=error,

@@ -10,13 +10,14 @@ import ssl
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from ..runtime.locations import is_our_frame, is_own_file, module_of
 from ..runtime.patching import replace
+from ..runtime.tracebacks import with_causes
 from .filesystem.large_files import LargeFiles
 from .filesystem.mirrored import MirroredFiles
 from .filesystem.redirected import RedirectedFiles
@@ -91,11 +92,11 @@ class Isolation:
 
     def needs_copies(self, error: Exception) -> bool:
         """Whether the script should be run again, with the large files that it opened made writable."""
-        return any(map(self.large_files.may_have_caused, _chain(error)))
+        return any(map(self.large_files.may_have_caused, with_causes(error)))
 
     def part_in(self, follows_a_request: bool, error: Exception) -> str | None:
         """Why the isolation may have caused an error of the script's. None if nothing points to that."""
-        errors, requests = list(_chain(error)), withheld(self.scratch)
+        errors, requests = with_causes(error), withheld(self.scratch)
         text = " ".join(map(str, errors))
         if tracker := services.switched_off_in(traceback.walk_tb(error.__traceback__)):
             return f"a dry run keeps {tracker} away from its server"
@@ -124,16 +125,7 @@ def _install_in_spawned_process(
 
 
 def _is_called_by_users_code(frame: FrameType | None) -> bool:
-    """Libraries start programs such as `uname` for themselves, which is no news."""
+    """Whether the user's code starts a program. Libraries start `uname` and the like, which is no news."""
     while frame is not None and (module_of(frame) in ("os", "subprocess") or is_our_frame(frame)):
         frame = frame.f_back
     return frame is not None and is_own_file(frame.f_code.co_filename)
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An exception, and those that it was raised from or during."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

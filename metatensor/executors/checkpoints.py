@@ -18,7 +18,13 @@ from ..runtime.locations import warn_caller
 from .arrays import is_torch_tensor, numpy_dtype, to_numpy
 from .sparse import with_sparse_parts
 
-_SAFETENSORS_DTYPES = {
+# The names in a safetensors header, with ours and PyTorch's.
+SAFETENSORS_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
@@ -172,7 +178,7 @@ def _mapped(path: Path) -> dict[str, Any]:
                 row_bytes, spare_bits = divmod(shape[-1] * _PACKED_BITS[kind], 8)
                 arrays[name] = content if spare_bits else content.reshape(*shape[:-1], row_bytes)
             else:
-                arrays[name] = content.view(numpy_dtype(as_dtype(_SAFETENSORS_DTYPES.get(kind, kind)))).reshape(shape)
+                arrays[name] = content.view(numpy_dtype(as_dtype(SAFETENSORS_DTYPES.get(kind, kind)))).reshape(shape)
     return arrays
 
 

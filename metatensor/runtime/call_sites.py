@@ -58,13 +58,18 @@ def _is_except_clause(handler: list[dis.Instruction]) -> bool:
 
 def instruction_key(code: CodeType, offset: int) -> Hashable:
     """Return a key that an instruction has in every trace. Its offset changes as code is specialized or rewritten."""
-    return code.co_filename, _span_of(code, offset)
+    return code.co_filename, span_of(code, offset)
 
 
 @lru_cache(4096)
-def _span_of(code: CodeType, offset: int) -> tuple[int | None, ...]:
+def span_of(code: CodeType, offset: int) -> tuple[int | None, ...]:
     """Return the first and last line, and the first and last column, of an instruction's source."""
     return next(islice(code.co_positions(), offset // 2, None), (None,) * 4)
+
+
+def syntax_of_file(file: str) -> ast.Module | None:
+    """Return the syntax of a file whose code runs, or None if it cannot be parsed. The tree is shared."""
+    return _parsed("".join(linecache.getlines(file)))
 
 
 @lru_cache(32)
@@ -81,8 +86,8 @@ def _enclosing(code: CodeType, file: str, offset: int) -> list[ast.AST]:
 
     `file` is the code's own. It is part of the cache's key, because equal code objects may lie in different files.
     """
-    tree = _parsed("".join(linecache.getlines(file)))
-    line, end_line, column, end_column = _span_of(code, offset)
+    tree = syntax_of_file(file)
+    line, end_line, column, end_column = span_of(code, offset)
     if tree is None or line is None or end_line is None or column is None or end_column is None:
         return []
     return _path_to(tree, (line, column), (end_line, end_column))
@@ -124,7 +129,7 @@ def index_into_result(frame: FrameType, callee: str) -> int | None:
 
 def definition_at(file: str, line: int, name: str) -> ast.FunctionDef | None:
     """Return the source of the function that starts at this line. None for a lambda, or if Python kept no source."""
-    tree = _parsed("".join(linecache.getlines(file)))
+    tree = syntax_of_file(file)
     for node in () if tree is None else ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == name:
             first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno

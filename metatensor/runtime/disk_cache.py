@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shutil
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -53,14 +52,16 @@ class DiskCache:
 
     def fetch(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         """Return those of the entries that are there, and whole."""
-        found = {}
+        keys, found = list(keys), {}
         with suppress(OSError, sqlite3.Error), self._transaction() as database:
-            for key in keys:
-                row = database.execute("SELECT value, checksum FROM entries WHERE key = ?", [key]).fetchone()
-                # SQLite notices damage to its own structure, but not to a value.
-                if row is not None and isinstance(row[0], bytes) and digest(key + row[0]) == row[1]:
-                    found[key] = row[0]
+            found = _select(database, keys)
             database.executemany("UPDATE uses SET used = ? WHERE key = ?", [(time.time(), key) for key in found])
+        if len(found) < len(keys):
+            with suppress(OSError, sqlite3.Error):
+                # Only a cache that is lent has this link.
+                address = f"{Path(os.readlink(self._link_to_lender)).as_uri()}?mode=ro"
+                with closing(_connect(address, timeout=_LOCK_SECONDS, uri=True)) as database:
+                    found = _select(database, keys) | found
         return found
 
     def store(self, values: Mapping[bytes, bytes]) -> None:
@@ -74,15 +75,18 @@ class DiskCache:
 
     @contextmanager
     def lent_to(self, folder: Path) -> Iterator[None]:
-        """A block for which a process that may write only in `folder` has a copy there. What it adds is kept."""
+        """A block in which a process that may write only in `folder` can read this cache. What it adds is kept."""
         private = replace(self, folder=folder)
         with suppress(OSError):
             folder.mkdir(exist_ok=True)
-            shutil.copyfile(self.file, private.file)
-        lent = private._keys()
+            private._link_to_lender.symlink_to(self.file.absolute())
         yield
-        if added := private._keys() - lent:
+        if added := private._keys():
             self.store(private.fetch(added))
+
+    @property
+    def _link_to_lender(self) -> Path:
+        return self.file.with_suffix(".lender")
 
     def _keys(self) -> set[bytes]:
         if self.file.is_file() and not self.file.is_symlink():
@@ -103,6 +107,16 @@ class DiskCache:
             if type(error) is sqlite3.DatabaseError:
                 file.unlink(missing_ok=True)
             raise
+
+
+def _select(database: sqlite3.Connection, keys: Iterable[bytes]) -> dict[bytes, bytes]:
+    found = {}
+    for key in keys:
+        row = database.execute("SELECT value, checksum FROM entries WHERE key = ?", [key]).fetchone()
+        # SQLite notices damage to its own structure, but not to a value.
+        if row is not None and isinstance(row[0], bytes) and digest(key + row[0]) == row[1]:
+            found[key] = row[0]
+    return found
 
 
 def file_stamp(file: str) -> list[int] | None:

@@ -16,6 +16,16 @@ def frames_of(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
+def with_causes(error: BaseException) -> list[BaseException]:
+    """List an error, and then each one that it was raised from or during."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None:
+        if any(earlier is link for link in chain):
+            break
+        chain.append(earlier)
+    return chain
+
+
 def note_if_our_bug(error: Exception) -> None:
     """Call this where an error leaves a patch. A bug of ours then counts even if the model's `except` hides it."""
     if not isinstance(error, MetaTensorError | RecursionError | MemoryError) and is_our_bug(error):

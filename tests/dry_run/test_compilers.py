@@ -25,6 +25,8 @@ def test_a_step_fits_that_eager_code_would_not_and_its_schedule_is_kept(dry_run,
     assert (answer["status"], answer["compiled"], answer["left_eager"]) == (0, True, None), answer.get("error")
     assert "Inductor schedules" in answer["printed"] and not answer["files"]
     assert len(SCHEDULES._keys()) == 1
+    again = dry_run(SCRIPT, "--gpu", "t4")
+    assert again["peak"] == answer["peak"] and "Inductor schedules" not in again["printed"] and not again["files"]
 
 
 WINDOW_ON_RANDOM_DOCUMENTS = """

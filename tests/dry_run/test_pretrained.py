@@ -114,5 +114,7 @@ def test_weights_can_be_saved_as_the_bytes_of_a_safetensors_file(dry_run, width)
         model = torch.nn.Linear({width}, {width}).cuda()
         pathlib.Path("w.safetensors").write_bytes(save(model.state_dict(), metadata={{"format": "pt"}}))
         model.load_state_dict(load_file("w.safetensors"))
+        pathlib.Path("q.safetensors").write_bytes(save({{"packed.weight": model.weight.detach().view(torch.uint32)}}))
+        assert load_file("q.safetensors")["packed.weight"].dtype == torch.uint32
     """
     assert dry_run(source)["status"] == 0

@@ -22,6 +22,17 @@ def test_what_is_stored_comes_back():
     assert CACHE.fetch([*ENTRY, b"other"]) == ENTRY
 
 
+def test_a_borrower_reads_without_a_copy_and_what_it_adds_is_kept(tmp_path):
+    CACHE.store(ENTRY)
+    borrowed, added = DiskCache("test", 1000, tmp_path / "run"), {b"new": b"789"}
+    with CACHE.lent_to(borrowed.folder):
+        before = CACHE.file.read_bytes()
+        borrowed.store(added)
+        assert borrowed.fetch([*ENTRY, *added, b"other"]) == ENTRY | added
+        assert CACHE.file.read_bytes() == before and ENTRY[b"key"] not in borrowed.file.read_bytes()
+    assert CACHE.fetch([*ENTRY, *added]) == ENTRY | added
+
+
 @pytest.mark.parametrize(
     "damage", [lambda data: b"text" * 500, lambda data: data[:5000], lambda data: data.replace(b"123456", b"654321")]
 )

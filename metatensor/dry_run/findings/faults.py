@@ -79,13 +79,16 @@ def _has_a_layout(item: object) -> bool:
     return isinstance(item, FakeTensor) or (is_real(item) and not torch.nn.parameter.is_lazy(item))
 
 
-def judged(
+def judge_error(
     raised: Exception | None,
     refusals: Sequence[Exception],
     recorder: ScriptRecorder,
-    isolations_part_in: Callable[[Exception], str | None],
+    other_part_in: Callable[[Exception], str | None],
 ) -> Exception | None:
-    """Return the error that ended the run. Where the dry run itself may be the cause, that is an `UndecidedError`."""
+    """Return the error that ended the run. Where the dry run itself may be the cause, that is an `UndecidedError`.
+
+    `other_part_in` gives a reason for that which the recorder does not know of, such as the guard.
+    """
     error = blamed(raised, refusals, is_marked=True)
     if raised is None or isinstance(raised, UndecidedError):
         return error
@@ -96,7 +99,7 @@ def judged(
             return undecided_because("the script stopped after made-up values had selected no element", suspect)
         if isinstance(suspect, MetaTensorError):
             continue
-        if (reason := _our_part_in(suspect, recorder) or isolations_part_in(suspect)) is not None:
+        if (reason := _our_part_in(suspect, recorder) or other_part_in(suspect)) is not None:
             return undecided_because(reason, suspect)
     return error
 

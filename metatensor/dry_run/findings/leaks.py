@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from types import FrameType, ModuleType
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ import torch
 from ...analysis.memory.lifetimes import Buffer
 from ...core.memory_annotations import STATE
 from ...core.tape import Storage
+from ...runtime.call_sites import syntax_of_file
 from ...runtime.frames import variables_of
 from ...runtime.locations import SourceLocation, is_own_file
 from ...torch.engine.fake_tensor import FakeTensor
@@ -149,11 +149,9 @@ def _fake_tensors(item: object, depth: int) -> Iterator[FakeTensor]:
     elif depth and isinstance(item, list | tuple | deque | dict):
         items = dict.values(item) if isinstance(item, dict) else item
         # A long list is the data set unless it ends in fake tensors.
-        if len(items) <= _MOST_ITEMS or any(
-            True for each in islice(reversed(items), 1) for _ in _fake_tensors(each, 2)
-        ):
-            for each in list(items):
-                yield from _fake_tensors(each, depth - 1)
+        if len(items) <= _MOST_ITEMS or next(_fake_tensors(next(reversed(items)), 2), None) is not None:
+            for part in list(items):
+                yield from _fake_tensors(part, depth - 1)
 
 
 def _graph_depth(start: torch.autograd.graph.Node | None, depths: dict[object, int]) -> int:
@@ -170,9 +168,7 @@ def _graph_depth(start: torch.autograd.graph.Node | None, depths: dict[object, i
 
 def _line_that_extends(variable: _Variable) -> SourceLocation | None:
     """The first statement that adds to the variable, or that makes its new value from its old one."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(variable.file)))
-    except SyntaxError:
+    if (tree := syntax_of_file(variable.file)) is None:
         return None
 
     def mentions(node: ast.AST) -> bool:

@@ -37,6 +37,8 @@ class Phases:
         self._starts: list[tuple[int, str]] = [(0, SET_UP)]
         # The calls of a model without training since the last step began, and where the first of them is in `_starts`.
         self._inferences = self._first_inference = 0
+        # Where the stretch after the last step is in `_starts`.
+        self._after_last_step: int | None = None
 
     def _begin(self, name: str, takes_copies: bool = False) -> None:
         """With `takes_copies`, the phase starts with the copies just before it, which bring its batch to the card."""
@@ -71,10 +73,12 @@ class Phases:
             self._begin(SAVING)
 
     def end_step(self) -> None:
-        """What follows counts as after training, unless another step comes."""
+        """Note that a step has ended. What follows counts as after training, unless another step comes."""
         self.begin_training()
-        self._starts = [(start, TRAINING if name == AFTER_TRAINING else name) for start, name in self._starts]
+        if self._after_last_step is not None:
+            self._starts[self._after_last_step] = self._starts[self._after_last_step][0], TRAINING
         self._begin(AFTER_TRAINING)
+        self._after_last_step = len(self._starts) - 1
 
     def peaks(self, at: Breakdown, nodes: Sequence[Node]) -> list[Phase]:
         """In the order in which they first occur."""
@@ -83,7 +87,6 @@ class Phases:
         ends = [start for start, _ in self._starts[1:]] + [len(nodes)]
         steps: dict[str, list[int]] = {}
         for (start, name), end in zip(self._starts, ends):
-            # A phase that records nothing holds what the last call before it did.
             steps.setdefault(name, []).extend(range(start, min(end, len(nodes))))
         found = []
         for name, own in steps.items():

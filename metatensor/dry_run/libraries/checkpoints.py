@@ -19,6 +19,7 @@ import safetensors.torch
 import torch
 
 from ... import torch_private
+from ...executors.checkpoints import SAFETENSORS_DTYPES
 from ...runtime.patching import replace
 from ..filesystem.view import Files
 from ..hooks import update_aliases
@@ -35,11 +36,7 @@ _LEAST_FAKE_ELEMENTS = 1 << 12
 # A file in PyTorch's old format cannot be mapped. Above this size, its tensors are left blank.
 _MOST_READ_BYTES = 256 << 20
 _LEAST_MAPPED_BYTES = 1 << 20
-_DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64},
-}
+_DTYPES = {name: getattr(torch, dtype) for name, dtype in SAFETENSORS_DTYPES.items() if hasattr(torch, dtype)}
 
 
 def _is_weight(key: object, count: int) -> bool:

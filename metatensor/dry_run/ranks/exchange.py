@@ -23,8 +23,8 @@ from ..isolation import Isolation
 from ..tensors.host import is_real, is_stale
 from ..tensors.recorder import ScriptRecorder
 from ..unseen import own_place
-from .handover import Handover, put_in_place
 from .history import Collective, Group, History, Message, Objects, Route, SkippedRounds
+from .shared_files import SharedFiles, put_in_place
 
 # The most elements whose values are noted: of a broadcast, such as a batch, and of the counts that ranks combine.
 _MOST_BROADCAST, _MOST_COMBINED = 1 << 20, 1 << 10
@@ -49,7 +49,7 @@ class Exchange:
     """Writes this rank's `History`."""
 
     def __init__(self, recorder: ScriptRecorder, isolation: Isolation) -> None:
-        self._recorder, self._handover = recorder, Handover(isolation)
+        self._recorder, self._shared_files = recorder, SharedFiles(isolation)
         self.history = History()
         self.earlier: Sequence[History] = ()
         # What the stages of a pipeline have sent when they were last run.
@@ -68,7 +68,7 @@ class Exchange:
         self._last_object: bytes | None = None
 
     def start_keeping_files(self) -> None:
-        self._handover.install()
+        self._shared_files.install()
 
     def miss_data(self) -> None:
         """Note that the script goes on without something that another rank would have sent."""
@@ -121,7 +121,7 @@ class Exchange:
         self._calls[group].append(call)
         self._sleeps = 0
         is_followed = not self.earlier and self.history.processes > 1
-        if is_followed and (written := self._handover.written(is_barrier=kind == "barrier")):
+        if is_followed and (written := self._shared_files.written(is_barrier=kind == "barrier")):
             self.history.written[group, number] = written
         for other in self.earlier:
             put_in_place(other.written.pop((group, number), []))
@@ -231,10 +231,8 @@ class Exchange:
         )
 
     def _has_skipped_like(self, other: History) -> bool:
-        own, theirs = (
-            [event for event in history.events if isinstance(event, SkippedRounds)] for history in (self.history, other)
-        )
-        return own == theirs[: len(own)]
+        own = self.history.skips()
+        return own == other.skips()[: len(own)]
 
     def _card_of(self, tensor: torch.Tensor | None) -> tuple[object, ...] | None:
         if not is_on_modelled_gpu(tensor):

@@ -123,9 +123,12 @@ class History:
     def messages(self) -> list[Message]:
         return [event for event in self.events if isinstance(event, Message)]
 
+    def skips(self) -> list[SkippedRounds]:
+        return [event for event in self.events if isinstance(event, SkippedRounds)]
+
     def next_step_run(self, step: int) -> int:
         """The first step from `step` on that this rank has not skipped."""
-        skips = [event.steps for event in self.events if isinstance(event, SkippedRounds)]
+        skips = [skip.steps for skip in self.skips()]
         return next((after for before, after in skips if before <= step < after), step)
 
 

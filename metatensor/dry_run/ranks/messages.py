@@ -27,16 +27,12 @@ def mismatched_messages(earlier: History, later: History) -> Iterator[Disagreeme
         yield found._replace(sides=sorted(found.sides, key=lambda side: side[0]))
 
 
-def _skips(history: History) -> list[SkippedRounds]:
-    return [event for event in history.events if isinstance(event, SkippedRounds)]
-
-
 class _Side:
     """One rank's messages with the other and their common barriers, as far as both have skipped the same rounds."""
 
     def __init__(self, history: History, other: History) -> None:
         self.history, self._peer = history, other.rank_in_group
-        own, theirs = ([skip.rounds for skip in _skips(side)] for side in (history, other))
+        own, theirs = ([skip.rounds for skip in side.skips()] for side in (history, other))
         alike = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(own, theirs))))
         # Whether no call can follow the last of `calls`.
         self.is_whole = history.has_ended and own == theirs

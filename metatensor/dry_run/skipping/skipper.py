@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from ...runtime import log
 from ...runtime.errors import InternalError, OperatorError, OutOfRangeError, own_work
-from ...runtime.locations import ERROR_SCOPE, SourceLocation
+from ...runtime.locations import ERROR_SCOPE, SourceLocation, frames_outward
 from ...runtime.patching import replace
 from ...torch.engine.fake_tensor import FakeTensor
 from ..findings.progress import Progress
@@ -127,7 +127,7 @@ class Skipper:
             self._give_up("nothing says when this loop ends")
 
     def _point_at(self, frame: FrameType, occasion: Occasion, subject: object) -> Point:
-        calls = tuple(_calls_leading_to(frame))
+        calls = tuple((caller.f_code, caller.f_lasti) for caller in frames_outward(frame))
         if (key := (occasion, subject, calls)) not in self._points:
             self._points[key] = Point(occasion)
             self._functions.update((code.co_filename, code.co_name) for code, _ in calls)
@@ -245,16 +245,9 @@ class Skipper:
         if not self.has_skipped or isinstance(error, (*_ABOUT_CODE, OutOfRangeError)):
             return None
         # An operator's refusal is about layouts, which only a longer tensor or list can have changed.
-        is_about_layouts = isinstance(error, OperatorError) or ERROR_SCOPE in vars(error)
-        may_use_lists = ERROR_SCOPE not in vars(error) and len(self._recorder.tape) > (
-            self._lists_filled_at or math.inf
-        )
+        is_in_model = ERROR_SCOPE in vars(error)
+        is_about_layouts = isinstance(error, OperatorError) or is_in_model
+        may_use_lists = not is_in_model and len(self._recorder.tape) > (self._lists_filled_at or math.inf)
         if is_about_layouts and not self._has_lengthened and not may_use_lists:
             return None
         return "the script failed after rounds of a loop were skipped, which may be the cause; --steps N skips none"
-
-
-def _calls_leading_to(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
-    while frame is not None:
-        yield frame.f_code, frame.f_lasti
-        frame = frame.f_back

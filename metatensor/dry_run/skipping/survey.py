@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import inspect
 import itertools
 import logging
-import sys
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -17,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...runtime.frames import variables_of
-from ...runtime.locations import is_own_file, package_of
+from ...runtime.frames import set_variable, variables_of
+from ...runtime.locations import frames_outward, is_own_file, package_of
 from . import probes
 from .epochs import Epoch
 from .quantities import Count, Items, Keys, Length, Names, Position, Quantity, Setter, WithSkippedNames
@@ -38,17 +36,16 @@ _OPAQUE = (
     torch.utils.data.DataLoader,
     torch.utils.data.Dataset,
 )
+# DeepSpeed's variables hold the numbers of autograd's passes, which count up and must stay as they are.
+_NOT_SURVEYED = ("metatensor", "torch", "runpy", "deepspeed")
+# The attributes that every module has, such as its tables of weights and hooks.
+_MODULES_OWN = frozenset(vars(torch.nn.Module()))
 
 
 def survey(frame: FrameType | None, own_counts: object) -> dict[Path, Quantity]:
     """The quantities that can be reached from `frame` and its callers. `own_counts` adds its attributes."""
     walk = _Walk()
-    frames = []
-    while frame is not None:
-        # DeepSpeed's variables hold the numbers of autograd's passes, which count up and must stay as they are.
-        if package_of(frame) not in ("metatensor", "torch", "runpy", "deepspeed"):
-            frames.append(frame)
-        frame = frame.f_back
+    frames = [caller for caller in frames_outward(frame) if package_of(caller) not in _NOT_SURVEYED]
     walk.add(("ours",), own_counts, _discard)
     loops = dict(list(probes.loops.items()))
     for site, loop in loops.items():
@@ -87,7 +84,7 @@ class _Walk:
     def add_variables(self, path: Path, frame: FrameType) -> None:
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             for name, item in variables_of(frame).items():
-                self.add((*path, name), item, partial(_set_variable, frame, name))
+                self.add((*path, name), item, partial(set_variable, frame, name))
         if is_own_file(frame.f_code.co_filename):
             self.add(("globals", frame.f_code.co_filename), frame.f_globals, _discard)
 
@@ -162,27 +159,16 @@ class _Walk:
             self.add((*path, index), item, partial(store_item, index))
 
     def _add_attributes(self, path: Path, item: object) -> None:
-        attributes = object.__getattribute__(item, "__dict__")
         # Weights and their state are many, and neither count nor grow.
-        left_out = _MODULES_OWN if isinstance(item, torch.nn.Module) else ()
         if isinstance(item, torch.optim.Optimizer):
             return
+        left_out = _MODULES_OWN if isinstance(item, torch.nn.Module) else ()
+        attributes = object.__getattribute__(item, "__dict__")
         for name, value in itertools.islice(list(attributes.items()), _MOST_ENTRIES):
             if name not in left_out:
                 self.add((*path, name), value, partial(attributes.__setitem__, name))
 
 
-_MODULES_OWN = frozenset(vars(torch.nn.Module()))
-
-
 def _sources_of(adaptor: object) -> Iterator[object]:
     for part in gc.get_referents(adaptor):
         yield from (source for source in (part if type(part) is tuple else [part]) if hasattr(type(source), "__next__"))
-
-
-def _set_variable(frame: FrameType, name: str, value: object) -> None:
-    frame.f_locals[name] = value
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        # This drops the frame's copy of its variables again.
-        variables_of(frame)

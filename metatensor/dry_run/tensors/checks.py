@@ -7,16 +7,15 @@ file's assignments, by name, to a call that has read a made-up value.
 from __future__ import annotations
 
 import ast
-import linecache
 import sys
 from collections.abc import Collection, Iterator
 from functools import lru_cache
-from itertools import islice
 from types import CodeType
 from typing import TypeVar
 
 import numpy as np
 
+from ...runtime.call_sites import span_of, syntax_of_file
 from ...tracing.dispatch import current
 from .assertions import passing_answer
 from .recorder import ScriptRecorder
@@ -56,7 +55,7 @@ class CheckProber(ast.NodeTransformer):
             case ast.UnaryOp(ast.Not()):
                 test.operand = self._probed(test.operand)
             case ast.Compare() if all(isinstance(operator, _ORDERINGS) for operator in test.ops):
-                key = tuple(_names_in(test)), _span_of(test)
+                key = tuple(_names_in(test)), _span_of_node(test)
                 operands = [self._call("compared", key, operand) for operand in [test.left, *test.comparators]]
                 test.left, *test.comparators = operands
                 return self._call("checked", key, test)
@@ -94,16 +93,16 @@ def _follows_from(readings: Collection[tuple[CodeType, int]], comparison: _Compa
     sources, reached, waiting = [span], set(names), list(names)
     while waiting:
         for value in _assignments_in(file).get(waiting.pop(), ()):
-            sources.append(_span_of(value))
+            sources.append(_span_of_node(value))
             new = set(_names_in(value)) - reached
             reached |= new
             waiting += new
-    positions = [next(islice(code.co_positions(), offset // 2, None)) for code, offset in readings]
+    positions = [span_of(code, offset) for code, offset in readings]
     starts = {(line or 0, column or 0) for line, _, column, _ in positions}
     return any(first <= start < last for start in starts for first, last in sources)
 
 
-def _span_of(node: ast.expr) -> _Span:
+def _span_of_node(node: ast.expr) -> _Span:
     return (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
 
 
@@ -116,9 +115,7 @@ def _names_in(node: ast.AST) -> Iterator[str]:
 @lru_cache(8)
 def _assignments_in(file: str) -> dict[str, list[ast.expr]]:
     """The expressions that go into each variable or attribute, also through a method, as in `losses.append(...)`."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
+    if (tree := syntax_of_file(file)) is None:
         return {}
     found: dict[str, list[ast.expr]] = {}
     for node in ast.walk(tree):

@@ -18,6 +18,7 @@ from ...core.trees import leaves
 from ...runtime import log
 from ...runtime.errors import OperatorError, UnsupportedOpError
 from ...runtime.frames import variables_of
+from ...runtime.locations import frames_outward
 from ...symbolic import UndecidedError
 from ...torch.engine.fake_tensor import FakeTensor
 from ...torch.engine.generators import given_generator, require_generator_for
@@ -173,9 +174,5 @@ class ScriptInterception(Interception):
 
 
 def _is_building_a_module() -> bool:
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__init__" and isinstance(variables_of(frame).get("self"), torch.nn.Module):
-            return True
-        frame = frame.f_back
-    return False
+    constructors = (frame for frame in frames_outward(sys._getframe()) if frame.f_code.co_name == "__init__")
+    return any(isinstance(variables_of(frame).get("self"), torch.nn.Module) for frame in constructors)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ...runtime.tracebacks import with_causes
 from ..model import TargetError
 
 Settings = dict[str, Any]
@@ -117,7 +118,7 @@ class Repository:
         from huggingface_hub import errors
 
         log_in = "log in with `hf auth login`, or set HF_TOKEN"
-        causes = list(_causes(error))
+        causes = with_causes(error)
         if any(isinstance(each, errors.GatedRepoError) for each in causes):
             return (
                 f"{self.name} is a gated repository: ask for access on its page on the Hub, then {log_in}. "
@@ -199,15 +200,9 @@ def _note(reading: Reading) -> None:
         readings.append(reading)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
 def _statuses(error: Exception) -> set[int]:
     """The HTTP statuses among an error's causes."""
-    responses = [getattr(cause, "response", None) for cause in _causes(error)]
+    responses = [getattr(cause, "response", None) for cause in with_causes(error)]
     return {response.status_code for response in responses if response is not None}
 
 

@@ -23,7 +23,7 @@ _CHANGING = frozenset(["os.mkdir", "os.rename", "os.symlink", "os.link", "os.sys
 _MOST_COPIED_BYTES = 1 << 20
 
 
-class Handover:
+class SharedFiles:
     """Keeps copies of what this rank writes, and puts in place what earlier ones have written."""
 
     def __init__(self, isolation: Isolation) -> None:
