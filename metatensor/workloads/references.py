@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import ast
 import inspect
+import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +20,7 @@ from ..runtime.locations import is_own_file
 from .model import TargetError
 
 _UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,33 @@ def read_reference(text: str) -> Reference:
                 return Reference(text[:colon], ".".join([start.id, *names]))
             if isinstance(start, ast.Call) and (name := _dotted(start.func)):
                 return Reference(text[:colon], name, start, tuple(names))
-    raise TargetError(
-        f"cannot read the target {text!r}; write file.py:name, 'file.py:Net(64, heads=4).method', "
-        "package.module:name, hf:ID or a saved program"
+    raise TargetError(f"cannot read the target {text!r}; {_advice(text)}")
+
+
+def _advice(text: str) -> str:
+    """What to write in place of a target that names no model."""
+    path = Path(text)
+    if path.suffix == ".py" and (names := _definitions(path)):
+        return f"name a class or a function of it, as in {text}:{names[-1]}. It has: {', '.join(names[:20])}"
+    if path.suffix in _WEIGHT_SUFFIXES:
+        return "it is a file of weights. Name the model's code, as in net.py:Net, or an .onnx or a .pt2 file"
+    is_repository = re.fullmatch(r"[\w-]+/[\w.-]+", text) and path.suffix != ".py" and not os.path.exists(path.parent)
+    if is_repository or os.path.isfile(path / "config.json"):
+        return f"for a model of Hugging Face, write hf:{text}"
+    return (
+        "write file.py:name, 'file.py:Net(64, heads=4).method', package.module:name, hf:ID, an .onnx or a .pt2 file, "
+        "or a saved program"
     )
+
+
+def _definitions(path: Path) -> list[str]:
+    """The public functions and then the classes of a file, which is not run."""
+    with suppress(OSError, *_UNREADABLE):
+        body = ast.parse(path.read_bytes()).body
+        functions = [node.name for node in body if isinstance(node, ast.FunctionDef)]
+        classes = [node.name for node in body if isinstance(node, ast.ClassDef)]
+        return [name for name in functions + classes if not name.startswith("_")]
+    return []
 
 
 def _chain(node: ast.expr) -> tuple[ast.expr, list[str]]:

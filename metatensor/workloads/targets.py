@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import ast
 import copy
-import importlib
-import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from importlib.machinery import SourceFileLoader
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -23,6 +19,7 @@ from ..runtime.locations import location_of_error
 from ..runtime.missing_packages import StandIns, standing_in
 from ..tracing.frontend import marked_frontend
 from .hub.target import hub_target
+from .importing import import_source, is_file
 from .model import HubOptions, Target, TargetError
 from .references import ArgumentReader, Reference, look_up, read_reference
 
@@ -40,25 +37,11 @@ def _failure(what: str, error: BaseException) -> TargetError:
     return TargetError(f"{what}: {type(error).__name__}: {error}\n  {where}".rstrip())
 
 
-def _is_file(source: str) -> bool:
-    return source.endswith(".py") or os.sep in source
-
-
-def _imported(source: str) -> ModuleType:
-    is_file = _is_file(source)
-    if is_file and not Path(source).is_file():
+def _imported(source: str) -> tuple[ModuleType, bool]:
+    if is_file(source) and not Path(source).is_file():
         raise TargetError(f"there is no file {source}")
-    sys.path.insert(0, str(Path(source).resolve().parent if is_file else Path.cwd()))
     try:
-        if not is_file:
-            return importlib.import_module(source)
-        stem = Path(source).stem
-        name = stem if stem not in sys.modules else f"_target_{stem}"
-        found = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(Path(source).resolve())))
-        assert found is not None and found.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(module)
-        return module
+        return import_source(source)
     except (Exception, SystemExit) as error:
         raise _failure(f"{source} cannot be imported", error) from error
 
@@ -102,11 +85,20 @@ def _without_allocating() -> AbstractContextManager[object]:
     return fake_mode()
 
 
+def _example_value(model: type, parameter: str) -> str:
+    """`Config()` for a parameter that is annotated with a dataclass, and else an ellipsis."""
+    kind = inspect.signature(model).parameters[parameter].annotation
+    kind = getattr(sys.modules.get(model.__module__), kind, None) if isinstance(kind, str) else kind
+    if not (inspect.isclass(kind) and is_dataclass(kind)):
+        return "..."
+    return f"{kind.__name__}({', '.join(f'{field}=...' for field in required_parameters(kind))})"
+
+
 def _built(found: Any, name: str, has_inputs: bool) -> Any:
     """Call a class or a factory without arguments and with fake weights. Return anything else as it is."""
     required = required_parameters(found) if inspect.isclass(found) or inspect.isfunction(found) else ["self"]
     if inspect.isclass(found) and required:
-        example = ", ".join(f"{parameter}=..." for parameter in required)
+        example = ", ".join(f"{parameter}={_example_value(found, parameter)}" for parameter in required)
         raise TargetError(
             f"{name} needs the arguments {', '.join(required)}; write the target as '...:{name}({example})'"
         )
@@ -152,7 +144,7 @@ def _found(module: ModuleType, reference: Reference, has_inputs: bool) -> Any:
 def find_callable(reference: Reference, if_present: bool = False) -> Any:
     """As `load_target`, for something that goes with the target. None if it is not there, and need not be."""
     with _without_our_arguments(reference.source), standing_in(_stand_ins, lambda sentence: None):
-        module = _imported(reference.source)
+        module, _ = _imported(reference.source)
         if if_present and not hasattr(module, reference.name.partition(".")[0]):
             return None
         return _found(module, reference, has_inputs=True)
@@ -172,9 +164,10 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     reference = read_reference(text)
     fallbacks: list[str] = []
     with _without_our_arguments(reference.source), standing_in(_stand_ins, fallbacks.append):
-        module = _imported(reference.source)
+        module, is_kept = _imported(reference.source)
         found = _found(module, reference, has_inputs)
-    return replace(_target_of(found, module, reference, frontend, as_module), assumptions=[*dict.fromkeys(fallbacks)])
+    target = _target_of(found, module, reference, frontend, as_module, is_kept and reference.call is None)
+    return replace(target, assumptions=[*dict.fromkeys(fallbacks)])
 
 
 def _stand_ins() -> StandIns:
@@ -183,8 +176,9 @@ def _stand_ins() -> StandIns:
     return stand_ins
 
 
-def _target_of(found: Any, module: ModuleType, reference: Reference, frontend: str | None, as_module: bool) -> Target:
-    is_shared = not _is_file(reference.source) and reference.call is None
+def _target_of(
+    found: Any, module: ModuleType, reference: Reference, frontend: str | None, as_module: bool, is_shared: bool
+) -> Target:
     owner = getattr(found, "__self__", None)
     is_built = inspect.isclass(look_up(module, reference.name.partition(".")[0], "")) or reference.call is not None
     if is_torch_module(owner) and (as_module or is_built):

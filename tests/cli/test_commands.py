@@ -96,7 +96,7 @@ def test_declared_sizes_and_undecided_ones_set_the_status(cli):
         (["check", *MLP[:3]], "missing a required argument: 'w'"),
         (["check", *MLP, "f32[8,4]", "--dim", "seq<=4"], "--dim names seq"),
         (["check", "net.py:mlp", "--input", "f32[n]"], "missing a required argument: 'w'"),
-        (["check", "net.py"], "write file.py:name"),
+        (["check", "net"], "write file.py:name"),
         (["check", "none.py:f"], "there is no file none.py"),
         (["check", "net.py:other"], "it has: mlp"),
         (["check", "broken.py:f"], "No module named 'no_such_library'"),

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -138,3 +139,52 @@ def test_each_way_to_name_a_loss_gives_the_same_step(cli, monkeypatch, loss, lab
 def test_a_loss_without_its_labels_says_so(cli):
     result = cli("memory", "net.py:Net", *ROWS, "--train", "--loss", "cross_entropy")
     assert result.exit_code == 2 and "--input" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("packages", "statement", "folder"),
+    [
+        (["src/lib", "src/lib/models"], "from ..settings import WIDTH", "src/lib"),
+        (["src/lib", "src/lib/models"], "from lib.settings import WIDTH", "src/lib"),
+        ([], "from ..settings import WIDTH", "src/lib"),
+        ([], "from settings import WIDTH", "src/lib/models"),
+        ([], "from settings import WIDTH", "."),
+    ],
+)
+def test_a_file_imports_from_its_package_and_from_the_working_folder(cli, packages, statement, folder):
+    Path("src/lib/models").mkdir(parents=True)
+    for package in packages:
+        Path(package, "__init__.py").write_text("from .wide import model" if package.endswith("models") else "")
+    Path(folder, "settings.py").write_text("WIDTH = 7")
+    Path("src/lib/models/wide.py").write_text(f"import torch\n{statement}\nmodel = torch.nn.Linear(8, WIDTH)")
+    try:
+        result = cli("check", "src/lib/models/wide.py:model", *ROWS)
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("lib", "settings", "wide")]:
+            del sys.modules[name]
+    assert result.exit_code == 0 and "float32[n, 7]" in result.stdout
+
+
+def test_a_file_that_needs_nothing_of_its_package_runs_without_it(cli):
+    Path("heavy").mkdir()
+    Path("heavy/__init__.py").write_text("import not_installed")
+    Path("heavy/light.py").write_text("def double(x): return 2 * x")
+    assert cli("check", "heavy/light.py:double", *ROWS).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "advice"),
+    [
+        ("net.py", "as in net.py:Net. It has: join, whole, criterion, Config, Net"),
+        ("best.ckpt", "a file of weights"),
+        ("openai-community/gpt2", "write hf:openai-community/gpt2"),
+        ("configured.py:Model", "Model(config=Config(width=...), heads=...)"),
+    ],
+)
+def test_a_target_that_names_no_model_is_told_what_to_write(cli, target, advice):
+    Path("configured.py").write_text(
+        "import dataclasses\n@dataclasses.dataclass\nclass Config:\n width: int\n depth: int = 2\n"
+        "class Model:\n def __init__(self, config: 'Config', heads): ..."
+    )
+    result = cli("check", target)
+    assert result.exit_code == 2 and advice in result.stderr
