@@ -81,6 +81,11 @@ def reading_of(
     return Reading(texts, batch is not None, freedom, shares_batch, is_reduced)
 
 
+def usual_texts(slots: Sequence[Slot]) -> list[str]:
+    """The inputs with usual names for their sizes, where no working trace says more of them."""
+    return [slot.text for slot in _renamed(slots, _usual_names(slots, None))]
+
+
 def _is_equation(test: object) -> bool:
     return isinstance(test, Cond) and test.kind == "eq" and "%" not in str(test)
 

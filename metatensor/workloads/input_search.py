@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import ast
 import heapq
 import inspect
+import io
 import itertools
 import shlex
 import textwrap
 import typing
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..analysis.check.annotated_arrays import is_array
 from ..analysis.check.verdict import Finding
 from ..analysis.paths.explorer import Path, PathExplorer, error_of
+from ..core.operators import Returns
 from ..runtime import log
 from ..symbolic import SpecError, UndecidedError
 from ..tracing.frontend import unmarked
 from ..tracing.target import TraceTarget
-from .input_readings import Reading, Slot, reading_of
+from .input_readings import Reading, Slot, reading_of, usual_texts
 
 _MOST_TRIALS = 200
 # With more free sizes than this, broadcasting and reshaping give the solver much work.
@@ -67,7 +71,15 @@ class _Trial:
         return replace(self, forms=tuple(form._replace(rank=form.rank and form.rank + by) for form in self.forms))
 
 
-def missing_parameters(function: Callable[..., Any], given: Collection[str]) -> list[inspect.Parameter]:
+class Missing(NamedTuple):
+    """A parameter that needs a value, or an item of one, such as `batch.image`."""
+
+    name: str
+    annotation: Any = None
+    is_positional: bool = False
+
+
+def missing_parameters(function: Callable[..., Any], given: Collection[str]) -> list[Missing]:
     """The parameters that need a value, with their annotations resolved. None do if jaxtyping describes them all."""
     own = unmarked(function)
     own = inspect.unwrap(getattr(own, "forward", own))
@@ -85,10 +97,36 @@ def missing_parameters(function: Callable[..., Any], given: Collection[str]) -> 
     # A module that requires nothing, as with `input_ids=None`, still has its first parameter for its input.
     is_module = hasattr(unmarked(function), "forward") and not given
     takes_input = is_module and parameters and parameters[0].default in (None, inspect.Parameter.empty)
-    return required or (parameters[:1] if takes_input else [])
+    missing = []
+    for parameter in required or (parameters[:1] if takes_input else []):
+        is_positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL)
+        items = [Missing(f"{parameter.name}.{key}") for key in _keys_read(own, parameter.name) if not is_positional]
+        missing += items or [Missing(parameter.name, parameter.annotation, is_positional)]
+    return missing
 
 
-def infer_inputs(parameters: Sequence[inspect.Parameter], build: Build, floats: str, device: str) -> InferredInputs:
+def _keys_read(function: Callable[..., Any], parameter: str) -> list[str]:
+    """The keys that a function's source reads as `parameter["key"]`, unless it gives the parameter a new value."""
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    except (OSError, TypeError, SyntaxError):
+        return []
+    read, written = {}, set()
+    for node in nodes:
+        match node:
+            case ast.Name(name, ast.Store()) if name == parameter:
+                return []
+            case ast.Subscript(ast.Name(name), ast.Constant(str(key)), context) if name == parameter:
+                if isinstance(context, ast.Store):
+                    written.add((node.lineno, key))
+                elif key.isidentifier():
+                    read[node.lineno, node.col_offset] = key
+    # A key that an earlier line has written is no input.
+    keys = [key for (line, _), key in sorted(read.items()) if not any(at < line and own == key for at, own in written)]
+    return list(dict.fromkeys(keys))
+
+
+def infer_inputs(parameters: Sequence[Missing], build: Build, floats: str, device: str) -> InferredInputs:
     """The most general inputs that work. `build` makes the call from texts, and `floats` is the weights' dtype."""
     plain = [parameter for parameter in parameters if _plain_value(parameter) is not None]
     args = [f"{parameter.name}={_plain_value(parameter)}" for parameter in plain]
@@ -96,18 +134,20 @@ def infer_inputs(parameters: Sequence[inspect.Parameter], build: Build, floats: 
     if not tensors:
         raise SpecError(f"there is no value for {plain[0].name}; give one, such as --arg {args[0]}")
     search = _Search(tensors, lambda inputs: build(inputs, args), floats, device)
-    best, others = search.best_and_others()
+    # What the model prints or warns of belongs to the input that is chosen, and not to each that is tried.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        best, others = search.best_and_others()
     sentences = [f"No input was given, so it was inferred by tracing:\n{_flags(best, args)}"]
     if others:
         sentences.append(f"These work too: {'; '.join(others)}")
     return InferredInputs(best, args, sentences)
 
 
-def _plain_value(parameter: inspect.Parameter) -> object:
+def _plain_value(parameter: Missing) -> object:
     return next((value for kind, value in _PLAIN_VALUES.items() if parameter.annotation is kind), None)
 
 
-def _is_list(parameter: inspect.Parameter) -> bool:
+def _is_list(parameter: Missing) -> bool:
     return (typing.get_origin(parameter.annotation) or parameter.annotation) in (list, tuple, Sequence)
 
 
@@ -116,19 +156,19 @@ def _flags(inputs: Sequence[str], args: Sequence[str] = ()) -> str:
     return shlex.join(itertools.chain(*words))
 
 
+def _computed(path: Path) -> int:
+    return sum(node.call.operator.returns is not Returns.VIEW for node in path.graph.nodes)
+
+
 class _Search:
     """Tries the usual forms. Then it changes one parameter at a time, from the trial that got furthest."""
 
     def __init__(
-        self,
-        parameters: Sequence[inspect.Parameter],
-        build: Callable[[Sequence[str]], TraceTarget],
-        floats: str,
-        device: str,
+        self, parameters: Sequence[Missing], build: Callable[[Sequence[str]], TraceTarget], floats: str, device: str
     ) -> None:
         self._parameters, self._build, self._device = parameters, build, device
         self._dtypes = (floats, "int64", "bool")
-        self._by_position = any(each.kind in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL) for each in parameters)
+        self._by_position = any(parameter.is_positional for parameter in parameters)
         self._tried: dict[_Trial, tuple[PathExplorer, Path]] = {}
         self._readings: dict[_Trial, Reading] = {}
 
@@ -189,14 +229,22 @@ class _Search:
                 return trial
             for neighbour in self._neighbours(trial):
                 heapq.heappush(waiting, (-self._progress(trial), next(order), neighbour))
-        furthest = max(self._tried, key=self._progress)
-        error = error_of(self._tried[furthest][1])
+        raise self._failure()
+
+    def _failure(self) -> UndecidedError:
+        """The error of the trial that got furthest, in sizes with usual names."""
+        # Views do not count, since a layer takes more of them for an input without a batch.
+        furthest = max(self._tried, key=lambda trial: _computed(self._tried[trial][1]))
+        texts = usual_texts(self._slots(furthest))
+        error = error_of(PathExplorer(self._build(texts)).furthest_path()) or error_of(self._tried[furthest][1])
         assert error is not None
-        raise UndecidedError(
-            f"none of {len(self._tried)} inputs that were tried works, so either the model has a fault or it needs "
-            f"another; give it with --input. It got furthest with {_flags(self._texts(furthest))}:\n"
-            + textwrap.indent(str(Finding(error, {})), "  ")
+        failure = UndecidedError(
+            f"no input was found that works; the best one gives {Finding(error, {})}\n\n"
+            f"The model has a fault, or it needs another --input. Of {len(self._tried)} that were tried, this got "
+            f"furthest:\n  {_flags(texts)}"
         )
+        failure.__cause__ = error
+        return failure
 
     def _with_floats(self, trial: _Trial) -> _Trial:
         """The trial with floats wherever they work too. One input of indices does not make the others integers."""

@@ -75,8 +75,31 @@ def test_the_most_general_input_is_found(model, expected):
 
 
 def test_a_fault_at_every_input_is_undecided_and_shown():
-    with pytest.raises(UndecidedError, match=r"(?s)furthest with --input 'input=float32\[.*ShapeError: addmm"):
-        Request(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(9, 2))).check()
+    with pytest.raises(UndecidedError) as raised:
+        Request(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(5, 2, 1))).check()
+    first, place, *_, last = str(raised.value).splitlines()
+    assert "ShapeError: convolution" in first and place.startswith("  in 1 (Conv2d)")
+    assert last == "  --input 'input=float32[batch,channels,height,width]'"
+
+
+def test_what_a_model_prints_for_the_inputs_that_are_tried_is_not_shown(capsys):
+    class Talking(nn.Linear):
+        def forward(self, x):
+            print(x.ndim)
+            return super().forward(x)
+
+    Request(Talking(4, 2)).check()
+    assert set(capsys.readouterr().out.split()) == {"2"}
+
+
+def test_the_keys_of_a_dictionary_are_those_that_the_source_reads():
+    class Keyed(nn.Module):
+        def forward(self, batch):
+            batch["text"] = F.embedding(batch["tokens"], torch.ones(9, 8)).transpose(1, 2).mean(2)
+            return torch.cat([F.conv2d(batch["image"], torch.ones(8, 3, 1, 1)).mean((2, 3)), batch["text"]], 1)
+
+    stated = Request(Keyed()).check().assumptions[0].splitlines()[1]
+    assert shlex.split(stated)[1::2] == ["batch.tokens=int64[batch,seq]", "batch.image=float32[batch,3,height,width]"]
 
 
 def test_a_loss_without_inputs_is_told_those_of_the_model():
