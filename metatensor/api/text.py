@@ -72,6 +72,8 @@ def warning_text(warning: ModelWarning) -> str:
 
 
 def _plain_headline(verdict: Verdict) -> str:
+    if verdict.errors and not verdict.symbols:
+        return "fault: the model fails on these inputs"
     if verdict.errors:
         fails_everywhere = any(constraint.test is False for constraint in verdict.requirements)
         return "fault: the model works for no size" if fails_everywhere else "fault: the model fails"
@@ -79,8 +81,9 @@ def _plain_headline(verdict: Verdict) -> str:
         return f"undecided: {_samples_text(verdict)}; not proved"
     if verdict.undecided:
         return "undecided: no fault was found, but some sizes are not covered"
-    sizes = "the sizes that meet these constraints" if verdict.requirements else "all sizes"
-    return f"ok: works for {sizes}"
+    if verdict.requirements:
+        return "ok: works for the sizes that meet these constraints"
+    return "ok: works for all sizes" if verdict.symbols else "ok: works on these inputs"
 
 
 def _samples_text(verdict: Verdict) -> str:
@@ -135,9 +138,13 @@ def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> 
     lines += ["", headline(verdict)]
     lines += [f"\n{finding}" for finding in verdict.errors]
     lines += [f"\nwarning: {warning_text(warning)}" for warning in verdict.warnings]
+    shown_errors = set()
     for constraint in verdict.requirements:
         if constraint.test is not False:
-            lines += ["", *_requirement_lines(constraint, with_error=not verdict.errors)]
+            # The height and the width fail alike, and one error tells how.
+            cause = str(constraint.place), getattr(constraint.error, "operator", type(constraint.error))
+            lines += ["", *_requirement_lines(constraint, not verdict.errors and cause not in shown_errors)]
+            shown_errors.add(cause)
     lines += [f"\nundecided for {gap}" for gap in verdict.undecided]
     if verdict.samples and not verdict.errors:
         lines += _sample_lines(verdict)
@@ -202,7 +209,8 @@ def _requirement_lines(needed: Constraint, with_error: bool) -> list[str]:
     if needed.counterexample is not None:
         lines.append(f"  fails at {show_sizes(needed.counterexample)}")
         if needed.error is not None and with_error:
-            lines.append(textwrap.indent(str(Finding(needed.error, needed.counterexample)), "    "))
+            error_lines = str(Finding(needed.error, needed.counterexample)).splitlines()
+            lines += [f"    {line}" for line in error_lines if line not in lines]
     if needed.nearest:
         lines.append(f"  works at {' and at '.join(map(show_sizes, needed.nearest))}")
     return lines

@@ -30,7 +30,7 @@ def parse_layout(text: str, size_named: Callable[[str], Size] = Dim) -> Layout:
         raise SpecError(f"a spec is text such as 'float32[batch, 8]', not a {type(text).__name__}")
     reader = Reader(text, "spec", size_named)
     start, word = reader.start, _DTYPE.match(text)
-    if word is None:
+    if word is None or word[0].strip().isdecimal():
         reader.unexpected("a dtype, as in float32[batch, 8]")
     try:
         dtype = as_dtype(word[0].strip())

@@ -332,8 +332,10 @@ class PathExplorer:
             plain = self._variant(path, frozenset(free.items()), None, free) if self.can_trace else None
             if plain is not None and plain.is_undecided:
                 return _working(plain)
-            if plain is None or plain.error is not None or index_checks(plain.graph).error is not None:
+            if plain is None:
                 raise FailsAtSizesError(f"the model does not work: {refusal}")
+            if (error := plain.error or index_checks(plain.graph).error) is not None:
+                raise FailsAtSizesError(f"the model does not work at {show_sizes(sizes)}: {error}") from error
             return plain
         if not self.can_trace:
             return self.covering(self._known_path(sizes, refusal), sizes)

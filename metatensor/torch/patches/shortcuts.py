@@ -28,6 +28,13 @@ _LINEAR = functional.linear
 _OWN_MODES = 2
 
 
+class _Weights(NamedTuple):
+    """All that PyTorch's `forward` reads of its layer. Errors name `linear` only if that `forward` has called it."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
 class _Step(NamedTuple):
     call: Call
     # Positions among the function's tensors, which are followed by the result of each step.
@@ -52,20 +59,20 @@ def _forward(original: Callable[..., Any], module: torch.nn.Linear, input: torch
     if torch.is_grad_enabled() or not is_pytorchs or functional.linear is not _LINEAR or not _is_undisturbed(recorder):
         return original(module, input)
     # A parametrized weight is computed each time that it is read.
-    weight, bias = module.weight, module.bias
+    layer = weight, bias = _Weights(module.weight, module.bias)
     tensors = (input, weight) if bias is None else (input, weight, bias)
     values = [tensor._handle.value for tensor in tensors if type(tensor) is FakeTensor]
     tape, decider = recorder.tape, recorder.decider
     assert tape is not None and isinstance(decider, TraceAssumptions)
     if len(values) < len(tensors) or values[0].storage.known or any(value.storage.tape is not tape for value in values):
-        return _LINEAR(input, weight, bias)
+        return original(layer, input)
     # A new condition on sizes may make PyTorch take other operators.
     key = len(decider.conditions), *[value.layout for value in values]
     shortcuts = trace_state(recorder).shortcuts
     if isinstance(shortcut := shortcuts.get(key), _Shortcut):
         return _repeat(shortcut, values, recorder)
     start = len(tape)
-    result = _LINEAR(input, weight, bias)
+    result = original(layer, input)
     shortcuts[key] = _learn(tape, start, values, result)
     return result
 

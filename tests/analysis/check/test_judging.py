@@ -32,13 +32,25 @@ class Net(nn.Module):
         return self.classifier(x)
 
 
-def test_an_error_reads_in_the_users_terms():
-    (finding,) = mt.check(Net(), mt.spec("float32[batch, 16, 5, 5]")).errors
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_an_error_reads_in_the_users_terms(has_gradients):
+    with torch.set_grad_enabled(has_gradients):
+        (finding,) = mt.check(Net(), mt.spec("float32[batch, 16, 5, 5]")).errors
     first, place, given, weight = str(finding).splitlines()
     assert first == "ShapeError: linear: the input has 400 features, the weight expects 256"
     assert place.startswith("  in classifier.0 (Linear), ") and place.endswith("return self.classifier(x)")
     assert "float32[batch, 400]" in given and "400 = 16*5*5, from flatten at" in given
     assert weight.split() == ["weight", "float32[120,", "256]"]
+
+
+def test_a_report_says_each_thing_once():
+    text = str(mt.check(nn.Sequential(nn.Conv2d(3, 4, 5)), mt.spec("float32[batch, 3, h, w]")))
+    assert (text.count("needs"), text.count("in 0 (Conv2d)"), text.count("ShapeError")) == (2, 2, 1)
+
+
+def test_fixed_sizes_get_no_verdict_on_all_sizes():
+    assert "ok: works on these inputs" in str(mt.check(Net(), mt.spec("float32[1, 256]")))
+    assert "fault: the model fails on these inputs" in str(mt.check(Net(), mt.spec("float32[1, 400]")))
 
 
 def replace(path, module):
