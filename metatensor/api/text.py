@@ -261,16 +261,33 @@ def first_line(answer: str, at: MemoryAtSizes) -> str:
 
 def breakdown_text(at: MemoryAtSizes, expandable_segments: bool = False) -> str:
     """What the peak consists of, with its largest tensors and what else the card holds."""
-    return "\n".join([*kind_lines(at), *_detail_lines(at, expandable_segments)])
+    return "\n".join([*_kind_lines(at), *_detail_lines(at, expandable_segments)])
 
 
-def kind_lines(at: MemoryAtSizes) -> list[str]:
+def brief_kind_lines(at: MemoryAtSizes) -> list[str]:
+    """The peak by kind of memory and by device, in a line each. What is under a thousandth of it is left out."""
+
+    def listed(amounts: Mapping[str, int]) -> list[str]:
+        largest_first = sorted(amounts.items(), key=lambda entry: -entry[1])
+        return [f"{name} {show_bytes(nbytes)}" for name, nbytes in largest_first if nbytes * 1000 > at.peak]
+
+    lines = [f"at the peak: {', '.join(listed(at.by_kind)) or 'nothing'}", *_cache_lines(at)]
+    devices = listed(at.by_device)
+    return [*lines, f"peak of each device: {', '.join(devices)}"] if len(devices) > 1 else lines
+
+
+def _cache_lines(at: MemoryAtSizes) -> list[str]:
+    if (mean := at.mean_cache_bytes_per_token) and (added := at.cache_bytes_per_token) and at.by_kind[KV_CACHE]:
+        windows = f" at this length; {show_bytes(added)} until a sliding window is full" if added > mean else ""
+        return [f"kv cache for each token: {show_bytes(mean)} ({mean:,} bytes){windows}"]
+    return []
+
+
+def _kind_lines(at: MemoryAtSizes) -> list[str]:
     """The peak by kind of memory and by device."""
     lines = ["at the peak:"]
     lines += table([(kind, show_bytes(nbytes)) for kind, nbytes in at.by_kind.items() if nbytes])
-    if (mean := at.mean_cache_bytes_per_token) and (added := at.cache_bytes_per_token) and at.by_kind[KV_CACHE]:
-        windows = f" at this length; {show_bytes(added)} until a sliding window is full" if added > mean else ""
-        lines.append(f"kv cache for each token: {show_bytes(mean)} ({mean:,} bytes){windows}")
+    lines += _cache_lines(at)
     devices = [(device, show_bytes(nbytes)) for device, nbytes in at.by_device.items() if nbytes]
     if len(devices) > 1:
         lines.append("peak of each device:")

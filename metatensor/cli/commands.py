@@ -33,6 +33,11 @@ def main() -> None:
 
     TARGET is file.py:name, 'file.py:Net(64, heads=4).method', package.module:name, hf:ID_OR_FOLDER, model.onnx,
     model.pt2 or a saved program.
+
+    \b
+      metatensor check net.py:Net
+      metatensor memory net.py:Net --train --gpu t4 --fit batch
+      metatensor dry-run --gpu t4 train.py --batch-size 64
     """
 
 
@@ -69,7 +74,7 @@ _strict = click.option("--strict", is_flag=True, help="Exit with 1 if there is a
 @click.option("--verbose", is_flag=True, help="Also say of each size whether its rows are independent.")
 @_strict
 def check(summary: bool, depth: int | None, verbose: bool, strict: bool, **request: Any) -> Outcome:
-    """Say for which sizes a model works, and why it fails for the others.
+    """Say for which sizes a model works, and why others fail.
 
     Without a target, check each [[tool.metatensor.check]] of pyproject.toml.
     """
@@ -93,7 +98,7 @@ def check(summary: bool, depth: int | None, verbose: bool, strict: bool, **reque
 @click.option("-o", "--output", type=click.Path(dir_okay=False), help="Write a copy of an ONNX model with its shapes.")
 @writes("output", ONNX_MODEL)
 def shapes(strict: bool, output: str | None, **request: Any) -> Outcome:
-    """Print the model's source with the shapes that each line gives, as far as a fault."""
+    """Print the model's source with the shapes of each line."""
     from ..report import data
     from ..workloads.request import Request
 
@@ -195,7 +200,7 @@ def run(
 @main.command
 @prints_outcome
 def ops() -> Outcome:
-    """List the operators that have rules, and the executors that can run each."""
+    """List the operators that have rules, with their executors."""
     from ..api.operators import list_operators
     from ..api.text import table
 

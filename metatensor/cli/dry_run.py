@@ -36,7 +36,7 @@ _SECONDS = 300.0
     help="The card that the script sees and must fit, or several to compare.",
 )
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", help="cpu is a machine without a GPU.")
-@click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
+@click.option("--budget", metavar="BYTES", help="The bytes that live tensors may take, such as 24GiB.")
 @click.option("--fit", is_flag=True, help="Find the largest value for the script's argument that is written as {}.")
 @click.option("--steps", type=click.IntRange(1), help="Run this many optimizer steps, skip none, and stop.")
 @click.option("--world-size", type=click.IntRange(1), help="Run this many ranks, as torchrun would.")
@@ -59,7 +59,7 @@ def dry_run(
     command: Sequence[str],
     **options: Any,
 ) -> Outcome:
-    """Run an unmodified training script with fake weights, and give its memory or its fault.
+    """Find the memory or the fault of an unmodified training script.
 
     COMMAND is what you would type: train.py, python -m ..., torchrun ..., accelerate launch ..., deepspeed ..., an
     installed command or a notebook. Its code does run, but changes no file and sends only requests that read.

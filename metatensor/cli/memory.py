@@ -11,6 +11,7 @@ from ..api.program import is_onnx
 from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, replacing
 from ..symbolic import SpecError
 from .entries import prints_outcomes
+from .help import SectionedCommand
 from .options import (
     expandable_segments_option,
     named_numbers,
@@ -39,14 +40,14 @@ class _Files(NamedTuple):
     snapshot: str | None
 
 
-@click.command
+@click.command(cls=SectionedCommand)
 @watchable
 @prints_outcomes
 @target_argument(required=False)
 @request_options
 @set_option
 @click.option("--fit", metavar="NAME", help="Find the largest value of this size that fits.")
-@click.option("--budget", help="The bytes that live tensors may take, such as 24GiB.")
+@click.option("--budget", metavar="BYTES", help="The bytes that live tensors may take, such as 24GiB.")
 @expandable_segments_option
 @click.option("--html", "page", type=click.Path(dir_okay=False), help="Write a self-contained report.")
 @snapshot_option
@@ -76,10 +77,10 @@ def memory(
     no_cache: bool,
     **request: Any,
 ) -> Outcome:
-    """Give the peak memory as a formula, at given sizes, or the largest size that fits.
+    """Give the peak memory, or the largest size that fits.
 
-    With --gpu, the card must hold the allocator's segments and the overheads too. Without a target, size each
-    [[tool.metatensor.memory]] of pyproject.toml.
+    Without --set, the peak is a formula. With --gpu, the card must hold the allocator's segments and the overheads too.
+    Without a target, size each [[tool.metatensor.memory]] of pyproject.toml.
     """
     from ..api.measuring import measured_fit
     from ..api.memory import breakdown_if_settled, capacity_of

@@ -21,6 +21,7 @@ from ..runtime.progress import reporting_to
 from ..symbolic import SpecError, UndecidedError
 from ..symbolic.limits import limits
 from ..workloads.model import TargetError
+from .help import SectionedCommand
 from .options import Command, named_numbers
 from .streams import abandon, escape_what_cannot_be_encoded, is_standard_output, tell
 
@@ -62,6 +63,8 @@ class Answer(NamedTuple):
 
 class Commands(click.Group):
     """A group of commands that exits with a message where its output, help included, cannot be written."""
+
+    command_class = SectionedCommand
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The process is short and its objects live to the end. With the usual settings, the cycle collector would take

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..graph.io.outputs import HTML_PAGE, replacing
+from .help import SectionedCommand
 from .options import (
     expandable_segments_option,
     named_numbers,
@@ -19,7 +20,7 @@ from .options import (
 from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line, writes
 
 
-@click.command
+@click.command(cls=SectionedCommand)
 @prints_outcome
 @target_argument()
 @request_options

@@ -166,7 +166,8 @@ def checked_sizes(symbols: Mapping[str, Symbol], sizes: Mapping[Any, Any], parti
             raise SizeError(f"{name} must be an integer, not {value!r}")
     missing = [name for name in free if name not in named]
     if missing and not partial:
-        raise SizeError(f"no value for {', '.join(missing)}; {advice}")
+        flag = f"--set {','.join(f'{name}=N' for name in missing)}"
+        raise SizeError(f"no value for {', '.join(missing)}; give each by name, in a command as {flag}")
     return {name: int(value) for name, value in named.items()}
 
 

@@ -10,7 +10,16 @@ from ..analysis.memory.remedies import Remedy
 from ..api.check import Report
 from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, general_assumptions, path_at
 from ..api.program import Program, graph_of, loops_on_values
-from ..api.text import breakdown_text, caveat_lines, first_line, kind_lines, peak_line, show_seconds, signature, table
+from ..api.text import (
+    breakdown_text,
+    brief_kind_lines,
+    caveat_lines,
+    first_line,
+    peak_line,
+    show_seconds,
+    signature,
+    table,
+)
 from ..hardware import evidence
 from ..hardware.cards import card_of
 from ..hardware.overheads import card_capacity
@@ -120,13 +129,13 @@ def _can_be_planned(memory: Memory) -> bool:
 
 def _with_detail(answer: list[str], memory: Memory, at: Breakdown, view: View) -> str:
     lines = [*answer, *caveat_lines(at.warnings, at.assumptions), "", *_model_lines(memory)]
-    if at.sizes and not at.is_compiled:
+    if view.verbose and at.sizes and not at.is_compiled:
         formula, *conditions = formula_lines(path_at(memory, at.sizes), at.sizes)
         lines += [formula if at.measured_on is None else f"modelled {formula}", *conditions]
     if view.verbose:
         return "\n".join([*lines, *cost_lines(at, verbose=True), breakdown_text(at, view.expandable_segments)])
     more = "CUDA figures are modelled, not measured. " * bool(at.overheads) + "--verbose shows more."
-    return "\n".join([*lines, *cost_lines(at), *kind_lines(at), more])
+    return "\n".join([*lines, *cost_lines(at), *brief_kind_lines(at), more])
 
 
 def cost_lines(at: Breakdown, verbose: bool = False) -> list[str]:

@@ -57,12 +57,19 @@ def test_the_answer_comes_first_and_then_the_assumptions(cli, batch, status, ans
     result = cli("memory", *MLP, "float32[8,4]", "--gpu", "t4", "--set", f"batch={batch}")
     lines = result.stdout.splitlines()
     assert result.exit_code == status and lines[0].startswith(f"{answer} 14.74 GiB (t4)") and "% of" in lines[0]
-    assert lines.index("assumptions:") < lines.index("at the peak:")
+    assert "assumptions:" in lines and lines[-2].startswith("at the peak: ") and len(lines) <= 24
+
+
+def test_the_help_cuts_no_sentence_short_and_lists_a_commands_own_options_first(cli):
+    assert "...\n" not in cli("--help").stdout.partition("Commands:")[2]
+    for command in "check", "memory", "plan":
+        own, _, training = cli(command, "--help").stdout.partition("\nTraining:\n")
+        assert "--json" in own and "--train" not in own and "--train" in training
 
 
 def test_the_formula_that_is_shown_covers_the_sizes(cli, tmp_path):
     (tmp_path / "long.py").write_text("def f(x): return x.repeat(3) if x.shape[0] > 512 else x * 2\n")
-    arguments = "memory", "long.py:f", "--input", "f32[n]", "--set", "n=1000"
+    arguments = "memory", "long.py:f", "--input", "f32[n]", "--set", "n=1000", "--verbose"
     assert "peak bytes on cpu: 16*n\n  where n >= 513" in cli(*arguments).stdout
     assert json.loads(cli(*arguments, "--json").stdout)["formula"] == "16*n"
 

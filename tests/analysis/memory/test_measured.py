@@ -159,7 +159,7 @@ def test_the_verdict_on_a_budget_rests_on_the_measurement(cli, net):
     options = *NET, "--set", "batch=4", "--budget", str(estimate(convolutions()).peak)
     assert cli("memory", *options, "--no-measure").exit_code == 0
     assert cli("memory", *options).exit_code == 1
-    measured = cli("memory", *options, "--measure")
+    measured = cli("memory", *options, "--measure", "--verbose")
     assert measured.exit_code == 1
     assert "time of a step, from its measured calls" in measured.stdout
     assert "modelled peak bytes on cpu" in measured.stdout
