@@ -18,7 +18,7 @@ import metatensor as mt
 from benchmarks.paritybench import cases_in
 from metatensor.analysis.memory.budgets import parse_budget
 from metatensor.analysis.memory.measured import DEFAULT_CAP
-from metatensor.api.memory import measured_where_in_doubt
+from metatensor.api.breakdown import measured_where_in_doubt
 from metatensor.core.trees import leaves
 from metatensor.torch import train_step
 from tests.memory_oracle import real_peak

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import metatensor as mt
-from metatensor.api.memory import Breakdown
+from metatensor.api.breakdown import Breakdown
 
 from ..published.figures import group_of
 

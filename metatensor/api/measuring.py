@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import count
 
 from ..analysis.memory.fitting import VariedSize, largest_size
-from .memory import Breakdown, Fit, Memory
+from .breakdown import Breakdown
+from .memory import Fit, Memory
 
 # Each try measures all calls anew, so the model guides this many. Bisection then makes sure that the search ends.
 _GUIDED_TRIES = 6

@@ -26,7 +26,8 @@ from .outcomes import FAULT, FINE, Outcome, progress_line, watchable, writes
 from .streams import standard_output_among
 
 if TYPE_CHECKING:
-    from ..api.memory import Breakdown, Fit, Memory
+    from ..api.breakdown import Breakdown
+    from ..api.memory import Fit, Memory
     from ..report.text import View
 
 # PyTorch's allocator and overheads are not those of an ONNX runtime, so only its live tensors count against a card.
@@ -128,7 +129,7 @@ def _fit_outcome(memory: Memory, fit: Fit, varied: str | None, view: View, files
     _write_files(files, memory, at, is_expandable, varied=varied, budget=room, answer=answer)
     not_counted = {"not_counted": view.not_counted} if view.not_counted else {}
     return Outcome(
-        lambda: text.fit_text(memory, fit, varied, view, advice),
+        lambda: text.with_detail(answer, memory, at, view),
         lambda: (
             data.memory_data(memory, at, is_expandable) | data.fit_data(fit, varied) | advice_data(advice) | not_counted
         ),
@@ -141,7 +142,7 @@ def _peak_outcome(memory: Memory, at: Breakdown | None, sizes: dict[str, int], v
     """Write the files, and answer with the peak. Without a breakdown, the answer is its formula."""
     from ..report import data, text
 
-    if at is not None:
+    if at is not None and any(files):
         _write_files(files, memory, at, view.expandable_segments, answer=text.peak_lines(memory, at, view))
     return Outcome(
         lambda: text.memory_text(memory, at, sizes, view),
@@ -151,13 +152,14 @@ def _peak_outcome(memory: Memory, at: Breakdown | None, sizes: dict[str, int], v
 
 
 def _write_files(files: _Files, memory: Memory, at: Breakdown, expandable_segments: bool, **chart: Any) -> None:
-    from ..analysis.memory.snapshots import snapshot_of
-    from ..report import html
-
     if files.snapshot is not None:
+        from ..analysis.memory.snapshots import snapshot_of
+
         with replacing(files.snapshot, MEMORY_SNAPSHOT) as file:
             file.write(snapshot_of(at, expandable_segments))
     if files.page is not None:
+        from ..report import html
+
         with replacing(files.page, HTML_PAGE) as file:
             file.write(html.memory_page(memory, at, **chart).encode())
 
@@ -168,7 +170,7 @@ def _measuring(
     """Return the function that measures a breakdown, unless that is declined. A wrong cap raises at once."""
     from ..analysis.memory.budgets import parse_budget
     from ..analysis.memory.measured import DEFAULT_CAP
-    from ..api.memory import measured_where_in_doubt
+    from ..api.breakdown import measured_where_in_doubt
 
     if measure is False:
         if cap is not None:

@@ -9,7 +9,8 @@ from functools import partial
 
 from ..analysis.memory.remedies import Remedy, remedies
 from ..analysis.paths.explorer import Path
-from ..api.memory import Breakdown, Fit, Memory
+from ..api.breakdown import Breakdown
+from ..api.memory import Fit, Memory
 from ..api.program import Program
 from ..runtime.locations import is_own_file
 from ..symbolic import MetaTensorError, UndecidedError

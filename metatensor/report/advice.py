@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.memory.remedies import CAUSES, Remedy
-from ..api.memory import Breakdown
+from ..api.breakdown import Breakdown
 from ..api.text import held_by, largest_part
 from .data import Data, place_data
 

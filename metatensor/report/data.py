@@ -7,8 +7,9 @@ from typing import Any
 from ..analysis.check.verdict import Finding
 from ..analysis.memory.summary import summarize
 from ..analysis.rows.independence import Independence
+from ..api.breakdown import Breakdown
 from ..api.check import Report, shown_graph, summary_where
-from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, formula_of, general_assumptions, path_at
+from ..api.memory import EAGER_FORMULA, Fit, Memory, formula_of, general_assumptions, path_at
 from ..api.program import Program, graph_of
 from ..api.shapes import Shapes
 from ..graph.graph import Graph

@@ -9,7 +9,8 @@ from itertools import cycle, groupby, starmap
 
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.memory.cost import LAYER_INDEX
-from ..api.memory import Breakdown, Memory, formula_of, path_at
+from ..api.breakdown import Breakdown
+from ..api.memory import Memory, formula_of, path_at
 from ..api.notebook import bullets, table
 from ..api.program import graph_of
 from ..api.text import MODELLED, signature

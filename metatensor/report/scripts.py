@@ -16,7 +16,7 @@ from ..runtime.locations import SourceLocation, short_path
 from .advice import advice_data, advice_lines
 from .data import Data, fit_data, memory_data, place_data
 from .html import run_figures
-from .text import View, fit_text, memory_text
+from .text import View, fit_lines, memory_text, with_detail
 
 if TYPE_CHECKING:
     from ..dry_run.findings.models import Batch
@@ -176,7 +176,8 @@ def script_text(result: ScriptResult, verbose: bool) -> str:
     if measured.fit is None:
         text = memory_text(measured.memory, measured.at, {}, view)
     else:
-        text = fit_text(measured.memory, measured.fit, None, view)
+        answer = fit_lines(measured.memory, measured.fit, None, view, None)
+        text = with_detail(answer, measured.memory, measured.fit.at, view)
     lines = text.splitlines()
     if _is_cut_off(result):
         lines[0] = f"undecided: the run was cut off; {_so_far(measured)}"

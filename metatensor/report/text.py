@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.memory.remedies import Remedy
+from ..api.breakdown import Breakdown
 from ..api.check import Report
-from ..api.memory import EAGER_FORMULA, Breakdown, Fit, Memory, general_assumptions, path_at
+from ..api.memory import EAGER_FORMULA, Fit, Memory, general_assumptions, path_at
 from ..api.program import Program, graph_of, loops_on_values
 from ..api.text import (
     breakdown_text,
@@ -70,7 +71,7 @@ class View(NamedTuple):
 def memory_text(memory: Memory, at: Breakdown | None, sizes: Mapping[str, int], view: View) -> str:
     """The peak, what was assumed for it, and what it consists of. With no breakdown, the formula is the answer."""
     if at is not None:
-        return _with_detail(peak_lines(memory, at, view), memory, at, view)
+        return with_detail(peak_lines(memory, at, view), memory, at, view)
     path = path_at(memory, sizes)
     lines = [EAGER_FORMULA] * path.has_compiled_code + formula_lines(path, sizes)
     if sizes:
@@ -86,11 +87,6 @@ def peak_lines(memory: Memory, at: Breakdown, view: View) -> list[str]:
         share = f"{total / card.usable_bytes:.0%} of {card.name}'s {show_bytes(card.usable_bytes)}"
         lines.append(f"that takes {show_bytes(total)} on the card, {share}")
     return lines
-
-
-def fit_text(memory: Memory, fit: Fit, varied: str | None, view: View, advice: Sequence[Remedy] | None = None) -> str:
-    """`fit_lines`, followed by the detail of `memory_text`."""
-    return _with_detail(fit_lines(memory, fit, varied, view, advice), memory, fit.at, view)
 
 
 def fit_lines(memory: Memory, fit: Fit, varied: str | None, view: View, advice: Sequence[Remedy] | None) -> list[str]:
@@ -127,7 +123,8 @@ def _can_be_planned(memory: Memory) -> bool:
     return memory._model.explorer.can_trace and bool(graph_of(memory.program).module_calls)
 
 
-def _with_detail(answer: list[str], memory: Memory, at: Breakdown, view: View) -> str:
+def with_detail(answer: list[str], memory: Memory, at: Breakdown, view: View) -> str:
+    """The answer's lines, followed by what was assumed, the formula, the time and the parts of the peak."""
     lines = [*answer, *caveat_lines(at.warnings, at.assumptions), "", *_model_lines(memory)]
     if view.verbose and at.sizes and not at.is_compiled:
         formula, *conditions = formula_lines(path_at(memory, at.sizes), at.sizes)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...api.memory import Breakdown
+from ...api.breakdown import Breakdown
 from ...core.operators import Family
 from ...core.tape import Node
 from ...runtime.locations import SourceLocation, frames_outward

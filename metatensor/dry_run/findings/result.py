@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...analysis.memory.remedies import Remedy
-from ...api.memory import Breakdown, Fit, Memory
+from ...api.breakdown import Breakdown
+from ...api.memory import Fit, Memory
 from ...api.program import Program
 from ...runtime.errors import Operand
 from ...runtime.locations import SourceLocation

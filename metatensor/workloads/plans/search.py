@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
-from ...api.memory import Memory, with_card
+from ...api.breakdown import with_card
+from ...api.memory import Memory
 from ...api.program import graph_of, is_onnx
 from ...core.cards import Card
 from ...core.memory_annotations import PARAMETERS, STATE

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ...api.memory import Breakdown, Memory
+from ...api.breakdown import Breakdown
+from ...api.memory import Memory
 from ...api.program import graph_of
 from ...core.cards import Card
 from ...core.memory_annotations import ACTIVATIONS, TEMPORARIES

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ...analysis.memory.remedies import remedies
-from ...api.memory import Breakdown, Memory, seconds_with_passes
+from ...api.breakdown import Breakdown, seconds_with_passes
+from ...api.memory import Memory
 from ...api.text import held_by, largest_part
 from ...core.cards import Card
 from ...hardware.cards import find_card

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import metatensor as mt
 from benchmarks.compiled.steps import STEPS
 from metatensor import torch_private
-from metatensor.api.memory import measured_where_in_doubt
+from metatensor.api.breakdown import measured_where_in_doubt
 from metatensor.runtime.progress import reporting_to
 from metatensor.torch import fake_mode, function, train_step
 
