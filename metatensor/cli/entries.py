@@ -71,16 +71,21 @@ def _answer(
 
 def _run_entries(function: Callable[..., Outcome], form: str, options: Mapping[str, Any]) -> int:
     """Print each entry's answer, and return the worst status. Flags on the command line replace the entries' keys."""
-    from .project import find_project, read_entries
+    from .project import find_project, place_in, read_entries
 
     context = click.get_current_context()
     given = {name for name in options if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+    project = None
     try:
         project = find_project()
         with chdir(project.parent):
             entries = read_entries(project, context.command)
     except SpecError as error:
         answer = answer_of(partial(outcome_of, error), form)
+        if form not in ("text", "json"):
+            answer = answer._replace(
+                shown=[finding._replace(place=place_in(project, error)) for finding in answer.shown]
+            )
         print_answer(answer, form, "pyproject.toml")
         return answer.status
     answers, modules = [], _ModulesByFolder()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import click
 
+from ..runtime.locations import SourceLocation
 from ..symbolic import SpecError
 
 _COMMANDS = ("check", "memory")
@@ -44,6 +46,12 @@ def read_entries(path: Path, command: click.Command) -> list[dict[str, Any]]:
     if not tables:
         raise SpecError(f"name a TARGET, such as net.py:Net, or add an entry {header} to {path}")
     return [_options(table, command, f"{path}: entry {number} of {header}") for number, table in enumerate(tables, 1)]
+
+
+def place_in(project: Path | None, error: SpecError) -> SourceLocation | None:
+    """The line of the file that TOML's parser names in an error, or else its first."""
+    line = re.search(r"\(at line (\d+),", str(error.__cause__))
+    return None if project is None else SourceLocation(str(project), int(line[1]) if line else 1)
 
 
 def _require_known(key: str, known: Collection[str], label: str) -> None:

@@ -121,3 +121,10 @@ def test_version_and_completion(cli):
     shell = ShellComplete(main, {}, "metatensor", "_METATENSOR_COMPLETE")
     assert "h100" in [item.value for item in shell.get_completions(["memory", "--gpu"], "h1")]
     assert "t4,l4" in [item.value for item in shell.get_completions(["dry-run", "--gpu"], "t4,l")]
+
+
+@pytest.mark.parametrize(("text", "line"), [(ENTRY + "train = yes\n", 3), (ENTRY + "trian = true\n", 1)])
+def test_a_wrong_project_is_marked_in_its_own_file(cli, text, line):
+    Path("pyproject.toml").write_text(text)
+    assert cli("check", "--format", "line").stdout.startswith(f"pyproject.toml:{line}: error: ")
+    assert cli("check", "--format", "github").stdout.startswith("::error file=")
