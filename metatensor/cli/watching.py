@@ -150,7 +150,10 @@ class _Watcher:
             # Some exist only as a side effect of others. The next fork imports whatever is left.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 importlib.import_module(name)
+        # This makes all objects old, so that a fork's collector leaves them alone. They must not stay frozen, since a
+        # trace searches the heap for the libraries' functions that it redirects.
         gc.freeze()
+        gc.unfreeze()
 
     def _restart(self) -> NoReturn:
         """Start afresh, since a library cannot be unloaded."""

@@ -16,6 +16,10 @@ def net(x):
     pathlib.Path("log.txt").write_text(pathlib.Path("log.txt").read_text() + ".")
     return x[: parts.ROWS, : json.loads(pathlib.Path("settings.json").read_text()), : library.DEPTH]
 """
+LIBRARY = """DEPTH = 1
+def all_but_last(x):
+    return x[: int(x.shape[0]) - 1]
+"""
 
 
 def hear_ctrl_c():
@@ -27,7 +31,7 @@ def hear_ctrl_c():
 def watcher(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = {"net.py": NET, "parts.py": "ROWS = 1", "settings.json": "1", "log.txt": ""}
-    files |= {"site/library.py": "DEPTH = 1", "site/library-1.dist-info/RECORD": "library.py,,"}
+    files |= {"site/library.py": LIBRARY, "site/library-1.dist-info/RECORD": "library.py,,"}
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
@@ -71,6 +75,10 @@ def test_every_edit_is_seen_and_none_ends_it(watcher):
     assert "No module named 'later'" in answer_after(watcher, "parts.py", "from later import ROWS")
     added = answer_after(watcher, "later.py", "ROWS = 6")
     assert "float32[6, 5, 1]" in added and "a Python file was added" in added
+    # The library is loaded by now, and its `int` must still be found and redirected.
+    converting = "import library\ndef net(x):\n    return library.all_but_last(x[x[:, 0, 0] > 0])"
+    assert "\nok" in answer_after(watcher, "net.py", converting)
+    answer_after(watcher, "net.py", NET)
     assert "float32[6, 5, 77]" in answer_after(watcher, "site/library.py", "DEPTH = 77")
     watcher.send_signal(signal.SIGINT)
     assert watcher.wait() == 0 and "Traceback" not in watcher.stdout.read()
