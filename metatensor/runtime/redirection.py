@@ -11,6 +11,7 @@ import builtins
 import gc
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ..symbolic import Cond, Expr, Real, reals, where
 from .bytecode_hooks import Hooks, globals_called
@@ -131,11 +133,26 @@ def _shim_hooks(code: CodeType, namespace: Mapping[str, object]) -> list[Hooks]:
     return [Hooks(shims=tuple((name, _SHIMS[name]) for name in names))] if names else []
 
 
+# By the `id` of its code: a function that was defined outside any other, and so is the only one with that code.
+_only_function: WeakValueDictionary[int, FunctionType] = WeakValueDictionary()
+
+
 def functions_running(codes: Collection[CodeType]) -> list[FunctionType]:
     """Find the functions that have one of these as their code. A frame does not say, so the heap is searched."""
-    wanted = set(map(id, codes))
-    found = gc.get_referrers(*codes) if codes else []
-    return [item for item in found if isinstance(item, FunctionType) and id(item.__code__) in wanted]
+    found, unknown = [], {}
+    for code in codes:
+        if (known := _only_function.get(id(code))) is not None and known.__code__ is code:
+            found.append(known)
+        else:
+            unknown[id(code)] = code
+    referrers = gc.get_referrers(*unknown.values()) if unknown else []
+    new = [item for item in referrers if isinstance(item, FunctionType) and id(item.__code__) in unknown]
+    counts = Counter(id(function.__code__) for function in new)
+    for function in new:
+        # `<locals>` or `<lambda>` in its name shows that the same code may give more functions later.
+        if counts[id(function.__code__)] == 1 and "<" not in function.__code__.co_qualname:
+            _only_function[id(function.__code__)] = function
+    return list(dict.fromkeys(found + new))
 
 
 @dataclass
