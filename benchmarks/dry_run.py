@@ -106,17 +106,20 @@ def profile_script(output, script, *arguments):
         os._exit(0)
 
 
-def real_peak(command, folder, world_size=None):
-    """That of the fullest rank. The ranks meet on the loopback interface."""
+def environments_of_ranks(world_size):
+    """One for each process of a real run. The ranks meet on the loopback interface."""
+    if world_size is None:
+        return [dict(os.environ)]
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        shared = dict(WORLD_SIZE=str(world_size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+    return [os.environ | shared | dict(RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(world_size)]
+
+
+def real_peak(command, folder, world_size=None):
+    """That of the fullest rank."""
     with tempfile.TemporaryDirectory() as results:
         ranks = []
-        for rank in range(world_size or 1):
-            variables = dict(
-                RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world_size, MASTER_ADDR="127.0.0.1", MASTER_PORT=port
-            )
-            environment = os.environ | {name: str(value) for name, value in variables.items() if world_size}
+        for rank, environment in enumerate(environments_of_ranks(world_size)):
             call = [sys.executable, "-P", __file__, "--profile", f"{results}/{rank}", *command]
             ranks.append(subprocess.Popen(call, cwd=folder, env=environment, stdout=sys.stderr.fileno()))
         try:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # oneDNN's scratch memory depends on the threads and the processor.
@@ -11,6 +12,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A full collection looks through all the libraries that the tests have imported.
+gc.set_threshold(*gc.get_threshold()[:2], 300)
 
 # Figures for a card follow these variables.
 for name in [name for name in os.environ if name.endswith(("_ALLOC_CONF", "_WORKSPACE_CONFIG", "_TF32_OVERRIDE"))]:

@@ -1,10 +1,21 @@
 """The CPU allocator's real peak, from the profiler's allocation events."""
 
 import gc
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+
+@contextmanager
+def without_earlier_garbage():
+    """Collected during a measurement, it would count as a free. To collect it first takes a second in a whole run."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def real_peak(function, *args, held=()):
@@ -19,9 +30,7 @@ def real_peak(function, *args, held=()):
         for each in tensors
         if isinstance(each, torch.Tensor)
     }
-    # Garbage from an earlier measurement would count as a free if it were collected during this one.
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with without_earlier_garbage(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = function(*args)
     del result
     events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]

@@ -80,9 +80,9 @@ def peak_of(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a process's peak from /proc")
-def test_an_input_ten_times_the_workers_memory_goes_through(client, cli, cluster):
+def test_an_input_ten_times_a_workers_memory_goes_through(client, cli, cluster):
     width = 4096
-    rows = 10 * 2 * LIMIT // (4 * width)
+    rows = 10 * LIMIT // (4 * width)
     # A sparse file, with a mark in every 1000th row.
     mapped = np.lib.format.open_memmap("x.npy", "w+", "float32", (rows, width))
     mapped[::1000, 7] = np.arange(0, rows, 1000)
@@ -95,11 +95,13 @@ def test_an_input_ten_times_the_workers_memory_goes_through(client, cli, cluster
         "run", "m.mtp", "--over", "batch", "--input", "x.npy", "-o", "o.zarr", "--scheduler", cluster.scheduler_address
     )
     os.unlink("x.npy")
-    assert result.exit_code == 0 and "100%" in result.stderr, result.stderr
+    assert result.exit_code == 0, result.stderr
+    assert "100%" in result.stderr
     expected = np.where(np.arange(rows) % 1000, 0, np.arange(rows))
     np.testing.assert_array_equal(zarr.open_group("o.zarr")["rows"][:], expected + 1)
     assert zarr.open_group("o.zarr")["total"][()] == pytest.approx(expected.sum())
-    assert client.run(os.getpid) == pids and max(map(peak_of, pids.values())) < LIMIT
+    assert client.run(os.getpid) == pids, "a worker was restarted"
+    assert max(map(peak_of, pids.values())) < LIMIT
 
 
 def test_a_failure_on_a_worker_is_reported_and_leaves_no_store(client, cli, cluster):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.dry_run import MOST_SECONDS, environments_of_ranks, profile_script
 from metatensor.dry_run import guards
 from metatensor.dry_run.process import launch, supervisor
 from metatensor.dry_run.process.environment import environment_for
@@ -32,7 +33,7 @@ def refuse(*_):
 
 
 def become(system):
-    """Make this process see a system that has only some of the guards, or only ones that do nothing."""
+    """Make this process see a system that has only some of the guards, hollow ones, or no patience."""
     if system == "user namespaces":
         without_the_right_to_mount()
     if system in ("Landlock", "bare", "hollow files", "hollow filter"):
@@ -43,6 +44,8 @@ def become(system):
         guards.landlock.allow_writes_only_in = lambda folder: guards.landlock.call("prctl", 38, 1, 0, 0, 0)
     if system == "hollow filter":
         guards.seccomp.filter_system_calls = lambda: None
+    if system == "impatient":
+        supervisor._SECONDS_OF_GRACE = 0.2
 
 
 @pytest.fixture
@@ -51,17 +54,21 @@ def system():
     return "as it is"
 
 
-def be_the_supervisor(scratch, environment, folder, system):
-    become(system)
-    os.setsid()
+def start_anew(folder, environment):
     os.chdir(folder)
     os.environ.update(environment)
-    # The command starts its supervisor with -B.
-    sys.dont_write_bytecode = True
     # A new process would have none of these from its parent.
     tempfile.tempdir = None
     multiprocessing.current_process()._config.pop("tempdir", None)
     multiprocessing.set_start_method("fork", force=True)
+
+
+def be_the_supervisor(scratch, environment, folder, system):
+    become(system)
+    os.setsid()
+    start_anew(folder, environment)
+    # The command starts its supervisor with -B.
+    sys.dont_write_bytecode = True
     with open(scratch.root / "printed", "w") as printed:
         os.dup2(printed.fileno(), 1)
         os.dup2(printed.fileno(), 2)
@@ -69,10 +76,43 @@ def be_the_supervisor(scratch, environment, folder, system):
 
 
 @pytest.fixture
-def dry_run(cli, monkeypatch, system):
+def context():
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload([*IMPORTED_ONCE, __name__])
+    return forking
+
+
+def be_a_real_rank(folder, environment, output, arguments):
+    start_anew(folder, environment)
+    profile_script(output, "train.py", *arguments)
+
+
+@pytest.fixture
+def real_peak(context, tmp_path):
+    """Really runs the `train.py` that `dry_run` has written, and gives the peak of its fullest rank."""
+
+    def run(*arguments, world_size=None):
+        environments = environments_of_ranks(world_size)
+        outputs = [tmp_path / f"peak{rank}" for rank in range(len(environments))]
+        ranks = [
+            context.Process(target=be_a_real_rank, args=(tmp_path, environment, output, arguments))
+            for environment, output in zip(environments, outputs)
+        ]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(MOST_SECONDS)
+            rank.kill()
+        assert [rank.exitcode for rank in ranks] == [0] * len(ranks)
+        return max(int(output.read_text()) for output in outputs)
+
+    return run
+
+
+@pytest.fixture
+def dry_run(cli, monkeypatch, system, context):
     """Writes `train.py` and runs it. Gives the JSON with `status` and `printed`, or with `as_json=False` the result."""
-    context, printed = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload([*IMPORTED_ONCE, __name__])
+    printed = []
 
     def run_supervisor(request, scratch):
         process = context.Process(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.dry_run import SCRIPTS, real_peak
+from benchmarks.dry_run import SCRIPTS
 
 LLAMA_8B = {
     **{"model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256, "hidden_size": 4096},
@@ -39,6 +39,6 @@ def test_lightning_trains_with_its_own_optimizer(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["ddp", "fsdp", "fsdp1"])
-def test_rank_0_holds_what_it_does_in_a_real_run(dry_run, tmp_path, method):
+def test_rank_0_holds_what_it_does_in_a_real_run(dry_run, real_peak, method):
     answer = dry_run((SCRIPTS / "ranks.py").read_text(), "--device", "cpu", "--world-size", "2", arguments=[method])
-    assert abs(answer["peak"] / real_peak(["train.py", method], tmp_path, world_size=2) - 1) < 0.05
+    assert abs(answer["peak"] / real_peak(method, world_size=2) - 1) < 0.05

@@ -1,14 +1,12 @@
 """Scripts that load a model with `from_pretrained`, against real runs on the CPU and real weights."""
 
 import json
-import multiprocessing
 import shutil
-from pathlib import Path
 
 import pytest
 import transformers
 
-from benchmarks.dry_run import CASES, SCRIPTS, make_models, profile_script
+from benchmarks.dry_run import CASES, SCRIPTS, make_models
 
 pytestmark = pytest.mark.usefixtures("checkpoints")
 
@@ -25,23 +23,13 @@ def checkpoints(saved_models, tmp_path):
     shutil.copytree(saved_models, tmp_path, dirs_exist_ok=True)
 
 
-def real_peak(*arguments):
-    """That of the script which the dry run has written, in a process that is forked as the dry run's is."""
-    process = multiprocessing.get_context("forkserver").Process(
-        target=profile_script, args=("peak", "train.py", *arguments)
-    )
-    process.start()
-    process.join()
-    return int(Path("peak").read_text())
-
-
 def printed_json(answer):
     assert answer["status"] == 0, answer
     return json.loads(answer["printed"].splitlines()[-1])
 
 
 @pytest.mark.parametrize("case", ["peft", "accelerate", "diffusers", "generate"])
-def test_the_peak_is_that_of_a_real_run(dry_run, case):
+def test_the_peak_is_that_of_a_real_run(dry_run, real_peak, case):
     script, *arguments = CASES[case].command.split()
     answer = dry_run((SCRIPTS / script).read_text(), "--device", "cpu", "--steps", "2", arguments=arguments)
     assert answer["status"] == 0, answer

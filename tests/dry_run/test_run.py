@@ -4,15 +4,15 @@ import textwrap
 
 import pytest
 
-from benchmarks.dry_run import SCRIPTS, real_peak
+from benchmarks.dry_run import SCRIPTS
 from tests.dry_run.loops import loop
 
 PLAIN = (SCRIPTS / "plain.py").read_text()
 
 
-def test_the_peak_on_the_cpu_is_that_of_a_real_run(dry_run, tmp_path):
+def test_the_peak_on_the_cpu_is_that_of_a_real_run(dry_run, real_peak):
     answer = dry_run(PLAIN, "--device", "cpu")
-    assert abs(answer["peak"] / real_peak(["train.py"], tmp_path) - 1) < 0.01
+    assert abs(answer["peak"] / real_peak() - 1) < 0.01
 
 
 def test_steps_are_run_with_accumulation_counted(dry_run):
@@ -95,6 +95,7 @@ def test_a_run_that_was_cut_off_does_not_say_that_it_fits(dry_run):
     assert dry_run(source, *options)["fits"] is None
 
 
+@pytest.mark.parametrize("system", ["impatient"])
 def test_a_script_that_cannot_be_interrupted_is_killed(dry_run):
     source = "import signal, time\nsignal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\ntime.sleep(600)"
     answer = dry_run(source, "--limit", "seconds=1")

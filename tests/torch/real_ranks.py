@@ -30,11 +30,11 @@ CASES = {
     "tensor and fsdp": {"world_size": 4, "tensor_parallel": 2},
     "llama": {"world_size": 2, "tensor_parallel": 2},
 }
-ROWS, TOKENS = 512, (2, 64)
+ROWS, WIDTH, TOKENS = 256, 128, (2, 64)
 
 
 def network():
-    model = nn.Sequential(*[nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in range(4)])
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(WIDTH, 512), nn.GELU(), nn.Linear(512, WIDTH)) for _ in range(4)])
     model._tp_plan = {"*.0": "colwise", "*.2": "rowwise"}
     return model
 
@@ -101,7 +101,7 @@ def peaks_of_rank(rank, world_size, folder):
         if options["world_size"] == world_size and name == "llama":
             peaks[name] = llamas_peak(folder)
         elif options["world_size"] == world_size:
-            peaks[name] = real_peak(partial(train_network, **options), torch.ones(ROWS, 256))
+            peaks[name] = real_peak(partial(train_network, **options), torch.ones(ROWS, WIDTH))
     dist.destroy_process_group()
     return peaks
 

@@ -3,7 +3,6 @@
 import gc
 import subprocess
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -108,15 +107,14 @@ def test_eight_threads_get_the_answers_that_one_does():
 
 
 def test_a_thousand_traces_leave_memory_flat():
-    model, used = nn.Linear(4, 4), []
-    tracemalloc.start()
-    for _ in range(4):
-        for _ in range(250):
+    model, blocks = nn.Linear(4, 4), []
+    for count in 250, 750:
+        for _ in range(count):
             mt.trace(model, mt.spec("f32[n, 4]"))
         gc.collect()
-        used.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert used[-1] - used[0] < 100_000
+        blocks.append(sys.getallocatedblocks())
+    # One object that each trace leaves behind would show.
+    assert blocks[0] and blocks[1] - blocks[0] < 500
 
 
 def test_modes_and_traces_nest():

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from benchmarks.dry_run import SCRIPTS, real_peak
+from benchmarks.dry_run import SCRIPTS
 
 ZERO = (SCRIPTS / "zero.py").read_text()
 START = """
@@ -23,11 +23,11 @@ for _ in range(2):
 """
 
 
-def test_zero_3_holds_what_it_does_in_a_real_run(dry_run, tmp_path, monkeypatch):
+def test_zero_3_holds_what_it_does_in_a_real_run(dry_run, real_peak, monkeypatch):
     arguments = ["--dtype", "fp32", "--torch-adam", "--accumulate", "1", "--steps", "2"]
     answer = dry_run(ZERO, "--device", "cpu", "--world-size", "2", arguments=arguments)
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-    assert answer["peak"] == pytest.approx(real_peak(["train.py", *arguments], tmp_path, world_size=2), rel=0.02)
+    assert answer["peak"] == pytest.approx(real_peak(*arguments, world_size=2), rel=0.02)
 
 
 def test_an_offloaded_run_in_float16_goes_to_its_end(dry_run):

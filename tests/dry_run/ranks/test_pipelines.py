@@ -2,8 +2,6 @@
 
 import pytest
 
-from benchmarks.dry_run import real_peak
-
 SCRIPT = """
     import sys, torch, torch.distributed as dist
     from torch import nn
@@ -28,9 +26,9 @@ def test_a_stage_in_the_middle_can_be_the_fullest(dry_run):
     assert (answer["status"], answer["ranks_run"], answer["rank"], answer["not_seen"]) == (0, [0, 1, 2, 3], 2, [])
 
 
-def test_the_first_stage_holds_what_it_does_in_a_real_run(dry_run, tmp_path):
+def test_the_first_stage_holds_what_it_does_in_a_real_run(dry_run, real_peak):
     answer = dry_run(SCRIPT, "--device", "cpu", "--world-size", "2", arguments=["0"])
-    real = real_peak(["train.py", "0"], tmp_path, world_size=2)
+    real = real_peak("0", world_size=2)
     assert abs(answer["peak"] / real - 1) < 0.05
 
 
@@ -62,11 +60,11 @@ def test_several_stages_on_each_rank_run_once_if_all_hand_on_the_same(dry_run, s
     assert "again" not in answer["printed"]
 
 
-def test_stages_of_different_widths_hold_what_they_do_in_a_real_run(dry_run, tmp_path):
+def test_stages_of_different_widths_hold_what_they_do_in_a_real_run(dry_run, real_peak):
     arguments = ["ScheduleInterleaved1F1B", "512", "32", "640", "48", "8"]
     answer = dry_run(INTERLEAVED, *ON_TWO, arguments=arguments)
     assert (answer["status"], answer["rank"], answer["not_seen"]) == (0, 0, [])
-    assert abs(answer["peak"] / real_peak(["train.py", *arguments], tmp_path, world_size=2) - 1) < 0.05
+    assert abs(answer["peak"] / real_peak(*arguments, world_size=2) - 1) < 0.05
 
 
 def test_a_stage_that_does_not_take_what_a_later_rank_sends_is_a_fault(dry_run):

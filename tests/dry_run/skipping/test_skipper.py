@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from benchmarks.dry_run import WHOLE_RUNS, real_peak
+from benchmarks.dry_run import WHOLE_RUNS
 from tests.dry_run.loops import line_of, loop
 
 
@@ -13,12 +13,12 @@ def printed_lines(answer):
 
 
 @pytest.mark.parametrize("name", ["gathered_logits", "kept_graphs", "listed_batches", "long_batch"])
-def test_the_peak_is_that_of_the_real_whole_run(dry_run, tmp_path, name):
+def test_the_peak_is_that_of_the_real_whole_run(dry_run, real_peak, tmp_path, name):
     shutil.copy(WHOLE_RUNS / "data.py", tmp_path)
     answer = dry_run((WHOLE_RUNS / f"{name}.py").read_text(), "--device", "cpu")
     assert (answer["ending"], answer["not_seen"]) == ("script ended", [])
     assert answer["steps"] < answer["steps_of_run"] / 2
-    assert abs(answer["peak"] / real_peak(["train.py"], tmp_path) - 1) < 0.03
+    assert abs(answer["peak"] / real_peak() - 1) < 0.03
 
 
 def test_each_event_of_a_million_steps_is_run_once(dry_run):

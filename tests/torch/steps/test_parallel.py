@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import metatensor as mt
 from metatensor.torch import decode_step, fake_mode, train_step
-from tests.torch.real_ranks import CASES, ROWS, TOKENS, llama, network
+from tests.torch.real_ranks import CASES, ROWS, TOKENS, WIDTH, llama, network
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IDS = mt.spec("int64[batch, seq]@cuda")
@@ -22,7 +22,7 @@ def estimate(name):
     if name == "llama":
         step = train_step(llama(), **CASES[name])
         return mt.estimate_memory(step, mt.spec("int64[b, s]")).at(b=TOKENS[0], s=TOKENS[1]).peak
-    return mt.estimate_memory(train_step(network(), **CASES[name]), mt.spec("f32[n, 256]")).at(n=ROWS).peak
+    return mt.estimate_memory(train_step(network(), **CASES[name]), mt.spec(f"f32[n, {WIDTH}]")).at(n=ROWS).peak
 
 
 def test_the_fullest_ranks_peak_is_that_of_a_real_run(tmp_path):
@@ -78,7 +78,7 @@ def test_a_split_model_decodes():
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_offloading_moves_the_optimizer_to_the_host(zero):
     step = train_step(on_gpu(network), world_size=2, zero=zero, offload=True)
-    at = mt.estimate_memory(step, mt.spec("f32[n, 256]@cuda")).at(n=8)
+    at = mt.estimate_memory(step, mt.spec(f"f32[n, {WIDTH}]@cuda")).at(n=8)
     share = sum(each.nbytes for each in network().parameters()) / 2
     # Weights, gradients and AdamW's two moments, and the temporaries of one tensor's update.
     assert 4 <= at.by_device["cpu"] / share < 5
@@ -93,11 +93,11 @@ def test_offloading_moves_the_optimizer_to_the_host(zero):
         (network, {"world_size": 2, "parallel": "ddp", "zero": 3}, "goes with ZeRO 1"),
         (network, {"zero": 4}, "1, 2 or 3"),
         (network, {"offload": True}, "not on a GPU"),
-        (network, {"tensor_parallel": 3}, "cannot share the 1024 output features"),
-        (lambda: torch.nn.Linear(256, 4), {"tensor_parallel": 2}, "has no plan"),
+        (network, {"tensor_parallel": 3}, "cannot share the 512 output features"),
+        (lambda: torch.nn.Linear(WIDTH, 4), {"tensor_parallel": 2}, "has no plan"),
     ],
 )
 def test_ranks_that_cannot_be_are_refused_with_the_cause(build, options, message):
     with pytest.raises(mt.MetaTensorError, match=message):
-        mt.estimate_memory(train_step(build(), **options), mt.spec("f32[n, 256]"))
+        mt.estimate_memory(train_step(build(), **options), mt.spec(f"f32[n, {WIDTH}]"))
     assert not dist.is_initialized()
