@@ -51,7 +51,7 @@ def to_copy(
     values=transfers.rearranged,
 )
 def copy_(input: Layout, src: Layout, non_blocking: bool = False) -> Layout:
-    require_expandable(src.shape, input.shape, "the source")
+    require_expandable(src.shape, input.shape, "the source", spares_branches=True)
     # A tensor that is copied to itself is not written to. Dispatch, which sees storages, refuses its aliases.
     if src is not input:
         require_writable(input)

@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from ..analysis.check.constraints import Constraint
+from ..analysis.check.constraints import LONGEST_LINE, Constraint
 from ..analysis.check.loop_sampling import Sample
 from ..analysis.check.verdict import Finding, Verdict
 from ..analysis.memory.breakdown import MemoryAtSizes
@@ -156,7 +156,8 @@ def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> 
     ]
     for needed in verdict.value_requirements:
         if needed.place.position not in reported:
-            lines += ["", f"needs values that give {needed.test}", f"  {needed.place.with_source()}".rstrip()]
+            wanted = f"give {needed.test}" if len(str(needed.test)) <= LONGEST_LINE else "fit this line"
+            lines += ["", f"needs values that {wanted}", f"  {needed.place.with_source()}".rstrip()]
     if independence:
         lines += ["", *independence_lines(independence)]
     if assumptions := verdict.assumptions:

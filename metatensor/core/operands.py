@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from ..runtime.errors import ArgumentError, DeviceError, DTypeError, OutOfRangeError, UnsupportedDTypeError
+from ..runtime.spared_branches import spare_branch
 from ..symbolic import Assumptions, Size, Truth, all_of, any_of, symbols_of, where
 from ..symbolic.scope import current
 from .checks import branch, known, require
@@ -71,18 +72,30 @@ def note_stretched(size: Size) -> None:
     That follows from the recorded conditions, but only from several together. Sizes of inputs get a new trace instead.
     """
     decider = current()
-    if isinstance(decider, Assumptions) and any(symbol.from_data for symbol in symbols_of(size)):
+    if isinstance(decider, Assumptions) and is_decided_by_values(size):
         decider.facts.add(size == 1)
 
 
-def require_expandable(source: Sequence[Size], target: Sequence[Size], what: str = "the operand") -> None:
-    """Refuse a `source` that does not broadcast to `target`, or that would enlarge it."""
+def require_expandable(
+    source: Sequence[Size], target: Sequence[Size], what: str = "the operand", spares_branches: bool = False
+) -> None:
+    """Refuse a `source` that does not broadcast to `target`, or that would enlarge it.
+
+    With `spares_branches`, it stays open whether a size that values decide is stretched to another such size.
+    """
     reason = "{} has shape {}, which does not broadcast to {}"
     require(len(source) <= len(target), reason, what, list(source), list(target))
     for size, wanted in zip(reversed(source), reversed(target)):
         require(any_of([size == wanted, size == 1]), reason, what, list(source), list(target))
-        if current().records and not known(size == 1) and not branch(size == wanted, prefer=True):
+        if spares_branches and is_decided_by_values(size) and is_decided_by_values(wanted) and size is not wanted:
+            spare_branch(size == 1)
+        elif current().records and not known(size == 1) and not branch(size == wanted, prefer=True):
             note_stretched(size)
+
+
+def is_decided_by_values(size: object) -> bool:
+    """Whether the contents of a tensor have a part in a size."""
+    return any(symbol.from_data for symbol in symbols_of(size))
 
 
 def require_shape(layout: Layout, shape: Sequence[Size], what: str) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..runtime import log
 from ..runtime.call_sites import instruction_key, is_in_try, is_only_exit_of_loop, model_frames, running_expression
+from ..runtime.extrema import is_in_builtin_extremum
 from ..runtime.locations import (
     BOUNDARY,
     USER,
@@ -23,8 +24,10 @@ from ..runtime.locations import (
     location_of_frame,
     module_of,
     origin_of_frame,
+    user_frame,
 )
 from ..runtime.shown_text import is_inside_logging, only_shows_text
+from ..runtime.spared_branches import spared_branches
 from ..symbolic import (
     Assumptions,
     Cond,
@@ -86,6 +89,8 @@ class TraceAssumptions(Assumptions):
         # The model's functions that were running when a size or a value was pinned, by `id`.
         self.pinning_code: dict[int, CodeType] = {}
         self.pinning_globals: dict[CodeType, dict[str, Any]] = {}
+        # The model's functions that branched inside `min` or `max`, by `id`.
+        self.extremum_code: dict[int, CodeType] = {}
         # Lines of installed code that made text or a key of a formula, where eager has a number.
         self.unpinned_at: dict[SourceLocation, None] = {}
         # Lines, as `position`s, at which the model is known to catch an operator's refusal.
@@ -136,6 +141,8 @@ class TraceAssumptions(Assumptions):
         self.require_time()
         test = self.facts.reduce(condition)
         assert isinstance(test, Cond)
+        if (asking := user_frame(sys._getframe(1))) is not None and is_in_builtin_extremum(asking):
+            self.extremum_code[id(asking.f_code)] = asking.f_code
         if not self._is_guess(test):
             return super().branch(condition, prefer)
         site, is_loop = _site(sys._getframe(1))
@@ -166,6 +173,9 @@ class TraceAssumptions(Assumptions):
             return number
         self.pinning_code.update({id(frame.f_code): frame.f_code for frame in frames})
         self.pinning_globals.update({frame.f_code: frame.f_globals for frame in frames})
+        # In `range(min(n, 4))`, each side of the branch leaves few values to try.
+        for spared in [spared for spared in spared_branches(self) if spared.symbols <= symbols_of(term)]:
+            self.branch(spared)
         if self._is_guess(term) and isinstance(self.simplify(term), Term):
             if not isinstance(term, Expr) and frames and only_shows_text(frames[0]):
                 # As in `print("%.3f" % loss)`. No later operator can get this number.

@@ -57,6 +57,12 @@ class Shims:
         number: object = reals.rounded("trunc", item) if kind is int else reals.apply("float", item)
         return number
 
+    def slice_bound(self, item: object) -> object:
+        """Return the number that a 0-d tensor of integers holds, perhaps symbolic, and any other value as it is."""
+        layout = getattr(getattr(getattr(item, "_handle", None), "value", None), "layout", None)
+        is_integer = layout is not None and not layout.ndim and layout.dtype.name in ("int32", "int64")
+        return item.item() if is_integer else item  # type: ignore[attr-defined]
+
     def eager_type(self, item: object) -> type | None:
         """Return the class that the value would have in eager code."""
         if isinstance(item, Expr):

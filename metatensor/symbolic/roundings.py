@@ -116,10 +116,14 @@ def near_ratio(value: reals.Real) -> NearRatio | None:
     if ratio is None:
         return None
     top, bottom = ratio
-    if all(abs(factor) < _SMALL_COEFFICIENT and len(monomial) <= 2 for monomial, factor in terms_of(top)):
+    if _is_small(top, degree=2):
         # The error is less than `1 / bottom`, so it shows only where the ratio is a whole number.
         return NearRatio(top, top, bottom)
     return NearRatio(top * (_PRECISION - 1), top * (_PRECISION + 1), bottom * _PRECISION)
+
+
+def _is_small(size: Size, degree: int) -> bool:
+    return all(abs(factor) < _SMALL_COEFFICIENT and len(monomial) <= degree for monomial, factor in terms_of(size))
 
 
 def _ratio(value: object, depth: int) -> tuple[Size, Size] | None:
@@ -129,12 +133,18 @@ def _ratio(value: object, depth: int) -> tuple[Size, Size] | None:
         exact = value.as_integer_ratio()
     if exact is not None:
         return exact if bounds(exact[0])[0] >= 0 else None
-    if not depth or not isinstance(value, reals.Real) or value.kind not in ("add", "mul", "div"):
+    if not depth or not isinstance(value, reals.Real) or value.kind not in ("add", "mul", "div", "min", "max"):
         return None
     first, second = (_ratio(arg, depth - 1) for arg in value.args)
     if first is None or second is None:
         return None
     (a, b), (c, d) = first, second
+    if value.kind in ("min", "max"):
+        # `where` hides its cases from `_is_small`, so each must be no larger than one size.
+        if not _is_small(a, degree=1) or not _is_small(c, degree=1):
+            return None
+        is_first = a * d <= c * b if value.kind == "min" else a * d >= c * b
+        return division.where(is_first, a, c), division.where(is_first, b, d)
     if value.kind == "div":
         return a * d, b * c
     return (a * c if value.kind == "mul" else a * d + c * b), b * d

@@ -19,6 +19,7 @@ from ..graph.recipes import CheckpointFormat
 from ..graph.structure import KEEP, Rebuilder, holds_tensors, instances
 from ..runtime.bytecode_hooks import Hooks
 from ..runtime.collector import collector_paused
+from ..runtime.extrema import EXTREMA
 from ..runtime.interrupts import interruptible
 from ..runtime.locations import SourceLocation
 from ..runtime.math_calls import MATH_CALLS, may_call_math
@@ -165,6 +166,9 @@ class GraphBuilder:
         clear_caches_named_by(self.assumptions.pinning_globals)
         if codes := [code for code, names in self.assumptions.pinning_globals.items() if may_call_math(code, names)]:
             self.wanted_hooks[MATH_CALLS] = codes
+        if self.assumptions.value_branches and self.assumptions.extremum_code:
+            # Paths with branches on values are not joined, so each branch that can be spared halves their number.
+            self.wanted_hooks.setdefault(EXTREMA, []).extend(self.assumptions.extremum_code.values())
         error = blamed(error, refused, not self.is_default)
         rounds = None
         if (induction := self._induction) is not None:

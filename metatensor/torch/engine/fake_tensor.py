@@ -31,7 +31,7 @@ from ...tracing.dispatch import OUTSIDE, current
 from ...values import on_demand
 from . import escaped_tensors
 from .conversion import TORCH_DTYPES, StorageSource, device_of, dtype_of, layout_of
-from .indexing import without_pins
+from .indexing import copies_window, without_pins
 from .modelled_device import carrier_of
 from .shared_memory import SharedMemory, lend
 from .storages import FakeStorage, address_of
@@ -221,7 +221,11 @@ class FakeTensor(torch.Tensor):
         return _get_item(*without_pins(self, _as_tensors(index)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _set_item(*without_pins(self, _as_tensors(index)), value)
+        tensor, rest = without_pins(self, _as_tensors(index))
+        if copies_window(tensor, rest, value):
+            _get_item(tensor, rest).copy_(value)
+        else:
+            _set_item(tensor, rest, value)
 
     def tolist(self) -> Any:
         known = on_demand.constant_array(self._handle.value, current().decider, CONSTANT_FOLDER)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...core.operands import is_decided_by_values
 from ...core.tape import has_handle
 
 
@@ -29,6 +30,20 @@ def without_pins(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
             axis += spare if part is ... else _axes_taken(part)
             rest.append(part)
     return tensor, tuple(rest) or ...
+
+
+def copies_window(tensor: torch.Tensor, index: Any, value: Any) -> bool:
+    """Whether `tensor[index] = value` is a plain copy into slices, of a shape that values decide.
+
+    PyTorch would first branch on whether the shapes are equal.
+    """
+    if not isinstance(value, torch.Tensor) or not has_handle(value):
+        return False
+    if not any(map(is_decided_by_values, value._handle.value.shape)):  # type: ignore[attr-defined]
+        return False
+    parts = index if type(index) is tuple else (index,)
+    is_basic = all(type(part) in (slice, int) or part is ... for part in parts)
+    return is_basic and value.ndim <= tensor.ndim - sum(type(part) is int for part in parts)
 
 
 def _is_integer(item: Any) -> bool:

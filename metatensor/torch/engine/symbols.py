@@ -17,6 +17,7 @@ import torch
 from ...core.checks import require
 from ...core.tape import next_serial
 from ...runtime.errors import NeedsNumbersError
+from ...runtime.spared_branches import spared_branches
 from ...symbolic import Assumptions, Cond, Expr, Real, Term, all_of, any_of, maximum, minimum, negate, reals, where
 from ...symbolic.math_functions import bitwise, shifted
 from ...symbolic.scope import current
@@ -141,6 +142,9 @@ class TermNode(SymNodeBase):
         known = condition if condition is True or condition is False else decider.decide(condition)
         if known is not None:
             return known
+        if condition in spared_branches(decider):
+            # Autograd asks whether the source of a copy was stretched.
+            return decider.branch(condition, prefer=default)
         _special_cases(negate(condition) if default else condition)
         return decider.choose(condition, default)
 
