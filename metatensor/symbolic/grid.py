@@ -1,6 +1,7 @@
 """Finding sizes that satisfy conditions by trying one value from each class that the conditions can tell apart.
 
-That is exact where each comparison is on one size and has a period, however `and` and `or` join them.
+That is exact where each comparison is on one size and has a period, however `and` and `or` join them. Products of such
+sizes, as in `(h // 4)*(w // 4)`, are polynomials on each class, whose signs can show that there are no sizes.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from functools import reduce
 
 import numpy as np
 
-from .arrays import ArraySubstitution, Integers
+from .arrays import ArraySubstitution, Flags, Integers
 from .conditions import Cond, Truth, all_of, conjuncts, negate
-from .periodic import Cycle, common_cycle, cycle_of, telling_values
+from .periodic import Cycle, common_cycle, cycle_of, growth_of, telling_values
+from .rays import Rays, may_hold_on_rays
 from .substitution import Substitution, symbols_of
 from .term import Symbol
 from .witness import NoWitness, Witness
@@ -69,7 +71,9 @@ def _search(
         count = min(int(room ** (1 / len(joined))) // 3, _MORE_VALUES)
         grid = _Grid(classes | {name: axes[name].more_values(count) for name in joined})
         if not grid.points_where(whole):
-            return NoWitness.IMPOSSIBLE if all(axes[name].has_few_values for name in joined) else NoWitness.UNKNOWN
+            is_exhausted = all(axes[name].has_few_values for name in joined)
+            is_impossible = is_exhausted or not _may_hold_on_rays(whole, axes, others, count)
+            return NoWitness.IMPOSSIBLE if is_impossible else NoWitness.UNKNOWN
     points = grid.points_where(whole)
     for test in preferred:
         points = points & grid.points_where(test) or points
@@ -91,6 +95,31 @@ def _may_hold(whole: Cond, grid: _Grid, unknown: Sequence[Cond]) -> bool:
                 return True
             waiting += [(*denied, side) for side in pairs[len(denied)]]
     return True
+
+
+def _may_hold_on_rays(whole: Cond, axes: Mapping[str, _Axis], others: Sequence[Cond], count: int) -> bool:
+    """`_may_hold`, with what their signs tell of those `others` that are polynomials.
+
+    The `count` smallest values of their symbols are taken one by one.
+    """
+    growths = {
+        test: growth for test in others if test.kind in ("eq", "ne", "ge") and (growth := growth_of(test.args[0]))
+    }
+    rays = {}
+    for name in sorted({name for growth in growths.values() for name in growth}):
+        cycle = common_cycle(growth[name].cycle for growth in growths.values() if name in growth)
+        if (found := axes[name].rays(cycle, count)) is None:
+            return True
+        rays[name] = found
+    if not rays:
+        return True
+    classes = {name: axis.classes for name, axis in axes.items() if axis.classes is not None}
+    grid = _Grid(classes | {name: found.starts for name, found in rays.items()})
+    for test, growth in growths.items():
+        steps = {name: grid.along(name, rays[name].steps) for name in growth}
+        degrees = {name: degree for name, (_, degree) in growth.items()}
+        grid.set_points(test, may_hold_on_rays(test, grid.coordinates, steps, degrees))
+    return _may_hold(whole, grid, [test for test in others if test not in growths])
 
 
 def comparisons_in(conditions: Iterable[Truth]) -> list[Cond]:
@@ -146,6 +175,16 @@ class _Axis:
             np.unique(np.concatenate([self.classes, allowed[:count], larger[larger <= declared.high]]))
         )
 
+    def rays(self, cycle: Cycle, count: int) -> Rays | None:
+        """Rays that cover all values, along which this cycle and the axis's own repeat. None if they are too many."""
+        declared = self._declared
+        cycle = common_cycle([self._cycle, cycle, Cycle(declared.low + count * declared.multiple, declared.multiple)])
+        if (values := telling_values(declared, cycle)) is None:
+            return None
+        starts = self._candidates(values)
+        goes_on = (starts >= cycle.start) & (starts + cycle.period <= declared.high)
+        return Rays(starts, goes_on * cycle.period)
+
     def _candidates(self, values: Integers) -> Integers:
         """Of these values, the present one and a few above 1, those that meet the conditions on this symbol alone."""
         declared = self._declared
@@ -177,8 +216,18 @@ class _Grid:
         if math.prod(self._shape) > _MOST_POINTS:
             raise OverflowError
         self._everywhere = (1 << math.prod(self._shape)) - 1
-        self._at_points = ArraySubstitution(dict(zip(axes, np.ix_(*axes.values()))))
+        self.coordinates = dict(zip(axes, np.ix_(*axes.values())))
+        self._at_points = ArraySubstitution(self.coordinates)
         self._evaluated: dict[Truth, int] = {}
+
+    def along(self, name: str, numbers: Integers) -> Integers:
+        """One number for each value of a symbol, shaped to broadcast as those values do."""
+        return numbers.reshape(self.coordinates[name].shape)
+
+    def set_points(self, comparison: Cond, holds: Flags) -> None:
+        """Take a comparison to hold at the flagged points."""
+        bits = np.packbits(np.broadcast_to(holds, self._shape).ravel(), bitorder="little")
+        self._evaluated[comparison] = int.from_bytes(bits.tobytes(), "little")
 
     def points_where(self, condition: Truth) -> int:
         return self.points_given(condition, {})
@@ -198,9 +247,7 @@ class _Grid:
 
     def _points_of(self, comparison: Cond) -> int:
         if comparison not in self._evaluated:
-            holds = np.broadcast_to(self._at_points(comparison), self._shape)
-            bits = np.packbits(holds.ravel(), bitorder="little")
-            self._evaluated[comparison] = int.from_bytes(bits.tobytes(), "little")
+            self.set_points(comparison, self._at_points(comparison))
         return self._evaluated[comparison]
 
     def first(self, points: int) -> Witness:

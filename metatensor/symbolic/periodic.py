@@ -7,6 +7,7 @@ beyond some start a condition on it repeats too, and its values up to one period
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from fractions import Fraction
 from functools import lru_cache, reduce
@@ -62,6 +63,30 @@ def cycle_of(condition: Cond) -> Cycle | None:
         return line.cycle
     last_zero = max(-line.low / line.slope, -line.high / line.slope)
     return Cycle(max(line.cycle.start, math.floor(last_zero) + 1))
+
+
+class Growth(NamedTuple):
+    """From the cycle's start on, a size is a polynomial of this degree in the number of periods added to a symbol."""
+
+    cycle: Cycle
+    degree: int
+
+
+@lru_cache(MEMO_SIZE)
+def growth_of(size: Expr) -> dict[str, Growth] | None:
+    """How a size grows with each of its symbols, if each of its factors has one symbol and a slope."""
+    found = dict.fromkeys([symbol.name for symbol in size.symbols], Growth(Cycle(), 0))
+    for monomial, _ in size.terms:
+        degrees: Counter[str] = Counter()
+        for atom in monomial:
+            line = _line_of_atom(atom) if len(atom.symbols) == 1 else None
+            if line is None:
+                return None
+            (symbol,) = atom.symbols
+            degrees[symbol.name] += line.slope != 0
+            cycle, degree = found[symbol.name]
+            found[symbol.name] = Growth(common_cycle([cycle, line.cycle]), max(degree, degrees[symbol.name]))
+    return found
 
 
 def slope_of(size: Size) -> Fraction | None:

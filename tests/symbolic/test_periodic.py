@@ -1,6 +1,7 @@
 """Deciding conditions by their periods, against trying the sizes with Python's integers."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -77,6 +78,33 @@ def test_sizes_with_few_values_are_decided_whatever_joins_them(conditions, start
     expected = [sizes for sizes in solutions(conditions) if all(sizes[name] == start[name] for name in fixed)]
     movable = {name: symbol for name, symbol in SYMBOLS.items() if name not in fixed}
     assert search_grid(list(map(small_term_of, conditions)), movable, start) in (expected or [NoWitness.IMPOSSIBLE])
+
+
+def products():
+    return st.tuples(periodic_formulas(["h"]), periodic_formulas(["w"]))
+
+
+@settings(max_examples=100)
+@given(RELATIONS, products(), products(), st.integers(-2000, 2000), joined(comparisons("h") | comparisons("w")))
+def test_products_of_sizes_are_not_called_impossible_where_they_hold(relation, left, right, offset, other):
+    def sides(sizes, *arithmetic):
+        (a, b), (c, d) = ([evaluate(factor, sizes, *arithmetic) for factor in pair] for pair in (left, right))
+        return getattr(operator, relation)(a * b + offset * 50, c * d), evaluate(other, sizes, *arithmetic)
+
+    found = search_grid(sides({"h": h, "w": w}, SYMBOLIC), {"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3})
+    if found is NoWitness.IMPOSSIBLE:
+        some = [*range(1, 8), 29, 1001, 10**4, *range(10**6, 10**6 + 7)]
+        assert not any(all(sides({"h": x, "w": y})) for x in some for y in some)
+
+
+def test_windows_that_need_no_padding_are_proved_to_cover_their_image():
+    rows, columns = h // 4, w // 4
+    windows = ((rows + 6) // 7) * ((columns + 6) // 7)
+    symbols, start = {"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3}
+    assert search_grid([rows % 7 == 0, columns % 7 == 0, 49 * windows != rows * columns], symbols, start) is (
+        NoWitness.IMPOSSIBLE
+    )
+    assert search_grid([h * w * w >= 10**13 + h], symbols, start) is not NoWitness.IMPOSSIBLE
 
 
 def test_sizes_that_lie_beyond_the_grid_are_not_called_impossible():
