@@ -215,6 +215,7 @@ def index(input: Layout, indices: Indices) -> Layout:
     needs_separate_target=True,
     writes_to_expanded=True,
     axes=_index_put_axes,
+    values=transfers.put,
 )
 @rule("_unsafe_index_put", "_index_put_impl", inplace=True, writes_to_expanded=True, axes=_index_put_axes)
 def index_put(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..core.axis_flows import ELEMENTWISE
 from ..core.dataflow import Writers, read_storages
-from ..core.layout import Layout
+from ..core.layout import Layout, contiguous
 from ..core.schema import call_by_name
 from ..core.tape import Call, Node, Storage, Value
 from ..core.trees import layouts_in, with_tensors
@@ -76,7 +76,8 @@ class RangeAnalysis:
                 continue
             is_followed = self.follows_float_data or use.storage.known or not use.layout.dtype.is_inexact
             needed = self.operands(use.writer) if is_followed and use.writer and use.transfer else []
-            if missing := [operand for operand in needed if operand not in self._found]:
+            earlier = [self._before_write(use)] if is_followed and use.transfer and _is_written_in_part(use) else []
+            if missing := [operand for operand in (*needed, *earlier) if operand not in self._found]:
                 pending += [use, *missing]
                 continue
             found = self._written(use, self._solved) if is_followed else UNKNOWN
@@ -84,17 +85,27 @@ class RangeAnalysis:
                 found = self._by_cases(use, needed) or found
             found = self._refined(use, found)
             varies_with = frozenset([*spread_axes(use.layout), *found.assumptions] if found.constant is None else [])
-            self._found[use] = replace(found, shape=use.layout.shape, varies_with=varies_with)
+            self._found[use] = replace(found, shape=use.layout.shape, dtype=use.layout.dtype, varies_with=varies_with)
         return self._found[goal]
 
     def _written(self, use: Use, operand_range: Callable[[Use], ValueRange]) -> ValueRange:
-        """What the last writer put into a tensor. A write through a view leaves other elements, and tells nothing."""
+        """What the last writer put into a tensor. After a write through a view, it may hold earlier elements too."""
         if use.writer is not None and use.transfer is not None and not use.layout.neg:
             for index, made in enumerate(use.writer.outputs):
                 is_whole = made.storage is use.storage and fills(made.layout, use.storage.nbytes)
                 if is_whole and made.dtype is use.layout.dtype and not made.layout.neg:
                     return viewed(self._transferred(use.writer, operand_range)[index], made.layout, use.layout)
+            if _is_written_in_part(use):
+                new, old = self._transferred(use.writer, operand_range)[0], self._solved(self._before_write(use))
+                return replace(hull([new, old]), assumptions=new.assumptions | old.assumptions)
         return stored_as(UNKNOWN, use.layout.dtype)
+
+    def _before_write(self, use: Use) -> Use:
+        """All of a tensor's storage, before its last writer."""
+        assert use.writer is not None
+        dtype = use.layout.dtype
+        flat = contiguous([use.storage.nbytes // dtype.itemsize], dtype, use.layout.device)
+        return Use(flat, use.storage, self._writers.last(use.storage, use.writer.serial))
 
     def _transferred(self, node: Node, operand_range: Callable[[Use], ValueRange]) -> list[ValueRange]:
         call, read = node.call, read_storages(node)
@@ -139,6 +150,16 @@ class RangeAnalysis:
             return self._written(use, lambda operand: in_case(operand, depth + 1))
 
         return self._written(choice, lambda operand: in_case(operand, 0))
+
+
+def _is_written_in_part(use: Use) -> bool:
+    """Whether the last writer changed only some of the tensor's storage, through a view of the same dtype."""
+    if use.writer is None or len(use.writer.outputs) != 1:
+        return False
+    (made,) = use.writer.outputs
+    is_alike = made.storage is use.storage and made.dtype is use.layout.dtype and not made.layout.neg
+    is_in_place = any(given.storage is use.storage for given in use.writer.inputs)
+    return is_alike and is_in_place and not fills(made.layout, use.storage.nbytes)
 
 
 def _keeps_positions(use: Use) -> bool:

@@ -9,12 +9,13 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from ..core.checks import known
 from ..core.dtypes import BOOL, DType
 from ..core.layout import Layout, Shape
 from ..symbolic import Cond, Expr, Size, Substitution, bounds, maximum, minimum, symbols_of, total
-from ..symbolic.sizes import of_atom
+from ..symbolic.sizes import atoms_of, of_atom
 from ..symbolic.term import symbol
 
 # A loop could make formulas grow without end. One with a longer text gives way to plain numbers.
@@ -23,6 +24,8 @@ _LONGEST_FORMULA = 400
 FEW_ELEMENTS = 16
 # By a float's bytes, the power of two up to which it holds every integer.
 _EXACT_BITS = {1: 0, 2: 8, 4: 24, 8: 53}
+# And the power of two below which it is finite.
+_EXPONENTS = {4: 128, 8: 1024}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +46,9 @@ class ValueRange:
     # For a result whose length the values decide, the most that it can be, and whether it is just that.
     longest: Size | None = None
     is_longest: bool = False
-    # The analysis fills these in: an operand's shape, and the axes and assumptions that its elements vary with.
+    # The analysis fills these in: an operand's shape and dtype, and the axes and assumptions that it varies with.
     shape: Shape = ()
+    dtype: DType | None = None
     varies_with: frozenset[Hashable] = frozenset()
 
     @property
@@ -97,7 +101,7 @@ def hull(parts: Sequence[ValueRange]) -> ValueRange:
 
 
 def tightened(found: ValueRange, shape: Shape) -> ValueRange:
-    """The range with the ends that its formula attains over a shape, if that is linear in the positions."""
+    """The range with the ends that its formula attains over a shape, if that is piecewise linear in the positions."""
     if found.formula is None:
         return found if (constant := found.constant) is None else replace(found, attained=True, formula=constant)
     axes = range(-len(shape), 0)
@@ -105,11 +109,56 @@ def tightened(found: ValueRange, shape: Shape) -> ValueRange:
     low = high = at_positions(formula, dict.fromkeys(axes, 0))
     for axis in axes:
         slope = at_positions(formula, {axis: position(axis) + 1}) - formula
-        if any(used.name.startswith("@") for used in symbols_of(slope)):
-            return replace(found, formula=formula)
+        if has_positions(slope):
+            return _tightened_in_pieces(replace(found, formula=formula), formula, shape)
         low += (0 if known(slope >= 0) else minimum(slope, 0)) * (shape[axis] - 1)
         high += (slope if known(slope >= 0) else maximum(slope, 0)) * (shape[axis] - 1)
     return replace(found, low=low, high=high, attained=True, formula=formula)
+
+
+def _tightened_in_pieces(found: ValueRange, formula: Size, shape: Shape) -> ValueRange:
+    """`tightened` for a formula that changes somewhere inside an axis, as where padding starts."""
+    for axis in range(-len(shape), 0):
+        pieces = pieces_along(formula, axis)
+        if pieces is None or not known(pieces.cut >= 1) or not known(pieces.cut < shape[axis]):
+            continue
+        moved = at_positions(pieces.after, {axis: position(axis) + pieces.cut})
+        parts = []
+        for own, length in (pieces.before, pieces.cut), (moved, shape[axis] - pieces.cut):
+            lengths = list(shape)
+            lengths[axis] = length
+            parts.append(tightened(ValueRange(formula=own), tuple(lengths)))
+        if all(part.attained for part in parts):
+            ends = hull(parts)
+            return replace(found, low=ends.low, high=ends.high, attained=True)
+    return found
+
+
+class Pieces(NamedTuple):
+    """A formula is `before` at the positions below `cut`, and `after` from there on."""
+
+    cut: Size
+    before: Size
+    after: Size
+
+
+def pieces_along(formula: Size, axis: int) -> Pieces | None:
+    """The two pieces of a formula, if a `where` in it compares the position along an axis with a size."""
+    choices = [atom for atom in atoms_of(formula) if atom.kind == "where" and atom.args[0].kind == "ge"]
+    for test in [choice.args[0] for choice in choices]:
+        gap = test.args[0]
+        at_start = at_positions(gap, {axis: 0})
+        is_rising, is_falling = gap - at_start is position(axis), at_start - gap is position(axis)
+        if (is_rising or is_falling) and not has_positions(at_start):
+            own = [choice for choice in choices if choice.args[0] is test]
+            then, otherwise = (Substitution({}, {atom: atom.args[side] for atom in own})(formula) for side in (1, 2))
+            return Pieces(-at_start, otherwise, then) if is_rising else Pieces(at_start + 1, then, otherwise)
+    return None
+
+
+def has_positions(formula: Size) -> bool:
+    """Whether a formula differs from element to element."""
+    return any(used.name.startswith("@") for used in symbols_of(formula))
 
 
 def truth(found: ValueRange) -> ValueRange:
@@ -130,7 +179,18 @@ def stored_as(found: ValueRange, dtype: DType) -> ValueRange:
     if dtype.itemsize < 4 or not dtype.is_signed:
         return found if found.is_at_least(least) and found.is_at_most(most) else UNKNOWN
     limits = [limit for end in (found.low, found.high) if end is not None for limit in bounds(end)]
-    return UNKNOWN if any(most < abs(limit) < math.inf for limit in limits) else found
+    if not any(most < abs(limit) < math.inf for limit in limits):
+        return found
+    # Rounding never passes a number that the float holds, such as the `finfo.min` of an attention mask.
+    ends_stay = dtype.is_inexact and all(_is_held(end, dtype) for end in (found.low, found.high))
+    return ValueRange(found.low, found.high) if ends_stay else UNKNOWN
+
+
+def _is_held(end: Size | None, dtype: DType) -> bool:
+    """Whether a float of 32 or 64 bits holds this number exactly."""
+    if not isinstance(end, int) or end.bit_length() > _EXPONENTS[dtype.itemsize]:
+        return False
+    return end % 2 ** max(end.bit_length() - _EXACT_BITS[dtype.itemsize], 0) == 0
 
 
 def shortened(found: ValueRange) -> ValueRange:

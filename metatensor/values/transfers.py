@@ -15,7 +15,20 @@ from typing import Any
 from ..core.checks import known
 from ..core.layout import Layout
 from ..symbolic import Size, maximum, minimum, product, total, where
-from .ranges import EITHER, FEW_ELEMENTS, UNKNOWN, ValueRange, at_positions, hull, position, range_of, tightened, truth
+from .ranges import (
+    EITHER,
+    FEW_ELEMENTS,
+    UNKNOWN,
+    ValueRange,
+    at_positions,
+    has_positions,
+    hull,
+    pieces_along,
+    position,
+    range_of,
+    tightened,
+    truth,
+)
 
 Binary = Callable[[Size, Size], Size]
 
@@ -130,14 +143,13 @@ class Extremum:
 
 
 def padded_at_ends(input: ValueRange, pad: Sequence[Size], value: object = 0) -> ValueRange:
-    """`constant_pad_nd`. A few integers, such as the ends of sequences with a 0 in front, keep their formula."""
+    """`constant_pad_nd`. The elements keep their formula if only the last axis is padded."""
     found, filling = padded(input, value), range_of(value).formula
-    is_short = len(input.shape) == 1 and len(pad) == 2 and known(input.shape[0] <= FEW_ELEMENTS)
-    if input.formula is None or filling is None or not is_short:
+    if input.formula is None or filling is None or len(pad) != 2:
         return found
     index = position(-1) - pad[0]
-    is_inside = (index >= 0) & (index < input.shape[0])
-    return replace(found, formula=where(is_inside, at_positions(input.formula, {-1: index}), filling))
+    inside = where(index < input.shape[-1], at_positions(input.formula, {-1: index}), filling)
+    return replace(found, formula=where(index >= 0, inside, filling))
 
 
 def selected(input: ValueRange) -> ValueRange:
@@ -301,13 +313,18 @@ def summed(input: ValueRange, dim: int | Sequence[int] | None, result: Layout | 
 
 
 def running_sum(input: ValueRange, dim: int, result: Layout) -> ValueRange:
-    """`cumsum`, which has a formula if all elements are the same number, or if there are few."""
+    """`cumsum`, which has a formula if the elements are one number or first one and then another, or few."""
     found = hull([input, summed(input, dim)])
     if input.formula is None or not input.shape:
         return found
     axis = _from_end(dim, input)
     if input.constant is not None:
         return ValueRange(formula=input.constant * (position(axis) + 1))
+    if (pieces := pieces_along(input.formula, axis)) is not None:
+        cut, before, after = pieces
+        if known(cut >= 0) and not has_positions(before) and not has_positions(after):
+            count = position(axis) + 1
+            return replace(found, formula=where(count <= cut, before * count, before * cut + after * (count - cut)))
     if result.dtype != "int64" or not isinstance(length := input.shape[axis], int) or length > FEW_ELEMENTS:
         return found
     parts = [where(position(axis) >= index, at_positions(input.formula, {axis: index}), 0) for index in range(length)]
@@ -391,6 +408,13 @@ def chosen(condition: ValueRange, input: object, other: object) -> ValueRange:
 def masked(input: ValueRange, mask: ValueRange, value: object) -> ValueRange:
     """`masked_fill`, which is `where(mask, value, input)`."""
     return chosen(mask, value, input)
+
+
+def put(input: ValueRange, indices: Sequence[ValueRange | None], values: ValueRange, accumulate: bool) -> ValueRange:
+    """`input[indices] = values`, which changes nothing if a mask is all false."""
+    if any(index is not None and index.dtype == "bool" and index.is_at_most(0) for index in indices):
+        return input
+    return UNKNOWN if accumulate else hull([input, values])
 
 
 def concatenated(tensors: Sequence[ValueRange], dim: int, result: Layout) -> ValueRange:

@@ -59,6 +59,10 @@ STEPS = {
     "clamp_max": lambda a, b, k: a.clamp_max(k),
     "in place": lambda a, b, k: a.clone().add_(k),
     "in part": lambda a, b, k: ((copy := a.clone())[..., :1].fill_(k), copy)[1],
+    "put": lambda a, b, k: a.clone().index_put_([a > k], b.flatten()[0].to(a.dtype), k % 2 == 0),
+    "masked in part": lambda a, b, k: ((copy := a.clone())[..., 1:].masked_fill_(a[..., 1:] < k, 7), copy)[1],
+    "least": lambda a, b, k: (a > k) * torch.finfo(torch.float32).min,
+    "filled up": lambda a, b, k: torch.nn.functional.pad(a, (k % 2, 2), value=k),
     "copy_": lambda a, b, k: (a + b).copy_(b),
     "lt": lambda a, b, k: a < b,
     "ge": lambda a, b, k: a >= k,
@@ -120,6 +124,7 @@ def valid(starts, steps):
 @settings(max_examples=150)
 @given(starts, steps)
 @example([("rows", 0), ("columns", 0)], [("scaled", 0, 1, 1), ("abs", 0, 0, 0), ("where", 0, 0, 2), ("last", 2, 0, 0)])
+@example([("rows", 0), ("ones", 0)], [("filled up", 0, 0, 0), ("cumsum", 0, 0, 1), ("mul", 0, 1, 0), ("put", 0, 0, 9)])
 def test_ranges_hold_for_eager_values(starts, steps):
     steps = valid(starts, steps)
     traced = function(lambda x: computed(x, starts, steps))

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import permutations
 
 from ...core.dataflow import Slice, slice_of
-from ...core.layout import contiguous
+from ...core.layout import Layout, contiguous
 from ...core.tape import Node, Storage, Value
 from ...executors.folding import CONSTANT_FOLDER
 from ...graph.graph import Graph
@@ -16,12 +16,13 @@ from ...symbolic import Size, Truth, scope
 from ...symbolic.facts import Facts
 from ...values import transfers
 from ...values.analysis import RangeAnalysis, Use
-from ...values.ranges import UNKNOWN, ValueRange, position, range_of, truth, viewed
+from ...values.ranges import UNKNOWN, ValueRange, position, range_of, tightened, truth, viewed
 
 # Larger constants of floats are weights, which give no indices.
 _MOST_FLOAT_BYTES = 1 << 16
 # A mask is still one after these.
 _KEEP_MASKS = (transfers.same, transfers.rearranged, transfers.flipped, transfers.concatenated)
+_ADD_PADDING = (transfers.padded_at_ends, transfers.concatenated)
 _PERIODS = range(2, 65)
 _APPLY_MASKS = (transfers.multiplied, transfers.masked, transfers.chosen)
 
@@ -140,19 +141,42 @@ class IndexRanges(RangeAnalysis):
     def _without_padding(self, use: Use) -> ValueRange | None:
         """The result of `tokens != padding`, `~(tokens == padding)` or `isin(tokens, padding)`, for an input."""
         tests: tuple[object, ...] = transfers.Comparison("ne"), transfers.membership
+        is_whole = use.writer is not None and use.writer.outputs[0].layout is use.layout
         if use.writer is not None and use.transfer in (transfers.opposite, transfers.inverted):
             use, tests = self.operands(use.writer)[0], (transfers.Comparison("eq"),)
         if use.writer is None or use.transfer not in tests:
             return None
         tokens, *padding = self.operands(use.writer)
-        if tokens.writer is not None or tokens.storage not in self._input_names or tokens.layout.dtype.is_inexact:
+        is_compared = not padding and use.transfer is not transfers.membership
+        if tokens.transfer in _ADD_PADDING and is_compared and is_whole and use.writer.outputs[0].layout is use.layout:
+            return self._with_own_padding(tokens, range_of(use.writer.call.argument("other")).constant, use.layout)
+        if not self._is_tokens(tokens):
             return None
         is_one_constant = all((other.layout.numel == 1) is True and self.slice_from_sizes(other) for other in padding)
         if not is_one_constant or use.writer.call.kwargs.get("invert"):
             return None
-        return self._assuming(
-            use.transfer is not transfers.membership, f"`{self._input_names[tokens.storage]}` has no padding"
-        )
+        return self._has_no_padding(tokens, use.transfer is not transfers.membership)
+
+    def _with_own_padding(self, padded: Use, padding: Size | None, flags: Layout) -> ValueRange | None:
+        """The result of `padded != padding`, where the model itself has filled an input up with that padding."""
+        assert padded.writer is not None
+        inputs = list(filter(self._is_tokens, self.operands(padded.writer)))
+        if padding is None or len(inputs) != 1:
+            return None
+        # With the next number for each token, the flags are the difference to the padding.
+        tokens = replace(range_of(padding + 1), shape=inputs[0].layout.shape)
+        whole = self._written(padded, lambda operand: tokens if operand == inputs[0] else self._solved(operand))
+        found = tightened(transfers.subtracted(whole, padding), flags.shape)
+        if not found.is_at_least(0) or not found.is_at_most(1):
+            return None
+        return replace(found, assumptions=self._has_no_padding(inputs[0], 1).assumptions)
+
+    def _is_tokens(self, use: Use) -> bool:
+        return use.writer is None and use.storage in self._input_names and not use.layout.dtype.is_inexact
+
+    def _has_no_padding(self, tokens: Use, answer: int) -> ValueRange:
+        """The range of a test for padding that gives this answer for every token."""
+        return self._assuming(answer, f"`{self._input_names[tokens.storage]}` has no padding")
 
     @cached_property
     def _masks(self) -> set[Storage]:

@@ -116,3 +116,29 @@ def test_positions_that_are_counted_from_a_padding_mask_must_fit(name, longest):
 
     assert [needed.text for needed in checked("2, s").requirements] == [f"s <= {longest}"]
     assert checked(f"2, {longest + 1}").verdict == "fault"
+
+
+@pytest.mark.parametrize(
+    "filled", [lambda ids: nn.functional.pad(ids, (0, 3)), lambda ids: torch.cat([ids, ids.new_zeros(len(ids), 3)], -1)]
+)
+def test_padding_that_the_model_adds_is_not_counted(filled):
+    def model(ids):
+        mask = (filled(ids) != 0).long()
+        return torch.zeros(16, 2)[mask.cumsum(-1) * mask]
+
+    model(torch.ones(2, 15, dtype=torch.long))
+    with pytest.raises(IndexError):
+        model(torch.ones(2, 16, dtype=torch.long))
+    report = mt.check(function(model), mt.spec("int64[b, n]"))
+    assert (report.verdict, [needed.text for needed in report.requirements]) == ("ok", ["n <= 15"])
+
+
+def test_a_branch_on_an_attention_mask_is_proved_after_a_write_to_a_part_of_it():
+    def model(x):
+        keep = nn.functional.pad(torch.ones(len(x)), (0, 3))
+        bias = ((1 - keep) * torch.finfo(torch.float32).min).repeat(2, 1)[0]
+        bias[keep == 2] = 1.0
+        return x.view(7, -1) if (bias > 0).any() else x
+
+    report = mt.check(function(model), mt.spec("float32[n]"))
+    assert (report.verdict, report.requirements) == ("ok", [])
