@@ -276,7 +276,7 @@ class TraceAssumptions(Assumptions):
     def is_in_try(self) -> bool:
         """Whether the model would catch a refusal here. A package's `try` counts only once it was seen to catch one."""
         for frame in model_frames(sys._getframe(1)):
-            if is_in_try(frame.f_code, frame.f_lasti) and origin_of_frame(frame) is Origin.USER:
+            if origin_of_frame(frame) is Origin.USER and is_in_try(frame.f_code, frame.f_lasti):
                 return True
         return bool(self.caught_at) and self._place().position in self.caught_at
 

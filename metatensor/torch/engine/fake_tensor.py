@@ -101,6 +101,9 @@ class FakeTensor(torch.Tensor):
         replacement = other if isinstance(other, FakeTensor) else constant(other)
         if base_device(self) == base_device(replacement):
             torch_private.base_set_data(self, replacement)
+            if (layout := replacement._handle.value.layout).symbols:
+                # C++ does not hold the replacement's strides, and this tensor may be one that it never asks.
+                _update_wrapper(self, layout)
         else:
             duplicate = wrap(replacement._handle).requires_grad_(self.requires_grad)
             # `Module.to` expects to find the gradient again, and C++ takes none that is on another device.
@@ -331,8 +334,12 @@ def _wrapper_arguments(layout: Layout) -> WrapperArguments:
 
 def _memoize_arguments(layout: Layout) -> tuple[object, ...]:
     """Keep a layout's arguments for `make_wrapper` as a plain tuple, which a call unpacks without a copy."""
-    arguments = layout.memo = tuple(_wrapper_arguments(layout))
-    return arguments
+    arguments = _wrapper_arguments(layout)
+    if torch.SymInt in map(type, arguments.size):
+        # C++ calls back five times for each symbolic number that it takes. These it never reads, but asks for.
+        arguments = arguments._replace(strides=(0,) * layout.ndim, storage_size=0)
+    memo = layout.memo = tuple(arguments)
+    return memo
 
 
 def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:
@@ -413,7 +420,7 @@ class TorchAdapter(TensorAdapter):
 
 def _update_wrapper(tensor: FakeTensor, layout: Layout) -> None:
     """Bring what PyTorch's C++ knows of a wrapper in line with its new layout, as after `transpose_` or `resize_`."""
-    new = WrapperArguments(*(layout.memo or _memoize_arguments(layout)))
+    new = _wrapper_arguments(layout)
     with torch_private.no_python_dispatch(), torch_private.below_autograd(), torch_private.keys_preserved():
         # The meta kernel touches no data, but it does need a storage that is large enough.
         torch_private.set_key_included(torch_private.META_KEY, True)

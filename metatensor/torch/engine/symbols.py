@@ -7,10 +7,11 @@ These types take any object with the methods of PyTorch's `SymNode`, whose C++ s
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any
+from itertools import repeat
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,6 +25,7 @@ from ...symbolic.scope import current
 from ...symbolic.term import MEMO_SIZE
 from ...torch_private import ShapeEnvBase, SymNodeBase, is_python_operator
 
+T = TypeVar("T")
 TorchNumber = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
 
 # Special cases that the running composite operator was told to pass over, and the serial number at the time.
@@ -48,10 +50,26 @@ class _Environment(ShapeEnvBase):
         return node.bool_() if fallback_value is None else node.guard_or(fallback_value)
 
 
+@lru_cache(MEMO_SIZE, typed=True)
+def node_of(term: Term | float) -> TermNode:
+    """The one node of a term or a plain number."""
+    return TermNode(term)
+
+
+def _returning(answer: T) -> Callable[[], T]:
+    """Make a builtin function that always returns `answer`."""
+    return repeat(answer).__next__
+
+
+def _of_float(function: str) -> Callable[[TermNode], TermNode]:
+    """Make the method that applies a function of `math` to a node."""
+    return lambda node: node_of(reals.apply(function, node.term))
+
+
 class TermNode(SymNodeBase):
     """One of our terms as a `SymNode` of PyTorch's. There is one node for each term, so operations are memoised."""
 
-    __slots__ = ("kind", "term")
+    __slots__ = ("clone", "is_bool", "is_int", "kind", "maybe_as_int", "term")
     shape_env = _Environment()
     hint = fx_node = None
 
@@ -62,6 +80,14 @@ class TermNode(SymNodeBase):
             self.kind = bool
         elif isinstance(term, int | Expr):
             self.kind = int
+        # C++ asks these some twenty times for each operator. Their answers are fixed, and need no Python frame.
+        self.is_int = _returning(self.kind is int)
+        self.is_bool = _returning(self.kind is bool)
+        self.maybe_as_int = _returning(term if type(term) is int else None)
+        self.clone = _returning(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return node_of, (self.term,)
 
     def __deepcopy__(self, memo: object) -> TermNode:
         return self
@@ -76,14 +102,8 @@ class TermNode(SymNodeBase):
     def constant(self) -> Any:
         return None if isinstance(self.term, Term) else self.term
 
-    def is_int(self) -> bool:
-        return self.kind is int
-
     def is_float(self) -> bool:
         return self.kind is float
-
-    def is_bool(self) -> bool:
-        return self.kind is bool
 
     def is_nested_int(self) -> bool:
         return False
@@ -98,19 +118,10 @@ class TermNode(SymNodeBase):
         # Given hints, PyTorch's C++ branches on sizes where it would otherwise take the general side.
         return False
 
-    def maybe_as_int(self) -> int | None:
-        return self.term if type(self.term) is int else None
-
     def constant_int(self) -> int:
         return int(self.term)
 
-    def clone(self) -> TermNode:
-        return self
-
-    def wrap_int(self, number: Any) -> TermNode:
-        return node_of(number)
-
-    wrap_float = wrap_bool = wrap_int
+    wrap_int = wrap_float = wrap_bool = staticmethod(node_of)
 
     def __repr__(self) -> Any:
         return repr(self.term)
@@ -138,9 +149,11 @@ class TermNode(SymNodeBase):
 
     def guard_or(self, default: bool) -> bool:
         """The condition's value if it is settled, and otherwise `default`, as a choice of layout."""
-        condition, decider = self.term, current()
-        known = condition if condition is True or condition is False else decider.decide(condition)
-        if known is not None:
+        condition = self.term
+        if condition is True or condition is False:
+            return condition
+        decider = current()
+        if (known := decider.decide(condition)) is not None:
             return known
         if condition in spared_branches(decider):
             # Autograd asks whether the source of a copy was stretched.
@@ -150,7 +163,7 @@ class TermNode(SymNodeBase):
 
     def expect_true(self, file: object = "", line: int = 0) -> bool:
         condition, decider = self.term, current()
-        if decider.decide(condition) is True:
+        if condition is True or decider.decide(condition) is True:
             return True
         cases = [each for each in _special_cases() if not any(one.from_data for one in each.symbols)]
         if not cases or not isinstance(decider, Assumptions):
@@ -299,20 +312,12 @@ class TermNode(SymNodeBase):
     def sym_float(self) -> TermNode:
         return node_of(reals.apply("float", where(self.term, 1, 0) if self.kind is bool else self.term))
 
-    def __getattr__(self, name: Any) -> Any:
-        """`sym_sqrt` and the other functions of one float."""
-        function = name.removeprefix("sym_")
-        if not name.startswith("sym_") or function not in reals.FUNCTIONS:
-            raise AttributeError(name)
-        return lambda: node_of(reals.apply(function, self.term))
+    sym_sqrt, sym_log2 = map(_of_float, ("sqrt", "log2"))
+    sym_sin, sym_cos, sym_tan = map(_of_float, ("sin", "cos", "tan"))
+    sym_sinh, sym_cosh, sym_tanh = map(_of_float, ("sinh", "cosh", "tanh"))
+    sym_asin, sym_acos, sym_atan = map(_of_float, ("asin", "acos", "atan"))
 
     str = __repr__
-
-
-@lru_cache(MEMO_SIZE, typed=True)
-def node_of(term: Term | float) -> TermNode:
-    """The one node of a term or a plain number."""
-    return TermNode(term)
 
 
 def to_torch(term: object) -> Any:
