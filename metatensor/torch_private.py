@@ -247,6 +247,8 @@ FAKE_SLOT: Enum = _find("torch._C._TorchDispatchModeKey.FAKE")
 mode_in_slot: Callable[[Enum], _Mode | None] = _find("torch._C._get_dispatch_mode")
 fill_slot: Callable[[_Mode], None] = _find("torch._C._set_dispatch_mode")
 empty_slot: Callable[[Enum], _Mode | None] = _find("torch._C._unset_dispatch_mode")
+# What C++ calls with each operator and a mode's or a subclass's class, for a rule that takes the handler's place.
+find_dispatch_rule: object = _find("torch._library.simple_registry.find_torch_dispatch_rule", is_essential=False)
 # A block without any mode.
 no_modes: Callable[[], AbstractContextManager[object]] = _lazy("torch.utils._python_dispatch._disable_current_modes")
 # Whether `torch.tensor(..., device=)` builds its data on the CPU, and then moves it by an operator that a mode sees.

@@ -20,7 +20,8 @@ from types import CodeType, FrameType
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # In a clone the rules lie beside the package.
 PACKAGE_FOLDERS = _PACKAGE, os.path.join(os.path.dirname(os.path.dirname(_PACKAGE)), "rules") + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PATHS = sysconfig.get_paths()
+_STANDARD_LIBRARY = _PATHS["stdlib"] + os.sep
 # They only pass the model's calls on, so a report names the line that called them.
 _HELPER_PACKAGES = frozenset(["einops", "jaxtyping", "beartype", "typeguard", "triton"])
 _KNOWN_FILES_LIMIT = 4096
@@ -174,7 +175,7 @@ def _is_installed(file: str) -> bool:
 
 @lru_cache(1)
 def _site_folders() -> tuple[str, ...]:
-    folders = {*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("purelib", "platlib"))}
+    folders = {*site.getsitepackages(), site.getusersitepackages(), _PATHS["purelib"], _PATHS["platlib"]}
     # Windows lists the environment itself, which may be the user's project.
     folders -= {sys.prefix, sys.base_prefix}
     return tuple({os.path.join(form, "") for folder in folders for form in (folder, os.path.realpath(folder))})
@@ -184,9 +185,14 @@ def _site_folders() -> tuple[str, ...]:
 def _recorded_in(folder: str) -> frozenset[str]:
     """List the files and folders directly in `folder` that an installer lists as its own, as after `pip --target`."""
     names: set[str] = set()
-    for record in Path(folder).glob("*.dist-info/RECORD"):
+    try:
+        distributions = [name for name in os.listdir(folder) if name.endswith(".dist-info")]
+    except OSError:
+        return frozenset()
+    for distribution in distributions:
         with suppress(OSError):
-            names.update(row.partition(",")[0].partition("/")[0] for row in record.read_text("latin-1").splitlines())
+            rows = Path(folder, distribution, "RECORD").read_text("latin-1").splitlines()
+            names.update(row.partition(",")[0].partition("/")[0] for row in rows)
     return frozenset(names)
 
 

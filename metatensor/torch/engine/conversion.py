@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...core.devices import Device, as_device
+from ...core.devices import CPU, Device, as_device
 from ...core.dtypes import ALL_DTYPES, DType
 from ...core.layout import Layout
 from ...core.tape import Source, has_handle
@@ -18,6 +18,7 @@ from ...torch_private import local_shard, no_python_dispatch
 from .trace_state import trace_state
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in ALL_DTYPES if hasattr(torch, dtype)}
+_CPU = torch.device("cpu")
 _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
@@ -30,6 +31,9 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 def device_of(device: torch.device) -> Device:
     """Our device for one of PyTorch's. The meta device with an index carries a modelled GPU."""
+    if device == _CPU:
+        # Reading a device's type, or printing it, is slow.
+        return CPU
     if device.index is not None:
         return as_device(f"cuda:{device.index}" if device.type == "meta" else device)
     if device.type == "cuda" and (machine := trace_state().machine) is not None:

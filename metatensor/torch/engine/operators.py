@@ -23,7 +23,7 @@ _SPECIAL = ("copy_", "lift_fresh", "_efficientzerotensor")
 CustomOperators = Callable[[str, OpOverload], Operator | None]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Route:
     """How to carry out an overload: by a rule, or else by a function of its arguments."""
 
@@ -99,10 +99,12 @@ def _asks_about_library(overload: OpOverload) -> bool:
 
 
 def _by_rule(overload: OpOverload, operator: Operator) -> Route:
-    name, out_names = name_of(overload), _out_names(overload)
+    name, schema = name_of(overload), schema_of(overload)
+    arguments = schema.arguments
+    out_names = tuple([argument.name for argument in arguments if argument.is_out])
     has_one_out = out_names == ("out",)
-    returns_nothing, is_autocast = not schema_of(overload).returns, name in POLICIES
-    takes_generator = any(each.name == "generator" for each in schema_of(overload).arguments)
+    returns_nothing, is_autocast = not schema.returns, name in POLICIES
+    takes_generator = "generator" in [argument.name for argument in arguments]
     return Route(
         overload=overload,
         operator=operator,

@@ -25,6 +25,7 @@ from ..composites import packing
 from ..cuda import attention as cuda_attention
 from ..cuda import card_memory, runtime, streams
 from ..distributed import dtensors
+from ..engine.dispatch_rules import skip_rule_search
 from ..engine.fake_tensor import FakeTensor
 from ..engine.overrides import register_composites
 from ..engine.trace_state import end_step, trace_state
@@ -186,6 +187,7 @@ def libraries_to_patch() -> list[str]:
 
 def _set_up(undo: ExitStack) -> None:
     register_composites(undo, always=True)
+    skip_rule_search(undo)
     undo.callback(_correct_dynamo)
     undo.enter_context(standing_in(lambda: stand_ins, lambda sentence: current().memory.assume(sentence)))
     if torch_private.is_dynamo_loaded():
