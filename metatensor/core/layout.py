@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import is_
 from typing import Any
 
 from ..symbolic import Size, Symbol, all_of, bounds, extent, if_nonempty, product, symbols_of, where
@@ -103,7 +104,11 @@ class Layout:
 
     def map_sizes(self, rewrite: Callable[[Size], Size]) -> Layout:
         """This layout with `rewrite` applied to each size, each stride and the offset."""
-        return self.viewed(map(rewrite, self.shape), map(rewrite, self.strides), rewrite(self.offset))
+        before = *self.shape, *self.strides, self.offset
+        after = [*map(rewrite, before)]
+        if all(map(is_, before, after)):
+            return self
+        return self.viewed(after[: self.ndim], after[self.ndim : -1], after[-1])
 
 
 def dense_strides(shape: Sequence[Size], order: Iterable[int] | None = None) -> Shape:

@@ -82,10 +82,13 @@ def floordiv(top: Size, bottom: Size) -> Size:
             # A divisor of 0 raises Python's own error, without pinning a symbolic `top`.
             return 0 // bottom if bottom == 0 else int(top) // bottom
         return _floordiv_by_constant(top, bottom) if bottom > 0 else floordiv(-top, -bottom)
-    if _is_zero(top) or _is_below(top, bottom):
-        return 0
+    # Most divisions are exact, and bounds take longer than dividing does.
     quotient, remainder = _divide(top, bottom)
-    if _is_zero(remainder) or _is_below(remainder, bottom):
+    if _is_zero(remainder):
+        return quotient
+    if _is_below(top, bottom):
+        return 0
+    if _is_below(remainder, bottom):
         return quotient
     is_negated = not isinstance(remainder, int) and terms_of(remainder)[0][1] < 0 and bounds(remainder)[1] <= 0
     if is_negated and bounds(bottom)[0] >= 1:
@@ -122,10 +125,12 @@ def mod(top: Size, bottom: Size) -> Size:
         if isinstance(top, int) or bottom == 0:
             return 0 % bottom if bottom == 0 else int(top) % bottom
         return _mod_by_constant(top, bottom) if bottom > 0 else -mod(-top, -bottom)
-    if _is_zero(top) or _is_below(top, bottom):
-        return top
     _, remainder = _divide(top, bottom)
-    if _is_zero(remainder) or _is_below(remainder, bottom):
+    if _is_zero(remainder):
+        return 0
+    if _is_below(top, bottom):
+        return top
+    if _is_below(remainder, bottom):
         return remainder
     if (unwrapped := _without_inner_remainder(top, bottom)) is not None:
         return mod(unwrapped, bottom)

@@ -322,7 +322,8 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     summed: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         summed[monomial] = summed.get(monomial, 0) + coefficient
-    kept = tuple(sorted([term for term in summed.items() if term[1]], key=_term_order))
+    nonzero = [term for term in summed.items() if term[1]]
+    kept = tuple(sorted(nonzero, key=_term_order) if len(nonzero) > 1 else nonzero)
     if not kept:
         return 0
     leading, coefficient = kept[0]
@@ -330,32 +331,26 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
         return coefficient
     if (existing := interned.get(kept)) is not None:
         return existing  # type: ignore[no-any-return]
-    return intern(kept, lambda: _build(kept)) if _names_are_distinct(kept) else _merged(kept)
+    symbols = frozenset().union(*[atom.symbols for monomial, _ in kept for atom in monomial])
+    if len({unknown.name for unknown in symbols}) < len(symbols):
+        return _merged(kept, symbols)
+    return intern(kept, lambda: _build(kept, symbols))
 
 
-def _symbols_of(terms: Terms) -> frozenset[Symbol]:
-    return frozenset().union(*[atom.symbols for monomial, _ in terms for atom in monomial])
-
-
-def _names_are_distinct(terms: Terms) -> bool:
-    symbols = _symbols_of(terms)
-    return len({unknown.name for unknown in symbols}) == len(symbols)
-
-
-def _merged(terms: Terms) -> Size:
-    merged = {name: of_atom(unknown) for name, unknown in merge_symbols(_symbols_of(terms)).items()}
+def _merged(terms: Terms, symbols: frozenset[Symbol]) -> Size:
+    merged = {name: of_atom(unknown) for name, unknown in merge_symbols(symbols).items()}
     rewrite = substitution.Substitution(merged)
     return total(factor * product(rewrite(atom) for atom in monomial) for monomial, factor in terms)
 
 
-def _build(terms: Terms) -> Expr:
+def _build(terms: Terms, symbols: frozenset[Symbol]) -> Expr:
     if (weight := sum(len(monomial) for monomial, _ in terms)) > 64:
         require_short(weight)
     (first, coefficient), *others = terms
     is_named = not others and coefficient == 1 and len(first) == 1 and isinstance(first[0], Symbol)
     made: Expr = object.__new__(Dim if is_named else Expr)
     made.kind, made.args, made.terms, made.range = "polynomial", (), terms, None
-    made.symbols = _symbols_of(terms)
+    made.symbols = symbols
     made.depth = builtins.max(atom.depth for monomial, _ in terms for atom in monomial)
     if made.depth > 32:
         require_short(weight, made.depth)

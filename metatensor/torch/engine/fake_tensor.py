@@ -31,7 +31,7 @@ from ...tracing.dispatch import OUTSIDE, current
 from ...values import on_demand
 from . import escaped_tensors
 from .conversion import TORCH_DTYPES, StorageSource, device_of, dtype_of, layout_of
-from .indexing import copies_window, without_pins
+from .indexing import copies_window, is_basic, without_pins
 from .modelled_device import carrier_of
 from .shared_memory import SharedMemory, lend
 from .storages import FakeStorage, address_of
@@ -221,6 +221,8 @@ class FakeTensor(torch.Tensor):
         return bool(self.item() != 0) if is_number and (layout.numel == 1) is True else super().__bool__()
 
     def __getitem__(self, index: Any) -> torch.Tensor:
+        if is_basic(index):
+            return _get_item(self, index)
         return _get_item(*without_pins(self, _as_tensors(index)))
 
     def __setitem__(self, index: Any, value: Any) -> None:

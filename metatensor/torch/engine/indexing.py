@@ -9,6 +9,8 @@ import torch
 from ...core.operands import is_decided_by_values
 from ...core.tape import has_handle
 
+_BOUNDS = (type(None), int, torch.SymInt)
+
 
 def without_pins(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """A tensor and an index that give the same, where symbols and the values of tensors stay general."""
@@ -42,8 +44,19 @@ def copies_window(tensor: torch.Tensor, index: Any, value: Any) -> bool:
     if not any(map(is_decided_by_values, value._handle.value.shape)):  # type: ignore[attr-defined]
         return False
     parts = index if type(index) is tuple else (index,)
-    is_basic = all(type(part) in (slice, int) or part is ... for part in parts)
-    return is_basic and value.ndim <= tensor.ndim - sum(type(part) is int for part in parts)
+    is_window = all(type(part) in (slice, int) or part is ... for part in parts)
+    return is_window and value.ndim <= tensor.ndim - sum(type(part) is int for part in parts)
+
+
+def is_basic(index: Any) -> bool:
+    """Whether an index has only plain integers, slices without tensors, None and `...`, so PyTorch can have it."""
+    for part in index if type(index) is tuple else (index,):
+        if type(part) is slice:
+            if type(part.start) not in _BOUNDS or type(part.stop) not in _BOUNDS:
+                return False
+        elif part is not None and part is not ... and type(part) is not int:
+            return False
+    return True
 
 
 def _is_integer(item: Any) -> bool:

@@ -21,6 +21,8 @@ from ...tracing.dispatch import current
 LIBRARY = "transformers.cache_utils"
 # transformers is renaming `past_key_values` to `cache`, and recurrent models have names of their own.
 _PARAMETERS = ("cache", "past_key_values", "cache_params", "state")
+# Most attributes of a layer have these types, for which asking `Mapping` is slow.
+_SETTINGS = (bool, int, type(None), torch.dtype, torch.device)
 _REORDERING = ("reorder_cache", "batch_repeat_interleave", "batch_select_indices")
 
 
@@ -82,6 +84,8 @@ def tensors_of(holder: object, name: str = "state") -> Iterator[tuple[str, Tenso
     if isinstance(holder, Tensor):
         if holder.ndim > 1:
             yield name, holder
+    elif type(holder) in _SETTINGS:
+        return
     elif isinstance(holder, Mapping | list | tuple):
         for each in holder.values() if isinstance(holder, Mapping) else holder:
             yield from tensors_of(each, name)

@@ -24,6 +24,7 @@ from ..engine.fake_tensor import FakeTensor, wrap
 from ..engine.trace_state import trace_state
 
 _LINEAR = functional.linear
+_LAYER_GLOBALS = vars(torch.nn.modules.linear)
 # Those of a trace: one on the stack, and one in the slot for fake tensors.
 _OWN_MODES = 2
 
@@ -55,26 +56,33 @@ class _Shortcut(NamedTuple):
 
 def _forward(original: Callable[..., Any], module: torch.nn.Linear, input: torch.Tensor) -> Any:
     recorder = current()
-    is_pytorchs = getattr(original, "__globals__", None) is vars(torch.nn.modules.linear)
-    if torch.is_grad_enabled() or not is_pytorchs or functional.linear is not _LINEAR or not _is_undisturbed(recorder):
+    if torch.is_grad_enabled() or not _is_pytorchs(original) or not _is_undisturbed(recorder):
         return original(module, input)
     # A parametrized weight is computed each time that it is read.
-    layer = weight, bias = _Weights(module.weight, module.bias)
-    tensors = (input, weight) if bias is None else (input, weight, bias)
-    values = [tensor._handle.value for tensor in tensors if type(tensor) is FakeTensor]
+    weight, bias = module.weight, module.bias
     tape, decider = recorder.tape, recorder.decider
     assert tape is not None and isinstance(decider, TraceAssumptions)
-    if len(values) < len(tensors) or values[0].storage.known or any(value.storage.tape is not tape for value in values):
-        return original(layer, input)
+    values, layouts = [], []
+    for tensor in (input, weight) if bias is None else (input, weight, bias):
+        if type(tensor) is not FakeTensor or (value := tensor._handle.value).storage.tape is not tape:
+            return original(_Weights(weight, bias), input)
+        values.append(value)
+        layouts.append(value.layout)
+    if values[0].storage.known:
+        return original(_Weights(weight, bias), input)
     # A new condition on sizes may make PyTorch take other operators.
-    key = len(decider.conditions), *[value.layout for value in values]
-    shortcuts = trace_state(recorder).shortcuts
+    key, shortcuts = (len(decider.conditions), *layouts), trace_state(recorder).shortcuts
     if isinstance(shortcut := shortcuts.get(key), _Shortcut):
         return _repeat(shortcut, values, recorder)
     start = len(tape)
-    result = original(layer, input)
+    result = original(_Weights(weight, bias), input)
     shortcuts[key] = _learn(tape, start, values, result)
     return result
+
+
+def _is_pytorchs(forward: Callable[..., Any]) -> bool:
+    """Whether nobody has replaced the layer's method, or the function that it calls."""
+    return getattr(forward, "__globals__", None) is _LAYER_GLOBALS and functional.linear is _LINEAR
 
 
 def _is_undisturbed(recorder: Recorder) -> bool:
