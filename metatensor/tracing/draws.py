@@ -5,11 +5,10 @@ Unless the function seeded the generator, another call would draw other numbers,
 
 from __future__ import annotations
 
-import importlib
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -17,6 +16,7 @@ from types import CodeType
 from typing import Any
 
 from ..core.memory_annotations import MemoryAnnotations
+from ..runtime.late_imports import LateImport
 from ..runtime.locations import Origin, origin_of_frame
 from ..runtime.patching import Patch, Patcher, caller_of_patch
 from .saved_state import Saved
@@ -32,6 +32,8 @@ class _Seeds:
 
 
 _seeds: ContextVar[_Seeds | None] = ContextVar("metatensor_seeds", default=None)
+# NumPy imports it on first use, which takes as long as a small trace.
+_NUMPY_RANDOM = LateImport("numpy.random")
 
 
 def _note_entropy() -> None:
@@ -76,24 +78,26 @@ def _seed(generator: object, original: Callable[..., None], /, *args: Any, **kwa
 
 
 @cache
-def _generators_and_patcher(has_numpy: bool) -> tuple[list[object], Patcher]:
-    modules = [random, importlib.import_module("numpy.random")] if has_numpy else [random]
-    generators = [module.random.__self__ for module in modules]
-    patches = [Patch(module, "seed", partial(_seed, generator)) for module, generator in zip(modules, generators)]
-    patches.append(Patch(random.Random, "__init__", _new_generator))
-    if has_numpy:
-        patches.append(Patch(modules[1].bit_generator, "randbits", _numpy_entropy))
-    return generators, Patcher(patches)
+def _patcher_of(module: Any) -> Patcher:
+    """Make the patches for `random` or `numpy.random`."""
+    seeding = Patch(module, "seed", partial(_seed, module.random.__self__))
+    if module is random:
+        return Patcher([seeding, Patch(random.Random, "__init__", _new_generator)])
+    return Patcher([seeding, Patch(module.bit_generator, "randbits", _numpy_entropy)])
 
 
 @contextmanager
 def draws_watched(snapshot: Snapshot, memory: MemoryAnnotations) -> Iterator[None]:
     """Mark the trace if the block draws numbers that do not follow from a seed of its own."""
-    generators, patcher = _generators_and_patcher(sys.modules.get("numpy") is not None)
-    snapshot.follow(generators)
+
+    def watch(module: Any) -> None:
+        snapshot.follow([module.random.__self__])
+        patches.enter_context(_patcher_of(module).applied())
+
     token = _seeds.set(seeds := _Seeds())
     try:
-        with patcher.applied():
+        with ExitStack() as patches, _NUMPY_RANDOM.calling(watch):
+            watch(random)
             yield
     finally:
         _seeds.reset(token)

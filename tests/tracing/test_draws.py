@@ -1,6 +1,8 @@
 """A run repeats the random numbers of Python and NumPy only where eager does."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -58,3 +60,24 @@ def test_runs_follow_the_callers_seed_as_eager_does():
         np.random.seed(3)
         results.append([np.asarray(call(torch.ones(2).double())) for _ in range(2)])
     np.testing.assert_allclose(*results)
+
+
+FIRST_USE_IN_A_TRACE = """
+import sys, numpy as np, metatensor as mt
+x, zero = mt.spec("f64[n]"), np.zeros(1)
+was_loaded = "numpy.random" in sys.modules
+mt.trace(lambda x: x + 1, x)
+assert ("numpy.random" in sys.modules) == was_loaded
+program = mt.trace(lambda x: x + ({draw}), x)
+print(len({{program.run(zero)[0] for _ in range(3)}}))
+assert np.random.normal() != np.random.RandomState(1).normal(size=2)[1]
+assert np.random.__loader__ is np.random.__spec__.loader and type(np.random.__loader__) is type(np.__loader__)
+"""
+
+
+@pytest.mark.parametrize(
+    ("draw", "results"), [("np.random.normal()", 3), ("np.random.seed(1) or np.random.normal()", 1)]
+)
+def test_draws_are_seen_where_the_trace_is_first_to_import_numpys_generator(draw, results):
+    printed = subprocess.check_output([sys.executable, "-c", FIRST_USE_IN_A_TRACE.format(draw=draw)])
+    assert int(printed) == results
