@@ -41,11 +41,12 @@ def copies_window(tensor: torch.Tensor, index: Any, value: Any) -> bool:
     """
     if not isinstance(value, torch.Tensor) or not has_handle(value):
         return False
-    if not any(map(is_decided_by_values, value._handle.value.shape)):  # type: ignore[attr-defined]
+    shape = value._handle.value.shape
+    if not any(map(is_decided_by_values, shape)):
         return False
     parts = index if type(index) is tuple else (index,)
     is_window = all(type(part) in (slice, int) or part is ... for part in parts)
-    return is_window and value.ndim <= tensor.ndim - sum(type(part) is int for part in parts)
+    return is_window and len(shape) <= tensor.ndim - sum(type(part) is int for part in parts)
 
 
 def is_basic(index: Any) -> bool:
