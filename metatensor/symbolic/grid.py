@@ -15,6 +15,7 @@ import numpy as np
 
 from .arrays import ArraySubstitution, Flags, Integers
 from .conditions import Cond, Truth, all_of, conjuncts, negate
+from .factors import values_of_factors
 from .periodic import Cycle, common_cycle, cycle_of, growth_of, telling_values
 from .rays import Rays, may_hold_on_rays
 from .substitution import Substitution, symbols_of
@@ -69,7 +70,8 @@ def _search(
         joined = {symbol.name for comparison in others for symbol in comparison.symbols}
         room = _MOST_POINTS // math.prod(len(values) for name, values in classes.items() if name not in joined)
         count = min(int(room ** (1 / len(joined))) // 3, _MORE_VALUES)
-        grid = _Grid(classes | {name: axes[name].more_values(count) for name in joined})
+        factors = values_of_factors(whole)
+        grid = _Grid(classes | {name: axes[name].more_values(count, factors.get(name)) for name in joined})
         if not grid.points_where(whole):
             is_exhausted = all(axes[name].has_few_values for name in joined)
             is_impossible = is_exhausted or not _may_hold_on_rays(whole, axes, others, count)
@@ -158,10 +160,18 @@ class _Axis:
         self.classes = None if values is None else self._one_of_each_class(self._candidates(values))
         self.has_few_values = False
 
-    def more_values(self, count: int) -> Integers:
-        """The classes, the `count` smallest values, and some larger ones. Sets `has_few_values` if that is all."""
+    def more_values(self, count: int, possible: Integers | None) -> Integers:
+        """The classes, the `count` smallest values, and some larger ones; or all that are `possible`, if that is known.
+
+        Sets `has_few_values` if there are no others.
+        """
         assert self.classes is not None
         declared, cycle = self._declared, self._cycle
+        if possible is not None:
+            self.has_few_values = True
+            is_admitted = (possible >= declared.low) & (possible <= declared.high) & (possible % declared.multiple == 0)
+            candidates = self._candidates(possible[is_admitted])
+            return candidates[np.isin(candidates, possible)]
         values = telling_values(declared, cycle, rounds=2 + count // cycle.period)
         if values is None:
             return self.classes

@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from .conditions import Cond, Truth, all_of, conjuncts
+from .facts import Facts
 from .limits import current_limits
 from .partitions import even_shares, partitions_in
 from .sizes import Expr, admits
@@ -75,10 +76,26 @@ def find_witness(
     found = search_grid(parts, movable, witness)
     if found is not NoWitness.UNKNOWN or (budget is not None and budget.seconds <= 0):
         return found
+    if (reduced := _given_multiples(parts)) != parts:
+        found = search_grid(reduced, movable, witness)
+        if found is not NoWitness.UNKNOWN:
+            return found
     from .solver import solve
 
     seconds = min(seconds or current_limits().solver_seconds, math.inf if budget is None else budget.seconds)
     return solve(parts, movable, witness, seconds, budget)
+
+
+def _given_multiples(conditions: Sequence[Truth]) -> tuple[Truth, ...]:
+    """The conditions, rewritten by those like `h % 4 == 0`. Formulas in `(h + 3) // 4` and `h // 4` then are one."""
+    facts = Facts()
+    given = [test for test in conditions if isinstance(test, Cond) and test.kind == "eq" and len(test.symbols) == 1]
+    for test in given:
+        facts.add(test)
+    try:
+        return tuple(test if test in given else facts.reduce(test) for test in conditions)
+    except ArithmeticError:
+        return tuple(conditions)
 
 
 def nearest_admitted(declared: Symbol, goal: int) -> int:

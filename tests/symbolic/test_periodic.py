@@ -2,6 +2,7 @@
 
 import math
 import operator
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import metatensor as mt
-from metatensor.symbolic import Cond, Substitution, all_of, negate
+from metatensor.symbolic import Cond, Substitution, all_of, maximum, negate
 from metatensor.symbolic.arrays import ArraySubstitution
 from metatensor.symbolic.grid import search_grid
 from metatensor.symbolic.periodic import cycle_of
@@ -108,9 +109,9 @@ def test_windows_that_need_no_padding_are_proved_to_cover_their_image():
 
 
 def test_sizes_that_lie_beyond_the_grid_are_not_called_impossible():
-    assert search_grid([h * w == 1009 * 1013, h >= 2, w >= 2], {"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3}) is (
-        NoWitness.UNKNOWN
-    )
+    assert search_grid(
+        [h * w + h == 1009 * 1013, h >= 2, w >= 2], {"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3}
+    ) is (NoWitness.UNKNOWN)
 
 
 @pytest.mark.parametrize(
@@ -142,3 +143,23 @@ def test_arrays_round_floats_as_python_does(factor, rounding):
 def test_arrays_refuse_what_they_may_get_wrong(term):
     with pytest.raises(ArithmeticError):
         ArraySubstitution({"h": np.array([2, 2**20]), "w": np.array([1, 2])})(term)
+
+
+@pytest.mark.parametrize("side", [lambda n: n, lambda n: n // 4, lambda n: (n + 1) // 2])
+@pytest.mark.parametrize("divides", [lambda area: area == 360, lambda area: 360 % area == 0])
+@pytest.mark.parametrize("gap", [1, 2, 4, 9, 359, 360])
+def test_the_factors_of_a_number_are_all_tried(side, divides, gap):
+    def tests(x, y):
+        return [x >= 4, y >= 4, divides(side(x) * side(y)), side(x) - side(y) == gap]
+
+    works = reduce(operator.and_, tests(np.arange(4, 1450)[:, None], np.arange(4, 100))).any()
+    found = search_grid(tests(h, w), {"h": h.symbol, "w": w.symbol}, {"h": 2, "w": 3})
+    assert all(tests(found["h"], found["w"])) if works else found is NoWitness.IMPOSSIBLE
+
+
+def test_comparisons_of_floats_that_a_multiple_makes_equal_are_one():
+    def is_large(rows):
+        return rows * w * (w / rows + 0.1) > 2.0**31
+
+    space = SizeSpace({"h": h.symbol, "w": w.symbol}, {"h": 4, "w": 3})
+    assert space.is_impossible(h % 4 == 0, is_large((h + 3) // 4), negate(is_large(maximum(h // 4, 1))))
