@@ -94,6 +94,16 @@ def _samples_text(verdict: Verdict) -> str:
     return f"works at {count} {len(verdict.samples)} sizes tried, up to {show_sizes(largest)}"
 
 
+def _series(samples: Sequence[Sample], shown: Sequence[str]) -> str:
+    """Samples as `n = 1, 2, 3 with b=2; b = n = 4, 8`, naming only the `shown` sizes."""
+    series: dict[tuple[str, str], list[str]] = {}
+    for sizes, varied in [(sample.sizes, sample.varied) for sample in samples]:
+        alike = [name for name in varied if sizes[name] == sizes[varied[0]]]
+        rest = show_sizes({name: sizes[name] for name in shown if name not in alike})
+        series.setdefault((" = ".join(alike), rest and f" with {rest}"), []).append(str(sizes[varied[0]]))
+    return "; ".join(f"{names} = {', '.join(values)}{rest}" for (names, rest), values in series.items())
+
+
 def _sample_lines(verdict: Verdict) -> list[str]:
     failing = [sample for sample in verdict.samples if sample.error is not None]
     # The sizes that were not varied are shown where they may decide the outcome.
@@ -104,12 +114,7 @@ def _sample_lines(verdict: Verdict) -> list[str]:
     }
 
     def listed(samples: Sequence[Sample]) -> str:
-        if len(others) > 1 and others_matter:
-            return "; ".join(show_sizes(sample.sizes) for sample in samples)
-        if len(verdict.pinned) == 1:
-            (name,) = verdict.pinned
-            return f"{name} = {', '.join(str(sample.sizes[name]) for sample in samples)}"
-        return "; ".join(show_sizes({name: sample.sizes[name] for name in verdict.pinned}) for sample in samples)
+        return _series(samples, list(samples[0].sizes) if len(others) > 1 and others_matter else verdict.pinned)
 
     lines = []
     if working := [sample for sample in verdict.samples if sample.error is None]:

@@ -24,6 +24,7 @@ from ...symbolic import (
     negate,
     symbols_of,
 )
+from ...symbolic.conditions import tightest
 from ...symbolic.limits import current_limits
 from ...symbolic.sizes import of_atom
 from ...symbolic.space import SizeSpace
@@ -52,6 +53,7 @@ _MAX_COUNTEREXAMPLES = 8
 _MAX_SAMPLED_NAMES = 3
 _MAX_AUDITS = 16
 _MAX_SQUARE_SIDES = 3
+_NO_FORMULA = "no formula was found for the values here"
 
 
 def judge(explorer: PathExplorer, progress: Progress | None = None, proves_loops: bool = True) -> Verdict:
@@ -256,6 +258,11 @@ class _Judge:
         verdict, found = self._verdict, find_divergence(path.graph)
         if found is None or verdict.covers(found.sizes) is True:
             return
+        for index, gap in enumerate(verdict.undecided):
+            if gap.reason.startswith(_NO_FORMULA) and gap.place and gap.place.position == found.place.position:
+                # One example tells of a line, on however many paths it lies.
+                verdict.undecided[index] = replace(gap, sizes=any_of([gap.sizes, tightest([path.region])]))
+                return
         if self._can_trace:
             other = self._explorer.trace(Steering(found.sizes, path.turns))
             needs = all_of(guard.test for guard in size_guards(other.graph))
@@ -271,8 +278,8 @@ class _Judge:
             verdict.errors.append(self._finding_at(found.sizes, f"fails at {shown}, which was declared", blamed))
         else:
             outcome = "fails" if fails else "takes another path"
-            reason = f"no formula was found for the values here; the model {outcome} at {shown}, and perhaps elsewhere"
-            verdict.undecided.append(Gap(path.region, reason, found.place))
+            reason = f"{_NO_FORMULA}; the model {outcome} at {shown}, and perhaps elsewhere"
+            verdict.undecided.append(Gap(tightest([path.region]), reason, found.place))
 
     def _leave_sampled_lines_open(self) -> None:
         """Values that neither their bounds prove nor a sample refutes are undecided, as a loop over a size is."""

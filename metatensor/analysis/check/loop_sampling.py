@@ -20,7 +20,9 @@ _SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 32, 64, 100, 128, 256, 512, 1024)
 _FURTHEST_STEP = 64
 # No size is tried whose trace would take more than these shares of the limits on one trace.
 _SHARE_OF_OPERATORS = 1 / 40
-_SHARE_OF_SECONDS = 1 / 30
+_SHARE_OF_SECONDS = 1 / 8
+# Nor one that would compute more values than these.
+_MOST_COMPUTED_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,15 @@ class Sample:
 
     sizes: Mapping[str, int]
     error: Exception | None
+    # The sizes that were varied, from sample to sample.
+    varied: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class _Cost:
     size: int
-    operators: float
+    operators: int
+    computed_bytes: int
     seconds: float
 
 
@@ -54,12 +59,12 @@ def sample_sizes(
             break
         error = error_of(path)
         if error is None:
-            costs.append(_Cost(size, _operators_in(path), time.thread_time() - started))
+            costs.append(_Cost(size, _operators_in(path), _computed_bytes(path), time.thread_time() - started))
         if error is None and not is_sure_to_work(path):
             continue
         # The model's own exception behind a guess at values says nothing of the sizes.
         if error is None or not path.value_branches or is_operators_refusal(error):
-            samples.append(Sample(sizes, error))
+            samples.append(Sample(sizes, error, tuple(names)))
     return samples
 
 
@@ -90,9 +95,11 @@ def _would_take_too_long(costs: Sequence[_Cost], size: int) -> bool:
         return False
     limits, first, last = current_limits(), costs[max(len(costs) - 3, 0)], costs[-1]
     operators = _extrapolated(first.size, first.operators, last.size, last.operators, size)
-    # Short times are mostly noise, and a loop's are covered by its operators. This is for work on real arrays.
-    seconds = last.seconds * max(size / last.size / 2, 1)
-    return operators > limits.operators * _SHARE_OF_OPERATORS or seconds > limits.seconds * _SHARE_OF_SECONDS
+    computed = _extrapolated(first.size, first.computed_bytes, last.size, last.computed_bytes, size)
+    if operators > limits.operators * _SHARE_OF_OPERATORS or computed > _MOST_COMPUTED_BYTES:
+        return True
+    # The last stop, for work that we cannot count, as in the model's own NumPy code.
+    return last.seconds * min(size / last.size, 2) > limits.seconds * _SHARE_OF_SECONDS
 
 
 def _extrapolated(first_size: int, first: float, last_size: int, last: float, size: int) -> float:
@@ -105,3 +112,11 @@ def _extrapolated(first_size: int, first: float, last_size: int, last: float, si
 def _operators_in(path: Path) -> int:
     """Count a call once for each of its results, since a loop over rows gets them all from one."""
     return sum(len(node.outputs) or 1 for node in path.graph.nodes)
+
+
+def _computed_bytes(path: Path) -> int:
+    """The bytes of all tensors that follow from the sizes, if the trace needs the values of any."""
+    if not path.computed and not index_checks(path.graph).unproved:
+        return 0
+    known = {value.storage for node in path.graph.nodes for value in node.outputs if value.storage.known}
+    return sum(storage.nbytes for storage in known if isinstance(storage.nbytes, int))
