@@ -91,7 +91,7 @@ def _run_entries(function: Callable[..., Outcome], form: str, options: Mapping[s
     answers, modules = [], _ModulesByFolder()
     for entry in entries:
         target, chosen = entry["target"], _with_flags(entry, options, given)
-        with chdir(project.parent), modules.of(Path(target.partition(":")[0]).parent):
+        with chdir(project.parent), modules.of(Path(target.partition(":")[0]).parent, chosen["gpu"], chosen["device"]):
             answer = _answer(function, form, chosen, project)
         _reset_torch_defaults()
         answers.append(answer)
@@ -121,22 +121,25 @@ def _with_flags(entry: Mapping[str, Any], options: Mapping[str, Any], given: set
 
 
 class _ModulesByFolder:
-    """Keeps the user's modules apart by the folder of the target that imported them. Two may each have a utils.py."""
+    """Keeps the user's modules apart by the folder of the target that imported them. Two may each have a utils.py.
+
+    They are apart by the card and the device too, since a module may ask for those when it is imported.
+    """
 
     def __init__(self) -> None:
-        self._kept: dict[Path, dict[str, ModuleType]] = {}
+        self._kept: dict[tuple[object, ...], dict[str, ModuleType]] = {}
 
     @contextmanager
-    def of(self, folder: Path) -> Iterator[None]:
-        path, before = list(sys.path), set(sys.modules)
-        sys.modules.update(self._kept.get(folder, {}))
+    def of(self, folder: Path, *hardware: str | None) -> Iterator[None]:
+        path, before, key = list(sys.path), set(sys.modules), (folder, *hardware)
+        sys.modules.update(self._kept.get(key, {}))
         try:
             yield
         finally:
             # Another folder's module may have had the same name, and another origin.
             origin_of.cache_clear()
             added = [name for name in list(sys.modules) if name not in before and _is_users(name)]
-            self._kept[folder] = {name: sys.modules.pop(name) for name in added}
+            self._kept[key] = {name: sys.modules.pop(name) for name in added}
             sys.path[:] = path
 
 

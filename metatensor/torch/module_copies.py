@@ -38,6 +38,10 @@ _STANDARD = frozenset([*vars(torch.nn.Module()), CALL_OVERRIDE])
 FakeWeight = Callable[[torch.Tensor, str, Role], torch.Tensor]
 
 
+# The attribute of a lazy layer's weight that says on which device it will be made.
+LAZY_DEVICE = "modelled_device"
+
+
 def weight_tables(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor | None], ...]:
     """The dicts that hold a module's own parameters and buffers. Writing to them skips its checks and hooks."""
     tables: Any = getattr(module, PARAMETER_TABLE), getattr(module, BUFFER_TABLE)

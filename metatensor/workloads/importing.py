@@ -65,7 +65,8 @@ def _member_of_package(path: Path, names: tuple[str, ...]) -> ModuleType:
     package = importlib.import_module(names[0])
     if not any(path.is_relative_to(Path(folder).resolve()) for folder in getattr(package, "__path__", ())):
         raise ImportError(f"its package has the same name as {package}")
-    return importlib.import_module(".".join(names))
+    dotted = ".".join(names)
+    return importlib.import_module(dotted)
 
 
 def _run_alone(path: Path) -> ModuleType:

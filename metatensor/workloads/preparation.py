@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
+from torch.nn.parameter import is_lazy  # type: ignore[attr-defined]
 
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
 from ..torch.engine.conversion import TORCH_DTYPES
-from ..torch.module_copies import weight_tables
-from ..torch.trace.mode import FakeMode, fake_mode
+from ..torch.module_copies import LAZY_DEVICE, weight_tables
+from ..torch.trace.mode import fake_mode, fake_weights
 from .adapters import add_lora, add_saved_adapter, has_adapters
 from .hub.files import ADAPTER_CONFIG
 from .model import Target, TargetError
@@ -39,8 +42,8 @@ def prepared(target: Target, options: Preparation) -> Target:
     if not (options.device or options.dtype or options.lora_rank or target.adapter or is_quantized):
         return target
     assumptions = list(target.assumptions)
-    with fake_mode() as mode:
-        _fake_weights(model, mode)
+    with _without_lazy_weights(model, options), fake_mode() as mode:
+        fake_weights(model, mode)
         if options.dtype and not target.has_asked_dtype:
             _convert(model, TORCH_DTYPES[as_dtype(options.dtype)])
         if options.quantize and target.quantization:
@@ -63,13 +66,19 @@ def prepared(target: Target, options: Preparation) -> Target:
     return replace(target, assumptions=assumptions)
 
 
-def _fake_weights(model: Module, mode: FakeMode) -> None:
-    # Held so that each `id` stays its own while the tables change.
-    originals = [*model.parameters(), *model.buffers()]
-    fakes = {id(parameter): mode.fake(parameter) for parameter in originals}
-    for module in model.modules():
-        for table in weight_tables(module):
-            table.update({name: fakes[id(item)] for name, item in table.items() if item is not None})
+@contextmanager
+def _without_lazy_weights(model: Module, options: Preparation) -> Iterator[None]:
+    """Take out lazy layers' weights, which have nothing to convert or move. They come back knowing the options."""
+    tables = [table for module in model.modules() for table in weight_tables(module)]
+    lazy = [(table, name, item) for table in tables for name, item in table.items() if is_lazy(item)]
+    for table, name, _ in lazy:
+        table[name] = None
+    yield
+    for table, name, item in lazy:
+        assert item is not None
+        dtype = TORCH_DTYPES[as_dtype(options.dtype)] if options.dtype else item.dtype
+        table[name] = made = type(item)(requires_grad=item.requires_grad, dtype=dtype)  # type: ignore[call-overload]
+        setattr(made, LAZY_DEVICE, options.device)
 
 
 def _convert(model: Module, dtype: torch.dtype) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,13 @@ from ..api.frontends import trace_target
 from ..api.memory import Memory, memory_of, on_card
 from ..api.program import Program, is_onnx, load
 from ..api.shapes import Shapes, shapes_of
-from ..core.cards import chosen_card
+from ..core.cards import choosing, chosen_card
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
 from ..core.layout import Layout
-from ..hardware.cards import find_card, gpu
-from ..symbolic import SpecError
+from ..hardware.cards import current_card, find_card, gpu
+from ..runtime.errors import DeviceError
+from ..symbolic import SpecError, UndecidedError
 from ..tensor.specs import declared
 from ..tensor.tensor import MetaTensor
 from ..tracing.target import TraceTarget
@@ -164,6 +166,11 @@ class Request:
         return self.is_from_hub and not self.trust_remote_code and ":" not in (self.loss or "")
 
     @property
+    def is_on_card(self) -> bool:
+        """Whether the options put the model on a GPU."""
+        return self.gpu is not None or as_device(self.device or "cpu").type == "cuda"
+
+    @property
     def is_from_hub(self) -> bool:
         """Whether the target is an `hf:` model."""
         return isinstance(self.target, str) and self.target.startswith("hf:")
@@ -228,7 +235,15 @@ class Request:
         weights = target.function.parameters() if is_torch_module(target.function) else ()
         weight = next((weight for weight in weights if weight.is_floating_point() and not weight.is_meta), None)
         floats = "float32" if weight is None else str(weight.dtype).removeprefix("torch.")
-        found = infer_inputs(parameters, build, floats, "cpu" if weight is None else str(weight.device))
+        try:
+            found = infer_inputs(parameters, build, floats, "cpu" if weight is None else str(weight.device))
+        except UndecidedError as error:
+            if not (self.is_on_card and isinstance(error.__cause__, DeviceError)):
+                raise
+            # The code itself puts tensors on the card, so it works only once the model and its inputs are there.
+            if is_torch_module(target.function):
+                Request(self.target, device=self.device)._prepared(target)
+            found = infer_inputs(parameters, build, floats, str(self.device))
         if self.loss is not None:
             own = shlex.join(word for text in found.inputs for word in ("--input", text))
             raise SpecError(
@@ -268,7 +283,8 @@ class Request:
             hub = HubOptions(self.trust_remote_code, self.dtype, self.revision, self.config, self.attention)
             hub = replace(hub, is_served=self.serve)
             as_module = any(name in _MODULE_OPTIONS for name in self._given)
-            return load_target(self.target, self.frontend, bool(self.inputs), hub, as_module)
+            with choosing(current_card()) if self.is_on_card and not self.is_from_hub else nullcontext():
+                return load_target(self.target, self.frontend, bool(self.inputs), hub, as_module)
         if not is_torch_module(self.target):
             raise TargetError(f"the target must be a torch.nn.Module or text, not a {type(self.target).__name__}")
         return Target(copy_sharing_weights(self.target))

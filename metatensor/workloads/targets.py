@@ -9,14 +9,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ..api.frontends import FRONTENDS
+from ..core.cards import chosen_card
 from ..graph.io.container import is_program_file
 from ..runtime.locations import location_of_error
 from ..runtime.missing_packages import StandIns, standing_in
+from ..symbolic import UndecidedError
 from ..tracing.frontend import marked_frontend
 from .hub.target import hub_target
 from .importing import import_source, is_file
@@ -41,9 +44,23 @@ def _imported(source: str) -> tuple[ModuleType, bool]:
     if is_file(source) and not Path(source).is_file():
         raise TargetError(f"there is no file {source}")
     try:
-        return import_source(source)
+        return _imported_with_card(source) if chosen_card() and find_spec("torch") else import_source(source)
     except (Exception, SystemExit) as error:
         raise _failure(f"{source} cannot be imported", error) from error
+
+
+def _imported_with_card(source: str) -> tuple[ModuleType, bool]:
+    from ..torch.engine.missing_hardware import missing_hardware
+    from ..torch.trace.card_on_import import card_on_import
+
+    try:
+        with card_on_import():
+            return import_source(source)
+    except Exception as error:
+        if not isinstance(error, UndecidedError) and missing_hardware(error) is None:
+            raise
+    # It needs more of a GPU than is modelled during an import, and may do without one.
+    return import_source(source)
 
 
 def _libraries_of(module: ModuleType) -> set[str]:

@@ -128,3 +128,13 @@ def test_a_wrong_project_is_marked_in_its_own_file(cli, text, line):
     Path("pyproject.toml").write_text(text)
     assert cli("check", "--format", "line").stdout.startswith(f"pyproject.toml:{line}: error: ")
     assert cli("check", "--format", "github").stdout.startswith("::error file=")
+
+
+def test_entries_with_and_without_a_card_import_their_modules_apart(cli):
+    Path("chosen_device.py").write_text("import torch\ndevice = 'cuda' if torch.cuda.is_available() else 'cpu'")
+    Path("shifted.py").write_text(
+        "import torch\nfrom chosen_device import device\ndef f(x): return x + torch.ones(2, device=device)"
+    )
+    entry = '[[tool.metatensor.check]]\ntarget = "shifted.py:f"\ninput = "f32[n, 2]"\n'
+    Path("pyproject.toml").write_text(f'{entry}gpu = "t4"\n{entry}')
+    assert "2 of 2 entries passed" in cli("check").stdout

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import metatensor as mt
 from metatensor.torch import train_step
@@ -188,3 +189,64 @@ def test_a_target_that_names_no_model_is_told_what_to_write(cli, target, advice)
     )
     result = cli("check", target)
     assert result.exit_code == 2 and advice in result.stderr
+
+
+PICKS_ITS_DEVICE = """
+import torch
+from torch import nn
+
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+if device.type == "cuda":
+    print("on", torch.cuda.get_device_name(0))
+mixed = torch.autocast(device.type, torch.bfloat16)
+ones = torch.ones(8)
+shift = ones.to(device).view(1, 8) * 2
+scale = torch.ones(8, device=device)
+teacher = nn.Linear(8, 8).to(device)
+torch.save(teacher.state_dict(), "teacher.pt")
+teacher.load_state_dict(torch.load("teacher.pt", map_location=device))
+
+class Net(nn.Linear):
+    def forward(self, x):
+        y = teacher(super().forward(x + torch.zeros(8).to(device))) * scale + shift
+        with mixed:
+            return teacher(y)
+
+class Forgetful(nn.Linear):
+    def forward(self, x):
+        return x + ones
+"""
+
+
+@pytest.mark.parametrize("options", [["--gpu", "t4"], ["--device", "cuda"], []])
+def test_a_file_that_picks_its_device_on_import_sees_the_card(cli, options):
+    Path("picks.py").write_text(PICKS_ITS_DEVICE)
+    result = cli("check", "picks.py:Net(8, 8)", *options)
+    assert result.exit_code == 0, result.output
+    assert ("@cuda" in result.stdout) == ("on " in result.stderr) == bool(options)
+    assert "output  bfloat16[" in result.stdout
+    assert torch.load("teacher.pt")["weight"].abs().sum() > 0
+    assert cli("check", "picks.py:Forgetful(8, 8)", *ROWS, *options).exit_code == bool(options)
+
+
+@pytest.mark.parametrize(
+    "call", ["set_default_tensor_type(torch.cuda.FloatTensor)", "set_default_device('cuda')", "cuda.Stream()"]
+)
+def test_a_file_that_needs_a_real_card_on_import_is_told_of_none(cli, call):
+    Path("seeded.py").write_text(
+        f"import torch\nif torch.cuda.is_available(): torch.{call}\ntwo = torch.tensor(2)\ndef f(x): return two * x"
+    )
+    assert cli("check", "seeded.py:f", *ROWS, "--gpu", "t4").exit_code == 0
+
+
+def test_lazy_layers_are_built_and_follow_the_options(cli):
+    Path("lazy.py").write_text(
+        "from torch import nn\n"
+        "def make(): return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 2))"
+    )
+    options = *ROWS, "--train", "--gpu", "t4", "--dtype", "float16", "--set", "n=2", "--json"
+    data = json.loads(cli("memory", "lazy.py:make", *options).stdout)
+    eager = runpy.run_path("lazy.py")["make"]().half()
+    eager(torch.ones(2, 8).half())
+    nbytes = sum(parameter.nbytes for parameter in eager.parameters())
+    assert (data["by_kind"]["parameters"], data["by_kind"]["optimizer state"]) == (nbytes, 2 * nbytes)

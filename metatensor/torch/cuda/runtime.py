@@ -17,7 +17,7 @@ from ...hardware.cards import current_card
 from ...runtime.locations import Origin, origin_of_frame
 from ...runtime.patching import Patch, caller_of_patch
 from ...symbolic import UndecidedError
-from ...torch_private import EXCHANGE_DEVICE, GROUP_TENSORS, MAYBE_EXCHANGE_DEVICE
+from ...torch_private import AUTOCAST_UNAVAILABLE, EXCHANGE_DEVICE, GROUP_TENSORS, MAYBE_EXCHANGE_DEVICE
 from ..engine.trace_state import trace_state
 
 _AMPERE = 8, 0
@@ -168,6 +168,7 @@ def _group_tensors(original: Callable[..., Any], /, *args: Any) -> dict[tuple[to
 PATCHES = [
     Patch(*GROUP_TENSORS, _group_tensors),
     Patch(torch.cuda, "is_available", _is_available),
+    Patch(*AUTOCAST_UNAVAILABLE, _always(False)),
     Patch(torch.cuda, "device_count", _device_count),
     Patch(torch.cuda, "is_bf16_supported", _is_bf16_supported),
     Patch(torch.cuda, "is_tf32_supported", _of_card(lambda card: card.capability >= _AMPERE)),

@@ -11,7 +11,7 @@ from ...core.memory_annotations import PARAMETERS, TEMPORARIES, Label
 from ...core.tape import has_handle
 from ...graph.structure import join
 from ...runtime.patching import Patch
-from ...torch_private import local_shard
+from ...torch_private import local_shard, no_python_dispatch
 from ...tracing.dispatch import Recorder
 from ..engine.fake_tensor import FakeTensor, constant
 from ..engine.trace_state import trace_state
@@ -82,4 +82,14 @@ def _new_parameter(
     return made
 
 
-PATCHES = [Patch(torch.nn.Parameter, "__new__", _new_parameter)]
+def _new_lazy_weight(original: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
+    """A lazy layer's weight is an empty tensor of a class of its own, which a fake tensor cannot become."""
+    with no_python_dispatch():
+        return original(*args, **kwargs)
+
+
+PATCHES = [
+    Patch(torch.nn.Parameter, "__new__", _new_parameter),
+    Patch(torch.nn.UninitializedParameter, "__new__", _new_lazy_weight),
+    Patch(torch.nn.UninitializedBuffer, "__new__", _new_lazy_weight),
+]

@@ -102,7 +102,6 @@ def _interpreting(original: Any) -> Callable[..., Any]:
 
 _PATCHES = [
     Patch(torch, "compile", _compile),
-    Patch(*torch_private.AUTOCAST_UNAVAILABLE, lambda original: False),
     Patch(torch, "clear_autocast_cache", _clear_autocast_cache),
     # A build with cuDNN would move a recurrent layer's weights into one buffer of the same size.
     Patch(torch.nn.RNNBase, "flatten_parameters", lambda original, module: None),

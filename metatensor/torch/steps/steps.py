@@ -234,6 +234,10 @@ def train_step(
             # A command traces fewer passes than it was asked for, since they repeat.
             passes = current().memory.passes or accumulation
             current().memory.assume(f"Gradients add up over {passes} batches of these sizes{reduced}.")
+        if any(isinstance(parameter, torch.nn.UninitializedParameter) for parameter in model.parameters()):
+            # The optimizer must get the weights that lazy layers make in their first call.
+            with torch.enable_grad(), _autocasting(device_type, compute_dtype):
+                plain_loss(model, *args, **kwargs)
         with torch.enable_grad(), one_rank(model, ranks, compute_dtype, like_trainer):
             # After sharding, which gives the blocks other classes.
             loss_of = compilation.of(plain_loss, model)

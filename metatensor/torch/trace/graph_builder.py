@@ -42,7 +42,7 @@ from ..engine.subclasses import inner_tensors, is_wrapper_subclass, rebuilt_subc
 from ..engine.symbols import SYMBOLIC_TYPES, term_of
 from ..engine.trace_state import cross_backward, trace_state
 from ..hf.checkpoint_formats import checkpoint_formats
-from ..module_copies import ModuleCopier, path_of, weight_tables
+from ..module_copies import LAZY_DEVICE, ModuleCopier, path_of, weight_tables
 from ..patches.jagged import jagged_tensor
 from ..patches.new_parameters import NewParameters
 from ..patches.patcher import libraries_to_patch, override_symbolic, replacement_for
@@ -389,6 +389,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
         def materialize(
             shape: Sequence[int], device: torch.device | None = None, dtype: torch.dtype | None = None
         ) -> None:
+            device = device or getattr(tensor, LAZY_DEVICE, None)
             for module in self.modules.copies:
                 for table in weight_tables(module):
                     for key in [key for key, held in table.items() if held is lazy]:

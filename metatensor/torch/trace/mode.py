@@ -18,6 +18,7 @@ from ...torch_private import FAKE_SLOT, OpOverload
 from ...tracing.dispatch import Recorder, current
 from ..engine.fake_tensor import FakeTensor, real_handle, wrap
 from ..engine.interception import Interception
+from ..module_copies import weight_tables
 from ..patches.patcher import PATCHER, override_symbolic
 from ..sparse.tensor import SparseTensor, parts_of, with_parts, wrap_sparse
 
@@ -87,6 +88,16 @@ class FakeMode:
         assumed = getattr(self._recorder.decider, "conditions", [])
         on_sizes = [each.test for each in assumed if each.kind is not Kind.VALUE and not each.reads_values]
         return [to_sympy(part) for test in on_sizes for part in conjuncts(test)]
+
+
+def fake_weights(model: torch.nn.Module, mode: FakeMode) -> None:
+    """Replace a module's parameters and buffers by fake ones, so that it can move to a modelled GPU."""
+    # Held so that each `id` stays its own while the tables change.
+    originals = [*model.parameters(), *model.buffers()]
+    fakes = {id(parameter): mode.fake(parameter) for parameter in originals}
+    for module in model.modules():
+        for table in weight_tables(module):
+            table.update({name: fakes[id(item)] for name, item in table.items() if item is not None})
 
 
 def on_cpu_if_meta(handle: Handle) -> Handle:
