@@ -6,19 +6,17 @@ import atexit
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import threading
 import zlib
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from ..runtime import log
-from ..runtime.children import python_command
+from ..runtime.children import WorkerProcess
 from ..runtime.disk_cache import digest
 from ..runtime.progress import report
 from .messages import NUMBER, SCHEDULES, Event, Region, Schedule
@@ -34,36 +32,19 @@ class NoScheduleError(Exception):
     """A region cannot be scheduled. The message says why, and can follow "because"."""
 
 
-class _Worker:
+class _Worker(WorkerProcess):
+    """Inductor's process, which writes only in a temporary folder of its own."""
+
     def __init__(self) -> None:
-        self.parent = os.getpid()
         self._folder = tempfile.TemporaryDirectory(prefix="metatensor-inductor-", ignore_cleanup_errors=True)
         environment = {name: value for name, value in os.environ.items() if name not in _DEBUG_VARIABLES}
         environment |= dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), self._folder.name)
         # The order of sets must not change a schedule, and a card that is there is not the one that is modelled.
         environment |= {"PYTHONHASHSEED": "0", "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        self._process = subprocess.Popen(
-            python_command(f"from {__package__}.worker import serve; serve()"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd=self._folder.name,
-            env=environment,
-            # Ctrl-C is for the parent, which then ends the worker.
-            start_new_session=True,
-        )
-
-    def ask(self, request: bytes) -> bytes:
-        """The answer, which is empty if the process has ended."""
-        assert self._process.stdin is not None and self._process.stdout is not None
-        self._process.stdin.write(request + b"\n")
-        self._process.stdin.flush()
-        return self._process.stdout.readline()
+        super().__init__(f"{__package__}.worker", environment, folder=self._folder.name)
 
     def end(self) -> None:
-        self._process.kill()
-        with suppress(OSError), self._process:
-            pass
+        super().end()
         self._folder.cleanup()
 
 
@@ -117,10 +98,9 @@ def _ask(request: str) -> bytes:
     global _worker
     line = b""
     try:
-        # After a fork, the worker is the parent's.
-        if _worker is None or _worker.parent != os.getpid():
+        if _worker is None or not _worker.is_ours:
             _worker = _Worker()
-        line = _worker.ask(request.encode())
+        line = _worker.send(f"{request}\n".encode()).readline()
     except OSError as error:
         log.debug(__name__, "cannot reach Inductor's process: %r", error)
     finally:
@@ -137,6 +117,6 @@ def end_worker() -> None:
     """End the worker now, if there is one."""
     global _worker
     with _lock:
-        if _worker is not None and _worker.parent == os.getpid():
+        if _worker is not None and _worker.is_ours:
             _worker.end()
         _worker = None

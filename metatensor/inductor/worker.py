@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 import traceback
 
+from ..runtime.children import open_answers
 from .messages import Region
 
 # Inductor walks graphs by recursion.
@@ -14,8 +14,7 @@ _DEEPEST_RECURSION = 10_000
 
 
 def serve() -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    answers = open_answers()
     sys.setrecursionlimit(_DEEPEST_RECURSION)
     is_installed = False
     for line in sys.stdin:
@@ -30,4 +29,5 @@ def serve() -> None:
         except Exception as error:
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
             answer = json.dumps({"error": summary, "traceback": traceback.format_exc()})
-        print(answer, file=answers, flush=True)
+        answers.write(f"{answer}\n".encode())
+        answers.flush()

@@ -7,6 +7,7 @@ import pytest
 from metatensor import torch_private
 from metatensor.inductor import client
 from metatensor.inductor.messages import FUSED, TENSOR, Operation, Region, Tensor
+from metatensor.runtime import children
 from metatensor.runtime.progress import reporting_to
 
 pytestmark = pytest.mark.skipif(not torch_private.CAN_SCHEDULE, reason="this release is sized as eager")
@@ -42,7 +43,7 @@ def test_a_failure_of_inductors_is_a_reason_and_the_next_request_works():
 def test_a_process_that_dies_is_a_reason_and_is_not_remembered(monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(client, "_worker", None)
-        patched.setattr(client, "python_command", lambda program: [sys.executable, "-c", ""])
+        patched.setattr(children, "python_command", lambda program: [sys.executable, "-c", ""])
         with pytest.raises(client.NoScheduleError, match="crashed"):
             client.schedule_of(scaled(2))
     assert client.schedule_of(scaled(2)).outputs

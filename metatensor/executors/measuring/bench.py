@@ -47,7 +47,7 @@ class Bench:
                 outcomes[key] = self._run(trial)
         finally:
             # What was measured before a Ctrl-C is kept too.
-            if new := {key: each for key in missing if isinstance(each := outcomes.get(key), Measurement)}:
+            if new := {key: outcomes[key] for key in missing if isinstance(outcomes.get(key), Measurement)}:
                 _MEASUREMENTS.store({key: json.dumps(measurement).encode() for key, measurement in new.items()})
             if self.gpu is not None:
                 # The user's next step may need all of the card.

@@ -27,19 +27,8 @@ _PRECISIONS = (
 )
 # The environment variables that start so steer kernels, threads or the C library's allocator.
 _VARIABLES = (
-    *(
-        "ONEDNN_",
-        "DNNL_",
-        "MKL",
-        "OPENBLAS_",
-        "OMP_",
-        "GOMP_",
-        "KMP_",
-        "ATEN_",
-        "TORCH_MKLDNN_",
-        "MALLOC_",
-        "LD_PRELOAD",
-    ),
+    *("ONEDNN_", "DNNL_", "MKL", "OPENBLAS_", "OMP_", "GOMP_", "KMP_", "ATEN_", "TORCH_MKLDNN_"),
+    *("MALLOC_", "LD_PRELOAD"),
     *("CUBLAS", "CUDNN_", "TORCH_CUDNN_", "TORCH_BLAS_", "TORCH_ALLOW_TF32", "NVIDIA_TF32_", "CUDA_VISIBLE_DEVICES"),
 )
 # A card's memory as PyTorch reports it moves a little with the driver and with error correction.

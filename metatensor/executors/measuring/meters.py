@@ -34,7 +34,7 @@ def usage_on_cpu(prepare: Prepare) -> MeteredBytes:
         with record_function(_MARK):
             result = run()
     assert profiler.kineto_results is not None
-    events = sorted(profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(event.start_ns() for event in events if event.name() == _MARK)
     changes = [
         event.nbytes()

@@ -60,8 +60,8 @@ def _fill(elements: torch.Tensor, tensor: torch.Tensor, fill: Fill) -> None:
 def _counted(fill: Fill, count: int, with_repeats: int) -> torch.Tensor:
     if fill.kind == "ramp":
         return fill.last - torch.arange(count - 1, -1, -1) * (fill.last - fill.first) // max(count - 1, 1)
-    each, rest = divmod(fill.last * count // with_repeats, count)
-    values = torch.full([count], each)
+    least, rest = divmod(fill.last * count // with_repeats, count)
+    values = torch.full([count], least)
     values[:rest] += 1
     return values
 

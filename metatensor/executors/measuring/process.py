@@ -5,14 +5,13 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
-import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from ...runtime.children import python_command
+from ...runtime.children import WorkerProcess
 from ...runtime.errors import RunError
 from .machine import Machine, note_fresh_machine
 
@@ -25,21 +24,15 @@ class WorkerEndedError(RunError):
     """The worker crashed, was killed, or had waited long enough."""
 
 
-class _Process:
+class _Process(WorkerProcess):
+    """A worker that has the settings of `machine`."""
+
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.parent = machine, os.getpid()
+        self.machine = machine
         environment = {name: value for name, value in os.environ.items() if name not in _ALLOCATOR_VARIABLES}
         # `multiprocessing` would run the user's script again, and a fork cannot use OpenMP or CUDA.
         with tempfile.TemporaryFile() as messages:
-            self._popen = subprocess.Popen(
-                python_command(f"from {__package__}.worker import serve; serve()"),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=messages,
-                env=environment | {"KINETO_LOG_LEVEL": "6"},
-                # Ctrl-C is for the parent, which then ends the worker.
-                start_new_session=True,
-            )
+            super().__init__(f"{__package__}.worker", environment | {"KINETO_LOG_LEVEL": "6"}, messages)
             try:
                 self.ask(note_fresh_machine)
                 self.ask(machine.adopt)
@@ -49,12 +42,9 @@ class _Process:
                 raise RunError(f"cannot start the process that measures: {cause}") from None
 
     def ask(self, request: Callable[[], T]) -> T:
-        assert self._popen.stdin is not None and self._popen.stdout is not None
         message = pickle.dumps(request)
         try:
-            self._popen.stdin.write(message)
-            self._popen.stdin.flush()
-            answer: T = pickle.load(self._popen.stdout)
+            answer: T = pickle.load(self.send(message))
         except BaseException as error:
             # After Ctrl-C too, or the next request would get this one's answer.
             self.end()
@@ -62,15 +52,6 @@ class _Process:
                 raise WorkerEndedError("the process that measures crashed or ran out of memory") from None
             raise
         return answer
-
-    def end(self) -> None:
-        self._popen.kill()
-        with suppress(OSError), self._popen:
-            pass
-
-    @property
-    def is_alive(self) -> bool:
-        return self._popen.poll() is None
 
 
 _lock = threading.RLock()
@@ -81,7 +62,7 @@ def ask_worker(machine: Machine, request: Callable[[], T]) -> T:
     """Call a function in a process that is set up as `machine` says. One call runs at a time."""
     global _process
     with _lock:
-        if _process is not None and _process.parent == os.getpid() and _process.machine == machine:
+        if _process is not None and _process.is_ours and _process.machine == machine:
             # It may have ended for want of work, or from damage that an earlier call did. A new one settles that.
             with suppress(WorkerEndedError):
                 if _process.is_alive:
@@ -96,7 +77,6 @@ def end_worker() -> None:
     """End the worker now, if there is one."""
     global _process
     with _lock:
-        # After a fork, it is the parent's.
-        if _process is not None and _process.parent == os.getpid():
+        if _process is not None and _process.is_ours:
             _process.end()
         _process = None

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import torch
 
+from ...runtime.children import open_answers
 from .machine import Gpu
 from .meters import seconds_on_cpu, seconds_on_gpu, usage_on_cpu, usage_on_gpu
 from .runners import CannotRunError, runner_for
@@ -54,9 +55,7 @@ def _measure(trial: Trial) -> Measurement:
 
 def serve() -> None:
     """Answer requests until none comes for a while, or the parent is gone."""
-    # Libraries print to the standard output, which would spoil the answers.
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    answers = open_answers()
     requests = queue.SimpleQueue[Callable[[], object]]()
 
     def listen() -> None:
