@@ -180,7 +180,9 @@ def slow_conv_transpose2d(
 
 
 def _patch_count(sizes: Sequence[Size], kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Size:
-    require_argument({len(each) for each in (sizes, kernel, dilation, padding, stride)} == {2}, "patches have 2 axes")
+    require_argument(
+        {len(option) for option in (sizes, kernel, dilation, padding, stride)} == {2}, "patches have 2 axes"
+    )
     require_window(kernel, stride, padding, dilation)
     return product(window_count(*window) for window in zip(sizes, kernel, stride, padding, dilation))
 

@@ -176,7 +176,7 @@ def linspace(start: Operand, end: Operand, steps: Size, base: float = 10.0, **op
     for edge in start, end:
         if isinstance(edge, Layout):
             axes(edge, 0, "an end of the range")
-    is_complex = any(result_type(each).is_complex for each in (start, end))
+    is_complex = any(result_type(bound).is_complex for bound in (start, end))
     result = made([steps], default_dtype().to_complex() if is_complex else None, **options)
     require(result.dtype.is_complex or not is_complex, "complex ends need a complex dtype", error=DTypeError)
     if not known(steps <= 1):

@@ -65,7 +65,7 @@ def _indexes_each_axis(input: Layout, indices: Indices) -> list[Lookup]:
     if _masks(indices):
         return []
     sizes = [size for size, index in zip_longest(input.shape, indices) if index is None]
-    is_void = any_of([*[size == 0 for size in sizes], *[each.numel == 0 for each in indices if each is not None]])
+    is_void = any_of([*[size == 0 for size in sizes], *[index.numel == 0 for index in indices if index is not None]])
     return [
         Lookup("indices", input.shape[axis], counts_from_end=True, is_void=is_void, position=axis)
         for axis, index in enumerate(indices)
@@ -78,7 +78,7 @@ def _indexes_or_masks(input: Layout, indices: Indices, values: Layout) -> Sequen
     if not _masks(indices):
         return _indexes_each_axis(input, indices)
     *skipped, mask = indices
-    if mask is None or any(each is not None for each in skipped):
+    if mask is None or any(index is not None for index in skipped):
         return []
     from_end = input.ndim - len(skipped) - mask.ndim + 1
     if values.ndim < from_end or (values.shape[-from_end] == 1) is True:
@@ -97,7 +97,7 @@ scattering = partial(
 
 
 def _masks(indices: Indices) -> list[Layout]:
-    return [each for each in indices if each is not None and each.dtype not in INDICES]
+    return [index for index in indices if index is not None and index.dtype not in INDICES]
 
 
 def _integer_indices(input: Layout, indices: Indices, selected: Size) -> list[Layout | None]:
@@ -151,14 +151,14 @@ def _indexed(input: Layout, indices: Indices, masked: Collection[int]) -> Layout
     shape = (*sizes[:at], *picked, *sizes[at:])
     operands = [input.viewed(shape, (*steps[:at], *[0] * len(picked), *steps[at:]))]
     after = len(kept) - at
-    operands += [each.viewed((*each.shape, *[1] * after), (*each.strides, *[0] * after)) for each in used.values()]
+    operands += [index.viewed((*index.shape, *[1] * after), (*index.strides, *[0] * after)) for index in used.values()]
     return Layout(shape, elementwise_strides(shape, operands), input.dtype, input.device)
 
 
 def _lookup_labels(input: Layout, indices: Indices) -> tuple[Labels, Labels, Labels]:
     """For integer indices: the labels of the input, of the indices, and of the elements that they address."""
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
-    picked = [("index", axis) for axis in range(max(each.ndim for each in used.values()))]
+    picked = [("index", axis) for axis in range(max(index.ndim for index in used.values()))]
     kept = [axis for axis in range(input.ndim) if axis not in used]
     at = min(used) if max(used) - min(used) < len(used) else 0
     return range(input.ndim), picked, [*kept[:at], *picked, *kept[at:]]
@@ -180,7 +180,7 @@ def _index_put_axes(input: Layout, indices: Indices, values: Layout) -> AxisFlow
         own, picked, addressed = _lookup_labels(input, indices)
         return AxisFlow({"input": own, "indices": picked, "values": addressed}, [own], lookups=_lookups(indices))
     *skipped, mask = indices
-    if mask is None or any(each is not None for each in skipped):
+    if mask is None or any(index is not None for index in skipped):
         return None
     own, end = range(input.ndim), len(skipped) + mask.ndim
     # Values that differ from one selected element to the next would be dealt out in order.
@@ -226,7 +226,7 @@ def index_put(
     shape = list(_indexed(input, expanded, _masked_axes(indices)).shape)
     if selected is None and _masks(indices):
         # How many elements a mask selects shows only in a run, so it is taken to fit the values.
-        used = [axis for axis, each in enumerate(expanded) if each is not None]
+        used = [axis for axis, index in enumerate(expanded) if index is not None]
         rank = len(shape) - (input.ndim - len(used))
         from_end = (used[0] if used[-1] - used[0] < len(used) else 0) + rank - 1 - len(shape)
         if values.ndim >= -from_end:

@@ -34,8 +34,8 @@ Maybe = Layout | None
 _WITH_TARGET = Promotion(("input", "target"))
 
 
-def _reduced(each: Layout, reduction: int) -> Layout:
-    return each if reduction == REDUCE_NONE else fresh(each, ())
+def _reduced(losses: Layout, reduction: int) -> Layout:
+    return losses if reduction == REDUCE_NONE else fresh(losses, ())
 
 
 def _indexes_classes(input: Layout, ignore_index: Size | None = None) -> list[Lookup]:

@@ -104,8 +104,9 @@ def _other_warnings(world: World, ending: Ending, measured: Measured | None) -> 
         yield "The script ended after one step. From the second on, the optimizer's state is there throughout."
     if measured and ending is not Ending.ERROR:
         yield from world.progress.warnings()
-    for each in {(each.place.position, each.summary[:_TELLING_LETTERS]): each for each in world.heard}.values():
-        yield f"{each.summary}\n  {each.place.with_source()}".rstrip()
+    distinct = {(heard.place.position, heard.summary[:_TELLING_LETTERS]): heard for heard in world.heard}
+    for warning in distinct.values():
+        yield f"{warning.summary}\n  {warning.place.with_source()}".rstrip()
 
 
 def _note_made_up_values(world: World) -> None:

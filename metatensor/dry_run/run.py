@@ -72,7 +72,7 @@ class ScriptRun:
         self._reach_limit(f"it took {self._request.limits.seconds:g} seconds{where}, and --limit seconds=N allows more")
 
     def _reach_limit(self, reason: str) -> NoReturn:
-        self._world.refusals[:] = [each for each in self._world.refusals if not isinstance(each, LimitError)]
+        self._world.refusals[:] = [error for error in self._world.refusals if not isinstance(error, LimitError)]
         self._world.warnings.insert(0, f"The run was cut off, so later memory is not counted: {reason}.")
         self._finish(Ending.LIMIT)
 

@@ -126,7 +126,9 @@ def require_dtype_and_rank(given: GraphInput, array: Any) -> None:
 def require_traced_order(graph: Graph, arrays: Mapping[GraphInput, Any], sizes: Mapping[str, int]) -> None:
     """A run lays its inputs out as traced. Refuse other strides where eager's values would depend on them."""
     dependent, reads_in_order = stride_dependent_inputs(graph), READS_IN_MEMORY_ORDER in graph.memory.assumptions
-    for given, array in arrays.items() if dependent or reads_in_order else ():
+    if not dependent and not reads_in_order:
+        return
+    for given, array in arrays.items():
         if given.role is not Role.INPUT or not (is_ndarray(array) or is_torch_tensor(array)) or 0 in array.shape:
             continue
         traced = list(map(Substitution(dict(sizes)), given.value.layout.strides))

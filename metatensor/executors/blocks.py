@@ -73,7 +73,8 @@ class BlockRunner:
     def __call__(self, interpreter: Interpreter) -> None:
         norms = {link.node: _folded(link.node, interpreter) for link in self._links if link.kernel is channel_affine}
         arrays = [
-            interpreter.raw(each) if isinstance(each, Value) else norms[each[0]][each[1]] for each in self._sources
+            interpreter.raw(source) if isinstance(source, Value) else norms[source[0]][source[1]]
+            for source in self._sources
         ]
         aligned = list(map(self._aligned, arrays))
         templates = [

@@ -14,7 +14,7 @@ from ..core.operators import Returns
 from ..core.tape import Node, Storage, Value
 from ..graph.graph import Graph, GraphInput, Role
 from ..runtime.errors import RunError
-from .checkpoints import some
+from .checkpoints import first_few
 from .discovery import numpy_executor_class
 from .interpreter import Interpreter
 from .planning import ExecutionPlan, live_nodes, make_plan
@@ -59,9 +59,9 @@ class OwnWeights:
     def match(self, graph: Graph, needed: Collection[Storage]) -> dict[GraphInput, Any]:
         """The array for each needed parameter and buffer."""
         keys = {given: key for given, key in _keys_of(graph).items() if given.value.storage in needed}
-        empty = [given for given in keys if given.role is Role.PARAMETER and given.value.storage.source is None]
+        empty = [given.name for given in keys if given.role is Role.PARAMETER and given.value.storage.source is None]
         if empty:
-            raise RunError(f"the program has no data for {some(given.name for given in empty)}; give bind the weights")
+            raise RunError(f"the program has no data for {first_few(empty)}; give bind the weights")
         return {given: self._arrays[key] for given, key in keys.items() if key in self._arrays}
 
 

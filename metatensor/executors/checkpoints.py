@@ -106,12 +106,14 @@ def _files_of_folder(folder: Path) -> list[Path]:
         if not files:
             raise FormatError(f"there is no .safetensors, .bin or .pt file in {folder}")
         if len(files) > 1:
-            raise FormatError(f"name the file in {folder} that has the weights: {some(file.name for file in files)}")
+            raise FormatError(
+                f"name the file in {folder} that has the weights: {first_few(file.name for file in files)}"
+            )
     if not indices:
         return files
     shards = list(dict.fromkeys(shard for index in indices for shard in shards_of(index)))
     if others := [file.name for file in files if file not in shards]:
-        warn_caller(f"the weights are those that {indices[0]} lists; not read: {some(others)}")
+        warn_caller(f"the weights are those that {indices[0]} lists; not read: {first_few(others)}")
     return shards
 
 
@@ -144,7 +146,7 @@ def _is_same(first: Any, second: Any) -> bool:
     return bool(first.dtype == second.dtype and first.shape == second.shape and first.tobytes() == second.tobytes())
 
 
-def some(names: Iterable[str]) -> str:
+def first_few(names: Iterable[str]) -> str:
     """Join the first few names for a message, and count the rest."""
     names = list(names)
     return ", ".join(names) if len(names) <= 5 else f"{', '.join(names[:5])} and {len(names) - 5} more"
@@ -204,5 +206,5 @@ def _unpickled(path: Path) -> dict[str, Any]:
         raise FormatError(f"{path} holds a {type(content).__name__}, not a state_dict")
     arrays = {str(name): to_numpy(item) for name, item in with_sparse_parts(content).items() if is_torch_tensor(item)}
     if not arrays:
-        raise FormatError(f"{path} holds no tensors at its top, only: {some(map(str, content)) or 'nothing'}")
+        raise FormatError(f"{path} holds no tensors at its top, only: {first_few(map(str, content)) or 'nothing'}")
     return arrays

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,8 +65,8 @@ def depends_on_data(node: Node) -> bool:
 def kernel_for(executor: Executor, operator: Operator) -> Kernel | None:
     own = executor.kernel(operator.name)
     if own is None and operator.member is not None:
-        each = kernel_for(executor, operator.member)
-        return each and partial(_for_each, executor, operator.member, each)
+        of_member = kernel_for(executor, operator.member)
+        return of_member and partial(_for_each, executor, operator.member, of_member)
     return own if own is not None or operator.base is None else kernel_for(executor, operator.base)
 
 
@@ -79,6 +79,13 @@ def _for_each(executor: Executor, member: Operator, kernel: Kernel, outs: Any, *
 
 def can_run(executor: Executor, operator: Operator) -> bool:
     return not needs_kernel(operator) or kernel_for(executor, operator) is not None
+
+
+def require_kernels(executor: Executor, operators: Iterable[Operator]) -> None:
+    """Raise `RunError` if any of the operators cannot be run. One that only checks values may lack its kernel."""
+    needed = {operator for operator in operators if not operator.checks_values}
+    if missing := sorted(operator.name for operator in needed if not can_run(executor, operator)):
+        raise RunError(f"the {executor.name} executor has no kernel for: {', '.join(missing)}")
 
 
 class Interpreter:

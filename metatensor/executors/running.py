@@ -19,7 +19,7 @@ from ..symbolic.substitution import satisfies
 from .binding import bind_sizes, match_inputs, require_traced_order
 from .bound_weights import BoundWeights
 from .discovery import numpy_executor_class
-from .interpreter import Interpreter, can_run
+from .interpreter import Interpreter, require_kernels
 from .planning import ExecutionPlan, plan_for
 from .protocol import Executor
 from .shared_inputs import SharedInputs, sharing_groups
@@ -67,9 +67,7 @@ class PreparedRun:
         self.plan = plan_for(graph, for_numpy) if self._bound is None else self._bound.plan
         self._shares_memo = not any(symbol.from_data for symbol in graph.symbols.values())
         self._memo = self.plan.memo_at(sizes)
-        operators = self.plan.operators
-        if missing := sorted(op.name for op in operators if not op.checks_values and not can_run(executor, op)):
-            raise RunError(f"the {executor.name} executor has no kernel for: {', '.join(missing)}")
+        require_kernels(executor, self.plan.operators)
         self._functions = steps_of(self.plan, self._interpreter())
 
     def _interpreter(self) -> Interpreter:

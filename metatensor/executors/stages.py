@@ -12,8 +12,7 @@ import numpy as np
 from ..core.operators import Returns
 from ..core.tape import Node, Storage, Value
 from ..graph.graph import Graph
-from ..runtime.errors import RunError
-from .interpreter import Interpreter, can_run
+from .interpreter import Interpreter, require_kernels
 from .numpy.executor import NumpyExecutor
 from .numpy.registry import Array, numpy_dtype, working_dtype
 from .planning import plan_for
@@ -38,11 +37,7 @@ class Stage:
     streams: Mapping[Node, RandomStream]
 
     def require_kernels(self) -> None:
-        operators = {node.call.operator for node in self.graph.nodes}
-        if missing := sorted(
-            operator.name for operator in operators if not operator.checks_values and not can_run(_EXECUTOR, operator)
-        ):
-            raise RunError(f"the numpy executor has no kernel for: {', '.join(missing)}")
+        require_kernels(_EXECUTOR, (node.call.operator for node in self.graph.nodes))
 
     def run(
         self,

@@ -12,7 +12,7 @@ from ..graph.recipes import CheckpointFormat, Operation, Recipe, RecipeStep, sou
 from ..runtime.errors import RunError
 from ..runtime.locations import warn_caller
 from .arrays import dtype_of, to_numpy
-from .checkpoints import has_config_beside, read_weights, some
+from .checkpoints import first_few, has_config_beside, read_weights
 
 # TensorFlow's names for a normalisation's parameters, and those of PyTorch's first `weight_norm`.
 _OLD_SUFFIXES = {
@@ -49,7 +49,9 @@ class Checkpoint:
         """The array for each needed weight. It warns of arrays that the model has no place for."""
         weights = [given for given in graph.inputs if given.role is not Role.INPUT]
         names = [name for given in weights for name in given.names]
-        reading = max((_Reading(self._arrays, form, names) for form in self._formats), key=lambda each: len(each.used))
+        reading = max(
+            (_Reading(self._arrays, form, names) for form in self._formats), key=lambda reading: len(reading.used)
+        )
         unused = [key for key in self._arrays if key not in reading.used]
         scales = [key for key in unused if "scale" in key.rpartition(".")[2]]
         matched, missing = {}, []
@@ -65,12 +67,12 @@ class Checkpoint:
             if scales and (dtype := dtype_of(array).name).startswith("float8"):
                 raise RunError(
                     f"the weight {given.name} is quantised to {dtype}, and the model has no place for the "
-                    f"checkpoint's scales ({some(scales)}); multiply them in first"
+                    f"checkpoint's scales ({first_few(scales)}); multiply them in first"
                 )
         if missing:
-            raise RunError(f"the weights lack {some(dict.fromkeys(missing))}")
+            raise RunError(f"the weights lack {first_few(dict.fromkeys(missing))}")
         if unused:
-            warn_caller(f"the model has no place for these weights, so they are not used: {some(unused)}")
+            warn_caller(f"the model has no place for these weights, so they are not used: {first_few(unused)}")
         return matched
 
 
@@ -91,7 +93,7 @@ class _Reading:
         """The checkpoint's array for a weight, put together by its recipe. None if the checkpoint lacks it."""
         layout, misfits = given.value.layout, []
         for recipe in [recipe for name in given.names for recipe in self._possible(name)]:
-            keys = some(dict.fromkeys(self._keys[name] for name in sources_of(recipe)))
+            keys = first_few(dict.fromkeys(self._keys[name] for name in sources_of(recipe)))
             try:
                 array = self._made(recipe)
             except (ValueError, TypeError, IndexError) as error:

@@ -131,7 +131,11 @@ class Graph:
     @property
     def size_conditions(self) -> list[Condition]:
         """The conditions that the free sizes alone settle."""
-        return [each for each in self.conditions if each.kind is not Kind.VALUE and not each.reads_values]
+        return [
+            condition
+            for condition in self.conditions
+            if condition.kind is not Kind.VALUE and not condition.reads_values
+        ]
 
     @property
     def value_limits(self) -> list[Truth]:

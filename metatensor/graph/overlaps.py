@@ -47,7 +47,9 @@ def _suspects(graph: Graph) -> list[Node]:
     for node in graph.nodes:
         if len(node.call.written) == 1:
             target = node.inputs[node.call.written[0]]
-            has_alias = any(each.storage is target.storage and each.layout is not target.layout for each in node.inputs)
+            has_alias = any(
+                value.storage is target.storage and value.layout is not target.layout for value in node.inputs
+            )
             if has_alias or target.storage in viewed:
                 found.append(node)
     return found

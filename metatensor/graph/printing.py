@@ -56,7 +56,7 @@ class _Names:
         name = self._by_value.get(value) or self._names.get((value.storage, value.layout))
         if name is not None:
             return name
-        sharers = [name for each, name in self._by_value.items() if each.storage is value.storage]
+        sharers = [name for other, name in self._by_value.items() if other.storage is value.storage]
         return sharers[-1] if sharers else repr(value)
 
     def show(self, argument: object) -> str:
@@ -64,7 +64,7 @@ class _Names:
 
 
 def _call_text(node: Node, names: _Names) -> str:
-    arguments = [*map(names.show, node.args), *[f"{key}={names.show(each)}" for key, each in node.kwargs.items()]]
+    arguments = [*map(names.show, node.args), *[f"{key}={names.show(arg)}" for key, arg in node.kwargs.items()]]
     call = f"{node.operator}({', '.join(arguments)})"
     if node.call.operator.returns is Returns.NUMBER and node.call.binds:
         return f"{node.call.binds[0].name} = {call}"
@@ -92,8 +92,10 @@ def pretty(graph: Graph) -> str:
     names = _Names(graph)
     user_inputs = graph.user_inputs
     rows: list[tuple[str, object]] = []
-    rows += [(f"{each.role.value} {each.name}: {each.value}", "") for each in graph.inputs if each not in user_inputs]
-    rows += [(f"{each.kind.value}: {each.test}", each.place) for each in graph.conditions]
+    rows += [
+        (f"{given.role.value} {given.name}: {given.value}", "") for given in graph.inputs if given not in user_inputs
+    ]
+    rows += [(f"{condition.kind.value}: {condition.test}", condition.place) for condition in graph.conditions]
     rows += [(_call_text(node, names), node.place) for node in graph.nodes]
     rows.append((_return_text(graph, names), ""))
     signature = ", ".join(f"{given.name}: {given.value}" for given in user_inputs)

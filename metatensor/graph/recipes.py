@@ -58,6 +58,6 @@ def recipe_from_json(saved: Any) -> Recipe:
     if isinstance(saved, str):
         return saved
     operation, numbers, operands = saved
-    if not operands or any(type(each) is not int for each in numbers):
+    if not operands or any(type(number) is not int for number in numbers):
         raise ValueError("a weight's recipe needs operands and whole numbers")
     return RecipeStep(Operation(operation), tuple(numbers), tuple(map(recipe_from_json, operands)))

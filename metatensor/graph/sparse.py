@@ -81,7 +81,7 @@ class JaggedArray:
     @property
     def parts(self) -> dict[str, Any]:
         """The dense tensors, by the names of their fields."""
-        return {name: each for name, each in vars(self).items() if name != "axis" and each is not None}
+        return {name: part for name, part in vars(self).items() if name != "axis" and part is not None}
 
     def unbind(self) -> list[Any]:
         """The sequences of a run's result."""

@@ -150,7 +150,7 @@ class Rebuilder:
 
     def _sequence(self, item: Any, path: str) -> Any:
         names = getattr(item, "_fields", None) or range(len(item))
-        items = [self(each, join(path, name)) for name, each in zip(names, item)]
+        items = [self(part, join(path, name)) for name, part in zip(names, item)]
         if all(old is new for old, new in zip(item, items)):
             return item
         if hasattr(item, "_make"):

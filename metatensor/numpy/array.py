@@ -33,7 +33,12 @@ def registered_name(function: Callable[..., object]) -> str:
     """The key in `FUNCTIONS` for one of NumPy's own. `np.emath.sqrt` and `np.strings.add` have namesakes."""
     module = function.__module__
     family = next(
-        (f"{each}." for each in ("linalg", "fft", "scimath", "strings", "char", "polynomial") if each in module), ""
+        (
+            f"{submodule}."
+            for submodule in ("linalg", "fft", "scimath", "strings", "char", "polynomial")
+            if submodule in module
+        ),
+        "",
     )
     return family + function.__name__
 
@@ -307,7 +312,7 @@ class Array:
         return FUNCTIONS["copy"](self, order)
 
     def view(self, dtype: DTypeLike = None, type: type | None = None) -> Any:
-        return FUNCTIONS["ndarray.view"](self, *[each for each in (dtype, type) if each is not None])
+        return FUNCTIONS["ndarray.view"](self, *[candidate for candidate in (dtype, type) if candidate is not None])
 
     def is_integer(self) -> bool:
         if not self._is_scalar or self.dtype.kind not in "iuf":

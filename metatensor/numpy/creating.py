@@ -166,7 +166,7 @@ def indices(dimensions: Sequence[Size], dtype: DTypeLike = int) -> MetaTensor:
 def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [
-        as_tensor(each).reshape([-1 if axis == own else 1 for axis in range(len(xi))]) for own, each in zip(axes, xi)
+        as_tensor(array).reshape([-1 if axis == own else 1 for axis in range(len(xi))]) for own, array in zip(axes, xi)
     ]
     return tuple(
         tensor.clone(memory_format="contiguous_format") if copy else tensor

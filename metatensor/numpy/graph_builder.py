@@ -73,7 +73,10 @@ class NumpyGraphBuilder(MetaGraphBuilder):
 
     def _ask_for_hooks(self, meetings: Meetings, errors: list[Exception]) -> None:
         """Request hooks for the code behind an error or a pin, since a real array may have been given a look-alike."""
-        errors = [*errors, *[each for each in refusals.get() or [] if not isinstance(each, UnsupportedOpError)]]
+        errors = [
+            *errors,
+            *[refusal for refusal in refusals.get() or [] if not isinstance(refusal, UnsupportedOpError)],
+        ]
         frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
         codes = [frame.f_code for frame in frames if classify(frame) == USER]
         codes += self.assumptions.pinning_code.values()

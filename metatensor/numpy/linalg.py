@@ -23,11 +23,13 @@ from .ufuncs import apply_ufunc
 
 def _for_lapack(*items: ArrayLike) -> list[MetaTensor]:
     """Integers are computed in float64, and float16 is refused."""
-    tensors = [as_tensor(each) for each in items]
+    tensors = [as_tensor(item) for item in items]
     require(
-        all(each.dtype != "float16" for each in tensors), "float16 is not supported in linalg", error=ArgumentTypeError
+        all(tensor.dtype != "float16" for tensor in tensors),
+        "float16 is not supported in linalg",
+        error=ArgumentTypeError,
     )
-    return promote_tensors(*[each if each.dtype.is_inexact else each.double() for each in tensors])
+    return promote_tensors(*[tensor if tensor.dtype.is_inexact else tensor.double() for tensor in tensors])
 
 
 def _by_rows(result: Any) -> Any:
@@ -76,7 +78,7 @@ def _comes_out_real(a: ArrayLike, eigenvalues: MetaTensor) -> bool:
 @implements("linalg.eig")
 def eig(a: ArrayLike) -> Any:
     result = _of_one_matrix(linalg.eig, a)
-    return result._make(each.real for each in result) if _comes_out_real(a, result.eigenvalues) else result
+    return result._make(part.real for part in result) if _comes_out_real(a, result.eigenvalues) else result
 
 
 @implements("linalg.eigvals")
@@ -90,7 +92,7 @@ def pinv(
     a: ArrayLike, rcond: ArrayLike | None = None, hermitian: bool = False, *, rtol: ArrayLike | None = None
 ) -> Any:
     """The tolerance may be an array, with one element for each matrix."""
-    given = next(each for each in (rtol, rcond, 1e-15) if each is not None)
+    given = next(tolerance for tolerance in (rtol, rcond, 1e-15) if tolerance is not None)
     inverse = partial(call, "linalg_pinv.atol_rtol_tensor", rtol=as_tensor(given, float), hermitian=hermitian)
     return _of_one_matrix(inverse, a)
 

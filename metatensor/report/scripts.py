@@ -82,7 +82,7 @@ def _guard_warnings(effects: Effects) -> list[str]:
 
 def _batch_text(batch: Batch) -> str:
     tensors = [f"{name}: {layout}" if name else layout for name, layout in batch.tensors]
-    return f"{batch.model}({', '.join(each.partition('@')[0] for each in tensors)})"
+    return f"{batch.model}({', '.join(tensor.partition('@')[0] for tensor in tensors)})"
 
 
 def _batch_lines(result: ScriptResult) -> list[str]:
@@ -251,16 +251,18 @@ def script_data(result: ScriptResult) -> Data:
 
 def _callers(result: ScriptResult, message: str) -> list[SourceLocation]:
     """The script's own lines on the way to an error, but for one that its message names."""
-    lines = [each for each in result.error_lines if f"{each.position} " not in f"{message} "]
+    lines = [place for place in result.error_lines if f"{place.position} " not in f"{message} "]
     return list(dict.fromkeys(lines))[:_MOST_CALLERS]
 
 
 def _error_text(result: ScriptResult, message: str) -> str:
     # A rule's message has its operands already.
     operands = (
-        [] if isinstance(result.error, OperatorError) else table([(each.name, each.spec) for each in result.operands])
+        []
+        if isinstance(result.error, OperatorError)
+        else table([(operand.name, operand.spec) for operand in result.operands])
     )
-    return "\n".join([message, *operands, *[f"  called {each.with_source()}" for each in _callers(result, message)]])
+    return "\n".join([message, *operands, *[f"  called {place.with_source()}" for place in _callers(result, message)]])
 
 
 def _lines_so_far(measured: Measured) -> list[str]:
@@ -290,7 +292,7 @@ def failure_data(result: ScriptResult, data: Data) -> Data:
         "error": _error_text(result, data["error"]),
         "warnings": [*result.warnings, *_guard_warnings(result.effects)],
         **place_data(own) | {"module": place.scope and place.scope.path},
-        "operands": [each.spec for each in result.operands],
+        "operands": [operand.spec for operand in result.operands],
         "peak": result.measured and result.measured.at.peak,
         **_run_data(result),
     }

@@ -83,9 +83,11 @@ def where(condition: MetaTensor, input: Operand | None = None, other: Operand | 
     """
     if input is None:
         return condition.nonzero(as_tuple=True)
-    sides: list[Any] = [ADAPTER.lift(each) if hasattr(each, "__array_interface__") else each for each in (input, other)]
+    sides: list[Any] = [
+        ADAPTER.lift(operand) if hasattr(operand, "__array_interface__") else operand for operand in (input, other)
+    ]
     dtype = result_type(*[getattr(operand, "_layout", operand) for operand in sides])
-    tensors = [each if hasattr(each, "_layout") else call("scalar_tensor", each, dtype=dtype) for each in sides]
+    tensors = [side if hasattr(side, "_layout") else call("scalar_tensor", side, dtype=dtype) for side in sides]
     return call("where.self", condition, *tensors)
 
 

@@ -116,9 +116,9 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rank = max(tensor.ndim for tensor in tensors)
         result = apply(
             op,
-            *_on_tensors(lambda each: _aligned(each, sizes, rank) if isinstance(each, Named) else each, (args, kwargs)),
+            *_on_tensors(lambda leaf: _aligned(leaf, sizes, rank) if isinstance(leaf, Named) else leaf, (args, kwargs)),
         )
-        return first if op.returns is Returns.SELF else _on_tensors(lambda each: named(each, dims), result)
+        return first if op.returns is Returns.SELF else _on_tensors(lambda part: named(part, dims), result)
     is_alone = sum(isinstance(tensor, Named) for tensor in tensors) == 1
     is_trailing = family in _TRAILING or name in _TRAILING_NAMES
     if is_trailing and not name.startswith("new_") and op.returns is not Returns.NUMBER:
@@ -167,7 +167,7 @@ def _on_trailing_axes(
     result = apply(op, *_on_tensors(align, (args, kwargs)))
     if op.returns is Returns.SELF:
         return args[0]
-    return _on_tensors(lambda each: named(each, list(sizes)) if each.ndim >= len(sizes) else each, result)
+    return _on_tensors(lambda part: named(part, list(sizes)) if part.ndim >= len(sizes) else part, result)
 
 
 def _folded(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes, every_operand: bool) -> Any:

@@ -108,13 +108,13 @@ def ihfft(input: MetaTensor, n: Size | None = None, dim: int = -1, norm: str | N
 def fftshift(input: MetaTensor, dim: Axes | None = None) -> MetaTensor:
     """Roll `dim`, or all axes, so that frequency 0 stands in the middle."""
     dims = list(range(input.ndim)) if dim is None else size_list([dim])
-    return input.roll([input.size(each) // 2 for each in dims], dims)
+    return input.roll([input.size(axis) // 2 for axis in dims], dims)
 
 
 def ifftshift(input: MetaTensor, dim: Axes | None = None) -> MetaTensor:
     """Undo `fftshift`, so that frequency 0 comes first."""
     dims = list(range(input.ndim)) if dim is None else size_list([dim])
-    return input.roll([-(input.size(each) // 2) for each in dims], dims)
+    return input.roll([-(input.size(axis) // 2) for axis in dims], dims)
 
 
 def fftfreq(n: Size, d: float = 1.0, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> MetaTensor:

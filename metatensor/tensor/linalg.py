@@ -65,7 +65,7 @@ def matrix_norm(A: MetaTensor, ord: float | str = "fro", dim: Axes = (-2, -1), k
         size_list([dim]),
         keepdim,
         singular_values=svdvals,
-        absolute_sums=lambda each, axis: each.abs().sum(axis),
+        absolute_sums=lambda matrix, axis: matrix.abs().sum(axis),
     )
 
 
@@ -125,7 +125,9 @@ def inv(A: MetaTensor) -> MetaTensor:
 
 def pinv(A: MetaTensor, *, atol: float | None = None, rtol: float | None = None, hermitian: bool = False) -> MetaTensor:
     """The pseudo-inverse. Singular values below `atol`, or below `rtol` times the largest, count as 0."""
-    absolute, relative = (None if each is None else creation.full((), each, dtype="float64") for each in (atol, rtol))
+    absolute, relative = (
+        None if tolerance is None else creation.full((), tolerance, dtype="float64") for tolerance in (atol, rtol)
+    )
     return tensor_from("linalg_pinv.atol_rtol_tensor", A, atol=absolute, rtol=relative, hermitian=hermitian)
 
 

@@ -99,8 +99,8 @@ def kl_div(input: MetaTensor, target: MetaTensor, *, reduction: str = "mean", lo
 
     "batchmean" divides the sum by the batch.
     """
-    each = target.exp() * (target - input) if log_target else target.xlogy(target) - target * input
-    return each.sum() / input.shape[0] if reduction == "batchmean" else _reduced(each, reduction)
+    losses = target.exp() * (target - input) if log_target else target.xlogy(target) - target * input
+    return losses.sum() / input.shape[0] if reduction == "batchmean" else _reduced(losses, reduction)
 
 
 def nll_loss(
@@ -142,11 +142,11 @@ def cross_entropy(
         require_shape(target._layout, input.shape, "the target")
         return _reduced(-(weighted * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(axis), reduction)
     is_counted = target != ignore_index
-    each = nll_loss(scores, target, weight, ignore_index=ignore_index, reduction="none") * (1 - label_smoothing)
-    each = each - where(is_counted, weighted.sum(axis), 0.0) * (label_smoothing / classes)
+    losses = nll_loss(scores, target, weight, ignore_index=ignore_index, reduction="none") * (1 - label_smoothing)
+    losses = losses - where(is_counted, weighted.sum(axis), 0.0) * (label_smoothing / classes)
     if reduction != "mean":
-        return _reduced(each, reduction)
-    return each.sum() / (is_counted if weight is None else weight[where(is_counted, target, 0)] * is_counted).sum()  # type: ignore[no-any-return]
+        return _reduced(losses, reduction)
+    return losses.sum() / (is_counted if weight is None else weight[where(is_counted, target, 0)] * is_counted).sum()  # type: ignore[no-any-return]
 
 
 def triplet_margin_loss(

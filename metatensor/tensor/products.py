@@ -35,7 +35,9 @@ def matmul(input: MetaTensor, other: MetaTensor) -> MetaTensor:
     if len(left) == 1:
         return squeeze(matmul(unsqueeze(input, 0), other), -2)
     batch = broadcast_shapes(left[:-2], right[:-2])
-    stacks = [reshape(_expand_batch(each, batch), (product(batch), *each.shape[-2:])) for each in (input, other)]
+    stacks = [
+        reshape(_expand_batch(operand, batch), (product(batch), *operand.shape[-2:])) for operand in (input, other)
+    ]
     return view(tensor_from("bmm", *stacks), (*batch, left[-2], right[-1]))
 
 

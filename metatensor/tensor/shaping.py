@@ -302,6 +302,8 @@ def dstack(tensors: Tensors) -> MetaTensor:
 
 def meshgrid(*tensors: MetaTensor, indexing: str = "ij") -> tuple[MetaTensor, ...]:
     """One grid of coordinates for each vector, as views. With `indexing="xy"`, the first two axes are swapped."""
-    lines = [view(each, [-1 if axis == own else 1 for axis in range(len(tensors))]) for own, each in enumerate(tensors)]
+    lines = [
+        view(tensor, [-1 if axis == own else 1 for axis in range(len(tensors))]) for own, tensor in enumerate(tensors)
+    ]
     grids = broadcast_tensors(*lines)
     return tuple(transpose(grid, 0, 1) if indexing == "xy" and len(grids) > 1 else grid for grid in grids)

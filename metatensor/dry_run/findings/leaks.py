@@ -69,7 +69,7 @@ class Leaks:
         """Call this at the same point of each step."""
         # An optimizer's history, such as that of L-BFGS, has an end.
         alive = self._usage.alive(without=[STATE])
-        on_card = {storage: each for storage, each in alive.items() if each.device.type == "cuda"}
+        on_card = {storage: buffer for storage, buffer in alive.items() if buffer.device.type == "cuda"}
         self._surveys.append(_Survey(on_card or alive, _held_by_variables(sys._getframe())))
 
     def forget(self) -> None:
@@ -88,7 +88,7 @@ class Leaks:
             return None
         (nbytes, maker), variables = self._growth(), self._growing_variables()
         held = self._surveys[-1].held
-        for variable in sorted(variables, key=lambda each: held[each], reverse=True):
+        for variable in sorted(variables, key=held.__getitem__, reverse=True):
             keeps_graph = held[variable].nodes > self._surveys[-2].held.get(variable, _Held(0, 0)).nodes
             if (place := _line_that_extends(variable)) and (keeps_graph or nbytes >= _SMALL_BYTES):
                 return Leak(nbytes, place, variable.name, keeps_graph)
@@ -96,20 +96,20 @@ class Leaks:
 
     def _growth(self) -> tuple[int, SourceLocation]:
         """The bytes for each step, from the lines whose tensors get more in number, and the chief of those lines."""
-        counts = [Counter(map(site_of, each.alive.values())) for each in self._surveys]
+        counts = [Counter(map(site_of, survey.alive.values())) for survey in self._surveys]
         sites = {site for site in counts[-1] if all(later[site] > earlier[site] for earlier, later in pairwise(counts))}
         nbytes, places = Counter[object](), {}
-        for each in self._surveys[-1].alive.values():
-            if (site := site_of(each)) in sites:
-                nbytes[site] += counted_bytes(each)
-                places[site] = each.place
+        for buffer in self._surveys[-1].alive.values():
+            if (site := site_of(buffer)) in sites:
+                nbytes[site] += counted_bytes(buffer)
+                places[site] = buffer.place
         for site in nbytes:
             nbytes[site] = nbytes[site] * (counts[-1][site] - counts[-2][site]) // counts[-1][site]
         return nbytes.total(), places[nbytes.most_common(1)[0][0]] if nbytes else SourceLocation()
 
     def _growing_variables(self) -> list[_Variable]:
         def grows(variable: _Variable) -> bool:
-            sizes = [sum(each.held.get(variable, ())) for each in self._surveys]
+            sizes = [sum(survey.held.get(variable, ())) for survey in self._surveys]
             # A variable that is first set after the optimizer's step has not grown by that.
             is_set = len(sizes) > 2 or variable in self._surveys[0].held
             return is_set and all(later > earlier for earlier, later in pairwise(sizes))
@@ -127,7 +127,9 @@ def _held_by_variables(frame: FrameType | None) -> dict[_Variable, _Held]:
             for variable, item in _variables({**frame.f_globals, **variables_of(frame)}, file, depth=2):
                 tensors = list(_fake_tensors(item, _DEPTH))
                 if tensors or isinstance(item, int | float | list | dict | deque | tuple | torch.Tensor | None):
-                    held[variable] = _Held(len(tensors), sum(_graph_depth(each.grad_fn, depths) for each in tensors))
+                    held[variable] = _Held(
+                        len(tensors), sum(_graph_depth(tensor.grad_fn, depths) for tensor in tensors)
+                    )
         frame = frame.f_back
     return held
 
@@ -172,14 +174,14 @@ def _line_that_extends(variable: _Variable) -> SourceLocation | None:
         return None
 
     def mentions(node: ast.AST) -> bool:
-        return any(variable.name in (getattr(each, "id", None), getattr(each, "attr", None)) for each in ast.walk(node))
+        return any(variable.name in (getattr(part, "id", None), getattr(part, "attr", None)) for part in ast.walk(node))
 
     def extends(node: ast.AST) -> bool:
         match node:
             case ast.AugAssign(target):
                 return mentions(target)
             case ast.Assign(targets, value):
-                stores_item = any(isinstance(each, ast.Subscript) and mentions(each.value) for each in targets)
+                stores_item = any(isinstance(target, ast.Subscript) and mentions(target.value) for target in targets)
                 return stores_item or (any(map(mentions, targets)) and mentions(value))
             case ast.Call(ast.Attribute(owner, "append" | "appendleft" | "extend" | "insert" | "update" | "add")):
                 return mentions(owner)

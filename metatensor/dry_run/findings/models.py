@@ -109,7 +109,7 @@ class Models:
         return scope
 
     def _note_batch(self, module: Module, scope: Scope, arguments: dict[Any, Any]) -> None:
-        tensors = [(name, each) for name, each in _tensors_in(arguments, "") if each.layout is torch.strided]
+        tensors = [(name, tensor) for name, tensor in _tensors_in(arguments, "") if tensor.layout is torch.strided]
         for _, tensor in tensors:
             if (
                 isinstance(tensor, FakeTensor)
@@ -117,15 +117,15 @@ class Models:
                 and tensor._handle.value.storage not in self._recorder.memory.labels
             ):
                 self._recorder.label(tensor, INPUTS, "")
-        shown = tuple((name, repr(traced_layout(each))) for name, each in tensors)
-        rows = next((len(each) for _, each in tensors if each.ndim), 0)
+        shown = tuple((name, repr(traced_layout(tensor))) for name, tensor in tensors)
+        rows = next((len(tensor) for _, tensor in tensors if tensor.ndim), 0)
         self.batches[Batch(scope.path or scope.type_name, shown, torch.is_grad_enabled(), rows)] += 1
 
     def _roots(self) -> list[Module]:
         """The modules with parameters that are part of no other, from the largest."""
-        known = [each for each in self._known.values() if hasattr(each, torch_private.CHILD_TABLE)]
-        children = {id(child) for each in known for child in each.children()}
-        roots = [each for each in known if id(each) not in children and _has_parameters(each)]
+        known = [module for module in self._known.values() if hasattr(module, torch_private.CHILD_TABLE)]
+        children = {id(child) for module in known for child in module.children()}
+        roots = [module for module in known if id(module) not in children and _has_parameters(module)]
         return sorted(roots, key=lambda root: (-_count_of(root), type(root).__name__))
 
     def name_all(self) -> None:
@@ -161,8 +161,8 @@ class Models:
         return not self._trained.isdisjoint(map(id, module.parameters()))
 
     def _is_used(self, root: Module) -> bool:
-        return any(each.is_cuda for each in root.parameters()) or any(
-            id(each) in self._called for each in root.modules()
+        return any(weight.is_cuda for weight in root.parameters()) or any(
+            id(module) in self._called for module in root.modules()
         )
 
     def _logical_count(self, parameter: torch.Tensor) -> int:
@@ -207,7 +207,9 @@ class Models:
 
     def label_state(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter, state in optimizer.state.items():
-            for key, item in state.items() if isinstance(state, dict) else ():
+            if not isinstance(state, dict):
+                continue
+            for key, item in state.items():
                 for tensor in item if isinstance(item, list) else [item]:
                     if isinstance(tensor, torch.Tensor) and tensor.ndim:
                         self.label(tensor, STATE, f"{self._names.get(id(parameter), '')}:{key}")
@@ -242,8 +244,8 @@ def _tensors_in(item: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(item, torch.Tensor):
         yield path, item
     elif isinstance(item, dict):
-        for key, each in item.items():
-            yield from _tensors_in(each, join(path, key) if isinstance(key, str) else path)
+        for key, part in item.items():
+            yield from _tensors_in(part, join(path, key) if isinstance(key, str) else path)
     elif isinstance(item, list | tuple):
-        for each in item[:4]:
-            yield from _tensors_in(each, path)
+        for part in item[:4]:
+            yield from _tensors_in(part, path)

@@ -180,7 +180,7 @@ class Progress:
             self._leaks.survey()
         wanted = self._wanted or _STEADY_STEPS
         has_all = self.steps >= wanted and all(
-            each.steps >= min(wanted, _STEADY_STEPS) for each in self._counts.values()
+            count.steps >= min(wanted, _STEADY_STEPS) for count in self._counts.values()
         )
         is_in_doubt = self._wanted is None and self._leaks.is_in_doubt
         self._is_done = (has_all and not is_in_doubt) or self._is_overdue

@@ -193,10 +193,10 @@ class _Placement:
 
     def placed(self, item: Any, key: object) -> Any:
         if isinstance(item, dict):
-            for name, each in list(item.items()):
-                item[name] = self.placed(each, name)
+            for name, part in list(item.items()):
+                item[name] = self.placed(part, name)
         elif type(item) in (list, tuple):
-            return type(item)(self.placed(each, key) for each in item)
+            return type(item)(self.placed(part, key) for part in item)
         elif is_real(item):
             return self._tensor(item, key)
         elif isinstance(item, torch.nn.Module) and isinstance(self._map_location, str | torch.device):

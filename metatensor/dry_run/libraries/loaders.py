@@ -45,7 +45,7 @@ class Loaders:
 
     def short_batch(self, seen_sizes: set[int]) -> ShortBatch | None:
         """That of the longest epoch, unless a model has had a batch of its size."""
-        epoch = max(self._epochs, key=lambda each: each.samples, default=None)
+        epoch = max(self._epochs, key=lambda epoch: epoch.samples, default=None)
         if epoch is None:
             return None
         whole, rest = divmod(epoch.samples, epoch.batch_size)

@@ -34,7 +34,7 @@ def largest_that_fits(run: Callable[[int], ScriptAnswer]) -> Search:
 
 def _bracket(demands: dict[int, Demand]) -> tuple[int, int | None]:
     """The largest value that fits, or 0, and the smallest above it that does not."""
-    fitting = max([value for value, each in demands.items() if each.fits], default=0)
+    fitting = max([value for value, demand in demands.items() if demand.fits], default=0)
     return fitting, min([value for value in demands if value > fitting], default=None)
 
 

@@ -137,10 +137,10 @@ class ScriptRecorder(Recorder):
         call = super()._resolve(key, args, kwargs, inputs, adapter)
         if not call.binds:
             return call
-        outputs = [Value(each, Storage(each.storage_bytes, None)) for each in call.layouts]
+        outputs = [Value(layout, Storage(layout.storage_bytes, None)) for layout in call.layouts]
         sizes = self.contents.decided_sizes(Node(call, inputs, outputs, next_serial(), None, 0, None))
-        deciding = [each for each in inputs if not each.dtype.is_inexact] or inputs
-        if sizes is None or any(each.name not in sizes for each in call.binds):
+        deciding = [value for value in inputs if not value.dtype.is_inexact] or inputs
+        if sizes is None or any(symbol.name not in sizes for symbol in call.binds):
             sizes = _largest_sizes(call)
             self._note_place(self.largest_sizes)
         elif not all(map(self.contents.is_exact, deciding)):

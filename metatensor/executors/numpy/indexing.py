@@ -33,7 +33,9 @@ def from_zero(index: Array) -> Array:
 
 
 def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if each is None else each != 0 if each.dtype == np.uint8 else each for each in indices)
+    return tuple(
+        slice(None) if index is None else index != 0 if index.dtype == np.uint8 else index for index in indices
+    )
 
 
 kernel("index.Tensor", "_unsafe_index.Tensor")(lambda out, x, indices: np.asarray(x[_key(indices)]))

@@ -73,7 +73,7 @@ def _permutation(pivots: Array, size: int) -> Array:
 def lu_unpack(out: Any, factors: Array, pivots: Array, *_: bool) -> None:
     rows, rank = factors.shape[-2], min(factors.shape[-2:])
     if out[0].size:
-        _each(out[:1], factors.shape[:-2], lambda each: [_permutation(each, rows)], (pivots, 1))
+        _each(out[:1], factors.shape[:-2], lambda swaps: [_permutation(swaps, rows)], (pivots, 1))
     if out[1].size:
         out[1][...], out[2][...] = (
             np.tril(factors[..., :rank], -1) + np.eye(rows, rank),
@@ -185,7 +185,7 @@ def _symmetric_routine(x: Array, hermitian: bool) -> str:
 @kernel("linalg_ldl_factor_ex")
 def ldl_factor(out: Any, x: Array, hermitian: bool = False, check_errors: bool = False) -> None:
     routine = partial(_lapack, f"{_symmetric_routine(x, hermitian)}trf", lower=True)
-    _each(out, x.shape[:-2], lambda each: routine(np.tril(each)) if each.size else (each, 0, 0), (x, 2))
+    _each(out, x.shape[:-2], lambda matrix: routine(np.tril(matrix)) if matrix.size else (matrix, 0, 0), (x, 2))
     if check_errors:
         require_success(out[-1], "linalg.ldl_factor_ex")
 

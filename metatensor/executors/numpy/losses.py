@@ -16,8 +16,8 @@ NONE, MEAN, SUM = range(3)
 Maybe: TypeAlias = Array | None
 
 
-def _reduced(each: Array, reduction: int) -> Array:
-    return each if reduction == NONE else averaged(each) if reduction == MEAN else summed(each)
+def _reduced(losses: Array, reduction: int) -> Array:
+    return losses if reduction == NONE else averaged(losses) if reduction == MEAN else summed(losses)
 
 
 def _shares(grad: Array, count: int, reduction: int) -> Array:
@@ -50,8 +50,8 @@ _pair(
 _pair("soft_margin_loss", lambda x, y: np.logaddexp(-x * y, 0), lambda x, y: -y * sigmoid(-x * y))
 
 
-def _weighted(each: Array, weight: Maybe) -> Array:
-    return np.asarray(each if weight is None else each * widened(weight))
+def _weighted(losses: Array, weight: Maybe) -> Array:
+    return np.asarray(losses if weight is None else losses * widened(weight))
 
 
 @kernel("binary_cross_entropy")
@@ -78,8 +78,8 @@ def with_logits(
     out: Array, x: Array, target: Array, weight: Maybe = None, pos_weight: Maybe = None, reduction: int = MEAN
 ) -> Array:
     x, y = widened(x), widened(target)
-    each = (1 - y) * np.logaddexp(x, 0) + _weighted(y * np.logaddexp(-x, 0), pos_weight)
-    return _reduced(_weighted(each, weight), reduction)
+    losses = (1 - y) * np.logaddexp(x, 0) + _weighted(y * np.logaddexp(-x, 0), pos_weight)
+    return _reduced(_weighted(losses, weight), reduction)
 
 
 def _picked(x: Array, target: Array, weight: Maybe, ignored: int) -> tuple[int, Array, Array]:
@@ -98,11 +98,11 @@ def _picked(x: Array, target: Array, weight: Maybe, ignored: int) -> tuple[int, 
 @kernel("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(out: Any, x: Array, target: Array, weight: Maybe, reduction: int, ignored: int) -> Any:
     axis, classes, weights = _picked(x, target, weight, ignored)
-    each = np.where(weights == 0, 0, -widened(np.take_along_axis(x, classes, axis)) * weights)
+    losses = np.where(weights == 0, 0, -widened(np.take_along_axis(x, classes, axis)) * weights)
     if reduction == NONE:
-        return each.reshape(out[0].shape), weights.sum() if x.ndim == 1 else 0
+        return losses.reshape(out[0].shape), weights.sum() if x.ndim == 1 else 0
     total_weight = summed(weights)
-    return summed(each) / (total_weight if reduction == MEAN else 1), total_weight
+    return summed(losses) / (total_weight if reduction == MEAN else 1), total_weight
 
 
 @kernel("nll_loss_backward", "nll_loss2d_backward")

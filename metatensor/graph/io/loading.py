@@ -231,14 +231,14 @@ class _Reader:
                 name: (_typed(low, Size | None), _typed(high, Size | None))
                 for name, (low, high) in self.item(row["value_ranges"]).items()
             },
-            witness={name: _typed(each, int | float) for name, each in self.item(row["witness"]).items()},
+            witness={name: _typed(number, int | float) for name, number in self.item(row["witness"]).items()},
             memory=self._memory(row, nodes),
             module_calls=module_calls,
             module_types={path: _typed(name, str) for path, name in row.get("module_types", {}).items()},
             checkpoint_formats=formats,
         )
-        for each, is_trainable in zip(graph.inputs, row.get("trainable", [None] * len(graph.inputs)), strict=True):
-            each.is_trainable = _typed(is_trainable, bool | None)
+        for given, is_trainable in zip(graph.inputs, row.get("trainable", [None] * len(graph.inputs)), strict=True):
+            given.is_trainable = _typed(is_trainable, bool | None)
         _require_consistent(graph)
         return graph
 
@@ -314,7 +314,7 @@ def _card(capability: Any, flops: Any, sources: Any, **others: Any) -> Card:
 
 
 def _named(pairs: list[Any]) -> Any:
-    return namedtuple("Result", [name for name, _ in pairs], rename=True)(*[each for _, each in pairs])
+    return namedtuple("Result", [name for name, _ in pairs], rename=True)(*[part for _, part in pairs])
 
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
@@ -336,7 +336,9 @@ def _require_consistent(graph: Graph) -> None:
         value for node in graph.nodes for value in (*node.inputs, *node.outputs)
     ]
     at_witness = Substitution(graph.witness)
-    used = {each.name for condition in graph.conditions for each in condition.test.symbols} | graph.value_ranges.keys()
+    used = {
+        symbol.name for condition in graph.conditions for symbol in condition.test.symbols
+    } | graph.value_ranges.keys()
     for layout, nbytes in {(value.layout, value.storage.nbytes): None for value in tensors}:
         used |= {symbol.name for symbol in layout.symbols}
         if not any(symbol.from_data for symbol in layout.symbols) and not lies_within(

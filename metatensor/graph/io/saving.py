@@ -71,18 +71,18 @@ class _Writer:
         if isinstance(item, complex):
             return {"complex": [item.real.hex(), item.imag.hex()]}
         if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return {"named": [[name, self.item(each)] for name, each in zip(item._fields, item)]}
+            return {"named": [[name, self.item(part)] for name, part in zip(item._fields, item)]}
         if isinstance(item, list | tuple):
             parts = list(map(self.item, item))
             return parts if isinstance(item, list) else {"tuple": parts}
         if isinstance(item, dict):
             return {
                 "dict" if type(item) is dict else "fields": [
-                    [self.item(key), self.item(each)] for key, each in item.items()
+                    [self.item(key), self.item(part)] for key, part in item.items()
                 ]
             }
         # Of any other object, only the attributes with tensors are kept.
-        kept = [[name, self.item(each)] for name, each in state_of(item).items() if instances(Value, each)]
+        kept = [[name, self.item(part)] for name, part in state_of(item).items() if instances(Value, part)]
         return {"fields": kept} if kept else None
 
     def _term(self, term: Term) -> list[Any]:
@@ -117,7 +117,7 @@ class _Writer:
         return self._entry(
             "values",
             value,
-            lambda each: [self._entry("layouts", each.layout, self._layout), self.storage(each.storage)],
+            lambda tensor: [self._entry("layouts", tensor.layout, self._layout), self.storage(tensor.storage)],
         )
 
     def _call(self, call: Call) -> list[Any]:
@@ -132,17 +132,17 @@ class _Writer:
         return [operator.name, operator.base and operator.base.name, *map(self.item, parts)]
 
     def scope(self, scope: Scope | None) -> int | None:
-        return None if scope is None else self._entry("scopes", scope, lambda each: [each.path, each.type_name])
+        return None if scope is None else self._entry("scopes", scope, lambda owner: [owner.path, owner.type_name])
 
     def place(self, place: SourceLocation | None) -> int:
         return self._entry(
             "places",
             place or SourceLocation(),
-            lambda each: [
-                each.file and short_path(each.file),
-                each.line,
-                self.scope(each.scope),
-                *filter(None, [each.node]),
+            lambda location: [
+                location.file and short_path(location.file),
+                location.line,
+                self.scope(location.scope),
+                *filter(None, [location.node]),
             ],
         )
 
@@ -179,7 +179,7 @@ class _Writer:
             "value_ranges": self.item(graph.value_ranges),
             "witness": self.item(graph.witness),
             "backward": graph.backward_boundaries,
-            "labels": [[self.storage(storage), each.kind, each.name] for storage, each in memory.labels.items()],
+            "labels": [[self.storage(storage), label.kind, label.name] for storage, label in memory.labels.items()],
             "fused": positions.fused_spans(graph.nodes),
             "library": memory.library,
             "start": graph.setup_end,

@@ -105,7 +105,9 @@ def unfold(
     input: MetaTensor, kernel_size: ShapeLike, dilation: ShapeLike = 1, padding: ShapeLike = 0, stride: ShapeLike = 1
 ) -> MetaTensor:
     """Each sliding patch of an image as a column: (batch, channels * kernel area, patches)."""
-    return tensor_from("im2col", input, *[spatial_sizes(each, 2) for each in (kernel_size, dilation, padding, stride)])
+    return tensor_from(
+        "im2col", input, *[spatial_sizes(option, 2) for option in (kernel_size, dilation, padding, stride)]
+    )
 
 
 def fold(

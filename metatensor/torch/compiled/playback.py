@@ -185,9 +185,9 @@ def play_forward(region: CompiledRegion, inputs: Sequence[Handle], outputs: Sequ
     for tensor, handle in zip(schedule.outputs, outputs):
         if handle.value.storage not in made:
             # Inductor has found it equal to another tensor, and the trace's tensors cannot be made to share.
-            twin = _Player(region)
-            twin.outputs = {tensor[-1]: handle}
-            twin.allocate(tensor[-1])
+            other = _Player(region)
+            other.outputs = {tensor[-1]: handle}
+            other.allocate(tensor[-1])
     return [player.handles[buffer] for buffer in schedule.saved]
 
 

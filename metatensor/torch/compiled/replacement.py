@@ -125,12 +125,8 @@ def _backward_of(capture: Capture, outputs: Sequence[Tensor]) -> _Backward:
     if not outputs:
         return _Backward()
     recorder, transfers = capture.recorder, capture.recorder.memory.transfers
-    context, in_backward, end, transfer_count = (
-        recorder.context,
-        recorder.in_backward,
-        len(capture.tape),
-        len(transfers),
-    )
+    context, in_backward = recorder.context, recorder.in_backward
+    end, transfer_count = len(capture.tape), len(transfers)
     tangents = [torch.empty_like(out, memory_format=torch_private.suggested_memory_format(out)) for out in outputs]
     start = len(capture.tape)
     try:
@@ -200,7 +196,7 @@ def _scheduled(
         settings=capture.settings.by_module(),
     )
     schedule, static = _waited_for(region, capture.recorder.decider), None
-    capture.settings.state(capture.recorder.memory, on_card=device != CPU)
+    capture.settings.state_assumptions(capture.recorder.memory, on_card=device != CPU)
     if device != CPU and capture.settings.has_cuda_graphs:
         written = _written_by(first)
         static = frozenset(weights).union(index for index, given in enumerate(inputs) if given.value.storage in written)

@@ -59,7 +59,7 @@ class Settings(NamedTuple):
     def _is_on(self, option: str) -> bool:
         return bool(self.by_module()[torch_private.COMPILER_SETTINGS[0]].get(option))
 
-    def state(self, memory: MemoryAnnotations, on_card: bool) -> None:
+    def state_assumptions(self, memory: MemoryAnnotations, on_card: bool) -> None:
         """Add what a schedule with these settings assumes."""
         release = ".".join(map(str, torch_private.RELEASE))
         memory.assume(

@@ -32,6 +32,12 @@ def cache_parameter(forward: Callable[..., Any]) -> str | None:
     return next((name for name in _PARAMETERS if name in parameters), None)
 
 
+def generation_options(forward: Callable[..., Any]) -> dict[str, int]:
+    """Return the arguments with which `generate` has a model fill its cache, and make only the last logits."""
+    keeps_last = "logits_to_keep" in inspect.signature(forward).parameters
+    return {"use_cache": True, "logits_to_keep": 1} if keeps_last else {"use_cache": True}
+
+
 def patches() -> list[Patch]:
     """Patch the methods that give a cache's layer new tensors."""
     base, found = sys.modules[LIBRARY].Cache, []
@@ -87,12 +93,12 @@ def tensors_of(holder: object, name: str = "state") -> Iterator[tuple[str, Tenso
     elif type(holder) in _SETTINGS:
         return
     elif isinstance(holder, Mapping | list | tuple):
-        for each in holder.values() if isinstance(holder, Mapping) else holder:
-            yield from tensors_of(each, name)
+        for part in holder.values() if isinstance(holder, Mapping) else holder:
+            yield from tensors_of(part, name)
     elif hasattr(holder, "__dict__") and not callable(holder) and not isinstance(holder, torch.nn.Module):
-        for attribute, each in vars(holder).items():
+        for attribute, part in vars(holder).items():
             if attribute != "config":
-                yield from tensors_of(each, attribute)
+                yield from tensors_of(part, attribute)
 
 
 def label_cache(cache: object) -> None:

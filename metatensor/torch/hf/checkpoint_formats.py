@@ -53,15 +53,19 @@ def _recipes(model: Any, with_old_prefixes: bool) -> dict[str, Recipe]:
     from transformers import core_model_loading as loading
 
     transforms = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
-    unprefixed = [each for each in transforms if not isinstance(each, getattr(loading, "PrefixChange", ()))]
+    unprefixed = [
+        transform for transform in transforms if not isinstance(transform, getattr(loading, "PrefixChange", ()))
+    ]
     chosen = transforms if with_old_prefixes else unprefixed
     if not chosen or (with_old_prefixes and len(unprefixed) == len(transforms)):
         return {}
-    weights = {name: torch.empty(each.shape, device="meta") for name, each in model.state_dict(keep_vars=True).items()}
+    weights = {
+        name: torch.empty(weight.shape, device="meta") for name, weight in model.state_dict(keep_vars=True).items()
+    }
     saver = copy.copy(model)
     setattr(saver, transformers_private.WEIGHT_CONVERSIONS, chosen)
     checkpoint = loading.revert_weight_conversion(saver, weights)
-    recorder = _Recorder({key: torch.empty(each.shape, device="meta") for key, each in checkpoint.items()})
+    recorder = _Recorder({key: torch.empty(saved.shape, device="meta") for key, saved in checkpoint.items()})
     with recorder:
         loaded = _loaded(model, weights, transforms, recorder.sources)
     return {name: recorder.recipes[tensor] for name, tensor in loaded.items() if tensor in recorder.recipes}
@@ -73,9 +77,9 @@ def _loaded(
     """The weights as `from_pretrained` converts them. Its own function would also put them into the model."""
     from transformers import core_model_loading as loading
 
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     loaded, merging = {}, {}
     for key in sorted(checkpoint, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
@@ -104,9 +108,11 @@ class _Recorder(DispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         operands = args[0] if args and isinstance(args[0], list) else args[:1]
-        if operands and all(isinstance(each, Tensor) and each in self.recipes for each in operands):
+        if operands and all(isinstance(operand, Tensor) and operand in self.recipes for operand in operands):
             results = result if isinstance(result, list | tuple) else [result]
-            made = _steps(func.overloadpacket.__name__, args, results, tuple(self.recipes[each] for each in operands))
+            made = _steps(
+                func.overloadpacket.__name__, args, results, tuple(self.recipes[operand] for operand in operands)
+            )
             self.recipes.update(zip(results, made))
         return result
 
@@ -128,11 +134,11 @@ def _steps(name: str, args: Sequence[Any], results: Sequence[Tensor], operands: 
         return [RecipeStep(Operation.PERMUTE, tuple(order), operands)]
     if name in ("split", "split_with_sizes"):
         axis, start, parts = args[2] if len(args) > 2 else 0, 0, list[Recipe]()
-        for each in results:
+        for part in results:
             parts.append(
-                RecipeStep(Operation.SLICE, (axis, args[0].shape[axis], start, start + each.shape[axis]), operands)
+                RecipeStep(Operation.SLICE, (axis, args[0].shape[axis], start, start + part.shape[axis]), operands)
             )
-            start += each.shape[axis]
+            start += part.shape[axis]
         return parts
     if name == "slice" and len(args) == 4:
         axis, length = args[1], args[0].shape[args[1]]

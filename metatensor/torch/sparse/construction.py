@@ -64,7 +64,7 @@ def _coo(
     is_coalesced: bool | None = None,
     **_: object,
 ) -> SparseArray:
-    shape = list(valid_shape([term_of(each) for each in size]))
+    shape = list(valid_shape([term_of(length) for length in size]))
     require(indices.dtype is torch.int64, "the indices must be int64, not {}", indices.dtype, error=DTypeError)
     reason = "the shape {} does not have {} sparse axes, as the indices say, and {} dense ones, as the values say"
     require(len(shape) == sparse_dim + dense_dim, reason, shape, sparse_dim, dense_dim)

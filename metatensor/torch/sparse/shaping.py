@@ -74,7 +74,9 @@ def _cat(tensors: Sequence[SparseArray], dim: int = 0) -> SparseArray:
     if not all(isinstance(tensor, SparseArray) and tensor.layout == COO for tensor in tensors):
         not_modelled("cat of other sparse tensors than COO ones")
     axis, count = axis_of(dim, len(first.shape)), sparse_axes(first)
-    require(all(sparse_axes(each) == count for each in tensors), "all need {} sparse axes", count, error=ArgumentError)
+    require(
+        all(sparse_axes(tensor) == count for tensor in tensors), "all need {} sparse axes", count, error=ArgumentError
+    )
     if axis >= count:
         not_modelled("cat along a dense axis of sparse tensors")
     indices, length, start = torch.cat([tensor.indices for tensor in tensors], 1), 0, 0

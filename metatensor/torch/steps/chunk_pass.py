@@ -207,7 +207,7 @@ class ChunkPass:
 
     def _experts(self, module: Module) -> Experts:
         config, parameters = self._config, [local_shard(parameter) for parameter in module.parameters()]
-        packed = [packing for part in module.modules() for packing in getattr(part, "packings", {}).values()]
+        packed = _packings_in(module)
         shapes = [packing.shape for packing in packed] or [tuple(weight.shape) for weight in parameters]
         is_list = isinstance(module, torch.nn.ModuleList)
         matrices = [shape for shape in shapes if len(shape) == (2 if is_list else 3)]
@@ -240,7 +240,7 @@ class ChunkPass:
         return next((outer for outer in accumulate(path.split("."), "{}.{}".format) if outer in self.experts), None)
 
     def _product_dtype(self, module: Module) -> str:
-        packings = [packing for part in module.modules() for packing in getattr(part, "packings", {}).values()]
+        packings = _packings_in(module)
         narrow: str | None = packings[0].operand.product_dtype if packings else None
         return narrow or str(self._dtype).removeprefix("torch.")
 
@@ -248,6 +248,11 @@ class ChunkPass:
         """0 for a size that values decide."""
         nbytes = value.layout.nbytes
         return nbytes // self._tokens if isinstance(nbytes, int) else 0
+
+
+def _packings_in(module: Module) -> list[Any]:
+    """List how each quantised weight of a module and its submodules is packed."""
+    return [packing for part in module.modules() for packing in getattr(part, "packings", {}).values()]
 
 
 def _launches(node: Node) -> bool:

@@ -48,7 +48,5 @@ def _loss_in(output: object) -> torch.Tensor:
         current().memory.assume("The model returns no loss, so the mean square of its output stands in; see --loss.")
         return next(iter(trainable.values())).square().mean()
     # Detection models return a dict of losses, which their training loops add up.
-    first, *others = [tensor for path, tensor in scalars.items() if "loss" in path.lower()] or [
-        next(iter(scalars.values()))
-    ]
-    return sum(others, first)
+    losses = [tensor for path, tensor in scalars.items() if "loss" in path.lower()]
+    return sum(losses[1:], losses[0]) if losses else next(iter(scalars.values()))

@@ -87,6 +87,13 @@ def _setting_up(model: Module) -> Iterator[None]:
     labels = dict(recorder.memory.labels)
     yield
     recorder.memory.labels = labels
+    end_setup(model)
+
+
+def end_setup(model: Module) -> None:
+    """Mark the calls so far as set-up, of whose tensors only the model's parameters count."""
+    recorder = current()
+    assert recorder.tape is not None
     for name, parameter in model.named_parameters():
         recorder.label(local_shard(parameter), PARAMETERS, name)
     annotate(recorder.tape, is_setup=True)

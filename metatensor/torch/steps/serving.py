@@ -7,7 +7,6 @@ model's own code therefore runs on short rows, and the pool in `cache_pool.py` h
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,20 +16,20 @@ import torch
 from torch import Tensor
 
 from ... import transformers_private
-from ...core.memory_annotations import KV_CACHE, PARAMETERS, Overhead
+from ...core.memory_annotations import KV_CACHE, Overhead
 from ...core.servers import Server, ServerSettings
-from ...core.tape import annotate
 from ...hardware import servers
 from ...hardware.allocator_settings import MIB
 from ...hardware.attention import KERNEL_CHOICE
 from ...hardware.cards import current_card
 from ...symbolic import SpecError, UndecidedError
-from ...torch_private import local_shard, uncompiled
+from ...torch_private import uncompiled
 from ...tracing.dispatch import current
 from ..engine.symbols import term_of
-from ..hf.caches import cache_parameter, label_cache
+from ..hf.caches import cache_parameter, generation_options, label_cache
 from .cache_pool import CachePool, cache_dtype_named, is_told_by_short_prompt
 from .chunk_pass import ChunkPass
+from .parallel import end_setup
 from .ranks import RankGrid
 from .server_buffers import ServerBuffers
 from .steps import Autocast, Module, Step, bound_step, compute_dtype_of, inferring
@@ -102,7 +101,7 @@ def _token_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return tokens
 
 
-def _state(server: Server, pool: CachePool, model: Any, on_gpu: bool) -> None:
+def _state_assumptions(server: Server, pool: CachePool, model: Any, on_gpu: bool) -> None:
     memory, (chunk, sampled, card_share) = current().memory, server.settings
     memory.assume(
         f"The server is {servers.VLLM}. It reads prompts in chunks of {chunk:,} tokens (--chunk), and samples up to "
@@ -131,15 +130,11 @@ def _group_experts(model: Module) -> None:
 
 def _serve(model: Any, tokens: Tensor, settings: ServerSettings, pool_dtype: torch.dtype | None, ranks: int) -> Tensor:
     recorder, config = current(), model.config.get_text_config(decoder=True)
-    assert recorder.tape is not None
     recorder.memory.lacks_values = "serving is modelled by its memory and time alone, and computes no real values"
     cache = _sample_cache(model, tokens)
     mixers = _layers_that_write_cache(model)
-    # That only showed the cache's form. Of what came before this point, the weights alone count.
-    for name, parameter in model.named_parameters():
-        recorder.label(local_shard(parameter), PARAMETERS, name)
-    annotate(recorder.tape, is_setup=True)
-
+    # That only showed the cache's form.
+    end_setup(model)
     pool = CachePool(cache, tokens.shape[1], pool_dtype, model, ranks)
     length = min(settings.chunk, _ROW, getattr(config, "max_position_embeddings", None) or _ROW)
     rows = -(-settings.chunk // max(length, 1))
@@ -166,7 +161,7 @@ def _serve(model: Any, tokens: Tensor, settings: ServerSettings, pool_dtype: tor
     recorder.memory.assumptions[:] = [
         text for text in recorder.memory.assumptions if not text.startswith(KERNEL_CHOICE)
     ]
-    _state(recorder.memory.server, pool, model, tokens.is_cuda)
+    _state_assumptions(recorder.memory.server, pool, model, tokens.is_cuda)
     return tokens[:, -1].clone()
 
 
@@ -197,10 +192,7 @@ def _require_known_form(cache: object, config: Any) -> None:
 
 
 def _forward_of(model: Module) -> Callable[..., Any]:
-    options: dict[str, int] = {"use_cache": True}
-    if "logits_to_keep" in inspect.signature(uncompiled(model).forward).parameters:
-        options["logits_to_keep"] = 1
-    return partial(model, **options)
+    return partial(model, **generation_options(uncompiled(model).forward))
 
 
 def _layers_that_write_cache(model: Module) -> set[str]:

@@ -18,7 +18,7 @@ from ...symbolic import SpecError
 from ...torch_private import uncompiled
 from ...tracing.dispatch import current
 from ..engine.conversion import TORCH_DTYPES
-from ..hf.caches import cache_parameter, label_cache
+from ..hf.caches import cache_parameter, generation_options, label_cache
 from .compilation import Compilation
 from .default_loss import default_loss
 from .loss_options import with_fused_head, with_offloaded_activations
@@ -115,9 +115,7 @@ def decode_step(model: Module, autocast: Autocast = None, *, tensor_parallel: in
     cache = cache_parameter(uncompiled(model).forward)
     if cache is None:
         raise SpecError(f"{type(model).__name__} takes no cache, so it cannot decode with one")
-    options: dict[str, int] = {"use_cache": True}
-    if "logits_to_keep" in parameters:
-        options["logits_to_keep"] = 1
+    options = generation_options(uncompiled(model).forward)
 
     def step(model: Module, /, *args: Any, **kwargs: Any) -> Any:
         inputs: dict[str, Any] = {**dict(zip(parameters, args)), **kwargs, **options}
@@ -209,10 +207,8 @@ def train_step(
     choice = OptimizerChoice(optimizer, optimizer_form, optimizer_options, like_trainer)
     if min(accumulation, steps) < 1:
         raise SpecError("accumulation and steps are counts, so they are 1 at least")
-    compute_dtype, ranks = (
-        compute_dtype_of(autocast),
-        RankGrid.chosen(world_size, parallel, zero, offload, tensor_parallel),
-    )
+    compute_dtype = compute_dtype_of(autocast)
+    ranks = RankGrid.chosen(world_size, parallel, zero, offload, tensor_parallel)
     compilation = Compilation.chosen(compile, compile_mode, by_blocks=ranks.data > 1)
     for pattern in freeze:
         if not any(fnmatch(name, pattern) for name, _ in model.named_parameters()):
