@@ -133,7 +133,9 @@ def names_in_strings(source):
     found = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Call) and re.search(r"import_module|__import__|modules", ast.unparse(node.func)):
-            found += re.findall(r"['\"](metatensor\b[^'\"]*|\.[^'\"]*)", " ".join(map(ast.unparse, node.args[:1])))
+            # The dot that joins the parts of a name begins no relative path.
+            argument = " ".join(map(ast.unparse, node.args[:1])).replace("'.'.join", "")
+            found += re.findall(r"['\"](metatensor\b[^'\"]*|\.[^'\"]*)", argument)
         elif isinstance(node, ast.Constant) and re.fullmatch(r"metatensor\.[\w.]+:\w*", str(node.value)):
             found.append(node.value)
     return found
