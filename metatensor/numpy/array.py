@@ -31,16 +31,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 def registered_name(function: Callable[..., object]) -> str:
     """The key in `FUNCTIONS` for one of NumPy's own. `np.emath.sqrt` and `np.strings.add` have namesakes."""
-    module = function.__module__
-    family = next(
-        (
-            f"{submodule}."
-            for submodule in ("linalg", "fft", "scimath", "strings", "char", "polynomial")
-            if submodule in module
-        ),
-        "",
-    )
-    return family + function.__name__
+    for submodule in "linalg", "fft", "scimath", "strings", "char", "polynomial":
+        if submodule in function.__module__:
+            return f"{submodule}.{function.__name__}"
+    return function.__name__
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ from ..symbolic import Expr, Size, maximum, minimum
 from ..tensor import creation, shaping
 from ..tensor.adapter import call, tensor_from
 from ..tensor.aliases import ShapeLike
+from ..tensor.layers.arguments import option_index
 from ..tensor.tensor import MetaTensor
 from ..tracing.dispatch import current
 from .array import FUNCTIONS, Array, ArrayLike
@@ -164,6 +165,7 @@ def indices(dimensions: Sequence[Size], dtype: DTypeLike = int) -> MetaTensor:
 
 @creates("meshgrid")
 def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    option_index("indexing", indexing, ("xy", "ij"))
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [
         as_tensor(array).reshape([-1 if axis == own else 1 for axis in range(len(xi))]) for own, array in zip(axes, xi)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.checks import branch, require
 from ..core.operands import with_size
-from ..runtime.errors import UnsupportedOpError
+from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from ..symbolic import Size
 from ..tensor import creation, decompositions, products, shaping
 from ..tensor.adapter import call
@@ -78,8 +78,11 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 
 @implements("round", "around")
 def round_(a: Array, decimals: int = 0) -> Any:
+    if decimals < 0:
+        # A negative power of ten is no exact float, so this divides by the positive one.
+        return (np.rint(a / 10.0**-decimals) * 10.0**-decimals).astype(a.dtype, copy=False)
     if a.dtype.kind in "iu":
-        return a.copy() if decimals >= 0 else (np.rint(a / 10**-decimals) * 10**-decimals).astype(a.dtype)
+        return a.copy()
     return np.rint(a) if not decimals else np.rint(a * 10.0**decimals) / 10.0**decimals
 
 
@@ -128,6 +131,8 @@ def diff(
 def gradient(f: ArrayLike, *varargs: float, axis: Axes | None = None) -> Any:
     tensor = _floats(f)
     axes, results = normalize_axes(axis, tensor.ndim), []
+    reason = "{} spacings do not go with {} axes"
+    require(len(varargs) in (0, 1, len(axes)), reason, len(varargs), len(axes), error=ArgumentTypeError)
     for along, spacing in zip(axes, list(varargs or [1.0]) * len(axes)):
         require(np.ndim(spacing) == 0, "only even spacing can be traced", error=UnsupportedOpError)
         require(tensor.shape[along] >= 2, "a gradient needs two points on axis {}", along)
@@ -165,12 +170,14 @@ def interp(x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: 
         return np.where(as_array(x) < as_array(xp)[0], left, interp(x, xp, fp, None, right))[()]
     if right is not None:
         return np.where(as_array(x) > as_array(xp)[-1], right, interp(x, xp, fp))[()]
-    knots, heights = as_array(xp, float), as_array(fp, float)
+    knots, heights = as_array(xp, float), as_array(fp, common_type(fp, np.float64(0)))
     at = np.clip(as_array(x, float), knots[0], knots[-1])
     after = np.searchsorted(knots, at, "right").clip(None, knots.shape[0] - 1)
     before = (after - 1).clip(0)
-    width = knots[after] - knots[before]
-    return heights[before] + (heights[after] - heights[before]) * (at - knots[before]) / np.where(width == 0, 1, width)
+    start, end, low, high = knots[before], knots[after], heights[before], heights[after]
+    between = low + (high - low) * (at - start) / (end - start)
+    # A point on a knot takes its height, even if the next is infinite or lies on the same knot.
+    return np.where(at == end, high, np.where(at == start, low, between))[()]
 
 
 def _multiplying(function: Callable[..., MetaTensor], *items: ArrayLike) -> MetaTensor:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..core.checks import require
 from ..core.dtypes import WIDE_UNSIGNED, DType
-from ..core.operands import with_size
-from ..runtime.errors import ArgumentValueError
+from ..core.operands import require_shape, with_size
+from ..runtime.errors import ArgumentTypeError, ArgumentValueError
 from ..symbolic import product
 from ..tensor import decompositions
 from ..tensor.adapter import call, tensor_from
@@ -280,8 +280,13 @@ def average(
     if weights is None:
         return mean(a, axis, keepdims=keepdims)
     values, shares = as_array(a), as_array(weights)
-    if shares.ndim != values.ndim:
-        shares = shares.reshape([-1 if at == normalize_axis(axis, values.ndim) else 1 for at in range(values.ndim)])
+    if shares.ndim == values.ndim:
+        require_shape(as_tensor(shares)._layout, values.shape, "the weights")
+    else:
+        require(axis is not None, "weights of another shape than the array's need `axis`", error=ArgumentTypeError)
+        along = normalize_axis(axis, values.ndim)
+        require_shape(as_tensor(shares)._layout, [values.shape[along]], "the weights")
+        shares = shares.reshape([-1 if at == along else 1 for at in range(values.ndim)])
     values, total = as_array(_inexact(values)), shares.sum(axis, keepdims=keepdims)
     check_in_run(total != 0, "the weights of an average sum to 0")
     return (values * shares).sum(axis, keepdims=keepdims) / total
@@ -301,4 +306,8 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: in
 
 @implements("corrcoef")
 def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True) -> MetaTensor:
-    return decompositions.correlation(cov(x, y, rowvar))
+    coefficients = decompositions.correlation(cov(x, y, rowvar))
+    # Rounding can leave a coefficient just outside its range.
+    parts = tensor_from("view_as_real", coefficients) if coefficients.dtype.is_complex else coefficients
+    parts.clamp_(-1, 1)
+    return coefficients

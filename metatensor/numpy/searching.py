@@ -14,6 +14,7 @@ from ..runtime.errors import ArgumentTypeError, UnsupportedOpError
 from ..symbolic import Size, product
 from ..tensor import creation, shaping
 from ..tensor.adapter import call, tensor_from
+from ..tensor.layers.arguments import option_index
 from ..tensor.tensor import MetaTensor
 from .array import FUNCTIONS, Array, ArrayLike
 from .conversion import (
@@ -69,7 +70,7 @@ implements("argpartition")(partial(_partitioned, as_indices=True))
 
 
 def _comparable(*items: ArrayLike) -> list[MetaTensor]:
-    return [order_key(key) for key in promote_tensors(*items)]
+    return [order_key(key) for key in promote_tensors(*items, weak=False)]
 
 
 @implements("searchsorted")
@@ -120,6 +121,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> MetaTensor:
     *choices, result = promote_tensors(*choicelist, default)
     for condition, choice in zip(condlist[::-1], choices[::-1], strict=True):
+        require(as_tensor(condition).dtype == "bool", "a condition must be of bools", error=ArgumentTypeError)
         result = where(condition, choice, result)
     return result
 
@@ -127,6 +129,7 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
 @implements("take")
 def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise") -> Any:
     tensor, along = _along(at_least(1, a), axis)
+    option_index("mode", mode, ("raise", "wrap", "clip"))
     at = as_array(indices, np.int64)
     if mode == "wrap":
         at = at % tensor.shape[along]

@@ -231,7 +231,7 @@ def _call(
     axis: int = -1,
 ) -> Any:
     outs, name = out or (None,) * ufunc.nout, ufunc.__name__
-    if any(isinstance(out, np.ndarray) for out in outs):
+    if any(isinstance(target, np.ndarray) for target in outs):
         raise RealArrayWriteError(f"np.{name} cannot write a traced result into a real array")
     inputs = tuple(operand if weak_number(operand) is not None else as_tensor(operand) for operand in inputs)
     dtypes = _resolved(ufunc, inputs, dtype, outs, casting)
@@ -264,7 +264,7 @@ def _call(
         into = outs[0]._tensor if is_direct and all(known(a == b) for a, b in zip(shape, outs[0].shape)) else None
     if _lacks_operator(ufunc, name, inputs, operands):
         own_name = _name_for_run(ufunc) if name == ufunc.__name__ else name
-        computed = call("_numpy_ufunc", own_name, operands, [from_numpy_dtype(dtype) for dtype in dtypes[ufunc.nin :]])
+        computed = call("_numpy_ufunc", own_name, operands, [from_numpy_dtype(own) for own in dtypes[ufunc.nin :]])
         for made, target in zip(computed, outs):
             if target is not None:
                 exclude_from_memory(made)

@@ -120,9 +120,8 @@ def _arithmetic(name: str, *operands: Any) -> _Element:
     """Apply an operator to elements. Where Python's numbers would raise or outgrow an array's, the run refuses."""
     ufunc, elements = getattr(np, name), [operand for operand in operands if isinstance(operand, _Element)]
     branch, (left, right) = elements[0].branch, map(_array_of, operands)
-    if not all(element.is_python for element in elements) or any(
-        isinstance(operand, np.generic) for operand in operands
-    ):
+    has_numpy_scalar = any(isinstance(operand, np.generic) for operand in operands)
+    if has_numpy_scalar or not all(element.is_python for element in elements):
         return _Element(ufunc(left, right), branch, is_python=False)
     left, right = (
         side.astype(int) if isinstance(side, Array) and side.dtype == bool else side for side in (left, right)

@@ -11,6 +11,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 MATRIX = np.array([[3, -1, 2], [0.5, 4, 7]])
 ODD = np.array([1, np.nan, np.inf, np.nan, -np.inf, -0.0, 2])
 UNSIGNED = np.array([2**63 + 5, 3, 2**64 - 1, 7], "uint64")
+TENTHS = np.array([0.1, 0.2, 0.3], "float32")
+NOISE = np.random.default_rng(0).normal(size=(30, 5))
 INTEGERS = np.array([2, -1, 0, 3])
 
 
@@ -35,6 +37,11 @@ CASES = {
     "uint64 order": (UNSIGNED, lambda x: (x > -1, x < INTEGERS, x.max(), x.argmin(), np.searchsorted(np.sort(x), x))),
     "integer division by 0": (INTEGERS, lambda x: (x // 0, 5 % x, np.fmod(x, x))),
     "comparison with None": (MATRIX, lambda x: x != None),  # noqa: E711
+    "rounding to hundred thousands": (np.arange(40) * 1e5 + 7, lambda x: (x.round(-5), x.astype(int).round(-5))),
+    "correlations within 1": (NOISE, lambda x: abs(np.corrcoef(np.concatenate([x, 3 * x]))).max() <= 1),
+    "points on knots": (np.arange(4.0), lambda x: np.interp(x, [0, 1, 2, 2], [1, np.inf, 5, 6])),
+    "complex heights": (np.arange(4.0), lambda x: np.interp(x, [0, 4], [1j, 4])),
+    "Python's numbers among float32": (TENTHS, lambda x: (np.isin(x, 0.2), np.searchsorted(x, 0.2, "right"))),
     "tolerances": (MATRIX, lambda x: np.isclose(x, 3, atol=x)),
 }
 
@@ -68,6 +75,25 @@ def test_a_run_refuses_the_values_that_numpy_refuses(reason):
         call(x)
     with pytest.raises(mt.RunError, match=reason):
         run(call, x)
+
+
+MISTAKES = {
+    "weights that only broadcast": (MATRIX, lambda x: np.average(x, 0, x[:, :1])),
+    "one weight for a whole axis": (MATRIX, lambda x: np.average(x, 1, x[0, :1])),
+    "more spacings than axes": (MATRIX, lambda x: np.gradient(x, 1, 2, 3)),
+    "a condition of integers": (INTEGERS, lambda x: np.select([x], [x])),
+    "an unknown mode": (INTEGERS, lambda x: np.take(x, [1], mode="warp")),
+    "an unknown indexing": (INTEGERS, lambda x: np.meshgrid(x, x, indexing="ji")),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_arguments_that_numpy_refuses_are_faults(name):
+    x, call = MISTAKES[name]
+    with pytest.raises((ValueError, TypeError)) as refusal:
+        call(x)
+    with pytest.raises(refusal.type):
+        mt.trace(function(call), x)
 
 
 def test_an_order_that_depends_on_an_unknown_layout_is_undecided():
