@@ -312,7 +312,7 @@ def addcdiv(input: Layout, tensor1: Layout, tensor2: Layout, *, value: Scalar = 
 @arithmetic("lerp.Scalar", "lerp.Tensor", promotion=Promotion(("input", "end", "weight")))
 def lerp(input: Layout, end: Layout, weight: Operand) -> Layout:
     weights = [weight] if isinstance(weight, Layout) else []
-    same_dtype(input, end, *[weight for weight in weights if weight.shape])
+    same_dtype(input, end, *[tensor for tensor in weights if tensor.shape])
     return pointwise(input, end, *weights, supported=INEXACT)
 
 

@@ -173,11 +173,8 @@ def select(input: Layout, dim: int, index: Size) -> Layout:
 
 
 def _slice_end(position: Size, size: Size) -> Size:
-    if (
-        any(symbol.from_data for symbol in symbols_of(position))
-        and not known(position >= 0)
-        and not known(position < 0)
-    ):
+    is_from_data = any(symbol.from_data for symbol in symbols_of(position))
+    if is_from_data and not known(position >= 0) and not known(position < 0):
         # A slice fits its tensor whatever the value is, so one formula serves and no side has to be guessed.
         return where(position < 0, maximum(position + size, 0), minimum(position, size))
     return maximum(position + size, 0) if position < 0 else minimum(position, size)

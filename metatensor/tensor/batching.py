@@ -110,7 +110,7 @@ def batched(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         order = args[1] if name == "permute" else range(first.ndim)[::-1]
         positions = [len(dims) + axis_of(axis, first.ndim) for axis in order]
         return named(shaping.permute(first.plain, [*range(len(dims)), *positions]), dims)
-    if any(name in _AXIS_PARAMETERS for name in op.schema.parameters):
+    if any(parameter in _AXIS_PARAMETERS for parameter in op.schema.parameters):
         return _along_axes(op, args, kwargs, sizes)
     if family in ("pointwise", "activations") or name in ("copy_", "fill_.Scalar", "zero_"):
         rank = max(tensor.ndim for tensor in tensors)

@@ -84,7 +84,7 @@ def named(plain: MetaTensor, dims: Sequence[Dim]) -> MetaTensor:
 
 def position_of(dim: Dim, dims: Sequence[Dim]) -> int:
     """Where a Dim stands among `dims`. It goes by name, since `==` compares sizes."""
-    names = [dim.name for dim in dims]
+    names = [bound.name for bound in dims]
     if not isinstance(dim, Dim) or dim.name not in names:
         raise ArgumentValueError(f"no axis is bound to {dim}; the bound ones are: {', '.join(names) or 'none'}")
     return names.index(dim.name)

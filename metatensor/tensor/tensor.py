@@ -176,8 +176,7 @@ class MetaTensor(Methods):
                 dtype = as_dtype(target)
         wanted = creation.options(dtype or self.dtype, self.device if device is None else device)
         memory_format = shaping.format_name(memory_format)
-        order = shaping.format_name(memory_format)
-        keeps_format = order in (None, strides.PRESERVE) or strides.is_contiguous(self._layout, order)
+        keeps_format = memory_format in (None, strides.PRESERVE) or strides.is_contiguous(self._layout, memory_format)
         if wanted == {"dtype": self.dtype, "device": self.device} and keeps_format and not copy:
             return self
         return tensor_from("_to_copy", self, **wanted, memory_format=memory_format)

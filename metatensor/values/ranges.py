@@ -190,7 +190,7 @@ def _is_held(end: Size | None, dtype: DType) -> bool:
     """Whether a float of 32 or 64 bits holds this number exactly."""
     if not isinstance(end, int) or end.bit_length() > _EXPONENTS[dtype.itemsize]:
         return False
-    return end % 2 ** max(end.bit_length() - _EXACT_BITS[dtype.itemsize], 0) == 0
+    return end % (1 << max(end.bit_length() - _EXACT_BITS[dtype.itemsize], 0)) == 0
 
 
 def shortened(found: ValueRange) -> ValueRange:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ...core.kernels import BAG_MAX, BAG_MEAN, BAG_SUM
 from .accumulation import add_at, averaged, summed
 from .indexing import from_zero
 from .reductions import norm
 from .registry import Array, kernel, require_values, widened, working_dtype
 
-_SUM, _MEAN, _MAX = range(3)
 kernel("embedding")(lambda out, weight, indices, *_: weight[from_zero(indices)])
 
 
@@ -45,7 +45,7 @@ def embedding_bag(
     indices: Array,
     offsets: Array,
     by_frequency: bool = False,
-    mode: int = _SUM,
+    mode: int = BAG_SUM,
     sparse: bool = False,
     sample_weights: Array | None = None,
     include_last_offset: bool = False,
@@ -64,11 +64,11 @@ def embedding_bag(
         members = np.arange(offsets[bag], ends[bag])
         members = members[indices[members] != padding_idx]
         rows, sizes[bag] = widened(weight[indices[members]]), len(members)
-        if len(members) and mode == _MAX:
+        if len(members) and mode == BAG_MAX:
             output[bag], winners[bag] = rows.max(0), indices[members][rows.argmax(0)]
         elif len(members):
             rows = rows if sample_weights is None else rows * sample_weights[members, None]
-            output[bag] = summed(rows, 0) if mode == _SUM else averaged(rows, 0)
+            output[bag] = summed(rows, 0) if mode == BAG_SUM else averaged(rows, 0)
 
 
 @kernel("_embedding_bag_backward")
@@ -88,11 +88,11 @@ def embedding_bag_backward(
     padding_idx: int = -1,
 ) -> Array:
     grad, sizes = widened(grad), sizes[: len(grad)]
-    if mode == _MAX:
+    if mode == BAG_MAX:
         total = np.zeros(out.shape, grad.dtype)
         add_at(total, (winners[sizes > 0], np.arange(out.shape[1])), grad[sizes > 0])
         return total
-    shares = (grad / np.maximum(sizes, 1)[:, None] if mode == _MEAN else grad)[_bag_of(indices, offsets)]
+    shares = (grad / np.maximum(sizes, 1)[:, None] if mode == BAG_MEAN else grad)[_bag_of(indices, offsets)]
     shares = shares if sample_weights is None else shares * sample_weights[:, None]
     return embedding_backward(out, shares, indices, rows, padding_idx, by_frequency)
 

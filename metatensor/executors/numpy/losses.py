@@ -7,28 +7,28 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...core.kernels import REDUCE_MEAN, REDUCE_NONE
 from .accumulation import averaged, summed
 from .indexing import from_zero
 from .pointwise import sigmoid
 from .registry import Array, kernel, require_values, widened, working_dtype
 
-NONE, MEAN, SUM = range(3)
 Maybe: TypeAlias = Array | None
 
 
 def _reduced(losses: Array, reduction: int) -> Array:
-    return losses if reduction == NONE else averaged(losses) if reduction == MEAN else summed(losses)
+    return losses if reduction == REDUCE_NONE else averaged(losses) if reduction == REDUCE_MEAN else summed(losses)
 
 
 def _shares(grad: Array, count: int, reduction: int) -> Array:
-    return widened(grad) / (count if reduction == MEAN else 1)
+    return widened(grad) / (count if reduction == REDUCE_MEAN else 1)
 
 
 def _pair(name: str, loss: Callable[..., Array], slope: Callable[..., Array]) -> None:
     """Register both kernels of an elementwise loss, from the loss and its slope in the input."""
 
     @kernel(name)
-    def forward(out: Array, x: Array, target: Array, reduction: int = MEAN, *options: float) -> Array:
+    def forward(out: Array, x: Array, target: Array, reduction: int = REDUCE_MEAN, *options: float) -> Array:
         return _reduced(np.asarray(loss(widened(x), widened(target), *options)), reduction)
 
     @kernel(f"{name}_backward")
@@ -55,7 +55,9 @@ def _weighted(losses: Array, weight: Maybe) -> Array:
 
 
 @kernel("binary_cross_entropy")
-def binary_cross_entropy(out: Array, x: Array, target: Array, weight: Maybe = None, reduction: int = MEAN) -> Array:
+def binary_cross_entropy(
+    out: Array, x: Array, target: Array, weight: Maybe = None, reduction: int = REDUCE_MEAN
+) -> Array:
     x, y = widened(x), widened(target).reshape(x.shape)
     require_values((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1), "inputs and targets must be from 0 to 1")
     return _reduced(
@@ -65,7 +67,7 @@ def binary_cross_entropy(out: Array, x: Array, target: Array, weight: Maybe = No
 
 @kernel("binary_cross_entropy_backward")
 def binary_cross_entropy_backward(
-    out: Array, grad: Array, x: Array, target: Array, weight: Maybe = None, reduction: int = MEAN
+    out: Array, grad: Array, x: Array, target: Array, weight: Maybe = None, reduction: int = REDUCE_MEAN
 ) -> Array:
     x = widened(x)
     return _weighted(
@@ -75,7 +77,7 @@ def binary_cross_entropy_backward(
 
 @kernel("binary_cross_entropy_with_logits")
 def with_logits(
-    out: Array, x: Array, target: Array, weight: Maybe = None, pos_weight: Maybe = None, reduction: int = MEAN
+    out: Array, x: Array, target: Array, weight: Maybe = None, pos_weight: Maybe = None, reduction: int = REDUCE_MEAN
 ) -> Array:
     x, y = widened(x), widened(target)
     losses = (1 - y) * np.logaddexp(x, 0) + _weighted(y * np.logaddexp(-x, 0), pos_weight)
@@ -99,10 +101,10 @@ def _picked(x: Array, target: Array, weight: Maybe, ignored: int) -> tuple[int, 
 def nll_loss(out: Any, x: Array, target: Array, weight: Maybe, reduction: int, ignored: int) -> Any:
     axis, classes, weights = _picked(x, target, weight, ignored)
     losses = np.where(weights == 0, 0, -widened(np.take_along_axis(x, classes, axis)) * weights)
-    if reduction == NONE:
+    if reduction == REDUCE_NONE:
         return losses.reshape(out[0].shape), weights.sum() if x.ndim == 1 else 0
     total_weight = summed(weights)
-    return summed(losses) / (total_weight if reduction == MEAN else 1), total_weight
+    return summed(losses) / (total_weight if reduction == REDUCE_MEAN else 1), total_weight
 
 
 @kernel("nll_loss_backward", "nll_loss2d_backward")
@@ -110,9 +112,10 @@ def nll_loss_backward(
     out: Array, grad: Array, x: Array, target: Array, weight: Maybe, reduction: int, ignored: int, total_weight: Array
 ) -> None:
     axis, classes, weights = _picked(x, target, weight, ignored)
-    shares = (
-        grad.reshape(classes.shape) if reduction == NONE else widened(grad) / (total_weight if reduction == MEAN else 1)
-    )
+    if reduction == REDUCE_NONE:
+        shares = grad.reshape(classes.shape)
+    else:
+        shares = widened(grad) / (total_weight if reduction == REDUCE_MEAN else 1)
     out[...] = 0
     np.put_along_axis(out, classes, np.where(weights == 0, 0, -shares * weights), axis)
 
@@ -126,7 +129,13 @@ def _margins(x: Array, target: Array, margin: float, weight: Maybe) -> tuple[Arr
 
 @kernel("multi_margin_loss")
 def multi_margin_loss(
-    out: Array, x: Array, target: Array, p: int = 1, margin: float = 1, weight: Maybe = None, reduction: int = MEAN
+    out: Array,
+    x: Array,
+    target: Array,
+    p: int = 1,
+    margin: float = 1,
+    weight: Maybe = None,
+    reduction: int = REDUCE_MEAN,
 ) -> Array:
     gaps, _, scale = _margins(x, target, margin, weight)
     return np.reshape(_reduced(summed(gaps**p * scale, 1), reduction), out.shape)
@@ -134,7 +143,14 @@ def multi_margin_loss(
 
 @kernel("multi_margin_loss_backward")
 def multi_margin_loss_backward(
-    out: Array, grad: Array, x: Array, target: Array, p: int, margin: float, weight: Maybe = None, reduction: int = MEAN
+    out: Array,
+    grad: Array,
+    x: Array,
+    target: Array,
+    p: int,
+    margin: float,
+    weight: Maybe = None,
+    reduction: int = REDUCE_MEAN,
 ) -> Array:
     gaps, classes, scale = _margins(x, target, margin, weight)
     slopes = (gaps > 0 if p == 1 else 2 * gaps) * scale * _shares(grad, len(gaps), reduction).reshape(-1, 1)
