@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
@@ -28,9 +29,24 @@ def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys)
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    assert not [
-        target for target in re.findall(r"\]\(([\w./-]+)", page.read_text()) if not (page.parent / target).exists()
-    ]
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
+
+
+def test_the_readme_links_every_page():
+    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()]
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "memory.md"], ids=lambda page: page.name)
+def test_commands_on_the_example_print_what_the_page_shows(page, cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    command, shown = re.search(r"\$ metatensor (\w+ examples/.*)\n([^$]*)", blocks(page, "console")).groups()
+    printed = iter(cli(*shlex.split(command)).stdout.splitlines())
+    assert not [line for line in shown.splitlines() if line.strip() != "..." and line not in printed]
 
 
 def test_the_architecture_names_files_that_exist():

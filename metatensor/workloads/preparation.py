@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
-from torch.nn.parameter import is_lazy  # type: ignore[attr-defined]
+from torch.nn.parameter import is_lazy
 
 from ..core.devices import as_device
 from ..core.dtypes import as_dtype
@@ -70,14 +70,15 @@ def prepared(target: Target, options: Preparation) -> Target:
 def _without_lazy_weights(model: Module, options: Preparation) -> Iterator[None]:
     """Take out lazy layers' weights, which have nothing to convert or move. They come back knowing the options."""
     tables = [table for module in model.modules() for table in weight_tables(module)]
-    lazy = [(table, name, item) for table in tables for name, item in table.items() if is_lazy(item)]
+    lazy = [
+        (table, name, item) for table in tables for name, item in table.items() if item is not None and is_lazy(item)
+    ]
     for table, name, _ in lazy:
         table[name] = None
     yield
     for table, name, item in lazy:
-        assert item is not None
         dtype = TORCH_DTYPES[as_dtype(options.dtype)] if options.dtype else item.dtype
-        table[name] = made = type(item)(requires_grad=item.requires_grad, dtype=dtype)  # type: ignore[call-overload]
+        table[name] = made = type(item)(requires_grad=item.requires_grad, dtype=dtype)  # type: ignore[call-arg]
         setattr(made, LAZY_DEVICE, options.device)
 
 
