@@ -10,7 +10,8 @@ import pytest
 from metatensor.core import registry
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def blocks(page, language):
@@ -38,7 +39,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_links_every_page():
-    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()]
+    assert not [page.name for page in MANUAL if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()]
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "memory.md"], ids=lambda page: page.name)
