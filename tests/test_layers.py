@@ -60,6 +60,7 @@ LAYERS = {
         "plans",
         "request",
         "trace_cache",
+        "first_pass",
         "losses",
         "preparation",
         "targets",

@@ -19,6 +19,9 @@ from .options import (
 )
 from .outcomes import FAULT, FINE, Outcome, prints_outcome, progress_line, writes
 
+# Each holds PyTorch and some traces, which is most of a gigabyte for a large model.
+_MOST_PROCESSES = 3
+
 
 @click.command(cls=SectionedCommand)
 @prints_outcome
@@ -38,10 +41,12 @@ def plan(
     """
     from .. import workloads
     from ..report import plans
+    from ..workloads.plans.workers import usable_cores
 
+    options |= {"cache": not no_cache, "processes": min(usable_cores(), _MOST_PROCESSES)}
     with progress_line() as say:
         sizes = named_numbers(settings, "--set")
-        found = workloads.plan(target, *inputs, sizes=sizes, progress=say, cache=not no_cache, **options)
+        found = workloads.plan(target, *inputs, sizes=sizes, progress=say, **options)
     if page is not None:
         with replacing(page, HTML_PAGE) as file:
             file.write(plans.plan_page(found, target).encode())

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from ..symbolic import MetaTensorError
 
+# From the second batch of a step on, each takes the same memory and time.
+TRACED_PASSES = 2
+
 
 class TargetError(MetaTensorError, ValueError):
     """The command's target cannot be found or built."""

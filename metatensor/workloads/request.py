@@ -29,14 +29,12 @@ from ..tracing.target import TraceTarget
 from .build_limits import build_within_limits
 from .hub.files import Repository
 from .inputs import nested, parse_arguments, parse_inputs, require_fitting, with_omissions
-from .model import HubOptions, Target, TargetError
+from .model import TRACED_PASSES, HubOptions, Target, TargetError
 from .targets import copy_sharing_weights, is_saved, is_torch_module, load_target
 
 if TYPE_CHECKING:
     import torch
 
-# From the second batch of a step on, each takes the same memory and time.
-TRACED_PASSES = 2
 _TRAINING_OPTIONS = (
     "loss",
     "optimizer",
@@ -124,8 +122,20 @@ class Request:
             raise SpecError("a saved program holds no source lines; name its model")
         return shapes_of(self.resolve(), progress)
 
-    def estimate_memory(self, say: Callable[[str], None] = lambda stage: None, use_cache: bool = False) -> Memory:
-        """`estimate_memory` of the target, on the card if one was named. `say` hears of each stage of the work."""
+    def estimate_memory(
+        self, say: Callable[[str], None] = lambda stage: None, use_cache: bool = False, is_variant: bool = False
+    ) -> Memory:
+        """`estimate_memory` of the target, on the card if one was named. `say` hears of each stage of the work.
+
+        `is_variant` says that the same model has been sized in a step of this kind with other options.
+        """
+
+        def estimate(target: TraceTarget) -> Memory:
+            if not (is_variant and self.train):
+                return memory_of(target)
+            from .first_pass import memory_of_variant
+
+            return memory_of_variant(target)
 
         def build() -> TraceTarget:
             say("building the model")
@@ -136,14 +146,12 @@ class Request:
 
         if self.is_saved:
             memory = memory_of(replace(self, gpu=None)._loaded())
-        elif use_cache and self._runs_only_installed_code:
+        elif use_cache and self.runs_only_installed_code:
             from .trace_cache import cached_memory
 
-            repository = Repository.named(str(self.target).removeprefix("hf:"), self.revision)
-            folder = os.path.abspath(repository.name) if repository.is_local else None
-            memory = cached_memory((self, folder, find_card(self.gpu) if self.gpu else chosen_card()), build)
+            memory = cached_memory(self.cache_key, build, estimate)
         else:
-            memory = memory_of(build())
+            memory = estimate(build())
         return memory if self.gpu is None else on_card(memory, find_card(self.gpu))
 
     def resolve(self) -> TraceTarget:
@@ -162,7 +170,15 @@ class Request:
             return build_within_limits(replace(self, device=self.device or "cuda")._resolve)
 
     @property
-    def _runs_only_installed_code(self) -> bool:
+    def cache_key(self) -> object:
+        """What an `hf:` target's traces depend on among the options, with the folder and the card that those name."""
+        repository = Repository.named(str(self.target).removeprefix("hf:"), self.revision)
+        folder = os.path.abspath(repository.name) if repository.is_local else None
+        return self, folder, find_card(self.gpu) if self.gpu else chosen_card()
+
+    @property
+    def runs_only_installed_code(self) -> bool:
+        """Whether none of the user's files runs, and no repository's code. Only then are traces kept in the cache."""
         return self.is_from_hub and not self.trust_remote_code and ":" not in (self.loss or "")
 
     @property

@@ -2,7 +2,7 @@
 
 A key holds all that is known before a trace: the options, the card, the limits and what can be imported from where.
 An entry lists what the trace then read, the repository's files and the code that ran, and is used only while those
-are the same.
+are the same. An answer that took many traces is kept in the same way, with all that they read.
 """
 
 from __future__ import annotations
@@ -11,16 +11,16 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.machinery import all_suffixes
 from typing import Any
 
 from ..analysis.memory.estimate import MemoryModel, PathMemory, audited_path
 from ..analysis.paths.explorer import Path, PathExplorer
-from ..api.memory import Memory, memory_of
+from ..api.memory import Memory
 from ..api.program import Program
 from ..graph.io.pickling import from_bytes, to_bytes
 from ..hardware.fused_kernels import FUSED_KERNELS
@@ -38,13 +38,50 @@ TRACES = DiskCache("traces", most_bytes=512 << 20)
 _VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "DIFFUSERS", "CUBLAS", "CUDNN", "ONEDNN", "DNNL", "USE_", "DISABLE_")
 _SUFFIXES = (*all_suffixes(), ".dist-info", ".egg-info")
 _MAIN = "main"
+# The names under which the program itself is among the modules, in its own process and in a worker.
+_SCRIPTS = ("__main__", "__mp_main__")
 _OPERATORS = {operator.name: operator for operator in (*COMPILED_OPERATORS, *FUSED_KERNELS)}
 # What does not go through: something in the trace that only a framework can rebuild.
 _CANNOT_BE_KEPT = (pickle.PicklingError, MetaTensorError, RecursionError, TypeError, AttributeError)
 
 
-def cached_memory(description: object, build: Callable[[], TraceTarget]) -> Memory:
-    """`memory_of(build())`, from the cache if it is there. The `repr` of `description` says what `build` makes."""
+@dataclass
+class Sources:
+    """What something was worked out from: the stamp of each file of code, and what was read from repositories."""
+
+    stamps: dict[str, list[int] | None] = field(default_factory=dict)
+    readings: list[Reading] = field(default_factory=list)
+
+    def add(self, other: Sources) -> None:
+        self.stamps |= other.stamps
+        self.readings += [reading for reading in other.readings if reading not in self.readings]
+
+
+def sources_of(memories: Iterable[Memory]) -> Sources | None:
+    """Those of these estimates' traces so far, and this process's code. None if one is not from `cached_memory`."""
+    sources = Sources(_code_stamps())
+    for memory in memories:
+        explorer = memory._model.explorer
+        if not isinstance(explorer, _CachingExplorer):
+            return None
+        sources.add(explorer.entries.sources)
+    return sources
+
+
+def kept_answer(description: object) -> Any:
+    """What `keep_answer` was given for this description, or None if that is missing or a source has changed."""
+    return _Entries(description).get(_MAIN)
+
+
+def keep_answer(description: object, answer: object, sources: Sources) -> None:
+    """Keep an answer that consists of plain data."""
+    _Entries(description, sources).put(_MAIN, answer)
+
+
+def cached_memory(
+    description: object, build: Callable[[], TraceTarget], estimate: Callable[[TraceTarget], Memory]
+) -> Memory:
+    """`estimate(build())`, from the cache if it is there. The `repr` of `description` says what `build` makes."""
     entries = _Entries(description)
     found = entries.get(_MAIN)
     log.debug(__name__, "the cache %s this trace", "lacks" if found is None else "has")
@@ -55,9 +92,9 @@ def cached_memory(description: object, build: Callable[[], TraceTarget]) -> Memo
         model.alternatives, model.value_branches = list(memories)[1:], value_branches
         model.explorer = _CachingExplorer(entries, model.by_path, cache(lambda: _explorer_of(build(), had_hints)))
         return Memory(Program([model.main], None), model)
-    with noting_readings() as entries.readings:
+    with noting_readings() as entries.sources.readings:
         target = build()
-    memory = memory_of(target)
+    memory = estimate(target)
     model = memory._model
     if model.main.graph.repeats:
         # Its paths come from two explorers, and need the live function.
@@ -89,7 +126,7 @@ class _CachingExplorer(PathExplorer):
 
     def __init__(self, entries: _Entries, memories: Any, live: Callable[[], PathExplorer]) -> None:
         super().__init__(None)
-        self._entries, self._memories, self._live = entries, memories, live
+        self.entries, self._memories, self._live = entries, memories, live
         self.can_trace = True
 
     def trace(
@@ -97,7 +134,7 @@ class _CachingExplorer(PathExplorer):
     ) -> Path:
         name = repr((steering, specialized, compiled))
         path: Path
-        path, memory = self._entries.get(name) or self._traced(name, steering, specialized, compiled)
+        path, memory = self.entries.get(name) or self._traced(name, steering, specialized, compiled)
         if memory is not None:
             self._memories[path] = memory
         return path
@@ -110,21 +147,22 @@ class _CachingExplorer(PathExplorer):
             found = path, _worked_out(PathMemory(path.graph, path.layouts_at))
             # Inductor's process may only have run out of memory this once.
             if path.graph.memory.left_eager is None:
-                self._entries.put(name, found)
+                self.entries.put(name, found)
             return found
         if not path.is_undecided:
             # Only the text of a fault reaches an answer, and its class may be a framework's.
-            self._entries.put(name, (replace(path, error=OperatorError(str(path.error))), None))
+            self.entries.put(name, (replace(path, error=OperatorError(str(path.error))), None))
         return path, None
 
 
 class _Entries:
     """The cache's entries for one target with its options."""
 
-    def __init__(self, description: object) -> None:
-        settings = sorted(setting for setting in os.environ.items() if setting[0].startswith(_VARIABLES))
+    def __init__(self, description: object, sources: Sources | None = None) -> None:
+        settings = sorted(setting for setting in os.environ.items() if _steers(setting[0]))
         self._prefix = repr((description, current_limits(), settings, sys.version, _importable(), __file__))
-        self.readings: list[Reading] = []
+        # Of the entries that were read or written.
+        self.sources = sources or Sources()
 
     def get(self, name: str) -> Any:
         """Read an entry from the cache. None if it is missing, damaged or stale."""
@@ -137,19 +175,25 @@ class _Entries:
         if any(file_stamp(file) != stamp for file, stamp in stamps.items()):
             return None
         # The main entry's readings are checked against the repository, and the others' against those.
-        if not (all(reading.still_holds() for reading in readings) if name == _MAIN else readings == self.readings):
+        if not (all(map(Reading.still_holds, readings)) if name == _MAIN else readings == self.sources.readings):
             return None
-        self.readings = readings
+        self.sources = Sources(self.sources.stamps | stamps, readings)
         # A rule that a library defines when it is imported is unknown until then.
         with suppress(MetaTensorError, pickle.UnpicklingError):
             return from_bytes(body, _OPERATORS)
         return None
 
     def put(self, name: str, item: object) -> None:
-        rows = [(asdict(reading.repository), reading.file, reading.answer) for reading in self.readings]
-        head = json.dumps([{file: file_stamp(file) for file in _code_files()}, rows]).encode()
+        rows = [(asdict(reading.repository), reading.file, reading.answer) for reading in self.sources.readings]
+        self.sources.stamps |= _code_stamps()
+        head = json.dumps([self.sources.stamps, rows]).encode()
         with suppress(*_CANNOT_BE_KEPT):
             TRACES.store({digest(self._prefix + name): head + b"\n" + to_bytes(item, _OPERATORS)})
+
+
+def _steers(variable: str) -> bool:
+    """Where a cache lies changes no trace. PyTorch sets such a variable on import, which must not change a key."""
+    return variable.startswith(_VARIABLES) and not variable.endswith("_CACHE_DIR")
 
 
 def _importable() -> list[object]:
@@ -175,8 +219,9 @@ def _is_importable(folder: str, name: str) -> bool:
     return name.endswith(_SUFFIXES) or os.path.isfile(os.path.join(folder, name, "__init__.py"))
 
 
-def _code_files() -> list[str]:
-    """The files of the imported modules. A version does not tell that someone has edited one."""
+def _code_stamps() -> dict[str, list[int] | None]:
+    """The stamps of the files of the imported modules. A version does not tell that someone has edited one."""
     # `vars`, since a lazy module imports on any access to an attribute.
-    modules = [each for name, each in list(sys.modules.items()) if name != "__main__" and hasattr(each, "__dict__")]
-    return [file for module in modules if isinstance(file := vars(module).get("__file__"), str) and os.path.isabs(file)]
+    modules = [module for name, module in list(sys.modules.items()) if name not in _SCRIPTS]
+    files = [vars(module).get("__file__") for module in modules if hasattr(module, "__dict__")]
+    return {file: file_stamp(file) for file in files if isinstance(file, str) and os.path.isabs(file)}

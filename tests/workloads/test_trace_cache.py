@@ -12,7 +12,9 @@ import transformers as hf
 
 from metatensor.graph.io.pickling import from_bytes
 from metatensor.runtime.disk_cache import FOLDER_VARIABLE
+from metatensor.symbolic.limits import LimitError
 from metatensor.workloads import request, trace_cache
+from metatensor.workloads.plans import search
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SMALL = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=4, vocab_size=500)
@@ -63,14 +65,25 @@ def test_cached_answers_equal_fresh_ones(cli, builds, config, options):
     assert not builds
 
 
-def test_other_sizes_need_no_pytorch(cli):
-    cli(*ASK, "--train", "--gpu", "h100")
-    words = [*ASK[:3], "batch=5,seq=77", "--train", "--gpu", "h100", "--json"]
+@pytest.mark.parametrize("command", ["memory", "plan"])
+def test_other_sizes_need_no_pytorch(cli, monkeypatch, command):
+    cli(command, *ASK[1:], "--train", "--gpu", "h100")
+    words = [command, *ASK[1:3], "batch=5,seq=77", "--train", "--gpu", "h100", "--json"]
+    # Importing PyTorch's compiler sets it.
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     code = "import sys; sys.modules['torch'] = None; from metatensor.cli import main; main()"
     # The key holds the packages on the path.
     code = f"import sys; sys.path[:] = {sys.path!r}; {code}"
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout) == json.loads(cli(*words, "--no-cache").stdout)
+
+
+@pytest.fixture
+def helper(builds, monkeypatch):
+    """An imported module whose file a test may change."""
+    Path("helper.py").write_text("")
+    monkeypatch.setitem(sys.modules, "helper", type(sys)("helper"))
+    sys.modules["helper"].__file__ = str(Path("helper.py").resolve())
 
 
 def edit_config(_):
@@ -127,12 +140,9 @@ def set_variable(monkeypatch):
         *(add_package_without_a_version, put_a_checkout_first, reorder_the_path, link_to_a_copy),
     ],
 )
-def test_a_stale_or_damaged_entry_is_not_used(cli, builds, monkeypatch, change):
+def test_a_stale_or_damaged_entry_is_not_used(cli, builds, helper, monkeypatch, change):
     Path("site").mkdir()
-    Path("helper.py").write_text("")
     monkeypatch.syspath_prepend("site")
-    monkeypatch.setitem(sys.modules, "helper", type(sys)("helper"))
-    sys.modules["helper"].__file__ = str(Path("helper.py").resolve())
     cli(*ASK)
     cli(*ASK)
     assert len(builds) == 1
@@ -140,6 +150,41 @@ def test_a_stale_or_damaged_entry_is_not_used(cli, builds, monkeypatch, change):
     answer = cli(*ASK).output
     assert len(builds) == 2
     assert answer == cli(*ASK, "--no-cache").output
+
+
+PLAN = "plan", *ASK[1:], "--gpu", "h100"
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Gets an item each time that a plan is worked out."""
+    searched, work_out = [], search._search
+    monkeypatch.setattr(search, "_search", lambda *args: searched.append(args) or work_out(*args))
+    return searched
+
+
+@pytest.mark.parametrize("change", [edit_config, edit_code, set_variable])
+def test_a_plan_is_kept_while_its_sources_stay_the_same(cli, searches, helper, monkeypatch, change):
+    assert cli(*ASK, "--gpu", "h100").exit_code == 0
+    # The code that only a trace needed counts too, though this plan has its trace from the cache.
+    monkeypatch.delitem(sys.modules, "helper")
+    assert cli(*PLAN).output == cli(*PLAN).output and len(searches) == 1
+    change(monkeypatch)
+    assert cli(*PLAN).exit_code == 0 and len(searches) == 2
+
+
+def test_a_plan_is_not_kept_if_a_variant_met_a_limit(cli, monkeypatch):
+    estimate = request.Request.estimate_memory
+
+    def limited(self, **options):
+        if self.autocast:
+            raise LimitError("building the model took too long")
+        return estimate(self, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(request.Request, "estimate_memory", limited)
+        assert "took too long" in cli(*PLAN, "--train").output
+    assert "took too long" not in cli(*PLAN, "--train").output
 
 
 def test_a_card_is_known_by_its_content(cli):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -35,6 +35,8 @@ _MAX_RELAYOUTS = 8
 _NO_LIMIT = 1 << 40
 # Remainders of counts are followed through a whole period for divisors up to this.
 _PERIOD = 64
+# A function like `audit`.
+Audit = Callable[[PathExplorer, Path, bool], bool]
 
 
 class NoValuesError(SizeError):
@@ -426,12 +428,12 @@ def _require_no_guessed_integer(path: Path) -> None:
             raise UndecidedError(f"{reason}; give the input an `example`", place=guess.place)
 
 
-def audited_path(explorer: PathExplorer) -> Path:
+def audited_path(explorer: PathExplorer, agrees: Audit = audit) -> Path:
     """The first path that works, once plain numbers are seen to take it too."""
     explorer.track_hashed_sizes()
     while True:
         path = _working_path(explorer)
-        if audit(explorer, path, thorough=False):
+        if agrees(explorer, path, False):
             return path
 
 

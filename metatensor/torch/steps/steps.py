@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from fnmatch import fnmatch
 from functools import partial
 from types import MethodType
@@ -31,6 +32,9 @@ Step = Callable[..., Any]
 Module = torch.nn.Module
 # A dtype or its name; True for bfloat16; or None or False for no autocast.
 Autocast = torch.dtype | str | bool | None
+# The optimizer makes its state in the first step, so the second is the first in steady state.
+STEPS = 2
+_ends_after_first_pass = ContextVar("metatensor_ends_after_first_pass", default=False)
 
 
 def _require_module(model: object) -> None:
@@ -149,6 +153,16 @@ def _enable_checkpointing(model: Any) -> None:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
+@contextmanager
+def first_pass_only() -> Iterator[None]:
+    """A block in which a training step returns after its first backward pass, with no losses."""
+    token = _ends_after_first_pass.set(True)
+    try:
+        yield
+    finally:
+        _ends_after_first_pass.reset(token)
+
+
 def train_step(
     model: Module,
     optimizer: str | OptimizerFactory = "adamw",
@@ -163,7 +177,7 @@ def train_step(
     freeze: Sequence[str] = (),
     world_size: int = 1,
     parallel: str = "fsdp",
-    steps: int = 2,
+    steps: int = STEPS,
     zero: int | None = None,
     offload: bool = False,
     tensor_parallel: int = 1,
@@ -247,6 +261,8 @@ def train_step(
                     with _autocasting(device_type, compute_dtype):
                         value = loss_of(model, *args, **kwargs)
                     (value / accumulation if accumulation > 1 else value).backward()
+                    if _ends_after_first_pass.get():
+                        return []
                 share.reduce_gradients()
                 losses.append(value.detach())
                 del value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...analysis.memory.budgets import show_bytes
 from ...api.text import caveat_lines, show_seconds, table
@@ -55,6 +56,13 @@ class Plan:
     assumptions: list[str]
     # What holds the peak of `least`, in a sentence for each part.
     holders: list[str] = field(default_factory=list)
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Plan:
+        """The inverse of `dataclasses.asdict`."""
+        options, asked, least = fields["options"], fields["asked"], fields["least"]
+        rebuilt = {"options": [Option(**option) for option in options], "asked": Option(**asked)}
+        return cls(**fields | rebuilt | {"least": least and Option(**least)})
 
     @property
     def fits(self) -> bool:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from ...api.breakdown import Breakdown
 from ...api.memory import Memory
@@ -32,6 +33,8 @@ _MOST_CARDS = 1024
 _DOUBLINGS = 3
 # Adapters spare only the few tensors that a frozen layer need not save: at least this share of the activations stays.
 _KEPT_ACTIVATIONS = 0.75
+# Checkpointing keeps about this share of a deep model's activations. It decides only which trace is made first.
+_KEPT_BY_CHECKPOINTING = 0.125
 # A batch of one needs fewer copies than each row of a larger one, by up to this share.
 _SPARED_BY_ONE_ROW = 0.1
 # A fused loss is tried if the log-probabilities of the whole batch take more than this share of the card.
@@ -73,23 +76,23 @@ class TrainingSearch:
 
     def _search(self, asked_fits: bool) -> list[Option]:
         asked = self._asked
-        tuned = self._tuned(asked)
-        found = [] if asked_fits else self._within(asked, tries_all=True)
-        if tuned != asked:
-            found += self._within(tuned, tries_all=not asked_fits)
         if asked_fits:
-            return found
-        for recipe in self._sharded(tuned):
-            found += self._within(recipe)
-        if not found:
-            found += self._squeezed(tuned)
-        if not found:
-            found += self._within(self._offloaded(asked)) + self._on_more_cards(tuned)
-        for recipe in self._altered(asked):
-            found += self._within(recipe)
+            return [] if (tuned := self._tuned(asked)) == asked else self._within(tuned)
+        altered = [partial(self._within, recipe) for recipe in self._altered(asked) if self._could_fit(recipe)]
+        found = self._trials.run([self._with_the_same_result, *altered])
         if not any(option.cards <= asked.cards for option in found):
             found += self._with_the_lightest()
         return found
+
+    def _with_the_same_result(self) -> list[Option]:
+        asked = self._asked
+        tuned = self._tuned(asked)
+        found = self._within(asked, tries_all=True)
+        if tuned != asked:
+            found += self._within(tuned, tries_all=True)
+        for recipe in self._sharded(tuned):
+            found += self._within(recipe)
+        return found or self._squeezed(tuned) or self._within(self._offloaded(asked)) + self._on_more_cards(tuned)
 
     def _tuned(self, variant: Variant) -> Variant:
         """Add the changes that nearly always save both time and memory, such as autocast."""
@@ -212,12 +215,16 @@ class TrainingSearch:
     def _largest_batch(self, variant: Variant) -> Option | None:
         sizes = self._batch_sizes(variant)
         # The trace with accumulation serves all the smaller batches, and says whether the whole one is worth a trace.
-        smaller = (self._fitting(self._in_batches(variant, size)) for size in sizes[1:])
-        position, option = next(((index, option) for index, option in enumerate(smaller) if option), (len(sizes), None))
-        # Without accumulation, the gradients do not meet the activations, which may save more than a smaller batch.
-        if position == 0 or len(sizes) == 1 or (option is None and self._gradients_may_decide(variant)):
-            return self._trials.fitting(self._in_batches(variant, sizes[0])) or option
-        return option
+        # But it takes twice as long, so the whole batch comes first where that is likely to fit.
+        is_worth_a_trace = len(sizes) == 1 or self._is_likely_to_fit(variant) or self._may_fit_at_once(variant)
+        if is_worth_a_trace and (whole := self._trials.fitting(variant)):
+            return whole
+        return next(filter(None, (self._fitting(self._in_batches(variant, size)) for size in sizes[1:])), None)
+
+    def _is_likely_to_fit(self, variant: Variant) -> bool:
+        is_checkpointed = variant.request.checkpointing and not self._asked.request.checkpointing
+        row = self._activations_of_a_row * self._width_of(variant) * (_KEPT_BY_CHECKPOINTING if is_checkpointed else 1)
+        return self._least_bytes(variant) + row * variant.sizes[str(self._batch)] < self._room
 
     def _fitting(self, variant: Variant) -> Option | None:
         """The variant's option if it fits. A batch of one is not traced if two and three rows show that it cannot."""
@@ -229,7 +236,7 @@ class TrainingSearch:
                     return None
         return self._trials.fitting(variant)
 
-    def _gradients_may_decide(self, variant: Variant) -> bool:
+    def _may_fit_at_once(self, variant: Variant) -> bool:
         """Whether the whole batch might fit if no gradients were kept from an earlier one."""
         try:
             at = self._trials.memory(self._in_batches(variant, self._batch_sizes(variant)[-1])).at(**variant.sizes)

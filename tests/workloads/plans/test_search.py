@@ -1,6 +1,7 @@
 """`plan`: each of its rows is what `memory` gives for the row's flags."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -9,15 +10,16 @@ import transformers as hf
 
 import metatensor as mt
 from metatensor.workloads import plan
+from metatensor.workloads.plans import search, trials
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 STEP = "--train", "--set", "batch=16,seq=2048"
 
 
-def llama(width):
-    """Two layers, so that a trace is quick, but wide ones."""
+def llama(width, layers=1):
+    """Few layers, so that a trace is quick, but wide ones."""
     config = hf.LlamaConfig(
-        hidden_size=width, intermediate_size=4 * width, num_hidden_layers=2, num_attention_heads=width // 128
+        hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers, num_attention_heads=width // 128
     )
     config.save_pretrained(".")
     return "hf:."
@@ -50,8 +52,21 @@ def test_each_row_of_a_training_plan_fits(cli):
     assert marked == {"pure bfloat16", "8-bit optimizer", "LoRA 16", "QLoRA 16"}
 
 
+def test_tasks_that_run_on_copies_give_the_same_plan(cli, monkeypatch):
+    """A worker gets the tasks as a pickle, takes them from the end, and sends the results as a pickle."""
+
+    def copied(item):
+        return pickle.loads(pickle.dumps(item))
+
+    words = llama(1024), "--train", "--set", "batch=64,seq=8192", "--gpu", "t4", "--dtype", "bfloat16", "--fused-loss"
+    expected = planned(cli, *words)
+    monkeypatch.setattr(trials, "run_all", lambda tasks, _: copied([task() for task in copied(tasks)[::-1]][::-1]))
+    monkeypatch.setattr(search, "kept_answer", lambda question: None)
+    assert planned(cli, *words) == expected and len(expected[1]["options"]) > 1
+
+
 def test_each_row_of_an_inference_plan_fits(cli):
-    target = llama(16384)
+    target = llama(16384, layers=2)
     _, found = planned(cli, target, "--set", "batch=1,seq=64", "--gpu", "rtx4090")
     assert_reproduced(cli, target, found["options"])
     assert any(each["cards"] > 1 and not each["alters"] for each in found["options"])
@@ -67,8 +82,8 @@ def test_without_a_card_it_lists_the_cards_that_do(cli):
 
 def test_where_nothing_fits_it_says_the_least(cli):
     target = llama(1024)
-    Path("tiny.toml").write_text('like = "rtx4090"\nusable_gib = 0.7\n')
-    status, found = planned(cli, target, *STEP, "--gpu", "tiny.toml")
+    Path("tiny.toml").write_text('like = "rtx4090"\nusable_gib = 0.6\n')
+    status, found = planned(cli, target, *STEP, "--gpu", "tiny.toml", "--dtype", "bfloat16", "--optimizer", "sgd")
     assert (status, found["fits"]) == (1, False)
     assert found["least"]["capacity"] < found["least"]["total"] < found["asked"]["total"] / 8
     assert json.loads(cli("memory", target, *found["least"]["flags"], "--json").stdout)["fits"] is False
