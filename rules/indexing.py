@@ -33,7 +33,7 @@ from metatensor.core.registry import rule
 from metatensor.core.strides import elementwise_strides, fresh, like
 from metatensor.core.traits import AxisFlow, Labels, Lookup, MaskedWrite
 from metatensor.runtime.errors import DeviceError, OperatorError, OutOfRangeError, ShapeError
-from metatensor.symbolic import Size, Truth, all_of, any_of, minimum, product
+from metatensor.symbolic import Cond, Size, Truth, all_of, any_of, minimum, product
 from metatensor.values import transfers
 
 Indices = Sequence[Layout | None]
@@ -131,6 +131,20 @@ def _masked_axes(indices: Indices) -> list[int]:
     return [axis for axis, masked in enumerate(is_masked) if masked]
 
 
+def _can_be_indexed(size: Size, picked: Sequence[Size]) -> Truth:
+    """The condition that an axis has positions, or that the indices of this shape are none.
+
+    It is settled where they are none whenever the axis is empty, as the positions of a top k are.
+    """
+    for count in picked:
+        # `min(n, 100) == 0` reads `n == 0`.
+        is_none = count == 0
+        decisive = is_none.args[0] if isinstance(is_none, Cond) and is_none.kind == "eq" else count
+        if count is size or (known(decisive >= 0) and known(decisive <= size)):
+            return True
+    return any_of([size > 0, product(picked) == 0])
+
+
 def _indexed(input: Layout, indices: Indices, masked: Collection[int]) -> Layout:
     """The result of indexing with integer tensors, one entry for each axis. Those from masks are always in range."""
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
@@ -140,9 +154,7 @@ def _indexed(input: Layout, indices: Indices, masked: Collection[int]) -> Layout
     except ShapeError as error:
         raise OutOfRangeError(f"the indices do not broadcast: {error.reason}") from None
     for axis in [axis for axis in used if axis not in masked]:
-        # As many indices as the axis has positions are none if it is empty.
-        is_as_long = any(size is input.shape[axis] for size in picked)
-        has_room = is_as_long or any_of([input.shape[axis] > 0, product(picked) == 0])
+        has_room = _can_be_indexed(input.shape[axis], picked)
         require(has_room, "axis {} is empty and cannot be indexed", axis, error=OutOfRangeError)
     kept = [axis for axis in range(input.ndim) if axis not in used]
     # Indices that stand apart put their axes first.
@@ -284,7 +296,7 @@ def _slices_axes(input: Layout, dim: int) -> AxisFlow:
 def index_select(input: Layout, dim: int, index: Layout) -> Layout:
     axis, count = axis_of(dim, input.ndim), _index_length(index)
     require(input.ndim > 0 or count == 1, "a 0-d tensor takes one index, not {}", count)
-    require(any_of([size_at(input, axis) > 0, count == 0]), "axis {} is empty and cannot be indexed", axis)
+    require(_can_be_indexed(size_at(input, axis), [count]), "axis {} is empty and cannot be indexed", axis)
     return contiguous(with_size(input.shape, axis, count), input.dtype, same_device(input, index))
 
 

@@ -161,7 +161,7 @@ def read_number(node: Node, decider: Decider, folder: ConstantFolder) -> complex
             decider.observe(unknown.name, int(_is_true_when_unknown(node, analysis)), computed=False)
         elif category == FLOAT:
             # This only picks the side that one trace takes at a branch. The number itself stays a symbol.
-            decider.observe(unknown.name, 0.5, computed=False)
+            decider.observe(unknown.name, decider.steering.witness.get(unknown.name, 0.5), computed=False)
     return decider.branch(term >= 1) if category == BOOL else term
 
 
