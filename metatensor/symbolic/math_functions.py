@@ -15,9 +15,11 @@ from typing import Any
 from . import reals, roundings, scope
 from .bounds import bounds
 from .sizes import Expr, Size, split_constant
+from .substitution import symbols_of
 from .term import Symbol, Term
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
+_LARGEST_POWER = 63
 # `gcd` takes one path for each divisor of a constant.
 _LARGEST_FOR_DIVISORS = 1 << 16
 
@@ -25,7 +27,7 @@ _LARGEST_FOR_DIVISORS = 1 << 16
 def power(base: int, exponent: Size) -> Size:
     """`base ** exponent` for an exponent that is not negative. Floats hold the powers of 2 exactly."""
     bits = base.bit_length() - 1
-    if isinstance(exponent, int) or base < 2 or base != 1 << bits or not _is_logarithmic(exponent):
+    if isinstance(exponent, int) or base < 2 or base != 1 << bits or not _stays_small(bits * exponent):
         return int(base ** int(exponent))
     _, constant = split_constant(exponent)
     # With the constant taken out, `2 ** (k + 1)` is seen to be twice `2 ** k`.
@@ -34,6 +36,18 @@ def power(base: int, exponent: Size) -> Size:
     whole = reals.rounded("floor", reals.apply("pow", 2.0, bits * (exponent - constant)))
     factor: int = base ** abs(constant)
     return whole * factor if constant >= 0 else whole // factor
+
+
+def _stays_small(exponent: Size) -> bool:
+    """Whether 2 to this power may be a formula. Unless the exponent is a logarithm, the power must fit 64 bits.
+
+    PyTorch takes no larger number. Where a model is seen to go on without that, the requirement becomes a branch.
+    """
+    if _is_logarithmic(exponent):
+        return True
+    if any(symbol.from_data for symbol in symbols_of(exponent)):
+        return False
+    return scope.current().require(exponent <= _LARGEST_POWER, "a power of 2 has more than 64 bits")
 
 
 def _is_logarithmic(term: object) -> bool:

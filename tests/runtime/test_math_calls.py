@@ -42,3 +42,25 @@ def test_a_divisor_that_fails_is_found():
 def test_the_overflow_of_an_exponential_is_a_constraint():
     report = mt.check(lambda x: x / exp(x.shape[0]), mt.spec("float64[n]"))
     assert [needed.text for needed in report.requirements] == ["n <= 709"]
+
+
+@pytest.mark.parametrize(
+    ("model", "verdict"),
+    [
+        (lambda x: x / 2 ** x.shape[0], "ok"),
+        (lambda x: x * (1 << 2 * x.shape[0]), "ok"),
+        (lambda x: x * (1 / 2 ** x.shape[0]), "undecided"),
+    ],
+)
+def test_a_power_of_two_is_limited_only_where_pytorch_refuses_it(model, verdict):
+    def works(n):
+        try:
+            return model(torch.ones(n)) is not None
+        except (OverflowError, RuntimeError):
+            return False
+
+    report = mt.check(metatensor.torch.function(model), mt.spec("float32[n]"))
+    assert report.verdict == verdict, str(report)
+    sizes = (1, 5, 31, 32, 63, 64, 2000)
+    assert [report.holds(n=n) for n in sizes] == list(map(works, sizes))
+    np.testing.assert_allclose(report.program.run(np.ones(9, np.float32)), model(torch.ones(9)))
