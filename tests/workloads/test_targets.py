@@ -202,7 +202,8 @@ mixed = torch.autocast(device.type, torch.bfloat16)
 ones = torch.ones(8)
 shift = ones.to(device).view(1, 8) * 2
 scale = torch.ones(8, device=device)
-teacher = nn.Linear(8, 8).to(device)
+fetched = scale.to("cpu")
+teacher = nn.Linear(8, 8).to(device=device)
 torch.save(teacher.state_dict(), "teacher.pt")
 teacher.load_state_dict(torch.load("teacher.pt", map_location=device))
 
@@ -214,7 +215,7 @@ class Net(nn.Linear):
 
 class Forgetful(nn.Linear):
     def forward(self, x):
-        return x + ones
+        return x + (ones + fetched)
 """
 
 
@@ -226,7 +227,8 @@ def test_a_file_that_picks_its_device_on_import_sees_the_card(cli, options):
     assert ("@cuda" in result.stdout) == ("on " in result.stderr) == bool(options)
     assert "output  bfloat16[" in result.stdout
     assert torch.load("teacher.pt")["weight"].abs().sum() > 0
-    assert cli("check", "picks.py:Forgetful(8, 8)", *ROWS, *options).exit_code == bool(options)
+    forgetful = cli("check", "picks.py:Forgetful(8, 8)", *ROWS, *options)
+    assert forgetful.exit_code == bool(options) == ("float32[n, 8]@cuda:0\n  other" in forgetful.stdout)
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,17 @@ from torch.overrides import TorchFunctionMode
 from ...runtime.locations import is_own_file
 from ...runtime.patching import Patch, Patcher, interceptor
 from ...symbolic import UndecidedError
+from ...torch_private import PARSE_TO
 from ..cuda import runtime
 from .mode import FakeMode, fake_mode, fake_weights
 
 
+def _is_device(item: object) -> bool:
+    return isinstance(item, str | torch.device)
+
+
 def _names_card(item: object) -> bool:
-    return isinstance(item, str | torch.device) and str(item).partition(":")[0] == "cuda"
+    return _is_device(item) and str(item).partition(":")[0] == "cuda"
 
 
 def _load_on_host(original: Callable[..., Any], file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -61,17 +66,20 @@ class _KeptOnHost(TorchFunctionMode):
         self._storages: set[StorageWeakRef] = set()
 
     def belongs_on_card(self, item: Any) -> bool:
-        return _is_plain(item) and StorageWeakRef(item.untyped_storage()) in self._storages
+        return bool(self._storages) and _is_plain(item) and StorageWeakRef(item.untyped_storage()) in self._storages
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is torch.Tensor.cuda:
-            function, args, kwargs = torch.Tensor.to, (args[0], "cuda"), {}
-        if function is torch.Tensor.to and any(map(_names_card, [*args[1:], kwargs.get("device")])):
-            args, is_on_card = [args[0], *["cpu" if _names_card(arg) else arg for arg in args[1:]]], True
-            kwargs = {**kwargs, "copy": not self.belongs_on_card(args[0])}
-        elif function is torch.Tensor.cpu and self.belongs_on_card(args[0]):
-            return args[0].clone()
+        if function is getattr(*PARSE_TO):
+            # `Module.to` reads its arguments with this, and then passes the device to each tensor.
+            return function(*args, **kwargs)
+        if function in (torch.Tensor.cuda, torch.Tensor.cpu):
+            function, args, kwargs = torch.Tensor.to, (args[0], function.__name__), {}
+        if function is torch.Tensor.to and (named := list(filter(_is_device, [*args[1:], kwargs.get("device")]))):
+            is_on_card = _names_card(named[0])
+            args = [args[0], *["cpu" if _names_card(arg) else arg for arg in args[1:]]]
+            # A transfer gives a storage of its own, which tells the two sides apart.
+            kwargs = kwargs if is_on_card == self.belongs_on_card(args[0]) else {**kwargs, "copy": True}
         else:
             is_on_card = _names_card(kwargs.get("device")) or any(map(self.belongs_on_card, args))
         if _names_card(kwargs.get("device")):
