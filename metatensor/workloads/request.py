@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -299,11 +299,15 @@ class Request:
             hub = HubOptions(self.trust_remote_code, self.dtype, self.revision, self.config, self.attention)
             hub = replace(hub, is_served=self.serve)
             as_module = any(name in _MODULE_OPTIONS for name in self._given)
-            with choosing(current_card()) if self.is_on_card and not self.is_from_hub else nullcontext():
+            with self._showing_card():
                 return load_target(self.target, self.frontend, bool(self.inputs), hub, as_module)
         if not is_torch_module(self.target):
             raise TargetError(f"the target must be a torch.nn.Module or text, not a {type(self.target).__name__}")
         return Target(copy_sharing_weights(self.target))
+
+    def _showing_card(self) -> AbstractContextManager[object]:
+        """A block in which the user's files find a card on import, also if only --device names one."""
+        return choosing(current_card()) if self.is_on_card and not self.is_from_hub else nullcontext()
 
     def _input(self, layout: Layout) -> MetaTensor:
         dtype = as_dtype(self.dtype) if self.dtype and layout.dtype.is_floating_point else layout.dtype
@@ -329,7 +333,8 @@ class Request:
                 raise SpecError("--compile goes with training and with a plain forward pass, not with a KV cache")
             options |= {"compile": "blocks" if self.compile_blocks else True, "compile_mode": self.compile_mode}
         if self.loss is not None:
-            options["loss"] = find_loss(self.loss, self.target, input_count)
+            with self._showing_card():
+                options["loss"] = find_loss(self.loss, self.target, input_count)
         if self.serve:
             options |= {name: getattr(self, name) for name in _SERVING_OPTIONS if getattr(self, name) is not None}
             if self.quantize is None and (target.quantization or {}).get("kv_cache_scheme"):

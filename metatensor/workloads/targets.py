@@ -40,16 +40,17 @@ def _failure(what: str, error: BaseException) -> TargetError:
     return TargetError(f"{what}: {type(error).__name__}: {error}\n  {where}".rstrip())
 
 
-def _imported(source: str) -> tuple[ModuleType, bool]:
+def _imported(source: str, assume: Callable[[str], None]) -> tuple[ModuleType, bool]:
+    """Return what `import_source` does, or raise `TargetError`. `assume` hears if the file had to do without a card."""
     if is_file(source) and not Path(source).is_file():
         raise TargetError(f"there is no file {source}")
     try:
-        return _imported_with_card(source) if chosen_card() and find_spec("torch") else import_source(source)
+        return _imported_with_card(source, assume) if chosen_card() and find_spec("torch") else import_source(source)
     except (Exception, SystemExit) as error:
         raise _failure(f"{source} cannot be imported", error) from error
 
 
-def _imported_with_card(source: str) -> tuple[ModuleType, bool]:
+def _imported_with_card(source: str, assume: Callable[[str], None]) -> tuple[ModuleType, bool]:
     from ..torch.engine.missing_hardware import missing_hardware
     from ..torch.trace.card_on_import import card_on_import
 
@@ -59,7 +60,8 @@ def _imported_with_card(source: str) -> tuple[ModuleType, bool]:
     except Exception as error:
         if not isinstance(error, UndecidedError) and missing_hardware(error) is None:
             raise
-    # It needs more of a GPU than is modelled during an import, and may do without one.
+        place = location_of_error(error).position
+    assume(f"On import, {place} needs a real GPU, so {source} was told of none. A device that it picked is the CPU.")
     return import_source(source)
 
 
@@ -161,7 +163,7 @@ def _found(module: ModuleType, reference: Reference, has_inputs: bool) -> Any:
 def find_callable(reference: Reference, if_present: bool = False) -> Any:
     """As `load_target`, for something that goes with the target. None if it is not there, and need not be."""
     with _without_our_arguments(reference.source), standing_in(_stand_ins, lambda sentence: None):
-        module, _ = _imported(reference.source)
+        module, _ = _imported(reference.source, lambda sentence: None)
         if if_present and not hasattr(module, reference.name.partition(".")[0]):
             return None
         return _found(module, reference, has_inputs=True)
@@ -181,7 +183,7 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     reference = read_reference(text)
     fallbacks: list[str] = []
     with _without_our_arguments(reference.source), standing_in(_stand_ins, fallbacks.append):
-        module, is_kept = _imported(reference.source)
+        module, is_kept = _imported(reference.source, fallbacks.append)
         found = _found(module, reference, has_inputs)
     target = _target_of(found, module, reference, frontend, as_module, is_kept and reference.call is None)
     return replace(target, assumptions=[*dict.fromkeys(fallbacks)])

@@ -238,7 +238,8 @@ def test_a_file_that_needs_a_real_card_on_import_is_told_of_none(cli, call):
     Path("seeded.py").write_text(
         f"import torch\nif torch.cuda.is_available(): torch.{call}\ntwo = torch.tensor(2)\ndef f(x): return two * x"
     )
-    assert cli("check", "seeded.py:f", *ROWS, "--gpu", "t4").exit_code == 0
+    result = cli("check", "seeded.py:f", *ROWS, "--gpu", "t4")
+    assert result.exit_code == 0 and "On import, seeded.py:2 needs a real GPU" in result.stdout
 
 
 def test_lazy_layers_are_built_and_follow_the_options(cli):

@@ -396,7 +396,7 @@ class TorchGraphBuilder(MetaGraphBuilder):
                         blank = torch.empty([int(size) for size in shape], dtype=dtype or lazy.dtype, device=device)
                         made = wrap(self.add(join(path_of(module), key), role, traced_layout(blank), None))
                         setattr(made, PARAMETER_FLAG, role is Role.PARAMETER)
-                        table[key] = made.requires_grad_(lazy.requires_grad)
+                        table[key] = lazy.materialized = made.requires_grad_(lazy.requires_grad)
                         self.inputs[-1].is_trainable = lazy.requires_grad
 
         lazy.materialize = materialize
@@ -422,6 +422,8 @@ class TorchGraphBuilder(MetaGraphBuilder):
             self._optimizers.append(optimizer)
             keep_optimizer(optimizer, self._undo)
         for group in optimizer.param_groups:
+            # Eager makes a lazy layer's weight in place, so an optimizer that was built before has it.
+            group["params"][:] = [vars(parameter).get("materialized", parameter) for parameter in group["params"]]
             for parameter in group["params"]:
                 self._label(parameter.grad, GRADIENTS, f"{self._name_of(parameter)}:grad")
 

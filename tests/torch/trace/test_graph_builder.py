@@ -49,6 +49,19 @@ def test_lazy_modules_stay_lazy():
     assert model(torch.ones(2, 3, 9)).shape == (2, 5)
 
 
+def test_an_optimizer_gets_the_weights_that_a_lazy_layer_makes_later():
+    def step(model, x):
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(x).sum().backward()
+        optimizer.step()
+
+    lazy, built = (
+        mt.estimate_memory(function(step), model, mt.spec("f32[2, 64]")).at().by_kind["optimizer state"]
+        for model in (nn.LazyLinear(64), nn.Linear(64, 64))
+    )
+    assert lazy == built > 0
+
+
 def test_a_constant_that_the_model_cached_serves_real_code_afterwards():
     table = functools.cache(lambda length: torch.arange(length) * 2.0)
     assert mt.check(function(lambda x: x + table(3)), mt.spec("f32[n, 3]")).ok
