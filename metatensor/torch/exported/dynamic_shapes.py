@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -19,6 +20,7 @@ from ...symbolic import Cond, Dim, Expr, Kind, Size, Symbol, Truth, all_of, boun
 from ...symbolic.conditions import conjuncts
 from ...symbolic.facts import Facts
 from ...symbolic.periodic import table_of
+from ...symbolic.sizes import atoms_of, split_constant, terms_of
 from ...tracing.frontend import unmarked
 from ...tracing.target import TraceTarget
 
@@ -46,7 +48,8 @@ def dynamic_shapes(target: TraceTarget, graph: Graph, requirements: Sequence[Tru
 class _Axes:
     """Export finds for itself what layouts need, and refuses a named size for which it cannot prove that.
 
-    So a size gets only its limits, unless it must be a multiple, which takes a name.
+    So a size gets only its limits. It takes a name if it must be a multiple, or if several axes share it and export has
+    nothing to prove of it.
     """
 
     def __init__(self, graph: Graph, tests: Sequence[Truth]) -> None:
@@ -56,7 +59,29 @@ class _Axes:
                 self._facts.add(test)
         # Export unrolls a loop over a size, and fixes any other size that Python needs as a number.
         self._pinned = {size for each in graph.conditions if each.kind is Kind.PIN for size in each.test.symbols}
-        self._multiples: dict[Symbol, Any] = {}
+        self._shared = self._shared_sizes(graph)
+        self._named: dict[Symbol, Any] = {}
+
+    def _shared_sizes(self, graph: Graph) -> set[Symbol]:
+        """The sizes of several axes of the inputs, apart from those on which export may put a guard."""
+        simplify = self._facts.simplify
+        given = [simplify(size) for entry in graph.user_inputs for size in entry.value.shape]
+        uses = Counter(symbol for size in given for symbol in symbols_of(size))
+        guarded = {symbol for size in given if _as_line(size) is None for symbol in symbols_of(size)}
+        # Facts that know only the ranges and equalities, which are all that a name can say.
+        ranges = Facts()
+        for test in self._tests:
+            if isinstance(test, Cond) and (test.kind == "eq" or _is_limit(test)):
+                ranges.add(test)
+        for test in [*self._tests, *[condition.test for condition in graph.conditions]]:
+            guarded |= symbols_of(ranges.simplify(test))
+        sizes = {size for node in graph.nodes for value in node.outputs for size in value.shape}
+        for size in map(simplify, sizes):
+            # Export asks whether such a size as `n - 1` or `n // 2` is 0 or 1.
+            parts = [atom for atom in atoms_of(size) if not isinstance(atom, Symbol)]
+            is_rising = all(factor > 0 for _, factor in terms_of(size))
+            guarded.update(*map(symbols_of, parts if is_rising else [size]))
+        return {symbol for symbol, count in uses.items() if count > 1} - guarded
 
     def imply(self, test: Truth) -> bool:
         """Whether the limits that export is given make sure of a test."""
@@ -74,18 +99,25 @@ class _Axes:
         low, high = bounds(self._facts.narrowed(size.symbol) if isinstance(size, Dim) else size)
         if low == high or not self._pinned.isdisjoint(symbols_of(size)):
             return None
-        if isinstance(size, Dim):
-            if size.symbol not in self._multiples:
-                self._multiples[size.symbol] = self._as_multiple(size.symbol, high)
-            if self._multiples[size.symbol] is not None:
-                return self._multiples[size.symbol]
-        # Export takes sizes to be 2 at least, and lets 0 and 1 through unless more is asked.
-        limits = {"min": int(low)} if low > 2 else {}
-        limits |= {} if high == math.inf else {"max": int(high)}
+        if (line := _as_line(self._facts.simplify(size))) is not None:
+            symbol, slope, rest = line
+            if symbol not in self._named:
+                self._named[symbol] = self._name(symbol)
+            if (named := self._named[symbol]) is not None and (isinstance(size, Dim) or symbol in self._shared):
+                return _on_line(named, slope, rest)
+        limits = _limits(low, high)
         dynamic: Any = torch.export.Dim.DYNAMIC
         if limits and torch_private.RELEASE < (2, 8):
             return torch.export.Dim(size.name if isinstance(size, Dim) else f"size_{id(size)}", **limits)
         return dynamic(**limits) if limits else dynamic
+
+    def _name(self, size: Symbol) -> Any:
+        """The named `Dim` of a size, or a formula in one. None if it is better left without."""
+        low, high = bounds(self._facts.narrowed(size))
+        multiple = self._as_multiple(size, high)
+        if multiple is None and size in self._shared:
+            return torch.export.Dim(size.name, **_limits(low, high))
+        return multiple
 
     def _as_multiple(self, size: Symbol, high: float) -> Any:
         """`step * Dim + rest`, if the working values are evenly spaced and not all the numbers. Else None."""
@@ -100,5 +132,27 @@ class _Axes:
             return None
         least, rest = divmod(values[0], step)
         most = None if high == math.inf else (int(high) - rest) // step
-        multiple = step * torch.export.Dim(f"{size.name}_over_{step}", min=least, max=most)
-        return multiple + rest if rest else multiple
+        return _on_line(torch.export.Dim(f"{size.name}_over_{step}", min=least, max=most), step, rest)
+
+
+def _limits(low: float, high: float) -> dict[str, int]:
+    """Export takes sizes to be 2 at least, and lets 0 and 1 through unless more is asked."""
+    return ({"min": int(low)} if low > 2 else {}) | ({} if high == math.inf else {"max": int(high)})
+
+
+def _is_limit(test: Cond) -> bool:
+    return test.kind == "ge" and len(test.symbols) == 1
+
+
+def _as_line(size: Size) -> tuple[Symbol, int, int] | None:
+    """The symbol, slope and rest of a size such as `2*n + 1`. Export allows an input no other formula."""
+    terms, rest = split_constant(size)
+    match terms:
+        case [((Symbol() as symbol,), slope)] if slope > 0:
+            return symbol, slope, rest
+    return None
+
+
+def _on_line(dim: Any, slope: int, rest: int) -> Any:
+    scaled = dim if slope == 1 else slope * dim
+    return scaled + rest if rest else scaled
