@@ -107,8 +107,10 @@ class _Axes:
                 return _on_line(named, slope, rest)
         limits = _limits(low, high)
         dynamic: Any = torch.export.Dim.DYNAMIC
-        if limits and torch_private.RELEASE < (2, 8):
-            return torch.export.Dim(size.name if isinstance(size, Dim) else f"size_{id(size)}", **limits)
+        if torch_private.RELEASE < (2, 8):
+            # There only a name takes limits, and export refuses it for the sides of most images.
+            name = size.name if isinstance(size, Dim) else f"size_{id(size)}"
+            return torch.export.Dim(name, **limits) if "max" in limits else dynamic
         return dynamic(**limits) if limits else dynamic
 
     def _name(self, size: Symbol) -> Any:

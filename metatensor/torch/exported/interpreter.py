@@ -160,8 +160,11 @@ class Program:
         return self
 
     def _step(self, node: Document) -> _Step:
-        args = [_argument(given["arg"]) for given in node["inputs"] if given.get("kind") != _KEYWORD]
-        kwargs = {given["name"]: _argument(given["arg"]) for given in node["inputs"] if given.get("kind") == _KEYWORD}
+        # PyTorch 2.6 does not say how an argument was passed, and an operator takes any by its name.
+        unsaid = None if node["target"] in _FUNCTIONS else _KEYWORD
+        by_name = [given for given in node["inputs"] if (given.get("kind") or unsaid) == _KEYWORD]
+        args = [_argument(given["arg"]) for given in node["inputs"] if given not in by_name]
+        kwargs = {given["name"]: _argument(given["arg"]) for given in by_name}
         results, notes = list(map(_argument, node["outputs"])), node["metadata"]
         # Each module on the stack is `key,path,class`.
         *_, path, kind = ["", "", *map(printable, notes.get("nn_module_stack", "").rpartition(";")[2].split(","))]

@@ -24,6 +24,7 @@ from ..trace.mode import fake_mode
 from .archive import Archive, Document, device_of, dtype_of, reading
 from .formulas import formula, input_size, symbol_name
 from .interpreter import Program
+from .outputs import filled, result_tree
 
 _STATE = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 
@@ -67,6 +68,7 @@ class ExportedModule(nn.Module):
             name: (ends["min_val"], ends["max_val"]) for name, ends in document["range_constraints"].items()
         }
         self._returned = ["user_output" in output for output in signature["output_specs"]]
+        self._result_tree = result_tree(document["graph_module"], sum(self._returned))
         # For each of the graph's inputs: "input", "state" or "constant", with its name or its value.
         self._sources: list[tuple[str, Any]] = []
         tied: dict[int, torch.Tensor] = {}
@@ -139,7 +141,7 @@ class ExportedModule(nn.Module):
         finally:
             recorder.location = None
         outputs = [result for result, is_returned in zip(results, self._returned) if is_returned]
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return filled(self._result_tree, outputs)
 
     def _require_exported_sizes(self, layouts: Mapping[str, Layout]) -> None:
         bound: dict[str, Size] = {}

@@ -63,6 +63,36 @@ def test_multiples_are_named_and_a_loop_is_fixed():
         program(torch.randn(5, 3, 18, 40), torch.randn(3, 2))
 
 
+class Apart(nn.Module):
+    def forward(self, x, longer, halves, others):
+        return x + 1, longer + 1, halves.chunk(2)[0], others + 1
+
+
+def test_shared_sizes_are_tied_where_export_takes_a_name():
+    def arguments(*lengths):
+        return tuple(map(torch.ones, lengths))
+
+    shapes = mt.check(Apart(), *map(mt.spec, ["f32[n]", "f32[2*n + 1]", "f32[m]", "f32[m]"])).dynamic_shapes()
+    program = export(Apart(), arguments(3, 7, 8, 8), dynamic_shapes=shapes).module()
+    assert list(map(len, program(*arguments(5, 11, 12, 12)))) == [5, 11, 6, 12]
+    with pytest.raises((AssertionError, RuntimeError)):
+        program(*arguments(5, 13, 12, 12))
+
+
+class Named(nn.Module):
+    def forward(self, x):
+        doubled = torch.cat([x, x])
+        return {"scores": doubled.view(-1, 2), "levels": [x + 1, {"total": x.sum()}]}
+
+
+def test_a_file_keeps_the_names_of_its_outputs_and_its_lines(cli):
+    torch.export.save(export(Named(), (torch.ones(3),), dynamic_shapes=({0: Dim.DYNAMIC},)), "named.pt2")
+    ours = json.loads(cli("check", "named.pt2", "--input", "f32[n]", "--json").stdout)["outputs"]
+    assert ours == {"scores": "float32[n, 2]", "levels.0": "float32[n]", "levels.1.total": "float32[]"}
+    lines = cli("shapes", "named.pt2", "--input", "f32[n]").stdout.splitlines()
+    assert any("doubled = torch.cat([x, x])" in line and line.endswith("# float32[2*n]") for line in lines)
+
+
 @pytest.mark.skipif(torch_private.RELEASE >= (2, 14), reason="export takes such arguments")
 def test_an_argument_that_export_cannot_take_is_named():
     report = mt.check(Options(), mt.spec("f32[batch, 2]"), use_cache=False)
@@ -118,6 +148,16 @@ def test_a_file_runs_with_its_weights(cli, saved):
         np.testing.assert_allclose(ours, eager.detach().numpy(), rtol=1e-5, atol=1e-6)
 
 
+def edit(path, old, new):
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile("edited.pt2", "w") as edited:
+        for name in source.namelist():
+            data = source.read(name)
+            edited.writestr(
+                name,
+                data.replace(old.encode(), new.encode()) if name.endswith(("model.json", "program.json")) else data,
+            )
+
+
 @pytest.mark.parametrize(
     ("old", "new", "status"),
     [
@@ -129,11 +169,13 @@ def test_a_file_runs_with_its_weights(cli, saved):
     ],
 )
 def test_a_files_text_is_never_run(cli, saved, old, new, status):
-    with zipfile.ZipFile(saved[1]) as source, zipfile.ZipFile("edited.pt2", "w") as edited:
-        for name in source.namelist():
-            data = source.read(name)
-            edited.writestr(name, data.replace(old.encode(), new.encode()) if name.endswith("/model.json") else data)
+    edit(saved[1], old, new)
     assert cli("check", "edited.pt2").exit_code == status and not Path("ran").exists()
+
+
+def test_arguments_are_passed_right_where_an_early_file_does_not_say_how(cli, saved):
+    edit(saved[1], '"kind"', '"unknown"')
+    assert cli("check", "edited.pt2").stdout == cli("check", saved[1]).stdout
 
 
 def test_a_file_that_is_missing_or_cut_short_is_named(cli, saved):
