@@ -374,7 +374,7 @@ def _flatten(arg: Any, key: list[Any], tensors: list[Any], adapter: TensorAdapte
     else:
         convert = adapter.converters.get(kind)
         lifted = adapter.lift(arg) if convert is None else convert(arg)
-        if isinstance(lifted, Term | str):
+        if isinstance(lifted, (Term, str)):
             key.append(lifted)
         elif isinstance(lifted, adapter.tensor_type):
             tensors.append(lifted)

@@ -140,7 +140,7 @@ class FakeTensor(torch.Tensor):
         return self.device.index if self.is_cuda else -1
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if args and isinstance(args[0], str | int | torch.device):
+        if args and isinstance(args[0], DeviceLike):
             args = _carrier_for(args[0]), *args[1:]
         elif kwargs.get("device") is not None:
             kwargs["device"] = _carrier_for(kwargs["device"])
@@ -376,9 +376,8 @@ def constant(real: torch.Tensor) -> FakeTensor:
 class TorchAdapter(TensorAdapter):
     """Tells dispatch about fake tensors, and about PyTorch's types of other arguments."""
 
-    tensor_type = FakeTensor
-
     def __init__(self) -> None:
+        self.tensor_type = FakeTensor
         self.wrap = wrap
         self.folder = CONSTANT_FOLDER
         self.converters = {

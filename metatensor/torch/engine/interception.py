@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import is_inference_mode_enabled
 
 from ... import torch_private
 from ...core.operators import Operator
@@ -49,7 +50,7 @@ def handle_call(
     route = _routes.get(id(overload))
     if route is None:
         route = _routes[id(overload)] = route_for(overload, _custom_operator)
-    if torch.is_inference_mode_enabled() and not (in_inference_call or route.is_query):
+    if is_inference_mode_enabled() and not (in_inference_call or route.is_query):
         with inference_call(route.operator, args):
             return handle_call(mode, overload, types, args, kwargs, in_inference_call=True)
     if route.operator is None:

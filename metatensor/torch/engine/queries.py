@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -18,17 +19,26 @@ from ...tracing.dispatch import current
 from .symbols import term_of, to_torch
 
 
+# Printing a memory format takes longer than the rest of an answer.
+_format_name = cache(format_name)
+
+
 def _choice(question: Callable[[Layout, str | None], bool]) -> Callable[..., bool]:
     """Answers as a layout choice, once for each trace."""
 
     def answer(tensor: TracedTensor, memory_format: torch.memory_format | None = None) -> bool:
-        return current().once(question, tensor._handle.value.layout, format_name(memory_format))
+        return current().once(question, tensor._handle.value.layout, _format_name(memory_format))
 
     return answer
 
 
 def _strides(tensor: TracedTensor) -> list[int | torch.SymInt]:
-    return [to_torch(stride) for stride in tensor._handle.value.layout.strides]
+    return list(_strides_of(tensor._handle.value.layout))
+
+
+@lru_cache(256)
+def _strides_of(layout: Layout) -> tuple[int | torch.SymInt, ...]:
+    return tuple(map(to_torch, layout.strides))
 
 
 def _is_set_to(left: object, right: object) -> bool:

@@ -162,8 +162,8 @@ class TermNode(SymNodeBase):
         return decider.choose(condition, default)
 
     def expect_true(self, file: object = "", line: int = 0) -> bool:
-        condition, decider = self.term, current()
-        if condition is True or decider.decide(condition) is True:
+        condition = self.term
+        if condition is True or (decider := current()).decide(condition) is True:
             return True
         cases = [each for each in _special_cases() if not any(one.from_data for one in each.symbols)]
         if not cases or not isinstance(decider, Assumptions):

@@ -34,7 +34,7 @@ def _attention(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any)
     # PyTorch gives zeros for an empty operand whatever the other shapes are, but only if it is known to be empty.
     for operand in [*args[:3], *map(kwargs.get, ("query", "key", "value"))]:
         if isinstance(operand, FakeTensor):
-            branch(term_of(operand.numel() == 0), prefer=False)
+            branch(operand._handle.value.layout.numel == 0, prefer=False)
     return original(*args, **kwargs)
 
 
