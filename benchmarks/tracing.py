@@ -80,7 +80,7 @@ def floor(name, symbolic, backward):
     """A dispatch mode that only builds wrappers, from answers that were noted beforehand."""
     from metatensor.core.tape import has_handle
     from metatensor.torch.engine import interception
-    from metatensor.torch_private import make_wrapper, tree_leaves
+    from metatensor.torch_private import tree_leaves
 
     model_class, config, dtype, sizes = MODELS[name]
     answers = []
@@ -92,7 +92,7 @@ def floor(name, symbolic, backward):
 
     def build(answer):
         if type(answer) is mt.Layout:
-            made = make_wrapper(*answer.memo)
+            made = answer.memo()
             made._handle = handles[answer]
             return made
         return type(answer)(map(build, answer)) if isinstance(answer, list | tuple) else answer

@@ -29,7 +29,7 @@ class Layout:
     device: Device
     conj: bool
     neg: bool
-    # The PyTorch front end keeps its arguments for building a wrapper here.
+    # The PyTorch front end keeps its function that makes a wrapper here.
     memo: Any
     _span: Size | None
 

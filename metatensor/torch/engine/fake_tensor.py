@@ -11,7 +11,7 @@ import copy
 import operator
 import sys
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, NoReturn, cast
 
 import torch
@@ -35,6 +35,7 @@ from .indexing import copies_window, is_basic, without_pins
 from .modelled_device import carrier_of
 from .shared_memory import SharedMemory, lend
 from .storages import FakeStorage, address_of
+from .symbolic_wrappers import SymbolicWrappers
 from .symbols import SYMBOLIC_TYPES, to_torch
 from .trace_state import trace_state
 
@@ -101,9 +102,6 @@ class FakeTensor(torch.Tensor):
         replacement = other if isinstance(other, FakeTensor) else constant(other)
         if base_device(self) == base_device(replacement):
             torch_private.base_set_data(self, replacement)
-            if (layout := replacement._handle.value.layout).symbols:
-                # C++ does not hold the replacement's strides, and this tensor may be one that it never asks.
-                _update_wrapper(self, layout)
         else:
             duplicate = wrap(replacement._handle).requires_grad_(self.requires_grad)
             # `Module.to` expects to find the gradient again, and C++ takes none that is on another device.
@@ -311,7 +309,7 @@ def _carrier_for(device: DeviceLike) -> torch.device:
 def wrap(handle: Handle) -> FakeTensor:
     """Make a fake tensor for a handle."""
     layout = handle.value.layout
-    tensor: FakeTensor = make_wrapper(*(layout.memo or _memoize_arguments(layout)))
+    tensor: FakeTensor = (layout.memo or _wrapper_maker(layout))()
     tensor._handle = handle
     if layout.conj or layout.neg:
         torch_private.set_conj(tensor, layout.conj)
@@ -334,14 +332,11 @@ def _wrapper_arguments(layout: Layout) -> WrapperArguments:
     )
 
 
-def _memoize_arguments(layout: Layout) -> tuple[object, ...]:
-    """Keep a layout's arguments for `make_wrapper` as a plain tuple, which a call unpacks without a copy."""
+def _wrapper_maker(layout: Layout) -> Callable[[], FakeTensor]:
+    """Keep on a layout the function that makes its wrappers, and return it."""
     arguments = _wrapper_arguments(layout)
-    if torch.SymInt in map(type, arguments.size):
-        # C++ calls back five times for each symbolic number that it takes. These it never reads, but asks for.
-        arguments = arguments._replace(strides=(0,) * layout.ndim, storage_size=0)
-    memo = layout.memo = tuple(arguments)
-    return memo
+    maker = layout.memo = SymbolicWrappers(arguments).make if layout.symbols else partial(make_wrapper, *arguments)
+    return maker
 
 
 def real_handle(real: torch.Tensor, is_literal: bool = False) -> Handle:

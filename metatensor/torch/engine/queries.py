@@ -18,7 +18,6 @@ from ...tensor.shaping import format_name
 from ...tracing.dispatch import current
 from .symbols import term_of, to_torch
 
-
 # Printing a memory format takes longer than the rest of an answer.
 _format_name = cache(format_name)
 
