@@ -33,6 +33,14 @@ class LiveTensor(NamedTuple):
 _Sized = tuple[Buffer, int]
 
 
+class _OutOfMemory(Exception):
+    """Ends a replay at the first request that the card cannot serve."""
+
+
+def _stop_replay(nbytes: int) -> None:
+    raise _OutOfMemory
+
+
 class MemoryAtSizes:
     """`peak` is the most bytes that live tensors take at once on `device`. The rest is worked out on first use.
 
@@ -141,9 +149,11 @@ class MemoryAtSizes:
             allocator.configure(replace(allocator.settings, expandable_segments=True))
         return allocator
 
-    def _allocator_on(self, device: str, expandable_segments: bool) -> Allocator:
+    def _allocator_on(self, device: str, expandable_segments: bool, stops_when_full: bool = False) -> Allocator:
         if (device, expandable_segments) not in self._allocators:
             allocator = self.new_allocator(device, expandable_segments)
+            if stops_when_full:
+                allocator.on_full = _stop_replay
             self._path.on_device(device).replay(self._at_sizes, allocator)
             self._allocators[device, expandable_segments] = allocator
         return self._allocators[device, expandable_segments]
@@ -173,14 +183,25 @@ class MemoryAtSizes:
     @property
     def capacity(self) -> int:
         """The most that `total` may be: the card's memory, a server's share, or what a memory fraction leaves."""
-        if self.overheads and any(call.fraction is not None for call in self._graph.memory.allocator_calls):
+        if self.overheads and self._sets_a_fraction:
             limit = self._allocator_on(self.device, expandable_segments=False).binding_limit
         else:
             limit = allocator_for(self._graph).limit
         return int(limit) + bytes_beside_allocator(self._graph)
 
+    @property
+    def _sets_a_fraction(self) -> bool:
+        return any(call.fraction is not None for call in self._graph.memory.allocator_calls)
+
     def fits_on_card(self, expandable_segments: bool = False) -> bool:
         """Whether every request is served on the card of the trace, once the allocator has freed its cached blocks."""
+        if self.overheads and not self._sets_a_fraction:
+            # Most tries of a search fail, and long before the end of the step.
+            try:
+                for device in self._devices:
+                    self._allocator_on(device, expandable_segments, stops_when_full=True)
+            except _OutOfMemory:
+                return False
         return self.total(expandable_segments) <= self.capacity
 
     @cached_property
