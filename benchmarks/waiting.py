@@ -1,5 +1,9 @@
-"""What the user waits for: whole commands on an 8B Llama, as shares of the time that importing its class takes."""
+"""What the user waits for: whole commands on hf: models, as shares of the time that importing the class takes.
 
+Each row has the time on the clock and the CPU time of all processes. On a busy machine, go by the second.
+"""
+
+import argparse
 import json
 import os
 import subprocess
@@ -7,9 +11,10 @@ import sys
 import time
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import NamedTuple
 
-CONFIG = {
+LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "dtype": "bfloat16",
@@ -21,40 +26,82 @@ CONFIG = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
-LATER = {
-    "other sizes": "memory --gpu h100 --set batch=4,seq=1024",
-    "--fit batch": "memory --gpu h100 --set seq=512 --fit batch",
-    "--fit seq": "memory --gpu h100 --set batch=2 --fit seq",
-    "plan": "plan --gpu rtx4090 --set batch=16,seq=2048",
+# transformers' defaults are Mixtral 8x7B and ViT-Base.
+MIXTRAL = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "dtype": "bfloat16"}
+VIT = {"architectures": ["ViTForImageClassification"], "model_type": "vit"}
+MEMORY = "memory --train --gpu h100 --set batch=2,seq=2048"
+PLAN = "plan --train --gpu rtx4090 --set batch=16,seq=2048"
+FIRST = [
+    (LLAMA, [MEMORY, "check", "shapes"]),
+    (MIXTRAL, ["memory --gpu h100 --set batch=2,seq=2048"]),
+    (VIT, ["check"]),
+]
+# A finished plan is kept too, so the plans for other sizes all differ.
+CACHED = {
+    "other sizes": ["memory --train --gpu h100 --set batch=4,seq=1024"] * 3,
+    "--fit batch": ["memory --train --gpu h100 --set seq=512 --fit batch"] * 3,
+    "--fit seq": ["memory --train --gpu h100 --set batch=2 --fit seq"] * 3,
+    "the same plan": [PLAN] * 3,
+    "plan, other sizes": [PLAN.replace("2048", str(length)) for length in (2032, 2016, 2000)],
 }
 
 
-def timed(words, cache):
+class Seconds(NamedTuple):
+    clock: float
+    cpu: float
+
+
+def timed(words, cache=""):
     # An installed package has its bytecode compiled.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    started = time.perf_counter()
+    started, before = time.perf_counter(), os.times()
     done = subprocess.run(
         [sys.executable, *words], env=environment | {"METATENSOR_CACHE_DIR": cache}, capture_output=True
     )
+    after = os.times()
     assert done.returncode in (0, 1) and b"Traceback" not in done.stderr, done.stderr.decode()
-    return time.perf_counter() - started
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return Seconds(time.perf_counter() - started, cpu)
+
+
+def answer(text, model, cache):
+    name, *options = text.split()
+    return timed(["-m", "metatensor", name, f"hf:{model}", *options], cache)
+
+
+def medians(runs):
+    return Seconds(*map(median, zip(*runs)))
+
+
+def show(name, took, unit):
+    clock, cpu = (f"{own:6.2f} s {own / other:5.2f}" for own, other in zip(took, unit))
+    print(f"{name:44}{clock}    CPU {cpu}", flush=True)
+
+
+def first_answers(config, commands, folder, runs):
+    """Print the rows of one model. Returns its folder, the time of its imports, and that of its first command."""
+    model, architecture = mkdtemp(dir=folder), config["architectures"][0]
+    Path(model, "config.json").write_text(json.dumps(config))
+    importing = ["-c", f"from transformers import {architecture}"]
+    rounds = [[timed(importing), *[answer(text, model, mkdtemp(dir=folder)) for text in commands]] for _ in range(runs)]
+    imports, *answers = map(medians, zip(*rounds))
+    show(f"importing {architecture}", imports, imports)
+    for text, took in zip(commands, answers):
+        show(f"  a first {text.split()[0]}", took, imports)
+    return model, imports, answers[0]
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, choices=(1, 2, 3), default=3, help="of which a row is the median")
+    runs = parser.parse_args().runs
     with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-
-        def command(text, cache):
-            name, *options = text.split()
-            return timed(["-m", "metatensor", name, f"hf:{folder}", "--train", *options], f"{folder}/{cache}")
-
-        importing = ["-c", "from transformers import LlamaForCausalLM"]
-        pairs = [(timed(importing, folder), command("memory --gpu h100 --set batch=2,seq=2048", run)) for run in "abc"]
-        imports, first = map(median, zip(*pairs))
-        rows = {"the imports": imports, "a first answer": first, "a first plan": command(LATER["plan"], "a")}
-        rows |= {f"cached, {name}": median(command(text, "a") for _ in range(3)) for name, text in LATER.items()}
-    for name, seconds in rows.items():
-        print(f"{name:22}{seconds:6.2f} s {seconds / imports:6.2f}")
+        (llama, imports, first), *_ = [first_answers(*model, folder, runs) for model in FIRST]
+        cache = mkdtemp(dir=folder)
+        show("Llama: a first plan, in first memory answers", answer(PLAN, llama, cache), first)
+        answer(MEMORY, llama, cache)
+        for name, texts in CACHED.items():
+            show(f"  cached, {name}", medians(answer(text, llama, cache) for text in texts[:runs]), imports)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from . import api as _api  # noqa: F401 (it tells the lower layers where the rules are)
 from . import fft, functional, linalg
-from .api.program import Program, load, trace
 from .core.layout import Layout
 from .core.registry import rule
 from .hardware.cards import gpu
@@ -56,6 +56,7 @@ from .tensor.wrappers import Wrapper
 if TYPE_CHECKING:
     from .api.check import Report, check
     from .api.memory import Memory, estimate_memory
+    from .api.program import Program, load, trace
     from .api.shapes import Shapes, shapes
 
 __version__ = "0.1.0"
@@ -135,7 +136,11 @@ _log.print_if_requested()
 
 
 def __getattr__(name: str) -> object:
-    """The analyses load on first use. They would add a quarter to the time of the import."""
+    """Tracing and the analyses load on first use. They would double the time of the import."""
+    if name in ("Program", "load", "trace"):
+        from .api import program
+
+        return getattr(program, name)
     if name in ("Report", "check"):
         from .api import check as checking
 

@@ -5,21 +5,25 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.tape import has_handle
 from ..core.trees import leaves, map_leaves
 from ..graph.structure import instances
 from ..symbolic import SpecError
 from ..symbolic.from_sympy import is_sympy, size_from_sympy
-from ..tensor import graph_builder
-from ..tracing.builder import ResultCheck
 from ..tracing.frontend import Frontend, marked_frontend
-from ..tracing.target import TraceTarget
+
+# The options of a command list the front ends, and `--help` should not wait for what traces.
+if TYPE_CHECKING:
+    from ..tracing.builder import ResultCheck
+    from ..tracing.target import TraceTarget
 
 
 def _meta() -> Frontend:
-    return graph_builder.FRONTEND
+    from ..tensor.graph_builder import FRONTEND
+
+    return FRONTEND
 
 
 def _torch() -> Frontend:
@@ -57,6 +61,8 @@ def trace_target(
     check_result: ResultCheck | None = None,
 ) -> TraceTarget:
     """The call with its front end, in the modes that are in force now."""
+    from ..tracing.target import TraceTarget
+
     if not callable(function):
         raise SpecError(f"only a function or a module can be traced, not a {type(function).__name__}")
     args, kwargs = _with_sizes_for_sympy((args, kwargs))
@@ -78,10 +84,3 @@ def _with_sizes_for_sympy(arguments: Any) -> Any:
         return leaf
 
     return map_leaves(converted, arguments)
-
-
-def apply_numpy_ufunc(ufunc: Any, method: str, *inputs: object, **options: object) -> object:
-    """Apply a NumPy ufunc to symbolic sizes, which may meet NumPy in any front end's code."""
-    from ..numpy.sizes import apply_to_sizes
-
-    return apply_to_sizes(ufunc, method, *inputs, **options)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .. import __version__
-from ..api.program import is_onnx, load
 from ..graph.io.container import PROGRAM_FILE
 from ..graph.io.outputs import ONNX_MODEL, reserving
 from ..symbolic import SpecError
@@ -99,6 +98,7 @@ def check(summary: bool, depth: int | None, verbose: bool, strict: bool, **reque
 @writes("output", ONNX_MODEL)
 def shapes(strict: bool, output: str | None, **request: Any) -> Outcome:
     """Print the model's source with the shapes of each line."""
+    from ..api.program import is_onnx
     from ..report import data
     from ..workloads.request import Request
 
@@ -169,6 +169,7 @@ def run(
     memory: str | None,
 ) -> Outcome:
     """Compute the results of a saved program or an ONNX model."""
+    from ..api.program import load
     from ..api.text import table
     from .arrays import array_format, inputs_in_order, read_array, write_arrays
 

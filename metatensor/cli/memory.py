@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from ..api.program import is_onnx
 from ..graph.io.outputs import HTML_PAGE, MEMORY_SNAPSHOT, replacing
 from ..symbolic import SpecError
 from .entries import prints_outcomes
@@ -85,6 +84,7 @@ def memory(
     """
     from ..api.measuring import measured_fit
     from ..api.memory import breakdown_if_settled, capacity_of
+    from ..api.program import is_onnx
     from ..report.text import View
     from ..workloads.request import Request
 

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .builder import GraphBuilder
+if TYPE_CHECKING:
+    from .builder import GraphBuilder
 
 # Enters the modes that a library was in at some time, such as `torch.no_grad()`.
 Modes = Callable[[], AbstractContextManager[object]]

@@ -189,3 +189,11 @@ def test_an_input_may_have_the_name_of_an_option(cli, tmp_path, name):
     cli("trace", "named.py:f", "--input", "f32[n]", "--input", f"{name}=f32[n]", "-o", "f.mtp")
     cli("run", "f.mtp", "--input", f"{name}=w.npy", "--input", "x=x.npy", "--seed", "1", "-o", "y.npy")
     assert np.load("y.npy").tolist() == [4, 4]
+
+
+def test_help_loads_neither_the_tracer_nor_a_library_of_arrays():
+    words = [sys.executable, "-X", "importtime", "-m", "metatensor", "--help"]
+    lines = subprocess.run(words, capture_output=True, text=True, check=True).stderr.splitlines()
+    loaded = {line.rpartition("|")[2].strip() for line in lines}
+    assert "metatensor.cli" in loaded
+    assert not loaded & {"numpy", "torch", "sympy", "metatensor.rules", "metatensor.tracing.builder"}
