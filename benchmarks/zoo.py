@@ -39,6 +39,23 @@ SMALL = {
     128: """intermediate_size d_ff ffn_dim d_inner n_inner encoder_ffn_dim decoder_ffn_dim moe_intermediate_size
         shared_expert_intermediate_size ffn_hidden_size dff hidden_dim""",
 }
+_TEXT = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 128, "num_hidden_layers": 2}
+_ATTENTION = _TEXT | {"num_attention_heads": 4, "num_key_value_heads": 4}
+_MAMBA_2 = _ATTENTION | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_SHARED = _ATTENTION | {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
+# Recurrent and hybrid models, whose sizes depend on each other in ways that `shrink` does not know.
+SMALL_CONFIGS = {
+    "BambaForCausalLM": _MAMBA_2 | {"attn_layer_indices": [1]},
+    "GraniteMoeHybridForCausalLM": _MAMBA_2 | {"layer_types": ["linear_attention", "full_attention"]},
+    "JambaForCausalLM": _ATTENTION | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
+    "Lfm2MoeForCausalLM": _ATTENTION | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 2},
+    "Mamba2ForCausalLM": _TEXT | {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "RecurrentGemmaForCausalLM": _ATTENTION | {"num_hidden_layers": 3},
+    "RwkvForCausalLM": _TEXT,
+    "xLSTMForCausalLM": {"hidden_size": 128, "num_heads": 2, "vocab_size": 128, "num_hidden_layers": 2},
+    "ZambaForCausalLM": _SHARED,
+    "Zamba2ForCausalLM": _SHARED | {"mamba_d_state": 8, "chunk_size": 8},
+}
 MAX_PARAMETERS = 140_000_000
 # Of CPU time, for eager's runs and again for ours. `check` starts no new path after CHECK_SECONDS.
 MAX_SECONDS = 100
@@ -95,9 +112,13 @@ def shrink(config, thorough=False):
 
 
 def builders(class_name):
-    """The shrunken model, or failing that the default one."""
+    """Ways to build a small model, of which the first that runs is taken."""
     model_class = getattr(hf, class_name)
-    return [lambda: model_class(shrink(model_class.config_class())), lambda: model_class(model_class.config_class())]
+    config = model_class.config_class
+    if class_name in SMALL_CONFIGS:
+        return [lambda: model_class(config(**SMALL_CONFIGS[class_name]))]
+    configs = lambda: shrink(config()), config, lambda: shrink(config(), thorough=True)
+    return [lambda make=make: model_class(make()) for make in configs]
 
 
 def image_size(model):
