@@ -53,4 +53,4 @@ def _values_where_it_divides(factor: Atom, number: int) -> Integers | None:
     small = np.arange(1, math.isqrt(number) + 1)
     small = small[number % small == 0]
     divisors = np.union1d(small, number // small)
-    return (divisors[:, None] * step - shift + np.arange(step)).ravel()
+    return np.ravel(divisors[:, None] * step - shift + np.arange(step))

@@ -48,9 +48,9 @@ def may_hold_on_rays(
             rows[order:] = np.diff(rows[order - 1 :], axis=0)
     differences = table.reshape(-1, *values[0].shape)
     at_start, may_rise, may_fall = differences[0], (differences > 0).any(axis=0), (differences < 0).any(axis=0)
-    may_hold: dict[str, Flags] = {
+    may_hold = {
         "ge": (at_start >= 0) | may_rise,
         "eq": (at_start == 0) | (may_rise & may_fall),
         "ne": may_rise | may_fall,
     }
-    return may_hold[comparison.kind]
+    return np.asarray(may_hold[comparison.kind])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 import textwrap
 import time
 from collections import Counter
@@ -17,7 +18,7 @@ from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Condition, Kind, SpecError, Steering, Substitution, Truth, UndecidedError, all_of, negate
 from ...symbolic.assumptions import PINNED
 from ...symbolic.conditions import tightest
-from ...symbolic.limits import current_limits
+from ...symbolic.limits import LimitError, current_limits, limits
 from ...symbolic.sizes import of_atom
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
@@ -31,6 +32,10 @@ from .value_sides import changes_operands, spare_traces
 Progress = Callable[[int, int], None]
 _MORE_PINNED_VALUES = 2
 _MOST_VALUE_REPEATS = 4
+_SOME_VALUES_TRACED = "a size becomes a Python number here, so only some of its values were traced"
+# A trace is long if it has this many times the operators of the first that works, and a few more. Long traces together
+# get a share of the limit on one.
+_GROWTH_OF_LONG_TRACES, _FEW_OPERATORS, _SHARE_OF_LONG_TRACES = 8, 4000, 1 / 20
 _NEEDS_PLAIN_SIZES = "this code needs plain numbers for sizes"
 # Lower goes first: new branches on sizes, and other values for a pinned size last. Each repeat of a line adds 1.
 _PRIORITY = {Kind.BRANCH: 0, Kind.VALUE: 1000, Kind.PIN: 2000}
@@ -125,6 +130,9 @@ class _Scheduler:
         self._spare_combinations = 0
         # The branches of which both sides go on. One side of an assertion does not.
         self._forks = 0
+        # The first size that Python needed as a number, and that has too many values to trace each.
+        self._open_pin: Condition | None = None
+        self._most_ordinary_operators, self._operators_in_long_traces = math.inf, 0
 
     def run(self, progress: Progress | None) -> Exploration:
         self._add(self._trace(None, {}), 0, is_unlikely=False)
@@ -156,10 +164,12 @@ class _Scheduler:
 
     def _spent_limit(self) -> str | None:
         """The limit that was reached, if one was."""
-        limits = current_limits()
-        if self._traced >= limits.paths:
-            return f"{limits.paths} paths"
-        return f"{limits.seconds:g} seconds" if self._is_late() else None
+        most = current_limits()
+        if self._traced >= most.paths:
+            return f"{most.paths} paths"
+        if self._operators_in_long_traces > most.operators * _SHARE_OF_LONG_TRACES:
+            return f"{most.operators * _SHARE_OF_LONG_TRACES:,.0f} operators in long traces"
+        return f"{most.seconds:g} seconds" if self._is_late() else None
 
     def _try_joining(self, progress: Progress | None) -> None:
         """Put joined paths in place of all that was found and that waits. If there are none, start again."""
@@ -197,7 +207,13 @@ class _Scheduler:
 
     def _trace(self, steering: Steering | None, specialized: dict[str, int]) -> Path:
         self._traced += 1
-        return self._explorer.trace(steering, specialized)
+        path = self._explorer.trace(steering, specialized)
+        count = len(path.graph.nodes)
+        if self._most_ordinary_operators == math.inf and path.error is None:
+            self._most_ordinary_operators = _GROWTH_OF_LONG_TRACES * count + _FEW_OPERATORS
+        elif count > self._most_ordinary_operators:
+            self._operators_in_long_traces += count
+        return path
 
     def _queue(self, priority: int, task: _Flip | _SizeOne | _SpecialView) -> None:
         heapq.heappush(self._waiting, _Waiting(priority, next(self._arrivals), task))
@@ -224,6 +240,8 @@ class _Scheduler:
             visits[condition.place] += 1
             if condition.kind is Kind.REQUIREMENT:
                 continue
+            if condition.kind is Kind.PIN and self._open_pin is None and _is_open(path, condition):
+                self._open_pin = condition
             site = _site_of(condition, path, visits[condition.place])
             if index < first_new:
                 own_sites.add(site)
@@ -320,28 +338,41 @@ class _Scheduler:
         if steering is NoWitness.IMPOSSIBLE:
             return
         if condition.kind is Kind.PIN and self._has_enough_values(path, condition):
-            self._leave(path, index, "a size becomes a Python number here, so only some of its values were traced")
+            self._leave(path, index, _SOME_VALUES_TRACED)
         elif isinstance(steering, NoWitness):
             self._leave(path, index, steering.value)
         elif spent is not None:
             self._leave(path, index, f"the limit of {spent} was reached", is_cut_short=True)
-        else:
-            self._add_other_side(path, index, steering)
+        elif (other := self._trace_other_side(path, index, steering)) is not None:
+            self._add_other_side(path, index, steering, other)
 
     def _has_enough_values(self, path: Path, pin: Condition) -> bool:
         """A size with a small range gets all of its values, and any other a few."""
         self._pins_tried[pin.place.position] += 1
-        is_open = path.has_more_values(pin, current_limits().paths)
-        return is_open and self._pins_tried[pin.place.position] > _MORE_PINNED_VALUES
+        return _is_open(path, pin) and self._pins_tried[pin.place.position] > _MORE_PINNED_VALUES
 
-    def _add_other_side(self, path: Path, index: int, steering: Steering) -> None:
+    def _trace_other_side(self, path: Path, index: int, steering: Steering) -> Path | None:
+        """None if a loop over a size makes that side very long. Its trace would speak for one length anyway."""
         condition = path.graph.conditions[index]
+        most: float = current_limits().operators
         log.debug(__name__, "tracing the other side of `%s`, %s", condition.test, condition.place)
-        if path.special_view is None:
-            other = self._trace(steering, dict(path.specialized))
-        else:
-            other = self._trace_with_own_layouts(path, steering)
-            self._set_special_view(other, path.special_view)
+        if self._open_pin is not None:
+            most = min(most, self._most_ordinary_operators)
+        with limits(operators=most):
+            if path.special_view is None:
+                other = self._trace(steering, dict(path.specialized))
+            else:
+                other = self._trace_with_own_layouts(path, steering)
+                self._set_special_view(other, path.special_view)
+        if self._open_pin is None or not isinstance(other.error, LimitError):
+            return other
+        sizes = tightest(test for test in steering.conditions if not any(one.from_data for one in test.symbols))
+        pinned = frozenset(symbol.name for symbol in self._open_pin.test.symbols)
+        self._found.gaps.append(Gap(sizes, _SOME_VALUES_TRACED, self._open_pin.place, pinned=pinned))
+        return None
+
+    def _add_other_side(self, path: Path, index: int, steering: Steering, other: Path) -> None:
+        condition = path.graph.conditions[index]
         on_values = condition.kind is Kind.VALUE
         is_unlikely = path.is_unlikely or (on_values and path.error is None)
         other.unlikely_sides = number, all_matter = path.unlikely_sides
@@ -403,6 +434,11 @@ def _where_they_part(general: Path, special: Path, case: Truth, sizes: Mapping[s
         if condition.kind is Kind.REQUIREMENT
     )
     return special.graph.conditions[-1].place if needs_more else None
+
+
+def _is_open(path: Path, pin: Condition) -> bool:
+    """Whether a pinned size has more values than can be traced."""
+    return path.has_more_values(pin, current_limits().paths)
 
 
 def _goes_on(path: Path, index: int) -> bool:
