@@ -27,7 +27,8 @@ from torch.utils._pytree import tree_leaves
 
 import metatensor as mt
 from metatensor.analysis.check.constraints import joined
-from metatensor.symbolic import substitute
+from metatensor.symbolic import Substitution, substitute
+from metatensor.symbolic.substitution import satisfies
 
 IMAGE = ("float32[b, 3, h, w]",)
 LATENT = "float32[b, 4, h, w]"
@@ -226,7 +227,7 @@ def compare_with_eager(report, model, case, eager):
     most = 1 if sum(weight.numel() for weight in model.parameters()) > LARGE_MODEL else 2
     tried, wrong = {True: 0, False: 0}, []
     for sizes in trials:
-        accepts = all(substitute(needed.test, sizes) is True for needed in report.requirements)
+        accepts = all(satisfies(Substitution(sizes), needed.test) for needed in report.requirements)
         if tried[accepts] >= most or sizes["h"] * sizes["w"] > 1024**2:
             continue
         tried[accepts] += 1

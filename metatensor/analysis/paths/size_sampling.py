@@ -45,6 +45,8 @@ class SampledLine(NamedTuple):
     part: Slice
     names: set[str]
     unproved: Truth = True
+    # If the line is a branch: the position of its condition in the graph.
+    branch: int | None = None
 
 
 def unproved_lines(graph: Graph, others: Sequence[Graph]) -> list[SampledLine]:
@@ -68,10 +70,10 @@ def _sampled_lines(graph: Graph, others: Sequence[Graph] = ()) -> Iterator[Sampl
         if any([taken.test for taken in other.conditions[: index + 1]] == turned for other in others):
             continue
         names = {symbol.name for symbol in condition.test.symbols if not symbol.from_data}
+        branch = index if condition.kind is Kind.VALUE and not condition.reason else None
         for recipe in filter(None, [recipe_for(graph, symbol.name) for symbol in condition.test.symbols]):
-            yield SampledLine(
-                condition.place, recipe.part, recipe.needed_sizes | names, _unproved(graph, condition.test)
-            )
+            unproved = _unproved(graph, condition.test)
+            yield SampledLine(condition.place, recipe.part, recipe.needed_sizes | names, unproved, branch)
 
 
 def _unproved(graph: Graph, test: Truth) -> Truth:

@@ -62,3 +62,26 @@ def test_the_count_of_a_periodic_mask_is_eagers(period, rest):
     count = IndexRanges(graph).count_of(binder.inputs[0], binder)
     for n in range(1, 12):
         assert Substitution({"n": n})(count) == len(places(torch.ones(n)))
+
+
+def test_a_branch_on_a_computed_mask_is_proved_by_both_of_its_sides():
+    class Translator(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = torch.nn.Transformer(8, 2, 1, 1, 8, batch_first=True)
+
+        def forward(self, source, target):
+            masks = [torch.nn.Transformer.generate_square_subsequent_mask(x.shape[1]) for x in (source, target)]
+            return self.model(source, target, *masks)
+
+    report = mt.check(Translator(), mt.spec("float32[b, s, 8]"), mt.spec("float32[b, t, 8]"))
+    assert (report.verdict, report.requirements) == ("ok", [])
+
+
+@pytest.mark.parametrize("other_side", [lambda x: x.view(-1, 7).flatten(), lambda x: x[1:], lambda x: x.view(2, -1, 0)])
+def test_a_computed_branch_whose_sides_differ_stays_undecided(other_side):
+    def model(x):
+        is_far = (torch.arange(len(x)).double().sqrt() > 1000).any()
+        return other_side(x) if is_far else x
+
+    assert mt.check(function(model), mt.spec("float32[n]")).verdict == "undecided"
