@@ -19,8 +19,10 @@ from ..graph.graph import Graph, show_sizes
 from ..hardware import evidence
 from ..symbolic.limits import current_limits
 from ..tracing.model_warnings import ModelWarning
+from ..values.read_inputs import read_as_numbers
 
 _MAX_TENSORS = 6
+_MOST_GAPS_BEHIND_GUESSES = 3
 _WIDTH = 118
 MODELLED = (
     "CUDA figures are modelled, not measured. The model was compared with others' published peaks of "
@@ -135,6 +137,24 @@ def _sample_lines(verdict: Verdict) -> list[str]:
     return ["", "tried with plain sizes:", *lines, textwrap.fill(advice, _WIDTH)]
 
 
+def _gap_lines(verdict: Verdict) -> list[str]:
+    """What is undecided. If the values of inputs are in the way, how to give them, and then only the first causes."""
+    lines = [f"\nundecided for {gap}" for gap in verdict.undecided]
+    if not any(gap.depends_on_values for gap in verdict.undecided):
+        return lines
+    graph = max((path.graph for path in verdict.paths), key=lambda graph: len(graph.nodes))
+    names = read_as_numbers(graph.nodes, {given.name: given.value for given in graph.user_inputs})
+    if not names:
+        return lines
+    advice = (
+        f"The model reads the values of {', '.join(names)} as numbers, and a trace can only guess at them. "
+        "In Python, give real ones with mt.spec(text, example=tensor), and plain sizes for what they describe."
+    )
+    rest = len(lines) - _MOST_GAPS_BEHIND_GUESSES
+    more = [f"\nand {rest} more; --json lists them all"] if rest > 0 else []
+    return ["", textwrap.fill(advice, _WIDTH), *lines[:_MOST_GAPS_BEHIND_GUESSES], *more]
+
+
 def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> str:
     graph = verdict.main.graph
     lines = [signature(graph), *_output_lines(graph)]
@@ -150,7 +170,7 @@ def verdict_text(verdict: Verdict, independence: Mapping[str, Independence]) -> 
             cause = str(constraint.place), getattr(constraint.error, "operator", type(constraint.error))
             lines += ["", *_requirement_lines(constraint, not verdict.errors and cause not in shown_errors)]
             shown_errors.add(cause)
-    lines += [f"\nundecided for {gap}" for gap in verdict.undecided]
+    lines += _gap_lines(verdict)
     if verdict.samples and not verdict.errors:
         lines += _sample_lines(verdict)
     if verdict.value_branches:

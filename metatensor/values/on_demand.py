@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -73,6 +73,8 @@ class WitnessArrays:
     is_constant: bool
     # Whether they follow from a number that the trace had to guess, and so are a guess themselves.
     is_guess: bool = False
+    # The sizes and numbers that have a part in them or in their shapes.
+    symbol_names: Set[str] = frozenset()
 
 
 def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolder) -> WitnessArrays | None:
@@ -104,7 +106,7 @@ def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolde
     is_guess = isinstance(decider, Assumptions) and any(
         decider.symbols[name].from_data and name not in decider.computed for name in names
     )
-    return None if arrays is None else WitnessArrays(arrays, is_constant, is_guess)
+    return None if arrays is None else WitnessArrays(arrays, is_constant, is_guess, names)
 
 
 def _kept_number(value: Value, decider: Decider) -> complex | None:
@@ -204,10 +206,12 @@ def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
             if selected is not None:
                 decider.observe(node.call.binds[0].name, int(selected.sum()), computed=True)
         return
+    # A count that examples and constants settle is the same at all sizes. Any other is traced as a guess.
+    is_settled = contents.symbol_names <= decider.computed | {symbol.name for symbol in node.call.binds}
     for value, array in zip(node.outputs, contents.arrays):
         for size, actual in zip(value.layout.shape, array.shape):
             if isinstance(size, Dim) and size.symbol in node.call.binds:
-                decider.observe(size.name, actual, not contents.is_guess)
+                decider.observe(size.name, actual, is_settled)
                 if real is not None:
                     decider.facts.add(size == actual)
 
