@@ -164,14 +164,11 @@ def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Layout:
     return made([count], dtype, **options)
 
 
-@rule(
-    *[
-        f"{stem}{kinds}"
-        for stem in ("linspace", "logspace")
-        for kinds in ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
-    ],
-    out=True,
-)
+_KINDS_OF_ENDS = "", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor"
+
+
+@rule(*[f"linspace{kinds}" for kinds in _KINDS_OF_ENDS], out=True, values=transfers.between)
+@rule(*[f"logspace{kinds}" for kinds in _KINDS_OF_ENDS], out=True)
 def linspace(start: Operand, end: Operand, steps: Size, base: float = 10.0, **options: Any) -> Layout:
     for edge in start, end:
         if isinstance(edge, Layout):
@@ -184,7 +181,7 @@ def linspace(start: Operand, end: Operand, steps: Size, base: float = 10.0, **op
     return result
 
 
-@rule("eye", "eye.m", out=True)
+@rule("eye", "eye.m", out=True, values=transfers.identity_matrix)
 def eye(n: Size, m: Size | None = None, **options: Any) -> Layout:
     return made((n, n if m is None else m), **options)
 
@@ -199,7 +196,7 @@ def _lower_triangle(rows: Size, columns: Size, offset: Size) -> Size:
     return triangle(rows + offset) - triangle(offset) - triangle(rows + offset - columns) + triangle(offset - columns)
 
 
-@rule("tril_indices")
+@rule("tril_indices", values=transfers.in_matrix)
 def tril_indices(row: Size, col: Size, offset: Size = 0, **options: Any) -> Layout:
     valid_shape((row, col))
     result = made((2, _lower_triangle(row, col, offset)), int64, **options)
@@ -207,7 +204,7 @@ def tril_indices(row: Size, col: Size, offset: Size = 0, **options: Any) -> Layo
     return result
 
 
-@rule("triu_indices")
+@rule("triu_indices", values=transfers.in_matrix)
 def triu_indices(row: Size, col: Size, offset: Size = 0, **options: Any) -> Layout:
     return tril_indices(col, row, -offset, **options)
 

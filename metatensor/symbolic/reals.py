@@ -237,14 +237,19 @@ def exact_ratio(value: object) -> tuple[Size, int] | None:
     if isinstance(value, float) and math.isfinite(value):
         ratio = value.as_integer_ratio()
         return ratio if ratio[1] == 1 or max(map(abs, ratio)) <= _EXACT_RATIO_LIMIT else None
-    if not isinstance(value, Real) or value.kind not in ("float", "add", "sub", "mul", "div"):
+    if not isinstance(value, Real) or value.kind not in ("float", "add", "sub", "mul", "div", "min", "max"):
         return None
+    if value.kind == "div" and isinstance(value.args[0], Expr) and value.args[0] is value.args[1]:
+        # As the ratio of a query's length to a key's is.
+        return 1, 1
     first, second = exact_ratio(value.args[0]), exact_ratio(value.args[-1])
     if first is None or second is None:
         return None
     if value.kind == "float":
         return first
     (a, b), (c, d) = first, second
+    if value.kind in ("min", "max"):
+        return (division.minimum if value.kind == "min" else division.maximum)(a * d, c * b), b * d
     if value.kind == "div":
         return (a * d, b * c) if isinstance(c, int) and c > 0 and c.bit_count() == 1 else None
     return (a * c if value.kind == "mul" else FUNCTIONS[value.kind](a * d, c * b)), b * d

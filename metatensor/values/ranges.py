@@ -14,7 +14,8 @@ from typing import NamedTuple
 from ..core.checks import known
 from ..core.dtypes import BOOL, DType
 from ..core.layout import Layout, Shape
-from ..symbolic import Cond, Expr, Size, Substitution, bounds, maximum, minimum, symbols_of, total
+from ..symbolic import Cond, Expr, Real, Size, Substitution, bounds, maximum, minimum, symbols_of, total
+from ..symbolic.reals import as_size
 from ..symbolic.sizes import atoms_of, of_atom
 from ..symbolic.term import symbol
 
@@ -74,6 +75,8 @@ def range_of(operand: object) -> ValueRange:
         return operand
     if isinstance(operand, Cond):
         return range_of(1) if known(operand) else range_of(0) if known(~operand) else EITHER
+    if isinstance(operand, Real):
+        return range_of(as_size(operand))
     if isinstance(operand, float) and math.isfinite(operand):
         return range_of(int(operand)) if operand.is_integer() else ValueRange(math.floor(operand), math.ceil(operand))
     return ValueRange(operand + 0, operand + 0, True, operand + 0) if isinstance(operand, int | Expr) else UNKNOWN

@@ -74,6 +74,21 @@ def counted(start: object = 0, step: object = 1) -> ValueRange:
     return UNKNOWN if first is None or stride is None else ValueRange(formula=first + stride * position(-1))
 
 
+def between(start: object, end: object) -> ValueRange:
+    """Numbers from one end to the other, as in `linspace`."""
+    return hull([range_of(start), range_of(end)])
+
+
+def identity_matrix() -> ValueRange:
+    """1 on the diagonal, and 0 elsewhere."""
+    return ValueRange(0, 1, formula=where(position(-2) == position(-1), 1, 0))
+
+
+def in_matrix(row: Size, col: Size) -> ValueRange:
+    """Rows and columns of a matrix, as in `triu_indices`."""
+    return ValueRange(0, maximum(row, col, 1) - 1)
+
+
 def drawn(arguments: Sequence[Any]) -> ValueRange:
     """For `randint`. A model that fails whenever an end is drawn has a fault, so both count as attained."""
     low, stop = (range_of(end).formula for end in (0, *arguments[:-1])[-2:])

@@ -12,7 +12,7 @@ from ...core.tape import Node, Storage, Value
 from ...executors.folding import CONSTANT_FOLDER
 from ...graph.graph import Graph
 from ...runtime import log
-from ...symbolic import Size, Truth, scope
+from ...symbolic import Size, Truth, minimum, product, scope
 from ...symbolic.facts import Facts
 from ...values import transfers
 from ...values.analysis import RangeAnalysis, Use
@@ -69,9 +69,16 @@ class IndexRanges(RangeAnalysis):
         return part if self._input_names.keys().isdisjoint(part.sources) else None
 
     def count_of(self, mask: Value, reader: Node) -> Size | None:
-        """How many elements are true, if all or none are, or every k-th one as in `arange(n) % k == 1`."""
-        if (flag := truth(self.of(mask, reader)).constant) is not None:
-            return flag * mask.layout.numel
+        """How many elements are true, if all or none are, those on or off the diagonal, or every k-th one."""
+        flags = truth(self.of(mask, reader))
+        if flags.constant is not None:
+            return flags.constant * mask.layout.numel
+        if flags.formula is not None and mask.layout.ndim >= 2:
+            diagonal, (*batch, rows, columns) = transfers.identity_matrix().formula, mask.shape
+            on_diagonals = product(batch) * minimum(rows, columns)
+            if flags.formula is diagonal or 1 - flags.formula is diagonal:
+                return on_diagonals if flags.formula is diagonal else mask.layout.numel - on_diagonals
+        # As in `arange(n) % k == 1`.
         use = self.use(mask, reader)
         test = use.writer
         if test is None or use.transfer != transfers.Comparison("eq") or len(test.inputs) != 1:

@@ -142,3 +142,20 @@ def test_a_branch_on_an_attention_mask_is_proved_after_a_write_to_a_part_of_it()
 
     report = mt.check(function(model), mt.spec("float32[n]"))
     assert (report.verdict, report.requirements) == ("ok", [])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x[tuple(torch.triu_indices(len(x), len(x), 1))],
+        lambda x: x[torch.linspace(0, len(x) - 1, 4).long()],
+        lambda x: x[(torch.arange(len(x)) * max(len(x) / x.shape[1], 1.0)).long()],
+        lambda x: x[~torch.eye(len(x), dtype=torch.bool)].view(len(x), len(x) - 1),
+        lambda x: x[torch.eye(len(x)).bool()] + x[0],
+    ],
+)
+def test_indices_into_a_square_are_proved(model):
+    for side in 1, 2, 7:
+        model(torch.ones(side, side))
+    report = mt.check(function(model), mt.spec("float32[n, n]"))
+    assert (report.verdict, report.requirements) == ("ok", [])
