@@ -129,7 +129,7 @@ def _computed(name: str, operands: Sequence[_Named], description: Description) -
         return _Named(function(*[_aligned(own, kept) if own.axes else own.value for own in operands]), kept)
     tensor, axes = operands[0]
     if name in _ALONG_AN_AXIS:
-        place = axes.index(*description.marked)
+        (place,) = map(axes.index, description.marked)
         return _Named(function(tensor, [place] if name == "flip" else place), axes)
     reduced = [place for place, axis in enumerate(axes) if axis not in kept]
     tensor = function(tensor, reduced[0] if name == "prod" else reduced)
