@@ -219,10 +219,19 @@ def eager_shapes(model, case, sizes):
         return None
 
 
+def shapes_match(ours, eager):
+    """Whether the shapes are equal. An axis that values decide, such as a count of detections, matches any size."""
+    axes = [pair for shapes in zip(ours, eager) for pair in zip(*shapes)]
+    are_alike = list(map(len, ours)) == list(map(len, eager))
+    return are_alike and all(size == real for size, real in axes if isinstance(size, int))
+
+
 def compare_with_eager(report, model, case, eager):
     """Return what is wrong, and how many sizes the constraints accept and refuse. `eager` keeps eager's answers."""
     default = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))[1:]
     nearest = [(sizes["h"], sizes["w"]) for needed in report.requirements for sizes in needed.nearest]
+    failing = [needed.counterexample for needed in report.requirements if needed.counterexample]
+    nearest += [(sizes["h"], sizes["w"]) for sizes in failing]
     trials = [{"b": 1, "h": height, "w": width} for height, width in dict.fromkeys([*SIDES, default, *nearest])]
     most = 1 if sum(weight.numel() for weight in model.parameters()) > LARGE_MODEL else 2
     tried, wrong = {True: 0, False: 0}, []
@@ -238,7 +247,7 @@ def compare_with_eager(report, model, case, eager):
             wrong.append(f"{'accepts' if accepts else 'refuses'} {sizes}")
         elif accepts and report.outputs_where is None:
             shapes = [[substitute(size, sizes) for size in shape] for shape in shapes_in(report.outputs)]
-            if shapes != eager[key]:
+            if not shapes_match(shapes, eager[key]):
                 wrong.append(f"gives {shapes} at {sizes}")
     return wrong, tried[True], tried[False]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from ..runtime.locations import SourceLocation
-from ..symbolic import Size, Substitution
+from ..symbolic import Size, Substitution, bounds, symbols_of
 from .tape import Node
 
 
@@ -35,6 +35,11 @@ class Repeat:
         return start, middle, stop
 
 
+def counts_of(repeats: Sequence[Repeat]) -> set[str]:
+    """The names of the symbols by which the values of tensors decide how many rounds are left out."""
+    return {symbol.name for repeat in repeats for symbol in symbols_of(repeat.skipped) if symbol.from_data}
+
+
 def times_run(nodes: Sequence[Node], repeats: Sequence[Repeat]) -> list[Size]:
     """How often each call runs, if the second general round of each loop stands for the skipped ones too."""
     counts: list[Size] = [1] * len(nodes)
@@ -45,8 +50,8 @@ def times_run(nodes: Sequence[Node], repeats: Sequence[Repeat]) -> list[Size]:
 
 
 def calls_run(nodes: Sequence[Node], repeats: Sequence[Repeat], sizes: Mapping[str, int]) -> int:
-    """The length of a tape with all the rounds, at these sizes."""
-    return sum(map(Substitution(sizes), times_run(nodes, repeats)))
+    """The length of a tape with all the rounds, at these sizes. Where values decide it, the least."""
+    return int(max(bounds(sum(map(Substitution(sizes), times_run(nodes, repeats))))[0], len(nodes)))
 
 
 def unrolled(nodes: Sequence[Node], repeats: Sequence[Repeat], at_sizes: Substitution) -> list[Node]:

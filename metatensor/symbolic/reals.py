@@ -182,6 +182,9 @@ def apply(kind: str, *args: Formula) -> Any:
     """One of `FUNCTIONS` applied to the arguments: a plain number if they all are, else a `Real`."""
     if not any(isinstance(arg, Term) for arg in args):
         return FUNCTIONS[kind](*args)
+    if kind in ("add", "mul") and not isinstance(args[0], Term):
+        # These round alike in either order, so a constant always stands second.
+        args = args[::-1]
     return args[0] if kind == "float" and isinstance(args[0], Real) else make(Real, kind, args)
 
 
@@ -296,7 +299,20 @@ def rounded(kind: str, value: Number) -> Size:
         is_whole = isinstance(bottom, int) and bottom == 1
         if kind == "floor" or is_whole or (kind == "trunc" and bounds(top)[0] >= 0):
             return division.floordiv(top, bottom)
+    if (cases := _scaled_cases(value)) is not None:
+        pick = division.minimum if cases.kind == "min" else division.maximum
+        return pick(*[rounded(kind, case) for case in cases.args])
     return division.compound(kind, value)
+
+
+def _scaled_cases(value: Real) -> Real | None:
+    """`h * min(a, b)` as `min(h * a, h * b)`, which is the same float, since a product rises with its factor."""
+    if value.kind != "mul" or any(symbol.from_data for symbol in value.symbols):
+        return None
+    for factor, cases in value.args, value.args[::-1]:
+        if isinstance(cases, Real) and cases.kind in ("min", "max") and _is_nonnegative(factor):
+            return make(Real, cases.kind, tuple(apply("mul", factor, case) for case in cases.args))
+    return None
 
 
 def compare(kind: str, this: object, other: object) -> conditions.Truth:

@@ -117,9 +117,9 @@ class GraphBuilder:
         self._owners: list[Handle] = []
         self._induction: Induction | None = None
 
-    def use_general_rounds(self, steady: set[tuple[str, str]]) -> None:
+    def use_general_rounds(self, steady: set[tuple[str, str]], follows_values: bool) -> None:
         """Trace the loops of hooked code by induction. This must come before all else."""
-        assumptions = InductiveAssumptions(self.recorder.place, self.tape, self.assumptions.steering)
+        assumptions = InductiveAssumptions(self.recorder.place, self.tape, self.assumptions.steering, follows_values)
         assumptions.on_symbol = self.assumptions.on_symbol
         self.assumptions = self.recorder.decider = assumptions
         self._induction = Induction(self.recorder, assumptions, self.loop_support(self.adapter), steady)

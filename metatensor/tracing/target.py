@@ -97,6 +97,8 @@ class TraceTarget:
 
     # Whether loops over a size are traced by induction.
     has_general_rounds: bool = False
+    # Whether that goes for loops over a count and rounds that read values too. Their memory is not that of all rounds.
+    rounds_follow_values: bool = False
 
     def __post_init__(self) -> None:
         log.require_valid_request()
@@ -109,7 +111,7 @@ class TraceTarget:
         ]
         self.hints.may_hash |= any(looks_up_in_silence(function.__code__) for function in functions)
 
-    def with_general_rounds(self) -> TraceTarget:
+    def with_general_rounds(self, follows_values: bool) -> TraceTarget:
         """The target with hooks for loops, and with hints of its own, so that this one's traces stay as they are."""
         hints = replace(
             self.hints,
@@ -123,7 +125,7 @@ class TraceTarget:
         )
         if hints.takes_hooks:
             hints.add_hooks(self.own_functions(), LOOP_HOOKS)
-        return replace(self, hints=hints, has_general_rounds=True)
+        return replace(self, hints=hints, has_general_rounds=True, rounds_follow_values=follows_values)
 
     def own_functions(self) -> list[FunctionType]:
         """Return the functions in the user's own files that the call may reach."""
@@ -145,7 +147,7 @@ class TraceTarget:
             with self.modes(), choosing(self.card), redirected(self.hints.redirected, self.hints.hooks):
                 builder = self.frontend.builder(steering, specializations)
                 if self.has_general_rounds:
-                    builder.use_general_rounds(self.hints.steady_in_loops)
+                    builder.use_general_rounds(self.hints.steady_in_loops, self.rounds_follow_values)
                 builder.assumptions.caught_at = self.hints.caught_at
                 if self.lockstep is not None:
                     builder.assumptions.real_results = self.lockstep(builder.inputs, builder.tape)

@@ -110,7 +110,8 @@ def unlikely_requirement(path: Path) -> UnlikelyRequirement | None:
     assert first.broken is not None
     is_doubtful = _reads_integer_inputs(graph, sources) and not _fixes_a_count(graph, first.broken)
     met_by = _data_that_passes(graph, nodes, sources, sizes, first.broken)
-    return UnlikelyRequirement(first.broken, sizes, first.values, is_doubtful, met_by)
+    # The values behind a loop with skipped rounds are not those of a real run.
+    return UnlikelyRequirement(first.broken, sizes, None if graph.repeats else first.values, is_doubtful, met_by)
 
 
 def _data_that_passes(

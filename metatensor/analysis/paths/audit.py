@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from types import CodeType, FrameType
 
 from ...core.dataflow import written_storages
 from ...core.layout import Layout
 from ...core.operators import Family, Returns
-from ...core.repeats import calls_run, unrolled
+from ...core.repeats import calls_run, counts_of, unrolled
 from ...core.tape import Node, Value
 from ...core.trees import leaves
 from ...graph.graph import Graph
@@ -25,14 +25,19 @@ from ...runtime import log
 from ...runtime.call_sites import instruction_key
 from ...runtime.locations import USER, SourceLocation, classify
 from ...runtime.redirection import REDIRECTED
-from ...symbolic import Substitution
+from ...symbolic import Kind, Substitution
 from ...symbolic.assumptions import PINNED
+from ...symbolic.substitution import satisfies
+from ...symbolic.witness import NoWitness, find_witness
+from ...tracing.loops.assumptions import COUNTS_ROUNDS
 from .explorer import Path, PathExplorer, error_location
 from .size_sampling import sizes_near
 
 # A call that a plain size may make needless, as in `x.contiguous()`, says nothing about the path that was taken.
 _COPIES = (Family.CLONE, Family.CONVERSION, Family.ASSIGNMENT)
 _LARGE = 24
+# How many rounds a loop over a count skips where it is audited.
+_AUDITED_ROUNDS = 5
 # How many times longer than an abridged trace the one that audits it may be.
 _MOST_GROWTH = 32
 _MOST_NODES_FOR_MORE_TRIALS = 5000
@@ -49,7 +54,7 @@ def audit(explorer: PathExplorer, path: Path, thorough: bool) -> bool:
     if not set(path.graph.size_names) - path.specialized.keys() or target.hints.plain_sizes:
         return True
     for sizes in _trials(path.graph, thorough):
-        place = _parting(path, explorer.with_plain_sizes(path, sizes), sizes)
+        place = _parting(path, explorer.with_plain_sizes(_with_more_rounds(path, sizes), sizes), sizes)
         if place is None:
             continue
         log.debug(__name__, "restart: a trace with the plain sizes %s differs at %s", sizes, place)
@@ -57,6 +62,17 @@ def audit(explorer: PathExplorer, path: Path, thorough: bool) -> bool:
             target.hints.specialize(path.graph.size_witness, place)
         return False
     return True
+
+
+def _with_more_rounds(path: Path, sizes: Mapping[str, int]) -> Path:
+    """The path with a witness at which loops over a count skip some rounds, if these sizes leave room for that."""
+    graph = path.graph
+    wanted = [repeat.skipped >= _AUDITED_ROUNDS for repeat in graph.repeats if counts_of([repeat])]
+    if not wanted:
+        return path
+    guesses = [condition.test for condition in graph.conditions if condition.kind is Kind.VALUE]
+    found = find_witness([*wanted, *guesses, *graph.value_limits], graph.symbols, {**graph.witness, **sizes}, sizes)
+    return path if isinstance(found, NoWitness) else replace(path, graph=replace(graph, witness=found))
 
 
 def _trials(graph: Graph, thorough: bool) -> Iterator[dict[str, int]]:
@@ -120,11 +136,12 @@ def _steps(graph: Graph, nodes: Sequence[Node]) -> list[_Step]:
 
 def _parting(symbolic: Path, plain: Path, sizes: Mapping[str, int]) -> SourceLocation | None:
     """The first line at which the two traces differ."""
-    if plain.is_undecided or _guesses(plain) != _guesses(symbolic):
+    counts = counts_of(symbolic.graph.repeats)
+    if plain.is_undecided or not _guess_alike(symbolic, plain, counts):
         return None
     if plain.error is not None:
         return error_location(plain.error)
-    at_sizes = Substitution(sizes)
+    at_sizes = Substitution({**sizes, **{name: plain.graph.witness[name] for name in counts}})
     graph = symbolic.graph
     both = _steps(graph, unrolled(graph.nodes, graph.repeats, at_sizes)), _steps(plain.graph, plain.graph.nodes)
     general = _in_general_rounds(graph)
@@ -156,6 +173,20 @@ def _in_general_rounds(graph: Graph) -> set[Node]:
 def _is_empty(step: _Step, at_sizes: Substitution) -> bool:
     counts = [at_sizes(each.layout.numel) for each in step.nodes[-1].outputs]
     return bool(counts) and all((count == 0) is True for count in counts)
+
+
+def _guess_alike(symbolic: Path, plain: Path, counts: set[str]) -> bool:
+    """Whether the traces can be compared. The plain one pins the `counts`, for which the other has general rounds."""
+    if not counts:
+        return _guesses(plain) == _guesses(symbolic)
+    pins = [condition for condition in plain.graph.conditions if condition.reason == PINNED]
+    # The rounds of one loop may shift the numbers of later symbols.
+    if counts != {symbol.name for pin in pins for symbol in pin.test.symbols}:
+        return False
+    on_counts = [condition.test for condition in symbolic.graph.conditions if condition.reason == COUNTS_ROUNDS]
+    sides = {site: branch.taken for site, branch in plain.value_branches.items() if not branch.is_count}
+    is_on_path = sides.items() <= symbolic.sides_taken.items()
+    return is_on_path and all(satisfies(Substitution(plain.graph.witness), test) for test in on_counts)
 
 
 def _guesses(path: Path) -> list[object]:

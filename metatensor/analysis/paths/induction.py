@@ -16,13 +16,14 @@ from ...core.dataflow import read_storages, written_storages
 from ...core.dtypes import DType
 from ...core.layout import Layout
 from ...core.operators import Returns
-from ...core.repeats import Repeat, calls_run
+from ...core.repeats import Repeat, calls_run, counts_of
 from ...core.tape import Node, Storage
 from ...core.trees import leaves, map_leaves
 from ...graph.graph import Graph
 from ...runtime.errors import OutOfRangeError
 from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Condition, Kind, Steering, Substitution, Term, Truth, symbols_of
+from ...symbolic.assumptions import PINNED
 from ...symbolic.conditions import tightest
 from ...symbolic.limits import current_limits
 from ...symbolic.sizes import of_atom
@@ -49,12 +50,24 @@ def pins_a_size(path: Path) -> bool:
     return any(condition.kind is Kind.PIN for condition in path.graph.conditions)
 
 
+def pinned_counts(path: Path) -> list[Condition]:
+    """Where Python needed a tensor's value as a plain number, and that has too many values for a path each."""
+    pins = [pin for pin in path.graph.conditions if pin.kind is Kind.VALUE and pin.reason == PINNED]
+    most = current_limits().paths
+    return [pin for pin in pins if not path.reads_computed_value(pin) and path.has_more_values(pin, most)]
+
+
+class PinLeftError(NotProvedError):
+    """Sizes or counts are left that only samples can speak for, for another cause than a loop."""
+
+
 class InductiveExplorer(PathExplorer):
     """Raises `NotProvedError` from any trace in which an induction fails. Short traces at plain sizes are ordinary."""
 
-    def __init__(self, ordinary: PathExplorer, size_names: Sequence[str]) -> None:
+    def __init__(self, ordinary: PathExplorer, size_names: Sequence[str], follows_values: bool = False) -> None:
         assert ordinary.target is not None
-        super().__init__(ordinary.target.with_general_rounds())
+        super().__init__(ordinary.target.with_general_rounds(follows_values))
+        self._follows_values = follows_values
         self.ordinary, self._size_names = ordinary, set(size_names)
         self.may_join = False
         # The first graph with general rounds, which tells how long a trace with all of them would be.
@@ -70,8 +83,12 @@ class InductiveExplorer(PathExplorer):
                 return self._abridged_at(specialized, steering or Steering())
             return self.ordinary.trace(steering, specialized, compiled)
         path = super().trace(steering, specialized)
+        if self._follows_values and (pins := pinned_counts(path)):
+            raise PinLeftError("a tensor's value becomes a Python number here", place=pins[0].place)
         if path.graph.repeats:
             self._abridged = self._abridged or path.graph
+        # A trace with all the rounds pins a count, and random values would hardly ever take its path.
+        if path.graph.repeats and not counts_of(path.graph.repeats):
             path.in_full = lambda sizes: self.ordinary.with_plain_sizes(replace(path, in_full=None), sizes)
         return path
 
@@ -192,6 +209,9 @@ def _needs_of_general_rounds(graph: Graph, rounds: GeneralRounds) -> Iterator[tu
     """Yield what lookups require for every index of a round, and refuse those for which that is no formula."""
     names = rounds.final_values.keys()
     checks = IndexChecks(graph)
+    for needed in checks.on_values:
+        if needed.test.symbols & rounds.counts:
+            raise NotProvedError("these indices fit only some numbers of rounds", place=needed.place)
     tests: list[tuple[Truth, SourceLocation]] = [(needed.test, needed.place) for needed in checks.requirements]
     tests += [(lookup.fits, lookup.place) for lookup in (*checks.caught, *checks.guessed)]
     tests += [(needed.test, needed.place) for needed in checks.on_values]

@@ -23,6 +23,7 @@ from ...symbolic.sizes import of_atom
 from ...symbolic.substitution import satisfies
 from ...symbolic.witness import NoWitness, find_witness
 from ...tracing.blame import is_operators_refusal
+from ...tracing.loops.assumptions import COUNTS_ROUNDS
 from .explorer import Path, PathExplorer, UnlikelySides, error_location, steer_to_other_side
 from .joining import is_worth_joining, joined_paths
 from .value_loops import loops_whose_rounds_matter
@@ -428,10 +429,12 @@ def _where_they_part(general: Path, special: Path, case: Truth, sizes: Mapping[s
     if (copy := spared_copy_that_shows(graph, {name: sizes[name] for name in graph.size_names})) is not None:
         return copy.place
     tests = [condition.test for condition in graph.size_conditions]
+    # The solver knows floats only roughly, and would not see that these are the same.
+    known = set(map(Substitution(special.specialized), tests))
     needs_more = any(
         find_witness([*tests, case, negate(condition.test)], graph.symbols, sizes) is not NoWitness.IMPOSSIBLE
         for condition in special.graph.size_conditions
-        if condition.kind is Kind.REQUIREMENT
+        if condition.kind is Kind.REQUIREMENT and condition.test not in known
     )
     return special.graph.conditions[-1].place if needs_more else None
 
@@ -449,6 +452,8 @@ def _goes_on(path: Path, index: int) -> bool:
 def _site_of(condition: Condition, path: Path, visit: int) -> Hashable:
     """Equal for conditions that count as the same branch met again."""
     line = condition.place.file, condition.place.line, condition.place.node
+    if condition.reason == COUNTS_ROUNDS:
+        return line, condition.test, *path.turns
     if condition.kind is Kind.VALUE:
         # A branch on values is the same one in every layer, but another one on another path of sizes.
         return line, min(visit, 3), *path.turns
@@ -472,7 +477,7 @@ def _is_same_failure(error: Exception, other: Exception) -> bool:
 def _fails_on_a_guess(path: Path) -> bool:
     """Whether the last thing that the path assumed is that values break what an operator needs."""
     last = path.graph.conditions[-1] if path.error is not None and path.graph.conditions else None
-    return last is not None and last.kind is Kind.VALUE and last.reason not in ("", PINNED)
+    return last is not None and last.kind is Kind.VALUE and last.reason not in ("", PINNED, COUNTS_ROUNDS)
 
 
 def _parts_two_counts(path: Path) -> bool:

@@ -32,6 +32,7 @@ from ...symbolic import (
     total,
 )
 from ...symbolic.bounds import extremum_parts, linear_in
+from ...symbolic.limits import current_limits
 from ...symbolic.sizes import atoms_of, of_atom, terms_of
 from ...symbolic.substitution import rebuild
 from ...symbolic.term import Atom, Formula, symbol
@@ -39,6 +40,8 @@ from ...symbolic.witness import NoWitness, find_witness
 
 # The rounds that are traced: the first, two general ones, and the last. A shorter loop is traced in full.
 TRACED_ROUNDS = 4
+# The reason of a branch on a number of rounds that values decide. One line takes several, and each has its other side.
+COUNTS_ROUNDS = "decides the number of rounds"
 
 
 class NotProvedError(UndecidedError):
@@ -98,9 +101,18 @@ class InductiveAssumptions(TraceAssumptions):
     """
 
     def __init__(
-        self, locate: Callable[[], SourceLocation], tape: Collection[object], steering: Steering | None
+        self,
+        locate: Callable[[], SourceLocation],
+        tape: Collection[object],
+        steering: Steering | None,
+        follows_values: bool,
     ) -> None:
+        """With `follows_values`, the values of tensors may decide the number of rounds, and a round may read some."""
         super().__init__(locate, tape, steering)
+        self._follows_values = follows_values
+        # The symbols of values that decide a number of rounds, and of those that general rounds have read.
+        self.counts: set[Symbol] = set()
+        self.read_in_rounds: set[Symbol] = set()
         self.indices: dict[Symbol, RoundIndex] = {}
         self.open: list[RoundIndex] = []
         self.final_values: dict[str, Size] = {}
@@ -123,6 +135,19 @@ class InductiveAssumptions(TraceAssumptions):
         error = NotProvedError(reason, place=place or self._place())
         self.failure = self.failure or error
         raise error
+
+    def admits_length(self, length: object) -> bool:
+        """Whether a loop may take this integer or formula for its length. A count with few values is pinned instead."""
+        if not isinstance(length, Expr):
+            return type(length) is int
+        unknowns = {unknown for unknown in length.symbols if unknown.from_data}
+        if not unknowns:
+            return True
+        is_guess = self.computed.isdisjoint(unknown.name for unknown in unknowns)
+        if not self._follows_values or not is_guess or self.decide(length <= current_limits().paths):
+            return False
+        self.counts |= unknowns
+        return True
 
     def open_index(self, rounds: Size) -> RoundIndex:
         """Make the index for a loop of that many rounds."""
@@ -253,6 +278,8 @@ class InductiveAssumptions(TraceAssumptions):
         if self.varies(test):
             if self.is_in_try():
                 self.give_up("an operator may refuse some rounds inside a `try`")
+            if self.read_in_rounds & symbols_of(test):
+                self.give_up("what this line needs of values differs from round to round")
             indices = [index for index in self.open if index.symbol in symbols_of(test)]
             indices[0].needs.append(Need(test, indices, reason, self._place()))
             test = self._at_least_indices(test, indices)
@@ -296,15 +323,34 @@ class InductiveAssumptions(TraceAssumptions):
     def assume(self, kind: Kind, condition: Truth, reason: str = "", place: object = None) -> None:
         if self.varies(test := self._reduced(condition)):
             self.give_up("what this line assumes differs from round to round")
+        unknowns = {unknown for unknown in symbols_of(test) if unknown.from_data}
+        if kind is Kind.REQUIREMENT and unknowns & self.counts:
+            self.give_up("this line works only for some numbers of rounds", self._place_of_need)
+        if kind is not Kind.REQUIREMENT and self.open and unknowns & self.read_in_rounds:
+            self.give_up("the values of a tensor decide what each round does here")
+        if kind is Kind.BRANCH and unknowns & self.counts:
+            reason = reason or COUNTS_ROUNDS
         super().assume(kind, test, reason, place or self._place_of_need)
 
     def new_symbol(self, low: Size | None, high: Size | None) -> Symbol:
-        if self.open:
+        if self.open and not self._follows_values:
             self.give_up("each round reads the values of a tensor here")
-        return super().new_symbol(self._settled(low), self._settled(high))
+        made = super().new_symbol(self._steady(low), self._steady(high))
+        if self.open:
+            self.read_in_rounds.add(made)
+        return made
 
     def limit(self, made: Symbol, most: Size) -> None:
-        super().limit(made, self._settled(most))
+        super().limit(made, self._steady(most))
+
+    def equate(self, made: Symbol, size: Size) -> None:
+        super().equate(made, self._steady(size))
+
+    def _steady(self, end: Size | None) -> Any:
+        """An end of the range of a value, which must be the same in every round."""
+        if self.varies(end := self._settled(end)):
+            self.give_up("the range of the values that are read here differs from round to round")
+        return end
 
     def declare(self, symbols: Iterable[Symbol], examples: Mapping[str, int] | None = None) -> None:
         super().declare([unknown for unknown in symbols if unknown not in self.indices], examples)

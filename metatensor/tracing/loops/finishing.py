@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from ...core.repeats import Repeat
 from ...core.tape import Storage, has_handle
 from ...core.trees import TrackedList
 from ...graph.structure import KEEP, Rebuilder
-from ...symbolic import Size
+from ...symbolic import Size, Symbol
 from .assumptions import NotProvedError, RoundIndex
 from .induction import Induction, active_induction
 from .lists import RepeatedList, set_entries
@@ -30,6 +30,8 @@ class GeneralRounds:
     # Storages with serial numbers: from when their contents are not real, and when the model read them.
     made_up: Sequence[tuple[int, Storage]]
     contents_read: Sequence[tuple[int, Storage]]
+    # The symbols of the values that decide a number of rounds.
+    counts: Set[Symbol]
 
 
 @contextmanager
@@ -73,4 +75,5 @@ def general_rounds(induction: Induction) -> GeneralRounds:
         final_values=assumptions.final_values,
         made_up=induction.made_up,
         contents_read=assumptions.contents_read,
+        counts=assumptions.counts,
     )

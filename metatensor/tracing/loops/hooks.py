@@ -36,7 +36,8 @@ def _sequence_of(induction: Induction, items: Any) -> SymbolicSequence | None:
 def _has_symbolic_rows(induction: Induction, item: Any) -> bool:
     if not isinstance(item, induction.support.adapter.tensor_type) or not (shape := item._handle.value.shape):
         return False
-    return isinstance(induction.assumptions.simplify(shape[0]), Expr) and is_free_size(shape[0])
+    rows = induction.assumptions.simplify(shape[0])
+    return isinstance(rows, Expr) and induction.assumptions.admits_length(rows)
 
 
 def _is_symbolic(induction: Induction, items: object) -> bool:
@@ -66,11 +67,13 @@ def _new_list(items: list[Any]) -> list[Any]:
 
 def _range(induction: Induction, *args: Any) -> Any:
     ends = [induction.assumptions.simplify(induction.support.term_of(arg)) for arg in args]
-    if not 1 <= len(ends) <= 3 or not all(map(is_free_size, ends)):
+    if not 1 <= len(ends) <= 3:
         return NotImplemented
     if all(type(end) is int for end in ends):
         return range(*ends)
     start, stop, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
+    if not is_free_size(start) or not is_free_size(step) or not induction.assumptions.admits_length(stop):
+        return NotImplemented
     return symbolic_range(induction, start, stop, step)
 
 

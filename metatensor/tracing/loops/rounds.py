@@ -11,6 +11,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -18,9 +19,10 @@ from ...core.checks import branch
 from ...core.layout import Layout, dense_strides
 from ...core.repeats import Repeat
 from ...core.strides import is_dense, memory_order
-from ...core.tape import Handle, Value, next_serial
+from ...core.tape import Handle, Node, Value, next_serial
 from ...runtime.bytecode_hooks import fills_dict_or_set
 from ...runtime.frames import set_variable, variables_of
+from ...runtime.liveness import dead_variables
 from ...symbolic import Expr, Size, Substitution, Term, symbols_of
 from ...symbolic.sizes import of_atom
 from .assumptions import TRACED_ROUNDS, RoundIndex
@@ -91,6 +93,8 @@ class _InductiveStep:
         self._growths: dict[int, _Growth] = {}
         # The paths of the tensors and the variables that are taken to grow.
         self._grown: set[str] = set()
+        # Whether the rounds read values, which `guess_state` finds out.
+        self._reads_values = False
         self._state = self._capture(frame, {}).release()
         self.index: RoundIndex = self._assumptions.open_index(count)
         self._serials, self._marks = [next_serial()], [induction.support.mark()]
@@ -99,6 +103,7 @@ class _InductiveStep:
     def guess_state(self, frame: FrameType) -> None:
         """Turn the state after round 1 into that before round j: what grew has grown j - 1 times."""
         self._note_boundary()
+        self._reads_values = bool(self._readings())
         state = self._capture(frame, {})
         for path, tensor in state.tensors.items():
             before = self._state.get(path)
@@ -127,6 +132,9 @@ class _InductiveStep:
     def verify_state(self, frame: FrameType) -> None:
         """Require that round j left the state that was guessed for round j + 1."""
         self._note_boundary()
+        for reading in self._readings():
+            if any(value.storage.known for value in reading.outputs):
+                self._assumptions.give_up("the values that each round reads here follow from the sizes", reading.place)
         shown, proved = {}, {}
         for key, growth in self._growths.items():
             entries, run = self._entries_of(key), growth.run
@@ -159,6 +167,12 @@ class _InductiveStep:
         self._serials.append(next_serial())
         self._marks.append(self._induction.support.mark())
 
+    def _readings(self) -> list[Node]:
+        """The calls of the general rounds that gave a symbol for the values of a tensor."""
+        tape = reversed(self._induction.recorder.tape or ())
+        in_rounds = takewhile(lambda node: node.serial > self._serials[0], tape)
+        return [node for node in in_rounds if self._assumptions.read_in_rounds.intersection(node.call.binds)]
+
     def _give_up(self, reason: str) -> None:
         self._assumptions.give_up(reason, self.index.place)
 
@@ -170,7 +184,12 @@ class _InductiveStep:
         lists = self._induction.lists
         state = State(self._induction, {id(lists[key]): entries for key, entries in shown.items()})
         for depth, running in enumerate(self._frames_of_loop(frame)):
-            state.add_frame(running, variables_of(running), _CALLERS * depth)
+            variables = variables_of(running)
+            if self._reads_values:
+                # They hold what follows from this round's values, but the next round cannot see them.
+                dead = dead_variables(running)
+                variables = {name: item for name, item in variables.items() if name not in dead}
+            state.add_frame(running, variables, _CALLERS * depth)
         # A comprehension's list lies on the interpreter's stack, where no variable leads.
         return state.add({f"a list ({number})": lists.get(key) for number, key in enumerate(self._lists)})
 
