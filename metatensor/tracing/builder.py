@@ -21,9 +21,10 @@ from ..runtime.bytecode_hooks import Hooks
 from ..runtime.collector import collector_paused
 from ..runtime.extrema import EXTREMA
 from ..runtime.interrupts import interruptible
-from ..runtime.locations import SourceLocation
+from ..runtime.locations import USER, SourceLocation, classify
 from ..runtime.math_calls import MATH_CALLS, may_call_math
 from ..runtime.redirection import Shims, active_shims
+from ..runtime.tracebacks import frames_of
 from ..symbolic import Kind, Size, SpecError, Steering, Substitution, Term
 from ..symbolic.errors import refusals
 from ..symbolic.multiples import Multiples
@@ -174,7 +175,11 @@ class GraphBuilder:
         if (induction := self._induction) is not None:
             rounds = general_rounds(induction)
             error = induction.assumptions.failure or error or induction.assumptions.must_fail
-            if codes := list(self.assumptions.pinning_code.values()):
+            codes = list(self.assumptions.pinning_code.values())
+            if isinstance(error, TypeError) and induction.loops:
+                # Code without hooks may have handed a loop's list to a compiled function, which refuses it.
+                codes += [frame.f_code for frame in frames_of(error) if classify(frame) == USER][-1:]
+            if codes:
                 self.wanted_hooks[LOOP_HOOKS] = codes
         self.recorder.calls.clear()
         self.assumptions.on_branch = None

@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from types import CodeType, FrameType
 
 from ...core.dataflow import written_storages
@@ -158,10 +158,20 @@ def _parting(symbolic: Path, plain: Path, sizes: Mapping[str, int]) -> SourceLoc
         if calls not in agreeing and general.isdisjoint(ours.nodes) and _calls_differ(ours, theirs, at_sizes):
             return theirs.nodes[0].place
         agreeing.add(calls)
-    results = [list(instances(Value, each.graph.result).values()) for each in (symbolic, plain)]
-    if _differ([each.layout for each in results[0]], [each.layout for each in results[1]], at_sizes):
+    own, others = (
+        [value.layout for value in instances(Value, path.graph.result).values()] for path in (symbolic, plain)
+    )
+    if graph.repeats and len(own) < len(others):
+        # In a list that a loop has filled, one tensor stands for a run of them.
+        own, others = _without_runs(own, at_sizes), _without_runs(others, at_sizes)
+    if _differ(own, others, at_sizes):
         return next((node.place for node in reversed([*symbolic.graph.nodes, *plain.graph.nodes])), SourceLocation())
     return None
+
+
+def _without_runs(layouts: Sequence[Layout], at_sizes: Substitution) -> list[Layout]:
+    runs = groupby(layouts, lambda layout: (layout.dtype, str(list(map(at_sizes, layout.shape)))))
+    return [next(run) for _, run in runs]
 
 
 def _in_general_rounds(graph: Graph) -> set[Node]:

@@ -107,9 +107,12 @@ class InductiveAssumptions(TraceAssumptions):
         steering: Steering | None,
         follows_values: bool,
     ) -> None:
-        """With `follows_values`, the values of tensors may decide the number of rounds, and a round may read some."""
+        """With `follows_values`, values may decide the number of rounds, and a round may read some.
+
+        The result may then hold a list of all rounds too. Such a trace tells layouts, but not memory.
+        """
         super().__init__(locate, tape, steering)
-        self._follows_values = follows_values
+        self.follows_values = follows_values
         # The symbols of values that decide a number of rounds, and of those that general rounds have read.
         self.counts: set[Symbol] = set()
         self.read_in_rounds: set[Symbol] = set()
@@ -144,7 +147,7 @@ class InductiveAssumptions(TraceAssumptions):
         if not unknowns:
             return True
         is_guess = self.computed.isdisjoint(unknown.name for unknown in unknowns)
-        if not self._follows_values or not is_guess or self.decide(length <= current_limits().paths):
+        if not self.follows_values or not is_guess or self.decide(length <= current_limits().paths):
             return False
         self.counts |= unknowns
         return True
@@ -333,7 +336,7 @@ class InductiveAssumptions(TraceAssumptions):
         super().assume(kind, test, reason, place or self._place_of_need)
 
     def new_symbol(self, low: Size | None, high: Size | None) -> Symbol:
-        if self.open and not self._follows_values:
+        if self.open and not self.follows_values:
             self.give_up("each round reads the values of a tensor here")
         made = super().new_symbol(self._steady(low), self._steady(high))
         if self.open:

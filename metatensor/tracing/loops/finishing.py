@@ -14,7 +14,7 @@ from ...graph.structure import KEEP, Rebuilder
 from ...symbolic import Size, Symbol
 from .assumptions import NotProvedError, RoundIndex
 from .induction import Induction, active_induction
-from .lists import RepeatedList, set_entries
+from .lists import RepeatedList, by_positions, set_entries
 from .sequences import Symbolic
 
 
@@ -49,9 +49,11 @@ def inducting(induction: Induction) -> Iterator[None]:
 
 
 def exported(result: Any) -> Any:
-    """The result with plain lists. It may have no part whose number of items is a formula."""
+    """The result with plain lists. One whose number of items is a formula becomes a dict, or ends the proof."""
 
     def plain(item: Any, path: str) -> Any:
+        if type(item) is RepeatedList and item.induction.assumptions.follows_values:
+            return rebuild(by_positions(item), path)
         if issubclass(type(item), Symbolic):
             item.induction.assumptions.give_up("the result has a sequence whose length is a size")
         if type(item) is TrackedList:

@@ -144,6 +144,22 @@ def counted_items(induction: Induction, entries: Sequence[Any], times: Size = 1)
             yield from counted_items(induction, entry.latest, times)
 
 
+def by_positions(items: RepeatedList) -> dict[str, Any]:
+    """A list's items by their positions. One item stands for a whole run, under a key such as `1 to n - 2`."""
+    named, simplify = {}, items.induction.assumptions.simplify
+    position: Size = 0
+    for entry in entries_of(items):
+        first, position = position, simplify(position + _length_of([entry]))
+        if type(entry) is not Run:
+            named[str(first)] = entry
+            continue
+        _require_uniform(items.induction, entry)
+        if len(entry.latest) != 1 or not has_handle(entry.latest[0]):
+            items.refuse()
+        named[f"{first} to {position - 1}"] = entry.latest[0]
+    return named
+
+
 def _require_uniform(induction: Induction, run: Run) -> None:
     if not run.is_uniform:
         induction.assumptions.give_up("the items of this list differ from round to round")

@@ -103,3 +103,18 @@ def test_a_loop_that_fails_at_some_count_is_not_ok(model):
             model(torch.ones(count, 4))
     report = mt.check(function(model), SPEC)
     assert not report.ok, str(report)
+
+
+def joined(rows):
+    return torch.cat(rows)
+
+
+def test_a_list_of_all_rounds_may_be_returned():
+    def model(x):
+        rows = list(x * 2)
+        return joined(rows), rows
+
+    report = mt.check(function(model), SPEC)
+    assert report.ok and report.outputs_where == "n >= 4", str(report)
+    assert str(report.outputs[0].shape[0]) == "4*n" and list(report.outputs[1]) == ["0", "1 to n - 2", "n - 1"]
+    assert len(report.program.run(torch.ones(7, 4).numpy())[1]) == 7
