@@ -14,6 +14,18 @@ from .sizes import Expr, Size
 from .term import MEMO_SIZE, Symbol, Term
 
 _RELATIONS = {"==": sympy.Eq, "!=": sympy.Ne, ">=": sympy.Ge, "<=": sympy.Le}
+
+
+class gcd(sympy.Function):  # type: ignore[misc]
+    """The greatest common divisor of integers. sympy's own is that of polynomials, which is 1 for two symbols."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, first: Any, second: Any) -> Any:
+        return sympy.igcd(first, second) if first.is_Integer and second.is_Integer else None
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "floordiv": lambda top, bottom: sympy.floor(top / bottom),
     "mod": sympy.Mod,
@@ -34,6 +46,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "mul": sympy.Mul,
     "div": lambda left, right: left / right,
     "pow": sympy.Pow,
+    "gcd": gcd,
     "neg": lambda value: -value,
     "abs": sympy.Abs,
     "log2": lambda value: sympy.log(value, 2),

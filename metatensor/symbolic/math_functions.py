@@ -9,14 +9,15 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from . import reals, roundings, scope
 from .bounds import bounds
+from .division import maximum
 from .sizes import Expr, Size, split_constant
 from .substitution import symbols_of
-from .term import Symbol, Term
+from .term import Term
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
 _LARGEST_POWER = 63
@@ -43,20 +44,11 @@ def _stays_small(exponent: Size) -> bool:
 
     PyTorch takes no larger number. Where a model is seen to go on without that, the requirement becomes a branch.
     """
-    if _is_logarithmic(exponent):
+    if roundings.is_logarithmic(exponent):
         return True
     if any(symbol.from_data for symbol in symbols_of(exponent)):
         return False
     return scope.current().require(exponent <= _LARGEST_POWER, "a power of 2 has more than 64 bits")
-
-
-def _is_logarithmic(term: object) -> bool:
-    """Whether each symbol stands under a logarithm, so that a power with this exponent does not overflow."""
-    if not isinstance(term, Term) or term.kind in roundings.LOGARITHMS:
-        return True
-    if isinstance(term, Expr):
-        return all(len(monomial) <= 1 and all(map(_is_logarithmic, monomial)) for monomial, _ in term.terms)
-    return not isinstance(term, Symbol) and term.kind not in ("pow", "exp") and all(map(_is_logarithmic, term.args))
 
 
 def bit_length(size: Size) -> Size:
@@ -94,6 +86,8 @@ def _bits_in_mask(size: Size, mask: int) -> Size:
 
 def _gcd(*sizes: Size) -> Size:
     """With a constant among the sizes, a branch for each prime factor of it. The result is plain on each path."""
+    if len(sizes) > 1 and all(isinstance(size, Expr) for size in sizes):
+        return reduce(_gcd_of_formulas, sizes)
     result = math.gcd(*[size for size in sizes if isinstance(size, int)])
     if not 0 < result <= _LARGEST_FOR_DIVISORS or any(isinstance(size, reals.Real | float) for size in sizes):
         return math.gcd(*sizes)
@@ -108,7 +102,23 @@ def _gcd(*sizes: Size) -> Size:
     return result
 
 
+def _gcd_of_formulas(first: Size, second: Size) -> Size:
+    if isinstance(first, int):
+        return _gcd(first, second)
+    if first == 0 or second == 0:
+        return abs(first + second)
+    first, second = abs(first), abs(second)
+    for divisor, multiple in (first, second), (second, first):
+        # A step of Euclid's algorithm settles such pairs as `n` and `2*n`, or `n` and `n + 1`.
+        if isinstance(quotient := multiple // divisor, int) and isinstance(rest := multiple - quotient * divisor, int):
+            return _gcd(divisor, rest) if rest else divisor
+    # The atom's bounds are for positive sizes, and hold wherever it stands.
+    return reals.rounded("floor", reals.apply("gcd", maximum(first, 1), maximum(second, 1)))
+
+
 def _lcm(*sizes: Size) -> Size:
+    if len(sizes) == 2 and all(isinstance(size, Expr) for size in sizes):
+        return abs(sizes[0]) // maximum(_gcd(*sizes), 1) * abs(sizes[1])
     formulas = [size for size in sizes if not isinstance(size, int)]
     constant = math.lcm(*[size for size in sizes if isinstance(size, int)])
     if len(formulas) != 1 or not isinstance(formulas[0], Expr) or not constant:
@@ -135,7 +145,7 @@ def _exp(number: Any) -> Any:
 def _pow(base: Any, exponent: Any) -> Any:
     """Only powers that grow no faster than a low power of a size get a formula, since others overflow."""
     if isinstance(exponent, Term):
-        is_modest = not isinstance(base, Term) and _is_logarithmic(exponent)
+        is_modest = not isinstance(base, Term) and roundings.is_logarithmic(exponent)
     else:
         is_modest = abs(exponent) <= 4
     if is_modest and roundings.interval(base)[0] > 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import groupby
 
 from .conditions import Cond
-from .roundings import exponent_of_two
+from .roundings import divided_by, exponent_of_two
 from .sizes import Expr, Monomial, Size, as_atom, of_atom, polynomial, product, split_constant, terms_of
 from .term import Atom, Formula, Symbol, Term
 
@@ -28,6 +28,8 @@ def show(term: Formula) -> str:
         return f" {_INFIX[term.kind]} ".join(map(_show_operand, term.args))
     if isinstance(term, Atom) and (exponent := exponent_of_two(term)) is not None:
         return f"(2 ** {_show_operand(exponent)})"
+    if isinstance(term, Atom) and divided_by(term):
+        return show(term.args[0])
     if term.kind == "where":
         condition, then, otherwise = map(show, term.args)
         return f"({then} if {condition} else {otherwise})"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -38,6 +39,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "min": min,
     "max": max,
+    # Of two sizes. Its floor is the atom that stands for it.
+    "gcd": math.gcd,
     **{name: getattr(math, name) for name in _MATH},
 }
 ROUNDINGS: dict[str, Callable[[float], int]] = {
@@ -196,8 +199,18 @@ def binary(kind: str, first: object, second: object) -> Real:
     is_inverse = kind == "pow" and not isinstance(right, Term) and right < 0
     if kind == "div" or is_inverse:
         _require_sign(left if is_inverse else right, operator.ne, ZeroDivisionError("division by zero"))
+    if kind == "pow" and isinstance(right, Expr) and not isinstance(left, Term) and 1 < left < math.inf:
+        _require_finite_power(left, right)
     result: Real = apply(kind, left, right)
     return result
+
+
+def _require_finite_power(base: float, exponent: Expr) -> None:
+    """Python raises where `2.0 ** n` overflows. A tensor's values and logarithms are exempt."""
+    most = math.ceil(sys.float_info.max_exp / math.log2(base)) - 1
+    is_exempt = any(unknown.from_data for unknown in exponent.symbols) or roundings.is_logarithmic(exponent)
+    if not is_exempt and not scope.current().require(exponent <= most, "a power overflows"):
+        raise OverflowError("a power overflows")
 
 
 def square_root(value: Formula) -> Any:

@@ -6,14 +6,14 @@ Each operation of Python's floats is monotonic, and is off by at most one part i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from . import division, reals
 from .bounds import ANY, Range, bounds
 from .sizes import Expr, Size, as_atom, terms_of
-from .term import MEMO_SIZE, Atom, Bound, Term
+from .term import MEMO_SIZE, Atom, Bound, Symbol, Term
 
 LOGARITHMS = ("log", "log2", "log10")
 _RISING = ("float", "sqrt", "exp", *LOGARITHMS)
@@ -80,6 +80,8 @@ def rounded_range(atom: Atom) -> Range:
 
 def enclosure(atom: Atom) -> tuple[Size, Size] | None:
     """Sizes between which a rounded float lies: `2 ** ceil(log2(n))` is from `n` to `2*n - 1`."""
+    if multiples := divided_by(atom):
+        return 1, division.minimum(*multiples)
     exponent = exponent_of_two(atom)
     inner = None if exponent is None else as_atom(exponent)
     if inner is not None and inner.kind in ("ceil", "floor", "trunc") and inner.args[0].kind == "log2":
@@ -100,6 +102,20 @@ def exponent_of_two(atom: Atom) -> Size | None:
     base, exponent = atom.args[0].args
     is_whole = isinstance(exponent, Expr) and bounds(exponent)[0] >= 0
     return exponent if is_whole and repr(base) == "2.0" else None
+
+
+def is_logarithmic(term: object) -> bool:
+    """Whether each symbol stands under a logarithm, so that a power with this exponent does not overflow."""
+    if not isinstance(term, Term) or term.kind in LOGARITHMS:
+        return True
+    if isinstance(term, Expr):
+        return all(len(monomial) <= 1 and all(map(is_logarithmic, monomial)) for monomial, _ in term.terms)
+    return not isinstance(term, Symbol) and term.kind not in ("pow", "exp") and all(map(is_logarithmic, term.args))
+
+
+def divided_by(atom: Atom) -> Sequence[Size]:
+    """The two sizes whose greatest common divisor an atom is. Any other atom has none."""
+    return atom.args[0].args if atom.kind == "floor" and atom.args[0].kind == "gcd" else ()
 
 
 class NearRatio(NamedTuple):

@@ -15,7 +15,7 @@ from .bounds import atom_bounds, bounds
 from .conditions import Cond, Truth
 from .limits import current_limits
 from .reals import ROUNDINGS, as_ratio, radicand
-from .roundings import exponent_of_two, near_ratio, steps_of
+from .roundings import divided_by, exponent_of_two, near_ratio, steps_of
 from .sizes import Expr
 from .substitution import Substitution, satisfies
 from .term import Atom, Symbol, Term
@@ -162,6 +162,10 @@ class _Translation:
         elif (square := radicand(value)) is not None and atom.kind == "ceil":
             below = result - 1
             self.declarations += [result * result >= self(square), z3.Or(result == 0, below * below < self(square))]
+        elif multiples := divided_by(atom):
+            # That it is the greatest of the divisors is left open.
+            self.declarations += [self(size) == result * (self(size) / result) for size in multiples]
+            self.declarations += [z3.And(self(size) % result == 0, result <= self(size)) for size in multiples]
         elif (exponent := exponent_of_two(atom)) is not None:
             self._declare_power(result, self(exponent))
         elif (near := near_ratio(value)) is not None:

@@ -64,3 +64,19 @@ def test_a_power_of_two_is_limited_only_where_pytorch_refuses_it(model, verdict)
     sizes = (1, 5, 31, 32, 63, 64, 2000)
     assert [report.holds(n=n) for n in sizes] == list(map(works, sizes))
     np.testing.assert_allclose(report.program.run(np.ones(9, np.float32)), model(torch.ones(9)))
+
+
+def test_the_divisor_of_two_sizes_divides_both():
+    def tiles(x):
+        side = gcd(*x.shape)
+        return x.view(x.shape[0] // side, side, x.shape[1] // side, side).sum((1, 3))
+
+    report = mt.check(metatensor.torch.function(tiles), mt.spec("float32[h, w]"))
+    assert report.ok and not report.requirements, str(report)
+    for x in torch.ones(12, 18), torch.ones(5, 7), torch.ones(1, 4):
+        np.testing.assert_array_equal(report.program.run(x.numpy()), tiles(x))
+
+
+def test_the_overflow_of_a_power_of_a_float_is_a_constraint():
+    report = mt.check(lambda x: x / 2.0 ** x.shape[0], mt.spec("float64[n]"))
+    assert [needed.text for needed in report.requirements] == ["n <= 1023"]

@@ -6,6 +6,7 @@ import pytest
 
 import metatensor as mt
 from metatensor.symbolic import Dim, bounds, substitute
+from metatensor.symbolic.export import to_sympy
 from metatensor.symbolic.math_functions import MATH_FUNCTIONS, bitwise
 from metatensor.symbolic.solver import solve
 from metatensor.symbolic.witness import NoWitness
@@ -39,6 +40,8 @@ FORMULAS = [
     lambda m, n: round(n / 3 * 1.1 + 2),
     lambda m, n: m.ceil(n / 4 * 1.25),
     lambda m, n: m.floor(10 - m.pow(n, 0.25) / 2),
+    lambda m, n: m.gcd(3 * n + 2, n + 10) + m.gcd(2 * n, n),
+    lambda m, n: m.lcm(n + 6, 2 * n),
     lambda m, n: (n + 7) & ~7,
     lambda m, n: (3 - n) & 0b101100,
 ]
@@ -78,3 +81,10 @@ def test_a_power_of_two_reads_as_written_and_survives_a_file(tmp_path):
     program = mt.trace(lambda x: mt.zeros(1 << (x.shape[0] - 1).bit_length()), mt.spec("float32[n]"))
     program.save(tmp_path / "padded.mt")
     assert str(mt.load(tmp_path / "padded.mt").outputs.shape[0]) == "(2 ** ceil(log2(n)))"
+
+
+def test_a_common_divisor_keeps_its_values_in_sympy():
+    divisor = MATH_FUNCTIONS["gcd"](n, Dim("m"))
+    formula = to_sympy(divisor)
+    assert str(divisor) == "gcd(n, m)"
+    assert formula.subs(dict(zip(sorted(formula.free_symbols, key=str), (12, 18)))) == 6
