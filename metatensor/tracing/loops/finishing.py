@@ -49,10 +49,13 @@ def inducting(induction: Induction) -> Iterator[None]:
 
 
 def exported(result: Any) -> Any:
-    """The result with plain lists. One whose number of items is a formula becomes a dict, or ends the proof."""
+    """The result with plain lists. A part whose number of items is a formula becomes a dict, or ends the proof.
+
+    The result as a whole keeps its type, so it may not be such a list.
+    """
 
     def plain(item: Any, path: str) -> Any:
-        if type(item) is RepeatedList and item.induction.assumptions.follows_values:
+        if type(item) is RepeatedList and item is not result and item.induction.assumptions.follows_values:
             return rebuild(by_positions(item), path)
         if issubclass(type(item), Symbolic):
             item.induction.assumptions.give_up("the result has a sequence whose length is a size")
