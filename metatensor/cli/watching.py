@@ -6,7 +6,6 @@ process imports the libraries that a fork needed, so that the next one finds the
 
 from __future__ import annotations
 
-import gc
 import importlib
 import importlib.util
 import multiprocessing
@@ -22,6 +21,7 @@ from typing import Any, NoReturn
 
 import click
 
+from ..runtime.collector import skip_young_collections
 from ..runtime.disk_cache import file_stamp
 from ..runtime.locations import Origin, is_own_file, origin_of, short_path
 from .streams import tell
@@ -150,10 +150,8 @@ class _Watcher:
             # Some exist only as a side effect of others. The next fork imports whatever is left.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 importlib.import_module(name)
-        # This makes all objects old, so that a fork's collector leaves them alone. They must not stay frozen, since a
-        # trace searches the heap for the libraries' functions that it redirects.
-        gc.freeze()
-        gc.unfreeze()
+        # A fork's collector then leaves them alone.
+        skip_young_collections()
 
     def _restart(self) -> NoReturn:
         """Start afresh, since a library cannot be unloaded."""

@@ -30,3 +30,10 @@ def collector_paused() -> Iterator[None]:
                 _users.remove(user)
                 if not _users:
                     gc.enable()
+
+
+def skip_young_collections() -> None:
+    """Move all objects to the oldest generation without scanning them. Only a full collection then looks at them."""
+    # They must not stay frozen, since a trace searches the heap for the libraries' functions that it redirects.
+    gc.freeze()
+    gc.unfreeze()

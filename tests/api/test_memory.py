@@ -127,3 +127,21 @@ def test_a_size_that_was_only_traced_at_one_value_must_be_set(works):
 def test_a_formula_with_sizes_put_in_is_for_their_path():
     memory = mt.estimate_memory(lambda x: x.repeat(3, 1) if x.shape[1] > 512 else x * 2, mt.spec("f32[n, seq]"))
     assert [memory.formula_at({"seq": seq}) for seq in (100, 1000)] == ["800*n", "16000*n"]
+
+
+@pytest.mark.parametrize("expandable_segments", [False, True])
+def test_a_verdict_that_ends_the_replay_early_agrees_with_the_total(expandable_segments):
+    def growing(x):
+        for _ in range(4):
+            x = mt.cat([x, x[:, :512]], 1)
+        return x
+
+    with mt.gpu("t4"):
+        memory = mt.estimate_memory(growing, mt.spec("float32[n, 1024]@cuda"))
+    largest, verdicts = memory.fit(gpu="t4", vary="n", expandable_segments=expandable_segments).largest, set()
+    for n in range(largest - 2000, largest + 2000, 100):
+        early, whole = memory.at(n=n), memory.at(n=n)
+        total = whole.total(expandable_segments)
+        verdicts.add(fits := early.fits_on_card(expandable_segments))
+        assert (fits, early.total(expandable_segments)) == (total <= whole.capacity, total)
+    assert verdicts == {False, True}

@@ -12,6 +12,7 @@ from ...api.memory import Memory
 from ...api.text import held_by, largest_part
 from ...core.cards import Card
 from ...hardware.cards import find_card
+from ...runtime.collector import collector_paused, skip_young_collections
 from ...symbolic import MetaTensorError, UndecidedError
 from ..model import TRACED_PASSES, TargetError
 from ..request import Request
@@ -114,7 +115,10 @@ class Trials:
 
     def _with_findings(self, task: Task) -> tuple[list[Option], _Findings]:
         earlier, self._found = self._found, _Findings()
-        options = task()
+        # Traces are millions of objects that stay to the plan's end. Scanning them would take a sixth of its time.
+        with collector_paused():
+            options = task()
+            skip_young_collections()
         self.sources()
         findings, self._found = self._found, earlier
         return options, findings
