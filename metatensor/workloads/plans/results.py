@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...analysis.memory.budgets import show_bytes
@@ -60,9 +60,9 @@ class Plan:
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Plan:
         """The inverse of `dataclasses.asdict`."""
-        options, asked, least = fields["options"], fields["asked"], fields["least"]
-        rebuilt = {"options": [Option(**option) for option in options], "asked": Option(**asked)}
-        return cls(**fields | rebuilt | {"least": least and Option(**least)})
+        asked, least = fields["asked"], fields["least"]
+        options = [Option(**option) for option in fields["options"]]
+        return replace(cls(**fields), options=options, asked=Option(**asked), least=least and Option(**least))
 
     @property
     def fits(self) -> bool:
