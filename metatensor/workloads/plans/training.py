@@ -10,6 +10,7 @@ the card by less than they could save.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -33,8 +34,10 @@ _MOST_CARDS = 1024
 _DOUBLINGS = 3
 # Adapters spare only the few tensors that a frozen layer need not save: at least this share of the activations stays.
 _KEPT_ACTIVATIONS = 0.75
-# Checkpointing keeps about this share of a deep model's activations. It decides only which trace is made first.
-_KEPT_BY_CHECKPOINTING = 0.125
+# With checkpointing, the peak holds about as much as this many blocks save. That decides only which trace comes first.
+_BLOCKS_KEPT = 4
+# The path of a block, such as `model.layers.7`.
+_BLOCK = re.compile(r"([^.0-9][^.]*\.)*[0-9]+")
 # A batch of one needs fewer copies than each row of a larger one, by up to this share.
 _SPARED_BY_ONE_ROW = 0.1
 # A fused loss is tried if the log-probabilities of the whole batch take more than this share of the card.
@@ -59,6 +62,8 @@ class TrainingSearch:
         self._room = card.usable_bytes - bytes_beside_allocator(at.graph)
         self._activations_of_a_row = at.by_kind[ACTIVATIONS] / rows
         self._logits_of_a_row = _logit_bytes(at) / rows
+        blocks = [path for path in at.graph.module_types if _BLOCK.fullmatch(path)]
+        self._kept_by_checkpointing = _BLOCKS_KEPT / max(len(blocks), _BLOCKS_KEPT)
         self._has_batch_norm = any("batch_norm" in node.operator for node in nodes)
         self._compiler_option = "compile_blocks" if len(nodes) > _MOST_COMPILED_AT_ONCE else "compile"
         self._may_compile = not (asked.request.compile or asked.request.compile_blocks or asked.request.compile_mode)
@@ -222,8 +227,13 @@ class TrainingSearch:
         return next(filter(None, (self._fitting(self._in_batches(variant, size)) for size in sizes[1:])), None)
 
     def _is_likely_to_fit(self, variant: Variant) -> bool:
+        """A guess for the whole batch, from the step as it was asked."""
         is_checkpointed = variant.request.checkpointing and not self._asked.request.checkpointing
-        row = self._activations_of_a_row * self._width_of(variant) * (_KEPT_BY_CHECKPOINTING if is_checkpointed else 1)
+        row = (
+            self._activations_of_a_row
+            * self._width_of(variant)
+            * (self._kept_by_checkpointing if is_checkpointed else 1)
+        )
         return self._least_bytes(variant) + row * variant.sizes[str(self._batch)] < self._room
 
     def _fitting(self, variant: Variant) -> Option | None:
