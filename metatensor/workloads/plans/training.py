@@ -229,11 +229,8 @@ class TrainingSearch:
     def _is_likely_to_fit(self, variant: Variant) -> bool:
         """A guess for the whole batch, from the step as it was asked."""
         is_checkpointed = variant.request.checkpointing and not self._asked.request.checkpointing
-        row = (
-            self._activations_of_a_row
-            * self._width_of(variant)
-            * (self._kept_by_checkpointing if is_checkpointed else 1)
-        )
+        kept = self._kept_by_checkpointing if is_checkpointed else 1
+        row = kept * self._activations_of_a_row * self._width_of(variant)
         return self._least_bytes(variant) + row * variant.sizes[str(self._batch)] < self._room
 
     def _fitting(self, variant: Variant) -> Option | None:
