@@ -33,6 +33,7 @@ from ..symbolic import (
     Cond,
     Dim,
     Expr,
+    Kind,
     Size,
     Steering,
     Substitution,
@@ -44,7 +45,7 @@ from ..symbolic import (
     negate,
     symbols_of,
 )
-from ..symbolic.assumptions import within_ranges
+from ..symbolic.assumptions import PINNED, within_ranges
 from ..symbolic.limits import LimitError, current_limits
 from ..symbolic.sizes import of_atom
 from ..symbolic.substitution import satisfies
@@ -99,6 +100,9 @@ class TraceAssumptions(Assumptions):
         self.real_results: Callable[[], list[Any] | None] = lambda: None
         # Is given each branch's condition and the frame that asks, before the side is taken.
         self.on_branch: Callable[[Cond, FrameType], None] | None = None
+        # The symbols whose values examples give, the same at all sizes, and whether the sizes must fit those values.
+        self.from_examples: set[str] = set()
+        self.holds_examples = False
         self._place, self._tape = locate, tape
         self._seconds = current_limits().seconds
         self._deadline = time.thread_time() + self._seconds
@@ -123,6 +127,7 @@ class TraceAssumptions(Assumptions):
 
     def require(self, condition: Truth, reason: str) -> bool:
         """Record a requirement, or a branch where the model would catch the refusal and so has two paths."""
+        self._hold_examples_in(condition)
         test = self.facts.reduce(condition)
         if isinstance(test, bool):
             return test
@@ -135,7 +140,17 @@ class TraceAssumptions(Assumptions):
             self.on_branch(condition, sys._getframe(1))
         return self._branch(condition, prefer, is_refusal=False)
 
+    def _hold_examples_in(self, condition: Truth) -> None:
+        """Pin the values from examples that a condition ties to free sizes, so that it becomes one on the sizes."""
+        if not self.holds_examples or not self.from_examples:
+            return
+        symbols = sorted(symbols_of(self.facts.reduce(condition)), key=lambda symbol: symbol.name)
+        if not all(symbol.from_data for symbol in symbols):
+            for symbol in [symbol for symbol in symbols if symbol.name in self.from_examples]:
+                self.assume(Kind.PIN, of_atom(symbol) == self.witness[symbol.name], PINNED)
+
     def _branch(self, condition: Truth, prefer: bool | None, is_refusal: bool) -> bool:
+        self._hold_examples_in(condition)
         if (known := self.facts.decide(condition)) is not None:
             return known
         self.require_time()

@@ -90,11 +90,12 @@ def _given_multiples(conditions: Sequence[Truth]) -> tuple[Truth, ...]:
     """The conditions, rewritten by those like `h % 4 == 0`. Formulas in `(h + 3) // 4` and `h // 4` then are one."""
     facts = Facts()
     given = [test for test in conditions if isinstance(test, Cond) and test.kind == "eq" and len(test.symbols) == 1]
-    for test in given:
-        facts.add(test)
     try:
+        for test in given:
+            facts.add(test)
         return tuple(test if test in given else facts.reduce(test) for test in conditions)
-    except ArithmeticError:
+    except (ArithmeticError, ValueError):
+        # A condition divides by a size that the others make 0.
         return tuple(conditions)
 
 

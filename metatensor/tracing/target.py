@@ -47,6 +47,8 @@ class RetraceHints:
     may_hash: bool = False
     # Whether the model's warnings are kept for a report, and not printed.
     keeps_warnings: bool = False
+    # Whether an answer is about the values of the inputs' examples, and not about any that a program may get later.
+    holds_examples: bool = False
     # Sizes that the function must get as plain numbers, since it tells a symbol from one.
     plain_sizes: list[Specialization] = field(default_factory=list)
 
@@ -149,6 +151,7 @@ class TraceTarget:
                 if self.has_general_rounds:
                     builder.use_general_rounds(self.hints.steady_in_loops, self.rounds_follow_values)
                 builder.assumptions.caught_at = self.hints.caught_at
+                builder.assumptions.holds_examples = self.hints.holds_examples
                 if self.lockstep is not None:
                     builder.assumptions.real_results = self.lockstep(builder.inputs, builder.tape)
                 self._annotate(builder.recorder.memory)

@@ -12,7 +12,7 @@ from ..core.layout import Layout
 from ..core.tape import Node, Source, Storage, Value, next_serial
 from ..core.trace_assumptions import TraceAssumptions
 from ..core.trees import leaves
-from ..symbolic import Assumptions, Dim, Term, UndecidedError, reals
+from ..symbolic import Assumptions, Dim, Symbol, Term, UndecidedError, reals
 from ..symbolic.scope import Decider
 from ..symbolic.sizes import of_atom
 from . import transfers
@@ -75,6 +75,8 @@ class WitnessArrays:
     is_guess: bool = False
     # The sizes and numbers that have a part in them or in their shapes.
     symbol_names: Set[str] = frozenset()
+    # Whether they come from an example that has values only for its own sizes.
+    needs_example_sizes: bool = False
 
 
 def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolder) -> WitnessArrays | None:
@@ -106,7 +108,8 @@ def contents_of(values: Sequence[Value], decider: Decider, folder: ConstantFolde
     is_guess = isinstance(decider, Assumptions) and any(
         decider.symbols[name].from_data and name not in decider.computed for name in names
     )
-    return None if arrays is None else WitnessArrays(arrays, is_constant, is_guess, names)
+    needs_sizes = any(source.example_sizes for source in part.sources)
+    return None if arrays is None else WitnessArrays(arrays, is_constant, is_guess, names, needs_sizes)
 
 
 def _kept_number(value: Value, decider: Decider) -> complex | None:
@@ -159,12 +162,22 @@ def read_number(node: Node, decider: Decider, folder: ConstantFolder) -> complex
     if isinstance(decider, Assumptions) and earlier is None:
         if contents is not None and number is not None:
             decider.observe(unknown.name, int(number) if category == BOOL else number, not contents.is_guess)
+            if category != FLOAT:
+                _note_if_from_examples(unknown.name, contents, decider)
         elif category == BOOL:
             decider.observe(unknown.name, int(_is_true_when_unknown(node, analysis)), computed=False)
         elif category == FLOAT:
             # This only picks the side that one trace takes at a branch. The number itself stays a symbol.
             decider.observe(unknown.name, decider.steering.witness.get(unknown.name, 0.5), computed=False)
     return decider.branch(term >= 1) if category == BOOL else term
+
+
+def _note_if_from_examples(name: str, contents: WitnessArrays, decider: Decider, own: Sequence[Symbol] = ()) -> None:
+    """Note a symbol whose value no free size has a part in."""
+    if isinstance(decider, TraceAssumptions):
+        others = contents.symbol_names - {symbol.name for symbol in own}
+        if others <= decider.from_examples and not contents.needs_example_sizes:
+            decider.from_examples.add(name)
 
 
 def _analysis_for(node: Node, decider: Decider) -> RangeAnalysis:
@@ -212,6 +225,8 @@ def read_sizes(node: Node, decider: Decider, folder: ConstantFolder) -> None:
         for size, actual in zip(value.layout.shape, array.shape):
             if isinstance(size, Dim) and size.symbol in node.call.binds:
                 decider.observe(size.name, actual, is_settled)
+                if real is None:
+                    _note_if_from_examples(size.name, contents, decider, node.call.binds)
                 if real is not None:
                     decider.facts.add(size == actual)
 

@@ -163,3 +163,8 @@ def test_comparisons_of_floats_that_a_multiple_makes_equal_are_one():
 
     space = SizeSpace({"h": h.symbol, "w": w.symbol}, {"h": 4, "w": 3})
     assert space.is_impossible(h % 4 == 0, is_large((h + 3) // 4), negate(is_large(maximum(h // 4, 1))))
+
+
+def test_a_multiple_that_makes_a_divisor_zero_is_no_crash():
+    space = SizeSpace({"h": h.symbol}, {"h": 4})
+    assert not isinstance(space.find((h - 1) // 2 == 0, (4 * h - 4) % ((h - 1) // 2) == 0), dict)

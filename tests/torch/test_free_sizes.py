@@ -73,8 +73,7 @@ IDIOMS = [
 @pytest.mark.parametrize("idiom", IDIOMS)
 def test_sizes_stay_free(idiom):
     report = mt.check(function(idiom), mt.spec("float32[n, m]"))
-    # A tensor of sizes that is written to has no formula, so its values are only sampled.
-    assert report.verdict == ("undecided" if idiom is shape_that_is_written_to else "ok") and not report.constraints
+    assert report.verdict == "ok" and not report.constraints
     for shape in (1, 1), (3, 8), (10, 5):
         x = torch.rand(shape)
         np.testing.assert_allclose(report.all_paths().run(x), idiom(x), rtol=1e-5)

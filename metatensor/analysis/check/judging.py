@@ -61,7 +61,7 @@ def judge(explorer: PathExplorer, progress: Progress | None = None, proves_loops
     """Explore all paths and sum them up. Each error is confirmed by a trace with plain numbers."""
     explorer.track_hashed_sizes()
     if explorer.target is not None:
-        explorer.target.hints.keeps_warnings = True
+        explorer.target.hints.keeps_warnings = explorer.target.hints.holds_examples = True
     while True:
         explored = explore_all(explorer, progress)
         require_room(explored.paths, explored.rejected)
