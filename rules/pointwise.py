@@ -210,7 +210,7 @@ def rsub(input: Layout, other: Operand, alpha: Scalar = 1) -> Layout:
     return sub(other, input, alpha)
 
 
-@arithmetic(*overloads("fmod").split(), promotion=_BINARY)
+@arithmetic(*overloads("fmod").split(), promotion=_BINARY, values=transfers.truncated_remainder)
 @arithmetic(
     *overloads("remainder", "Tensor Scalar Scalar_Tensor").split(), promotion=_BINARY, values=transfers.remainder
 )

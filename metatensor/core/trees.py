@@ -11,6 +11,16 @@ from .layout import Layout
 class TrackedList(list[Any]):
     """A list that a model made in a trace with general rounds. Unlike a plain one, it can change its class."""
 
+    # Gives `items * count` for a count that is a formula, and `NotImplemented` for any other.
+    repeated: Callable[[TrackedList, Any], Any] | None = None
+
+    def __mul__(self, count: Any) -> Any:
+        result = NotImplemented if self.repeated is None else self.repeated(self, count)
+        return super().__mul__(count) if result is NotImplemented else result
+
+    def __rmul__(self, count: Any) -> Any:
+        return self.__mul__(count)
+
 
 _CONTAINERS = (list, tuple, dict, TrackedList)
 

@@ -57,7 +57,7 @@ class Hooks:
     result: Hook | None = None
     # What a `for` is about to iterate over.
     iterable: Hook | None = None
-    # A list that has just been made, if it is empty or about to be stored.
+    # A list that has just been made, if it is empty or about to be stored or multiplied.
     new_list: Hook | None = None
     # Names of globals, each with the function to call in its place.
     shims: tuple[tuple[str, Callable[..., object]], ...] = ()
@@ -99,6 +99,7 @@ def _rewritten(code: CodeType, file: str, hooks: Hooks) -> CodeType:
         for load in earlier:
             load.arg = _one_after_the_other(load.arg, hooks.callee)
     callee_ends = _callee_ends(list(original)) if own_hooks.callee else set()
+    multiplied = _multiplied_lists(list(original)) if hooks.new_list else set()
     items: list[Any] = []
     for place, (item, following) in enumerate(pairwise([*original, None])):
         if not isinstance(item, Instr):
@@ -107,7 +108,7 @@ def _rewritten(code: CodeType, file: str, hooks: Hooks) -> CodeType:
         if item.name == "LOAD_CONST" and isinstance(item.arg, CodeType):
             item.arg = hooks.added_to(item.arg)
         before, own, after = _shim_steps(item, following, hooks) or _steps_for(
-            item, following, own_hooks, place in callee_ends
+            item, following, own_hooks, place in callee_ends, place in multiplied
         )
         items += [Instr(*step, lineno=item.lineno) for step in before]
         items += [item] if own is None else [Instr(*step, location=item.location) for step in own]
@@ -143,7 +144,7 @@ def _shim_steps(item: Instr, following: object, hooks: Hooks) -> Edit | None:
     return [], [load, null] if _NULL_FOLLOWS_CALLEE else [null, load], []
 
 
-def _steps_for(item: Instr, following: object, hooks: Hooks, ends_callee: bool) -> Edit:
+def _steps_for(item: Instr, following: object, hooks: Hooks, ends_callee: bool, is_multiplied: bool) -> Edit:
     name = item.name
     reads_item = name in ("BINARY_SUBSCR", "BINARY_SLICE") or (name, item.arg) == _subscript()
     if hooks.container and (reads_item or name in ("STORE_SUBSCR", "STORE_SLICE")):
@@ -154,7 +155,8 @@ def _steps_for(item: Instr, following: object, hooks: Hooks, ends_callee: bool) 
         return _applying(hooks.searched), None, []
     if hooks.iterable and name == "GET_ITER":
         return _applying(hooks.iterable), None, []
-    if hooks.new_list and name == "BUILD_LIST" and (not item.arg or getattr(following, "name", "")[:5] == "STORE"):
+    is_stored = getattr(following, "name", "").startswith("STORE")
+    if hooks.new_list and name == "BUILD_LIST" and (not item.arg or is_stored or is_multiplied):
         return [], None, _applying(hooks.new_list)
     if (
         hooks.result
@@ -180,6 +182,20 @@ def _loads_method(item: Instr) -> bool:
 
 def _loads_null_too(item: Instr) -> bool:
     return item.name == "LOAD_GLOBAL" and _flag_and_name(item)[0]
+
+
+def _multiplied_lists(items: list[Any]) -> set[int]:
+    """Find the lists as in `[x] * n` and `n * [x]`: their text starts or ends where that of a product does."""
+    from bytecode import BinaryOp
+
+    def ends(item: Instr) -> set[tuple[object, ...]]:
+        span = item.location
+        return {(span.lineno, span.col_offset), (span.end_lineno, span.end_col_offset)} if span else set()
+
+    names = [getattr(item, "name", "") for item in items]
+    products = [item for item, name in zip(items, names) if name == "BINARY_OP" and item.arg == BinaryOp.MULTIPLY]
+    edges = {edge for product in products for edge in ends(product)}
+    return {place for place, name in enumerate(names) if name == "BUILD_LIST" and ends(items[place]) & edges}
 
 
 def _callee_ends(items: list[Any]) -> set[int]:

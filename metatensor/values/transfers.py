@@ -294,6 +294,11 @@ def remainder(input: object, other: object, result: Layout) -> ValueRange:
     )
 
 
+def truncated_remainder(input: object, other: object, result: Layout) -> ValueRange:
+    """`fmod`, which is the remainder for a dividend that is not negative."""
+    return remainder(input, other, result) if range_of(input).is_at_least(0) else UNKNOWN
+
+
 def logarithm(input: ValueRange) -> ValueRange:
     """A logarithm of numbers from 1 up, which lies between 0 and the number itself."""
     return ValueRange(0, input.high) if input.is_at_least(1) else UNKNOWN

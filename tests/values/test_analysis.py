@@ -51,6 +51,7 @@ STEPS = {
     "trunc": lambda a, b, k: torch.div(a, 2, rounding_mode="trunc"),
     "quotient": lambda a, b, k: a / (abs(k) + 1.5),
     "remainder": lambda a, b, k: a % (b.abs() + 1),
+    "fmod": lambda a, b, k: a.fmod(3),
     "modulo": lambda a, b, k: a % a.numel(),
     "log": lambda a, b, k: a.log(),
     "round": lambda a, b, k: a.round(),

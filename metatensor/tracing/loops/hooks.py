@@ -62,7 +62,25 @@ def _container(item: Any) -> Any:
 
 def _new_list(items: list[Any]) -> list[Any]:
     induction = running_induction()
-    return items if induction is None else tracked(induction, items)
+    if induction is None:
+        return items
+    made = tracked(induction, items)
+    made.repeated = _repeated
+    return made
+
+
+def _repeated(items: TrackedList, count: Any) -> Any:
+    """`[tensor] * n`, as the loop that appends those items `n` times."""
+    induction = running_induction()
+    if induction is None or not items or not all(map(has_handle, items)):
+        return NotImplemented
+    positions = _range(induction, count)
+    if not issubclass(type(positions), Symbolic):
+        return NotImplemented
+    made = tracked(induction, ())
+    for _ in _iterable(positions):
+        made.extend(items)
+    return made
 
 
 def _range(induction: Induction, *args: Any) -> Any:

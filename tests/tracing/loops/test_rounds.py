@@ -42,6 +42,11 @@ def carried_state(x):
 
 
 @proved
+def repeated_list(x):
+    return torch.stack(x.shape[1] * [x[:, 0]], 1) + x, torch.cat([x[:, :1], x[:, -1:]] * x.shape[1] + [x], 1)
+
+
+@proved
 def writes_into_a_slice(x):
     result = torch.empty_like(x)
     for step in reversed(range(len(x[0]))):
