@@ -8,7 +8,6 @@ that is about to be called is loaded by an instruction of its own, which `byteco
 from __future__ import annotations
 
 import builtins
-import gc
 import sys
 import threading
 from collections import Counter
@@ -24,6 +23,7 @@ from weakref import WeakValueDictionary
 from ..symbolic import Cond, Expr, Real, reals, where
 from .bytecode_hooks import Hooks, globals_called
 from .errors import own_work
+from .heap import Heap
 from .variables import with_inner_code
 
 CONVERSIONS = frozenset(["len", "int", "float"])
@@ -141,6 +141,7 @@ def _shim_hooks(code: CodeType, namespace: Mapping[str, object]) -> list[Hooks]:
 
 # By the `id` of its code: a function that was defined outside any other, and so is the only one with that code.
 _only_function: WeakValueDictionary[int, FunctionType] = WeakValueDictionary()
+_heap = Heap()
 
 
 def functions_running(codes: Collection[CodeType]) -> list[FunctionType]:
@@ -151,8 +152,8 @@ def functions_running(codes: Collection[CodeType]) -> list[FunctionType]:
             found.append(known)
         else:
             unknown[id(code)] = code
-    referrers = gc.get_referrers(*unknown.values()) if unknown else []
-    new = [item for item in referrers if isinstance(item, FunctionType) and id(item.__code__) in unknown]
+    candidates = dict.fromkeys(_heap.functions_near(unknown.values()) if unknown else ())
+    new = [function for function in candidates if id(function.__code__) in unknown]
     counts = Counter(id(function.__code__) for function in new)
     for function in new:
         # `<locals>` or `<lambda>` in its name shows that the same code may give more functions later.
