@@ -85,7 +85,12 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -
         direct = dtype.is_signed and not dtype.is_complex
         return creation.arange(start, stop, step, dtype=dtype if direct else None).to(dtype)
     count = maximum(math.ceil((stop - start) / step), 0)
-    return creation.arange(count, dtype="float64").mul_(step).add_(start).to(dtype)  # type: ignore[no-any-return]
+    # NumPy rounds the first two points to the dtype, and goes on in steps of their difference. Halves count in float32.
+    working = "float32" if dtype == "float16" else dtype
+    first, second = (as_tensor(as_array(point, float)).to(dtype).to(working) for point in (start, start + step))
+    points: MetaTensor = creation.arange(count).to(working) * (second - first) + first
+    points[1:2] = second
+    return points.to(dtype)
 
 
 def _set_end(points: Any, stop: ArrayLike) -> None:
@@ -106,7 +111,8 @@ def linspace(
         _set_end(points, last)
     if dtype is not None:
         points = (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
-    return (points, step) if retstep else points
+    # Without two points there is no step.
+    return (points, step if intervals > 0 else math.nan) if retstep else points
 
 
 @creates("logspace")

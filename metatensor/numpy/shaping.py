@@ -239,6 +239,8 @@ shapes("triu")(partial(_triangle, "triu"))
 @shapes("fill_diagonal")
 def fill_diagonal(a: Array, val: Any) -> None:
     require(a.ndim == 2, "only a matrix's diagonal can be filled in a trace", error=UnsupportedOpError)
+    if np.ndim(val) and as_array(val).size == 0:
+        return
     line = diagonal(a)
     # Too few values are repeated, and too many are cut off.
     line.copy_(as_tensor(FUNCTIONS["resize"](as_array(val), line.shape) if np.ndim(val) else val))

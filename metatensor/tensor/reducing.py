@@ -138,12 +138,14 @@ def norm(
 
 def sort(input: MetaTensor, dim: Axis = -1, descending: bool = False, stable: bool = False) -> Chosen:
     """The sorted `values` along `dim`, and the `indices` that they had."""
+    if stable:
+        return Chosen(*call("sort.stable", input, stable=True, dim=dim, descending=descending))
     return Chosen(*call("sort", input, dim, descending))
 
 
 def argsort(input: MetaTensor, dim: Axis = -1, descending: bool = False, stable: bool = False) -> MetaTensor:
     """The indices that sort the tensor along `dim`."""
-    return sort(input, dim, descending).indices
+    return sort(input, dim, descending, stable).indices
 
 
 def topk(input: MetaTensor, k: Size, dim: Axis = -1, largest: bool = True, sorted: bool = True) -> Chosen:

@@ -279,3 +279,21 @@ def test_each_matrix_may_have_its_own_tolerance_for_its_rank(option):
     arrays = np.stack([np.diag([2.0, 0.3, 0.01])] * 3), np.array([0.001, 0.2, 0.5])
     program = mt.trace(function(ranks), mt.spec("float64[n, 3, 3]"), mt.spec("float64[n]"))
     np.testing.assert_array_equal(program.run(*arrays), ranks(*arrays), strict=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: (np.fill_diagonal(a, []), a)[1],
+        lambda a: np.linspace(1, 2, 1, retstep=True)[1] + a,
+        lambda a: np.linspace(1, 2, 1, endpoint=False, retstep=True)[1] + a,
+        *[
+            lambda a, dtype=dtype, limits=limits: np.arange(*limits, dtype=dtype)
+            for dtype in ("float64", "float32", "float16", "int64")
+            for limits in ((0.1, 9, 0.3), (1000.1, 1010, 0.01), (7, -3.3, -1.7), (1, 0, 0.5), (1, 1.2, 0.5))
+        ],
+    ],
+)
+def test_corner_cases_give_numpys_values_to_the_last_bit(call):
+    ours = mt.trace(function(call), np.ones((2, 2))).run(np.ones((2, 2)))
+    np.testing.assert_array_equal(ours, call(np.ones((2, 2))), strict=True)

@@ -307,3 +307,12 @@ def test_einops_keeps_sizes_free():
 def test_the_demo_runs(capsys):
     transformer.main()
     assert "needs seq <= 256" in capsys.readouterr().out
+
+
+def test_a_stable_sort_keeps_the_order_of_equal_elements():
+    ties = torch.arange(300.0) % 3
+    program = mt.trace(lambda x: x.argsort(descending=True, stable=True), mt.spec("f32[n]"))
+    assert [node.operator for node in program.nodes] == ["sort.stable"]
+    for executor in "numpy", "torch":
+        order = program.run(ties.numpy(), executor=executor)
+        assert order.tolist() == ties.argsort(descending=True, stable=True).tolist()
