@@ -105,8 +105,9 @@ def _html_of(answer: ScriptAnswer) -> bytes | None:
     if answer.page is None:
         return None
     from ..report.html import run_page
+    from ..report.scripts import with_unseen
 
-    return run_page(*answer.page).encode(errors="replace")
+    return run_page(with_unseen(answer.headline, answer.unseen), *answer.page).encode(errors="replace")
 
 
 def _outcome(answer: ScriptAnswer, written: str | None = None) -> Outcome:
@@ -155,10 +156,12 @@ def _with_ranks(answer: ScriptAnswer, as_json: bool) -> ScriptAnswer:
 
     ranks, page = answer.ranks, answer.page
     if page is not None:
-        page = page._replace(report=scripts.ranks_text(ranks, page.report, answer.is_error))
+        page = page._replace(report=scripts.ranks_text(answer, page.report))
     shown: Any = answer.shown
-    shown = scripts.ranks_data(ranks, shown) if as_json else scripts.ranks_text(ranks, shown, answer.is_error)
-    return replace(answer, shown=shown, page=page)
+    shown = scripts.ranks_data(ranks, shown) if as_json else scripts.ranks_text(answer, shown)
+    if answer.is_error:
+        return replace(answer, shown=shown, page=page, headline=scripts.ranks_text(answer, answer.headline))
+    return replace(answer, shown=shown, page=page, unseen=[*answer.unseen, *ranks.open_questions])
 
 
 def _of_search(search: Search, as_json: bool) -> ScriptAnswer:

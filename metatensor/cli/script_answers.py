@@ -51,7 +51,7 @@ def _with_files(answer: ScriptAnswer, result: ScriptResult, forms: Forms) -> Scr
     at = result.measured.at
     if forms.page:
         report = _answer_of_result(False, result, verbose=True)
-        answer = replace(answer, page=script_page(result, str(report.shown)))
+        answer = replace(answer, headline=report.headline, page=script_page(result, str(report.shown)))
     if forms.snapshot and at.overheads:
         answer = replace(answer, snapshot=snapshot_of(at, result.expandable_segments))
     return replace(answer, seconds=at.seconds if result.steps and result.error is None else None)
@@ -59,7 +59,8 @@ def _with_files(answer: ScriptAnswer, result: ScriptResult, forms: Forms) -> Scr
 
 def answer_of_error(as_json: bool, error: Exception) -> ScriptAnswer:
     outcome = outcome_of(error)
-    return ScriptAnswer(outcome.data() if as_json else outcome.text(), outcome.status, is_error=True)
+    shown = outcome.data() if as_json else outcome.text()
+    return ScriptAnswer(shown, outcome.status, is_error=True, headline=outcome.text().partition("\n")[0])
 
 
 def _answer_of_result(as_json: bool, result: ScriptResult, verbose: bool) -> ScriptAnswer:
@@ -74,12 +75,13 @@ def _answer_of_result(as_json: bool, result: ScriptResult, verbose: bool) -> Scr
         shown: Any = failed.shown
         shown = (scripts.failure_data if as_json else scripts.failure_text)(result, shown)
         return replace(failed, shown=shown, status=WRONG_CALL if _is_wrong_call(result.error) else failed.status)
-    shown = scripts.script_data(result) if as_json else scripts.script_text(result, verbose)
+    headline, shown = ("", scripts.script_data(result)) if as_json else scripts.script_text(result, verbose)
+    answer = ScriptAnswer(shown, FINE, headline=headline, unseen=scripts.unseen_texts(result), demand=demand)
     if demand is not None and not demand.fits:
-        return ScriptAnswer(shown, FAULT, demand=demand)
+        return replace(answer, status=FAULT)
     if result.ending is Ending.LIMIT:
-        return ScriptAnswer(shown, UNDECIDED, is_cut_off=True)
-    return ScriptAnswer(shown, FINE, demand=demand)
+        return replace(answer, status=UNDECIDED, demand=None, is_cut_off=True)
+    return answer
 
 
 def _is_wrong_call(error: Exception) -> bool:

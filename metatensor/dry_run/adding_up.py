@@ -50,6 +50,8 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
     if ending is Ending.LIMIT and history.rank:
         history.open_questions.append(f"the rest of rank {history.rank}, as it was cut off at a limit")
     batches = dict(world.models.batches)
+    if ending in (Ending.STEPS, Ending.STEADY):
+        world.phases.continue_training()
     # A call that has failed leaves nothing on the tape, so the figures up to it stand.
     measured = (
         _measured(world, has_ended=ending is Ending.FINISHED and error is None) if error is None or batches else None
@@ -61,7 +63,7 @@ def result_of(world: World, ending: Ending, raised: Exception | None) -> ScriptR
     # What a later rank leaves out, such as saving, is the first one's work.
     if earlier := world.ranks.exchange.earlier:
         history.unseen = earlier[0].unseen
-    elif is_whole:
+    else:
         history.unseen = world.unseen + world.skipper.unseen()
     return ScriptResult(
         ending=ending if error is None else Ending.ERROR,

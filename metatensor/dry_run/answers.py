@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -49,6 +50,8 @@ class Page(NamedTuple):
 
     name: str
     report: str
+    # The lines on a step's time, which stand below the heading.
+    times: str
     # The HTML that stands before the report, and that after it.
     before: str
     after: str
@@ -61,6 +64,9 @@ class ScriptAnswer:
     shown: object
     status: int
     is_error: bool = False
+    # The answer in one line, and what was not seen, which stands beside it wherever it is shown.
+    headline: str = ""
+    unseen: Sequence[str] = ()
     demand: Demand | None = None
     is_cut_off: bool = False
     ranks: RanksRun | None = None

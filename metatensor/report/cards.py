@@ -10,6 +10,7 @@ from ..api.text import show_seconds, table
 from ..dry_run.answers import ScriptAnswer
 from ..dry_run.request import PLACEHOLDER
 from .data import Data
+from .scripts import with_unseen
 
 
 class CardRun(NamedTuple):
@@ -27,26 +28,15 @@ def cards_text(runs: Mapping[str, CardRun]) -> str:
         if demand is not None:
             figures = [show_bytes(demand.needed), show_bytes(demand.capacity), f"{demand.needed / demand.capacity:.0%}"]
         step = show_seconds(answer.seconds) if answer.seconds else "-"
-        rows.append(
-            (
-                name,
-                *[str(largest or "none")] * has_search,
-                *figures,
-                step,
-                _verdict(answer, answer_line=int(largest is not None)),
-            )
-        )
+        rows.append((name, *[str(largest or "none")] * has_search, *figures, step, _verdict(answer)))
     shown = next((name for name, run in runs.items() if run.answer.status), next(iter(runs)))
     return "\n".join([*table(rows, ""), "", f"on {shown}:", str(runs[shown].answer.shown)])
 
 
-def _verdict(answer: ScriptAnswer, answer_line: int) -> str:
-    """What was not seen stays beside the verdict, as in the report's first line."""
-    lines = str(answer.shown).splitlines()
+def _verdict(answer: ScriptAnswer) -> str:
     if answer.demand is None:
-        return lines[answer_line]
-    unseen = next((line[line.index("; not seen") :] for line in lines if "; not seen" in line), "")
-    return ("fits" if answer.demand.fits else "does not fit") + unseen
+        return with_unseen(answer.headline, answer.unseen)
+    return with_unseen("fits" if answer.demand.fits else "does not fit", answer.unseen)
 
 
 def cards_data(runs: Mapping[str, CardRun]) -> Data:

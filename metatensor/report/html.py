@@ -186,10 +186,8 @@ def run_figures(
     return f"{timeline}\n<h2>Phases</h2>{table(phases[0], phases[1:])}", "\n".join(_holders(at))
 
 
-def run_page(name: str, report: str, before: str, after: str) -> str:
-    """The page of a dry run: its answer, and the rest of its report between the two parts of `run_figures`."""
-    answer, _, rest = report.partition("\n")
-    times = "\n".join(line for line in rest.splitlines() if line.startswith("time "))
+def run_page(answer: str, name: str, report: str, times: str, before: str, after: str) -> str:
+    """The page of a dry run: its answer, and its report between the two parts of `run_figures`."""
     heading = f'<h1>{escape(answer)}</h1><pre class="answer">{escape(times)}</pre><p><code>{escape(name)}</code></p>'
-    body = [heading, before, f"<h2>Report</h2><pre>{escape(rest)}</pre>", after]
+    body = [heading, before, f"<h2>Report</h2><pre>{escape(report)}</pre>", after]
     return page(f"{name}: {answer}", body)

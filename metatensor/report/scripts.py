@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING
 from ..analysis.memory.budgets import show_bytes
 from ..analysis.paths.explorer import error_location
 from ..api.text import caveat_lines, table
-from ..dry_run.answers import Ending, Page, RanksRun, Search
+from ..dry_run.answers import Ending, Page, RanksRun, ScriptAnswer, Search
 from ..dry_run.request import PLACEHOLDER
 from ..runtime.errors import OperatorError
 from ..runtime.locations import SourceLocation, short_path
 from .advice import advice_data, advice_lines
 from .data import Data, fit_data, memory_data, place_data
 from .html import run_figures
-from .text import View, fit_lines, memory_text, with_detail
+from .text import View, cost_lines, fit_lines, memory_text, with_detail
 
 if TYPE_CHECKING:
     from ..dry_run.findings.models import Batch
     from ..dry_run.findings.result import Measured, ScriptResult
     from ..dry_run.isolation import Effects
-    from ..dry_run.unseen import Unseen
 
 _MOST_BATCHES, _MOST_EFFECTS, _MOST_CALLERS = 6, 6, 3
 _UNITS_OF_TIME = (("days", 86400), ("h", 3600), ("min", 60))
@@ -134,8 +133,14 @@ def _so_far(measured: Measured) -> str:
     return f"until then it took {show_bytes(measured.demand.needed)} of {show_bytes(measured.demand.capacity)}"
 
 
-def _unseen_text(unseen: Unseen) -> str:
-    return f"{unseen.what} ({unseen.place.position})" if unseen.place.file else unseen.what
+def unseen_texts(result: ScriptResult) -> list[str]:
+    return [f"{part.what} ({part.place.position})" if part.place.file else part.what for part in result.unseen]
+
+
+def with_unseen(headline: str, unseen: Sequence[str]) -> str:
+    """An answer with the first thing that was not seen beside it, and the number of the others."""
+    others = f" and {len(unseen) - 1} more" if len(unseen) > 1 else ""
+    return f"{headline}; not seen: {unseen[0]}{others}" if unseen else headline
 
 
 def _phase_lines(measured: Measured) -> list[str]:
@@ -170,7 +175,8 @@ def _duration(seconds: float) -> str:
     return f"{seconds / length:.3g} {unit}"
 
 
-def script_text(result: ScriptResult, verbose: bool) -> str:
+def script_text(result: ScriptResult, verbose: bool) -> tuple[str, str]:
+    """Return the answer in one line, and the whole report, which starts with it."""
     measured, view = result.measured, View(result.expandable_segments, verbose)
     assert measured is not None
     if measured.fit is None:
@@ -183,21 +189,20 @@ def script_text(result: ScriptResult, verbose: bool) -> str:
         lines[0] = f"undecided: the run was cut off; {_so_far(measured)}"
         if measured.fit is None:
             lines.insert(1, text.splitlines()[0])
-    if result.unseen:
-        others = f" and {len(result.unseen) - 1} more" if len(result.unseen) > 1 else ""
-        lines[0] += f"; not seen: {_unseen_text(result.unseen[0])}{others}"
+    headline, unseen = lines[0], unseen_texts(result)
+    lines[0] = with_unseen(headline, unseen)
     # The answer ends where `memory`'s own warnings and assumptions, or its details, begin.
     end = next(index for index, line in enumerate(lines) if not line or line.startswith(("warning:", "assumptions:")))
-    unseen = [f"not seen: {_unseen_text(part)}" for part in result.unseen[1:]]
     own = [
         _progress_line(result),
-        *unseen,
+        *[f"not seen: {part}" for part in unseen[1:]],
         *_phase_lines(measured),
         *_time_lines(result),
         *([] if measured.advice is None else advice_lines(measured.at, measured.advice)),
         *caveat_lines(_warnings(result), ()),
     ]
-    return "\n".join([*lines[:end], *own, *lines[end:], *_batch_lines(result), *_effect_lines(result.effects)])
+    report = [*lines[:end], *own, *lines[end:], *_batch_lines(result), *_effect_lines(result.effects)]
+    return headline, "\n".join(report)
 
 
 def script_page(result: ScriptResult, report: str) -> Page:
@@ -206,7 +211,9 @@ def script_page(result: ScriptResult, report: str) -> Page:
     assert measured is not None
     spans = [(phase.name, steps) for phase in measured.phases for steps in phase.spans]
     capacity = None if measured.fit is None else measured.fit.capacity
-    return Page(measured.memory.program.name, report, *run_figures(measured.at, _phase_rows(measured), spans, capacity))
+    times = "\n".join(cost_lines(measured.at) if result.error is None else [])
+    figures = run_figures(measured.at, _phase_rows(measured), spans, capacity)
+    return Page(measured.memory.program.name, report, times, *figures)
 
 
 def _run_data(result: ScriptResult) -> Data:
@@ -298,15 +305,17 @@ def failure_data(result: ScriptResult, data: Data) -> Data:
     }
 
 
-def ranks_text(ranks: RanksRun, report: str, is_error: bool) -> str:
+def ranks_text(answer: ScriptAnswer, report: str) -> str:
     """Add to one rank's report which ranks were run, and what was not seen of them."""
+    ranks = answer.ranks
+    assert ranks is not None
     *others, last = map(str, ranks.numbers)
     run = f"ranks {', '.join(others)} and {last} of {ranks.count} were" if others else f"rank 0 of {ranks.count} was"
-    if is_error:
+    if answer.is_error:
         return f"rank {ranks.shown}: {report}" if ranks.shown and "\n  rank " not in report else report
     first, *rest = report.splitlines()
     questions = [f"not seen: {question}" for question in ranks.open_questions]
-    if questions and "; not seen: " not in first:
+    if questions and not answer.unseen:
         first += f"; {questions.pop(0)}"
     fullest = f", and the figures are the fullest's, rank {ranks.shown}" if others else ""
     return "\n".join([first, *rest[:1], f"{run} run{fullest}", *_fullest_host_lines(ranks), *questions, *rest[1:]])

@@ -101,3 +101,20 @@ def test_the_page_says_which_ranks_ran(dry_run):
     source = "import torch\ntorch.distributed.init_process_group('gloo')\ntorch.nn.Linear(4, 4)(torch.ones(4))"
     assert dry_run(source, "--device", "cpu", "--world-size", "4", "--html", "run.html")["status"] == 0
     assert "ranks 0, 1 and 3 of 4 were run" in Path("run.html").read_text()
+
+
+def test_a_run_that_stops_at_its_steps_has_no_phase_after_training_and_says_what_it_did_not_see(dry_run):
+    source = """
+import torch
+model = torch.nn.Linear(4, 4).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(5):
+    model(torch.zeros(8, 4, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+    cells = [{"cell_type": "code", "source": text} for text in ("!python other.py", source)]
+    Path("train.ipynb").write_text(json.dumps({"cells": cells}))
+    options = "--steps", "2", "--gpu", "t4,l4"
+    shown = dry_run("", *options, command=["train.ipynb"], as_json=False).stdout
+    assert "fits; not seen: a program that the notebook starts" in shown.splitlines()[1]
+    assert "\n  training" in shown and "after training" not in shown

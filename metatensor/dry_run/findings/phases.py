@@ -75,10 +75,14 @@ class Phases:
     def end_step(self) -> None:
         """Note that a step has ended. What follows counts as after training, unless another step comes."""
         self.begin_training()
-        if self._after_last_step is not None:
-            self._starts[self._after_last_step] = self._starts[self._after_last_step][0], TRAINING
+        self.continue_training()
         self._begin(AFTER_TRAINING)
         self._after_last_step = len(self._starts) - 1
+
+    def continue_training(self) -> None:
+        """Count what followed the last step as training, since another step has come, or would have."""
+        if self._after_last_step is not None:
+            self._starts[self._after_last_step] = self._starts[self._after_last_step][0], TRAINING
 
     def peaks(self, at: Breakdown, nodes: Sequence[Node]) -> list[Phase]:
         """In the order in which they first occur."""
