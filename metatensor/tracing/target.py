@@ -91,6 +91,8 @@ class TraceTarget:
     # What was chosen for the user when the function was put together.
     assumptions: Sequence[str] = ()
     position_limits: Mapping[str, int] = field(default_factory=dict)
+    # The sizes that the model is meant for, as its config says. That it works only at those is no sign of a bug.
+    stated_sizes: Mapping[str, int] = field(default_factory=dict)
     passes: int | None = None
     # Whether compiled code gives way to Inductor's schedules. Such a trace tells memory and time, and cannot be run.
     schedules_regions: bool = False

@@ -77,7 +77,8 @@ def judge(explorer: PathExplorer, progress: Progress | None = None, proves_loops
         count = len(caught)
         verdict = _Judge(explorer, explored, caught).run()
         if len(caught) == count:
-            verdict.warnings = [*suspicions(verdict), *annotation_warnings(explorer, verdict.main)]
+            stated = {} if explorer.target is None else explorer.target.stated_sizes
+            verdict.warnings = [*suspicions(verdict, stated), *annotation_warnings(explorer, verdict.main)]
             return verdict
         log.debug(__name__, "restart: the model catches an operator's refusal at %s", sorted(caught))
 

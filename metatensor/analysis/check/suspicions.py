@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ...graph.graph import show_sizes
 from ...runtime.locations import SourceLocation
-from ...symbolic import Cond, Symbol, Truth, bounds
+from ...symbolic import Cond, Substitution, Symbol, Truth, bounds
 from ...symbolic.conditions import conjuncts
 from ...symbolic.facts import Facts
 from ...symbolic.sizes import split_constant
@@ -15,15 +15,19 @@ from .constraints import describe
 from .verdict import Verdict
 
 
-def suspicions(verdict: Verdict) -> list[ModelWarning]:
+def suspicions(verdict: Verdict, stated: Mapping[str, int]) -> list[ModelWarning]:
     """Collect warnings: of constraints that take a size's freedom, and then the model's own, one for each line."""
-    return [*_narrow_constraints(verdict), *_warnings_heard(verdict)]
+    return [*_narrow_constraints(verdict, stated), *_warnings_heard(verdict)]
 
 
-def _narrow_constraints(verdict: Verdict) -> Iterator[ModelWarning]:
-    """Warn of constraints that look like bugs, as `t == 1` from a missing `.contiguous()` or `b == t` from a mask."""
+def _narrow_constraints(verdict: Verdict, stated: Mapping[str, int]) -> Iterator[ModelWarning]:
+    """Warn of constraints that look like bugs, as `t == 1` from a missing `.contiguous()` or `b == t` from a mask.
+
+    One that only asks for the `stated` sizes is meant.
+    """
     for needed in verdict.requirements:
-        if narrow := [part for part in conjuncts(needed.test) if _takes_freedom(part)]:
+        unstated = [part for part in conjuncts(needed.test) if Substitution(stated)(part) is not True]
+        if narrow := list(filter(_takes_freedom, unstated)):
             cause = needed.reason if needed.error is None else f"{type(needed.error).__name__}: {needed.error}"
             summary = f"works only for {' and '.join(map(describe, narrow))}"
             yield ModelWarning(summary, needed.place or SourceLocation(), cause.partition("\n")[0])

@@ -32,6 +32,8 @@ def test_a_hub_target_needs_only_a_config(cli, config, output):
     Path("config.json").write_bytes(b"\xef\xbb\xbf" + config.to_json_string().replace("\n", "\r\n").encode())
     result = cli("check", "hf:.", "--json")
     assert (result.exit_code, json.loads(result.stdout)["outputs"]["logits"]) == (0, output)
+    # Whisper works only for the frames that its config states, which is no sign of a bug.
+    assert not json.loads(result.stdout)["warnings"]
 
 
 def test_gpt2_counts_its_tied_embedding_once(cli):
