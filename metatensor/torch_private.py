@@ -715,6 +715,8 @@ else:
 MEMORY_HISTORY = _location("torch.cuda.memory._record_memory_history"), _location("torch.cuda.memory._dump_snapshot")
 # What `Module.to` reads its arguments with.
 PARSE_TO = _location("torch._C._nn._parse_to")
+_DEVICE_MODULE = _resolve("torch.utils._device")
+_CURRENT_DEVICE = _declare("torch.utils._device.CURRENT_DEVICE", is_essential=True)
 _COLLATE_FUNCTIONS = "torch.utils.data._utils.collate.default_collate_fn_map"
 _declare(_COLLATE_FUNCTIONS)
 _LOADER_WORKER = "torch.utils.data._utils.worker"
@@ -866,3 +868,9 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 def elastic_launch_parts(launch: Any) -> tuple[Any, Any]:
     """Return the `LaunchConfig` of an `elastic_launch`, and the program or function that each of its ranks runs."""
     return launch._config, launch._entrypoint
+
+
+def chosen_device() -> torch.device | None:
+    """The default device, if one was chosen. `torch.get_default_device` would make a tensor there to tell."""
+    device: torch.device | None = getattr(_DEVICE_MODULE, _CURRENT_DEVICE)
+    return device

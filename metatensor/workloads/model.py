@@ -44,6 +44,8 @@ class Target:
     adapter: Mapping[str, Any] | None = None
     # Whether another method of the module stands in for `forward`.
     is_method: bool = False
+    # The card that its file has made PyTorch's default device.
+    default_device: str | None = None
 
 
 @dataclass(frozen=True)

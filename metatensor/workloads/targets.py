@@ -166,7 +166,8 @@ def find_callable(reference: Reference, if_present: bool = False) -> Any:
         module, _ = _imported(reference.source, lambda sentence: None)
         if if_present and not hasattr(module, reference.name.partition(".")[0]):
             return None
-        return _found(module, reference, has_inputs=True)
+        with on_default_device(_default_device(module)):
+            return _found(module, reference, has_inputs=True)
 
 
 def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptions, as_module: bool = False) -> Target:
@@ -184,9 +185,27 @@ def load_target(text: str, frontend: str | None, has_inputs: bool, hub: HubOptio
     fallbacks: list[str] = []
     with _without_our_arguments(reference.source), standing_in(_stand_ins, fallbacks.append):
         module, is_kept = _imported(reference.source, fallbacks.append)
-        found = _found(module, reference, has_inputs)
+        with on_default_device(device := _default_device(module)):
+            found = _found(module, reference, has_inputs)
     target = _target_of(found, module, reference, frontend, as_module, is_kept and reference.call is None)
-    return replace(target, assumptions=[*dict.fromkeys(fallbacks)])
+    return replace(target, assumptions=[*dict.fromkeys(fallbacks)], default_device=device)
+
+
+def _default_device(module: ModuleType) -> str | None:
+    if not (chosen_card() and "torch" in sys.modules):
+        return None
+    from ..torch.trace.card_on_import import default_device_of
+
+    return default_device_of(module)
+
+
+def on_default_device(device: str | None) -> AbstractContextManager[object]:
+    """A block in which PyTorch makes new tensors on this device. None changes nothing."""
+    if device is None:
+        return nullcontext()
+    from ..torch.trace.state_restoration import default_device
+
+    return default_device(device)
 
 
 def _stand_ins() -> StandIns:

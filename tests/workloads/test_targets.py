@@ -231,12 +231,62 @@ def test_a_file_that_picks_its_device_on_import_sees_the_card(cli, options):
     assert forgetful.exit_code == bool(options) == ("float32[n, 8]@cuda:0\n  other" in forgetful.stdout)
 
 
-@pytest.mark.parametrize(
-    "call", ["set_default_tensor_type(torch.cuda.FloatTensor)", "set_default_device('cuda')", "cuda.Stream()"]
-)
-def test_a_file_that_needs_a_real_card_on_import_is_told_of_none(cli, call):
+SETS_THE_DEFAULT = """
+import torch
+torch.{}
+made = torch.ones(8)
+assert torch.get_default_device().type == made.device.type == "cuda" and made.sum().item() == 8
+on_host = torch.ones(8, device="cpu")
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.plain = torch.ones(8)
+    def forward(self, x): return super().forward(x) + self.plain + made + torch.arange(x.shape[0])[:, None]
+def f(x): return x @ torch.ones(8, 8) + made + torch.tensor([1.0] * 8)
+def mixed(x): return x + on_host
+"""
+
+
+@pytest.mark.parametrize("call", ["set_default_tensor_type(torch.cuda.FloatTensor)", "set_default_device('cuda')"])
+def test_a_file_may_make_the_card_the_default_device(cli, call):
+    Path("default.py").write_text(SETS_THE_DEFAULT.format(call))
+    for command in ("check", "default.py:f"), ("check", "default.py:Net", *ROWS, "--train"):
+        result = cli(*command, "--gpu", "t4")
+        assert result.exit_code == 0 and "real GPU" not in result.stdout, result.output
+    assert "DeviceError" in cli("check", "default.py:mixed", *ROWS, "--gpu", "t4").stdout
+    assert torch.ones(1).is_cpu
+
+
+HOLDS_TENSORS = """
+import dataclasses, torch
+def new(): return torch.ones(8).cuda()
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    mean: torch.Tensor
+    scale = new()
+def shifter(by): return lambda x: x + by
+with torch.device("cuda"):
+    inside = torch.ones(8)
+listed, table, stats, shift = [new(), new()], {"a": (new(),)}, Stats(new()), shifter(new())
+layers = [torch.nn.Linear(8, 8).cuda(), torch.nn.BatchNorm1d(8, affine=False).cuda().eval()]
+layers[0].extra = new()
+derived = [torch.stack(listed).max(0).values, torch.zeros(8, device=listed[0].device)]
+def f(x, default=new()):
+    x = layers[1](layers[0](shift(x))) + layers[0].extra + default + inside
+    return x + sum(listed) + table["a"][0] + stats.mean * Stats.scale + sum(derived)
+"""
+
+
+def test_tensors_that_were_sent_to_the_card_are_there_whatever_holds_them(cli):
+    Path("holds.py").write_text(HOLDS_TENSORS)
+    result = cli("check", "holds.py:f", *ROWS, "--gpu", "t4")
+    assert result.exit_code == 0 and "real GPU" not in result.stdout, result.output
+
+
+def test_a_file_that_needs_a_real_card_on_import_is_told_of_none(cli):
     Path("seeded.py").write_text(
-        f"import torch\nif torch.cuda.is_available(): torch.{call}\ntwo = torch.tensor(2)\ndef f(x): return two * x"
+        "import torch\nif torch.cuda.is_available(): torch.cuda.Stream()\n"
+        "two = torch.tensor(2)\ndef f(x): return two * x"
     )
     result = cli("check", "seeded.py:f", *ROWS, "--gpu", "t4")
     assert result.exit_code == 0 and "On import, seeded.py:2 needs a real GPU" in result.stdout

@@ -16,6 +16,7 @@ from ... import torch_private
 from ...hardware.cards import current_card
 from ...runtime.patching import answer_with, replace
 from ...symbolic import UndecidedError
+from ...torch.trace.card_on_import import set_default_type
 from ...tracing.dispatch import current
 from ..hooks import when_imported
 from ..tensors import device_numbers
@@ -60,7 +61,7 @@ def show_card(usage: Usage) -> None:
     answer_with(torch.cuda.nccl, "version", _NCCL_VERSION)
     for owner, name in (torch.cuda.profiler, "start"), (torch.cuda.profiler, "stop"), *torch_private.MEMORY_HISTORY:
         answer_with(owner, name, None)
-    replace(torch, "set_default_tensor_type", _set_default_type)
+    replace(torch, "set_default_tensor_type", set_default_type)
     replace(*torch_private.START_CUDA, lambda original: usage.start_cuda())
     vars(torch.cuda)["default_generators"] = tuple(Generator(f"cuda:{index}") for index in range(usage.gpu_count()))
     replace(torch.autograd.profiler.profile, "__init__", _profile_the_host)
@@ -107,12 +108,6 @@ def _scatter(original: object, tensor: torch.Tensor, devices: Sequence[int], *_:
 
 def _refuse_graphs(*_: object, **__: object) -> None:
     raise UndecidedError("the script captures a CUDA graph, whose private memory pool is not modelled")
-
-
-def _set_default_type(original: Callable[[Any], None], kind: Any) -> None:
-    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    original(name.replace(".cuda.", "."))
-    torch.set_default_device("cuda" if ".cuda." in name else None)
 
 
 def _legacy_type(on_host: Any) -> type:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...runtime.threads import OtherThreads
+from ...torch_private import chosen_device
 from ...tracing.frontend import Modes
 from ...tracing.saved_state import SavedDict
 
@@ -64,16 +65,28 @@ def kept_global_state(other_threads: OtherThreads) -> Iterator[ExitStack]:
                 torch.set_default_dtype(dtype)
 
 
+@contextmanager
+def default_device(device: torch.device | str | None) -> Iterator[None]:
+    """`torch.set_default_device` for a block."""
+    earlier = chosen_device()
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(earlier)
+
+
 @dataclass(frozen=True)
 class _Modes:
     inference: bool
     gradients: bool
     cpu_autocast: torch.dtype | None
+    device: torch.device | None
 
     @classmethod
     def now(cls) -> _Modes:
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        return cls(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast)
+        return cls(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast, chosen_device())
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -82,6 +95,8 @@ class _Modes:
             if self.inference != now.inference:
                 undo.enter_context(torch.inference_mode(self.inference))
             undo.enter_context(torch.set_grad_enabled(self.gradients))
+            if self.device != now.device:
+                undo.enter_context(default_device(self.device))
             if self.cpu_autocast != now.cpu_autocast:
                 undo.enter_context(torch.autocast("cpu", self.cpu_autocast, enabled=self.cpu_autocast is not None))
             if self.cpu_autocast is not None:
@@ -91,5 +106,5 @@ class _Modes:
 
 
 def capture_modes() -> Modes:
-    """PyTorch's present gradient, inference and autocast modes."""
+    """PyTorch's present gradient, inference and autocast modes, and its default device."""
     return _Modes.now().entered
