@@ -13,7 +13,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -24,6 +24,7 @@ import click
 from ..runtime.collector import skip_young_collections
 from ..runtime.disk_cache import file_stamp
 from ..runtime.locations import Origin, is_own_file, origin_of, short_path
+from ..workloads.kept_guesses import KeptGuesses, kept_guesses
 from .streams import tell
 
 _POLL_SECONDS = 0.01
@@ -61,6 +62,7 @@ class _Watcher:
         self._libraries: list[str] = []
         self._environment = self._first_environment = dict(os.environ)
         self._polls = 0
+        self._guesses: dict[Hashable, Any] = {}
 
     def run(self) -> NoReturn:
         while True:
@@ -82,7 +84,7 @@ class _Watcher:
         """Wait for an answer. If a file changes first, as after an endless loop, give up and return that file."""
         start, context = time.monotonic(), multiprocessing.get_context("fork")
         reader, writer = context.Pipe(duplex=False)
-        fork = context.Process(target=_answer_and_report, args=(self._answer, writer))
+        fork = context.Process(target=_answer_and_report, args=(self._answer, KeptGuesses(self._guesses), writer))
         with reader, writer, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             fork.start()
             try:
@@ -105,7 +107,8 @@ class _Watcher:
         while reader.poll():
             kind, *details = reader.recv()
             if kind == "done":
-                self._libraries, self._environment = details
+                self._libraries, self._environment, guesses = details
+                self._guesses |= guesses
                 return True
             path, stamp = details
             if kind == "written":
@@ -163,17 +166,18 @@ def _is_changed(loaded_under: Mapping[str, str], first: Mapping[str, str], lates
     return any(latest.get(name, value) != value for name, value in loaded_under.items() if first.get(name) != value)
 
 
-def _answer_and_report(answer: Callable[[], None], watcher: Connection) -> None:
+def _answer_and_report(answer: Callable[[], None], guesses: KeptGuesses, watcher: Connection) -> None:
     """In a fork: print the answer, and tell the watcher of each file before it is read."""
     # Python tells a source from its bytecode by the size and the second of the save, which two quick edits can share.
     sys.dont_write_bytecode = True
     sys.addaudithook(partial(_report_file, watcher))
+    kept_guesses.set(guesses)
     with suppress(SystemExit, KeyboardInterrupt):
         answer()
     libraries = [name for name in list(sys.modules) if origin_of(name) is not Origin.USER]
     sys.stdout.flush()
     sys.stderr.flush()
-    watcher.send(("done", libraries, dict(os.environ)))
+    watcher.send(("done", libraries, dict(os.environ), guesses.found))
 
 
 def _report_file(watcher: Connection, event: str, arguments: tuple[Any, ...]) -> None:

@@ -34,6 +34,6 @@ def collector_paused() -> Iterator[None]:
 
 def skip_young_collections() -> None:
     """Move all objects to the oldest generation without scanning them. Only a full collection then looks at them."""
-    # They must not stay frozen, since a trace searches the heap for the libraries' functions that it redirects.
+    # If they stayed frozen, a trace that searches the heap for a function would have to index them first.
     gc.freeze()
     gc.unfreeze()

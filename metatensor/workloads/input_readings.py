@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -19,6 +20,9 @@ from ..tracing.target import TraceTarget
 
 # The traces that are spent on telling an `assert` from a branch whose other side works too.
 _MOST_BRANCHES = 16
+# A size that comes under one of these names keeps it.
+_MEANINGS = ("batch", "nodes", "edges")
+_EXAMPLE_CHANNELS, _EXAMPLE_SIZE = 3, 32
 # The usual names of the axes beside the batch, by their number.
 _AXES = {
     1: ["features"],
@@ -57,28 +61,71 @@ class Reading:
     shares_batch: bool
     # Whether all results are single numbers, as a loss is, so that no rows can be followed.
     is_reduced: bool
+    # Whether the sizes that came with a meaning are still free, and no input has one free size on two axes.
+    is_natural: bool
+    # How many conditions the sizes must meet.
+    requirements: int
+    # Whether lazy layers needed numbers, which we chose.
+    has_examples: bool
+
+    @property
+    def pattern(self) -> str:
+        """The texts without their numbers, which an edit of a layer's width changes."""
+        return re.sub(r"(?<=[\[,])\d+", "", " ".join(self.texts))
 
 
 def reading_of(
     slots: Sequence[Slot], explorer: PathExplorer, path: Path, build: Callable[[Sequence[str]], TraceTarget]
 ) -> Reading:
     """Put in the numbers and the shared names that a working path needs, and give the other sizes usual names."""
-    settled = _renamed(slots, _settled_sizes(explorer, path))
-    narrower = path if settled == slots else PathExplorer(build([slot.text for slot in settled])).furthest_path()
-    if error_of(narrower) is None:
-        slots, path = settled, narrower
-    graph, longest = path.graph, max(slots, key=lambda slot: len(slot.sizes))
-    leading = longest.sizes[:2] if len(longest.sizes) > 2 else longest.sizes[: len(longest.sizes) - 1]
-    batch = next((size for size in leading if _is_batch(graph, size)), None)
-    equations = {
-        guard.test for guard in size_guards(graph) if guard.kind is Kind.REQUIREMENT and _is_equation(guard.test)
-    }
-    freedom = len(graph.size_names) - len(equations)
+    meanings = _meanings(slots)
+    numbers, examples = _settled_sizes(explorer, path), _lazy_examples(slots, path.graph)
+    for choice in examples or [{}]:
+        settled = _renamed(_renamed(slots, numbers), choice)
+        narrower = path if settled == slots else PathExplorer(build([slot.text for slot in settled])).furthest_path()
+        if error_of(narrower) is None:
+            slots, path = settled, narrower
+            break
+    graph = path.graph
+    batch = _batch_of(slots, graph)
+    requirements = {guard.test for guard in size_guards(graph) if guard.kind is Kind.REQUIREMENT}
+    freedom = len(graph.size_names) - sum(map(_is_equation, requirements))
     texts = [slot.text for slot in _renamed(slots, _usual_names(slots, batch))]
     batch_axes = {slot.sizes.index(batch) if batch in slot.sizes else None for slot in slots if slot.sizes}
     shares_batch = batch is not None and len(batch_axes) == 1
     is_reduced = not any(value.layout.shape for value in graph.output_values.values())
-    return Reading(texts, batch is not None, freedom, shares_batch, is_reduced)
+    free = [[size for size in slot.sizes if not size.isdigit()] for slot in slots]
+    is_natural = _meanings(slots) == meanings and all(len(set(sizes)) == len(sizes) for sizes in free)
+    has_batch = batch is not None
+    return Reading(texts, has_batch, freedom, shares_batch, is_reduced, is_natural, len(requirements), bool(examples))
+
+
+def _meanings(slots: Sequence[Slot]) -> set[str]:
+    return {size for slot in slots for size in slot.sizes if size in _MEANINGS}
+
+
+def _batch_of(slots: Sequence[Slot], graph: Graph) -> str | None:
+    if meanings := _meanings(slots):
+        return "batch" if "batch" in meanings else None
+    longest = max(slots, key=lambda slot: len(slot.sizes))
+    # The last axis holds features, but tokens have none.
+    leading = longest.sizes if longest.dtype == "int64" and len(longest.sizes) > 1 else longest.sizes[:-1]
+    return next((size for size in leading[:2] if _is_batch(graph, size)), None)
+
+
+def _lazy_examples(slots: Sequence[Slot], graph: Graph) -> list[dict[str, str]]:
+    """Numbers for the sizes from which lazy layers made their weights: usual ones, and those of the trace."""
+    pinned = {
+        symbol.name
+        for condition in graph.size_conditions
+        if condition.kind is Kind.PIN and condition.place.scope and condition.place.scope.type_name.startswith("Lazy")
+        for symbol in condition.test.symbols
+    }
+    if not pinned:
+        return []
+    names = _usual_names(slots, None)
+    usual = {size: str(_EXAMPLE_CHANNELS if names.get(size) == "channels" else _EXAMPLE_SIZE) for size in pinned}
+    return [usual, {size: str(graph.size_witness[size]) for size in pinned}]
 
 
 def usual_texts(slots: Sequence[Slot]) -> list[str]:
@@ -150,7 +197,7 @@ def _is_batch(graph: Graph, size: str) -> bool:
 
 def _usual_names(slots: Sequence[Slot], batch: str | None) -> dict[str, str]:
     """A name for each free size, from where it first stands. One that is taken gets its input's name in front."""
-    names = {} if batch is None else {batch: "batch"}
+    names = {size: size for size in _meanings(slots)} | ({} if batch is None else {batch: "batch"})
     for slot in slots:
         sizes = [size for size in slot.sizes if size != batch]
         usual = _AXES.get(len(sizes)) or ["batch", *[f"axis{axis}" for axis in range(1, len(sizes))]]

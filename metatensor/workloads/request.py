@@ -30,7 +30,7 @@ from .build_limits import build_within_limits
 from .hub.files import Repository
 from .inputs import nested, parse_arguments, parse_inputs, require_fitting, with_omissions
 from .model import TRACED_PASSES, HubOptions, Target, TargetError
-from .targets import copy_sharing_weights, is_saved, is_torch_module, load_target
+from .targets import copy_sharing_weights, is_saved, is_torch_module, load_target, on_default_device
 
 if TYPE_CHECKING:
     import torch
@@ -236,7 +236,8 @@ class Request:
         return self._with_inputs(target)
 
     def _with_inferred_inputs(self, target: Target) -> TraceTarget:
-        from .input_search import infer_inputs, missing_parameters
+        from .input_parameters import missing_parameters
+        from .input_search import infer_inputs
 
         parameters = missing_parameters(target.function, nested(parse_arguments(self.args)))
         if not parameters:
@@ -245,21 +246,21 @@ class Request:
         def build(inputs: Sequence[str], args: Sequence[str]) -> TraceTarget:
             plain = Request(self.target, inputs, [*self.args, *args])
             call = plain._call(target, *parse_inputs(target, inputs, ()))
-            is_module = is_torch_module(target.function)
-            return trace_target(plain._step(target, len(inputs)), call.args, call.kwargs) if is_module else call
+            return plain._traced_step(target, call) if is_torch_module(target.function) else call
 
         weights = target.function.parameters() if is_torch_module(target.function) else ()
         weight = next((weight for weight in weights if weight.is_floating_point() and not weight.is_meta), None)
         floats = "float32" if weight is None else str(weight.dtype).removeprefix("torch.")
+        device = (target.default_device or "cpu") if weight is None else str(weight.device)
         try:
-            found = infer_inputs(parameters, build, floats, "cpu" if weight is None else str(weight.device))
+            found = infer_inputs(self.target, parameters, build, floats, device)
         except UndecidedError as error:
             if not (self.is_on_card and isinstance(error.__cause__, DeviceError)):
                 raise
             # The code itself puts tensors on the card, so it works only once the model and its inputs are there.
             if is_torch_module(target.function):
                 Request(self.target, device=self.device)._prepared(target)
-            found = infer_inputs(parameters, build, floats, str(self.device))
+            found = infer_inputs(self.target, parameters, build, floats, str(self.device))
         if self.loss is not None:
             own = shlex.join(word for text in found.inputs for word in ("--input", text))
             raise SpecError(
@@ -274,9 +275,7 @@ class Request:
         call = self._call(target, positional, named)
         if is_torch_module(target.function):
             target = self._prepared(with_omissions(target, positional, named))
-            step = trace_target(
-                self._step(target, len(call.args) + len(call.kwargs)), call.args, call.kwargs, call.check_result
-            )
+            step = replace(self._traced_step(target, call), stated_sizes=target.examples if self.is_from_hub else {})
             return replace(step, assumptions=target.assumptions, position_limits=target.position_limits)
         if stray := [name for name in self._given if name in _MODULE_OPTIONS]:
             raise TargetError(f"--{_flag(stray[0])} needs a torch.nn.Module as the target")
@@ -288,11 +287,18 @@ class Request:
             raise SpecError(f"{twice[0]} is both an --input and an --arg")
         args = tuple(map(self._input, positional))
         kwargs = nested({**{name: self._input(item) for name, item in named.items()}, **plain})
-        if not positional and not named:
-            return annotated_target(target.function, kwargs)
-        if self.loss is None:
-            require_fitting(target.function, args, kwargs)
-        return trace_target(target.function, args, kwargs)
+        with on_default_device(target.default_device):
+            if not positional and not named:
+                return annotated_target(target.function, kwargs)
+            if self.loss is None:
+                require_fitting(target.function, args, kwargs)
+            return trace_target(target.function, args, kwargs)
+
+    def _traced_step(self, target: Target, call: TraceTarget) -> TraceTarget:
+        """The call of a module, as a step of the kind that the options ask for."""
+        step = self._step(target, len(call.args) + len(call.kwargs))
+        with on_default_device(target.default_device):
+            return trace_target(step, call.args, call.kwargs, call.check_result)
 
     def _target(self) -> Target:
         if isinstance(self.target, str):

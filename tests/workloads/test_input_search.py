@@ -1,6 +1,8 @@
 """Inputs that are inferred. Eager runs each on the inferred specs."""
 
+import contextvars
 import json
+import pickle
 import shlex
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from metatensor.symbolic import SpecError, UndecidedError
+from metatensor.workloads.kept_guesses import KeptGuesses, kept_guesses
 from metatensor.workloads.request import Request
 
 
@@ -47,6 +50,44 @@ class Optional(nn.Module):
         return F.embedding(ids, torch.ones(9, 4)).cumsum(1).flatten(2).sum(2)
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x, hidden):
+        return super().forward(x, hidden)
+
+
+class Pooled(nn.Linear):
+    def forward(self, x, lengths):
+        return (super().forward(x) * (torch.arange(x.shape[0])[:, None] < lengths)[..., None]).sum(0)
+
+
+class Denoiser(nn.Conv2d):
+    def forward(self, x, t, y):
+        return super().forward(x) + (t[:, None] + F.embedding(y, torch.ones(9, 8)))[:, :, None, None]
+
+
+class GraphLayer(nn.Linear):
+    def forward(self, x, edge_index):
+        source, target = edge_index
+        return x.index_add(0, target, super().forward(x)[source])
+
+
+class Segmenter(nn.Conv2d):
+    def forward(self, batch):
+        image, labels = batch
+        return F.cross_entropy(super().forward(image), labels)
+
+
+class Recommender(nn.Linear):
+    def forward(self, user, item, dense):
+        table = torch.ones(9, 4)
+        return super().forward(torch.cat([F.embedding(user, table), F.embedding(item, table), dense], 1))
+
+
+class Difference(nn.Linear):
+    def forward(self, x, t):
+        return super().forward(x) - t
+
+
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
@@ -63,6 +104,14 @@ class Optional(nn.Module):
         (EarlyReturn(), ["scores=float32[batch,features]", "labels=int64[batch]"]),
         (Levels(), [f"levels.{item}=float32[batch,7]" for item in range(3)]),
         (Optional(), ["ids=int64[batch,seq]"]),
+        (Recurrent(6, 4), ["x=float32[seq,batch,6]", "hidden.0=float32[1,batch,4]", "hidden.1=float32[1,batch,4]"]),
+        (Pooled(6, 4), ["x=float32[seq,batch,6]", "lengths=int64[batch]"]),
+        (Denoiser(3, 8, 1), ["x=float32[batch,3,height,width]", "t=float32[batch]", "y=int64[batch]"]),
+        (GraphLayer(4, 4), ["x=float32[nodes,4]", "edge_index=int64[2,edges]"]),
+        (Segmenter(3, 5, 1), ["batch.0=float32[batch,3,height,width]", "batch.1=int64[batch,height,width]"]),
+        (Recommender(11, 1), ["user=int64[batch]", "item=int64[batch]", "dense=float32[batch,3]"]),
+        (Difference(6, 4), ["x=float32[batch,6]", "t=float32[batch,4]"]),
+        (nn.LazyConv2d(4, 1), ["input=float32[batch,3,height,width]"]),
     ],
     ids=lambda item: type(item).__name__,
 )
@@ -119,3 +168,21 @@ def test_the_commands_use_the_inferred_names(cli):
         cli(*sized, *shlex.split("\n".join(inferred["assumptions"]).partition("tracing:\n")[2].splitlines()[0])).stdout
     )
     assert inferred["peak"] == stated["peak"] and inferred["inputs"] == {"input": "float32[batch, 3, height, width]"}
+
+
+def test_a_watched_target_keeps_its_guess_only_while_that_works(tmp_path):
+    guesses, file = KeptGuesses(), tmp_path / "edited.py"
+
+    def saved(layers):
+        file.write_text(f"from torch import nn\nnet = nn.Sequential({layers})")
+        guesses.earlier |= pickle.loads(pickle.dumps(guesses.found))
+        context = contextvars.copy_context()
+        context.run(kept_guesses.set, guesses)
+        return context.run(Request(f"{file}:net").resolve).assumptions[0]
+
+    assert "by tracing:\n--input 'input=float32[batch,4]'" in saved("nn.Linear(4, 2)")
+    assert "earlier save:\n--input 'input=float32[batch,16]'" in saved("nn.Linear(16, 2)")
+    assert "by tracing:\n--input 'input=float32[batch,3,height,width]'" in saved("nn.Conv2d(3, 2, 1)")
+    with pytest.raises(UndecidedError, match=r"(?s)ShapeError: convolution.*The search was short"):
+        saved("nn.Conv2d(3, 2, 1), nn.Conv2d(5, 2, 1)")
+    assert "earlier save" in saved("nn.Conv2d(3, 2, 1), nn.ReLU()")
