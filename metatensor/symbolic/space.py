@@ -6,7 +6,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from .conditions import Truth
+from .bounds import bounds
+from .conditions import Cond, Truth, conjuncts
+from .facts import Facts
 from .substitution import Substitution, satisfies
 from .term import Symbol
 from .witness import Budget, NoWitness, Witness, find_witness, valid_values
@@ -47,8 +49,14 @@ class SizeSpace:
 
     def _beside(self, works: Truth, sizes: Mapping[str, int], name: str) -> Iterator[dict[str, int]]:
         """The nearest working sizes below `sizes` along one name, and then above."""
-        declared = self.symbols[name]
+        declared, facts = self.symbols[name], Facts()
+        # A limit such as `n <= 128` spares trying the values beyond it.
+        for part in conjuncts(works):
+            if isinstance(part, Cond) and part.kind == "ge" and part.symbols == {declared}:
+                facts.add(part)
+        low, high = bounds(facts.narrowed(declared))
         for step in -1, 1:
-            values = range(sizes[name] + step, sizes[name] + step * _NEAR, step)
+            near = range(sizes[name] + step, sizes[name] + step * _NEAR, step)
+            values = (value for value in near if low <= value <= high)
             for value in islice(valid_values([works], [declared], sizes, values), 1):
                 yield {**sizes, name: value}
