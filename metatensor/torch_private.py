@@ -585,7 +585,7 @@ FOREACH_TYPE_LISTS: tuple[list[type], ...] = (
 # Sorts their tensors by device and dtype.
 GROUP_TENSORS = _location("torch._C._group_tensors_by_device_and_dtype")
 # The factories that `with torch.device(...)` acts on. The first call fixes the list.
-device_factories: Callable[[], object] = _find("torch.utils._device._device_constructors")
+device_factories: Callable[[], set[object]] = _find("torch.utils._device._device_constructors")
 # TorchScript's table from a Python function to the operator that it compiles to.
 find_script_builtin: Callable[[object], str | None] = _find("torch.jit._builtins._find_builtin")
 register_script_builtin: Callable[[object, str], None] = _find("torch.jit._builtins._register_builtin")

@@ -73,6 +73,7 @@ def conventional_forms(parameters: Sequence[Missing]) -> Iterator[list[tuple[For
         for parameter, convention in zip(parameters[1:], conventions[1:]):
             is_integer = names_labels(parameter) or names_integers(parameter)
             others = [Form("int64", 1), _TOKENS] * is_integer + [main._replace(leading=())]
+            others += [Form(FLOATS, rank) for rank in range(main.rank - 1, 0, -1)]
             choices.append(convention.forms if convention else others)
         yield from map(_arrangements, itertools.product(*choices))
 

@@ -52,7 +52,7 @@ class Slot(NamedTuple):
 class Reading:
     """Inputs that work, and what tells how general they are."""
 
-    texts: list[str]
+    slots: list[Slot]
     # Whether an input has an axis whose rows the model keeps apart, beside another one.
     has_batch: bool
     # How many sizes can be chosen, in spite of the equations that they must meet.
@@ -67,6 +67,15 @@ class Reading:
     requirements: int
     # Whether lazy layers needed numbers, which we chose.
     has_examples: bool
+
+    @property
+    def texts(self) -> list[str]:
+        return [slot.text for slot in self.slots]
+
+    @property
+    def simplicity(self) -> tuple[int, int]:
+        """Greater for more free sizes, and then for fewer conditions on them."""
+        return self.freedom, -self.requirements
 
     @property
     def pattern(self) -> str:
@@ -90,14 +99,14 @@ def reading_of(
     batch = _batch_of(slots, graph)
     requirements = {guard.test for guard in size_guards(graph) if guard.kind is Kind.REQUIREMENT}
     freedom = len(graph.size_names) - sum(map(_is_equation, requirements))
-    texts = [slot.text for slot in _renamed(slots, _usual_names(slots, batch))]
+    named = _renamed(slots, _usual_names(slots, batch))
     batch_axes = {slot.sizes.index(batch) if batch in slot.sizes else None for slot in slots if slot.sizes}
     shares_batch = batch is not None and len(batch_axes) == 1
     is_reduced = not any(value.layout.shape for value in graph.output_values.values())
     free = [[size for size in slot.sizes if not size.isdigit()] for slot in slots]
     is_natural = _meanings(slots) == meanings and all(len(set(sizes)) == len(sizes) for sizes in free)
     has_batch = batch is not None
-    return Reading(texts, has_batch, freedom, shares_batch, is_reduced, is_natural, len(requirements), bool(examples))
+    return Reading(named, has_batch, freedom, shares_batch, is_reduced, is_natural, len(requirements), bool(examples))
 
 
 def _meanings(slots: Sequence[Slot]) -> set[str]:

@@ -152,16 +152,35 @@ class _Search:
             working = filter(self._works, itertools.islice(self._other_ranks(best), _MOST_TRIALS_FOR_BATCH))
             if (aligned := next((trial for trial in working if self.reading(trial).shares_batch), None)) is not None:
                 best, others = self._best_shift(self._with_floats(aligned))
-        if (labelled := self._with_labels(best)) != best:
-            best, others = labelled, []
-        return self._loosened(best), others
+        refined = self._with_labels(self._with_free_sizes(self._loosened(best)))
+        return self._with_integers(refined), others if refined.forms == best.forms else []
+
+    def _with_free_sizes(self, trial: _Trial) -> _Trial:
+        """The trial with one more axis in an input whose sizes are all fixed, if that frees some."""
+        for index, form in enumerate(trial.forms):
+            reading = self.reading(trial)
+            sizes = next((slot.sizes for slot in reading.slots if slot.name == self._parameters[index].name), ())
+            if not (reading.has_batch and sizes and all(size.isdigit() for size in sizes)):
+                continue
+            changed = _Trial(trial.forms).with_form(index, form._replace(rank=form.rank + 1))
+            if self._works(changed) and self.reading(changed).freedom > reading.freedom:
+                trial = changed
+        return trial
+
+    def _with_integers(self, trial: _Trial) -> _Trial:
+        """The trial with integers for ids, lengths and masks of tokens, where those work."""
+        for index, form in enumerate(trial.forms):
+            changed = trial.with_form(index, form._replace(dtype="int64"))
+            if names_integers(self._parameters[index]) and form.rank <= 2 and self._works(changed):
+                trial = changed
+        return trial
 
     def _conventional(self) -> _Trial | None:
         """The first guess from the parameters' names that works, and not only as some sizes happen to broadcast."""
         for arrangements in itertools.islice(conventional_forms(self._parameters), _MOST_CONVENTIONAL_TRIALS):
             trials = [_Trial(tuple(map(self._in_own_dtype, forms))) for forms in arrangements]
             if natural := [trial for trial in trials if self._works(trial) and self.reading(trial).is_natural]:
-                return max(natural, key=lambda trial: (self.reading(trial).freedom, -self.reading(trial).requirements))
+                return max(natural, key=lambda trial: self.reading(trial).simplicity)
         # They would mislead the search, and use up its trials.
         self._tried = {trial: paths for trial, paths in self._tried.items() if trial == self._failed_guess}
         return None
@@ -258,8 +277,7 @@ class _Search:
     def _with_floats(self, trial: _Trial) -> _Trial:
         """The trial with floats wherever they work too. One input of indices does not make the others integers."""
         for index, form in enumerate(trial.forms):
-            dtype = "int64" if names_integers(self._parameters[index]) and form.rank <= 2 else self._dtypes[0]
-            changed = trial.with_form(index, form._replace(dtype=dtype))
+            changed = trial.with_form(index, form._replace(dtype=self._dtypes[0]))
             trial = changed if self._works(changed) else trial
         return trial
 

@@ -83,6 +83,11 @@ class Recommender(nn.Linear):
         return super().forward(torch.cat([F.embedding(user, table), F.embedding(item, table), dense], 1))
 
 
+class Contrastive(nn.Conv2d):
+    def forward(self, image, text):
+        return super().forward(image).mean((2, 3)) @ F.embedding(text, torch.ones(9, 8)).mean(1).t()
+
+
 class Difference(nn.Linear):
     def forward(self, x, t):
         return super().forward(x) - t
@@ -110,6 +115,7 @@ class Difference(nn.Linear):
         (GraphLayer(4, 4), ["x=float32[nodes,4]", "edge_index=int64[2,edges]"]),
         (Segmenter(3, 5, 1), ["batch.0=float32[batch,3,height,width]", "batch.1=int64[batch,height,width]"]),
         (Recommender(11, 1), ["user=int64[batch]", "item=int64[batch]", "dense=float32[batch,3]"]),
+        (Contrastive(3, 8, 1), ["image=float32[batch,3,height,width]", "text=int64[text_batch,seq]"]),
         (Difference(6, 4), ["x=float32[batch,6]", "t=float32[batch,4]"]),
         (nn.LazyConv2d(4, 1), ["input=float32[batch,3,height,width]"]),
     ],
