@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ...core.tape import Value
+from ...graph.graph import Graph, Role
 from ...graph.structure import instances
-from ...symbolic import Truth, all_of, negate
+from ...symbolic import Condition, Truth, all_of, negate
 from ...symbolic.space import SizeSpace
+from ...tracing.blame import is_operators_refusal
 from ..paths.explorer import Path, PathExplorer, error_of
+from ..paths.guards import recipe_for
 from ..paths.index_checks import size_guards
 from ..paths.size_sampling import unproved_lines
 
@@ -32,13 +35,29 @@ def all_sides_work_alike(explorer: PathExplorer, path: Path, works: Truth, space
 
     others = []
     for other in islice(explorer.walk(path, forks), _MOST_TRACES + 1):
+        others.append(other)
+        if _rejects_its_weights(other):
+            continue
         needs = all_of(guard.test for guard in size_guards(other.graph))
         if not _is_alike(path, other) or not space.is_impossible(path.region, works, negate(needs)):
             return False
-        others.append(other)
     # The walk passes over a side for which it finds no steering.
     has_turned = len({tuple(traced.tests) for traced in (path, *others)}) == len(others) + 1
     return 0 < len(others) == flips <= _MOST_TRACES and has_turned
+
+
+def reads_weights(graph: Graph, branch: Condition) -> bool:
+    """Whether a parameter has a part in the values. Training changes it, so they are data like any other."""
+    recipes = filter(None, [recipe_for(graph, symbol.name) for symbol in branch.test.symbols])
+    weights = {given.value.storage for given in graph.inputs if given.role is Role.PARAMETER}
+    return any(not weights.isdisjoint(recipe.part.sources) for recipe in recipes)
+
+
+def _rejects_its_weights(path: Path) -> bool:
+    """Whether the model's own check of such values ends the path, as that of a distribution's scale does."""
+    if path.error is None or path.is_undecided or is_operators_refusal(path.error):
+        return False
+    return reads_weights(path.graph, path.graph.conditions[-1])
 
 
 def _is_alike(path: Path, other: Path) -> bool:

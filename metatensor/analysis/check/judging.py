@@ -37,7 +37,7 @@ from ..paths.index_checks import index_checks, is_limited, size_guards
 from ..paths.induction import InductiveExplorer
 from ..paths.search import Exploration, Gap, Progress, explore_all
 from ..paths.size_sampling import find_divergence, unproved_lines
-from .computed_branches import all_sides_work_alike
+from .computed_branches import all_sides_work_alike, reads_weights
 from .constraints import LONGEST_LINE, Constraint, Failure, describe, simplified
 from .general_path import most_general
 from .inner_annotations import annotation_warnings
@@ -291,7 +291,8 @@ class _Judge:
             lines = unproved_lines(path.graph, [other.graph for other in working])
             branches = [path.graph.conditions[line.branch] for line in lines if line.branch is not None]
             if branches and all_sides_work_alike(self._explorer, path, self._works, self._space):
-                verdict.value_branches = [untaken for untaken in verdict.value_branches if untaken not in branches]
+                proved = [branch for branch in branches if not reads_weights(path.graph, branch)]
+                verdict.value_branches = [untaken for untaken in verdict.value_branches if untaken not in proved]
                 lines = [line for line in lines if line.branch is None]
             for place, _, names, unproved, _ in lines:
                 is_listed = any(gap.place and gap.place.position == place.position for gap in verdict.undecided)

@@ -384,14 +384,16 @@ class MemoryModel:
         return self.on(path).live_bytes(step, sizes)
 
     def _highest(self, paths: Sequence[Path], sizes: Mapping[str, int]) -> Peak:
-        peaks, errors = [], []
+        peaks, errors, sized = [], [], []
         for path in paths:
             try:
                 peaks.append(self._peak_from(path, sizes))
+                sized.append(path)
             except (NoValuesError, FailsAtSizesError) as error:
                 errors.append(error)
         if not peaks:
             raise errors[0]
+        _require_largest_counts(paths, sized)
         if len(peaks) == 1:
             return peaks[0]
         highest, *alternatives = sorted(peaks, key=lambda each: -each.most)
@@ -416,6 +418,16 @@ class MemoryModel:
         if path.graph.value_ranges:
             _require_no_guessed_integer(path)
         return replace(max([peak, *in_between], key=lambda each: each.most), least=peak.least)
+
+
+def _require_largest_counts(paths: Sequence[Path], sized: Sequence[Path]) -> None:
+    """Refuse a peak from a small count where the largest one fails, since one in between may work and take more."""
+    counts = [(site, branch) for path in sized for site, branch in path.value_branches.items() if branch.is_count]
+    at_largest = {site for site, branch in counts if branch.taken}
+    for site, branch in counts:
+        if site not in at_largest and any(path.sides_taken.get(site) for path in paths):
+            reason = "a count becomes a Python number here, and the model fails at its largest value"
+            raise UndecidedError(f"{reason}; give the input an `example`", place=branch.place)
 
 
 def _require_no_guessed_integer(path: Path) -> None:

@@ -378,7 +378,9 @@ class PathExplorer:
             return self._variants[path, index]
         log.debug(__name__, "seeking the other side of `%s`, %s", path.tests[index], path.graph.conditions[index].place)
         steering = steer_to_other_side(path.graph, index)
-        return None if isinstance(steering, NoWitness) else self._variant(path, index, steering, {})
+        if isinstance(steering, NoWitness):
+            return None
+        return self._variant(path, index, replace(steering, layouts_at=path.layouts_at), {})
 
     def _specialized(self, path: Path, sizes: Mapping[str, int]) -> Path:
         variant = self._variant(path, frozenset(sizes.items()), None, sizes)

@@ -167,3 +167,15 @@ def test_the_largest_size_fits_and_meets_the_constraints():
     batch = memory.largest("batch", "1GiB", seq=128)
     assert memory.at(batch=batch, seq=128).peak <= 2**30 < memory.at(batch=batch + 1, seq=128).peak
     assert memory.largest("seq", "1TiB", batch=2) == 1024
+
+
+def test_a_count_whose_largest_value_fails_gives_no_peak_from_a_small_one():
+    @function
+    def model(x):
+        kept, table = x[x > 0], torch.zeros(8)
+        return kept * sum(table[row] for row in range(len(kept)))
+
+    memory = mt.estimate_memory(model, mt.spec("float32[n]"))
+    assert memory.at(n=8).peak >= 2 * 8 * 4
+    with pytest.raises(mt.UndecidedError, match="fails at its largest value"):
+        memory.at(n=100)

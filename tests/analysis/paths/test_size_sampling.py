@@ -85,3 +85,16 @@ def test_a_computed_branch_whose_sides_differ_stays_undecided(other_side):
         return other_side(x) if is_far else x
 
     assert mt.check(function(model), mt.spec("float32[n]")).verdict == "undecided"
+
+
+def test_a_check_of_real_weights_is_listed_as_one_of_data_is():
+    class Policy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log_scale = torch.nn.Parameter(torch.zeros(4))
+
+        def forward(self, x):
+            return torch.distributions.Normal(x, (torch.zeros(x.shape) + self.log_scale).exp()).mean
+
+    report = mt.check(Policy(), mt.spec("float32[b, 4]"))
+    assert report.verdict == "ok" and report.value_branches
