@@ -25,7 +25,7 @@ from metatensor.core.operands import (
 from metatensor.core.registry import rule
 from metatensor.core.strides import fresh, like, packed
 from metatensor.core.traits import AxisFlow, Combine, Lookup, Promotion
-from metatensor.runtime.errors import ArgumentValueError
+from metatensor.runtime.errors import ArgumentValueError, DTypeError
 from metatensor.symbolic import Size, all_of, maximum, product, total
 
 from .pointwise import pointwise
@@ -198,6 +198,8 @@ def ctc_loss(
     require_argument(all_of([blank >= 0, blank < classes]), "blank {} is none of the {} classes", blank, classes)
     for lengths in input_lengths, target_lengths:
         count = lengths.numel if isinstance(lengths, Layout) else len(lengths)
+        if isinstance(lengths, Layout):
+            require(lengths.dtype.is_integer, "lengths must be integers, not {}", lengths.dtype, error=DTypeError)
         require(count == batch, "{} lengths do not go with a batch of {}", count, batch)
     if not isinstance(input_lengths, Layout):
         for length in input_lengths:

@@ -9,6 +9,7 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...core.memory_annotations import EAGER_CHECKPOINTS, SIZED_AS_EAGER
+from ...core.trace_assumptions import OTHER_COUNTS
 from ...graph.graph import Graph, show_sizes
 from ...runtime import log
 from ...runtime.errors import FailsAtSizesError, SizeError, UnsupportedOpError
@@ -423,7 +424,12 @@ class MemoryModel:
 def _require_largest_counts(paths: Sequence[Path], sized: Sequence[Path]) -> None:
     """Refuse a peak from a small count where the largest one fails, since one in between may work and take more."""
     counts = [(site, branch) for path in sized for site, branch in path.value_branches.items() if branch.is_count]
-    at_largest = {site for site, branch in counts if branch.taken}
+    at_largest = {
+        site
+        for path in sized
+        for site, branch in path.value_branches.items()
+        if branch.taken and not any(path.sides.get((site, count)) for count in OTHER_COUNTS)
+    }
     for site, branch in counts:
         if site not in at_largest and any(path.sides_taken.get(site) for path in paths):
             reason = "a count becomes a Python number here, and the model fails at its largest value"

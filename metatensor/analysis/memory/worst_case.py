@@ -49,7 +49,7 @@ def worst_case(explorer: PathExplorer, start: Path, sizer: Sizer) -> WorstCase:
     # A side may also leave its mark in a Python variable. Small programs can afford to try every combination.
     if len(search.branches) > 1:
         paths += filter(works, other_combinations(explorer, paths, spare_traces(start.graph)))
-    paths += _with_new_lines(explorer, paths)
+    paths += _at_other_counts(explorer, paths)
     worst = max(paths, key=search.rank)
     log.debug(__name__, "values choose between %d paths; number %d is the worst", len(paths), paths.index(worst) + 1)
     return WorstCase(
@@ -124,17 +124,14 @@ class _Search:
             return -1
 
 
-def _with_new_lines(explorer: PathExplorer, found: list[Path]) -> Iterator[Path]:
-    """Code may branch unseen on a count that became a Python number, so counts other than the largest are tried.
+def _at_other_counts(explorer: PathExplorer, found: list[Path]) -> Iterator[Path]:
+    """Paths at other values than the largest of each count that became a Python number.
 
-    Those are kept that reach a line that the `found` paths do not.
+    Code may branch unseen on such a count, or allocate more as it gets smaller.
     """
     counts = {site: path for path in found for site, branch in path.value_branches.items() if branch.is_count}
-    lines = {node.place.position for path in found for node in path.graph.nodes} if counts else set()
     for site, path in counts.items():
-        for other in filter(works, other_counts(explorer, path, site)):
-            if any(node.place.position not in lines for node in other.graph.nodes):
-                yield other
+        yield from filter(works, other_counts(explorer, path, site))
 
 
 def typical_sizes(path: Path) -> dict[str, int]:

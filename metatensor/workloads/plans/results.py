@@ -58,7 +58,7 @@ class Plan:
     holders: list[str] = field(default_factory=list)
 
     @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> Plan:
+    def from_fields(cls, fields: dict[str, Any]) -> Plan:
         """The inverse of `dataclasses.asdict`."""
         asked, least = fields["asked"], fields["least"]
         options = [Option(**option) for option in fields["options"]]

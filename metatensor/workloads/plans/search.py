@@ -76,7 +76,7 @@ def plan(
         return _search(asked, gpu is None, trials, processes)
     question = "plan", request.cache_key, asked.sizes, expandable_segments, gpu is None and known_cards()
     if (kept := kept_answer(question)) is not None:
-        return Plan._from_fields(kept)
+        return Plan.from_fields(kept)
     found = _search(asked, gpu is None, trials, processes)
     if (sources := trials.sources()) is not None:
         keep_answer(question, asdict(found), sources)
