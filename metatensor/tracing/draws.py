@@ -77,10 +77,15 @@ def _seed(generator: object, original: Callable[..., None], /, *args: Any, **kwa
     original(*args, **kwargs)
 
 
+def _global_generator(module: Any) -> object:
+    """The generator behind the functions of `random` or `numpy.random`. Those that draw may be patched."""
+    return (module.getstate if module is random else module.get_state).__self__
+
+
 @cache
 def _patcher_of(module: Any) -> Patcher:
     """Make the patches for `random` or `numpy.random`."""
-    seeding = Patch(module, "seed", partial(_seed, module.random.__self__))
+    seeding = Patch(module, "seed", partial(_seed, _global_generator(module)))
     if module is random:
         return Patcher([seeding, Patch(random.Random, "__init__", _new_generator)])
     return Patcher([seeding, Patch(module.bit_generator, "randbits", _numpy_entropy)])
@@ -91,7 +96,7 @@ def draws_watched(snapshot: Snapshot, memory: MemoryAnnotations) -> Iterator[Non
     """Mark the trace if the block draws numbers that do not follow from a seed of its own."""
 
     def watch(module: Any) -> None:
-        snapshot.follow([module.random.__self__])
+        snapshot.follow([_global_generator(module)])
         patches.enter_context(_patcher_of(module).applied())
 
     token = _seeds.set(seeds := _Seeds())

@@ -5,6 +5,7 @@ if eager also fails for many other inputs of the same sizes. One success is proo
 """
 
 import copy
+import itertools
 import random
 import sys
 import traceback
@@ -30,6 +31,8 @@ ORDINARY_DRAWS, ALL_DRAWS = 12, 200
 POINTS_TO_RUN = 4
 # This keeps the samples of an unproved loop few.
 OPERATORS_WITH_LOOPS = 20_000
+# Nested loops over the results of nested loops would fill the machine's memory in eager.
+MOST_LINES = 200_000
 HONEST_REFUSALS = mt.UndecidedError, mt.UnsupportedOpError, mt.SizeError
 
 
@@ -87,6 +90,10 @@ def grade(program, folder):
     return max(comparison.outcomes, key=lambda each: each.grade)
 
 
+class TooLongError(Exception):
+    """Eager is not run to its end at these sizes, so they tell nothing."""
+
+
 class Comparison:
     def __init__(self, program, folder):
         self.program, self.folder, self.points = program, folder, grid(program)
@@ -94,6 +101,7 @@ class Comparison:
         self.model = program.load(folder)()
         self.pristine = copy.deepcopy(self.model)
         self.eager = cache(self._eager)
+        self.points = [point for point in self.points if not isinstance(self.eager(point, 0).error, TooLongError)]
         self.outcomes = [Outcome(Grade.RIGHT)]
 
     def compare(self):
@@ -230,11 +238,14 @@ class Comparison:
 
     def _call(self, arrays):
         model, inputs, live_bytes = copy.deepcopy(self.pristine), tensors(arrays), 0
+        lines = itertools.count()
 
         def count_locals(frame, event, _):
             nonlocal live_bytes
             if frame.f_code is not model.forward.__code__:
                 return None
+            if next(lines) > MOST_LINES:
+                raise TooLongError
             if event == "return":
                 live_bytes = _bytes_of([*frame.f_locals.values(), *inputs, *model.parameters()])
             return count_locals
