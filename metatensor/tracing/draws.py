@@ -18,7 +18,7 @@ from typing import Any
 from ..core.memory_annotations import MemoryAnnotations
 from ..runtime.late_imports import LateImport
 from ..runtime.locations import Origin, origin_of_frame
-from ..runtime.patching import Patch, Patcher, caller_of_patch
+from ..runtime.patching import Patch, Patcher, caller_of_patch, unpatched
 from .saved_state import Saved
 from .snapshot import Snapshot, saved_value
 
@@ -78,8 +78,8 @@ def _seed(generator: object, original: Callable[..., None], /, *args: Any, **kwa
 
 
 def _global_generator(module: Any) -> object:
-    """The generator behind the functions of `random` or `numpy.random`. Those that draw may be patched."""
-    return (module.getstate if module is random else module.get_state).__self__
+    """The generator behind the functions of `random` or `numpy.random`."""
+    return unpatched(module, "shuffle").__self__
 
 
 @cache
