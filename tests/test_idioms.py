@@ -397,8 +397,6 @@ UNDECIDED = {
     # Python needs a size as a plain number.
     dispatch_by_match,
     GridsByShape,
-    # A bound is read from a buffer, so it has no formula.
-    Queue,
     *LOOPS_ON_VALUES,
 }
 each_idiom = pytest.mark.parametrize("idiom", IDIOMS, ids=lambda idiom: idiom.__name__)

@@ -40,6 +40,10 @@ _PERIOD = 64
 Audit = Callable[[PathExplorer, Path, bool], bool]
 
 
+class _LargestCountError(UndecidedError):
+    """No path with the largest value of a count works at the sizes asked for."""
+
+
 class NoValuesError(SizeError):
     """A path that values choose is not taken at these sizes, whatever the values are."""
 
@@ -342,10 +346,11 @@ class MemoryModel:
         """As `peak_at`, with compiled code sized as eager code."""
         try:
             return self._highest(self._paths_at(sizes), sizes)
-        except (NoValuesError, FailsAtSizesError):
+        except (NoValuesError, FailsAtSizesError, _LargestCountError):
             if not self.explorer.can_trace or not self.value_branches:
                 raise
-            # At these sizes, values may take sides that were not tried together, or that fail at typical sizes.
+            # At these sizes, values may take sides that were not tried together, or that fail at typical sizes, and
+            # a count may have another largest value.
             start = self.explorer.working_at({name: sizes[name] for name in self.main.graph.size_names})
             if start is None:
                 raise
@@ -394,7 +399,8 @@ class MemoryModel:
                 errors.append(error)
         if not peaks:
             raise errors[0]
-        _require_largest_counts(paths, sized)
+        if self.explorer.can_trace:
+            _require_largest_counts(sized)
         if len(peaks) == 1:
             return peaks[0]
         highest, *alternatives = sorted(peaks, key=lambda each: -each.most)
@@ -421,7 +427,7 @@ class MemoryModel:
         return replace(max([peak, *in_between], key=lambda each: each.most), least=peak.least)
 
 
-def _require_largest_counts(paths: Sequence[Path], sized: Sequence[Path]) -> None:
+def _require_largest_counts(sized: Sequence[Path]) -> None:
     """Refuse a peak from a small count where the largest one fails, since one in between may work and take more."""
     counts = [(site, branch) for path in sized for site, branch in path.value_branches.items() if branch.is_count]
     at_largest = {
@@ -431,9 +437,9 @@ def _require_largest_counts(paths: Sequence[Path], sized: Sequence[Path]) -> Non
         if branch.taken and not any(path.sides.get((site, count)) for count in OTHER_COUNTS)
     }
     for site, branch in counts:
-        if site not in at_largest and any(path.sides_taken.get(site) for path in paths):
+        if site not in at_largest:
             reason = "a count becomes a Python number here, and the model fails at its largest value"
-            raise UndecidedError(f"{reason}; give the input an `example`", place=branch.place)
+            raise _LargestCountError(f"{reason}; give the input an `example`", place=branch.place)
 
 
 def _require_no_guessed_integer(path: Path) -> None:

@@ -179,6 +179,8 @@ def test_a_count_whose_largest_value_fails_gives_no_peak_from_a_small_one():
     assert memory.at(n=8).peak >= 2 * 8 * 4
     with pytest.raises(mt.UndecidedError, match="fails at its largest value"):
         memory.at(n=100)
+    with pytest.raises(mt.UndecidedError, match="fails at its largest value"):
+        mt.estimate_memory(model, mt.spec("float32[100]")).at()
 
 
 def test_a_peak_that_grows_as_a_count_shrinks_is_taken_at_the_small_count():
