@@ -479,3 +479,7 @@ def test_the_model_is_left_as_it_was(idiom):
     mt.check(model, x).program.run(data(idiom, 2, 6))
     mt.estimate_memory(model, x).at(b=2, n=6)
     assert repr(vars(model)) == before
+
+
+def test_an_error_has_the_number_that_a_buffer_gives():
+    assert "axis 0 has size 3, and only size 1 can expand to 2\n" in str(checked(Queue))

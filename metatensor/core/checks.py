@@ -29,10 +29,8 @@ def require(condition: Truth, reason: str, *parts: object, error: type[OperatorE
     if condition is True:
         return
     decider = current()
-    if decider.decide(condition) is not True:
-        reason = reason.format(*parts)
-        if not decider.require(condition, reason):
-            raise error(reason)
+    if decider.decide(condition) is not True and not decider.require(condition, reason.format(*parts)):
+        raise error(reason.format(*map(decider.as_computed, parts)))
 
 
 def known(condition: Truth) -> bool:

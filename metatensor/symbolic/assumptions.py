@@ -18,7 +18,7 @@ from .limits import LimitError, current_limits
 from .scope import Decider, numeric_range
 from .sizes import Size, admits, merge_symbols, of_atom
 from .substitution import Substitution, satisfies, symbols_of
-from .term import Formula, Symbol, symbol
+from .term import Formula, Symbol, Term, symbol
 from .witness import NoWitness, Witness, default_value, find_witness
 
 # The reason of a pin. On values its kind is `VALUE`, so only this tells it from a branch.
@@ -127,6 +127,11 @@ class Assumptions(Decider):
     def simplify(self, term: Any) -> Any:
         """An equal term under the recorded conditions: after `n == 4`, `2 * n` is 8."""
         return self.facts.simplify(term)
+
+    def as_computed(self, term: Any) -> Any:
+        if not isinstance(term, Term):
+            return term
+        return Substitution({name: self.witness[name] for name in self.computed})(term)
 
     def require(self, condition: Truth, reason: str) -> bool:
         """Record a condition without which the program fails, and move the witness to meet it.

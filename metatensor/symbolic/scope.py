@@ -46,6 +46,10 @@ class Decider:
         """`term` under what is assumed so far."""
         return term
 
+    def as_computed(self, term: Any) -> Any:
+        """`term` for a message, with numbers in place of the symbols whose values were computed."""
+        return term
+
     def require(self, condition: Truth, reason: str) -> bool:
         """Assume a condition without which the program fails. False if it cannot hold."""
         return condition is not False
