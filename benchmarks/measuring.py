@@ -4,7 +4,6 @@
 """
 
 import argparse
-import gc
 import statistics
 import time
 import warnings
@@ -65,9 +64,6 @@ def compare_peaks(cases, count, threads):
         if len(steps) == count:
             break
     print(f"{len(steps)} steps; left out: {dict(left_out)}", flush=True)
-    # The oracle collects garbage before each step, and need not look through all the traces each time.
-    gc.collect()
-    gc.freeze()
     for each in threads:
         torch.set_num_threads(each)
         errors = {"modelled": [], "by default": [], "measured": []}

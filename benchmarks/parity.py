@@ -5,7 +5,6 @@ code first. Each module is checked in evaluation mode. Its verdict, `holds`, val
 """
 
 import argparse
-import gc
 import math
 import re
 import signal
@@ -272,9 +271,6 @@ def outcomes_of(cases):
     """Each case's name, with its outcome or the reason why it is left out. Misses are printed as they come."""
     seen = set()
     for case in cases:
-        # The oracle of peaks collects garbage, and need not look through all that earlier cases left.
-        gc.collect()
-        gc.freeze()
         started = time.process_time()
         try:
             if case.source in seen:

@@ -1,6 +1,5 @@
 """A sweep over a range of seeds: `python -m tests.random_programs 0 500`."""
 
-import gc
 import json
 import sys
 import tempfile
@@ -38,9 +37,6 @@ def main(start, stop, seeds, shrinks, undecided, results):
         for seed in seeds or range(start, stop):
             program = generate(seed)
             outcome = grade(program, Path(folder))
-            # Tracing searches the heap at times, which is quicker without the modules and caches that are to stay.
-            gc.collect()
-            gc.freeze()
             grades[outcome.grade] += 1
             without_trap[outcome.grade] += not program.has_trap
             if results is not None:
