@@ -9,7 +9,7 @@ from typing import Any
 from ..symbolic import Size, Symbol, all_of, bounds, extent, if_nonempty, product, symbols_of, where
 from ..symbolic.term import intern
 from .devices import Device
-from .dtypes import DType
+from .dtypes import DType, as_dtype
 
 Shape = tuple[Size, ...]
 
@@ -37,13 +37,14 @@ class Layout:
         cls,
         shape: Iterable[Size],
         strides: Iterable[Size],
-        dtype: DType,
+        dtype: DType | str,
         device: Device,
         offset: Size = 0,
         conj: bool = False,
         neg: bool = False,
     ) -> Layout:
-        fields = tuple(shape), tuple(strides), dtype, device, offset, conj, neg
+        # A name equals its DType, so a layout that kept one would be handed to every other rule too.
+        fields = tuple(shape), tuple(strides), as_dtype(dtype), device, offset, conj, neg
 
         def build() -> Layout:
             made = object.__new__(cls)

@@ -179,7 +179,7 @@ def _same(left: Size, right: Size) -> bool:
     return left is right or known(left == right)
 
 
-def like(layout: Layout, dtype: DType | None = None, memory_format: str | None = PRESERVE) -> Layout:
+def like(layout: Layout, dtype: str | None = None, memory_format: str | None = PRESERVE) -> Layout:
     """A new tensor of the same shape, as `empty_like` lays it out: by default, with the same order of axes."""
     shape = layout.shape
     if memory_format not in (None, PRESERVE):
@@ -197,7 +197,7 @@ def self_overlaps(layout: Layout) -> Truth:
     return all_of([any_of(repeats), *[size > 0 for size in layout.shape]]) if repeats else False
 
 
-def fresh(model: Layout, shape: Iterable[Size], dtype: DType | None = None, memory_format: str | None = None) -> Layout:
+def fresh(model: Layout, shape: Iterable[Size], dtype: str | None = None, memory_format: str | None = None) -> Layout:
     """A new tensor of any shape on the device of `model`. By default it is contiguous and has the model's dtype."""
     shape = tuple(shape)
     strides = dense_strides(shape, format_order(len(shape), memory_format))

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import metatensor as mt
 from metatensor.analysis.memory.flops import flops
+from metatensor.core.devices import as_device
 from metatensor.core.registry import all_operators, operator
 from metatensor.core.schema import schema_of
 from metatensor.core.traits import Lookup
@@ -110,3 +111,11 @@ def test_a_target_may_be_an_input_where_eager_allows_it(call):
         return False
 
     assert is_refused(lambda *inputs: mt.trace(function(call), *inputs)) == is_refused(call)
+
+
+@pytest.mark.parametrize("name", ["int64", "long", torch.int64])
+def test_a_rule_may_name_a_dtype_as_a_spec_does(name):
+    model = mt.Layout((2,), (1,), "float32", as_device("cpu"))
+    made = fresh(model, (3, 1237), name)
+    assert made.nbytes == torch.empty(3, 1237, dtype=torch.int64).nbytes
+    assert made is fresh(model, (3, 1237), "int64")

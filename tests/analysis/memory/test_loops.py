@@ -87,7 +87,7 @@ def test_a_table_ends_the_search_for_a_length():
 
     memory = mt.estimate_memory(function(with_table), mt.spec("float32[t, 4]"))
     assert memory.largest("t", "1GiB") == 10**6
-    with pytest.raises(mt.SizeError, match="at t=2000000: .* of size 1000000"):
+    with pytest.raises(mt.SizeError, match=r"at t=2000000: .* of size 1000000"):
         memory.at(t=2 * 10**6)
 
 
