@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sized
-from functools import partial
+from collections.abc import Callable, Iterator, Sized
+from functools import partial, reduce
+from itertools import accumulate, pairwise
 from types import GeneratorType
 from typing import Any
 
@@ -133,6 +134,51 @@ def _reversed(induction: Induction, items: Any) -> Any:
     return SymbolicSequence(induction, items.length, items.fixed().backwards().item, is_iterator=True)
 
 
+def _pairwise(induction: Induction, items: Any, /) -> Any:
+    sequence = _sequence_of(induction, items)
+    return NotImplemented if sequence is None else _zip(induction, sequence, sequence[1:])
+
+
+def _map(induction: Induction, function: Callable[..., Any], /, *columns: Any, strict: bool = False) -> Any:
+    rows = _zip(induction, *columns, strict=strict)
+    return rows if rows is NotImplemented else _results(function, rows)
+
+
+def _results(function: Callable[..., Any], rows: Any) -> Iterator[Any]:
+    for row in _iterable(rows):
+        yield function(*row)
+
+
+def _accumulate(induction: Induction, items: Any, /, func: Any = None, *, initial: Any = None) -> Any:
+    sequence = _sequence_of(induction, items)
+    if sequence is None:
+        return NotImplemented
+    if initial is None:
+        if not sequence:
+            return iter(())
+        initial, sequence = sequence[0], sequence[1:]
+    return _running_totals(operator.add if func is None else func, sequence, initial)
+
+
+def _running_totals(combine: Callable[[Any, Any], Any], items: SymbolicSequence, result: Any) -> Iterator[Any]:
+    yield result
+    for item in _iterable(items):
+        result = combine(result, item)
+        yield result
+
+
+def _reduce(induction: Induction, combine: Callable[[Any, Any], Any], items: Any, /, *initial: Any) -> Any:
+    """Not for a generator, whose items Python's own would keep alive for longer."""
+    if len(initial) > 1 or (sequence := _sequence_of(induction, items)) is None:
+        return NotImplemented
+    if not sequence:
+        return reduce(combine, (), *initial)
+    result, rest = (initial[0], sequence) if initial else (sequence[0], sequence[1:])
+    for item in _iterable(rest):
+        result = combine(result, item)
+    return result
+
+
 def _sum(induction: Induction, items: Any, /, start: Any = 0) -> Any:
     if type(items) is not GeneratorType and not _is_symbolic(induction, items):
         return NotImplemented
@@ -200,6 +246,7 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     for builtin, shim in (
         *((range, _range), (enumerate, _enumerate), (zip, _zip), (reversed, _reversed)),
         *((sum, _sum), (list, _list), (tuple, _tuple)),
+        *((map, _map), (reduce, _reduce), (accumulate, _accumulate), (pairwise, _pairwise)),
     )
 }
 

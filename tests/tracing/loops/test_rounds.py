@@ -1,5 +1,6 @@
 """Loops that an induction proves, and loops that would fool one. Eager is the oracle, at lengths past each trap."""
 
+import functools
 import itertools
 import random
 import types
@@ -98,6 +99,24 @@ def checkpointed_loss(x):
 
 
 @proved
+def mapped(x):
+    rows = map(lambda row, step: row + TABLE[step], x.unbind(1), range(x.shape[1]))
+    return torch.stack(list(rows)), torch.cat(tuple(map(torch.tanh, x.split(4, 1))), 1)
+
+
+@proved
+def folded(x):
+    joined = functools.reduce(lambda done, part: torch.cat([done, part], 1), x.split(4, 1))
+    return joined, functools.reduce(torch.add, x.unbind(1)[2:])
+
+
+@proved
+def running_totals(x):
+    totals = torch.stack(list(itertools.accumulate(x.unbind(1), initial=x[:, 0])))
+    return totals, torch.stack([late - early for early, late in itertools.pairwise(x[0])])
+
+
+@proved
 def two_layers(x):
     rows = x.unbind(1)
     for _ in range(2):
@@ -193,6 +212,26 @@ def local_counter(x):
     for _ in x[0]:
         count = count + 1
         assert count <= 100
+    return (x,)
+
+
+@trap
+def counter_in_a_fold(x):
+    return (x.new_zeros(100 - functools.reduce(lambda count, _: count + 1, x[0], 0)),)
+
+
+@trap
+def sum_of_positions(x):
+    for total in itertools.accumulate(range(x.shape[1])):
+        assert total <= 5000
+    return (x,)
+
+
+@trap
+def counter_in_a_mapped_function(x):
+    count = counter()
+    for counted in map(lambda _: count(), x[0]):  # noqa: C417
+        assert counted <= 100
     return (x,)
 
 
@@ -396,7 +435,7 @@ def list_from_outside(x, rows=[]):  # noqa: B006
 def eager_shapes(model, x):
     try:
         return [tuple(tensor.shape) for tensor in model(x)]
-    except (RuntimeError, IndexError, AssertionError, ValueError):
+    except (RuntimeError, IndexError, AssertionError, TypeError, ValueError):
         return None
 
 
