@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..analysis.check.constraints import describe
 from ..analysis.check.forced_sizes import forced_sizes
 from ..analysis.memory.breakdown import MemoryAtSizes
 from ..analysis.memory.budgets import parse_budget
@@ -27,6 +28,7 @@ from ..runtime.errors import InternalError, SizeError
 from ..runtime.interrupts import interruptible
 from ..runtime.locations import SourceLocation
 from ..symbolic import Dim, Kind, MetaTensorError, Size, SpecError, Substitution, UndecidedError
+from ..symbolic.conditions import tightest
 from ..symbolic.witness import NoWitness, find_witness
 from ..tracing.blame import internal_errors_as_ours
 from ..tracing.target import TraceTarget
@@ -208,15 +210,20 @@ class Memory:
         """The smallest value of a size that meets the model's requirements."""
         return VariedSize(self._graph, name, others).smallest_valid()
 
+    def _formula_with_sizes(self) -> str:
+        """The formula, and the sizes for which it holds if others take another path."""
+        turns = self._model.main.turns
+        return f"{self.formula} where {describe(tightest(turns))}" if turns else self.formula
+
     def __repr__(self) -> str:
-        line = f"peak bytes on {devices_text(self._main)}: {self.formula}"
+        line = f"peak bytes on {devices_text(self._main)}: {self._formula_with_sizes()}"
         caveat = EAGER_FORMULA if self._graph.size_names else self.at().left_eager
         return f"{line}; {caveat}" if caveat and self._main.has_compiled_code else line
 
     def _repr_html_(self) -> str:
         from .notebook import table
 
-        row = devices_text(self._main), f"{self.parameter_count:,}", self.formula
+        row = devices_text(self._main), f"{self.parameter_count:,}", self._formula_with_sizes()
         return table(("device", "parameters", "peak bytes"), [row])
 
 

@@ -1,5 +1,8 @@
 """The formula in a loop's length. Its oracle is a trace with all the rounds, which other tests compare with eager."""
 
+from functools import reduce
+from itertools import accumulate
+
 import pytest
 import torch
 from torch import nn
@@ -38,6 +41,11 @@ def chunked_loss(model, x):
     return sum(checkpoint(part_of_loss, part, use_reentrant=False) for part in (x * model.cell.bias_ih[0]).split(4, 1))
 
 
+def folded_loss(model, x):
+    states = list(accumulate(x.unbind(1), lambda state, row: model.cell(row, state)))
+    return torch.stack(states).mean() + reduce(torch.add, x.unbind(1)).sum()
+
+
 def patches(model, x):
     parts = [model.cell(x[row, column][None]) for row in range(x.shape[0]) for column in range(x.shape[1])]
     return torch.cat(parts).sum()
@@ -47,7 +55,7 @@ def formula_at(memory, **sizes):
     return int(memory.peak.subs({symbol: sizes[symbol.name] for symbol in memory.peak.free_symbols}))
 
 
-@pytest.mark.parametrize("loss", [mean_loss, checkpointed_loss, chunked_loss, patches])
+@pytest.mark.parametrize("loss", [mean_loss, checkpointed_loss, chunked_loss, folded_loss, patches])
 def test_the_formula_gives_the_peak_of_all_rounds(loss):
     step = train_step(Recurrent(), loss=loss, optimizer="sgd")
     sizes = {"b": 5, "t": 8} if loss is patches else {"b": 3, "t": 43}
@@ -94,3 +102,12 @@ def test_a_table_ends_the_search_for_a_length():
 def test_a_loop_that_fails_at_short_lengths_has_a_peak():
     memory = mt.estimate_memory(function(lambda x: [row * 2 for row in x][7]), mt.spec("float32[t, 4]"))
     assert memory.at(t=30).peak == (30 + 30) * 16
+
+
+def test_the_formula_of_an_unproved_loop_is_shown_with_its_length():
+    def every_fifth(x):
+        return torch.stack([x[step] * 2 for step in range(x.shape[0]) if step % 5 == 0])
+
+    memory = mt.estimate_memory(function(every_fifth), mt.spec("float32[t, 4]"))
+    assert " where t == " in repr(memory) and " where t == " in memory._repr_html_()
+    assert "where" not in repr(mt.estimate_memory(function(torch.relu), mt.spec("float32[t, 4]")))
