@@ -11,7 +11,7 @@ from ..core.devices import CPU
 from ..core.dtypes import uint8
 from ..core.forms import member_calls
 from ..core.layout import Layout, contiguous, lies_within
-from ..core.operators import Operator, Returns
+from ..core.operators import Family, Operator, Returns
 from ..core.tape import Call, Node, Storage, Value
 from ..core.trees import layouts_in, leaves, map_layouts, map_leaves, with_tensors
 from ..runtime.errors import RunError
@@ -187,7 +187,9 @@ class Interpreter:
         outs = targets
         if own is None and operator.base is not None and not may_write_directly(kernel, node):
             outs = leaves(map_layouts(self._temporary, call.computed))
-        if targets and set(call.written) <= set(call.targets) and all(0 in target.shape for target in targets):
+        is_empty = targets and set(call.written) <= set(call.targets) and all(0 in target.shape for target in targets)
+        # `index_select` refuses indices out of range even then.
+        if is_empty and not (operator.family is Family.GATHER and operator.indexing):
             return
         returned = kernel(with_tensors(call.result, outs), *args, **kwargs)
         results = outs if returned is None else _tensor_results(call.result, returned)

@@ -330,3 +330,21 @@ def test_the_bias_of_a_convolution_without_channels_has_a_gradient(assert_right)
         v = self.conv.bias.grad
     """
     assert_right(body, "self.conv = nn.Conv1d(0, 2, 3, padding=1)")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "v = x[x[:, 0] > 9].index_select(1, torch.arange(len(y)))",
+        """
+        try:
+            v = y[[0, -2]]
+        except IndexError:
+            v = y.new_ones(9 * len(y), 30)
+        """,
+    ],
+    ids=["indices into no rows", "the peak past a caught lookup"],
+)
+def test_no_wrong_answer_where_values_leave_it_open(graded, body):
+    outcome = graded(body)
+    assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 
 from ...graph.graph import checked_sizes
 from ...graph.overlaps import may_overlap
@@ -185,7 +186,7 @@ class Verdict:
                     works = works and refused_values(path.graph, sizes) is None
                     answers.add(works and index_checks(path.graph).hold(path.graph, sizes))
             elif isinstance(broken, Condition) and broken.kind is Kind.REQUIREMENT:
-                answers.add(None if broken.test in self.doubted else False)
+                answers.add(None if broken.test in self.doubted or _follows_a_count(path, broken) else False)
                 unmet.add(broken.test)
         if failing:
             answers.add(False if answers or _take_all_values(failing, sizes) else None)
@@ -218,6 +219,13 @@ def _fails_for_some_values(explorer: PathExplorer, plain: Path) -> bool:
         if other.is_undecided or is_operators_refusal(error_of(other)) or value_requirements(other):
             return True
     return is_taken(plain, plain.graph.size_witness) is False
+
+
+def _follows_a_count(path: Path, needed: Condition) -> bool:
+    """Whether a count became a Python number before a requirement. With another of its values, that may not arise."""
+    counts = {branch.place for branch in path.value_branches.values() if branch.is_count}
+    earlier = takewhile(lambda condition: condition is not needed, path.graph.conditions)
+    return any(condition.kind is Kind.VALUE and condition.place in counts for condition in earlier)
 
 
 def _take_all_values(paths: list[Path], sizes: Mapping[str, int]) -> bool:

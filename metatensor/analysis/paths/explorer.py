@@ -322,7 +322,7 @@ class PathExplorer:
             requirements = index_checks(graph).requirements
             broken = next((condition for condition in requirements if not satisfies(at_sizes, condition.test)), None)
         if broken is None:
-            return path
+            return self._past_caught_lookups(path, sizes)
         if not isinstance(broken, Condition):
             raise SizeError(f"{broken.name}={sizes[broken.name]} lies outside what was declared for it")
         refusal = f"`{broken.test}` does not hold at {show_sizes(sizes)}\n  {broken.place.with_source()}".rstrip()
@@ -352,6 +352,17 @@ class PathExplorer:
             if variant.error is None:
                 return self.covering(variant, sizes)
         return self._specialized(path, free)
+
+    def _past_caught_lookups(self, path: Path, sizes: Mapping[str, int]) -> Path:
+        """`path`, unless its indices fail inside a `try` at these sizes. Only a plain trace may take the `except`."""
+        if index_checks(path.graph).fit_in_every_try(sizes):
+            return path
+        if self.can_trace:
+            path = self._specialized(path, {name: sizes[name] for name in sizes.keys() & path.graph.size_names})
+        for lookup in index_checks(path.graph).caught:
+            if not satisfies(Substitution(sizes), lookup.fits):
+                raise UndecidedError(lookup.reason, place=lookup.place)
+        return path
 
     def laid_out(self, path: Path, sizes: Mapping[str, int], exceptions: Sequence[Cond]) -> Path:
         """`path` with the copies and kernels that eager takes at sizes which break these layout choices."""

@@ -62,7 +62,8 @@ class Gap:
     pinned: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
-        which = "all sizes" if self.sizes is True else textwrap.shorten(str(self.sizes), 160, placeholder=" ...")
+        sizes = tightest([self.sizes])
+        which = "all sizes" if sizes is True else textwrap.shorten(str(sizes), 160, placeholder=" ...")
         where = self.place and self.place.with_source()
         return f"{which}: {self.reason}" + (f"\n  {where}" if where else "")
 

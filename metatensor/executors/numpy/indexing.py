@@ -41,9 +41,15 @@ def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
 kernel("index.Tensor", "_unsafe_index.Tensor")(lambda out, x, indices: np.asarray(x[_key(indices)]))
 kernel("take")(lambda out, x, index: x.ravel()[index])
 kernel("masked_select")(lambda out, x, mask: np.extract(*np.broadcast_arrays(mask, x)))
-kernel("index_select")(
-    lambda out, x, dim, index: np.atleast_1d(x).take(from_zero(index).ravel(), dim).reshape(out.shape)
-)
+
+
+@kernel("index_select")
+def index_select(out: Array, x: Array, dim: int, index: Array) -> Array:
+    x, positions = np.atleast_1d(x), from_zero(index).ravel()
+    # NumPy does not look at the indices where an earlier axis is empty, but eager does.
+    if not x.size and positions.size and positions.max() >= x.shape[dim]:
+        raise IndexError(f"index {positions.max()} is out of range for an axis of size {x.shape[dim]}")
+    return x.take(positions, dim).reshape(out.shape)
 
 
 def _start_from(out: Array, x: Array) -> Array:
