@@ -257,23 +257,30 @@ class TraceAssumptions(Assumptions):
         wanted = next((count for count in OTHER_COUNTS if sides.get((site, count))), None)
         if wanted is not None and wanted >= 0:
             self._move_guesses(term == wanted)
-        elif (wanted or sides.get(site)) and not any(symbol.from_data for symbol in symbols_of(most)):
+        elif wanted or sides.get(site):
             self._raise_count(term, int(super().pin(most)) if isinstance(most, Expr) else most)
             if wanted:
                 self._move_guesses(term == self.evaluate(term) + wanted)
 
     def _upper_limit(self, count: Expr) -> Size | None:
-        """The largest value of a count, or None. One such as `n - start` is highest at an end of each value's range."""
+        """The largest value of a count in terms of the free sizes, or None.
+
+        One such as `n - start` is highest at an end of each value's range, which earlier values may decide in turn.
+        """
+        most: Size | None = count
         if isinstance(count, Dim) and count.name in self.value_ranges:
-            return self.value_ranges[count.name][1]
-        if (limit := bounds(count)[1]) != math.inf:
+            most = self.value_ranges[count.name][1]
+        if most is None or not any(symbol.from_data for symbol in symbols_of(most)):
+            return most
+        if (limit := bounds(most)[1]) != math.inf:
             return int(limit)
-        corners: list[Size] = [count]
-        for name in [name for name in reversed(self.value_ranges) if name in {symbol.name for symbol in count.symbols}]:
-            low, high = self.value_ranges[name]
+        corners: list[Size] = [most]
+        for name, (low, high) in reversed(self.value_ranges.items()):
+            if not any(symbol.name == name for corner in corners for symbol in symbols_of(corner)):
+                continue
             if low is None or high is None or len(corners) > _MOST_CORNERS:
                 return None
-            corners = [Substitution({name: end})(corner) for corner in corners for end in (low, high)]
+            corners = list({Substitution({name: end})(corner): None for corner in corners for end in (low, high)})
         return maximum(*corners)
 
     def _raise_count(self, count: Expr, most: int) -> None:

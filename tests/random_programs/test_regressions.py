@@ -348,3 +348,24 @@ def test_the_bias_of_a_convolution_without_channels_has_a_gradient(assert_right)
 def test_no_wrong_answer_where_values_leave_it_open(graded, body):
     outcome = graded(body)
     assert outcome.grade <= Grade.UNDECIDED, f"{outcome.kind}\n{outcome.detail}"
+
+
+def test_a_count_that_another_count_limits_is_sized_at_its_largest():
+    @function
+    def repeated(x):
+        rows = x[x[:, 0] > 0]
+        return torch.stack([x.repeat(4, 1) for _ in range(len(rows[rows > 0]))] or [x])
+
+    x = torch.ones(3, 5)
+    assert mt.estimate_memory(repeated, mt.spec("float32[b, n]")).at(b=3, n=5).peak >= repeated(x).nbytes
+
+
+def test_a_count_that_equals_a_size_is_sized_as_that():
+    @function
+    def if_as_long(x, y):
+        found = x[x > 0]
+        return found, y.repeat(1000) if len(found) == len(y) else y
+
+    x, y = torch.arange(-79.0, 11), torch.ones(10)
+    memory = mt.estimate_memory(if_as_long, mt.spec("float32[n]"), mt.spec("float32[m]"))
+    assert memory.at(n=90, m=10).peak == sum(tensor.nbytes for tensor in (x, y, *if_as_long(x, y)))

@@ -15,6 +15,7 @@ from ...runtime import log
 from ...runtime.errors import FailsAtSizesError, SizeError, UnsupportedOpError
 from ...runtime.locations import SourceLocation
 from ...symbolic import Cond, Expr, Size, Substitution, Symbol, UndecidedError, bounds, maximum, minimum, symbols_of
+from ...symbolic.bounds import linear_in
 from ...symbolic.facts import Facts
 from ...symbolic.multiples import Multiples
 from ...symbolic.partitions import Partition, even_shares, lopsided_shares, partitions_in
@@ -228,9 +229,10 @@ class PathMemory:
             least, most = bounds(facts.narrowed(self.graph.symbols[name]))
             lows: list[Size] = [int(max(least, -_NO_LIMIT))] if low is None or least > bounds(low)[0] else []
             highs: list[Size] = [int(min(most, _NO_LIMIT))] if high is None or most < bounds(high)[1] else []
+            equal = list(_sizes_equal_to(self.graph.symbols[name], self.graph))
             ranges[name] = (
-                maximum(*lows, *([] if low is None else [low])),
-                minimum(*highs, *([] if high is None else [high])),
+                maximum(*lows, *equal, *([] if low is None else [low])),
+                minimum(*highs, *equal, *([] if high is None else [high])),
             )
         return ranges
 
@@ -260,6 +262,16 @@ class PathMemory:
     def _evaluate(self, sizes: Mapping[str, int]) -> int:
         peak: int = max(map(Substitution(sizes), self.cases))
         return peak
+
+
+def _sizes_equal_to(value: Symbol, graph: Graph) -> Iterator[Size]:
+    """The formulas in the free sizes that a value equals on a path, as after `if len(x[mask]) == len(y)`."""
+    for condition in graph.conditions:
+        test = condition.test
+        if test.kind == "eq" and value in test.symbols and (parts := linear_in(test.args[0], value)):
+            slope, rest = parts
+            if type(slope) is int and abs(slope) == 1 and not any(symbol.from_data for symbol in symbols_of(rest)):
+                yield -slope * rest
 
 
 def _limit_at(limit: Size, sizes: Mapping[str, int], otherwise: int) -> int:

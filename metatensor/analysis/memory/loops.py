@@ -30,9 +30,12 @@ class LoopMemoryModel(MemoryModel):
 
     def eager_peak_at(self, sizes: Mapping[str, int]) -> Peak:
         try:
-            return super().eager_peak_at(sizes)
+            peak = super().eager_peak_at(sizes)
         except NotProvedError:
             return self.in_full.eager_peak_at(sizes)
+        # At short lengths, values may take a side that fails at all the long ones.
+        is_short = self.value_branches and not peak.path.graph.repeats
+        return self.in_full.eager_peak_at(sizes) if is_short else peak
 
     def detailed_peak_at(self, sizes: Mapping[str, int]) -> Peak:
         """With all the rounds, unless they are many and alike."""
