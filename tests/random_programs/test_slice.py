@@ -29,7 +29,7 @@ def test_a_slice_of_the_programs_with_loops(tmp_path):
 # Each stands for a kind of wrong answer that the slice does not reach.
 RARE = [901364, 901556, 901724, 902012, 902419, 904651, 910000, 911001, 912034, 913561, 913566, 920275, 921490, 923783]
 RARE += [910855, 924299, 924949, 1000307, 1000677, 1002234, 1003392, 1012779, 1500131, 2001385, 2200361]
-RARE += [5002457, 5101177]
+RARE += [5002457, 5101177, 5102222]
 
 
 @pytest.mark.parametrize("seed", RARE)

@@ -194,6 +194,10 @@ class Verdict:
         others = [path for path in unreached if path.error is None and len(path.value_branches) > 1]
         if answers == {False} and any(unmet.isdisjoint(path.tests) for path in others):
             return None
+        # What fails on one side of a branch on values may work on the other, where that was not traced for these sizes.
+        is_left_open = any(satisfies(Substitution(sizes), gap.sizes) for gap in self.undecided)
+        if answers == {False} and is_left_open and any(path.value_branches for path in self.paths):
+            return None
         if True in answers and any(finding.is_for_most_values for finding in self.errors):
             return None
         return answers.pop() if len(answers) == 1 else None
