@@ -129,6 +129,7 @@ class Assumptions(Decider):
         return self.facts.simplify(term)
 
     def as_computed(self, term: Any) -> Any:
+        """`term` with the computed values put in. Guessed ones stay symbols."""
         if not isinstance(term, Term):
             return term
         return Substitution({name: self.witness[name] for name in self.computed})(term)
