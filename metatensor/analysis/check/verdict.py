@@ -195,8 +195,7 @@ class Verdict:
         if answers == {False} and any(unmet.isdisjoint(path.tests) for path in others):
             return None
         # What fails on one side of a branch on values may work on the other, where that was not traced for these sizes.
-        is_left_open = any(satisfies(Substitution(sizes), gap.sizes) for gap in self.undecided)
-        if answers == {False} and is_left_open and any(path.value_branches for path in self.paths):
+        if answers == {False} and any(path.value_branches for path in self.paths) and any(self._gaps_at(sizes)):
             return None
         if True in answers and any(finding.is_for_most_values for finding in self.errors):
             return None
@@ -210,8 +209,11 @@ class Verdict:
                 yield path
 
     def _depends_on_values(self, sizes: Mapping[str, int]) -> bool:
+        return any(gap.depends_on_values for gap in self._gaps_at(sizes))
+
+    def _gaps_at(self, sizes: Mapping[str, int]) -> Iterator[Gap]:
         at_sizes = Substitution(sizes)
-        return any(gap.depends_on_values and satisfies(at_sizes, gap.sizes) for gap in self.undecided)
+        return (gap for gap in self.undecided if satisfies(at_sizes, gap.sizes))
 
 
 def _fails_for_some_values(explorer: PathExplorer, plain: Path) -> bool:

@@ -107,7 +107,7 @@ def mapped(x):
 @proved
 def folded(x):
     joined = functools.reduce(lambda done, part: torch.cat([done, part], 1), x.split(4, 1))
-    return joined, functools.reduce(torch.add, x.unbind(1)[2:])
+    return joined, functools.reduce(torch.add, x.unbind(1)[2:], x[:, 0])
 
 
 @proved
@@ -435,7 +435,7 @@ def list_from_outside(x, rows=[]):  # noqa: B006
 def eager_shapes(model, x):
     try:
         return [tuple(tensor.shape) for tensor in model(x)]
-    except (RuntimeError, IndexError, AssertionError, TypeError, ValueError):
+    except (RuntimeError, IndexError, AssertionError, ValueError):
         return None
 
 
@@ -463,6 +463,17 @@ def test_no_state_fools_an_induction(model):
         assert_agrees_with_eager(report, model)
     else:
         assert "no induction, since" in report.undecided[0].reason
+
+
+def test_a_fold_without_a_first_value_needs_an_item():
+    def total(x):
+        return functools.reduce(torch.add, x.unbind(1)[2:])
+
+    report = mt.check(function(total), SPEC)
+    assert report.ok and [needed.text for needed in report.requirements] == ["t >= 3"]
+    assert report.outputs.shape == total(torch.zeros(2, 3, 4)).shape
+    with pytest.raises(TypeError):
+        total(torch.zeros(2, 2, 4))
 
 
 def test_a_table_limits_the_length():
